@@ -1,0 +1,54 @@
+defaults:
+  - _self_
+  - data: sinusoid
+  - model: mlp
+  - algorithm: maml
+  - optimizer: adam
+  - scheduler: constant
+  - execution: auto
+  - experiment: sinusoid
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0          # initial weights and training tasks
+run_dir: null    # null: a new folder in runs/EXPERIMENT/
+resume: false
+init_from: null  # a run whose best weights to start from
+
+data:
+  split_seed: 0  # which classes are held out
+  eval_seed: 0   # validation and test tasks
+
+trainer:
+  steps: 10000
+  meta_batch: 25
+  clip_norm: null
+  clip_value: null
+  log_every: 50
+  validate_every: 500
+  checkpoint_every: 500
+  val_tasks: 200
+  test_tasks: 1000
+  check: true
+  device: auto
+  dtype: float32
+
+hydra:
+  # The trainer makes the run's folder itself, once the settings have passed their checks.
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: runs/sweep/${now:%Y-%m-%d_%H-%M-%S}
+  help:
+    template: |
+      Meta-train, then test. Choose from groups, and set any key, as in:
+
+        experiment=omniglot_5w1s trainer.steps=1000
+        --multirun seed=0,1,2
+
+      == Groups ==
+      $APP_CONFIG_GROUPS
+      == Keys ==
+      $CONFIG
+      --traceback shows where an error came from; --hydra-help lists Hydra's own flags.

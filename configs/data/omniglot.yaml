@@ -1,0 +1,11 @@
+_target_: metalearn.tasks.Omniglot
+root: null  # null: $METALEARN_DATA/omniglot, else data/omniglot
+split: vinyals  # vinyals | lake | random
+ways: 5
+shots: 1
+queries: ${.shots}
+train_ways: null  # null: as in the test
+train_shots: null
+train_queries: null
+rotations: true
+download: true

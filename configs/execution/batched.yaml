@@ -1,0 +1,2 @@
+name: batched
+chunk_size: null  # the most tasks that run together; null: from a task's size

@@ -1,0 +1,19 @@
+# @package _global_
+# Omniglot, 20-way 5-shot, with the MAML paper's network and step counts.
+defaults:
+  - override /data: omniglot
+  - override /model: conv4_strided
+
+data:
+  ways: 20
+  shots: 5
+algorithm:
+  lr: 0.4
+  steps: 5
+  eval_steps: null
+optimizer:
+  lr: 0.001
+trainer:
+  steps: 60000
+  meta_batch: 16
+  log_every: 10

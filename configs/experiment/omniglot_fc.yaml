@@ -1,0 +1,19 @@
+# @package _global_
+# Omniglot, 5-way 1-shot, with the fully connected network.
+defaults:
+  - override /data: omniglot
+  - override /model: fc
+
+data:
+  ways: 5
+  shots: 1
+algorithm:
+  lr: 0.5
+  steps: 1
+  eval_steps: null
+optimizer:
+  lr: 0.003
+trainer:
+  steps: 60000
+  meta_batch: 32
+  log_every: 10

@@ -1,0 +1,5 @@
+# The convolutional Omniglot network of the MAML paper.
+_target_: metalearn.models.Conv4
+channels: 64
+downsample: stride
+norm: transductive

@@ -1,0 +1,2 @@
+_target_: metalearn.models.MLP
+norm: none

@@ -1,0 +1,28 @@
+"""Exact, fast meta-learning for PyTorch."""
+
+from metalearn import inner, models, nn, tasks
+from metalearn.algorithms.base import Algorithm, Outcome
+from metalearn.algorithms.maml import MAML
+from metalearn.core.errors import MetalearnError
+from metalearn.core.gradients import backward, grad
+from metalearn.core.task import Task
+from metalearn.execution.meta_gradient import MetaGradient
+from metalearn.training.evaluation import evaluate
+from metalearn.training.trainer import Trainer
+
+__all__ = [
+    "MAML",
+    "Algorithm",
+    "MetaGradient",
+    "MetalearnError",
+    "Outcome",
+    "Task",
+    "Trainer",
+    "backward",
+    "evaluate",
+    "grad",
+    "inner",
+    "models",
+    "nn",
+    "tasks",
+]

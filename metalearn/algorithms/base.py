@@ -1,0 +1,245 @@
+"""What every algorithm shares."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from metalearn.algorithms import normalization
+from metalearn.algorithms.bound import BoundModel
+from metalearn.algorithms.losses import (
+    Loss,
+    Objective,
+    RefuseBroadcast,
+    accuracy,
+    named_losses,
+    require_score_for_each_class,
+    total,
+)
+from metalearn.core.errors import GradientError, InputError, listing
+from metalearn.core.randomness import keyed
+from metalearn.core.task import Task
+from metalearn.core.trees import map_tensors
+from metalearn.core.weights import Weights
+from metalearn.inner.context import autograd_enabled, usable_by_autograd
+from metalearn.nn.statistics import batch_norms
+
+_task: ContextVar[Task | None] = ContextVar("task", default=None)
+_adapting: ContextVar[bool] = ContextVar("adapting", default=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What an algorithm makes of one task.
+
+    Attributes:
+        losses: Named scalars. Their sum is the objective that the outer loop minimises.
+        metrics: Scalars to log. ``"loss"`` must be the query loss after adaptation.
+        buffers: New values for the algorithm's buffers, by name. They are averaged over tasks.
+    """
+
+    losses: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Algorithm(torch.nn.Module):
+    """Owns the meta-parameters, adapts to a support set, and states its objective for one task.
+
+    A subclass writes ``adapt``. It may override ``objective`` and ``set_progress``.
+
+    Args:
+        model: Any torch module.
+        loss: ``loss(prediction, y)``.
+        objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` is
+            bound to the current weights. Either returns a scalar, or a dict of named scalars.
+        norm: Where batch norm's statistics come from: ``"transductive"`` (the default),
+            ``"support"``, ``"running"`` or ``"frozen"``.
+    """
+
+    #: Attributes that hold numbers which may change in a run without a new compilation.
+    scheduled: ClassVar[tuple[str, ...]] = ()
+    #: Inner steps in training mode and in eval mode; ``None`` for a closed-form method.
+    steps: int | None = None
+    eval_steps: int | None = None
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        loss: Loss | None = None,
+        objective: Objective | None = None,
+        norm: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(f"model must be an instance of torch.nn.Module, not {model!r}.")
+        if (loss is None) == (objective is None) or not callable(loss or objective):
+            raise InputError(
+                "Give one function: loss=fn(prediction, y) or objective=fn(model, x, y, extras)."
+            )
+        self.model = model
+        self.norm = "transductive" if norm is None else norm
+        self._loss, self._objective = loss, objective
+        normalization.check_norm(model, self.norm)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, wrap in (("adapt", _complete_adapt), ("objective", _inside_task)):
+            if name in vars(cls):
+                setattr(cls, name, wrap(vars(cls)[name]))
+
+    def adapt(
+        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
+    ) -> Weights:
+        """Weights for ``self.model`` that fit the support set ``x, y``.
+
+        A subclass writes only the method itself. Its ``adapt`` then also works under ``no_grad``,
+        takes ``extras=`` for the objective, and adds support statistics where ``norm`` asks.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define adapt(x, y, steps, ways).")
+
+    def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
+        """The model's output for ``x``, with adapted weights."""
+        return normalization.run_model(self.model, self.norm, weights, x)
+
+    def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any) -> Tensor:
+        """The loss of the model with ``weights``; the sum, if there are several."""
+        return total(self.score(weights, x, y).losses)
+
+    def score(self, weights: Mapping[str, Tensor], x: Any, y: Any) -> Outcome:
+        """The named losses of the model with ``weights``, and its metrics."""
+        task = _task.get()
+        with BoundModel(self.model, self.norm, weights, x) as model:
+            if self._loss is not None:
+                prediction = model(x)
+                require_score_for_each_class(prediction, task.ways if task else None)
+                with RefuseBroadcast(y):
+                    result = self._loss(prediction, y)
+            elif self._objective is not None:
+                with RefuseBroadcast(y):
+                    result = self._objective(model, x, y, task.extras if task else {})
+        losses = named_losses(result)
+        metrics = {f"loss/{name}": loss for name, loss in losses.items() if len(losses) > 1}
+        metrics["loss"] = total(losses)
+        if (share := accuracy(model.prediction, y)) is not None:
+            metrics["accuracy"] = share
+        return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))
+
+    def objective(self, task: Task) -> Outcome:
+        """Adapt on the support set and score the query set."""
+        with inside(task):
+            weights = self.adapt(task.support_x, task.support_y, ways=task.ways)
+            if torch.is_grad_enabled():
+                self._require_connected(weights)
+            outcome = self.score(weights, task.query_x, task.query_y)
+            if self.norm == "running":
+                updated = normalization.running_statistics(self.model, weights, task.support_x)
+                outcome.buffers.update({f"model.{name}": new for name, new in updated.items()})
+        return outcome
+
+    def set_progress(self, step: int, total: int) -> None:
+        """Called before outer step ``step`` of ``total``, for annealing."""
+
+    def forward(self, task: Task) -> Tensor:
+        """The objective of one task, as a scalar to call ``backward`` on."""
+        if not isinstance(task, Task):
+            raise InputError(
+                f"An algorithm is called with one Task, not a {type(task).__name__}. "
+                "Use predict(x, weights) for outputs, and MetaGradient for several tasks."
+            )
+        outcome = self.objective(task)
+        if outcome.buffers and self.training:
+            warnings.warn(
+                "Calling an algorithm leaves its running statistics unchanged. Use MetaGradient, "
+                "which updates them once for each outer step.",
+                stacklevel=4,
+            )
+        return total(outcome.losses)
+
+    def default_steps(self) -> int:
+        """The inner steps that ``adapt`` takes, in the current mode, when it is given none."""
+        steps = self.steps if self.training or self.eval_steps is None else self.eval_steps
+        return 1 if steps is None else steps
+
+    @property
+    def transductive(self) -> bool:
+        """Whether the prediction for one query depends on the other queries."""
+        return self.norm == "transductive" and bool(batch_norms(self.model))
+
+    def _require_connected(self, weights: Weights) -> None:
+        cut = [
+            name
+            for name, own in self.model.named_parameters()
+            if own.requires_grad and weights.get(name, own) is not own and weights[name].is_leaf
+        ]
+        if cut:
+            raise GradientError(
+                f"{type(self).__name__}.adapt returned {listing(cut)} without a graph, so no "
+                "meta-gradient can reach it. Remove the detach(), .data or no_grad."
+            )
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def inside(task: Task) -> Iterator[None]:
+    """Give the objective this task's extras, and dropout its key."""
+    with keyed(None if _task.get() is task else task.key), _setting(_task, task):
+        yield
+
+
+def with_statistics(algorithm: Algorithm, weights: Weights, support_x: Any) -> Weights:
+    if algorithm.norm != "support":
+        return weights
+    return weights | normalization.support_statistics(algorithm.model, weights, support_x)
+
+
+def _inside_task(objective: Callable[..., Outcome]) -> Callable[..., Outcome]:
+    @functools.wraps(objective)
+    def run(self: Algorithm, task: Task) -> Outcome:
+        with inside(task):
+            outcome = objective(self, task)
+        if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
+            raise InputError(
+                f"{type(self).__name__}.objective must return "
+                "Outcome(losses={...}, metrics={'loss': query_loss})."
+            )
+        return outcome
+
+    return run
+
+
+def _complete_adapt(adapt: Callable[..., Weights]) -> Callable[..., Weights]:
+    @functools.wraps(adapt)
+    def run(self: Algorithm, x: Any, y: Any, *, extras: Any = None, **options: Any) -> Weights:
+        if _adapting.get():  # a subclass is calling super().adapt
+            return adapt(self, x, y, **options)
+        with autograd_enabled() as keep_graph, _setting(_adapting, True):
+            x, y, extras = map_tensors(usable_by_autograd, (x, y, extras))
+            task = _task.get() if extras is None else Task(x, y, None, None, extras=extras)
+            with _setting(_task, task):
+                weights = with_statistics(self, dict(adapt(self, x, y, **options)), x)
+        if keep_graph:
+            return weights
+        # A copy, so that the next outer step cannot change weights that did not adapt.
+        own = {parameter.data_ptr() for parameter in self.model.parameters()}
+        return {
+            name: weight.detach().clone() if weight.data_ptr() in own else weight.detach()
+            for name, weight in weights.items()
+        }
+
+    return run

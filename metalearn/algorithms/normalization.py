@@ -1,0 +1,81 @@
+"""What each value of ``norm`` means for a model's batch-norm layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, listing, require_choice
+from metalearn.core.weights import Weights
+from metalearn.nn.statistics import batch_norms, moments, normalizing, recording_inputs
+from metalearn.nn.swapping import running_on
+
+BATCH_NORM_MODES = ("transductive", "support", "running", "frozen")
+NORMS = (*BATCH_NORM_MODES, "layer", "group", "none")
+
+
+def check_norm(model: torch.nn.Module, norm: str) -> None:
+    require_choice("norm", norm, NORMS)
+    layers = {prefix.rstrip("."): layer for prefix, layer in batch_norms(model).items()}
+    if layers and norm not in BATCH_NORM_MODES:
+        raise InputError(
+            f"norm={norm!r} describes a model without batch norm, but this one has "
+            f"{listing(layers)}. Replace those layers, or choose from {listing(BATCH_NORM_MODES)}."
+        )
+    untracked = [path for path, layer in layers.items() if layer.running_mean is None]
+    if untracked and norm in ("running", "frozen"):
+        raise InputError(
+            f"norm={norm!r} needs running statistics, which {listing(untracked)} does not keep. "
+            "Build it with track_running_stats=True, or use norm='support'."
+        )
+
+
+def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]) -> bool:
+    if norm == "support":
+        # The statistics join the weights when adaptation ends; until then the batch is the support.
+        layers = batch_norms(model)
+        return bool(layers) and not any(f"{prefix}running_mean" in weights for prefix in layers)
+    return norm == "transductive" and bool(batch_norms(model))
+
+
+def run_model(
+    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    by_batch = uses_batch_statistics(model, norm, weights)
+    with normalizing(batch_norms(model), by_batch=by_batch), running_on(model, weights):
+        return model(*args, **kwargs)
+
+
+def support_statistics(model: torch.nn.Module, weights: Mapping[str, Tensor], x: Any) -> Weights:
+    """The mean and the biased variance that each layer meets on the support set."""
+    statistics: Weights = {}
+    for prefix, seen in _layer_inputs(model, "transductive", weights, x).items():
+        statistics |= moments(prefix, seen, unbiased=False)
+    return statistics
+
+
+@torch.no_grad()
+def running_statistics(model: torch.nn.Module, weights: Mapping[str, Tensor], x: Any) -> Weights:
+    """The running statistics after one update from ``x``, by the rule of torch's batch norm."""
+    layers = batch_norms(model)
+    updated: Weights = {}
+    for prefix, seen in _layer_inputs(model, "transductive", weights, x).items():
+        count = model.get_buffer(f"{prefix}num_batches_tracked") + 1
+        momentum = layers[prefix].momentum
+        share = 1 / count.to(seen.dtype) if momentum is None else momentum
+        for name, value in moments(prefix, seen, unbiased=True).items():
+            updated[name] = (1 - share) * model.get_buffer(name) + share * value
+        updated[f"{prefix}num_batches_tracked"] = count
+    return updated
+
+
+def _layer_inputs(
+    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], x: Any
+) -> dict[str, Tensor]:
+    layers = batch_norms(model)
+    if not layers:
+        return {}
+    with recording_inputs(layers) as inputs:
+        run_model(model, norm, weights, x)
+    return inputs

@@ -1,0 +1,94 @@
+"""From a command line to one resolved configuration, through Hydra."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from metalearn.core.errors import InputError, first_line, suggestion
+from metalearn.training.run_folder import RunFolder, require_known_format
+
+Config: TypeAlias = dict[str, Any]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+#: Inside the package when it was installed from a wheel, and beside it in a clone.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+GROUPS = sorted(path.name for path in CONFIGS.iterdir() if path.is_dir())
+
+
+def parse_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except OverrideParseException as error:
+        raise InputError(
+            f"Cannot read {text!r}. Write KEY=VALUE, with no spaces around the equals sign."
+        ) from error
+
+
+def for_hydra(text: str) -> str:
+    """Let any key through without a plus sign: the checks that follow know the valid ones."""
+    key, equals, value = text.partition("=")
+    is_path = key.lstrip("+") in ("run_dir", "init_from", "data.root")
+    if is_path and value not in ("", "null") and not any(mark in value for mark in ",'\""):
+        # Hydra's grammar refuses accents and brackets, and reads 001 as a number.
+        text = f"{key}{equals}'{value}'"
+    override = parse_override(text)
+    key = override.key_or_group
+    if key.startswith("hydra") or "/" in key or override.is_delete():
+        return text
+    return text.lstrip("+") if key in GROUPS else f"++{text.lstrip('+')}"
+
+
+def plain(config: DictConfig) -> Config:
+    with hydra_errors_explained():
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    resolved.pop("hydra", None)
+    return dict(resolved)
+
+
+def shipped(group: str, option: str | None) -> Config:
+    """What one of our own group files holds, or nothing if ``option`` is not one."""
+    path = CONFIGS / group / f"{option}.yaml"
+    return yaml.safe_load(path.read_text(encoding="utf-8")) if path.is_file() else {}
+
+
+def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
+    """A run's own configuration, with ``KEY=VALUE`` overrides applied."""
+    if not folder.config.is_file():
+        raise InputError(f"{folder.path} has no config.yaml. Name the run_dir of a training run.")
+    try:
+        content = yaml.safe_load(folder.config.read_text(encoding="utf-8-sig"))
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise InputError(f"{folder.config} is damaged ({first_line(error)}). Mend it.") from error
+    require_known_format(content, folder.config)
+    config = OmegaConf.create({key: value for key, value in content.items() if key != "format"})
+    for override in map(parse_override, map(for_hydra, overrides)):
+        key = "execution.name" if override.key_or_group == "execution" else override.key_or_group
+        if key in GROUPS or override.is_sweep_override() or override.is_delete():
+            raise InputError(
+                f"A stored run takes only single values, such as data.shots=5, and {key} is none."
+            )
+        OmegaConf.update(config, key, override.value())
+    return plain(config)
+
+
+@contextmanager
+def hydra_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if not error.options:
+            raise InputError(first_line(error)) from error
+        hint = suggestion(option, error.options)
+        raise InputError(f"There is no {group} named {option!r}. {hint}") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        details = [str(cause).strip() for cause in (error, error.__cause__) if cause is not None]
+        raise InputError("\n".join("\n".join(details).splitlines()[:5])) from error

@@ -1,0 +1,77 @@
+"""Choosing the command, and turning errors into a few lines."""
+
+import logging
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from metalearn.cli.evaluate import evaluate_command
+from metalearn.cli.train import train_command
+from metalearn.core.errors import MetalearnError, require_choice
+
+_COMMANDS: dict[str, Callable[[list[str]], int]] = {
+    "train": train_command,
+    "evaluate": evaluate_command,
+}
+_USAGE = """\
+usage: metalearn train [KEY=VALUE ...]          meta-train, then test
+       metalearn evaluate RUN [KEY=VALUE ...]   test a finished run again
+
+Add --help to a command for more, and --traceback to see where an error came from."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    wants_traceback = "--traceback" in given or os.environ.get("HYDRA_FULL_ERROR") == "1"
+    given = [argument for argument in given if argument != "--traceback"]
+    if not given or given[0] in ("-h", "--help"):
+        print(_USAGE, file=sys.stdout if given else sys.stderr)
+        return 0 if given else 2
+    # So that _target_ finds the user's own modules, as it does beside a script.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        require_choice("The command", given[0], _COMMANDS)
+        with _messages_to_stderr():
+            return _COMMANDS[given[0]](given[1:])
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if wants_traceback:
+            raise
+        print(f"Error: {_explanation(error)}", file=sys.stderr)
+        return 1
+
+
+def _explanation(error: Exception) -> str:
+    if isinstance(error, MetalearnError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    not_theirs = (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+        str(Path(__file__).parents[1]),
+        "<",
+    )
+    theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs)]
+    where = f"In {theirs[-1].filename}, line {theirs[-1].lineno}. " if theirs else ""
+    message = "\n".join(str(error).strip().splitlines()[:4])
+    return f"{type(error).__name__}: {message}\n{where}Add --traceback to see more."
+
+
+@contextmanager
+def _messages_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("metalearn"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,81 @@
+"""Finding and calling what a ``_target_`` names."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import hydra.utils
+
+from metalearn.core.errors import InputError, MetalearnError, first_line, suggestion
+
+
+def locate(key: str, path: Any) -> Callable[..., Any]:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        owner, name = getattr(error, "obj", None), getattr(error, "name", None)
+        hint = (
+            suggestion(name, [member for member in dir(owner) if not member.startswith("_")])
+            if owner is not None
+            else "Write package.module.Name, for a module that is installed or in this folder."
+        )
+        raise InputError(f"{key}: cannot import {path!r} ({first_line(error)}). {hint}") from error
+    if not callable(found):
+        raise InputError(f"{key}: {path!r} is not a class or a function. Name one.")
+    return found
+
+
+def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The arguments that ``target`` takes by name, those it hands to a base class included."""
+    owners = inspect.getmro(target) if inspect.isclass(target) else ()
+    signatures = [
+        list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        for owner in owners[:-1]
+        if "__init__" in vars(owner)
+    ]
+    found: dict[str, inspect.Parameter] = {}
+    for parameters in signatures or [list(inspect.signature(target).parameters.values())]:
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        found |= {p.name: p for p in named if p.name not in found}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return found
+
+
+def takes_any_name(target: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(target).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def arguments_in(section: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
+    """A section's keys as arguments, with any ``_target_`` nested in them built."""
+    return {
+        key: hydra.utils.instantiate(value, _convert_="all") if _has_target(value) else value
+        for key, value in section.items()
+        if key not in ("_target_", *left_out)
+    }
+
+
+def _has_target(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_target, value))
+    return isinstance(value, dict) and ("_target_" in value or _has_target(list(value.values())))
+
+
+@contextmanager
+def blaming(name: str, section: Mapping[str, Any]) -> Iterator[None]:
+    """Say which part of the configuration a constructor refused."""
+    try:
+        yield
+    except MetalearnError as error:
+        if str(error).split()[0] not in section:
+            raise
+        raise InputError(f"{name}.{error}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        values = ", ".join(f"{name}.{k}={v!r}" for k, v in section.items() if k != "_target_")
+        raise InputError(
+            f"{section['_target_']} refused its settings: {first_line(error)}\nMend or add to: "
+            f"{values or f'{name}.KEY=VALUE'}"
+        ) from error

@@ -1,0 +1,136 @@
+"""``metalearn train``, which is also ``python train.py``."""
+
+import argparse
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Transformer
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from metalearn.cli.building import build_trainer
+from metalearn.cli.composition import (
+    CONFIGS,
+    GROUPS,
+    Config,
+    for_hydra,
+    hydra_errors_explained,
+    parse_override,
+    plain,
+    stored_config,
+)
+from metalearn.cli.validation import check_config, drop_leftovers
+from metalearn.core.errors import InputError
+from metalearn.core.trees import dotted
+from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+_FIXED_IN_A_RUN = ("seed", "data.", "model.", "algorithm.", "optimizer._target_", "trainer.meta_")
+_FREE_IN_A_RUN = ("data.root", "data.download", "algorithm.lr")
+
+
+def train_command(arguments: list[str]) -> int:
+    overrides = [text for text in arguments if "=" in text and not text.startswith("-")]
+    flags = [text for text in arguments if text not in overrides]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    options, _ = parser.parse_known_args(flags)
+    overrides = [for_hydra(text) for text in overrides]
+    # Hydra reads the process's arguments, and prints tracebacks unless it is told to raise.
+    with hydra_errors_explained(), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+        if options.multirun:
+            overrides = [_sweep_folder(text) for text in overrides]
+            _check_sweep(overrides, options.config_dir)
+        with patch.object(sys, "argv", ["metalearn train", *overrides, *flags]):
+            hydra.main(str(CONFIGS), "config", version_base="1.3")(_run_job)()
+    return 0
+
+
+def _sweep_folder(text: str) -> str:
+    """One ``run_dir`` for a whole sweep becomes the folder of its numbered runs."""
+    override = parse_override(text)
+    is_shared = override.key_or_group == "run_dir" and not override.is_sweep_override()
+    return f"hydra.sweep.dir={text.partition('=')[2]}" if is_shared and "${" not in text else text
+
+
+def _check_sweep(overrides: list[str], config_dir: str | None) -> None:
+    """Try each swept value once, so that a typo does not wait for its job's turn."""
+    values = []
+    for text, override in zip(overrides, map(parse_override, overrides), strict=True):
+        if not override.is_sweep_override():
+            values.append([text])
+        elif override.is_discrete_sweep():
+            swept = override.sweep_iterator(Transformer.encode)
+            values.append([f"{override.get_key_element()}={value}" for value in swept])
+    search = [f"hydra.searchpath=['file://{Path(config_dir).absolute()}']"] if config_dir else []
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        for place in range(max(map(len, values), default=1)):
+            job = [options[min(place, len(options) - 1)] for options in values]
+            composed = hydra.compose("config", job + search, return_hydra_config=True)
+            build_trainer(_checked(composed, composed.hydra))
+
+
+def _run_job(composed: DictConfig) -> None:
+    job = HydraConfig.get()
+    is_swept = job.mode == RunMode.MULTIRUN
+    config = _checked(composed, job)
+    if config["run_dir"] is None:
+        if config["resume"] and not is_swept:
+            raise InputError("resume=true needs the run to go on with. Add run_dir=FOLDER.")
+        name = job.runtime.choices.get("experiment") or "run"
+        config["run_dir"] = job.runtime.output_dir if is_swept else _fresh_folder(name)
+    folder = RunFolder(str(config["run_dir"]))
+    folder.require_usable(resume=config["resume"])
+    is_resumed = folder.last.exists()
+    if is_resumed and not any(key in GROUPS for key in _typed_keys(job)):
+        # With no recipe named, the run's own settings are the base.
+        config = stored_config(folder, job.overrides.task) | {"run_dir": str(folder.path)}
+        check_config(config)
+    trainer = build_trainer(config)
+    if is_resumed:
+        _require_same_run(stored_config(folder), config, folder)
+    elif config["init_from"] is not None:
+        checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
+        load_weights(trainer.algorithm, checkpoint, model_only=True)
+    log.info("Run folder: %s%s", folder.path, f" ({job.job.override_dirname})" * is_swept)
+    trainer.fit(resume=config["resume"])
+
+
+def _typed_keys(job: DictConfig) -> list[str]:
+    return [parse_override(text).key_or_group for text in job.overrides.task]
+
+
+def _checked(composed: DictConfig, job: DictConfig) -> Config:
+    config = plain(composed)
+    drop_leftovers(config, job.runtime.choices, _typed_keys(job))
+    check_config(config)
+    return config
+
+
+def _fresh_folder(experiment: str) -> str:
+    stem = Path("runs", experiment, time.strftime("%Y-%m-%d_%H-%M-%S"))
+    # The process id keeps apart runs that start in the same second.
+    return f"{stem}_{os.getpid()}"
+
+
+def _require_same_run(stored: Config, config: Config, folder: RunFolder) -> None:
+    then, now = dotted(stored), dotted(config)
+    changes = [
+        f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+        for key in then | now
+        if key.startswith(_FIXED_IN_A_RUN) and key not in _FREE_IN_A_RUN
+        if then.get(key) != now.get(key)
+    ]
+    if changes:
+        raise InputError(
+            f"{folder.path} cannot go on with other settings: {'; '.join(changes[:6])}. Repeat "
+            f"the run's own, or start a new run from its weights with init_from={folder.path}."
+        )

@@ -1,0 +1,120 @@
+"""Refusing a misspelt key or an impossible value, wherever it was written."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from metalearn.algorithms.normalization import NORMS
+from metalearn.cli.composition import GROUPS, Config, shipped
+from metalearn.cli.targets import blaming, locate, parameters_of, takes_any_name
+from metalearn.core.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_flag,
+    suggestion,
+)
+from metalearn.core.trees import dotted
+from metalearn.execution.choice import EXECUTIONS
+from metalearn.training.trainer import check_settings
+
+DTYPES = ("float32", "float64")
+_TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler")
+#: Keys that the command reads itself, whatever the section's target takes.
+_OWN_KEYS = {
+    "data": ("split_seed", "eval_seed"),
+    "model": ("norm",),
+    "algorithm": ("loss", "objective"),
+}
+_PROTOCOL = ("ways", "shots", "queries")
+
+
+def drop_leftovers(config: Config, choices: Mapping[str, Any], typed: Collection[str]) -> None:
+    """Where ``_target_`` was replaced, drop the old target's defaults that the new one lacks."""
+    for name in _TARGETED:
+        section, defaults = config.get(name), shipped(name, choices.get(name))
+        if not isinstance(section, dict) or section.get("_target_") == defaults.get("_target_"):
+            continue
+        valid = _valid_keys(name, section)
+        recipe = shipped("experiment", choices.get("experiment")).get(name, {})
+        for key, value in (defaults | recipe).items():
+            is_untouched = section.get(key) == value or "${" in str(value)
+            if is_untouched and f"{name}.{key}" not in typed and key not in valid:
+                section.pop(key, None)
+        if name == "model" and section.get("norm") == "none" and "model.norm" not in typed:
+            section["norm"] = "none" if is_built_in(section) else "transductive"
+
+
+def is_built_in(section: Mapping[str, Any]) -> bool:
+    return str(section["_target_"]).startswith("metalearn.")
+
+
+def check_config(config: Config) -> None:
+    root = shipped("", "config")
+    sections = (*_TARGETED, "execution", "trainer")
+    for name in sections:
+        if not isinstance(config.get(name), dict):
+            raise InputError(
+                f"{name} must be a section of keys, not {config.get(name)!r}. Set {name}.KEY, or "
+                f"in a recipe's defaults write 'override /{name}: NAME'."
+            )
+    valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
+    valid |= {"trainer": list(root["trainer"]), "execution": list(shipped("execution", "auto"))}
+    top_level = [key for key in root if key not in ("defaults", "hydra")] + list(sections)
+    everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
+    for key, value in config.items():
+        if key == "experiment" and isinstance(value, dict):
+            raise InputError("A recipe must begin with the line '# @package _global_'. Add it.")
+        if key not in top_level:
+            _refuse(next(iter(dotted({key: value})), key), everything)
+        for inner in value if key in valid and not _takes_anything(key, value) else ():
+            if inner not in valid[key]:
+                _refuse(f"{key}.{inner}", everything, valid[key])
+    _check_values(config)
+
+
+def _refuse(key: str, everything: list[str], siblings: Collection[str] = ()) -> None:
+    section, _, leaf = key.rpartition(".")
+    hint = suggestion(leaf, siblings) if section else ""
+    elsewhere = [name for name in everything if name.rpartition(".")[2] == leaf]
+    if hint.startswith("Did you mean"):
+        hint = hint.replace("'", f"'{section}.", 1)
+    elif elsewhere:
+        hint = f"Did you mean {' or '.join(map(repr, dict.fromkeys(elsewhere)))}?"
+    elif not siblings:
+        hint = suggestion(key, set(everything))
+    raise InputError(f"There is no key {key!r}. {hint}")
+
+
+def _takes_anything(name: str, section: Mapping[str, Any]) -> bool:
+    if name not in ("data", "model") or is_built_in(section):
+        return False
+    return takes_any_name(locate(f"{name}._target_", section["_target_"]))
+
+
+def _valid_keys(name: str, section: Mapping[str, Any]) -> list[str]:
+    if name == "scheduler" and section.get("_target_") is None:
+        return ["_target_"]
+    target = locate(f"{name}._target_", section.get("_target_"))
+    keys = list(parameters_of(target))
+    is_task_function = name == "data" and not inspect.isclass(target)
+    if is_task_function or name in ("algorithm", "optimizer", "scheduler"):
+        keys = keys[1:]  # the generator, the model, the parameters or the optimizer
+    if is_task_function:
+        keys += [f"train_{key}" for key in _PROTOCOL if key in keys]
+    if name == "algorithm":
+        keys = [key for key in keys if key != "norm"]
+    return ["_target_", *keys, *_OWN_KEYS.get(name, ())]
+
+
+def _check_values(config: Config) -> None:
+    require_count("seed", config["seed"], minimum=0)
+    require_flag("resume", config["resume"])
+    for key in _OWN_KEYS["data"]:
+        require_count(f"data.{key}", config["data"][key], minimum=0)
+    require_choice("model.norm", config["model"].get("norm", "transductive"), NORMS)
+    require_choice("execution.name", config["execution"]["name"], ("auto", *EXECUTIONS))
+    require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
+    for name in ("trainer", "execution"):
+        with blaming(name, config[name]):
+            check_settings(config[name])

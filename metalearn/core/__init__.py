@@ -1,0 +1,1 @@
+"""What every other layer stands on: tasks, gradients, errors and keyed randomness."""

@@ -1,0 +1,22 @@
+"""Gradients that differ from the true derivative on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_declared: ContextVar[set[str] | None] = ContextVar("declared", default=None)
+
+
+def declare_approximation(name: str) -> None:
+    if (declared := _declared.get()) is not None:
+        declared.add(name)
+
+
+@contextmanager
+def collecting_approximations() -> Iterator[set[str]]:
+    declared: set[str] = set()
+    token = _declared.set(declared)
+    try:
+        yield declared
+    finally:
+        _declared.reset(token)

@@ -1,0 +1,67 @@
+"""The errors a user can mend, and the checks that raise them."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+
+
+class MetalearnError(Exception):
+    """A mistake whose message names the cause and the mend."""
+
+
+class InputError(MetalearnError, ValueError):
+    """An argument, a setting or a file is not what it must be."""
+
+
+class GradientError(MetalearnError, RuntimeError):
+    """A gradient would be wrong, missing or not finite."""
+
+
+class ExecutionError(MetalearnError, RuntimeError):
+    """An execution cannot run this algorithm."""
+
+
+def listing(names: Iterable[object], limit: int = 8) -> str:
+    """Quote the first few names and count the rest."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Sum up someone else's error for one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def suggestion(wrong: object, valid: Collection[str]) -> str:
+    """A sentence that points from a wrong name to the nearest valid one, or lists them all."""
+    nearest = difflib.get_close_matches(str(wrong), valid, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from {listing(sorted(valid), limit=20)}." if valid else "Leave it out."
+
+
+def require_choice(name: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, valid)}")
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+
+
+def require_number(name: str, value: object, *, positive: bool = False) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 <= value < math.inf
+        or (positive and value == 0)
+    ):
+        bound = "above 0" if positive else "of 0 or more"
+        raise InputError(f"{name} must be a finite number {bound}, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}.")

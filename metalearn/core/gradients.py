@@ -1,0 +1,139 @@
+"""Torch's autograd, with errors that name what went wrong."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import GradientError, InputError, listing, require_choice
+
+Tensors: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+Seeds: TypeAlias = Tensor | Sequence[Tensor | None] | Mapping[str, Tensor | None] | None
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Seeds = None,
+    *,
+    create_graph: bool = False,
+    retain_graph: bool | None = None,
+    unused: Literal["error", "zeros", "none"] = "error",
+) -> Any:
+    """Differentiate ``outputs`` by ``inputs``; the result has the form of ``inputs``.
+
+    Args:
+        outputs: A tensor, or a sequence or dict of tensors.
+        inputs: The same forms. Intermediate tensors will do.
+        grad_outputs: A starting gradient for each output. ``None`` means ones, for any shape.
+        create_graph: Make the result differentiable in its turn.
+        retain_graph: Keep the graph for another call. Defaults to ``create_graph``.
+        unused: What an input gets when it is detached or the outputs do not depend on it.
+
+    >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> grad(x**2, {"x": x})
+    {'x': tensor([2., 4.])}
+    """
+    require_choice("unused", unused, ("error", "zeros", "none"))
+    roots, seeds = _seeded(outputs, grad_outputs)
+    labelled = _labelled("input", inputs)
+    live = {label: tensor for label, tensor in labelled.items() if tensor.requires_grad}
+    if unused == "error" and len(live) < len(labelled):
+        detached = [label for label in labelled if label not in live]
+        raise GradientError(
+            f"Input {listing(detached)} is detached: it does not require grad. Call "
+            "requires_grad_() on it before the forward pass, or pass unused='zeros' or 'none'."
+        )
+    found: dict[object, Tensor | None] = dict.fromkeys(labelled)
+    if live:
+        with _plain_autograd_errors():
+            gradients = torch.autograd.grad(
+                roots, list(live.values()), seeds, retain_graph, create_graph, allow_unused=True
+            )
+        found.update(zip(live, gradients, strict=True))
+    unreached = [label for label, gradient in found.items() if gradient is None]
+    if unreached and unused == "error":
+        raise GradientError(
+            f"The outputs do not depend on input {listing(unreached)}. Pass the very tensor that "
+            "the forward pass used, not a later view or copy, or pass unused='zeros' or 'none'."
+        )
+    if unused == "zeros":
+        found.update({label: torch.zeros_like(labelled[label]) for label in unreached})
+    if isinstance(inputs, Tensor):
+        return found[0]
+    if isinstance(inputs, Mapping):
+        return found
+    return list(found.values()) if isinstance(inputs, list) else tuple(found.values())
+
+
+def backward(
+    outputs: Tensors, grad_outputs: Seeds = None, *, retain_graph: bool | None = None
+) -> None:
+    """Add the gradient of ``outputs`` to each leaf's ``.grad``. The arguments are ``grad``'s."""
+    roots, seeds = _seeded(outputs, grad_outputs)
+    with _plain_autograd_errors():
+        torch.autograd.backward(roots, seeds, retain_graph=retain_graph)
+
+
+def _by_label(values: Any) -> dict[Any, Any]:
+    if isinstance(values, Mapping):
+        return dict(values)
+    is_many = isinstance(values, Sequence | Iterator)
+    return dict(enumerate(values)) if is_many else {0: values}
+
+
+def _labelled(role: str, values: Tensors) -> dict[object, Tensor]:
+    labelled = _by_label(values)
+    for label, value in labelled.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"The {role} {label!r} must be a tensor, not {type(value).__name__}.")
+    return labelled
+
+
+def _seeded(outputs: Tensors, grad_outputs: Seeds) -> tuple[list[Tensor], list[Tensor]]:
+    roots = _labelled("output", outputs)
+    if not roots:
+        raise InputError("There are no outputs to differentiate. Pass at least one tensor.")
+    given = dict.fromkeys(roots) if grad_outputs is None else _by_label(grad_outputs)
+    if given.keys() != roots.keys():
+        raise InputError(
+            f"There are {len(roots)} outputs ({listing(roots)}) but {len(given)} starting "
+            f"gradients ({listing(given)}). Give one for each output; None means ones."
+        )
+    first_label: dict[int, object] = {}
+    seeds = []
+    for label, root in roots.items():
+        if first_label.setdefault(id(root), label) != label:
+            raise InputError(
+                f"Outputs {first_label[id(root)]!r} and {label!r} are the same tensor, of shape "
+                f"{tuple(root.shape)}. Give it once, with the sum of its starting gradients."
+            )
+        if not root.requires_grad:
+            raise GradientError(
+                f"Output {label!r} has no graph: it was detached, was computed under no_grad, or "
+                "depends on nothing that requires grad."
+            )
+        seed = torch.ones_like(root) if given[label] is None else given[label]
+        if not isinstance(seed, Tensor) or seed.shape != root.shape:
+            got = f"has shape {tuple(seed.shape)}" if isinstance(seed, Tensor) else "is no tensor"
+            raise InputError(
+                f"Output {label!r} has shape {tuple(root.shape)}, but its starting gradient {got}. "
+                "Give a tensor of the output's shape, or None for ones."
+            )
+        seeds.append(seed)
+    return list(roots.values()), seeds
+
+
+@contextmanager
+def _plain_autograd_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise GradientError(
+            "This graph is already freed by an earlier grad or backward. Pass retain_graph=True "
+            "to the earlier call, or run the forward pass again."
+        ) from error

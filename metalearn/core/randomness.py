@@ -1,0 +1,124 @@
+"""Randomness inside a task, as a pure function of (task key, inner step, call number).
+
+The global generator would give each execution other dropout masks, since they visit tasks in
+different orders.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from metalearn.core.hashing import fold, random_words
+
+Key: TypeAlias = int | Tensor
+
+# fmt: off
+_MAY_DRAW = frozenset({
+    "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout",
+    "alpha_dropout", "feature_alpha_dropout", "multi_head_attention_forward",
+    "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
+    "bernoulli", "bernoulli_", "rand", "rand_like", "uniform_", "randn", "randn_like", "normal_",
+})
+# fmt: on
+
+
+@dataclass
+class _Stream:
+    key: Key
+    calls: int = 0
+
+
+_stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
+
+
+def next_key() -> Key | None:
+    """A fresh key from the current task's stream, or ``None`` where no task has a key."""
+    stream = _stream.get()
+    if stream is None:
+        return None
+    stream.calls += 1
+    return fold(stream.key, stream.calls)
+
+
+@contextmanager
+def keyed(key: Key | None) -> Iterator[None]:
+    """Draw dropout masks and noise from ``key``. ``None`` changes nothing."""
+    if key is None:
+        yield
+        return
+    token = _stream.set(_Stream(key))
+    try:
+        with _WatchForDraws():
+            yield
+    finally:
+        _stream.reset(token)
+
+
+class _WatchForDraws(TorchFunctionMode):
+    """Keeps the slow dispatch mode to the few calls that can need it."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") not in _MAY_DRAW:
+            return func(*args, **(kwargs or {}))
+        with _KeyedDraws():
+            return func(*args, **(kwargs or {}))
+
+
+class _KeyedDraws(TorchDispatchMode):
+    """Works below autograd, so it also sees the dropout inside attention and recurrent layers."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        draw = _DRAWS.get(func.overloadpacket.__name__)
+        if draw is None or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        return draw(*args, **{name: v for name, v in kwargs.items() if name != "generator"})
+
+
+def _uniform(like: Tensor) -> Tensor:
+    """Numbers strictly between 0 and 1 that float32 holds exactly."""
+    positions = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return ((random_words(next_key(), positions) >> 9).to(torch.float32) + 0.5) / 2**23
+
+
+def _uniform_like(like: Tensor) -> Tensor:
+    return _uniform(like).to(like.dtype)
+
+
+def _normal_like(like: Tensor) -> Tensor:
+    centred = (2 * _uniform(like) - 1).to(torch.promote_types(like.dtype, torch.float32))
+    return (math.sqrt(2) * torch.erfinv(centred)).to(like.dtype)
+
+
+def _bernoulli(like: Tensor, p: float | Tensor | None = None) -> Tensor:
+    return (_uniform(like) < (like if p is None else p)).to(like.dtype)
+
+
+def _fused_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _uniform(x) < 1 - p
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+_DRAWS: dict[str, Callable[..., Any]] = {
+    "bernoulli": _bernoulli,
+    "bernoulli_": lambda x, p=0.5: x.copy_(_bernoulli(x, p)),
+    "native_dropout": _fused_dropout,
+    "rand": lambda *args, **options: _uniform_like(torch.empty(*args, **options)),
+    "rand_like": lambda *args, **options: _uniform_like(torch.empty_like(*args, **options)),
+    "uniform_": lambda x, low=0, high=1: x.copy_(low + (high - low) * _uniform_like(x)),
+    "randn": lambda *args, **options: _normal_like(torch.empty(*args, **options)),
+    "randn_like": lambda *args, **options: _normal_like(torch.empty_like(*args, **options)),
+    "normal_": lambda x, mean=0, std=1: x.copy_(mean + std * _normal_like(x)),
+}

@@ -1,0 +1,116 @@
+"""A task, and batches of tasks."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, require_count
+from metalearn.core.trees import layout_of, map_tensors, tensors_in
+
+_DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The data to adapt on (support) and to be judged on (query).
+
+    Each data field is a tensor, or dicts and tuples of tensors. With one more leading axis on
+    every tensor, the same class holds a batch of tasks.
+
+    Attributes:
+        ways: The number of classes, or ``None`` in regression.
+        key: An integer that fixes the task's dropout masks; in a batch, one for each task.
+        extras: Anything else that the objective needs, such as an equation's coefficients.
+    """
+
+    support_x: Any
+    support_y: Any
+    query_x: Any
+    query_y: Any
+    _: KW_ONLY
+    ways: int | None = None
+    key: int | Tensor | None = None
+    extras: Any = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.ways is not None:
+            require_count("ways", self.ways)
+        for name in _DATA_FIELDS:
+            value = getattr(self, name)
+            if value is not None and next(tensors_in(value), None) is None:
+                raise InputError(
+                    f"Task.{name} is a {type(value).__name__} that holds no tensor. "
+                    "Convert it with torch.as_tensor."
+                )
+
+    def to(
+        self, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> "Task":
+        """Move the task; ``dtype`` applies to its floating-point tensors only."""
+        return map_task(lambda t: t.to(device, dtype if t.is_floating_point() else None), self)
+
+    def unbind(self) -> "list[Task]":
+        """Split a batch along its leading axis."""
+        parts = [tensor.unbind() for tensor in task_tensors(self)]
+        return [with_tensors(self, [part[i] for part in parts]) for i in range(batch_size(self))]
+
+    @staticmethod
+    def stack(tasks: "Sequence[Task]") -> "Task":
+        """Join tasks of one shape into a batch."""
+        keyed = [_with_tensor_key(task) for task in tasks]
+        if len({task_layout(task) for task in keyed}) != 1:
+            raise InputError(
+                "Task.stack needs one or more tasks of the same shapes. "
+                "Keep tasks that differ in a list, which MetaGradient takes too."
+            )
+        columns = zip(*map(task_tensors, keyed), strict=True)
+        return with_tensors(keyed[0], map(torch.stack, columns))
+
+
+Tasks: TypeAlias = Task | Sequence[Task]
+
+
+def _contents(task: Task) -> tuple[Any, ...]:
+    return task.support_x, task.support_y, task.query_x, task.query_y, task.key, task.extras
+
+
+def _with_tensor_key(task: Task) -> Task:
+    if not isinstance(task.key, int):
+        return task
+    *data, _, extras = _contents(task)
+    key = torch.tensor(task.key % 2**63, device=task_tensors(task)[0].device)
+    return Task(*data, ways=task.ways, key=key, extras=extras)
+
+
+def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
+    *data, key, extras = map_tensors(function, _contents(task))
+    return Task(*data, ways=task.ways, key=key, extras=extras)
+
+
+def task_tensors(task: Task) -> list[Tensor]:
+    return list(tensors_in(_contents(task)))
+
+
+def with_tensors(template: Task, tensors: Iterable[Tensor]) -> Task:
+    """The inverse of ``task_tensors``."""
+    supply = iter(tensors)
+    return map_task(lambda _: next(supply), template)
+
+
+def task_layout(task: Task) -> Hashable:
+    """Equal for tasks that can be stacked."""
+    return task.ways, layout_of(_contents(task))
+
+
+def batch_size(batch: Task) -> int:
+    tensors = task_tensors(batch)
+    sizes = {tensor.shape[0] if tensor.ndim else 0 for tensor in tensors}
+    if len(sizes) != 1 or 0 in sizes:
+        raise InputError(
+            "A batch of tasks needs the same leading task axis on every tensor, but the shapes "
+            f"are {[tuple(tensor.shape) for tensor in tensors]}. Pass a single task as [task]."
+        )
+    return sizes.pop()

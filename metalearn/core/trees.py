@@ -1,0 +1,47 @@
+"""Tensors nested in dicts, tuples and lists."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Rebuild ``tree`` with ``function`` applied to each tensor; other values stay."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {name: map_tensors(function, value) for name, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(function, value) for value in tree]
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    return tree
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Yield the tensors in the order in which ``map_tensors`` visits them."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | tuple | list):
+        for value in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(value)
+
+
+def layout_of(tree: Any) -> Hashable:
+    """A value that is equal for two trees that differ only in the contents of their tensors."""
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype, tree.device
+    if isinstance(tree, Mapping):
+        return tuple((name, layout_of(value)) for name, value in tree.items())
+    if isinstance(tree, tuple | list):
+        return type(tree), *map(layout_of, tree)
+    return tree if isinstance(tree, Hashable) else id(tree)
+
+
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts: ``{"a": {"b": 1}}`` becomes ``{"a.b": 1}``."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        is_nested = isinstance(value, Mapping)
+        flat |= dotted(value, f"{prefix}{name}.") if is_nested else {f"{prefix}{name}": value}
+    return flat

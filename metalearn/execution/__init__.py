@@ -1,0 +1,1 @@
+"""Running a one-task function over many tasks, without changing its answer."""

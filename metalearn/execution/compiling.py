@@ -1,0 +1,57 @@
+"""Compiling a graph, and keeping the result on disk between runs."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from metalearn.core.errors import first_line
+from metalearn.core.files import atomic_write, cache_folder
+from metalearn.execution import internals
+from metalearn.execution.internals import Program
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def missing_compiler() -> str | None:
+    """Why nothing can be compiled here, if that is so."""
+    try:
+        internals.compiler_version()
+    except (RuntimeError, OSError):
+        return "there is no C++ compiler; install g++ or clang++, or name one in CXX"
+    return None
+
+
+def compiled(graph: GraphModule, inputs: Sequence[Tensor]) -> Program:
+    path = cache_folder() / "compiled" / f"{_fingerprint(graph, inputs)}.bin"
+    if path.exists():
+        try:
+            return internals.load_compiled(path)
+        except Exception as error:  # whatever damaged the file, compiling again mends it
+            log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
+    log.info("Compiling. This can take a minute; later runs find the result in %s", path.parent)
+    program = internals.compile_graph(graph, inputs)
+    try:
+        with atomic_write(path) as scratch:
+            internals.save_compiled(program, scratch)
+    except (OSError, RuntimeError) as error:
+        log.warning("The compiled code is not cached (%s).", first_line(error))
+    return program
+
+
+def _fingerprint(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
+    """The graph's code has its numbers in it, and its tensors are all inputs."""
+    facts = [
+        graph.code,
+        [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs],
+        torch.__version__,
+        torch.get_default_dtype(),
+        internals.compiler_version(),
+        internals.machine_description(inputs[0].device),
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

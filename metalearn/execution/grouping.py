@@ -1,0 +1,38 @@
+"""Sorting tasks into batches of one shape. They are never padded, which would change results."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from metalearn.core.errors import InputError
+from metalearn.core.hashing import fold
+from metalearn.core.task import Task, Tasks, batch_size, task_layout, task_tensors
+
+
+@dataclass(frozen=True)
+class Group:
+    """A batch, and the places that its tasks had among those that were given."""
+
+    batch: Task
+    places: Sequence[int]
+
+
+def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
+    """A task without a key gets one from ``fallback_key`` and its place."""
+    if isinstance(tasks, Task):
+        places = range(batch_size(tasks))
+        if not isinstance(tasks.key, torch.Tensor):
+            key = fallback_key if tasks.key is None else tasks.key
+            keys = torch.from_numpy(fold(key, np.arange(len(places))))
+            tasks = replace(tasks, key=keys.to(task_tensors(tasks)[0].device))
+        return [Group(tasks, places)]
+    if not isinstance(tasks, Sequence) or not tasks or not all(isinstance(t, Task) for t in tasks):
+        raise InputError("Give a Task with a leading task axis, or a list of one or more Tasks.")
+    alike: dict[Hashable, dict[int, Task]] = defaultdict(dict)
+    for place, task in enumerate(tasks):
+        key = fold(fallback_key, place) if task.key is None else int(task.key)
+        alike[task_layout(replace(task, key=None))][place] = replace(task, key=key)
+    return [Group(Task.stack(list(same.values())), list(same)) for same in alike.values()]

@@ -1,0 +1,71 @@
+"""The private and experimental parts of torch that execution needs, in one place.
+
+The heavy ones are imported where they are used, since the loop needs none of them.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Program = Callable[..., Sequence[Tensor]]
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, watch: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.watch(func, args, result)
+        return result
+
+
+def watching_operators(watch: Callable[[Any, Any, Any], None]) -> Any:
+    """A context that calls ``watch(operator, args, result)`` after each low-level operator."""
+    return _Watcher(watch)
+
+
+def trace(function: Program, inputs: Sequence[Tensor]) -> GraphModule:
+    """Run ``function`` and record its low-level operators, autograd's included."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *tensors: function(*tensors))(*inputs)
+
+
+def writes_in_place(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and operator._schema.is_mutable
+
+
+def compiler_version() -> str:
+    """Raises ``RuntimeError`` if there is no working C++ compiler."""
+    from torch._inductor import cpp_builder
+
+    return str(cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler()))
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
+    from torch._inductor import standalone_compile
+
+    return standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs")
+
+
+def save_compiled(program: Any, path: Path) -> None:
+    program.save(path=str(path), format="binary")
+
+
+def load_compiled(path: Path) -> Any:
+    from torch._inductor import CompiledArtifact
+
+    return CompiledArtifact.load(path=str(path), format="binary")
+
+
+def machine_description(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} {torch.version.cuda}"
+    return f"{torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()} threads"

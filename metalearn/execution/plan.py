@@ -1,0 +1,105 @@
+"""How tasks of one shape are run."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import ExecutionError
+from metalearn.core.task import Task, batch_size, map_task, task_tensors
+from metalearn.execution import internals
+from metalearn.execution.batching import batched, chunk_sizes
+from metalearn.execution.choice import Work
+from metalearn.execution.compiling import compiled, missing_compiler
+from metalearn.execution.internals import Program
+from metalearn.execution.state import ModuleState
+from metalearn.execution.tracing import (
+    Results,
+    TaskFunction,
+    TaskGraph,
+    require_agreement,
+    trace_task,
+)
+
+
+class Plan:
+    """The graph and the programs that serve one shape of task, while the module stays as it is."""
+
+    def __init__(self, function: TaskFunction, batch: Task, chunk_size: int | None) -> None:
+        self.function = function
+        self.calls = 0
+        self.execution = "loop"
+        self.work = Work()
+        # An error in the user's code surfaces here, as itself and not as a failure to trace.
+        with internals.watching_operators(self.work.count):
+            function(_task_at(batch, 0))
+        self.chunk_size = chunk_size or self.work.chunk_limit(task_tensors(batch)[0].device)
+        self._graph: TaskGraph | None = None
+        self._programs: dict[tuple[str, int], Program] = {}
+
+    def run(self, state: ModuleState, batch: Task) -> Results:
+        if self.execution == "loop":
+            return run_loop(self.function, batch)
+        graph = self._graph
+        if graph is None or self.is_due_for_review():
+            self._graph = None
+            graph = graph or trace_task(self.function, state, _task_at(batch, 0))
+            require_agreement(graph, self.function, state, _task_at(batch, -1))
+            self._graph = graph
+        if self.execution == "compiled" and (reason := missing_compiler()):
+            raise ExecutionError(reason)
+        shared = graph.shared_inputs(state)
+        sizes = chunk_sizes(batch_size(batch), self.chunk_size)
+        chunks = zip(*(tensor.detach().split(sizes) for tensor in task_tensors(batch)), strict=True)
+        # Autocast's conversions are in the graph already.
+        with torch.no_grad(), torch.autocast(shared[0].device.type, enabled=False):
+            return merged(self._run_chunk(graph, shared, chunk) for chunk in chunks)
+
+    def has_sound_graph(self) -> bool:
+        return self._graph is not None
+
+    def is_due_for_review(self) -> bool:
+        """At calls 1, 2, 4 and so on, and then at every 1024th, which costs next to nothing."""
+        return self.calls.bit_count() == 1 or self.calls % 1024 == 0
+
+    def _run_chunk(
+        self, graph: TaskGraph, shared: list[Tensor], chunk: Iterable[Tensor]
+    ) -> Results:
+        inputs = [*shared, *(tensor.contiguous() for tensor in chunk)]
+        key = self.execution, len(inputs[-1])
+        if key not in self._programs:
+            program = batched(graph, len(shared))
+            if self.execution == "compiled":
+                program = compiled(internals.trace(program, inputs), inputs)
+            self._programs[key] = program
+        return graph.results(self._programs[key](*inputs))
+
+
+def _task_at(batch: Task, place: int) -> Task:
+    return map_task(lambda tensor: tensor[place], batch)
+
+
+def run_loop(function: TaskFunction, batch: Task) -> Results:
+    """One task after another: the reference for every other execution."""
+
+    def run(task: Task) -> Results:
+        results = function(task)
+        listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
+        return Results(summed=results.summed, listed=listed)
+
+    return merged(map(run, batch.unbind()))
+
+
+def merged(parts: Iterable[Results]) -> Results:
+    """Add up each part as it comes, so that memory does not grow with the number of tasks."""
+    summed: dict[object, Tensor] = {}
+    rows: list[dict[str, Tensor]] = []
+    for part in parts:
+        for name, value in part.summed.items():
+            summed[name] = summed[name] + value if name in summed else value
+        rows.append(part.listed)
+    if len(rows) == 1:
+        return Results(summed=summed, listed=rows[0])
+    # A metric that only some tasks report has no mean over all.
+    common = [name for name in rows[0] if all(name in row for row in rows)]
+    return Results(summed=summed, listed={n: torch.cat([row[n] for row in rows]) for n in common})

@@ -1,0 +1,75 @@
+"""Telling apart what a graph takes as inputs and what it has baked in."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (bool, int, float, str, type(None), FunctionType)
+
+
+class ModuleState:
+    """A module as it is now.
+
+    Attributes:
+        tensors: Its parameters and buffers, then its scheduled numbers: a graph's inputs.
+        signature: Differs whenever a graph that was traced earlier may no longer hold.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        unique: dict[int, Tensor] = {}
+        self._scheduled: list[tuple[torch.nn.Module, str]] = []
+        settings: list[Any] = []
+        for owner in module.modules():
+            scheduled = getattr(type(owner), "scheduled", ())
+            settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
+            for name, value in vars(owner).items():
+                if name in scheduled and isinstance(value, int | float):
+                    self._scheduled.append((owner, name))
+                elif isinstance(value, _PLAIN):
+                    settings.append(value)
+                elif name[0] != "_":
+                    settings.append(_summary(value))
+            for tensor in (*owner._parameters.values(), *owner._buffers.values()):
+                if tensor is not None:
+                    unique[id(tensor)] = tensor
+        self.tensors = list(unique.values())
+        settings += [
+            (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in self.tensors
+        ]
+        settings += [_autocast(device) for device in {t.device.type for t in self.tensors[:1]}]
+        self.signature: Hashable = tuple(settings)
+        like = next((t for t in self.tensors if t.is_floating_point()), torch.empty(0))
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        self.tensors += [
+            torch.full((), getattr(owner, name), dtype=dtype, device=like.device)
+            for owner, name in self._scheduled
+        ]
+
+    @contextmanager
+    def scheduled_as_tensors(self) -> Iterator[None]:
+        """Put the tensors in the place of the scheduled numbers, for a tracer to follow."""
+        tensors = self.tensors[len(self.tensors) - len(self._scheduled) :]
+        with ExitStack() as restore:
+            for (owner, name), tensor in zip(self._scheduled, tensors, strict=True):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, tensor)
+            yield
+
+
+def _summary(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, dict):
+        return _summary(list(value.items()))
+    if isinstance(value, Sequence):
+        return tuple(map(_summary, value))
+    # Hooks such as weight norm's replace their tensor at every call.
+    return id(value) if isinstance(value, Tensor) and value.is_leaf else None
+
+
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -1,0 +1,164 @@
+"""Recording what a function does for one task as a graph of low-level operators."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
+
+from metalearn.core.errors import ExecutionError
+from metalearn.core.task import Task, map_task, task_tensors, with_tensors
+from metalearn.core.trees import layout_of
+from metalearn.execution import internals
+from metalearn.execution.state import ModuleState
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """Tensors by name. Over many tasks, ``summed`` ones add up and ``listed`` ones are stacked."""
+
+    summed: dict[Any, Tensor]
+    listed: dict[str, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.summed.values(), *self.listed.values()]
+
+
+TaskFunction: TypeAlias = Callable[[Task], Results]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskGraph:
+    """A pure graph that maps (*state, *constants, *task) to (*summed, *listed)."""
+
+    module: GraphModule
+    constants: list[Tensor]
+    summed: list[Any]
+    listed: list[str]
+
+    def shared_inputs(self, state: ModuleState) -> list[Tensor]:
+        return [tensor.detach() for tensor in (*state.tensors, *self.constants)]
+
+    def results(self, outputs: Sequence[Tensor]) -> Results:
+        count = len(self.summed)
+        return Results(
+            summed=dict(zip(self.summed, outputs[:count], strict=True)),
+            listed=dict(zip(self.listed, outputs[count:], strict=True)),
+        )
+
+
+def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGraph:
+    # The tracer knows tensors by identity, so two fields must not be one object.
+    task = map_task(lambda tensor: tensor.detach().clone(), task)
+    seen: list[Results] = []
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        with state.scheduled_as_tensors(), _RefuseReads():
+            seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
+        return seen[0].tensors()
+
+    module = internals.trace(run, [*state.tensors, *task_tensors(task)])
+    for node in module.graph.nodes:
+        _require_static(node)
+    constants = _lift_constants(module, after=len(state.tensors))
+    inputs = [tensor.detach() for tensor in (*state.tensors, *constants, *task_tensors(task))]
+    return TaskGraph(
+        module=_without_writes(module, inputs),
+        constants=constants,
+        summed=list(seen[0].summed),
+        listed=list(seen[0].listed),
+    )
+
+
+def require_agreement(
+    graph: TaskGraph, function: TaskFunction, state: ModuleState, task: Task
+) -> None:
+    """Catch what tracing baked in without a word, by running the function itself beside it."""
+    task = map_task(lambda tensor: tensor.detach().clone(), task)
+    with state.scheduled_as_tensors():
+        expected = function(task)
+    with torch.no_grad(), torch.autocast(state.tensors[0].device.type, enabled=False):
+        actual = graph.results(graph.module(*graph.shared_inputs(state), *task_tensors(task)))
+    if not (_close(actual.summed, expected.summed) and _close(actual.listed, expected.listed)):
+        raise ExecutionError(
+            "the traced graph disagrees with the loop, so the code reads a Python value that "
+            "changes between tasks or steps; keep that value in a tensor, such as a buffer"
+        )
+
+
+def _close(actual: dict[Any, Tensor], expected: dict[Any, Tensor]) -> bool:
+    """On one scale for all, since a gradient that should be zero is all rounding error."""
+    if layout_of(actual) != layout_of(expected):
+        return False
+    pairs = [(actual[name], value) for name, value in expected.items() if value.numel()]
+    scale = max((theirs.abs().max().item() for _, theirs in pairs), default=0.0)
+    return not any(
+        (ours - theirs).abs().max() > scale * torch.finfo(theirs.dtype).eps ** 0.5 * 10
+        for ours, theirs in pairs
+        if theirs.is_floating_point()
+    )
+
+
+class _RefuseReads(TorchFunctionMode):
+    """These take values out of a tensor where the tracer cannot see it."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "tolist", "__array__", "item", "__bool__", "__float__", "__int__"):
+            raise ExecutionError(f"the code takes a tensor's value into Python, with {name}()")
+        return func(*args, **(kwargs or {}))
+
+
+def _require_static(node: Node) -> None:
+    tags = getattr(node.target, "tags", ())
+    if torch.Tag.nondeterministic_seeded in tags:
+        raise ExecutionError(f"{node.target} draws from a generator, not from the task's key")
+    if node.target is aten.index.Tensor:
+        indices: Any = node.args[1]
+        if not any(index and index.meta["val"].dtype == torch.bool for index in indices):
+            return
+    if torch.Tag.dynamic_output_shape in tags:
+        raise ExecutionError(f"the shape of {node.target}'s result depends on the task's values")
+
+
+def _lift_constants(module: GraphModule, after: int) -> list[Tensor]:
+    """As inputs, tensors that the code closes over stay live, and out of the compiled code."""
+    graph = module.graph
+    first_task_input = graph.find_nodes(op="placeholder")[after]
+    constants = []
+    for node in graph.find_nodes(op="get_attr"):
+        with graph.inserting_before(first_task_input):
+            lifted = graph.placeholder(f"constant_{len(constants)}")
+        lifted.meta = node.meta
+        constants.append(getattr(module, node.target))
+        node.replace_all_uses_with(lifted)
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        node.target = aten.clone.default
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+    module.recompile()
+    return constants
+
+
+def _without_writes(module: GraphModule, inputs: list[Tensor]) -> GraphModule:
+    def writers() -> list[Node]:
+        return [node for node in module.graph.nodes if internals.writes_in_place(node.target)]
+
+    if writers():
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+            copies = [tensor.clone() for tensor in inputs]
+            module = internals.trace(torch.func.functionalize(module), copies)
+    if writers():
+        raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module

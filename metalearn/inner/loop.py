@@ -1,0 +1,82 @@
+"""The one inner loop."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from metalearn.core.approximations import declare_approximation
+from metalearn.core.errors import GradientError, require_count
+from metalearn.core.gradients import grad
+from metalearn.core.hashing import fold
+from metalearn.core.randomness import keyed, next_key
+from metalearn.core.trees import map_tensors
+from metalearn.core.weights import Weights
+from metalearn.inner.context import autograd_enabled, requests
+from metalearn.inner.rules import UpdateRule
+from metalearn.inner.second_order import require_second_derivative
+
+
+def unroll(
+    loss_at: Callable[[Weights, int], Tensor],
+    weights: Mapping[str, Tensor],
+    rule: UpdateRule,
+    steps: int,
+    *,
+    first_order: bool = False,
+) -> Weights:
+    """Take ``steps`` differentiable steps down ``loss_at(weights, step)``.
+
+    The weights that require grad adapt; the others, and any that the loss never reaches, come
+    back unchanged. Under ``no_grad`` it still adapts, and keeps no graph.
+
+    >>> import torch
+    >>> from metalearn.inner import SGD
+    >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
+    >>> end = unroll(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
+    >>> end["w"].item(), grad(end["w"], start["w"]).item()
+    (0.25, 0.25)
+    """
+    require_count("steps", steps, minimum=0)
+    adapting = [name for name, weight in weights.items() if weight.requires_grad]
+    if steps and not adapting:
+        raise GradientError("Nothing can adapt: no weight requires grad. Unfreeze at least one.")
+    if first_order:
+        declare_approximation("first order")
+    key = next_key()
+    with autograd_enabled() as keep_graph:
+        second_order = keep_graph and not first_order
+        weights = dict(weights)
+        state = rule.init({name: weights[name] for name in adapting})
+        for step in range(steps):
+            if (observe := requests().before_step) is not None:
+                observe(weights)
+            # Aliases make these partial derivatives, even if one weight was computed from another.
+            current = {name: weights[name].view_as(weights[name]) for name in adapting}
+            key = None if key is None else fold(key, 0)
+            with keyed(key):
+                loss = loss_at(weights | current, step)
+            gradients = _gradients(loss, current, second_order)
+            moved = rule.update(current, gradients, state, step)
+            weights, state = weights | moved["weights"], moved["state"]
+            if not keep_graph:
+                weights |= {name: weights[name].detach().requires_grad_() for name in gradients}
+                state = map_tensors(Tensor.detach, state)
+    return weights if keep_graph else map_tensors(Tensor.detach, weights)
+
+
+def _gradients(loss: Tensor, weights: Weights, second_order: bool) -> Weights:
+    if loss.numel() != 1:
+        raise GradientError(f"The inner loss has shape {tuple(loss.shape)}. Reduce it to a scalar.")
+    found = {}
+    if loss.requires_grad:
+        if second_order:
+            require_second_derivative(loss, weights.values())
+        # Even at first order, the loss may share a graph with the weights it starts from.
+        found = grad(loss, weights, create_graph=second_order, retain_graph=True, unused="none")
+    gradients = {name: gradient for name, gradient in found.items() if gradient is not None}
+    if not gradients:
+        raise GradientError(
+            "The inner loss depends on none of the adapting weights. Look for a detach(), item() "
+            "or no_grad between the model and the loss."
+        )
+    return gradients

@@ -1,0 +1,7 @@
+"""The usual few-shot networks. Each is a ``body`` followed by a linear ``head``."""
+
+from metalearn.models.conv4 import Conv4
+from metalearn.models.mlp import MLP
+from metalearn.models.resnet12 import ResNet12
+
+__all__ = ["MLP", "Conv4", "ResNet12"]

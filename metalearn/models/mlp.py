@@ -1,0 +1,49 @@
+"""A fully connected network."""
+
+from collections.abc import Sequence
+
+import torch
+
+from metalearn import nn
+from metalearn.core.errors import require_choice
+from metalearn.models.parts import BodyAndHead, feature_count, norm_layer, widths
+
+_ACTIVATIONS = {
+    "relu": torch.nn.ReLU,
+    "tanh": torch.nn.Tanh,
+    "gelu": torch.nn.GELU,
+    "silu": torch.nn.SiLU,
+}
+
+
+class MLP(BodyAndHead):
+    """Linear, norm and activation for each hidden width: (N, *in_shape) to (N, outputs).
+
+    The defaults give the MAML paper's sinusoid network. Its fully connected Omniglot network is
+    ``MLP((1, 28, 28), 5, hidden=(256, 128, 64, 64), norm="batch")``.
+
+    Args:
+        norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
+        activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
+    """
+
+    def __init__(
+        self,
+        in_shape: int | Sequence[int],
+        outputs: int,
+        *,
+        hidden: Sequence[int] = (40, 40),
+        norm: str = "none",
+        activation: str = "relu",
+    ) -> None:
+        require_choice("activation", activation, _ACTIVATIONS)
+        features = feature_count(in_shape)
+        body: list[torch.nn.Module] = [torch.nn.Flatten()]
+        for width in widths("hidden", hidden):
+            body += [
+                nn.Linear(features, width),
+                norm_layer(norm, width, images=False),
+                _ACTIVATIONS[activation](),
+            ]
+            features = width
+        super().__init__(body, features, outputs)

@@ -1,0 +1,73 @@
+"""The base of functional modules, and ``functional`` for modules that lack it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.nn.kernels import exact_kernels
+from metalearn.nn.swapping import running_on
+
+
+class Module(torch.nn.Module):
+    """A module whose call takes ``weights=``.
+
+    Write ``forward`` as for any torch module. The weights reach every submodule and parameter
+    without being passed along.
+
+    >>> class Residual(Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.layer = torch.nn.Linear(1, 1, bias=False)
+    ...     def forward(self, x):
+    ...         return x + self.layer(x)
+    >>> Residual()(torch.ones(1), weights={"layer.weight": torch.tensor([[2.0]])})
+    tensor([3.])
+    """
+
+    def __call__(
+        self, *args: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
+    ) -> Any:
+        # Around the whole call, since hooks such as weight norm's read parameters too.
+        with exact_kernels() if weights is None else running_on(self, weights):
+            return super().__call__(*args, **kwargs)
+
+    def forward(
+        self, *args: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
+    ) -> Any:
+        if weights is None:
+            return super().forward(*args, **kwargs)
+        return self(*args, weights=weights, **kwargs)
+
+
+def functional(module: torch.nn.Module) -> Module:
+    """A view of ``module`` whose call takes ``weights=``.
+
+    The two share everything: names, ``Parameter`` objects, hooks and training mode.
+    """
+    if isinstance(module, Module):
+        return module
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            f"functional needs an instance of an unscripted torch.nn.Module, not {module!r}."
+        )
+    view = _blank_view(type(module))
+    view.__dict__ = module.__dict__
+    return view
+
+
+def _blank_view(original: type) -> Module:
+    return object.__new__(_view_class(original))
+
+
+@functools.cache
+def _view_class(original: type) -> type[Module]:
+    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time by its name.
+        return _blank_view, (original,), self.__getstate__()
+
+    members = {"__reduce_ex__": reduce, "__module__": original.__module__}
+    return type(original.__name__, (Module, original), members)

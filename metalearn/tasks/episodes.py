@@ -1,0 +1,105 @@
+"""N-way K-shot episodes from examples that are grouped by class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, listing, require_count
+from metalearn.tasks.source import SPLITS, uniform
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """The size of a task: shots and queries count for each class, or in all if there are none."""
+
+    ways: int | None
+    shots: int
+    queries: int
+
+
+def protocols(**counts: int | None) -> dict[str, Protocol]:
+    """A protocol for each split, from ``shots``, ``train_shots`` and their like."""
+    for name, count in counts.items():
+        if count is not None or not name.startswith("train_"):
+            require_count(name, count, minimum=2 if name.endswith("ways") else 1)
+
+    def protocol(prefix: str) -> Protocol:
+        ways, shots, queries = (
+            counts.get(prefix + name) or counts.get(name) for name in ("ways", "shots", "queries")
+        )
+        assert shots is not None and queries is not None
+        return Protocol(ways=ways, shots=shots, queries=queries)
+
+    return {split: protocol("train_" if split == "train" else "") for split in SPLITS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episodes:
+    """Row numbers of shape (tasks, ways, shots or queries). Label *k* is ``classes[:, k]``."""
+
+    classes: Tensor
+    support: Tensor
+    query: Tensor
+
+
+class EpisodeSampler:
+    """Draws episodes from a data set whose rows are sorted by class.
+
+    Args:
+        sizes: The number of rows of each class, by name, in the order of the rows.
+        names: The classes of the split.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], names: Sequence[str], protocol: Protocol, split: str
+    ) -> None:
+        assert protocol.ways is not None
+        self.ways, self.shots, self.queries = protocol.ways, protocol.shots, protocol.queries
+        if len(names) < self.ways:
+            raise InputError(
+                f"The {split} split has {len(names)} classes ({listing(names)}), too few for "
+                f"{self.ways} ways. Lower the ways, or add classes."
+            )
+        needed = self.shots + self.queries
+        if small := [f"{name}: {sizes[name]}" for name in names if sizes[name] < needed]:
+            raise InputError(
+                f"{self.shots} shots and {self.queries} queries need {needed} examples of each "
+                f"class, but the {split} split has {listing(small, limit=3)}. Lower the shots or "
+                "the queries."
+            )
+        numbers = {name: number for number, name in enumerate(sizes)}
+        self.classes = np.array([numbers[name] for name in names])
+        self.sizes = np.array(list(sizes.values()))
+        self.starts = np.cumsum(self.sizes) - self.sizes
+
+    def draw(self, keys: Tensor) -> Episodes:
+        chosen = _distinct(uniform(keys, 0, self.ways, 2), len(self.classes))
+        classes = self.classes[chosen]
+        numbers = uniform(keys, 1, self.ways, self.shots + self.queries, 2)
+        rows = self.starts[classes][..., None] + _distinct(numbers, self.sizes[classes])
+        support, query = torch.from_numpy(rows).split([self.shots, self.queries], dim=-1)
+        return Episodes(classes=torch.from_numpy(classes), support=support, query=query)
+
+
+def labels_of(rows: Tensor) -> Tensor:
+    """The labels of ``rows.flatten(1)``."""
+    tasks, ways, each = rows.shape
+    return torch.arange(ways).repeat_interleave(each).repeat(tasks, 1)
+
+
+def _distinct(numbers: np.ndarray, total: int | np.ndarray) -> np.ndarray:
+    """Turn uniform numbers (..., k, 2) into k distinct integers below ``total``, in random order.
+
+    This is Floyd's algorithm, whose cost does not grow with ``total``, and then a shuffle.
+    """
+    count = numbers.shape[-2]
+    chosen = np.empty(numbers.shape[:-1], np.int64)
+    for place in range(count):
+        highest = total - count + place
+        pick = (numbers[..., place, 0] * (highest + 1)).astype(np.int64)
+        is_taken = (chosen[..., :place] == pick[..., None]).any(-1)
+        chosen[..., place] = np.where(is_taken, highest, pick)
+    return np.take_along_axis(chosen, numbers[..., 1].argsort(-1, kind="stable"), -1)

@@ -1,0 +1,86 @@
+"""Tasks that are computed, not read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.core.hashing import fold
+from metalearn.core.task import Task
+from metalearn.tasks.episodes import protocols
+from metalearn.tasks.source import TaskSource, uniform
+
+
+class Sinusoids(TaskSource):
+    """``y = amplitude * sin(x - phase)``, the regression family of the MAML paper.
+
+    Amplitudes lie in [0.1, 5], phases in [0, pi] and inputs in [-5, 5]. Inputs and targets have
+    shape (points, 1), and ``extras`` holds ``amplitude`` and ``phase``.
+
+    >>> Sinusoids(shots=5).sample("train", range(25)).support_x.shape
+    torch.Size([25, 5, 1])
+    """
+
+    def __init__(
+        self,
+        *,
+        shots: int = 10,
+        queries: int = 10,
+        train_shots: int | None = None,
+        train_queries: int | None = None,
+    ) -> None:
+        self._protocols = protocols(
+            shots=shots, queries=queries, train_shots=train_shots, train_queries=train_queries
+        )
+
+    def build(self, split: str, keys: Tensor) -> Task:
+        shots, queries = self._protocols[split].shots, self._protocols[split].queries
+        numbers = uniform(keys, 0, 2 + queries + shots, 1)
+        amplitude, phase = 0.1 + 4.9 * numbers[:, :1], math.pi * numbers[:, 1:2]
+        # Queries come first, so that a test with other shots scores the same points.
+        x = 10 * numbers[:, 2:] - 5
+        y = amplitude * np.sin(x - phase)
+        fields = x[:, queries:], y[:, queries:], x[:, :queries], y[:, :queries]
+        extras = {"amplitude": _tensor(amplitude.ravel()), "phase": _tensor(phase.ravel())}
+        return Task(*map(_tensor, fields), key=keys, extras=extras)
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32))
+
+
+class Generated(TaskSource):
+    """Tasks from a function that takes a ``torch.Generator`` and returns one ``Task``.
+
+    Args:
+        function: It must draw all its random numbers from the generator that it is given.
+        train_function: Another function for the training split.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[torch.Generator], Task],
+        *,
+        train_function: Callable[[torch.Generator], Task] | None = None,
+    ) -> None:
+        self._function, self._train_function = function, train_function or function
+
+    def build(self, split: str, keys: Tensor) -> list[Task]:
+        function = self._train_function if split == "train" else self._function
+        tasks = []
+        for key in keys.tolist():
+            # A function that forgets to pass the generator on stays reproducible too.
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(fold(key, 2**31))
+                task = function(torch.Generator().manual_seed(key))
+            if not isinstance(task, Task):
+                raise InputError(
+                    f"The task function returned a {type(task).__name__}. Return "
+                    "metalearn.Task(support_x, support_y, query_x, query_y)."
+                )
+            tasks.append(replace(task, key=key))
+        return tasks

@@ -1,0 +1,106 @@
+"""Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015) as few-shot tasks."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import require_choice, require_count, require_flag
+from metalearn.core.task import Task
+from metalearn.tasks.episodes import EpisodeSampler, labels_of, protocols
+from metalearn.tasks.omniglot_files import load_characters
+from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
+from metalearn.tasks.source import TaskSource, uniform
+
+log = logging.getLogger(__name__)
+
+
+class Omniglot(TaskSource):
+    """Handwritten characters of shape (1, 28, 28), from 0 (paper) to 1 (ink).
+
+    A task's characters are distinct and get their labels in random order. ``extras["classes"]``
+    gives each label's position in ``class_names``.
+
+    Args:
+        root: The data set's folder. Defaults to ``$METALEARN_DATA/omniglot``, else
+            ``data/omniglot``.
+        ways, shots, queries: The validation and test protocol; shots and queries are per class.
+        train_ways, train_shots, train_queries: The training protocol, if it is another.
+        split: ``"vinyals"``, ``"lake"`` or ``"random"``.
+        split_seed: Chooses the ``"random"`` split, and the validation alphabets of ``"lake"``.
+        rotations: Turn each character of a task by a random multiple of 90 degrees.
+        download: Fetch the data set if ``root`` lacks it.
+    """
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        ways: int = 5,
+        shots: int = 1,
+        queries: int = 1,
+        train_ways: int | None = None,
+        train_shots: int | None = None,
+        train_queries: int | None = None,
+        split: str = "vinyals",
+        split_seed: int = 0,
+        rotations: bool = True,
+        download: bool = True,
+    ) -> None:
+        require_choice("split", split, SPLIT_KINDS)
+        require_count("split_seed", split_seed, minimum=0)
+        require_flag("rotations", rotations)
+        require_flag("download", download)
+        by_split = protocols(
+            ways=ways,
+            shots=shots,
+            queries=queries,
+            train_ways=train_ways,
+            train_shots=train_shots,
+            train_queries=train_queries,
+        )
+        if root is None:
+            root = Path(os.environ.get("METALEARN_DATA") or "data") / "omniglot"
+        characters = load_characters(Path(str(root)).expanduser(), may_download=download)
+        found = len(characters.sizes), len(characters.images)
+        if found != (CHARACTER_COUNT, 20 * CHARACTER_COUNT):
+            log.warning(
+                "%s holds %d characters and %d drawings, where Omniglot has 1623 and 32460. "
+                "Results will not compare with published ones.",
+                root,
+                *found,
+            )
+        self.class_names = list(characters.sizes)
+        self._splits = split_characters(characters, split, split_seed)
+        self._samplers = {
+            name: EpisodeSampler(characters.sizes, members, by_split[name], name)
+            for name, members in self._splits.items()
+        }
+        upright = torch.from_numpy(characters.images).unsqueeze(1)
+        turns = range(4 if rotations else 1)
+        self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
+
+    def build(self, split: str, keys: Tensor) -> Task:
+        episodes = self._samplers[split].draw(keys)
+        ways = episodes.classes.shape[1]
+        turn_count, drawing_count = self._images.shape[:2]
+        turns = torch.from_numpy(uniform(keys, 2, ways, 1) * turn_count).long()
+
+        def examples(rows: Tensor) -> tuple[Tensor, Tensor]:
+            turned = (rows + turns * drawing_count).flatten()
+            pixels = self._images.flatten(0, 1).index_select(0, turned).float().div_(255)
+            return pixels.unflatten(0, (len(keys), -1)), labels_of(rows)
+
+        return Task(
+            *examples(episodes.support),
+            *examples(episodes.query),
+            ways=ways,
+            key=keys,
+            extras={"classes": episodes.classes},
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {"classes": self._splits}

@@ -1,0 +1,147 @@
+"""Finding, decoding and caching Omniglot's images."""
+
+import hashlib
+import io
+import logging
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import Image
+
+from metalearn.core.errors import InputError, first_line
+from metalearn.core.files import atomic_write, cache_folder
+from metalearn.tasks.download import download
+
+log = logging.getLogger(__name__)
+
+SIDE = 28
+PARTS = ("images_background", "images_evaluation")
+_CACHE_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Characters:
+    """
+    Attributes:
+        images: uint8 of shape (drawings, 28, 28), light ink on black, sorted by character.
+        sizes: The number of drawings by ``"alphabet/character"``, in the order of ``images``.
+        background: The characters of the background alphabets.
+    """
+
+    images: np.ndarray
+    sizes: dict[str, int]
+    background: frozenset[str]
+
+
+def load_characters(root: Path, *, may_download: bool) -> Characters:
+    if root.is_file():
+        raise InputError(f"{root} is a file. Give the folder that holds Omniglot's two parts.")
+    places = [_locate(root, part, may_download) for part in PARTS]
+    cache = cache_folder() / "omniglot" / f"{_fingerprint(places)}.npz"
+    images, paths = _read_cache(cache) or _decode_and_cache(places, cache)
+    characters = [path.split("/", 1)[1].rpartition("/")[0] for path in paths]
+    background = {c for c, path in zip(characters, paths, strict=True) if path.startswith(PARTS[0])}
+    return Characters(
+        images=images, sizes=dict(Counter(characters)), background=frozenset(background)
+    )
+
+
+def _locate(root: Path, part: str, may_download: bool) -> Path:
+    for folder in (root, root / "omniglot-py"):
+        # The archive comes first: unpacking it may have been cut short.
+        for place in (folder / f"{part}.zip", folder / part):
+            if place.exists():
+                return place
+    by_hand = (
+        f"Put {PARTS[0]}.zip and {PARTS[1]}.zip, from the python folder of "
+        f"https://github.com/brendenlake/omniglot, in {root}, or point data.root at them."
+    )
+    if not may_download:
+        raise InputError(f"There is no {part} in {root}. {by_hand}")
+    from torchvision.datasets import Omniglot  # slow to import, and seldom needed
+
+    url = f"{Omniglot.download_url_prefix}/{part}.zip"
+    download(url, root / f"{part}.zip", md5=Omniglot.zips_md5[part], by_hand=by_hand)
+    return root / f"{part}.zip"
+
+
+def _is_drawing(path: PurePosixPath | Path) -> bool:
+    is_litter = any(part.startswith((".", "__MACOSX")) for part in path.parts)
+    return path.suffix.lower() == ".png" and len(path.parts) >= 3 and not is_litter
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if _is_drawing(path.relative_to(folder)))
+
+
+def _fingerprint(places: list[Path]) -> str:
+    digest = hashlib.sha256(f"{_CACHE_FORMAT} {SIDE}".encode())
+    for place in places:
+        for file in _files_in(place) if place.is_dir() else [place]:
+            status = file.stat()
+            digest.update(f"{file.absolute()} {status.st_size} {status.st_mtime_ns}".encode())
+    return digest.hexdigest()[:24]
+
+
+def _read_cache(cache: Path) -> tuple[np.ndarray, list[str]] | None:
+    try:
+        with np.load(cache) as stored:
+            return stored["images"], stored["paths"].tolist()
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def _decode_and_cache(places: list[Path], cache: Path) -> tuple[np.ndarray, list[str]]:
+    log.info("Decoding Omniglot, once, into %s", cache.parent)
+    drawings: dict[str, tuple[str, np.ndarray]] = {}
+    for part, place in zip(PARTS, places, strict=True):
+        before = len(drawings)
+        for name, content in _contents(place):
+            key = "/".join(PurePosixPath(name).parts[-3:])
+            if key in drawings:
+                raise InputError(f"{place} holds {key}, which was found before. Remove one copy.")
+            drawings[key] = part, _decode(content, f"{name} in {place}")
+        if len(drawings) == before:
+            raise InputError(f"{place} holds no ALPHABET/CHARACTER/*.png. Fetch it again.")
+    keys = sorted(drawings)
+    images = np.stack([drawings[key][1] for key in keys])
+    paths = [f"{drawings[key][0]}/{key}" for key in keys]
+    try:
+        with atomic_write(cache) as scratch, scratch.open("wb") as file:
+            np.savez(file, format=_CACHE_FORMAT, images=images, paths=paths)
+    except OSError as error:
+        log.warning("Omniglot is not cached (%s). Set METALEARN_CACHE to a writable folder.", error)
+    return images, paths
+
+
+def _contents(place: Path) -> Iterator[tuple[str, bytes]]:
+    if place.is_dir():
+        for file in _files_in(place):
+            yield file.relative_to(place).as_posix(), file.read_bytes()
+        return
+    try:
+        with zipfile.ZipFile(place) as archive:
+            for member in archive.namelist():
+                name = member.replace("\\", "/")
+                if _is_drawing(PurePosixPath(name)):
+                    yield name, archive.read(member)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(
+            f"{place} is not a whole zip file ({error}). Delete it and fetch it again."
+        ) from error
+
+
+def _decode(content: bytes, where: str) -> np.ndarray:
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            small = image.convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS)
+    except (OSError, SyntaxError) as error:
+        raise InputError(
+            f"{where} is not a readable image ({first_line(error)}). Fetch Omniglot again."
+        ) from error
+    return 255 - np.asarray(small)

@@ -1,0 +1,51 @@
+"""The base of every source of tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import require_choice, require_count
+from metalearn.core.hashing import fold, random_words
+from metalearn.core.task import Task, Tasks
+
+SPLITS = ("train", "val", "test")
+
+
+class TaskSource(ABC):
+    """Endless numbered tasks in three splits: ``"train"``, ``"val"`` and ``"test"``.
+
+    Task number *i* of a split depends only on (seed, split, *i*). A subclass writes ``build``.
+    """
+
+    @abstractmethod
+    def build(self, split: str, keys: Tensor) -> Tasks:
+        """One task for each key, drawn from that key alone: a batch, or a list."""
+
+    def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
+        """The tasks with these numbers, as ``MetaGradient`` takes them."""
+        require_choice("split", split, SPLITS)
+        require_count("seed", seed, minimum=0)
+        require_count("The number of tasks", len(numbers))
+        split_key = fold(fold(seed, 0), SPLITS.index(split))
+        return self.build(split, torch.from_numpy(fold(split_key, np.asarray(numbers, np.int64))))
+
+    def task(self, split: str, number: int, *, seed: int = 0) -> Task:
+        """One task, without a task axis."""
+        tasks = self.sample(split, [number], seed=seed)
+        return tasks.unbind()[0] if isinstance(tasks, Task) else tasks[0]
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values that say what each split holds, to be stored with a run."""
+        return {}
+
+
+def uniform(keys: Tensor, purpose: int, *shape: int) -> np.ndarray:
+    """Numbers in [0, 1) of shape (tasks, *shape). Each ``purpose`` has a stream of its own."""
+    # Dropout folds small numbers into the same keys.
+    streams = fold(keys.numpy(), 2**31 + purpose)
+    words = random_words(streams[:, None], np.arange(np.prod(shape)))
+    return (words / 2**32).reshape(len(keys), *shape)

@@ -1,0 +1,71 @@
+"""What a run writes to TensorBoard.
+
+TensorBoard and matplotlib are imported on use, to keep ``import metalearn`` quick.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metalearn.algorithms.base import Algorithm
+from metalearn.core.task import Task
+from metalearn.core.trees import dotted
+from metalearn.training.evaluation import Evaluation
+
+
+class Board:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # A run that was cut short has logged steps that are about to be taken again.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def settings(self, values: Mapping[str, Any]) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
+        plain = {
+            key: value if isinstance(value, int | float | str) else str(value)
+            for key, value in dotted(values).items()
+        }
+        # Without the first of the three summaries, TensorBoard takes its columns from all runs.
+        _, start, _ = hparams(plain, {})
+        self._writer._get_file_writer().add_summary(start)
+
+    def training(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        algorithm: Algorithm,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        scalars = {f"train/{name}": value for name, value in metrics.items()}
+        for number, group in enumerate(optimizer.param_groups):
+            scalars[f"learning_rate/outer{f'_{number}' if number else ''}"] = float(group["lr"])
+        if (inner := getattr(algorithm, "lr", None)) is not None:
+            scalars["learning_rate/inner"] = torch.as_tensor(inner).detach().mean().item()
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
+
+    def gradient_norms(self, step: int, algorithm: Algorithm) -> None:
+        for name, parameter in algorithm.named_parameters():
+            if parameter.grad is not None:
+                tag = f"gradient_norm/{name.removeprefix('model.')}"
+                self._writer.add_scalar(tag, parameter.grad.norm(), step)
+
+    def evaluation(self, split: str, step: int, evaluation: Evaluation) -> None:
+        for name, estimate in (("loss", evaluation.loss), ("accuracy", evaluation.accuracy)):
+            if estimate is not None:
+                self._writer.add_scalar(f"{split}/{name}", estimate.mean, step)
+                self._writer.add_scalar(f"{split}/{name}_before", estimate.by_step[0], step)
+
+    def pictures(self, step: int, evaluation: Evaluation, algorithm: Algorithm, task: Task) -> None:
+        from metalearn.training.pictures import by_step_picture, pixels_of, task_pictures
+
+        figures = {"by_inner_step": by_step_picture(evaluation), **task_pictures(algorithm, task)}
+        for name, figure in figures.items():
+            self._writer.add_image(f"val/{name}", pixels_of(figure), step, dataformats="HWC")

@@ -1,0 +1,179 @@
+"""Scoring an algorithm on held-out tasks, after each inner step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.algorithms.base import Algorithm, inside, with_statistics
+from metalearn.core.errors import require_count
+from metalearn.core.task import Task, Tasks
+from metalearn.core.weights import Weights
+from metalearn.execution.runner import Runner
+from metalearn.execution.tracing import Results
+from metalearn.inner.context import requesting
+from metalearn.tasks import TaskSource
+
+_TASKS_AT_A_TIME = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A mean over tasks.
+
+    Attributes:
+        mean: After the last inner step.
+        ci95: The half-width of its 95% interval; ``None`` for a single task.
+        by_step: The mean after 0, 1, 2, ... inner steps.
+    """
+
+    mean: float
+    ci95: float | None
+    by_step: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """Query scores. ``transductive`` says whether a task's queries were normalised together."""
+
+    tasks: int
+    transductive: bool
+    loss: Estimate
+    accuracy: Estimate | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        def phrase(name: str, estimate: Estimate, form: str) -> str:
+            interval = "" if estimate.ci95 is None else f" +/- {estimate.ci95:{form}}"
+            before = f"{estimate.by_step[0]:{form}} before adaptation"
+            return f"{name} {estimate.mean:{form}}{interval} ({before})"
+
+        parts = [phrase("accuracy", self.accuracy, ".2%")] if self.accuracy else []
+        parts += [phrase("loss", self.loss, ".3f"), f"{self.tasks} tasks"]
+        return ", ".join(parts + ["transductive"] * self.transductive)
+
+
+def evaluate(
+    algorithm: Algorithm,
+    tasks: TaskSource | Tasks,
+    *,
+    count: int = 1000,
+    split: str = "test",
+    seed: int = 0,
+    steps: int | None = None,
+    execution: str = "auto",
+) -> Evaluation:
+    """Adapt to each task in eval mode and score its queries. No state changes.
+
+    Args:
+        tasks: A batch or list of tasks, or a source to draw ``count`` from, by ``split`` and
+            ``seed``.
+        steps: Inner steps. Defaults to the algorithm's ``eval_steps``.
+    """
+    if isinstance(tasks, TaskSource):
+        require_count("count", count)
+        evaluator = Evaluator(algorithm, steps=steps, execution=execution, expected_tasks=count)
+        return evaluator(batches_of(tasks, split, count, seed))
+    return Evaluator(algorithm, steps=steps, execution=execution, expected_tasks=1)([tasks])
+
+
+def batches_of(source: TaskSource, split: str, count: int, seed: int) -> Iterator[Tasks]:
+    for start in range(0, count, _TASKS_AT_A_TIME):
+        yield source.sample(split, range(start, min(start + _TASKS_AT_A_TIME, count)), seed=seed)
+
+
+def placed_for(algorithm: Algorithm, tasks: Tasks) -> Tasks:
+    """The tasks on the algorithm's device and in its precision."""
+    like = next(algorithm.parameters())
+    if isinstance(tasks, Task):
+        return tasks.to(like.device, like.dtype)
+    return [task.to(like.device, like.dtype) for task in tasks]
+
+
+@contextmanager
+def evaluating(algorithm: Algorithm) -> Iterator[None]:
+    """Eval mode without a graph; each module's own mode returns afterwards."""
+    modes = [(module, module.training) for module in algorithm.modules()]
+    algorithm.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class Evaluator:
+    """``evaluate`` for repeated use: it keeps what it has traced."""
+
+    def __init__(
+        self, algorithm: Algorithm, *, steps: int | None, execution: str, expected_tasks: int
+    ) -> None:
+        if steps is not None:
+            require_count("steps", steps, minimum=0)
+        self._algorithm, self._steps = algorithm, steps
+        self._runner = Runner(
+            self._one_task,
+            algorithm,
+            execution=execution,
+            chunk_size=None,
+            expected_calls=math.ceil(expected_tasks / _TASKS_AT_A_TIME),
+            quiet=True,
+        )
+
+    def __call__(self, batches: Iterable[Tasks]) -> Evaluation:
+        rows: dict[str, list[Tensor]] = defaultdict(list)
+        with evaluating(self._algorithm):
+            for tasks in batches:
+                for name, values in self._runner(placed_for(self._algorithm, tasks)).listed.items():
+                    rows[name].append(values.cpu().double())
+        scores = {name: torch.cat(parts) for name, parts in rows.items()}
+        return Evaluation(
+            tasks=len(scores["loss"]),
+            transductive=self._algorithm.transductive,
+            loss=_estimate(scores["loss"]),
+            accuracy=_estimate(scores["accuracy"]) if "accuracy" in scores else None,
+        )
+
+    def _one_task(self, task: Task) -> Results:
+        with inside(task):
+            scores = _scores_by_step(self._algorithm, task, self._steps)
+        by_step = {name: torch.stack([score[name] for score in scores]) for name in scores[-1]}
+        return Results(summed={}, listed=by_step)
+
+
+def _scores_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> list[dict[str, Tensor]]:
+    def adapted(count: int | None) -> Weights:
+        return algorithm.adapt(task.support_x, task.support_y, steps=count, ways=task.ways)
+
+    def score(weights: Weights) -> dict[str, Tensor]:
+        with torch.enable_grad():  # an objective may differentiate the model by its input
+            return algorithm.score(weights, task.query_x, task.query_y).metrics
+
+    def score_on_the_way(weights: Weights) -> None:
+        if weights.keys() == names:
+            scores.append(score(with_statistics(algorithm, weights, task.support_x)))
+
+    if steps is None and (algorithm.steps, algorithm.eval_steps) != (None, None):
+        steps = algorithm.default_steps()
+    names = dict(algorithm.model.named_parameters()).keys()
+    scores: list[dict[str, Tensor]] = []
+    with requesting(before_step=score_on_the_way):
+        final = adapted(steps)
+    if not scores or (steps is not None and len(scores) != steps):
+        # The algorithm does not unroll the model's weights, so ask it for each count in turn.
+        scores = [score(adapted(count)) for count in range(1 if steps is None else steps)]
+    return [*scores, score(final)]
+
+
+def _estimate(scores: Tensor) -> Estimate:
+    by_step, final = scores.mean(0).tolist(), scores[:, -1]
+    ci95 = 1.96 * final.std().item() / math.sqrt(len(final)) if len(final) > 1 else None
+    return Estimate(mean=by_step[-1], ci95=ci95, by_step=by_step)

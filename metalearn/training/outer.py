@@ -1,0 +1,109 @@
+"""The outer update: optimizer, schedule and clipping."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from metalearn.core.errors import GradientError, InputError
+
+
+class OuterUpdate:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None,
+        *,
+        clip_norm: float | None,
+        clip_value: float | None,
+    ) -> None:
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if held.isdisjoint(map(id, parameters)):
+            raise InputError(
+                "The optimizer holds none of the algorithm's parameters. Build it from "
+                "algorithm.parameters()."
+            )
+        self.parameters, self.optimizer, self.scheduler = parameters, optimizer, scheduler
+        self._clip_norm, self._clip_value = clip_norm, clip_value
+        self._first_settings = self._settings()
+
+    def step(self, meta_gradient: Callable[[], dict[str, Tensor]], number: int) -> dict[str, float]:
+        """Take outer step ``number``; return its metrics and the gradient's norm."""
+        attempts: list[dict[str, float]] = []
+
+        # A closure, since L-BFGS asks for the gradient several times.
+        def closure() -> float:
+            for parameter in self.parameters:
+                parameter.grad = None
+            metrics = {name: value.item() for name, value in meta_gradient().items()}
+            attempts.append(metrics | {"gradient_norm": self._clip(metrics["loss"], number)})
+            return metrics["loss"]
+
+        self.optimizer.step(closure)
+        self._advance_schedule()
+        return attempts[0]
+
+    def after_validation(self, loss: float) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self.optimizer.state_dict(), "first_settings": self._first_settings}
+
+    def resume(self, stored: dict[str, Any], steps: int, validation: dict[int, float]) -> None:
+        """Restore the optimizer, but let settings that the user has changed take effect.
+
+        The schedule is replayed, not restored, so that it follows a new length or rate too.
+        """
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*`(lr_scheduler|optimizer).step\(\)`")
+            for step in range(1, steps + 1 if self.scheduler else 0):
+                self._advance_schedule()
+                if step in validation:
+                    self.after_validation(validation[step])
+        replayed = self._settings()
+        self.optimizer.load_state_dict(stored["state"])
+        for group, now, first, first_then in zip(
+            self.optimizer.param_groups,
+            replayed,
+            self._first_settings,
+            stored["first_settings"],
+            strict=True,
+        ):
+            is_scheduled = self.scheduler is not None or "initial_lr" in first_then
+            group.update(
+                (name, value)
+                for name, value in now.items()
+                if is_scheduled or first.get(name) != first_then.get(name)
+            )
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in group.items() if name != "params"}
+            for group in self.optimizer.param_groups
+        ]
+
+    def _advance_schedule(self) -> None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+
+    def _clip(self, loss: float, number: int) -> float:
+        """Return the norm from before clipping."""
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if not math.isfinite(loss + norm.item()):
+            raise GradientError(
+                f"Outer step {number} has a loss of {loss:.3g} and a gradient norm of {norm:.3g}, "
+                "so it was not taken. Lower the inner or the outer learning rate, or look for "
+                "values in the data that are not finite."
+            )
+        if self._clip_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self._clip_norm, norm)
+        if self._clip_value is not None:
+            torch.nn.utils.clip_grad_value_(self.parameters, self._clip_value)
+        return norm.item()

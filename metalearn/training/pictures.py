@@ -1,0 +1,104 @@
+"""Pictures for TensorBoard."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from metalearn.algorithms.base import Algorithm, inside
+from metalearn.core.task import Task
+from metalearn.core.trees import tensors_in
+from metalearn.training.evaluation import Evaluation, evaluating
+
+_MOST_CLASSES, _MOST_EXAMPLES = 10, 3
+
+
+def pixels_of(figure: Figure) -> np.ndarray:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def by_step_picture(evaluation: Evaluation) -> Figure:
+    curves = {"query loss": evaluation.loss, "query accuracy": evaluation.accuracy}
+    shown = {name: estimate for name, estimate in curves.items() if estimate is not None}
+    figure = Figure(figsize=(4.5 * len(shown), 3.4), layout="constrained")
+    for place, (name, estimate) in enumerate(shown.items(), start=1):
+        axes = figure.add_subplot(1, len(shown), place, xlabel="inner steps", title=name)
+        axes.plot(estimate.by_step, marker="o")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def task_pictures(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
+    """A curve's fit or an episode of images; nothing for other kinds of task."""
+    x, y = task.support_x, task.support_y
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return {}
+    with evaluating(algorithm), inside(task):
+        if x.is_floating_point() and y.is_floating_point() and len(x) == x.numel() == y.numel():
+            return _fit(algorithm, task)
+        if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
+            return _episode(algorithm, task)
+    return {}
+
+
+def _flat(tensor: Tensor) -> Any:
+    return tensor.flatten().float().cpu().numpy()
+
+
+def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
+    points = torch.cat([task.support_x, task.query_x])
+    grid = torch.linspace(points.min().item(), points.max().item(), 200).to(points)
+    last = algorithm.default_steps()
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="x", ylabel="y", title="A validation task, as it adapts")
+    counts = sorted({0, min(1, last), last})
+    for count, shade in zip(counts, (0.85, 0.55, 0.15)[-len(counts) :], strict=True):
+        weights = algorithm.adapt(task.support_x, task.support_y, steps=count, ways=task.ways)
+        prediction = next(tensors_in(algorithm.predict(grid.view(-1, *points.shape[1:]), weights)))
+        if prediction.numel() != len(grid):
+            return {}
+        label = f"after {count} step{'s' * (count > 1)}" if count else "before adaptation"
+        axes.plot(_flat(grid), _flat(prediction), color=colormaps["viridis"](shade), label=label)
+    axes.plot(_flat(task.query_x), _flat(task.query_y), ".", color="0.6", label="query", zorder=0)
+    axes.plot(_flat(task.support_x), _flat(task.support_y), "^", color="crimson", label="support")
+    axes.legend(fontsize="small")
+    return {"fit": figure}
+
+
+def _episode(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
+    weights = algorithm.adapt(task.support_x, task.support_y, ways=task.ways)
+    scores = algorithm.predict(task.query_x, weights)
+    if not isinstance(scores, Tensor) or scores.ndim != 2:
+        return {}
+    labels = range(min(task.ways or 0, _MOST_CLASSES))
+    support, query = (
+        [(y == label).nonzero().flatten()[:_MOST_EXAMPLES].tolist() for label in labels]
+        for y in (task.support_y, task.query_y)
+    )
+    support_rows = max(map(len, support))
+    rows = support_rows + max(map(len, query))
+    figure = Figure(figsize=(1.15 * len(labels), 1.3 * rows), layout="constrained")
+
+    def show(image: Tensor, row: int, label: int, title: str, colour: str) -> None:
+        axes = figure.add_subplot(rows, len(labels), row * len(labels) + label + 1)
+        pixels = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-9)
+        axes.imshow(pixels.permute(1, 2, 0).squeeze(-1).float().cpu(), cmap="gray_r")
+        axes.set(xticks=[], yticks=[])
+        axes.set_title(title, color=colour, fontsize="small")
+
+    for label in labels:
+        for row, place in enumerate(support[label]):
+            show(task.support_x[place], row, label, f"support {label}", "black")
+        for row, place in enumerate(query[label], start=support_rows):
+            guess = int(scores[place].argmax())
+            title = f"predicted {guess}" if guess == label else f"wrong: {guess}"
+            show(task.query_x[place], row, label, title, "green" if guess == label else "red")
+    return {"episode": figure}

@@ -1,0 +1,145 @@
+"""The files of a run."""
+
+import json
+import math
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from metalearn.algorithms.base import Algorithm
+from metalearn.core.errors import InputError, first_line, listing
+from metalearn.core.files import atomic_write
+from metalearn.core.trees import map_tensors
+
+#: The version of every file in a run. Raise it, with a migration, when one changes its meaning.
+FORMAT = 1
+_OWN_ENTRIES = ("checkpoints", "tensorboard", "results.json", "split.json", "config.yaml")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.tensorboard = self.path / "tensorboard"
+        self.last = self.path / "checkpoints" / "last.pt"
+        self.best = self.path / "checkpoints" / "best.pt"
+
+    def require_usable(self, *, resume: bool) -> None:
+        """Refuse to write over a run, unless the caller means to go on with it."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"run_dir {self.path} is a file. Name a folder.")
+        found = [name for name in _OWN_ENTRIES if (self.path / name).exists()]
+        if found and not resume:
+            raise InputError(
+                f"{self.path} already holds a run ({listing(found)}). Go on with it by "
+                "resume=true, or choose another run_dir."
+            )
+        if self.best.exists() and not self.last.exists():
+            raise InputError(
+                f"{self.last} is missing, and starting afresh would overwrite best.pt. Copy "
+                "best.pt to last.pt to go on from there, or choose another run_dir."
+            )
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        with atomic_write(self.config) as scratch:
+            text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
+            scratch.write_text(text, encoding="utf-8")
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        with atomic_write(self.path / name) as scratch:
+            scratch.write_text(as_json(content) + "\n", encoding="utf-8")
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise InputError(f"{path} is damaged ({error}). Restore or delete it.") from error
+        require_known_format(content, path)
+        return {key: value for key, value in content.items() if key != "format"}
+
+    def require_split(self, description: dict[str, Any]) -> None:
+        if self.read_json("split.json") not in (None, json.loads(json.dumps(description))):
+            raise InputError(
+                f"The data is not split as {self.path / 'split.json'} says it was, so test classes "
+                "may have been trained on. Use the run's own data, split and split seed."
+            )
+
+    def best_checkpoint(self) -> Path:
+        for path in (self.best, self.last):
+            if path.exists():
+                return path
+        raise InputError(f"{self.path} has no checkpoints. Name the run_dir of a trained run.")
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps(_without_nan({"format": FORMAT, **content}), indent=2)
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no word for NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def require_known_format(content: Any, path: Path) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format number, so it is not a file of a metalearn run.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this metalearn reads up to {FORMAT}. Upgrade it."
+        )
+
+
+def write_checkpoint(path: Path, algorithm: Algorithm, step: int, **rest: Any) -> None:
+    state = algorithm.state_dict()
+    checkpoint = {
+        "format": FORMAT,
+        "step": step,
+        "weights": dict(algorithm.model.state_dict()),
+        "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
+        **rest,
+    }
+    with atomic_write(path) as scratch:
+        torch.save(map_tensors(torch.Tensor.cpu, checkpoint), scratch)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{path} is not a readable checkpoint ({first_line(error)[:80]}). Put a copy of the "
+            "run's other checkpoint in its place."
+        ) from error
+    require_known_format(checkpoint, path)
+    return checkpoint
+
+
+def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only: bool) -> None:
+    """``model_only`` leaves out the algorithm's other state, which may be another algorithm's."""
+    stored = {f"model.{name}": value for name, value in checkpoint["weights"].items()}
+    own = algorithm.state_dict()
+    others = {name: value for name, value in own.items() if not name.startswith("model.")}
+    stored |= others if model_only else checkpoint["algorithm"]
+
+    def shape(state: dict[str, Any], name: str) -> Any:
+        return tuple(getattr(state[name], "shape", ())) if name in state else "absent"
+
+    for name in own | stored:
+        if shape(own, name) != shape(stored, name):
+            raise InputError(
+                f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
+                f"{shape(own, name)} here. Use the model and the number of ways of that run."
+            )
+    algorithm.load_state_dict(stored)

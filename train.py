@@ -1,0 +1,8 @@
+"""Meta-train, then test: ``python train.py experiment=omniglot_5w1s trainer.steps=1000``."""
+
+import sys
+
+from metalearn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
