@@ -22,6 +22,7 @@ from metalearn.algorithms.losses import (
     require_score_for_each_class,
     total,
 )
+from metalearn.core.context import setting
 from metalearn.core.errors import GradientError, InputError, listing
 from metalearn.core.randomness import keyed
 from metalearn.core.task import Task
@@ -187,18 +188,9 @@ class Algorithm(torch.nn.Module):
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def inside(task: Task) -> Iterator[None]:
     """Give the objective this task's extras, and dropout its key."""
-    with keyed(None if _task.get() is task else task.key), _setting(_task, task):
+    with keyed(None if _task.get() is task else task.key), setting(_task, task):
         yield
 
 
@@ -228,10 +220,10 @@ def _complete_adapt(adapt: Callable[..., Weights]) -> Callable[..., Weights]:
     def run(self: Algorithm, x: Any, y: Any, *, extras: Any = None, **options: Any) -> Weights:
         if _adapting.get():  # a subclass is calling super().adapt
             return adapt(self, x, y, **options)
-        with autograd_enabled() as keep_graph, _setting(_adapting, True):
+        with autograd_enabled() as keep_graph, setting(_adapting, True):
             x, y, extras = map_tensors(usable_by_autograd, (x, y, extras))
             task = _task.get() if extras is None else Task(x, y, None, None, extras=extras)
-            with _setting(_task, task):
+            with setting(_task, task):
                 weights = with_statistics(self, dict(adapt(self, x, y, **options)), x)
         if keep_graph:
             return weights

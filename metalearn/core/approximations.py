@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from metalearn.core.context import setting
+
 _declared: ContextVar[set[str] | None] = ContextVar("declared", default=None)
 
 
@@ -15,8 +17,5 @@ def declare_approximation(name: str) -> None:
 @contextmanager
 def collecting_approximations() -> Iterator[set[str]]:
     declared: set[str] = set()
-    token = _declared.set(declared)
-    try:
+    with setting(_declared, declared):
         yield declared
-    finally:
-        _declared.reset(token)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from metalearn.core.context import setting
 from metalearn.core.hashing import fold, random_words
 
 Key: TypeAlias = int | Tensor
@@ -54,12 +55,8 @@ def keyed(key: Key | None) -> Iterator[None]:
     if key is None:
         yield
         return
-    token = _stream.set(_Stream(key))
-    try:
-        with _WatchForDraws():
-            yield
-    finally:
-        _stream.reset(token)
+    with setting(_stream, _Stream(key)), _WatchForDraws():
+        yield
 
 
 class _WatchForDraws(TorchFunctionMode):

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,15 +28,17 @@ def missing_compiler() -> str | None:
     return None
 
 
-def compiled(graph: GraphModule, inputs: Sequence[Tensor]) -> Program:
-    path = cache_folder() / "compiled" / f"{_fingerprint(graph, inputs)}.bin"
+def compiled(
+    description: str, build: Callable[[], GraphModule], inputs: Sequence[Tensor]
+) -> Program:
+    path = cache_folder() / "compiled" / f"{_fingerprint(description, inputs)}.bin"
     if path.exists():
         try:
             return internals.load_compiled(path)
         except Exception as error:  # whatever damaged the file, compiling again mends it
             log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
     log.info("Compiling. This can take a minute; later runs find the result in %s", path.parent)
-    program = internals.compile_graph(graph, inputs)
+    program = internals.compile_graph(build(), inputs)
     try:
         with atomic_write(path) as scratch:
             internals.save_compiled(program, scratch)
@@ -44,10 +47,11 @@ def compiled(graph: GraphModule, inputs: Sequence[Tensor]) -> Program:
     return program
 
 
-def _fingerprint(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
-    """The graph's code has its numbers in it, and its tensors are all inputs."""
+def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:
+    """A graph's code has its numbers in it, and its tensors are all inputs."""
     facts = [
-        graph.code,
+        description,
+        [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))],
         [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs],
         torch.__version__,
         torch.get_default_dtype(),

@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Program = Callable[..., Sequence[Tensor]]
+
+torch.library.define("metalearn::boundary", "() -> Tensor")
+torch.library.impl("metalearn::boundary", "default", lambda: torch.empty(0))
+#: An operator that does nothing but show in a trace.
+BOUNDARY = torch.ops.metalearn.boundary.default
 
 
 class _Watcher(TorchDispatchMode):
@@ -36,6 +41,18 @@ def trace(function: Program, inputs: Sequence[Tensor]) -> GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(lambda *tensors: function(*tensors))(*inputs)
+
+
+def trace_shapes(function: Program, inputs: Sequence[Tensor]) -> GraphModule:
+    """``trace`` without the arithmetic, for a function that reads no values."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*inputs)
+
+
+def untraced() -> Any:
+    """A context whose tensors enter a trace as constants."""
+    return _disable_current_modes()
 
 
 def writes_in_place(operator: Any) -> bool:

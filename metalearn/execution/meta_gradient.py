@@ -5,11 +5,12 @@ from torch import Tensor
 
 from metalearn.algorithms.base import Algorithm
 from metalearn.algorithms.losses import total
-from metalearn.core.errors import GradientError, InputError
+from metalearn.core.errors import GradientError, InputError, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.task import Task, Tasks
+from metalearn.execution.graphs.tracing import Results
 from metalearn.execution.runner import Runner
-from metalearn.execution.tracing import Results
+from metalearn.inner.context import requesting
 
 
 class MetaGradient:
@@ -19,6 +20,7 @@ class MetaGradient:
         execution: ``"loop"``, ``"batched"``, ``"compiled"`` or ``"auto"``. They give the same
             answer. One that is named runs or raises; only ``"auto"`` chooses.
         chunk_size: The most tasks that run together. By default it follows from a task's size.
+        recompute: Keep no inner step's activations, and compute them again on the way back.
         expected_calls: How many calls will come, which tells ``"auto"`` whether compiling pays.
             Without it, ``"auto"`` moves up once the calls so far would have paid for it.
     """
@@ -29,6 +31,7 @@ class MetaGradient:
         *,
         execution: str = "auto",
         chunk_size: int | None = None,
+        recompute: bool = False,
         expected_calls: int | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
@@ -36,7 +39,8 @@ class MetaGradient:
                 f"MetaGradient takes an Algorithm, not a {type(algorithm).__name__}. "
                 "Wrap a model first: MetaGradient(MAML(model, loss=...))."
             )
-        self.algorithm = algorithm
+        require_flag("recompute", recompute)
+        self.algorithm, self._recompute = algorithm, recompute
         self._runner = Runner(
             self._one_task,
             algorithm,
@@ -74,7 +78,8 @@ class MetaGradient:
         trainable = {name: p for name, p in self.algorithm.named_parameters() if p.requires_grad}
         if not trainable:
             raise GradientError("Every parameter is frozen. Unfreeze at least one.")
-        outcome = self.algorithm.objective(task)
+        with requesting(recompute=self._recompute):
+            outcome = self.algorithm.objective(task)
         gradients = grad(total(outcome.losses), trainable, unused="none")
         summed = {("gradient", n): g.to_dense() for n, g in gradients.items() if g is not None}
         summed |= {("buffer", name): value.detach() for name, value in outcome.buffers.items()}

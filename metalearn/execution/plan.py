@@ -8,18 +8,17 @@ from torch import Tensor
 from metalearn.core.errors import ExecutionError
 from metalearn.core.task import Task, batch_size, map_task, task_tensors
 from metalearn.execution import internals
-from metalearn.execution.batching import batched, chunk_sizes
 from metalearn.execution.choice import Work
 from metalearn.execution.compiling import compiled, missing_compiler
-from metalearn.execution.internals import Program
-from metalearn.execution.state import ModuleState
-from metalearn.execution.tracing import (
+from metalearn.execution.graphs.program import StagedGraph, uncompiled
+from metalearn.execution.graphs.tracing import (
     Results,
     TaskFunction,
     TaskGraph,
     require_agreement,
     trace_task,
 )
+from metalearn.execution.state import ModuleState
 
 
 class Plan:
@@ -35,7 +34,7 @@ class Plan:
             function(_task_at(batch, 0))
         self.chunk_size = chunk_size or self.work.chunk_limit(task_tensors(batch)[0].device)
         self._graph: TaskGraph | None = None
-        self._programs: dict[tuple[str, int], Program] = {}
+        self._staged: StagedGraph | None = None
 
     def run(self, state: ModuleState, batch: Task) -> Results:
         if self.execution == "loop":
@@ -65,14 +64,20 @@ class Plan:
     def _run_chunk(
         self, graph: TaskGraph, shared: list[Tensor], chunk: Iterable[Tensor]
     ) -> Results:
-        inputs = [*shared, *(tensor.contiguous() for tensor in chunk)]
-        key = self.execution, len(inputs[-1])
-        if key not in self._programs:
-            program = batched(graph, len(shared))
-            if self.execution == "compiled":
-                program = compiled(internals.trace(program, inputs), inputs)
-            self._programs[key] = program
-        return graph.results(self._programs[key](*inputs))
+        inputs = [*shared, *chunk]
+        if self._staged is None:
+            self._staged = StagedGraph(graph.module, len(shared), len(graph.summed))
+        finish = compiled if self.execution == "compiled" else uncompiled
+        return graph.results(self._staged.run(inputs, len(inputs[-1]), finish))
+
+
+def chunk_sizes(count: int, limit: int) -> list[int]:
+    """Equal chunks where a fair size divides ``count``, since each size is compiled anew."""
+    limit = min(limit, count)
+    size = next(size for size in range(limit, 0, -1) if count % size == 0)
+    if 2 * size <= limit:
+        size = limit
+    return [size] * (count // size) + [count % size] * bool(count % size)
 
 
 def _task_at(batch: Task, place: int) -> Task:

@@ -9,10 +9,10 @@ from metalearn.core.errors import ExecutionError, first_line, require_choice, re
 from metalearn.core.hashing import fold
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout
 from metalearn.execution.choice import EXECUTIONS, estimated_seconds
+from metalearn.execution.graphs.tracing import Results, TaskFunction
 from metalearn.execution.grouping import group_by_shape
 from metalearn.execution.plan import Plan, merged, run_loop
 from metalearn.execution.state import ModuleState
-from metalearn.execution.tracing import Results, TaskFunction
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """What callers further out ask of the inner loop, without each algorithm passing it along."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.context import setting
 from metalearn.core.weights import Weights
+
+
+def aliases(weights: Weights) -> Weights:
+    return {name: weight.view_as(weight) for name, weight in weights.items()}
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,14 @@ class Requests:
     Attributes:
         keep_graph: False when nobody will differentiate the result.
         before_step: Is shown the weights that each step starts from.
+        boundary: Is given the adapting weights between steps, and returns aliases of them.
+        recompute: Drop each step's activations, and compute them again for the backward pass.
     """
 
     keep_graph: bool = True
     before_step: Callable[[Weights], None] | None = None
+    boundary: Callable[[Weights], Weights] = aliases
+    recompute: bool = False
 
 
 _requests: ContextVar[Requests | None] = ContextVar("requests", default=None)
@@ -31,13 +40,8 @@ def requests() -> Requests:
     return _requests.get() or Requests()
 
 
-@contextmanager
-def requesting(**changes: Any) -> Iterator[None]:
-    token = _requests.set(replace(requests(), **changes))
-    try:
-        yield
-    finally:
-        _requests.reset(token)
+def requesting(**changes: Any) -> AbstractContextManager[None]:
+    return setting(_requests, replace(requests(), **changes))
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The one inner loop."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -8,10 +10,11 @@ from metalearn.core.approximations import declare_approximation
 from metalearn.core.errors import GradientError, require_count
 from metalearn.core.gradients import grad
 from metalearn.core.hashing import fold
-from metalearn.core.randomness import keyed, next_key
+from metalearn.core.randomness import Key, keyed, next_key
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
 from metalearn.inner.context import autograd_enabled, requests
+from metalearn.inner.recompute import recomputed
 from metalearn.inner.rules import UpdateRule
 from metalearn.inner.second_order import require_second_derivative
 
@@ -42,25 +45,33 @@ def unroll(
         raise GradientError("Nothing can adapt: no weight requires grad. Unfreeze at least one.")
     if first_order:
         declare_approximation("first order")
-    key = next_key()
     with autograd_enabled() as keep_graph:
-        second_order = keep_graph and not first_order
-        weights = dict(weights)
+        asked, second_order = requests(), keep_graph and not first_order
+
+        def advance(weights: Weights, state: Any, step: int, key: Key | None) -> dict[str, Any]:
+            current = {name: weights[name] for name in adapting}
+            with keyed(key):
+                loss = loss_at(weights, step)
+            return rule.update(current, _gradients(loss, current, second_order), state, step)
+
+        def past_boundary(weights: Weights) -> Weights:
+            # Aliases make gradients partial ones, even if one weight was computed from another.
+            return weights | asked.boundary({name: weights[name] for name in adapting})
+
+        key, weights = next_key(), dict(weights)
         state = rule.init({name: weights[name] for name in adapting})
         for step in range(steps):
-            if (observe := requests().before_step) is not None:
-                observe(weights)
-            # Aliases make these partial derivatives, even if one weight was computed from another.
-            current = {name: weights[name].view_as(weights[name]) for name in adapting}
+            weights = past_boundary(weights)
+            if asked.before_step is not None:
+                asked.before_step(weights)
             key = None if key is None else fold(key, 0)
-            with keyed(key):
-                loss = loss_at(weights | current, step)
-            gradients = _gradients(loss, current, second_order)
-            moved = rule.update(current, gradients, state, step)
+            take_step = partial(advance, weights, state, step, key)
+            moved = recomputed(take_step) if asked.recompute and second_order else take_step()
             weights, state = weights | moved["weights"], moved["state"]
             if not keep_graph:
-                weights |= {name: weights[name].detach().requires_grad_() for name in gradients}
+                weights |= {name: weights[name].detach().requires_grad_() for name in adapting}
                 state = map_tensors(Tensor.detach, state)
+        weights = past_boundary(weights) if steps else weights
     return weights if keep_graph else map_tensors(Tensor.detach, weights)
 
 

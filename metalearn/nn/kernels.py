@@ -1,9 +1,9 @@
 """Stand-ins for fused kernels whose higher derivatives are missing or wrong."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from metalearn.core.context import setting
+
+StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
+
 _active: ContextVar[bool] = ContextVar("exact_kernels", default=False)
+_further: ContextVar[StandIns | None] = ContextVar("further_stand_ins", default=None)
 
 
 @contextmanager
@@ -20,32 +25,37 @@ def exact_kernels() -> Iterator[None]:
     if _active.get() or torch.compiler.is_compiling():
         yield
         return
-    token = _active.set(True)
-    try:
-        with _ExactKernels():
-            yield
-    finally:
-        _active.reset(token)
+    with setting(_active, True), _ExactKernels(_further.get() or _STAND_INS):
+        yield
+
+
+def standing_in(stand_ins: StandIns) -> AbstractContextManager[None]:
+    """Make ``exact_kernels`` replace these torch functions too."""
+    return setting(_further, _STAND_INS | stand_ins)
 
 
 class _ExactKernels(TorchFunctionMode):
+    def __init__(self, stand_ins: StandIns) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
+        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
 
 
-def _at_least_float32(x: Tensor) -> Tensor:
+def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
-    x = _at_least_float32(x)
+    x = at_least_float32(x)
     centred = x - x.mean(dims, keepdim=True)
     return centred * torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
@@ -64,7 +74,7 @@ def _layer_norm(
     dims = list(range(-len(normalized_shape), 0))
     if input.shape[dims[0] :] != tuple(normalized_shape):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)  # for torch's own error
-    return _affine(_standardized(input, dims, eps), weight, bias).to(input.dtype)
+    return affine(_standardized(input, dims, eps), weight, bias).to(input.dtype)
 
 
 def _rms_norm(
@@ -73,10 +83,10 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    x = _at_least_float32(input)
+    x = at_least_float32(input)
     power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     scaled = x * torch.rsqrt(power + (torch.finfo(x.dtype).eps if eps is None else eps))
-    return _affine(scaled, weight, None).to(input.dtype)
+    return affine(scaled, weight, None).to(input.dtype)
 
 
 def _group_norm(
@@ -88,7 +98,7 @@ def _group_norm(
 ) -> Tensor:
     groups = input.unflatten(1, (num_groups, -1))
     x = _standardized(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
-    return _affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
+    return affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
 
 
 def _instance_norm(
@@ -108,7 +118,7 @@ def _instance_norm(
     )
 
 
-def _batch_norm(
+def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -124,7 +134,7 @@ def _batch_norm(
     # Support statistics require grad, which the fused kernel refuses.
     x = input - _by_channel(running_mean, input)
     x = x * _by_channel(torch.rsqrt(running_var + eps), x)
-    return _affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
+    return affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -159,12 +169,12 @@ def _unfused_recurrence(recurrence: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-_STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+_STAND_INS: StandIns = {
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
     F.group_norm: _group_norm,
     F.instance_norm: _instance_norm,
-    F.batch_norm: _batch_norm,
+    F.batch_norm: batch_norm,
     F.hardsigmoid: _hardsigmoid,
     torch._weight_norm: _weight_norm,
     **{

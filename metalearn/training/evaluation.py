@@ -14,8 +14,8 @@ from metalearn.algorithms.base import Algorithm, inside, with_statistics
 from metalearn.core.errors import require_count
 from metalearn.core.task import Task, Tasks
 from metalearn.core.weights import Weights
+from metalearn.execution.graphs.tracing import Results
 from metalearn.execution.runner import Runner
-from metalearn.execution.tracing import Results
 from metalearn.inner.context import requesting
 from metalearn.tasks import TaskSource
 

@@ -1,6 +1,7 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,10 +13,12 @@ from torch.overrides import TorchFunctionMode
 from metalearn.core.errors import ExecutionError
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.trees import layout_of
+from metalearn.core.weights import Weights
 from metalearn.execution import internals
+from metalearn.execution.graphs.editing import aten, remove_dead
+from metalearn.execution.shortcuts import shortcuts
 from metalearn.execution.state import ModuleState
-
-aten = torch.ops.aten
+from metalearn.inner.context import requesting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +55,44 @@ class TaskGraph:
         )
 
 
+class _Boundary(torch.autograd.Function):
+    """Marks where an inner step ends, and on the way back where its adjoint does."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        internals.BOUNDARY()
+        return tuple(weight.view_as(weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        internals.BOUNDARY()
+        return gradients
+
+
+def _mark_boundary(weights: Weights) -> Weights:
+    return dict(zip(weights, _Boundary.apply(*weights.values()), strict=True))
+
+
+@contextmanager
+def _as_traced(state: ModuleState) -> Iterator[None]:
+    # On one thread, autograd finishes each step's adjoint before it begins the next.
+    with (
+        state.scheduled_as_tensors(),
+        shortcuts(),
+        requesting(boundary=_mark_boundary),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
 def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGraph:
     # The tracer knows tensors by identity, so two fields must not be one object.
     task = map_task(lambda tensor: tensor.detach().clone(), task)
     seen: list[Results] = []
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        with state.scheduled_as_tensors(), _RefuseReads():
+        with _as_traced(state), _RefuseReads():
             seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
         return seen[0].tensors()
 
@@ -80,7 +114,7 @@ def require_agreement(
 ) -> None:
     """Catch what tracing baked in without a word, by running the function itself beside it."""
     task = map_task(lambda tensor: tensor.detach().clone(), task)
-    with state.scheduled_as_tensors():
+    with _as_traced(state):
         expected = function(task)
     with torch.no_grad(), torch.autocast(state.tensors[0].device.type, enabled=False):
         actual = graph.results(graph.module(*graph.shared_inputs(state), *task_tensors(task)))
@@ -118,6 +152,8 @@ class _RefuseReads(TorchFunctionMode):
 
 def _require_static(node: Node) -> None:
     tags = getattr(node.target, "tags", ())
+    if node.target is aten.as_strided.default:
+        raise ExecutionError("as_strided depends on how a tensor is laid out in memory")
     if torch.Tag.nondeterministic_seeded in tags:
         raise ExecutionError(f"{node.target} draws from a generator, not from the task's key")
     if node.target is aten.index.Tensor:
@@ -132,13 +168,16 @@ def _lift_constants(module: GraphModule, after: int) -> list[Tensor]:
     """As inputs, tensors that the code closes over stay live, and out of the compiled code."""
     graph = module.graph
     first_task_input = graph.find_nodes(op="placeholder")[after]
-    constants = []
+    constants: list[Tensor] = []
+    lifted: dict[int, Node] = {}
     for node in graph.find_nodes(op="get_attr"):
-        with graph.inserting_before(first_task_input):
-            lifted = graph.placeholder(f"constant_{len(constants)}")
-        lifted.meta = node.meta
-        constants.append(getattr(module, node.target))
-        node.replace_all_uses_with(lifted)
+        constant = getattr(module, node.target)
+        if id(constant) not in lifted:
+            with graph.inserting_before(first_task_input):
+                lifted[id(constant)] = graph.placeholder(f"constant_{len(constants)}")
+            lifted[id(constant)].meta = node.meta
+            constants.append(constant)
+        node.replace_all_uses_with(lifted[id(constant)])
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
         node.target = aten.clone.default
@@ -159,6 +198,6 @@ def _without_writes(module: GraphModule, inputs: list[Tensor]) -> GraphModule:
             module = internals.trace(torch.func.functionalize(module), copies)
     if writers():
         raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
-    module.graph.eliminate_dead_code()
+    remove_dead(module.graph)
     module.recompile()
     return module

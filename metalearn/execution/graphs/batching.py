@@ -1,0 +1,153 @@
+"""Running a one-task graph on a chunk of tasks.
+
+The graph already holds every derivative, so the task axis goes outermost, where it is exact.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from metalearn.execution.graphs.editing import aten, kind_of, outputs_of
+
+
+def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
+    inputs = graph.find_nodes(op="placeholder")
+    nodes = {node for node, has_axis in zip(inputs, per_task_inputs, strict=True) if has_axis}
+    for node in graph.nodes:
+        if not nodes.isdisjoint(node.all_input_nodes):
+            nodes.add(node)
+    return nodes
+
+
+class Batched:
+    """Evaluates a graph with a leading task axis on the inputs that ``per_task`` marks.
+
+    With ``summed``, that many outputs are added up over tasks, and the rest all get a task axis.
+    """
+
+    def __init__(
+        self, graph: Graph, per_task: Sequence[bool], tasks: int, summed: int | None
+    ) -> None:
+        self._graph, self._tasks, self._summed = graph, tasks, summed
+        self._per_task = per_task_nodes(graph, per_task)
+        self._values: dict[Node, Any] = {}
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        self._values = dict(zip(self._graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in self._graph.nodes:
+            if node.op == "call_function":
+                self._values[node] = self._evaluate(node)
+        outputs = outputs_of(self._graph)
+        if self._summed is None:
+            return [self._values[node] for node in outputs]
+        totals = [self._total(node) for node in outputs[: self._summed]]
+        return totals + [self._with_axis(node) for node in outputs[self._summed :]]
+
+    def _with_axis(self, node: Any) -> Tensor:
+        value = self._values[node]
+        return value if node in self._per_task else value.expand(self._tasks, *value.shape)
+
+    def _evaluate(self, node: Node) -> Any:
+        target: Any = node.target
+        args: Any = node.args
+        if target in (aten.convolution.default, aten.convolution_backward.default):
+            return self._convolution(node)
+        if node not in self._per_task or target is operator.getitem:
+            return self._call(node, self._values)
+        if target is aten.reshape.default:
+            return self._values[args[0]].reshape(self._tasks, *args[1])
+        if target is aten.mm.default:
+            return self._product(*args)
+        if target is aten.addmm.default and not node.kwargs:
+            bias = self._values[args[0]]
+            if args[0] in self._per_task:
+                bias = bias.reshape(self._tasks, *(1, 1, *bias.shape[1:])[-2:])
+            return self._product(*args[1:]) + bias
+        return self._mapped(node)
+
+    def _call(self, node: Node, values: dict[Node, Any]) -> Any:
+        target: Any = node.target
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        return target(*args, **kwargs)
+
+    def _mapped(self, node: Node) -> Any:
+        sources = node.all_input_nodes
+        is_none: list[bool] = []
+
+        def one_task(*values: Tensor) -> Any:
+            result = self._call(node, dict(zip(sources, values, strict=True)))
+            if isinstance(result, Tensor):
+                return result
+            is_none.extend(part is None for part in result)
+            return [part for part in result if part is not None]
+
+        axes = tuple(0 if source in self._per_task else None for source in sources)
+        result = torch.vmap(one_task, axes)(*(self._values[source] for source in sources))
+        if isinstance(result, Tensor):
+            return result
+        parts = iter(result)
+        return [None if missing else next(parts) for missing in is_none]
+
+    def _product(self, first: Node, second: Node) -> Tensor:
+        """A matrix that all tasks share takes part in one large product."""
+        left, right = self._values[first], self._values[second]
+        if second not in self._per_task:
+            return left.flatten(0, -2).mm(right).reshape(*left.shape[:-1], -1)
+        return self._with_axis(first).bmm(right)
+
+    def _convolution(self, node: Node) -> Any:
+        """Tasks become groups of one convolution, with channels last, where kernels are fast."""
+        target: Any = node.target
+        args: list[Any] = list(node.args)
+        is_forward = target is aten.convolution.default
+        tasks = self._tasks if node in self._per_task else 1
+
+        def operand(source: Node, axis: int) -> Tensor:
+            value = (
+                self._with_axis(source) if node in self._per_task else self._values[source][None]
+            )
+            if axis == 0:
+                return _channels_last(value.flatten(0, 1))
+            # Moving the axes before joining them leaves one copy to make, or none.
+            return value.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
+
+        def by_task(result: Tensor | None, axis: int) -> Tensor | None:
+            if result is None or node not in self._per_task:
+                return result
+            return result.unflatten(axis, (tasks, -1)).movedim(axis, 0)
+
+        if is_forward:
+            bias = (
+                args[2]
+                and (self._with_axis(args[2]) if tasks > 1 else self._values[args[2]]).flatten()
+            )
+            operands = operand(args[0], 1), operand(args[1], 0), bias
+            return by_task(target(*operands, *args[3:-1], args[-1] * tasks), 1)
+        operands = operand(args[0], 1), operand(args[1], 1), operand(args[2], 0)
+        bias_sizes = args[3] and [args[3][0] * tasks]
+        results = target(*operands, bias_sizes, *args[4:-2], args[-2] * tasks, args[-1])
+        return [by_task(result, axis) for result, axis in zip(results, (1, 0, 0), strict=True)]
+
+    def _total(self, node: Node) -> Tensor:
+        """Sum as early as linear operators allow, so that fewer per-task values are formed."""
+        args: Any = node.args
+        if node not in self._per_task:
+            return self._values[node] * self._tasks
+        is_private = len(node.users) == 1
+        if is_private and node.target is aten.mm.default:
+            left, right = self._with_axis(args[0]), self._with_axis(args[1])
+            return left.mT.flatten(0, 1).T.mm(right.flatten(0, 1))
+        is_sum = node.target is aten.add.Tensor and all(kind_of(a) == kind_of(node) for a in args)
+        if is_private and (is_sum or node.target in (aten.permute.default, aten.reshape.default)):
+            return self._call(
+                node, {source: self._total(source) for source in node.all_input_nodes}
+            )
+        return self._values[node].sum(0)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)

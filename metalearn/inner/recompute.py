@@ -1,0 +1,77 @@
+"""Trading time for memory: a step keeps its graph, but not the tensors that the graph saved."""
+
+import contextvars
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from metalearn.core.errors import GradientError
+
+Result = TypeVar("Result")
+
+
+def recomputed(step: Callable[[], Result]) -> Result:
+    """Run ``step``, and once more when a backward pass first needs what it saved.
+
+    Unlike torch's checkpoint, this lets the step take a gradient itself without a further run.
+    """
+    saved = _Saved(step)
+    result = saved.run()
+    saved.tensors = {}
+    return result
+
+
+class _Saved(Generic[Result]):
+    def __init__(self, step: Callable[[], Result]) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self._step = step
+        self._shapes: list[torch.Size] = []
+        self._is_running = False
+        # The second run must meet the same task, precision and random numbers as the first.
+        self._context = contextvars.copy_context()
+        self._random_state = torch.get_rng_state()
+        self._autocast = {
+            device: torch.get_autocast_dtype(device)
+            for device in ("cpu", "cuda")
+            if torch.is_autocast_enabled(device)
+        }
+
+    def run(self) -> Result:
+        self.tensors, self._is_running = {}, True
+        try:
+            with saved_tensors_hooks(self._pack, self._unpack):
+                result = self._step()
+        finally:
+            self._is_running = False
+        shapes = [tensor.shape for tensor in self.tensors.values()]
+        if shapes != (self._shapes or shapes):
+            raise GradientError(
+                "An inner step took another course when it was computed again. Make the loss a "
+                "pure function of the weights and the task, or turn recompute off."
+            )
+        self._shapes = shapes
+        return result
+
+    def _pack(self, tensor: Tensor) -> int:
+        self.tensors[len(self.tensors)] = tensor.detach()
+        return len(self.tensors) - 1
+
+    def _unpack(self, number: int) -> Tensor:
+        if self._is_running:
+            return self.tensors[number]
+        if number not in self.tensors:
+            self._context.run(self._run_again)
+        return self.tensors.pop(number)
+
+    def _run_again(self) -> None:
+        with ExitStack() as surroundings:
+            surroundings.enter_context(torch.enable_grad())
+            surroundings.enter_context(torch.random.fork_rng(devices=[]))
+            torch.set_rng_state(self._random_state)
+            for device, dtype in self._autocast.items():
+                surroundings.enter_context(torch.autocast(device, dtype))
+            self.run()
