@@ -31,6 +31,24 @@ _MAY_DRAW = frozenset({
 # fmt: on
 
 
+def _uniform_numbers(keys: Tensor, count: int) -> Tensor:
+    """Numbers strictly between 0 and 1 that float32 holds exactly: ``count`` for each key."""
+    words = random_words(keys.unsqueeze(-1), torch.arange(count, device=keys.device))
+    return ((words >> 9).to(torch.float32) + 0.5) / 2**23
+
+
+def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
+    """A compiler sees one call. It would expand a hash's reuse of values exponentially."""
+    torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
+    torch.library.impl(f"metalearn::{name}", "default", function)
+    torch.library.register_fake(f"metalearn::{name}", function)
+    return getattr(torch.ops.metalearn, name).default
+
+
+#: Both take any number of keys at once.
+FOLD, UNIFORM = _operator("fold", fold), _operator("uniform", _uniform_numbers)
+
+
 @dataclass
 class _Stream:
     key: Key
@@ -40,13 +58,17 @@ class _Stream:
 _stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 
 
+def subkey(key: Key, number: int) -> Key:
+    return fold(key, number) if isinstance(key, int) else FOLD(key, number)
+
+
 def next_key() -> Key | None:
     """A fresh key from the current task's stream, or ``None`` where no task has a key."""
     stream = _stream.get()
     if stream is None:
         return None
     stream.calls += 1
-    return fold(stream.key, stream.calls)
+    return subkey(stream.key, stream.calls)
 
 
 @contextmanager
@@ -83,9 +105,7 @@ class _KeyedDraws(TorchDispatchMode):
 
 
 def _uniform(like: Tensor) -> Tensor:
-    """Numbers strictly between 0 and 1 that float32 holds exactly."""
-    positions = torch.arange(like.numel(), device=like.device).view(like.shape)
-    return ((random_words(next_key(), positions) >> 9).to(torch.float32) + 0.5) / 2**23
+    return UNIFORM(torch.as_tensor(next_key(), device=like.device), like.numel()).view(like.shape)
 
 
 def _uniform_like(like: Tensor) -> Tensor:

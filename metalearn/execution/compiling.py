@@ -1,6 +1,5 @@
 """Compiling a graph, and keeping the result on disk between runs."""
 
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ from metalearn.execution.internals import Program
 log = logging.getLogger(__name__)
 
 
-@functools.cache
 def missing_compiler() -> str | None:
     """Why nothing can be compiled here, if that is so."""
     try:

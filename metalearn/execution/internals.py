@@ -3,6 +3,7 @@
 The heavy ones are imported where they are used, since the loop needs none of them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ torch.library.define("metalearn::boundary", "() -> Tensor")
 torch.library.impl("metalearn::boundary", "default", lambda: torch.empty(0))
 #: An operator that does nothing but show in a trace.
 BOUNDARY = torch.ops.metalearn.boundary.default
+#: ``(rows, index, starts)`` to a tuple whose first entry has one sum of rows for each start.
+SUM_ROWS = torch.ops.aten._embedding_bag_forward_only.default
+
+_COMPILER_SETTINGS = {"layout_optimization": False}  # the graphs come laid out
 
 
 class _Watcher(TorchDispatchMode):
@@ -59,6 +64,7 @@ def writes_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
+@functools.cache
 def compiler_version() -> str:
     """Raises ``RuntimeError`` if there is no working C++ compiler."""
     from torch._inductor import cpp_builder
@@ -69,7 +75,12 @@ def compiler_version() -> str:
 def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import standalone_compile
 
-    return standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs")
+    return standalone_compile(
+        graph,
+        list(inputs),
+        dynamic_shapes="from_example_inputs",
+        options={"config_patches": _COMPILER_SETTINGS},
+    )
 
 
 def save_compiled(program: Any, path: Path) -> None:

@@ -1,6 +1,7 @@
 """How tasks of one shape are run."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ def run_loop(function: TaskFunction, batch: Task) -> Results:
     """One task after another: the reference for every other execution."""
 
     def run(task: Task) -> Results:
-        results = function(task)
+        results = function(replace(task, key=int(task.key or 0)))  # integers hash faster
         listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
         return Results(summed=results.summed, listed=listed)
 

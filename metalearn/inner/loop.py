@@ -9,8 +9,7 @@ from torch import Tensor
 from metalearn.core.approximations import declare_approximation
 from metalearn.core.errors import GradientError, require_count
 from metalearn.core.gradients import grad
-from metalearn.core.hashing import fold
-from metalearn.core.randomness import Key, keyed, next_key
+from metalearn.core.randomness import Key, keyed, next_key, subkey
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
 from metalearn.inner.context import autograd_enabled, requests
@@ -64,7 +63,7 @@ def unroll(
             weights = past_boundary(weights)
             if asked.before_step is not None:
                 asked.before_step(weights)
-            key = None if key is None else fold(key, 0)
+            key = None if key is None else subkey(key, 0)
             take_step = partial(advance, weights, state, step, key)
             moved = recomputed(take_step) if asked.recompute and second_order else take_step()
             weights, state = weights | moved["weights"], moved["state"]

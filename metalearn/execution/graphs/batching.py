@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from metalearn.core.randomness import FOLD, UNIFORM
 from metalearn.execution.graphs.editing import aten, kind_of, outputs_of
+from metalearn.execution.internals import SUM_ROWS
 
 
 def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
@@ -35,6 +37,7 @@ class Batched:
         self._graph, self._tasks, self._summed = graph, tasks, summed
         self._per_task = per_task_nodes(graph, per_task)
         self._values: dict[Node, Any] = {}
+        self._tables: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         self._values = dict(zip(self._graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -56,8 +59,10 @@ class Batched:
         args: Any = node.args
         if target in (aten.convolution.default, aten.convolution_backward.default):
             return self._convolution(node)
-        if node not in self._per_task or target is operator.getitem:
+        if node not in self._per_task or target in (operator.getitem, FOLD, UNIFORM):
             return self._call(node, self._values)
+        if target is SUM_ROWS and len(args) == 3 and self._per_task.isdisjoint(args[1:]):
+            return self._sum_rows(*args)
         if target is aten.reshape.default:
             return self._values[args[0]].reshape(self._tasks, *args[1])
         if target is aten.mm.default:
@@ -99,6 +104,17 @@ class Batched:
             return left.flatten(0, -2).mm(right).reshape(*left.shape[:-1], -1)
         return self._with_axis(first).bmm(right)
 
+    def _sum_rows(self, source: Node, index: Node, starts: Node) -> list[Tensor]:
+        rows = self._values[source]
+        if (index, starts) not in self._tables:
+            tasks = torch.arange(self._tasks, device=rows.device).unsqueeze(1)
+            self._tables[index, starts] = (
+                (self._values[index] + tasks * rows.shape[1]).flatten(),
+                (self._values[starts] + tasks * len(self._values[index])).flatten(),
+            )
+        sums = SUM_ROWS(rows.flatten(0, 1).contiguous(), *self._tables[index, starts])[0]
+        return [sums.unflatten(0, (self._tasks, -1))]
+
     def _convolution(self, node: Node) -> Any:
         """Tasks become groups of one convolution, with channels last, where kernels are fast."""
         target: Any = node.target
@@ -111,9 +127,12 @@ class Batched:
                 self._with_axis(source) if node in self._per_task else self._values[source][None]
             )
             if axis == 0:
-                return _channels_last(value.flatten(0, 1))
-            # Moving the axes before joining them leaves one copy to make, or none.
-            return value.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
+                value = value.flatten(0, 1).movedim(1, -1)
+            else:
+                value = value.movedim((0, 2), (-2, -1)).flatten(-2)
+            # An operand that only gives its shape has no values to copy.
+            is_blank = source.target is aten.empty.memory_format
+            return (value.new_empty(value.shape) if is_blank else value.contiguous()).movedim(-1, 1)
 
         def by_task(result: Tensor | None, axis: int) -> Tensor | None:
             if result is None or node not in self._per_task:
@@ -147,7 +166,3 @@ class Batched:
                 node, {source: self._total(source) for source in node.all_input_nodes}
             )
         return self._values[node].sum(0)
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,5 +1,6 @@
 """Removing from a pure graph what has no effect on its values."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _SAME_IF_SAME_KIND = (
     aten.slice.Tensor,
     aten.slice_backward.default,
 )
+_LARGE_VALUES, _BLOCK_VALUES = 2**21, 2**16
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 
 
@@ -47,6 +49,7 @@ def simplify(graph: Graph) -> None:
                 node.replace_all_uses_with(same)
     remove_dead(graph)
     _lay_out_kernels(graph)
+    _sum_in_blocks(graph)
 
 
 def _normalize(node: Node) -> None:
@@ -125,6 +128,8 @@ def _lay_out_kernels(graph: Graph) -> None:
                     copy,
                     sorted(range(len(order)), key=order.__getitem__),
                 )
+                # Were it a view, it would be taken again in the first step, and set that apart.
+                back = emit(graph, aten.clone.default, back)
             for user in users:
                 user.replace_input_with(kernel, back)
 
@@ -135,3 +140,17 @@ def _order_wanted(user: Node, kernel: Node) -> list[int] | None:
         return [0, *spatial, 1]
     is_patch_matrix = user.target is aten.permute.default and user.args[1] == [*spatial, 1, 0]
     return [*spatial, 1, 0] if spatial and is_patch_matrix else None
+
+
+def _sum_in_blocks(graph: Graph) -> None:
+    """The compiler sums a few columns at a time, which reads a large matrix from memory anew."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        matrix, axes, *keepdim = node.args
+        shape = shape_of(matrix)
+        if len(shape) == 2 and axes == [0] and math.prod(shape) > _LARGE_VALUES and not node.kwargs:
+            rows, columns = shape
+            most = max(1, _BLOCK_VALUES // columns)
+            size = next(size for size in range(most, 0, -1) if rows % size == 0)
+            with graph.inserting_before(node):
+                blocks = emit(graph, aten.reshape.default, matrix, [rows // size, size, columns])
+                node.args = (emit(graph, aten.sum.dim_IntList, blocks, [1]), axes, *keepdim)

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import ExecutionError
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
-from metalearn.core.trees import layout_of
+from metalearn.core.trees import layout_of, tensors_in
 from metalearn.core.weights import Weights
 from metalearn.execution import internals
 from metalearn.execution.graphs.editing import aten, remove_dead
 from metalearn.execution.shortcuts import shortcuts
+from metalearn.execution.shortcuts.recipes import may_be_bypassed
 from metalearn.execution.state import ModuleState
 from metalearn.inner.context import requesting
 
@@ -147,6 +148,12 @@ class _RefuseReads(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("numpy", "tolist", "__array__", "item", "__bool__", "__float__", "__int__"):
             raise ExecutionError(f"the code takes a tensor's value into Python, with {name}()")
+        watched = {"grad": args[1:2], "register_hook": args[:1], "retain_grad": args[:1]}
+        if any(map(may_be_bypassed, tensors_in(watched.get(name)))):
+            raise ExecutionError(
+                "the code takes the gradient at a layer's output, which the next layer may be "
+                "fused with; pass on a clone() of that output, and use the clone"
+            )
         return func(*args, **(kwargs or {}))
 
 

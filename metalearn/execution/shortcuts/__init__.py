@@ -9,11 +9,19 @@ from contextlib import AbstractContextManager
 import torch.nn.functional as F
 
 from metalearn.execution.shortcuts.convolution import convolution
-from metalearn.execution.shortcuts.normalization import batch_norm
+from metalearn.execution.shortcuts.normalization import batch_norm, relu
 from metalearn.execution.shortcuts.pooling import max_pool2d
 from metalearn.nn.kernels import standing_in
 
 
 def shortcuts() -> AbstractContextManager[None]:
     convolutions = {native: convolution(native) for native in (F.conv1d, F.conv2d, F.conv3d)}
-    return standing_in({**convolutions, F.batch_norm: batch_norm, F.max_pool2d: max_pool2d})
+    return standing_in(
+        {
+            **convolutions,
+            F.batch_norm: batch_norm,
+            F.relu: relu,
+            torch.relu: relu,
+            F.max_pool2d: max_pool2d,
+        }
+    )

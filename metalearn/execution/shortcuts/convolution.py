@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.execution.shortcuts.patches import Geometry, convolve_patches
+from metalearn.execution.shortcuts.recipes import Biased, noting
 
 aten = torch.ops.aten
 
@@ -77,8 +78,9 @@ def convolution(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
             zeros = [0] * len(geometry.size)
             options = geometry.stride, geometry.padding, geometry.dilation, False, zeros, groups
             rows = _Bilinear.apply(0, shapes, options, input, weight).movedim(1, -1).flatten(0, -2)
-        rows = rows if bias is None else rows + bias.to(rows.dtype)
-        return rows.reshape(count, *geometry.output, channels).movedim(-1, 1)
+        output = rows if bias is None else rows + bias.to(rows.dtype)
+        output = output.reshape(count, *geometry.output, channels).movedim(-1, 1)
+        return output if bias is None else noting(output, Biased(rows, bias))
 
     return run
 

@@ -1,34 +1,36 @@
 """Batch norm whose second derivative takes a few operators, where torch's takes about a hundred."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from metalearn.execution.shortcuts.recipes import Biased, Scaled, noting, recipe_of
 from metalearn.nn import kernels
 
 
-class _Standardize(torch.autograd.Function):
-    """Each column to mean 0 and variance 1; also returns 1 / deviation.
+class _Moments(torch.autograd.Function):
+    """The mean and 1 / deviation of columns whose mean is already zero.
 
-    The backward reads only the outputs, so autograd differentiates it to any order.
+    That mean has no value to add, but it has derivatives. So has a bias that centring has
+    cancelled: they are zero. The backward is differentiable, to any order.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        centred = rows - rows.sum(0) / len(rows)
-        scale = torch.rsqrt((centred * centred).sum(0) / len(rows) + eps)
-        standard = centred * scale
-        ctx.save_for_backward(standard, scale)
-        return standard, scale
+    def forward(ctx: Any, rows: Tensor, cancelled: Tensor | None, eps: float) -> Any:
+        precision = torch.rsqrt((rows * rows).sum(0) / len(rows) + eps)
+        mean = torch.zeros_like(precision)
+        ctx.save_for_backward(rows, mean, precision)
+        return mean, precision
 
     @staticmethod
-    def backward(ctx: Any, by_standard: Tensor, by_scale: Tensor) -> tuple[Tensor, None]:
-        standard, scale = ctx.saved_tensors
-        share = scale / len(standard)
-        along_mean = by_standard.sum(0) * share
-        along_spread = ((by_standard * standard).sum(0) + by_scale * scale) * share
-        return by_standard * scale - along_mean - standard * along_spread, None
+    def backward(ctx: Any, by_mean: Tensor, by_precision: Tensor) -> tuple[Tensor | None, ...]:
+        rows, mean, precision = ctx.saved_tensors
+        slope = by_precision * (precision**3 / -len(rows))
+        by_rows = rows * slope + (by_mean / len(rows) - mean * slope)
+        return by_rows, torch.zeros_like(mean) if ctx.needs_input_grad[1] else None, None
 
 
 def batch_norm(
@@ -45,7 +47,17 @@ def batch_norm(
         return kernels.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
-    channels_last = input.movedim(1, -1)
-    rows, _ = _Standardize.apply(kernels.at_least_float32(channels_last.flatten(0, -2)), eps)
-    rows = kernels.affine(rows, weight, bias).to(input.dtype)
-    return rows.reshape(channels_last.shape).movedim(-1, 1)
+    channels_last, biased = input.movedim(1, -1), recipe_of(input, Biased)
+    rows = kernels.at_least_float32(biased.rows if biased else channels_last.flatten(0, -2))
+    rows = rows - rows.detach().sum(0) / len(rows)
+    mean, precision = _Moments.apply(rows, biased.bias if biased else None, eps)
+    scale = precision if weight is None else precision * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    output = (rows * scale + shift).to(input.dtype).reshape(channels_last.shape).movedim(-1, 1)
+    return noting(output, Scaled(rows, scale, shift))
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    scaled = recipe_of(input, Scaled)
+    output = F.relu(input, inplace)
+    return noting(output, replace(scaled, is_rectified=True)) if scaled else output

@@ -34,10 +34,10 @@ class Geometry:
 
 @dataclass(frozen=True)
 class _Table:
-    """Row *i* of a result is the sum over *j* of ``mask[i, j] * rows[index[i, j]]``."""
+    """Row *i* of a result is the sum of the rows ``index[starts[i] : starts[i + 1]]``."""
 
     index: Tensor
-    mask: Tensor
+    starts: Tensor
 
 
 class _Gather(torch.autograd.Function):
@@ -46,9 +46,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, table: _Table, transposed: _Table) -> Tensor:
         ctx.tables = transposed, table
-        count, terms = table.mask.shape[:2]
-        picked = rows.index_select(1, table.index).unflatten(1, (count, terms)) * table.mask
-        return picked.squeeze(2) if terms == 1 else picked.sum(2)
+        return internals.SUM_ROWS(rows, table.index, table.starts)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -57,39 +55,30 @@ class _Gather(torch.autograd.Function):
 
 def convolve_patches(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """(N, C, *size) and (O, C, *kernel) to (N * positions, O)."""
-    rows = x.movedim(1, -1).flatten(1, -2)
-    patches = _Gather.apply(rows, *_tables(geometry, x.dtype, x.device))
+    patches = _Gather.apply(x.movedim(1, -1).flatten(0, -2), *_tables(geometry, len(x), x.device))
     matrix = weight.permute(*range(2, weight.ndim), 1, 0).flatten(0, -2)
     return patches.reshape(-1, len(matrix)).mm(matrix)
 
 
 @functools.lru_cache(maxsize=256)
-def _tables(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> tuple[_Table, _Table]:
-    def table(sources: np.ndarray) -> _Table:
+def _tables(geometry: Geometry, count: int, device: torch.device) -> tuple[_Table, _Table]:
+    def table(targets: np.ndarray, sources: np.ndarray, rows: int) -> _Table:
+        order = np.argsort(targets, kind="stable")
+        starts = np.searchsorted(targets[order], np.arange(rows))
         with internals.untraced():
-            index = torch.from_numpy(sources.clip(min=0).ravel()).to(device)
-            return _Table(index, torch.from_numpy(sources >= 0).to(device, dtype).unsqueeze(-1))
+            return _Table(*(torch.from_numpy(a).to(device) for a in (sources[order], starts)))
 
-    sources = _sources(geometry)
-    return table(sources[:, None]), table(_readers(sources, math.prod(geometry.size)))
+    pixels = _pixels_read(geometry, count)
+    taps = np.flatnonzero(pixels >= 0)
+    pixel_count = count * math.prod(geometry.size)
+    return table(taps, pixels[taps], len(pixels)), table(pixels[taps], taps, pixel_count)
 
 
-def _sources(geometry: Geometry) -> np.ndarray:
-    """For each (output position, kernel tap) the input position it reads, or -1 for padding."""
-    positions = np.arange(math.prod(geometry.size)).reshape(geometry.size)
-    padded = np.pad(positions, [(p, p) for p in geometry.padding], constant_values=-1)
+def _pixels_read(geometry: Geometry, count: int) -> np.ndarray:
+    """For each (example, output position, kernel tap) the pixel it reads, or -1 for padding."""
+    pixels = np.arange(count * math.prod(geometry.size)).reshape(count, *geometry.size)
+    padded = np.pad(pixels, [(p, p) for p in (0, *geometry.padding)], constant_values=-1)
     spans = [d * (k - 1) + 1 for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans)
-    steps = tuple(slice(None, None, step) for step in (*geometry.stride, *geometry.dilation))
-    return windows[steps].ravel()
-
-
-def _readers(sources: np.ndarray, count: int) -> np.ndarray:
-    """For each input position the entries of ``sources`` that read it, filled up with -1."""
-    order = np.argsort(sources, kind="stable")
-    order = order[sources[order] >= 0]
-    read = sources[order]
-    rank = np.arange(len(read)) - np.searchsorted(read, read)
-    readers = np.full((count, rank.max(initial=0) + 1), -1)
-    readers[read, rank] = order
-    return readers
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (1, *spans))
+    steps = (1, *geometry.stride, 1, *geometry.dilation)
+    return windows[tuple(slice(None, None, step) for step in steps)].ravel()

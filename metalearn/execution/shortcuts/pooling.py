@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from metalearn.execution.shortcuts.recipes import Scaled, recipe_of
+
 _LARGEST_WINDOW = 3
 
 
@@ -46,9 +48,9 @@ class _Spread(torch.autograd.Function):
         return _Pick.apply(gradient, *ctx.saved_tensors), None, None
 
 
-def _first_maximum(windows: Tensor) -> Tensor:
-    """The place of each maximum, as a float, which vectorises best. Ties go to the first."""
-    best, *others = _places(windows)
+def _first_maximum(places: list[Tensor]) -> Tensor:
+    """Each maximum's place, as a float, which vectorises best. Ties go to the first."""
+    best, *others = places
     choice = torch.zeros_like(best)
     for number, values in enumerate(others, start=1):
         choice = torch.where((values > best) | values.isnan(), number, choice)
@@ -80,11 +82,18 @@ def max_pool2d(
         return F.max_pool2d(
             input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
         )
-    count, channels, rows, columns = (
-        *input.shape[:2],
-        input.shape[2] // height,
-        input.shape[3] // width,
-    )
-    whole = input.movedim(1, -1)[:, : rows * height, : columns * width]
+    count, channels = input.shape[:2]
+    rows, columns = input.shape[2] // height, input.shape[3] // width
+    scaled, image = recipe_of(input, Scaled), input.movedim(1, -1)
+    image = scaled.rows.reshape(image.shape) if scaled else image
+    whole = image[:, : rows * height, : columns * width]
     windows = whole.reshape(count, rows, height, columns, width, channels)
-    return _Pick.apply(windows, _first_maximum(windows.detach())).movedim(-1, 1)
+
+    def finished(values: Tensor) -> Tensor:
+        return (values * scaled.scale + scaled.shift).to(input.dtype) if scaled else values
+
+    # After a batch norm, only the values that are picked need scaling, and so do their gradients.
+    with torch.no_grad():
+        choice = _first_maximum([finished(values) for values in _places(windows)])
+    pooled = finished(_Pick.apply(windows, choice)).movedim(-1, 1)
+    return pooled.relu() if scaled and scaled.is_rectified else pooled

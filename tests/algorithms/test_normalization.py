@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from tests.support import assert_same, class_tasks, small_convnet
+
+MODES = ["transductive", "support", "running", "frozen"]
+
+
+def adapted(norm, **options):
+    maml = ml.MAML(small_convnet(**options), loss=F.cross_entropy, lr=0.3, norm=norm)
+    task = class_tasks((1, 4, 4)).unbind()[0]
+    return maml, task, maml.adapt(task.support_x, task.support_y)
+
+
+@pytest.mark.parametrize("norm", MODES)
+def test_only_transductive_predictions_depend_on_the_other_queries(norm):
+    maml, task, weights = adapted(norm)
+    alone, together = maml.predict(task.query_x[:1], weights), maml.predict(task.query_x, weights)
+    assert torch.allclose(alone, together[:1]) == (norm != "transductive")
+    assert ml.evaluate(maml, [task]).transductive == (norm == "transductive")
+
+
+@pytest.mark.parametrize("norm", MODES)
+def test_eval_mode_does_not_switch_the_normalisation(norm):
+    maml, task, weights = adapted(norm)
+    expected = maml.predict(task.query_x, weights)
+    maml.eval()
+    assert_same(maml.predict(task.query_x, maml.adapt(task.support_x, task.support_y)), expected)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_support_statistics_make_a_plain_module(tracked):
+    maml, task, weights = adapted("support", track_running_stats=tracked)
+    seen = F.conv2d(task.support_x, weights["0.weight"], weights["0.bias"], padding=1)
+    assert_same(weights["1.running_mean"], seen.mean((0, 2, 3)))
+    assert_same(weights["1.running_var"], seen.var((0, 2, 3), correction=0))
+    plain = ml.nn.materialize(maml.model, weights).eval()
+    assert_same(plain(task.query_x), maml.predict(task.query_x, weights))
+
+
+@pytest.mark.parametrize("execution", ["loop", "batched"])
+@pytest.mark.parametrize("norm", MODES)
+def test_running_statistics_change_once_a_step_and_only_if_asked(norm, execution):
+    maml, tasks = adapted(norm)[0], class_tasks((1, 4, 4))
+    before = copy.deepcopy(maml.state_dict())
+    ml.evaluate(maml, tasks, execution=execution)
+    assert_same(maml.state_dict(), before, tolerance=0)
+    if norm == "running":
+        twins = []
+        for task in tasks.unbind():
+            twins.append(ml.nn.materialize(maml.model, maml.adapt(task.support_x, task.support_y)))
+            twins[-1](task.support_x)
+        for name in ("1.running_mean", "1.running_var"):
+            before[f"model.{name}"] = torch.stack([twin.get_buffer(name) for twin in twins]).mean(0)
+        before["model.1.num_batches_tracked"] += 1
+    ml.MetaGradient(maml, execution=execution)(tasks)
+    assert_same(maml.state_dict(), before)
+
+
+def test_a_loop_of_ones_own_is_told_that_running_statistics_stand_still():
+    maml, task, _ = adapted("running")
+    with pytest.warns(UserWarning, match="Use MetaGradient"):
+        maml(task)
+
+
+def test_statistics_that_cannot_exist_are_refused():
+    with pytest.raises(ml.MetalearnError, match="track_running_stats=True"):
+        adapted("frozen", track_running_stats=False)
+    layer, x = torch.nn.BatchNorm1d(2), torch.randn(3, 2)
+    with pytest.raises(ml.MetalearnError, match="single example"):
+        ml.MAML(layer, loss=F.mse_loss).adapt(x[:1], x[:1])
+    with pytest.raises(ml.MetalearnError, match="runs twice"):
+        ml.MAML(torch.nn.Sequential(layer, layer), loss=F.mse_loss, norm="support").adapt(x, x)

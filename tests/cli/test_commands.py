@@ -1,0 +1,197 @@
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from metalearn.cli import main
+from metalearn.cli.composition import CONFIGS
+
+QUICK = "trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=3"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, checks its exit status, and returns its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        found = main(shlex.split(line))
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    return run
+
+
+def read(path):
+    return (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_text())
+
+
+def test_a_run_leaves_its_files_and_plain_progress(command, tmp_path):
+    output = command(f"train {QUICK}")
+    (run,) = tmp_path.glob("runs/sinusoid/*")
+    assert (output.out, "\r" in output.err, output.err.count("Execution: ")) == ("", False, 1)
+    assert "tasks/s, 00:00 left" in output.err
+    results = read(run / "results.json")
+    assert (results["steps"], results["execution"], results["test"]["tasks"]) == (2, "loop", 3)
+    assert len(results["test"]["loss"]["by_step"]) == 11
+    for name in ("last", "best"):
+        stored = torch.load(run / "checkpoints" / f"{name}.pt", weights_only=True)
+        assert (stored["format"], stored["step"], stored["algorithm"]) == (1, 2, {})
+        assert stored["weights"]["head.weight"].shape == (1, 40)
+    assert {
+        read(run / name)["format"] for name in ("config.yaml", "results.json", "split.json")
+    } == {1}
+    tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
+    assert set(tags["images"]) == {"val/fit", "val/by_inner_step"}
+    assert set(tags["scalars"]) >= {
+        *("train/loss", "train/gradient_norm", "train/tasks_per_second", "val/loss"),
+        *("val/loss_before", "learning_rate/outer", "learning_rate/inner", "test/loss"),
+    }
+
+
+def test_a_terminal_gets_a_bar(command, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "\r100%|" in command(f"train {QUICK}").err
+
+
+def test_a_run_is_resumed_but_never_overwritten(command, tmp_path):
+    run = tmp_path / "é (1)"
+    command(f"train {QUICK} 'run_dir={run}' algorithm.steps=2 resume=true")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert "resume=true" in command(f"train {QUICK} 'run_dir={run}'", 1).err
+    resume = f"train 'run_dir={run}' resume=true"
+    assert "data.shots was 10 and is now 3" in command(f"{resume} data.shots=3", 1).err
+    assert "Ask for 2 or more" in command(f"{resume} trainer.steps=1", 1).err
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    first = read(run / "results.json")
+    command(resume)
+    assert read(run / "results.json") == first
+    command(f"{resume} trainer.steps=3")
+    assert (
+        read(run / "results.json")["steps"],
+        read(run / "config.yaml")["algorithm"]["steps"],
+    ) == (3, 2)
+
+
+def test_evaluate_and_init_from_use_the_best_weights(command, tmp_path):
+    command(f"train {QUICK} run_dir=a")
+    expected = read(tmp_path / "a/results.json")["test"]
+    assert json.loads(command("evaluate a").out)["test"] == expected
+    other = json.loads(command("evaluate a data.shots=3 algorithm.eval_steps=1").out)["test"][
+        "loss"
+    ]
+    assert other["by_step"][0] == pytest.approx(expected["loss"]["by_step"][0])
+    assert other["by_step"][1:] != expected["loss"]["by_step"][1:2]
+    command(f"train {QUICK} run_dir=b init_from=a trainer.steps=0 seed=5")
+    assert read(tmp_path / "b/results.json")["test"] == expected
+    assert "does not fit" in command(f"train {QUICK} init_from=a model.hidden=[3]", 1).err
+    assert "no config.yaml" in command("evaluate nowhere", 1).err
+
+
+def test_a_sweep_is_checked_whole_and_gets_a_folder_for_each_job(command, tmp_path):
+    assert "algorithm.lr" in command(f"train -m {QUICK} algorithm.lr=0.1,-1", 1).err
+    assert not list(tmp_path.iterdir())
+    command(f"train --multirun {QUICK} run_dir=sweep optimizer=sgd,adamw scheduler=cosine")
+    targets = [
+        read(tmp_path / f"sweep/{job}/config.yaml")["optimizer"]["_target_"] for job in (0, 1)
+    ]
+    assert targets == ["torch.optim.SGD", "torch.optim.AdamW"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.step=3", "Did you mean 'trainer.steps'?"),
+        ("+trainer.step=3", "Did you mean 'trainer.steps'?"),
+        ("trianer.steps=3", "Did you mean 'trainer.steps'?"),
+        ("experimnt=sinusoid", "Did you mean 'experiment'?"),
+        ("experiment=omniglot_5w1", "Did you mean 'omniglot_5w1s'?"),
+        ("execution=compile", "Did you mean 'compiled'?"),
+        ("optimizer.weight_decy=0.1", "Did you mean 'optimizer.weight_decay'?"),
+        ("optimizer._target_=torch.optim.Adamm", "Did you mean 'Adam'?"),
+        ("model.norm=suport", "Did you mean 'support'?"),
+        ("experiment=omniglot_fc data.download=false data.split=vinyal", "Did you mean 'vinyals'?"),
+        ("experiment=omniglot_fc data.download=false data.root=none", "Put images_background.zip"),
+        ("trainer.meta_batch=0", "trainer.meta_batch must be a whole number of 1 or more"),
+        ("algorithm.lr=fast", "algorithm.lr must be a finite number"),
+        ("data.shots=0", "data.shots must be"),
+        ("optimizer.lr=-1", "optimizer.lr=-1"),
+        ("trainer.device=gpu", "Choose 'auto', 'cpu' or 'cuda'"),
+        ("model=conv4", "Use an MLP"),
+        ("resume=true", "Add run_dir"),
+        ("seed=1,2", "--multirun"),
+        ("data._target_=tests.cli.users_code.broken", "users_code.py, line"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(command, tmp_path, overrides, message):
+    error = command(f"train {overrides}", 1).err
+    assert message in error
+    assert len(error.splitlines()) <= 5
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("# @package _global_\ntrainer:\n  meta_bach: 4", "Did you mean 'trainer.meta_batch'?"),
+        ("# @package _global_\nalgoritm:\n  lr: 4", "Did you mean 'algorithm.lr'"),
+        ("# @package _global_\nmodel: conv4", "override /model"),
+        ("trainer:\n  steps: 4", "# @package _global_"),
+        ("# @package _global_\ntrainer: [", "mine.yaml"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_refused(command, tmp_path, recipe, message):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(recipe)
+    assert message in command("train --config-dir . experiment=mine", 1).err
+
+
+def test_a_traceback_comes_when_asked_for(command):
+    with pytest.raises(KeyError, match="my own mistake"):
+        command("train data._target_=tests.cli.users_code.broken --traceback")
+
+
+def test_targets_may_be_the_users_own(command, tmp_path):
+    command(
+        f"train {QUICK} run_dir=a model._target_=tests.cli.users_code.Network model.width=6 "
+        "data._target_=tests.cli.users_code.lines data.train_shots=4 trainer.dtype=float64 "
+        "optimizer._target_=torch.optim.Rprop algorithm.loss=torch.nn.L1Loss"
+    )
+    weight = torch.load(tmp_path / "a/checkpoints/last.pt")["weights"]["0.weight"]
+    assert (weight.shape, weight.dtype) == ((6, 1), torch.float64)
+    assert (
+        json.loads(command("evaluate a").out)["test"] == read(tmp_path / "a/results.json")["test"]
+    )
+
+
+def test_a_stored_split_guards_later_evaluations(command, tmp_path, small_omniglot):
+    command(
+        f"train {QUICK} run_dir=a experiment=omniglot_fc data.split=lake data.root={small_omniglot}"
+    )
+    assert (
+        "val/episode" in EventAccumulator(str(tmp_path / "a/tensorboard")).Reload().Tags()["images"]
+    )
+    assert "may have been trained on" in command("evaluate a data.split_seed=1", 1).err
+    assert "6 ways, but the model gives 5" in command("evaluate a data.ways=6", 1).err
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in CONFIGS.glob("experiment/omni*")))
+def test_each_omniglot_recipe_runs(real_omniglot, command, tmp_path, recipe):
+    tiny = "model.channels=4" * (recipe != "omniglot_fc")
+    command(f"train experiment={recipe} {QUICK} {tiny} run_dir=a data.root={real_omniglot}")
+    assert 0 < read(tmp_path / "a/results.json")["test"]["accuracy"]["mean"] < 1
+
+
+def test_omniglot_is_learnt_from_chance(real_omniglot, command, tmp_path):
+    command(
+        f"train experiment=omniglot_fc data.root={real_omniglot} run_dir=a execution=batched "
+        "trainer.steps=150 trainer.val_tasks=20 trainer.test_tasks=300"
+    )
+    before, after = read(tmp_path / "a/results.json")["test"]["accuracy"]["by_step"]
+    assert before == pytest.approx(0.2, abs=0.04)
+    assert after > 0.55

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import write_omniglot
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("METALEARN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_omniglot():
+    root = Path(os.environ.get("METALEARN_DATA", "")).absolute() / "omniglot"
+    if "METALEARN_DATA" not in os.environ or not root.is_dir():
+        pytest.skip("set METALEARN_DATA to a folder that holds omniglot/")
+    return root
+
+
+@pytest.fixture(scope="session")
+def small_omniglot(tmp_path_factory):
+    return write_omniglot(tmp_path_factory.mktemp("omniglot"))

@@ -1,0 +1,193 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from metalearn.execution import internals
+from tests.support import (
+    assert_matches_loop,
+    assert_same,
+    class_tasks,
+    gradients_of,
+    meta_gradient,
+    regression_tasks,
+    small_convnet,
+    tanh_network,
+)
+
+UNCOMPILED = pytest.mark.parametrize("execution", ["loop", "batched"])
+
+
+def regressor(*middle, **options):
+    return ml.MAML(tanh_network(*middle), **{"loss": F.mse_loss, "lr": 0.1} | options)
+
+
+@UNCOMPILED
+def test_it_adds_the_mean_gradient_of_ragged_tasks_as_backward_does(execution):
+    maml = regressor(ml.nn.BatchNorm1d(5), torch.nn.Dropout(0.3))
+    a, b = regression_tasks(2, shots=3).unbind(), regression_tasks(2, shots=6).unbind()
+    tasks = [a[0], b[0], a[1]]
+    mean = sum(map(maml, tasks)) / 3
+    (2 * mean).backward()
+    expected = gradients_of(maml)
+    maml.zero_grad()
+    step = ml.MetaGradient(maml, execution=execution)
+    step(tasks)
+    assert_same(step(tasks)["loss"], mean.detach())
+    assert_same(gradients_of(maml), expected)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 7])
+def test_chunks_change_nothing(chunk_size):
+    maml = regressor(torch.nn.Dropout(0.3), steps=3)
+    assert_matches_loop(maml, regression_tasks(7), chunk_size=chunk_size)
+
+
+def test_tasks_without_keys_get_fresh_masks_that_the_executions_agree_on():
+    maml, tasks = regressor(torch.nn.Dropout(0.5)), replace(regression_tasks(), key=None)
+    assert_matches_loop(maml, tasks)
+    assert_same(meta_gradient(maml, tasks.unbind()), meta_gradient(maml, tasks))
+    step = ml.MetaGradient(maml, execution="loop")
+    assert step(tasks)["loss"] != step(tasks)["loss"]
+
+
+def test_dict_inputs_extras_and_named_losses_batch():
+    def objective(model, x, y, extras):
+        error = model(x["left"] + x["right"]) - y
+        return {"fit": error.square().mean() * extras["weight"], "bias": error.mean().abs()}
+
+    x, y = torch.randn(3, 4, 2).double(), torch.randn(3, 4, 1).double()
+    weight = torch.rand(3).double()
+    tasks = ml.Task(
+        {"left": x, "right": x}, y, {"left": -x, "right": x**2}, y, extras={"weight": weight}
+    )
+    maml = regressor(loss=None, objective=objective)
+    assert_matches_loop(maml, tasks)
+    found = meta_gradient(maml, tasks)
+    assert_same(found["loss"], found["loss/fit"] + found["loss/bias"])
+
+
+def with_frozen_and_unused(model):
+    model[0].bias.requires_grad_(False)
+    model.register_parameter("pooler", torch.nn.Parameter(torch.ones(2).double()))
+    return model
+
+
+@UNCOMPILED
+def test_frozen_and_unused_parameters_get_no_gradient(execution):
+    maml, tasks = (
+        ml.MAML(with_frozen_and_unused(tanh_network()), loss=F.mse_loss),
+        regression_tasks(),
+    )
+    found = meta_gradient(maml, tasks, execution)
+    assert [name for name in found if found[name] is None] == ["model.pooler", "model.0.bias"]
+    assert torch.equal(
+        maml.adapt(tasks.support_x[0], tasks.support_y[0])["0.bias"], maml.model[0].bias
+    )
+
+
+def test_compiled_agrees_follows_the_rate_and_is_cached_on_disk(monkeypatch):
+    model = with_frozen_and_unused(small_convnet().insert(3, torch.nn.Dropout(0.2)))
+    maml, tasks = ml.MAML(model, loss=F.cross_entropy, lr=0.3, steps=3), class_tasks((1, 4, 4))
+    step = ml.MetaGradient(maml, execution="compiled")
+
+    def assert_step_matches_loop():
+        expected = meta_gradient(maml, tasks)
+        maml.zero_grad()
+        assert_same(step(tasks) | gradients_of(maml), expected)
+
+    assert_step_matches_loop()
+    monkeypatch.delattr(internals, "compile_graph")
+    with monkeypatch.context() as patch:
+        patch.delattr(internals, "trace")
+        maml.lr = 0.05
+        torch.optim.SGD(maml.parameters(), lr=0.1).step()
+        assert_step_matches_loop()
+    assert_matches_loop(maml, class_tasks((1, 4, 4)), "compiled")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda maml: setattr(maml, "steps", 2),
+        lambda maml: setattr(maml, "first_order", True),
+        lambda maml: setattr(maml.model[1], "p", 0.1),
+        lambda maml: maml.eval(),
+        lambda maml: maml.model[0].weight.requires_grad_(False),
+        lambda maml: setattr(maml.model[0], "bias", torch.nn.Parameter(torch.ones(5).double())),
+    ],
+)
+def test_a_change_to_the_algorithm_takes_effect_at_the_next_call(change):
+    maml, tasks = regressor(torch.nn.Dropout(0.5)), regression_tasks()
+    step = ml.MetaGradient(maml, execution="batched")
+    step(tasks), step(tasks)
+    change(maml)
+    expected = meta_gradient(maml, tasks)
+    maml.zero_grad()
+    assert_same(step(tasks) | gradients_of(maml), expected)
+
+
+UNTRACEABLE = {
+    "item": lambda p, y: F.mse_loss(p, y) * y.abs().max().item(),
+    "numpy": lambda p, y: F.mse_loss(p, y) * float(y.numpy().std()),
+    "branch": lambda p, y: F.mse_loss(p, y) if y.sum() > 0 else F.l1_loss(p, y),
+    "unique": lambda p, y: F.mse_loss(p, y) * len(y.round().unique()),
+    "mask": lambda p, y: (p - y)[y > -9].square().mean(),
+}
+
+
+@pytest.mark.parametrize("loss", UNTRACEABLE.values(), ids=UNTRACEABLE)
+def test_only_auto_steps_down_from_what_cannot_be_traced(loss, caplog):
+    maml, tasks = regressor(loss=loss), regression_tasks()
+    with pytest.raises(ml.MetalearnError, match=r"'batched' cannot run this.*'loop'"):
+        meta_gradient(maml, tasks, "batched")
+    assert_matches_loop(maml, tasks, "auto", expected_calls=10**6)
+    assert "Execution: loop (compiled cannot run this: the" in caplog.text
+
+
+def test_a_python_value_that_changes_behind_the_graph_is_caught():
+    scale = [1.0]
+    maml, tasks = regressor(loss=lambda p, y: scale[0] * F.mse_loss(p, y)), regression_tasks()
+    step = ml.MetaGradient(maml, execution="batched")
+    step(tasks)
+    scale[0] = 1.001
+    with pytest.raises(ml.MetalearnError, match="disagrees with the loop"):
+        step(tasks)
+
+
+def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):
+    def no_compiler():
+        raise RuntimeError
+
+    monkeypatch.setattr(internals, "compiler_version", no_compiler)
+    maml, tasks = regressor(), regression_tasks()
+    with pytest.raises(ml.MetalearnError, match=r"no C\+\+ compiler"):
+        meta_gradient(maml, tasks, "compiled")
+    assert_matches_loop(maml, tasks, "auto", expected_calls=10**6)
+    assert "Execution: batched (compiled cannot run this: there is no C++" in caplog.text
+
+
+def test_auto_starts_in_the_loop_and_moves_up_when_that_pays(caplog):
+    caplog.set_level(logging.INFO)
+    step, tasks = ml.MetaGradient(regressor()), regression_tasks(16)
+    picks = [step(tasks) and step.execution for _ in range(64)]
+    assert (picks[0], picks[-1]) == ("loop", "batched")
+    assert [record.message.split()[1] for record in caplog.records] == ["loop", "batched"]
+
+
+def test_one_task_is_not_mistaken_for_a_batch():
+    with pytest.raises(ml.MetalearnError, match=r"Pass a single task as \[task\]"):
+        ml.MetaGradient(regressor())(regression_tasks().unbind()[0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("execution", ["loop", "batched", "compiled"])
+def test_a_gpu_agrees_with_the_cpu(execution):
+    model = small_convnet().insert(3, torch.nn.Dropout(0.2))
+    maml, tasks = ml.MAML(model, loss=F.cross_entropy, steps=3), class_tasks((1, 4, 4))
+    expected = meta_gradient(maml, tasks)
+    found = meta_gradient(maml.cuda(), tasks.to("cuda"), execution, recompute=True)
+    assert_same({name: value.cpu() for name, value in found.items()}, expected)

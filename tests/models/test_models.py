@@ -1,0 +1,47 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from metalearn.models import MLP, Conv4, ResNet12
+from tests.support import assert_matches_loop, class_tasks
+
+SMALL = {
+    "mlp": partial(MLP, hidden=(8, 8)),
+    "pooled": partial(Conv4, channels=4),
+    "strided": partial(Conv4, channels=4, downsample="stride"),
+    "resnet12": partial(ResNet12, channels=(2, 2, 4, 4)),
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (lambda: MLP(1, 1), 80 + 1640 + 41),
+        (lambda: Conv4((1, 28, 28), 5, downsample="stride"), 640 + 3 * 36928 + 4 * 128 + 325),
+        (lambda: Conv4((3, 84, 84), 5, channels=32), 896 + 3 * 9248 + 4 * 64 + 4005),
+    ],
+)
+def test_the_papers_networks_have_their_size(make, count):
+    assert sum(parameter.numel() for parameter in make().parameters()) == count
+
+
+@pytest.mark.parametrize("norm", ["layer", "group", "none"])
+@pytest.mark.parametrize("make", SMALL.values(), ids=SMALL)
+def test_without_batch_norm_examples_do_not_affect_one_another(make, norm):
+    model, x = make((2, 17, 20), 3, norm=norm), torch.randn(4, 2, 17, 20)
+    assert model(x).shape == (4, 3)
+    torch.testing.assert_close(model(x[:1]), model(x)[:1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", SMALL.values(), ids=SMALL)
+def test_each_model_batches(make):
+    maml = ml.MAML(make((2, 17, 20), 3, norm="batch").double(), loss=F.cross_entropy)
+    assert_matches_loop(maml, class_tasks((2, 17, 20), count=2))
+
+
+def test_a_convolutional_model_refuses_other_data():
+    with pytest.raises(ml.MetalearnError, match="Use an MLP"):
+        Conv4((1,), 1)

@@ -1,0 +1,143 @@
+import hashlib
+import http.server
+import shutil
+import threading
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+import metalearn as ml
+from metalearn.tasks import Omniglot
+
+PARTS = ("images_background", "images_evaluation")
+
+
+def zipped(source, folder):
+    for part in PARTS:
+        shutil.make_archive(folder / part, "zip", source, part)
+    return folder
+
+
+def images_of(root, **options):
+    return Omniglot(root, split="lake", **options).sample("train", range(8)).support_x
+
+
+def test_every_layout_gives_the_same_tasks(small_omniglot, tmp_path):
+    vision = shutil.copytree(small_omniglot, tmp_path / "vision" / "omniglot-py")
+    (vision / PARTS[0] / "Alphabet_0" / "character01" / "._0001_00.png").write_text("litter")
+    for part in PARTS:
+        shutil.copytree(small_omniglot / part, tmp_path / "unpacked twice é" / part / part)
+    for root in (zipped(small_omniglot, tmp_path), vision.parent, tmp_path / "unpacked twice é"):
+        assert torch.equal(images_of(root), images_of(small_omniglot))
+
+
+def test_images_are_decoded_once_and_again_after_a_change(small_omniglot, tmp_path, monkeypatch):
+    root = shutil.copytree(small_omniglot, tmp_path / "copy")
+    first = images_of(root)
+    with monkeypatch.context() as patch:
+        patch.delattr(Image, "open")
+        assert torch.equal(images_of(root), first)
+    for file in root.rglob("*.png"):
+        Image.new("1", (105, 105), "white").save(file)
+    assert images_of(root).max() == 0
+
+
+def test_a_character_has_one_rotation_in_a_task(small_omniglot):
+    turned, upright = (
+        Omniglot(small_omniglot, split="lake", rotations=flag).sample("test", range(8))
+        for flag in (True, False)
+    )
+    ours, theirs = (torch.cat([t.support_x, t.query_x], 2).flatten(0, 1) for t in (turned, upright))
+    turns = [
+        [turn for turn in range(4) if torch.equal(pair, original.rot90(turn, (1, 2)))]
+        for pair, original in zip(ours, theirs, strict=True)
+    ]
+    assert {tuple(matches) for matches in turns} == {(0,), (1,), (2,), (3,)}
+
+
+def test_too_little_data_is_known_before_training(small_omniglot):
+    with pytest.raises(ml.MetalearnError, match=r"need 5 examples.*character01: 4"):
+        Omniglot(small_omniglot, split="lake", shots=4)
+    with pytest.raises(ml.MetalearnError, match=r"val split has 6 classes.*Alphabet_.*7 ways"):
+        Omniglot(small_omniglot, split="lake", ways=7)
+    with pytest.raises(ml.MetalearnError, match="needs Armenian"):
+        Omniglot(small_omniglot)
+
+
+def test_damaged_files_are_named(small_omniglot, tmp_path):
+    root = shutil.copytree(small_omniglot, tmp_path / "copy")
+    (root / PARTS[0] / "Alphabet_1" / "character02" / "0001_03.png").write_bytes(b"\x89PNG")
+    with pytest.raises(ml.MetalearnError, match=r"Alphabet_1/character02/0001_03\.png"):
+        images_of(root)
+    (root / f"{PARTS[0]}.zip").write_text("<html>")
+    with pytest.raises(ml.MetalearnError, match=r"images_background\.zip is not a whole zip"):
+        images_of(root)
+
+
+@pytest.fixture
+def mirror(small_omniglot, tmp_path, monkeypatch):
+    """A server on loopback in the place of Omniglot's home. Yields the folder that it serves."""
+    folder = zipped(small_omniglot, tmp_path / "served")
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def __init__(self, *args):
+            super().__init__(*args, directory=folder)
+
+    sums = {part: hashlib.md5((folder / f"{part}.zip").read_bytes()).hexdigest() for part in PARTS}
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(torchvision.datasets.Omniglot, "download_url_prefix", address)
+        monkeypatch.setattr(torchvision.datasets.Omniglot, "zips_md5", sums)
+        yield folder
+        server.shutdown()
+
+
+def test_a_missing_data_set_is_downloaded(mirror, small_omniglot, tmp_path):
+    assert torch.equal(images_of(tmp_path / "fresh"), images_of(small_omniglot))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda file: file.write_text("<html>Sign in</html>"), "a web page"),
+        (lambda file: file.write_bytes(file.read_bytes()[:999]), "999 bytes"),
+        (lambda file: file.unlink(), "404"),
+    ],
+)
+def test_a_bad_download_is_not_kept(mirror, tmp_path, spoil, message):
+    spoil(mirror / f"{PARTS[0]}.zip")
+    with pytest.raises(ml.MetalearnError, match=f"{message}.*Put images_background.zip.*fresh"):
+        images_of(tmp_path / "fresh")
+    assert not list((tmp_path / "fresh").glob("*"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "test_count", "follows_seed"),
+    [("vinyals", 423, False), ("lake", 659, True), ("random", 423, True)],
+)
+def test_real_splits_are_disjoint_and_fixed_by_their_seed(
+    real_omniglot, kind, test_count, follows_seed
+):
+    source, same, other = (Omniglot(real_omniglot, split=kind, split_seed=s) for s in (0, 0, 1))
+    classes = source.describe()["classes"]
+    assert sorted(name for names in classes.values() for name in names) == sorted(
+        source.class_names
+    )
+    assert (len(source.class_names), len(classes["test"])) == (1623, test_count)
+    assert same.describe() == source.describe()
+    assert (other.describe() != source.describe()) == follows_seed
+    for split, names in classes.items():
+        drawn = source.sample(split, range(200)).extras["classes"].flatten().tolist()
+        assert {source.class_names[number] for number in drawn} <= set(names)
+
+
+def test_the_vinyals_split_is_the_published_one(real_omniglot):
+    classes = Omniglot(real_omniglot).describe()["classes"]
+    assert [len(names) for names in classes.values()] == [1028, 172, 423]
+    for listed in real_omniglot.glob("splits/vinyals/*.txt"):
+        published = {line.rpartition("/")[0] for line in listed.read_text().split()}
+        assert set(classes[listed.stem]) == published

@@ -1,0 +1,57 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+import metalearn as ml
+from metalearn.tasks.episodes import EpisodeSampler, Protocol
+from tests.support import assert_same
+
+
+def line(generator):
+    x, slope = torch.randn(4, 1, generator=generator), torch.randn(1)  # one draw forgets generator
+    return ml.Task(x[:2], slope * x[:2], x[2:], slope * x[2:])
+
+
+@pytest.fixture(params=["sinusoids", "generated", "omniglot"])
+def source(request, small_omniglot):
+    if request.param == "omniglot":
+        return ml.tasks.Omniglot(small_omniglot, split="lake")
+    return ml.tasks.Sinusoids() if request.param == "sinusoids" else ml.tasks.Generated(line)
+
+
+def test_a_task_depends_on_its_seed_split_and_number_alone(source):
+    def contents(task):
+        return torch.cat([task.support_x.flatten(), task.query_y.flatten()])
+
+    batch = source.sample("train", range(5, 9), seed=1)
+    third = contents((batch.unbind() if isinstance(batch, ml.Task) else batch)[2])
+    torch.manual_seed(99)
+    assert torch.equal(contents(source.task("train", 7, seed=1)), third)
+    for split, number, seed in (("train", 8, 1), ("val", 7, 1), ("test", 7, 1), ("train", 7, 2)):
+        assert not torch.equal(contents(source.task(split, number, seed=seed)), third)
+
+
+def test_sinusoids_follow_the_paper():
+    source = ml.tasks.Sinusoids(shots=5, train_shots=7)
+    tasks = source.sample("test", range(3000))
+    amplitude, phase = (tasks.extras[name].view(-1, 1, 1) for name in ("amplitude", "phase"))
+    assert_same(tasks.query_y, amplitude * torch.sin(tasks.query_x - phase), 1e-5)
+    for values, ends in ((amplitude, [0.1, 5]), (phase, [0, math.pi]), (tasks.support_x, [-5, 5])):
+        assert [values.min().item(), values.max().item()] == pytest.approx(ends, abs=0.02)
+    assert (tasks.support_x.shape[1], len(source.task("train", 0).support_x)) == (5, 7)
+
+
+def test_episodes_are_uniform_shuffled_and_never_repeat_an_example():
+    sizes = {"a": 3, "b": 9, "c": 4, "held out": 5}
+    sampler = EpisodeSampler(sizes, ["a", "b", "c"], Protocol(ways=2, shots=2, queries=1), "train")
+    episodes = sampler.draw(torch.arange(6000))
+    rows = torch.cat([episodes.support, episodes.query], dim=2)
+    class_of_row = torch.arange(4).repeat_interleave(torch.tensor(list(sizes.values())))
+    assert torch.equal(class_of_row[rows], episodes.classes[..., None].expand_as(rows))
+    assert (rows.flatten(1).sort().values.diff() > 0).all()
+    orders = Counter(map(tuple, episodes.classes.tolist()))
+    assert list(orders.values()) == pytest.approx([1000] * 6, rel=0.1)
+    queries_of_b = episodes.query.flatten().bincount()[3:12]
+    assert queries_of_b.tolist() == pytest.approx([4000 / 9] * 9, rel=0.15)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from tests.support import class_tasks, regression_tasks, small_convnet, tanh_network
+
+
+@pytest.mark.parametrize("execution", ["loop", "batched"])
+@pytest.mark.parametrize("norm", ["transductive", "support"])
+def test_scores_by_step_equal_adapting_for_that_many_steps(norm, execution):
+    maml = ml.MAML(small_convnet(), loss=F.cross_entropy, lr=0.3, eval_steps=3, norm=norm)
+    tasks = class_tasks((1, 4, 4), count=4)
+    with torch.inference_mode():
+        found = ml.evaluate(maml, tasks, execution=execution)
+    for steps in range(4):
+        scores = [
+            maml.predict(task.query_x, maml.adapt(task.support_x, task.support_y, steps=steps))
+            for task in tasks.unbind()
+        ]
+        losses = torch.stack(list(map(F.cross_entropy, scores, tasks.query_y)))
+        right = (torch.stack(scores).argmax(2) == tasks.query_y).double()
+        assert found.loss.by_step[steps] == pytest.approx(losses.mean().item(), abs=1e-9)
+        assert found.accuracy.by_step[steps] == pytest.approx(right.mean().item())
+    assert (found.tasks, found.loss.mean) == (4, found.loss.by_step[3])
+    assert found.loss.ci95 == pytest.approx(1.96 * losses.std().item() / 2)
+
+
+def test_each_modules_mode_is_left_as_it_was():
+    maml = ml.MAML(tanh_network(), loss=F.mse_loss)
+    maml.model[0].eval()
+    ml.evaluate(maml, regression_tasks())
+    assert [layer.training for layer in maml.model] == [False, True, True]
+    assert all(parameter.grad is None for parameter in maml.parameters())
+
+
+def test_a_closed_form_method_has_two_entries():
+    class MeanShift(ml.Algorithm):
+        def adapt(self, x, y, *, steps=None, ways=None):
+            weights = dict(self.model.named_parameters())
+            shift = 0 if steps == 0 else (y - self.predict(x, weights)).mean()
+            return weights | {"2.bias": weights["2.bias"] + shift}
+
+    algorithm, task = MeanShift(tanh_network(), loss=F.mse_loss), regression_tasks().unbind()[0]
+    before = F.mse_loss(algorithm.model(task.query_x), task.query_y)
+    found = ml.evaluate(algorithm, [task])
+    assert found.loss.by_step == pytest.approx([before.item(), algorithm(task).item()])
+    assert found.loss.ci95 is None
