@@ -31,7 +31,7 @@ trainer:
   test_tasks: 1000
   check: true
   device: auto
-  dtype: float32
+  dtype: float32  # float32 | float64 | bfloat16 (autocast)
 
 hydra:
   # The trainer makes the run's folder itself, once the settings have passed their checks.

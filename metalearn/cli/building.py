@@ -40,6 +40,8 @@ def build_trainer(config: Config) -> Trainer:
         eval_seed=config["data"]["eval_seed"],
         execution=config["execution"]["name"],
         chunk_size=config["execution"]["chunk_size"],
+        recompute=config["execution"]["recompute"],
+        autocast=autocast_of(config),
         config=config,
         **arguments_in(config["trainer"], "device", "dtype"),
     )
@@ -52,7 +54,12 @@ def build_tasks_and_algorithm(config: Config) -> tuple[TaskSource, Algorithm]:
     torch.manual_seed(config["seed"])
     model = _build_model(config["model"], example)
     algorithm = _wrap(config, model, has_classes=example.ways is not None)
-    return tasks, algorithm.to(device, getattr(torch, config["trainer"]["dtype"]))
+    dtype = torch.float64 if config["trainer"]["dtype"] == "float64" else torch.float32
+    return tasks, algorithm.to(device, dtype)
+
+
+def autocast_of(config: Config) -> torch.dtype | None:
+    return torch.bfloat16 if config["trainer"]["dtype"] == "bfloat16" else None
 
 
 def _device(name: Any) -> torch.device:

@@ -48,8 +48,8 @@ def for_hydra(text: str) -> str:
 
 def plain(config: DictConfig) -> Config:
     with hydra_errors_explained():
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    resolved.pop("hydra", None)
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        resolved: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     return dict(resolved)
 
 

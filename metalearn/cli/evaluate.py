@@ -3,10 +3,10 @@
 import argparse
 import logging
 
-from metalearn.cli.building import build_tasks_and_algorithm
+from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
 from metalearn.cli.validation import check_config
-from metalearn.training.evaluation import evaluate
+from metalearn.training.evaluation import autocasting, evaluate
 from metalearn.training.run_folder import RunFolder, as_json, load_weights, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,14 @@ def evaluate_command(arguments: list[str]) -> int:
     tasks, algorithm = build_tasks_and_algorithm(config)
     folder.require_split(tasks.describe())
     load_weights(algorithm, checkpoint, model_only=False)
-    scores = evaluate(
-        algorithm,
-        tasks,
-        count=config["trainer"]["test_tasks"],
-        seed=config["data"]["eval_seed"],
-        execution="loop" if config["execution"]["name"] == "loop" else "auto",
-    )
+    with autocasting(algorithm, autocast_of(config)):
+        scores = evaluate(
+            algorithm,
+            tasks,
+            count=config["trainer"]["test_tasks"],
+            seed=config["data"]["eval_seed"],
+            execution="loop" if config["execution"]["name"] == "loop" else "auto",
+        )
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], scores)
     print(as_json({"best_step": checkpoint["step"], "test": scores.as_dict()}))
     return 0

@@ -44,13 +44,24 @@ def train_command(arguments: list[str]) -> int:
     parser.add_argument("--config-dir", "-cd")
     options, _ = parser.parse_known_args(flags)
     overrides = [for_hydra(text) for text in overrides]
+    errors: list[Exception] = []
+
+    def keeping_errors(composed: DictConfig) -> None:
+        try:
+            _run_job(composed)
+        except Exception as error:  # Hydra would put a line of its own before ours
+            errors.append(error)
+
     # Hydra reads the process's arguments, and prints tracebacks unless it is told to raise.
     with hydra_errors_explained(), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
         if options.multirun:
             overrides = [_sweep_folder(text) for text in overrides]
             _check_sweep(overrides, options.config_dir)
         with patch.object(sys, "argv", ["metalearn train", *overrides, *flags]):
-            hydra.main(str(CONFIGS), "config", version_base="1.3")(_run_job)()
+            job = _run_job if options.multirun else keeping_errors
+            hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
+    if errors:
+        raise errors[0]
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
 from metalearn.algorithms.normalization import NORMS
@@ -18,7 +19,7 @@ from metalearn.core.trees import dotted
 from metalearn.execution.choice import EXECUTIONS
 from metalearn.training.trainer import check_settings
 
-DTYPES = ("float32", "float64")
+DTYPES = ("float32", "float64", "bfloat16")
 _TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler")
 #: Keys that the command reads itself, whatever the section's target takes.
 _OWN_KEYS = {
@@ -80,7 +81,8 @@ def _refuse(key: str, everything: list[str], siblings: Collection[str] = ()) -> 
     if hint.startswith("Did you mean"):
         hint = hint.replace("'", f"'{section}.", 1)
     elif elsewhere:
-        hint = f"Did you mean {' or '.join(map(repr, dict.fromkeys(elsewhere)))}?"
+        nearest = max(elsewhere, key=lambda name: SequenceMatcher(a=key, b=name).ratio())
+        hint = f"Did you mean {nearest!r}?"
     elif not siblings:
         hint = suggestion(key, set(everything))
     raise InputError(f"There is no key {key!r}. {hint}")

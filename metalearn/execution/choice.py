@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,12 +12,22 @@ aten = torch.ops.aten
 
 EXECUTIONS = ("loop", "batched", "compiled")
 
-# Seconds on two CPU cores. The rule uses no clock, so that the same run always gets the same pick.
-_SETUP = {"loop": 0.0, "batched": 0.3, "compiled": 10.0}
-_SETUP_PER_OPERATOR = {"loop": 0.0, "batched": 2e-3, "compiled": 3e-2}
-_PER_OPERATOR = {"loop": 8e-6, "batched": 1e-5, "compiled": 1e-6}
-_PER_FLOP = {"loop": 1e-11, "batched": 1e-11, "compiled": 8e-12}
-_PER_BYTE = {"loop": 1e-10, "batched": 1.5e-10, "compiled": 5e-11}
+
+class _Costs(NamedTuple):
+    setup: float
+    setup_per_operator: float
+    per_operator: float
+    per_flop: float
+    per_byte: float
+
+
+# Seconds, fitted to the benchmark's workloads on two CPU cores. The rule reads no clock, so that
+# the same run always gets the same pick.
+_COSTS = {
+    "loop": _Costs(0.0, 0.0, 1e-5, 1.2e-11, 2e-10),
+    "batched": _Costs(0.1, 1e-3, 6e-6, 6e-12, 2.5e-10),
+    "compiled": _Costs(5.0, 4e-2, 1e-6, 6e-12, 7e-11),
+}
 _CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**32}
 
 
@@ -28,8 +38,13 @@ class Work:
     operators: int = 0
     flops: int = 0
     bytes: int = 0
+    steps: int = 0
 
-    def count(self, operator: Any, args: Any, result: Any) -> None:
+    def count_step(self, weights: object) -> None:
+        self.steps += 1
+
+    def run_and_count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
         self.operators += 1
         if not operator.is_view:
             self.bytes += sum(
@@ -42,6 +57,7 @@ class Work:
             self.flops += 2 * result.numel() * args[1][0].numel()
         elif packet is aten.convolution_backward:
             self.flops += 2 * args[0].numel() * args[2][0].numel() * sum(args[-1][:2])
+        return result
 
     def chunk_limit(self, device: torch.device) -> int:
         budget = _CHUNK_BYTES["cpu" if device.type == "cpu" else "accelerator"]
@@ -49,7 +65,10 @@ class Work:
 
 
 def estimated_seconds(execution: str, work: Work, tasks: int, chunk: int, calls: int) -> float:
+    costs = _COSTS[execution]
     passes = tasks if execution == "loop" else math.ceil(tasks / chunk)
-    arithmetic = work.flops * _PER_FLOP[execution] + work.bytes * _PER_BYTE[execution]
-    each_call = passes * work.operators * _PER_OPERATOR[execution] + tasks * arithmetic
-    return _SETUP[execution] + work.operators * _SETUP_PER_OPERATOR[execution] + calls * each_call
+    arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
+    each_call = passes * work.operators * costs.per_operator + tasks * arithmetic
+    # Inner steps are compiled once, however many there are.
+    distinct = work.operators * (min(1, 2 / max(work.steps, 1)) if execution == "compiled" else 1)
+    return costs.setup + distinct * costs.setup_per_operator + calls * each_call

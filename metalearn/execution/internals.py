@@ -4,7 +4,9 @@ The heavy ones are imported where they are used, since the loop needs none of th
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
 
 Program = Callable[..., Sequence[Tensor]]
+WeakTensorTable = WeakIdKeyDictionary
 
 torch.library.define("metalearn::boundary", "() -> Tensor")
 torch.library.impl("metalearn::boundary", "default", lambda: torch.empty(0))
@@ -22,37 +26,19 @@ BOUNDARY = torch.ops.metalearn.boundary.default
 #: ``(rows, index, starts)`` to a tuple whose first entry has one sum of rows for each start.
 SUM_ROWS = torch.ops.aten._embedding_bag_forward_only.default
 
-_COMPILER_SETTINGS = {"layout_optimization": False}  # the graphs come laid out
 
-
-class _Watcher(TorchDispatchMode):
-    def __init__(self, watch: Callable[[Any, Any, Any], None]) -> None:
+class _Interceptor(TorchDispatchMode):
+    def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
-        self.watch = watch
+        self.call = call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.watch(func, args, result)
-        return result
+        return self.call(func, args, kwargs or {})
 
 
-def watching_operators(watch: Callable[[Any, Any, Any], None]) -> Any:
-    """A context that calls ``watch(operator, args, result)`` after each low-level operator."""
-    return _Watcher(watch)
-
-
-def trace(function: Program, inputs: Sequence[Tensor]) -> GraphModule:
-    """Run ``function`` and record its low-level operators, autograd's included."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(lambda *tensors: function(*tensors))(*inputs)
-
-
-def trace_shapes(function: Program, inputs: Sequence[Tensor]) -> GraphModule:
-    """``trace`` without the arithmetic, for a function that reads no values."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*inputs)
+def intercepting_operators(call: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which ``call(operator, args, kwargs)`` runs each low-level operator."""
+    return _Interceptor(call)
 
 
 def untraced() -> Any:
@@ -75,12 +61,26 @@ def compiler_version() -> str:
 def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import standalone_compile
 
-    return standalone_compile(
-        graph,
-        list(inputs),
-        dynamic_shapes="from_example_inputs",
-        options={"config_patches": _COMPILER_SETTINGS},
-    )
+    # On a CPU, one C++ file for the whole graph builds in half the time of one for each kernel.
+    settings = {"cpp_wrapper": inputs[0].device.type == "cpu", "layout_optimization": False}
+    with _without_cuda_notice():
+        return standalone_compile(
+            graph,
+            list(inputs),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": settings},
+        )
+
+
+@contextmanager
+def _without_cuda_notice() -> Iterator[None]:
+    """A CUDA build of torch remarks on the missing GPU when it first looks for C++ headers."""
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def save_compiled(program: Any, path: Path) -> None:
@@ -90,7 +90,8 @@ def save_compiled(program: Any, path: Path) -> None:
 def load_compiled(path: Path) -> Any:
     from torch._inductor import CompiledArtifact
 
-    return CompiledArtifact.load(path=str(path), format="binary")
+    with _without_cuda_notice():
+        return CompiledArtifact.load(path=str(path), format="binary")
 
 
 def machine_description(device: torch.device) -> str:

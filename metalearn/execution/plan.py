@@ -20,6 +20,7 @@ from metalearn.execution.graphs.tracing import (
     trace_task,
 )
 from metalearn.execution.state import ModuleState
+from metalearn.inner.context import requesting
 
 
 class Plan:
@@ -31,7 +32,10 @@ class Plan:
         self.execution = "loop"
         self.work = Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
-        with internals.watching_operators(self.work.count):
+        with (
+            internals.intercepting_operators(self.work.run_and_count),
+            requesting(before_step=self.work.count_step),
+        ):
             function(_task_at(batch, 0))
         self.chunk_size = chunk_size or self.work.chunk_limit(task_tensors(batch)[0].device)
         self._graph: TaskGraph | None = None
@@ -67,9 +71,18 @@ class Plan:
     ) -> Results:
         inputs = [*shared, *chunk]
         if self._staged is None:
-            self._staged = StagedGraph(graph.module, len(shared), len(graph.summed))
+            _keep_freed_memory()
+            self._staged = StagedGraph(graph.graph, len(shared), len(graph.summed))
         finish = compiled if self.execution == "compiled" else uncompiled
         return graph.results(self._staged.run(inputs, len(inputs[-1]), finish))
+
+
+def _keep_freed_memory() -> None:
+    """After it has freed a block this large, glibc keeps twice as much for reuse.
+
+    Until then it hands a chunk's memory back to the system, and the next chunk faults it in again.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
 
 def chunk_sizes(count: int, limit: int) -> list[int]:

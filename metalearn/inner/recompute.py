@@ -73,5 +73,5 @@ class _Saved(Generic[Result]):
             surroundings.enter_context(torch.random.fork_rng(devices=[]))
             torch.set_rng_state(self._random_state)
             for device, dtype in self._autocast.items():
-                surroundings.enter_context(torch.autocast(device, dtype))
+                surroundings.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             self.run()

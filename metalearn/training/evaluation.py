@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from metalearn.algorithms.base import Algorithm, inside, with_statistics
 from metalearn.core.errors import require_count
-from metalearn.core.task import Task, Tasks
+from metalearn.core.task import Task, Tasks, map_task
 from metalearn.core.weights import Weights
 from metalearn.execution.graphs.tracing import Results
 from metalearn.execution.runner import Runner
-from metalearn.inner.context import requesting
+from metalearn.inner.context import requesting, requests, usable_by_autograd
 from metalearn.tasks import TaskSource
 
 _TASKS_AT_A_TIME = 100
@@ -92,9 +93,16 @@ def batches_of(source: TaskSource, split: str, count: int, seed: int) -> Iterato
 def placed_for(algorithm: Algorithm, tasks: Tasks) -> Tasks:
     """The tasks on the algorithm's device and in its precision."""
     like = next(algorithm.parameters())
-    if isinstance(tasks, Task):
-        return tasks.to(like.device, like.dtype)
-    return [task.to(like.device, like.dtype) for task in tasks]
+
+    def placed(task: Task) -> Task:
+        return map_task(usable_by_autograd, task.to(like.device, like.dtype))
+
+    return placed(tasks) if isinstance(tasks, Task) else [placed(task) for task in tasks]
+
+
+def autocasting(algorithm: Algorithm, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    device = next(algorithm.parameters()).device
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 @contextmanager
@@ -103,7 +111,7 @@ def evaluating(algorithm: Algorithm) -> Iterator[None]:
     modes = [(module, module.training) for module in algorithm.modules()]
     algorithm.eval()
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
         for module, mode in modes:
@@ -114,11 +122,18 @@ class Evaluator:
     """``evaluate`` for repeated use: it keeps what it has traced."""
 
     def __init__(
-        self, algorithm: Algorithm, *, steps: int | None, execution: str, expected_tasks: int
+        self,
+        algorithm: Algorithm,
+        *,
+        steps: int | None,
+        execution: str,
+        expected_tasks: int,
+        autocast: torch.dtype | None = None,
     ) -> None:
         if steps is not None:
             require_count("steps", steps, minimum=0)
         self._algorithm, self._steps = algorithm, steps
+        self._precision = partial(autocasting, algorithm, autocast)
         self._runner = Runner(
             self._one_task,
             algorithm,
@@ -130,7 +145,7 @@ class Evaluator:
 
     def __call__(self, batches: Iterable[Tasks]) -> Evaluation:
         rows: dict[str, list[Tensor]] = defaultdict(list)
-        with evaluating(self._algorithm):
+        with evaluating(self._algorithm), self._precision():
             for tasks in batches:
                 for name, values in self._runner(placed_for(self._algorithm, tasks)).listed.items():
                     rows[name].append(values.cpu().double())
@@ -158,6 +173,8 @@ def _scores_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> list
             return algorithm.score(weights, task.query_x, task.query_y).metrics
 
     def score_on_the_way(weights: Weights) -> None:
+        if outer is not None:
+            outer(weights)
         if weights.keys() == names:
             scores.append(score(with_statistics(algorithm, weights, task.support_x)))
 
@@ -165,6 +182,7 @@ def _scores_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> list
         steps = algorithm.default_steps()
     names = dict(algorithm.model.named_parameters()).keys()
     scores: list[dict[str, Tensor]] = []
+    outer = requests().before_step
     with requesting(before_step=score_on_the_way):
         final = adapted(steps)
     if not scores or (steps is not None and len(scores) != steps):

@@ -90,7 +90,7 @@ def _episode(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
     def show(image: Tensor, row: int, label: int, title: str, colour: str) -> None:
         axes = figure.add_subplot(rows, len(labels), row * len(labels) + label + 1)
         pixels = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-9)
-        axes.imshow(pixels.permute(1, 2, 0).squeeze(-1).float().cpu(), cmap="gray_r")
+        axes.imshow(pixels.permute(1, 2, 0).squeeze(-1).float().cpu().numpy(), cmap="gray_r")
         axes.set(xticks=[], yticks=[])
         axes.set_title(title, color=colour, fontsize="small")
 

@@ -20,7 +20,14 @@ from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.tasks import TaskSource
 from metalearn.training.board import Board
 from metalearn.training.checks import warn_if_wrong
-from metalearn.training.evaluation import Evaluation, Evaluator, batches_of, placed_for
+from metalearn.training.evaluation import (
+    Evaluation,
+    Evaluator,
+    autocasting,
+    batches_of,
+    evaluate,
+    placed_for,
+)
 from metalearn.training.outer import OuterUpdate
 from metalearn.training.progress import Progress
 from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint, write_checkpoint
@@ -42,6 +49,8 @@ class Trainer:
         meta_batch: Tasks in an outer step.
         seed, eval_seed: Choose the training tasks, and the validation and test tasks.
         clip_norm, clip_value: Bounds on the meta-gradient's norm and on its entries.
+        execution, chunk_size, recompute: As in ``MetaGradient``.
+        autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
         check: Compare the meta-gradient with finite differences before the first step.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
         progress: Show progress on standard error.
@@ -57,6 +66,8 @@ class Trainer:
     meta_batch: int = 25
     execution: str = "auto"
     chunk_size: int | None = None
+    recompute: bool = False
+    autocast: torch.dtype | None = None
     seed: int = 0
     eval_seed: int = 0
     clip_norm: float | None = None
@@ -89,6 +100,7 @@ class Trainer:
             self.algorithm,
             execution=self.execution,
             chunk_size=self.chunk_size,
+            recompute=self.recompute,
             expected_calls=max(self.steps, 1),
         )
         self._evaluator = Evaluator(
@@ -96,6 +108,7 @@ class Trainer:
             steps=None,
             execution="loop" if self.execution == "loop" else "auto",
             expected_tasks=self.test_tasks + self.val_tasks * (self.steps // self.validate_every),
+            autocast=self.autocast,
         )
         self._record = _Record()
 
@@ -112,7 +125,7 @@ class Trainer:
         first = self._record.step
         # Data that does not fit the model or the loss fails here, before anything is written.
         self.algorithm.train().objective(self._task("train"))
-        self._evaluator([[self._task("val")]])
+        evaluate(self.algorithm, [self._task("val")], execution="loop")
         if first < self.steps and self.check:
             warn_if_wrong(self.algorithm, self._task("train"))
         if self.config:
@@ -155,7 +168,12 @@ class Trainer:
         self.algorithm.set_progress(done, self.steps)
         numbers = range(done * self.meta_batch, (done + 1) * self.meta_batch)
         tasks = placed_for(self.algorithm, self.tasks.sample("train", numbers, seed=self.seed))
-        metrics = self._outer.step(lambda: self._meta_gradient(tasks), done + 1)
+
+        def meta_gradient() -> dict[str, torch.Tensor]:
+            with autocasting(self.algorithm, self.autocast):
+                return self._meta_gradient(tasks)
+
+        metrics = self._outer.step(meta_gradient, done + 1)
         self._record.execution = self._meta_gradient.execution
         self._record.reason = self._meta_gradient.reason
         return metrics
@@ -253,5 +271,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             require_count(name, value)
         elif name in ("clip_norm", "clip_value"):
             require_number(name, value, positive=True)
-        elif name in ("check", "progress"):
+        elif name in ("check", "progress", "recompute"):
             require_flag(name, value)
+        elif name == "autocast" and value not in (None, torch.bfloat16):
+            raise InputError(f"autocast must be torch.bfloat16 or None, not {value!r}.")

@@ -54,6 +54,17 @@ def test_a_run_leaves_its_files_and_plain_progress(command, tmp_path):
     }
 
 
+def test_bfloat16_trains_with_autocast_and_float32_weights(command, tmp_path):
+    losses = []
+    for dtype in ("float32", "bfloat16"):
+        options = f"trainer.dtype={dtype} execution=batched execution.recompute=true"
+        command(f"train {QUICK} run_dir={dtype} {options}")
+        losses.append(read(tmp_path / dtype / "results.json")["test"]["loss"]["mean"])
+    assert 0 < abs(losses[1] / losses[0] - 1) < 0.05
+    weights = torch.load(tmp_path / "bfloat16/checkpoints/last.pt")["weights"]
+    assert weights["head.weight"].dtype == torch.float32
+
+
 def test_a_terminal_gets_a_bar(command, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "\r100%|" in command(f"train {QUICK}").err

@@ -102,7 +102,7 @@ def test_compiled_agrees_follows_the_rate_and_is_cached_on_disk(monkeypatch):
     assert_step_matches_loop()
     monkeypatch.delattr(internals, "compile_graph")
     with monkeypatch.context() as patch:
-        patch.delattr(internals, "trace")
+        patch.delattr(internals, "WeakTensorTable")  # which every trace needs
         maml.lr = 0.05
         torch.optim.SGD(maml.parameters(), lr=0.1).step()
         assert_step_matches_loop()

@@ -109,7 +109,13 @@ def test_a_tasks_own_matrix_is_formed_only_if_the_rule_is_not_linear(rule, forms
     assert_matches_loop(algorithm, tasks)
     step, sizes = ml.MetaGradient(algorithm, execution="batched"), set()
     step(tasks), step(tasks)
-    with internals.watching_operators(lambda op, args, out: sizes.add(op.is_view or out.numel())):
+
+    def note_size(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        sizes.add(operator.is_view or not torch.is_tensor(result) or result.numel())
+        return result
+
+    with internals.intercepting_operators(note_size):
         step(tasks)
     assert (3 * 64 * 48 in sizes) == forms_copies
 

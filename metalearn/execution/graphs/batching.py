@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from metalearn.core.randomness import FOLD, UNIFORM
-from metalearn.execution.graphs.editing import aten, kind_of, outputs_of
+from metalearn.execution.graphs.editing import aten, call, kind_of, outputs_of
 from metalearn.execution.internals import SUM_ROWS
 
 
@@ -60,7 +60,7 @@ class Batched:
         if target in (aten.convolution.default, aten.convolution_backward.default):
             return self._convolution(node)
         if node not in self._per_task or target in (operator.getitem, FOLD, UNIFORM):
-            return self._call(node, self._values)
+            return call(node, self._values)
         if target is SUM_ROWS and len(args) == 3 and self._per_task.isdisjoint(args[1:]):
             return self._sum_rows(*args)
         if target is aten.reshape.default:
@@ -74,17 +74,12 @@ class Batched:
             return self._product(*args[1:]) + bias
         return self._mapped(node)
 
-    def _call(self, node: Node, values: dict[Node, Any]) -> Any:
-        target: Any = node.target
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        return target(*args, **kwargs)
-
     def _mapped(self, node: Node) -> Any:
         sources = node.all_input_nodes
         is_none: list[bool] = []
 
         def one_task(*values: Tensor) -> Any:
-            result = self._call(node, dict(zip(sources, values, strict=True)))
+            result = call(node, dict(zip(sources, values, strict=True)))
             if isinstance(result, Tensor):
                 return result
             is_none.extend(part is None for part in result)
@@ -162,7 +157,5 @@ class Batched:
             return left.mT.flatten(0, 1).T.mm(right.flatten(0, 1))
         is_sum = node.target is aten.add.Tensor and all(kind_of(a) == kind_of(node) for a in args)
         if is_private and (is_sum or node.target in (aten.permute.default, aten.reshape.default)):
-            return self._call(
-                node, {source: self._total(source) for source in node.all_input_nodes}
-            )
+            return call(node, {source: self._total(source) for source in node.all_input_nodes})
         return self._values[node].sum(0)

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from metalearn.execution import internals
 from metalearn.execution.graphs.batching import Batched, per_task_nodes
 from metalearn.execution.graphs.editing import outputs_of, remove_dead
 from metalearn.execution.graphs.low_rank import keep_factored
+from metalearn.execution.graphs.recording import record
 from metalearn.execution.graphs.simplify import simplify
 from metalearn.execution.graphs.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.internals import Program
@@ -33,8 +33,8 @@ class StagedGraph:
     to be added up over them.
     """
 
-    def __init__(self, module: GraphModule, shared: int, summed: int) -> None:
-        graph = copy.deepcopy(module.graph)
+    def __init__(self, graph: Graph, shared: int, summed: int) -> None:
+        graph = copy.deepcopy(graph)
         simplify(graph)
         keep_factored(graph, summed)
         self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
@@ -45,10 +45,6 @@ class StagedGraph:
         # An input with a task axis in one call of a routine gets one in all, and that can spread.
         while sum([self._follow_task_axis(stage) for stage in self._stages]):
             pass
-
-    def operator_count(self) -> int:
-        """The size of what has to be compiled."""
-        return sum(len(routine.module.graph.nodes) for routine in self._axes)
 
     def run(self, inputs: Sequence[Tensor], tasks: int, finish: Finish) -> Sequence[Tensor]:
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -100,12 +96,9 @@ def _for_each_task(shared: Tensor, tasks: int) -> Tensor:
 def _batched_graph(
     routine: Routine, axes: list[bool], tasks: int, inputs: list[Tensor]
 ) -> GraphModule:
-    module = internals.trace_shapes(
-        Batched(routine.module.graph, axes, tasks, routine.summed), inputs
-    )
-    remove_dead(module.graph)
-    module.recompile()
-    return module
+    graph, _ = record(Batched(routine.module.graph, axes, tasks, routine.summed), inputs)
+    remove_dead(graph)
+    return GraphModule({}, graph)
 
 
 def _with_strides(program: Program, examples: list[Tensor]) -> Program:

@@ -71,7 +71,7 @@ def _normalize(node: Node) -> None:
 
 
 def _make_factory(node: Node, target: Any) -> None:
-    value = node.meta["val"]
+    value = node.meta["kind"]
     node.target, node.args = target, (list(value.shape),)
     node.kwargs = {"dtype": value.dtype, "device": value.device}
 

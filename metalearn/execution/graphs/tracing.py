@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import ExecutionError
@@ -15,7 +16,8 @@ from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.trees import layout_of, tensors_in
 from metalearn.core.weights import Weights
 from metalearn.execution import internals
-from metalearn.execution.graphs.editing import aten, remove_dead
+from metalearn.execution.graphs.editing import aten, interpret, remove_dead
+from metalearn.execution.graphs.recording import record
 from metalearn.execution.shortcuts import shortcuts
 from metalearn.execution.shortcuts.recipes import may_be_bypassed
 from metalearn.execution.state import ModuleState
@@ -38,15 +40,15 @@ TaskFunction: TypeAlias = Callable[[Task], Results]
 
 @dataclass(frozen=True, kw_only=True)
 class TaskGraph:
-    """A pure graph that maps (*state, *constants, *task) to (*summed, *listed)."""
+    """A pure graph that maps (*constants, *state, *task) to (*summed, *listed)."""
 
-    module: GraphModule
+    graph: Graph
     constants: list[Tensor]
     summed: list[Any]
     listed: list[str]
 
     def shared_inputs(self, state: ModuleState) -> list[Tensor]:
-        return [tensor.detach() for tensor in (*state.tensors, *self.constants)]
+        return [tensor.detach() for tensor in (*self.constants, *state.tensors)]
 
     def results(self, outputs: Sequence[Tensor]) -> Results:
         count = len(self.summed)
@@ -77,11 +79,14 @@ def _mark_boundary(weights: Weights) -> Weights:
 
 @contextmanager
 def _as_traced(state: ModuleState) -> Iterator[None]:
-    # On one thread, autograd finishes each step's adjoint before it begins the next.
+    device = state.tensors[0].device.type
     with (
+        # A cast weight from autocast's cache would enter the graph as a constant.
+        torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False),
         state.scheduled_as_tensors(),
         shortcuts(),
         requesting(boundary=_mark_boundary),
+        # On one thread, autograd finishes each step's adjoint before it begins the next.
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
@@ -97,13 +102,15 @@ def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGr
             seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
         return seen[0].tensors()
 
-    module = internals.trace(run, [*state.tensors, *task_tensors(task)])
-    for node in module.graph.nodes:
+    inputs = [*state.tensors, *task_tensors(task)]
+    graph, constants = record(run, inputs)
+    for node in graph.nodes:
         _require_static(node)
-    constants = _lift_constants(module, after=len(state.tensors))
-    inputs = [tensor.detach() for tensor in (*state.tensors, *constants, *task_tensors(task))]
+    if _writes(graph):
+        graph = _without_writes(graph, [*constants, *inputs])
+    remove_dead(graph)
     return TaskGraph(
-        module=_without_writes(module, inputs),
+        graph=graph,
         constants=constants,
         summed=list(seen[0].summed),
         listed=list(seen[0].listed),
@@ -118,7 +125,9 @@ def require_agreement(
     with _as_traced(state):
         expected = function(task)
     with torch.no_grad(), torch.autocast(state.tensors[0].device.type, enabled=False):
-        actual = graph.results(graph.module(*graph.shared_inputs(state), *task_tensors(task)))
+        actual = graph.results(
+            interpret(graph.graph, *graph.shared_inputs(state), *task_tensors(task))
+        )
     if not (_close(actual.summed, expected.summed) and _close(actual.listed, expected.listed)):
         raise ExecutionError(
             "the traced graph disagrees with the loop, so the code reads a Python value that "
@@ -165,46 +174,20 @@ def _require_static(node: Node) -> None:
         raise ExecutionError(f"{node.target} draws from a generator, not from the task's key")
     if node.target is aten.index.Tensor:
         indices: Any = node.args[1]
-        if not any(index and index.meta["val"].dtype == torch.bool for index in indices):
+        if not any(index and index.meta["kind"].dtype == torch.bool for index in indices):
             return
     if torch.Tag.dynamic_output_shape in tags:
         raise ExecutionError(f"the shape of {node.target}'s result depends on the task's values")
 
 
-def _lift_constants(module: GraphModule, after: int) -> list[Tensor]:
-    """As inputs, tensors that the code closes over stay live, and out of the compiled code."""
-    graph = module.graph
-    first_task_input = graph.find_nodes(op="placeholder")[after]
-    constants: list[Tensor] = []
-    lifted: dict[int, Node] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        constant = getattr(module, node.target)
-        if id(constant) not in lifted:
-            with graph.inserting_before(first_task_input):
-                lifted[id(constant)] = graph.placeholder(f"constant_{len(constants)}")
-            lifted[id(constant)].meta = node.meta
-            constants.append(constant)
-        node.replace_all_uses_with(lifted[id(constant)])
-        graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        node.target = aten.clone.default
-    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
-        node.replace_all_uses_with(node.args[0])
-        graph.erase_node(node)
-    module.recompile()
-    return constants
+def _writes(graph: Graph) -> bool:
+    return any(internals.writes_in_place(node.target) for node in graph.nodes)
 
 
-def _without_writes(module: GraphModule, inputs: list[Tensor]) -> GraphModule:
-    def writers() -> list[Node]:
-        return [node for node in module.graph.nodes if internals.writes_in_place(node.target)]
-
-    if writers():
-        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            copies = [tensor.clone() for tensor in inputs]
-            module = internals.trace(torch.func.functionalize(module), copies)
-    if writers():
+def _without_writes(graph: Graph, inputs: list[Tensor]) -> Graph:
+    with torch.no_grad(), torch.autocast(inputs[-1].device.type, enabled=False):
+        pure = torch.func.functionalize(partial(interpret, graph))
+        graph, constants = record(pure, [tensor.clone() for tensor in inputs])
+    if constants or _writes(graph):
         raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
-    remove_dead(module.graph)
-    module.recompile()
-    return module
+    return graph

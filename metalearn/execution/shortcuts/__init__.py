@@ -6,6 +6,7 @@ its own conditions, and hands any other call back to torch.
 
 from contextlib import AbstractContextManager
 
+import torch
 import torch.nn.functional as F
 
 from metalearn.execution.shortcuts.convolution import convolution

@@ -1,0 +1,1 @@
+"""Speed and memory, beside other libraries. Run ``python -m benchmarks --help``."""
