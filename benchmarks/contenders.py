@@ -38,7 +38,8 @@ def _task_by_task(
 
 def ours(work: Workload, model: nn.Sequential, batch: ml.Task, **options: Any) -> list[Step]:
     maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=work.steps)
-    meta_gradient = ml.MetaGradient(maml, **{"execution": "compiled"} | options)
+    options.setdefault("execution", "compiled")
+    meta_gradient = ml.MetaGradient(maml, **options)
     return [partial(_gradients, model, lambda: meta_gradient(batch))]
 
 

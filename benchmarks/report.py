@@ -39,10 +39,12 @@ def speed_tables(results: dict[str, Any]) -> str:
     def summary(name: str, result: dict[str, Any]) -> dict[str, str]:
         ours = result["contenders"]["metalearn"]
         rate = WORKLOADS[name].gigaflops / ours["milliseconds"] * 1000
+        speed_up = _fastest_loop(result["contenders"]) / ours["milliseconds"]
+        share = rate / result["convolution_gigaflops"]
         return {
-            "Times as fast as the fastest loop": f"{_fastest_loop(result['contenders']) / ours['milliseconds']:.1f}",
+            "Times as fast as the fastest loop": f"{speed_up:.1f}",
             "Nominal GFLOP/s": _number(rate),
-            "As a share of one large convolution's": f"{rate / result['convolution_gigaflops']:.0%}",
+            "As a share of one large convolution's": f"{share:.0%}",
             "First call, nothing cached (s)": _number(ours["first_call_seconds"]),
             "First call, cached (s)": _number(ours["first_call_cached_seconds"]),
             "Gradient's distance from the plain loop's": f"{ours['gradient_error']:.0e}",

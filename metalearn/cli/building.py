@@ -82,7 +82,7 @@ def _build_tasks(section: Config) -> TaskSource:
     arguments = arguments_in(section, *seeds)
     if inspect.isclass(target):
         with blaming("data", section):
-            made = target(**arguments)
+            made: Any = target(**arguments)
         return made if isinstance(made, TaskSource) else Generated(made)
     in_training = {
         key: value

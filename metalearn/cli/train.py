@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import hydra
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Transformer
 from hydra.types import RunMode
@@ -115,11 +116,11 @@ def _run_job(composed: DictConfig) -> None:
     trainer.fit(resume=config["resume"])
 
 
-def _typed_keys(job: DictConfig) -> list[str]:
+def _typed_keys(job: HydraConf) -> list[str]:
     return [parse_override(text).key_or_group for text in job.overrides.task]
 
 
-def _checked(composed: DictConfig, job: DictConfig) -> Config:
+def _checked(composed: DictConfig, job: HydraConf) -> Config:
     config = plain(composed)
     drop_leftovers(config, job.runtime.choices, _typed_keys(job))
     check_config(config)

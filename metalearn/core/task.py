@@ -100,9 +100,9 @@ def with_tensors(template: Task, tensors: Iterable[Tensor]) -> Task:
     return map_task(lambda _: next(supply), template)
 
 
-def task_layout(task: Task) -> Hashable:
-    """Equal for tasks that can be stacked."""
-    return task.ways, layout_of(_contents(task))
+def task_layout(task: Task, *, is_batch: bool = False) -> Hashable:
+    """Equal for tasks that can be stacked, and for batches of such tasks."""
+    return task.ways, layout_of(_contents(task), skip=is_batch)
 
 
 def batch_size(batch: Task) -> int:

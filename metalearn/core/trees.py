@@ -27,14 +27,17 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def layout_of(tree: Any) -> Hashable:
-    """A value that is equal for two trees that differ only in the contents of their tensors."""
+def layout_of(tree: Any, skip: int = 0) -> Hashable:
+    """A value that is equal for two trees that differ only in the contents of their tensors.
+
+    The first ``skip`` axes of each tensor do not count.
+    """
     if isinstance(tree, Tensor):
-        return tree.shape, tree.dtype, tree.device
+        return tree.shape[skip:], tree.dtype, tree.device
     if isinstance(tree, Mapping):
-        return tuple((name, layout_of(value)) for name, value in tree.items())
+        return tuple((name, layout_of(value, skip)) for name, value in tree.items())
     if isinstance(tree, tuple | list):
-        return type(tree), *map(layout_of, tree)
+        return type(tree), *[layout_of(value, skip) for value in tree]
     return tree if isinstance(tree, Hashable) else id(tree)
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from metalearn.core.errors import InputError
@@ -26,13 +25,13 @@ def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
         places = range(batch_size(tasks))
         if not isinstance(tasks.key, torch.Tensor):
             key = fallback_key if tasks.key is None else tasks.key
-            keys = torch.from_numpy(fold(key, np.arange(len(places))))
-            tasks = replace(tasks, key=keys.to(task_tensors(tasks)[0].device))
+            first, device = fold(key, 0) // 2, task_tensors(tasks)[0].device
+            tasks = replace(tasks, key=torch.arange(first, first + len(places), device=device))
         return [Group(tasks, places)]
     if not isinstance(tasks, Sequence) or not tasks or not all(isinstance(t, Task) for t in tasks):
         raise InputError("Give a Task with a leading task axis, or a list of one or more Tasks.")
     alike: dict[Hashable, dict[int, Task]] = defaultdict(dict)
     for place, task in enumerate(tasks):
-        key = fold(fallback_key, place) if task.key is None else int(task.key)
+        key = fold(fallback_key, 0) // 2 + place if task.key is None else int(task.key)
         alike[task_layout(replace(task, key=None))][place] = replace(task, key=key)
     return [Group(Task.stack(list(same.values())), list(same)) for same in alike.values()]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.task import Task, batch_size, map_task, task_tensors
+from metalearn.core.task import Task, map_task, task_tensors
 from metalearn.execution import internals
 from metalearn.execution.choice import Work
 from metalearn.execution.compiling import compiled, missing_compiler
@@ -18,6 +18,7 @@ from metalearn.execution.graphs.tracing import (
     TaskGraph,
     require_agreement,
     trace_task,
+    without_autocast,
 )
 from metalearn.execution.state import ModuleState
 from metalearn.inner.context import requesting
@@ -53,10 +54,10 @@ class Plan:
         if self.execution == "compiled" and (reason := missing_compiler()):
             raise ExecutionError(reason)
         shared = graph.shared_inputs(state)
-        sizes = chunk_sizes(batch_size(batch), self.chunk_size)
-        chunks = zip(*(tensor.detach().split(sizes) for tensor in task_tensors(batch)), strict=True)
-        # Autocast's conversions are in the graph already.
-        with torch.no_grad(), torch.autocast(shared[0].device.type, enabled=False):
+        tensors = task_tensors(batch)
+        sizes = chunk_sizes(len(tensors[0]), self.chunk_size)
+        chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
+        with torch.no_grad(), without_autocast(shared[-1].device):
             return merged(self._run_chunk(graph, shared, chunk) for chunk in chunks)
 
     def has_sound_graph(self) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from metalearn.core.errors import ExecutionError, first_line, require_choice, require_count
 from metalearn.core.hashing import fold
-from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout
+from metalearn.core.task import Task, Tasks, batch_size, task_layout
 from metalearn.execution.choice import EXECUTIONS, estimated_seconds
 from metalearn.execution.graphs.tracing import Results, TaskFunction
 from metalearn.execution.grouping import group_by_shape
@@ -81,13 +81,12 @@ class Runner:
                 self._step_down(plan, error)
 
     def _plan(self, state: ModuleState, batch: Task) -> Plan:
-        first = map_task(lambda tensor: tensor[0], batch)
-        key = state.signature, task_layout(first)
-        if key not in self._plans:
+        key = state.signature, task_layout(batch, is_batch=True)
+        if (plan := self._plans.get(key)) is None:
             if len(self._plans) == _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = Plan(self._function, batch, self._chunk_size)
-        return self._plans[key]
+            plan = self._plans[key] = Plan(self._function, batch, self._chunk_size)
+        return plan
 
     def _choose(self, plan: Plan, batch: Task, calls: int) -> None:
         seconds = {

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _PLAIN = (bool, int, float, str, type(None), FunctionType)
+_DEFAULT = torch.empty(0)
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
 
 
 class ModuleState:
@@ -26,7 +28,8 @@ class ModuleState:
         for owner in module.modules():
             scheduled = getattr(type(owner), "scheduled", ())
             settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
-            for name, value in vars(owner).items():
+            for name in sorted(vars(owner).keys() - _BOOKKEEPING):
+                value = vars(owner)[name]
                 if name in scheduled and isinstance(value, int | float):
                     self._scheduled.append((owner, name))
                 elif isinstance(value, _PLAIN):
@@ -40,9 +43,9 @@ class ModuleState:
         settings += [
             (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in self.tensors
         ]
-        settings += [_autocast(device) for device in {t.device.type for t in self.tensors[:1]}]
+        settings += [_autocast(tensor.device.type) for tensor in self.tensors[:1]]
         self.signature: Hashable = tuple(settings)
-        like = next((t for t in self.tensors if t.is_floating_point()), torch.empty(0))
+        like = next((t for t in self.tensors if t.is_floating_point()), _DEFAULT)
         dtype = torch.promote_types(like.dtype, torch.float32)
         self.tensors += [
             torch.full((), getattr(owner, name), dtype=dtype, device=like.device)

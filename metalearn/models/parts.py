@@ -18,7 +18,7 @@ class BodyAndHead(nn.Module):
         self.body = nn.Sequential(*body)
         self.head = nn.Linear(features, outputs)
 
-    def forward(self, x: Tensor, *, weights: Any = None) -> Tensor:
+    def forward(self, x: Tensor, *, weights: Any = None) -> Tensor:  # type: ignore[override]
         return self.head(self.body(x)) if weights is None else self(x, weights=weights)
 
 

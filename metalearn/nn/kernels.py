@@ -49,7 +49,7 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     x = at_least_float32(x)
     centred = x - x.mean(dims, keepdim=True)
     return centred * torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)

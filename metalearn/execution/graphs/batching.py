@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from metalearn.core.randomness import FOLD, UNIFORM
+from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.execution.graphs.agreement import is_close
 from metalearn.execution.graphs.editing import aten, call, kind_of, outputs_of
-from metalearn.execution.internals import SUM_ROWS
+from metalearn.execution.internals import SUM_ROWS, untraced
 
 
 def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
@@ -75,22 +77,29 @@ class Batched:
         return self._mapped(node)
 
     def _mapped(self, node: Node) -> Any:
+        """By ``vmap``'s rule for the operator, unless that rule proves wrong."""
         sources = node.all_input_nodes
-        is_none: list[bool] = []
-
-        def one_task(*values: Tensor) -> Any:
-            result = call(node, dict(zip(sources, values, strict=True)))
-            if isinstance(result, Tensor):
-                return result
-            is_none.extend(part is None for part in result)
-            return [part for part in result if part is not None]
-
+        values = [self._values[source] for source in sources]
         axes = tuple(0 if source in self._per_task else None for source in sources)
-        result = torch.vmap(one_task, axes)(*(self._values[source] for source in sources))
-        if isinstance(result, Tensor):
-            return result
-        parts = iter(result)
-        return [None if missing else next(parts) for missing in is_none]
+
+        def run(*operands: Tensor) -> Any:
+            return call(node, dict(zip(sources, operands, strict=True)))
+
+        def run_task(task: int) -> Any:
+            return run(
+                *(v if axis is None else v[task] for v, axis in zip(values, axes, strict=True))
+            )
+
+        with untraced():
+            last = run_task(-1)
+        parts = torch.vmap(lambda *operands: list(tensors_in(run(*operands))), axes)(*values)
+        with untraced():
+            is_right = all(map(is_close, (part[-1] for part in parts), tensors_in(last)))
+        if not is_right or _has_wrong_rule(node):
+            each = [tensors_in(run_task(task)) for task in range(self._tasks)]
+            parts = [torch.stack(column) for column in zip(*each, strict=True)]
+        supply = iter(parts)
+        return map_tensors(lambda _: next(supply), last)
 
     def _product(self, first: Node, second: Node) -> Tensor:
         """A matrix that all tasks share takes part in one large product."""
@@ -159,3 +168,8 @@ class Batched:
         if is_private and (is_sum or node.target in (aten.permute.default, aten.reshape.default)):
             return call(node, {source: self._total(source) for source in node.all_input_nodes})
         return self._values[node].sum(0)
+
+
+def _has_wrong_rule(node: Node) -> bool:
+    """This rule pads the first task only, which an example without padding would not show."""
+    return node.target is aten.embedding_dense_backward.default and node.args[3] != -1

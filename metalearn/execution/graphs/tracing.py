@@ -1,7 +1,7 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import ExecutionError
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
-from metalearn.core.trees import layout_of, tensors_in
+from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
 from metalearn.execution import internals
+from metalearn.execution.graphs.agreement import all_close
 from metalearn.execution.graphs.editing import aten, interpret, remove_dead
 from metalearn.execution.graphs.recording import record
 from metalearn.execution.shortcuts import shortcuts
@@ -48,7 +49,7 @@ class TaskGraph:
     listed: list[str]
 
     def shared_inputs(self, state: ModuleState) -> list[Tensor]:
-        return [tensor.detach() for tensor in (*self.constants, *state.tensors)]
+        return [*self.constants, *state.tensors]
 
     def results(self, outputs: Sequence[Tensor]) -> Results:
         count = len(self.summed)
@@ -92,6 +93,12 @@ def _as_traced(state: ModuleState) -> Iterator[None]:
         yield
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For running a graph, which has autocast's conversions in it already."""
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
 def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGraph:
     # The tracer knows tensors by identity, so two fields must not be one object.
     task = map_task(lambda tensor: tensor.detach().clone(), task)
@@ -124,28 +131,17 @@ def require_agreement(
     task = map_task(lambda tensor: tensor.detach().clone(), task)
     with _as_traced(state):
         expected = function(task)
-    with torch.no_grad(), torch.autocast(state.tensors[0].device.type, enabled=False):
+    with torch.no_grad(), without_autocast(state.tensors[0].device):
         actual = graph.results(
             interpret(graph.graph, *graph.shared_inputs(state), *task_tensors(task))
         )
-    if not (_close(actual.summed, expected.summed) and _close(actual.listed, expected.listed)):
+    if not (
+        all_close(actual.summed, expected.summed) and all_close(actual.listed, expected.listed)
+    ):
         raise ExecutionError(
             "the traced graph disagrees with the loop, so the code reads a Python value that "
             "changes between tasks or steps; keep that value in a tensor, such as a buffer"
         )
-
-
-def _close(actual: dict[Any, Tensor], expected: dict[Any, Tensor]) -> bool:
-    """On one scale for all, since a gradient that should be zero is all rounding error."""
-    if layout_of(actual) != layout_of(expected):
-        return False
-    pairs = [(actual[name], value) for name, value in expected.items() if value.numel()]
-    scale = max((theirs.abs().max().item() for _, theirs in pairs), default=0.0)
-    return not any(
-        (ours - theirs).abs().max() > scale * torch.finfo(theirs.dtype).eps ** 0.5 * 10
-        for ours, theirs in pairs
-        if theirs.is_floating_point()
-    )
 
 
 class _RefuseReads(TorchFunctionMode):
@@ -185,9 +181,9 @@ def _writes(graph: Graph) -> bool:
 
 
 def _without_writes(graph: Graph, inputs: list[Tensor]) -> Graph:
-    with torch.no_grad(), torch.autocast(inputs[-1].device.type, enabled=False):
+    with torch.no_grad(), without_autocast(inputs[-1].device):
         pure = torch.func.functionalize(partial(interpret, graph))
-        graph, constants = record(pure, [tensor.clone() for tensor in inputs])
+        graph, constants = record(pure, [tensor.detach().clone() for tensor in inputs])
     if constants or _writes(graph):
         raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
     return graph

@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager
 import torch
 import torch.nn.functional as F
 
-from metalearn.execution.shortcuts.convolution import convolution
+from metalearn.execution.shortcuts.convolution import convolving_as
 from metalearn.execution.shortcuts.normalization import batch_norm, relu
 from metalearn.execution.shortcuts.pooling import max_pool2d
 from metalearn.nn.kernels import standing_in
 
 
 def shortcuts() -> AbstractContextManager[None]:
-    convolutions = {native: convolution(native) for native in (F.conv1d, F.conv2d, F.conv3d)}
+    convolutions = {native: convolving_as(native) for native in (F.conv1d, F.conv2d, F.conv3d)}
     return standing_in(
         {
             **convolutions,

@@ -53,7 +53,7 @@ def _with(two: tuple[Tensor, ...], place: int, third: Tensor) -> list[Tensor]:
     return [*two[:place], third, *two[place:]]
 
 
-def convolution(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def convolving_as(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(
         input: Tensor,
         weight: Tensor,

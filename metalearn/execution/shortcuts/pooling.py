@@ -79,9 +79,8 @@ def max_pool2d(
     )
     is_small = 1 < max(window) <= _LARGEST_WINDOW
     if not (is_tiling and is_small) or input.ndim != 4 or ceil_mode or return_indices:
-        return F.max_pool2d(
-            input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
-        )
+        native: Any = F.max_pool2d
+        return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
     count, channels = input.shape[:2]
     rows, columns = input.shape[2] // height, input.shape[3] // width
     scaled, image = recipe_of(input, Scaled), input.movedim(1, -1)

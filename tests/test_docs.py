@@ -1,0 +1,49 @@
+"""The examples in the docs run. Their commands are cut to two outer steps."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from metalearn.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^(python train\.py|metalearn) ?(.*)", re.MULTILINE)
+QUICK = ["trainer.test_tasks=2", "trainer.val_tasks=2", "trainer.steps=2"]
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name)
+def test_examples_run(page, request, tmp_path, monkeypatch):
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    if any("experiment=omniglot" in code for _, code in blocks):
+        monkeypatch.setenv("METALEARN_DATA", str(request.getfixturevalue("real_omniglot").parent))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    namespace = {}
+    for language, code in blocks:
+        if named := re.match(r"# (\S+\.(?:py|yaml))\n", code):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        for program, rest in COMMAND.findall(code) if language == "sh" else ():
+            words = ["train"] * (program != "metalearn") + shlex.split(rest, comments=True)
+            assert main(words + QUICK) == 0, rest
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import metalearn as ml
+
+ROOT = Path(__file__).parents[1]
+
+PUBLIC = {
+    ml: """Algorithm MAML MetaGradient MetalearnError Outcome Task Trainer backward evaluate grad
+        inner models nn tasks""",
+    ml.nn: """BatchNorm1d BatchNorm2d BatchNorm3d Bilinear Conv1d Conv2d Conv3d ConvTranspose2d
+        Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Sequential functional
+        materialize swapped""",
+    ml.inner: "SGD UpdateRule unroll",
+    ml.models: "Conv4 MLP ResNet12",
+    ml.tasks: "Generated Omniglot Sinusoids TaskSource",
+}
+
+
+def test_the_public_names_are_the_promised_ones():
+    for module, names in PUBLIC.items():
+        assert sorted(module.__all__) == names.split()
+        assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = (
+        "import sys, metalearn; assert 'hydra' not in sys.modules;"
+        "from metalearn.cli import composition, main; print(composition.CONFIGS);"
+        "sys.exit(main('train run_dir=a trainer.steps=1 trainer.test_tasks=2 trainer.val_tasks=2'"
+        ".split()))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert Path(output.decode().strip()) == tmp_path / "site/metalearn/configs"
+    assert (tmp_path / "a/results.json").exists()
