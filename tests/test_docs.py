@@ -29,7 +29,7 @@ def test_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     namespace = {}
     for language, code in blocks:
-        if named := re.match(r"# (\S+\.(?:py|yaml))\n", code):
+        if named := re.search(r"^# (\S+\.(?:py|yaml))$", code, re.MULTILINE):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(code)
         elif language == "python":

@@ -112,7 +112,8 @@ def _run_job(composed: DictConfig) -> None:
     elif config["init_from"] is not None:
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
         load_weights(trainer.algorithm, checkpoint, model_only=True)
-    log.info("Run folder: %s%s", folder.path, f" ({job.job.override_dirname})" * is_swept)
+    typed = " ".join(text.lstrip("+") for text in job.overrides.task)
+    log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
     trainer.fit(resume=config["resume"])
 
 

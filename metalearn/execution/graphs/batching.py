@@ -90,16 +90,20 @@ class Batched:
                 *(v if axis is None else v[task] for v, axis in zip(values, axes, strict=True))
             )
 
-        with untraced():
-            last = run_task(-1)
+        def task_by_task() -> list[Tensor]:
+            each = [tensors_in(run_task(task)) for task in range(self._tasks)]
+            return [torch.stack(column) for column in zip(*each, strict=True)]
+
+        target: Any = node.target
+        if kind_of(node) and (target.is_view or torch.Tag.pointwise in target.tags):
+            return torch.vmap(run, axes)(*values)
         parts = torch.vmap(lambda *operands: list(tensors_in(run(*operands))), axes)(*values)
         with untraced():
-            is_right = all(map(is_close, (part[-1] for part in parts), tensors_in(last)))
+            example, is_right = run_task(0), all(map(is_close, parts, task_by_task()))
         if not is_right or _has_wrong_rule(node):
-            each = [tensors_in(run_task(task)) for task in range(self._tasks)]
-            parts = [torch.stack(column) for column in zip(*each, strict=True)]
+            parts = task_by_task()
         supply = iter(parts)
-        return map_tensors(lambda _: next(supply), last)
+        return map_tensors(lambda _: next(supply), example)
 
     def _product(self, first: Node, second: Node) -> Tensor:
         """A matrix that all tasks share takes part in one large product."""
@@ -171,5 +175,5 @@ class Batched:
 
 
 def _has_wrong_rule(node: Node) -> bool:
-    """This rule pads the first task only, which an example without padding would not show."""
+    """This rule mistakes the padding index, which tasks without padding would not show."""
     return node.target is aten.embedding_dense_backward.default and node.args[3] != -1
