@@ -87,11 +87,8 @@ def test_batch_statistics_are_refused_where_the_loss_differentiates_by_the_input
     assert ml.evaluate(frozen, [task]).loss.mean == pytest.approx(frozen(task).item())
 
 
-@pytest.mark.parametrize("by_comparison", [False, True])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"scale_grad_by_freq": True}])
-def test_embeddings_batch_although_vmaps_rule_is_wrong(options, by_comparison, monkeypatch):
-    if by_comparison:
-        monkeypatch.setattr("metalearn.execution.graphs.batching._has_wrong_rule", lambda _: False)
+def test_embeddings_batch(options):
     model = nn.Sequential(nn.Embedding(5, 2, **options), nn.Flatten(), nn.Linear(6, 1)).double()
     tokens, y = torch.randint(5, (2, 3, 4, 3)), torch.randn(2, 3, 4, 1).double()
     assert_matches_loop(

@@ -13,9 +13,8 @@ from torch.fx import Graph, Node
 
 from metalearn.core.randomness import FOLD, UNIFORM
 from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.execution.graphs.agreement import is_close
 from metalearn.execution.graphs.editing import aten, call, kind_of, outputs_of
-from metalearn.execution.internals import SUM_ROWS, untraced
+from metalearn.execution.internals import SUM_ROWS
 
 
 def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
@@ -77,33 +76,16 @@ class Batched:
         return self._mapped(node)
 
     def _mapped(self, node: Node) -> Any:
-        """By ``vmap``'s rule for the operator, unless that rule proves wrong."""
         sources = node.all_input_nodes
-        values = [self._values[source] for source in sources]
+        forms = []
+
+        def one_task(*values: Tensor) -> list[Tensor]:
+            forms.append(call(node, dict(zip(sources, values, strict=True))))
+            return list(tensors_in(forms[0]))  # vmap returns no None
+
         axes = tuple(0 if source in self._per_task else None for source in sources)
-
-        def run(*operands: Tensor) -> Any:
-            return call(node, dict(zip(sources, operands, strict=True)))
-
-        def run_task(task: int) -> Any:
-            return run(
-                *(v if axis is None else v[task] for v, axis in zip(values, axes, strict=True))
-            )
-
-        def task_by_task() -> list[Tensor]:
-            each = [tensors_in(run_task(task)) for task in range(self._tasks)]
-            return [torch.stack(column) for column in zip(*each, strict=True)]
-
-        target: Any = node.target
-        if kind_of(node) and (target.is_view or torch.Tag.pointwise in target.tags):
-            return torch.vmap(run, axes)(*values)
-        parts = torch.vmap(lambda *operands: list(tensors_in(run(*operands))), axes)(*values)
-        with untraced():
-            example, is_right = run_task(0), all(map(is_close, parts, task_by_task()))
-        if not is_right or _has_wrong_rule(node):
-            parts = task_by_task()
-        supply = iter(parts)
-        return map_tensors(lambda _: next(supply), example)
+        parts = iter(torch.vmap(one_task, axes)(*(self._values[source] for source in sources)))
+        return map_tensors(lambda _: next(parts), forms[0])
 
     def _product(self, first: Node, second: Node) -> Tensor:
         """A matrix that all tasks share takes part in one large product."""
@@ -172,8 +154,3 @@ class Batched:
         if is_private and (is_sum or node.target in (aten.permute.default, aten.reshape.default)):
             return call(node, {source: self._total(source) for source in node.all_input_nodes})
         return self._values[node].sum(0)
-
-
-def _has_wrong_rule(node: Node) -> bool:
-    """This rule mistakes the padding index, which tasks without padding would not show."""
-    return node.target is aten.embedding_dense_backward.default and node.args[3] != -1

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from metalearn.execution.graphs.batching import Batched, per_task_nodes
-from metalearn.execution.graphs.editing import outputs_of, remove_dead
+from metalearn.execution.graphs.editing import outputs_of
 from metalearn.execution.graphs.low_rank import keep_factored
-from metalearn.execution.graphs.recording import record
+from metalearn.execution.graphs.recording import purified, record
 from metalearn.execution.graphs.simplify import simplify
 from metalearn.execution.graphs.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.internals import Program
@@ -97,8 +97,7 @@ def _batched_graph(
     routine: Routine, axes: list[bool], tasks: int, inputs: list[Tensor]
 ) -> GraphModule:
     graph, _ = record(Batched(routine.module.graph, axes, tasks, routine.summed), inputs)
-    remove_dead(graph)
-    return GraphModule({}, graph)
+    return GraphModule({}, purified(graph, inputs))  # some of vmap's rules write in place
 
 
 def _with_strides(program: Program, examples: list[Tensor]) -> Program:

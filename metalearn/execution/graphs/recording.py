@@ -6,6 +6,7 @@ as long. Every run traces afresh, so that time would be paid at each start.
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.fx import Graph, Node
 from metalearn.core.errors import ExecutionError
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.execution import internals
-from metalearn.execution.graphs.editing import Kind, aten
+from metalearn.execution.graphs.editing import Kind, aten, interpret, remove_dead
 from metalearn.execution.internals import Program
 
 
@@ -29,6 +30,21 @@ def record(function: Program, inputs: Sequence[Tensor]) -> tuple[Graph, list[Ten
         outputs = function(*inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
     return recorder.graph, recorder.constants
+
+
+def purified(graph: Graph, inputs: Sequence[Tensor]) -> Graph:
+    """The graph without writes in place, and then without what its outputs do not need."""
+
+    def writes(graph: Graph) -> bool:
+        return any(internals.writes_in_place(node.target) for node in graph.nodes)
+
+    if writes(graph):
+        pure = torch.func.functionalize(partial(interpret, graph))
+        graph, constants = record(pure, [tensor.detach().clone() for tensor in inputs])
+        if constants or writes(graph):
+            raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
+    remove_dead(graph)
+    return graph
 
 
 class _Recorder:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -17,8 +16,8 @@ from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
 from metalearn.execution import internals
 from metalearn.execution.graphs.agreement import all_close
-from metalearn.execution.graphs.editing import aten, interpret, remove_dead
-from metalearn.execution.graphs.recording import record
+from metalearn.execution.graphs.editing import aten, interpret
+from metalearn.execution.graphs.recording import purified, record
 from metalearn.execution.shortcuts import shortcuts
 from metalearn.execution.shortcuts.recipes import may_be_bypassed
 from metalearn.execution.state import ModuleState
@@ -113,9 +112,8 @@ def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGr
     graph, constants = record(run, inputs)
     for node in graph.nodes:
         _require_static(node)
-    if _writes(graph):
-        graph = _without_writes(graph, [*constants, *inputs])
-    remove_dead(graph)
+    with torch.no_grad(), without_autocast(inputs[0].device):
+        graph = purified(graph, [*constants, *inputs])
     return TaskGraph(
         graph=graph,
         constants=constants,
@@ -174,16 +172,3 @@ def _require_static(node: Node) -> None:
             return
     if torch.Tag.dynamic_output_shape in tags:
         raise ExecutionError(f"the shape of {node.target}'s result depends on the task's values")
-
-
-def _writes(graph: Graph) -> bool:
-    return any(internals.writes_in_place(node.target) for node in graph.nodes)
-
-
-def _without_writes(graph: Graph, inputs: list[Tensor]) -> Graph:
-    with torch.no_grad(), without_autocast(inputs[-1].device):
-        pure = torch.func.functionalize(partial(interpret, graph))
-        graph, constants = record(pure, [tensor.detach().clone() for tensor in inputs])
-    if constants or _writes(graph):
-        raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
-    return graph
