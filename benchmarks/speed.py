@@ -15,7 +15,7 @@ from benchmarks.contenders import CONTENDERS, PACKAGES, Step
 from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes
 from benchmarks.workloads import WORKLOADS
 
-_SECONDS_IN_A_TURN = 0.4
+_SECONDS_IN_A_TURN = 0.7
 _step: list[Step] = []  # in a contender's process, its fastest way
 
 

@@ -6,6 +6,8 @@ defaults:
   - optimizer: adam
   - scheduler: constant
   - execution: auto
+  - pruning: none
+  - balancing: none
   - experiment: sinusoid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -29,7 +31,7 @@ trainer:
   checkpoint_every: 500
   val_tasks: 200
   test_tasks: 1000
-  check: true
+  check: warn  # warn | error | skip
   device: auto
   dtype: float32  # float32 | float64 | bfloat16 (autocast)
 

@@ -9,14 +9,14 @@ import metalearn as ml
 ROOT = Path(__file__).parents[1]
 
 PUBLIC = {
-    ml: """Algorithm MAML MetaGradient MetalearnError Outcome Task Trainer backward evaluate grad
-        inner models nn tasks""",
+    ml: """Algorithm GradNorm MAML MetaGradient MetalearnError Outcome Pruner Task Trainer
+        approximate backward check evaluate grad inner models nn tasks""",
     ml.nn: """BatchNorm1d BatchNorm2d BatchNorm3d Bilinear Conv1d Conv2d Conv3d ConvTranspose2d
-        Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Sequential functional
-        materialize swapped""",
+        Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential capture
+        functional materialize stop_gradient swapped""",
     ml.inner: "SGD UpdateRule unroll",
     ml.models: "Conv4 MLP ResNet12",
-    ml.tasks: "Generated Omniglot Sinusoids TaskSource",
+    ml.tasks: "Generated Omniglot Oscillators Sinusoids TaskSource",
 }
 
 

@@ -24,11 +24,12 @@ from metalearn.algorithms.losses import (
 )
 from metalearn.core.context import setting
 from metalearn.core.errors import GradientError, InputError, listing
+from metalearn.core.masks import masked, masks_of
 from metalearn.core.randomness import keyed
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
-from metalearn.inner.context import autograd_enabled, usable_by_autograd
+from metalearn.inner.context import autograd_enabled, requesting, usable_by_autograd
 from metalearn.nn.statistics import batch_norms
 
 _task: ContextVar[Task | None] = ContextVar("task", default=None)
@@ -223,8 +224,12 @@ def _complete_adapt(adapt: Callable[..., Weights]) -> Callable[..., Weights]:
         with autograd_enabled() as keep_graph, setting(_adapting, True):
             x, y, extras = map_tensors(usable_by_autograd, (x, y, extras))
             task = _task.get() if extras is None else Task(x, y, None, None, extras=extras)
-            with setting(_task, task):
-                weights = with_statistics(self, dict(adapt(self, x, y, **options)), x)
+            masks = masks_of(self.model)
+            with setting(_task, task), requesting(masks=masks):
+                # Masked here too, for a method that does not unroll.
+                weights = with_statistics(
+                    self, masked(dict(adapt(self, x, y, **options)), masks), x
+                )
         if keep_graph:
             return weights
         # A copy, so that the next outer step cannot change weights that did not adapt.

@@ -13,13 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from metalearn.algorithms.base import Algorithm
 from metalearn.algorithms.normalization import BATCH_NORM_MODES, check_norm
-from metalearn.cli.composition import Config
+from metalearn.cli.composition import Config, shipped
 from metalearn.cli.targets import arguments_in, blaming, locate, parameters_of
 from metalearn.cli.validation import is_built_in
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.models import MLP
 from metalearn.tasks import Generated, TaskSource
+from metalearn.training.pruning import Pruner, gradual_sparsity
 from metalearn.training.trainer import Trainer
 
 
@@ -43,6 +44,8 @@ def build_trainer(config: Config) -> Trainer:
         recompute=config["execution"]["recompute"],
         autocast=autocast_of(config),
         config=config,
+        **_pruning(config, algorithm, optimizer),
+        **_balancing(config["balancing"], algorithm, tasks),
         **arguments_in(config["trainer"], "device", "dtype"),
     )
 
@@ -60,6 +63,39 @@ def build_tasks_and_algorithm(config: Config) -> tuple[TaskSource, Algorithm]:
 
 def autocast_of(config: Config) -> torch.dtype | None:
     return torch.bfloat16 if config["trainer"]["dtype"] == "bfloat16" else None
+
+
+def _pruning(config: Config, algorithm: Algorithm, optimizer: torch.optim.Optimizer) -> Config:
+    if config["pruning"]["sparsity"] is None:
+        return {}
+    section = config["pruning"] = shipped("pruning", "magnitude") | config["pruning"]
+    steps = config["trainer"]["steps"]
+    with blaming("pruning", section):
+        if section["start"] is None:
+            section["start"] = min(steps // 5, steps if section["end"] is None else section["end"])
+        if section["end"] is None:
+            section["end"] = max(3 * steps // 5, section["start"])
+        schedule = {key: section[key] for key in ("sparsity", "start", "end", "rounds")}
+        return {
+            "prune_at": gradual_sparsity(**schedule),
+            "pruner": Pruner(algorithm, optimizer, **arguments_in(section, *schedule)),
+        }
+
+
+def _balancing(section: Config, algorithm: Algorithm, tasks: TaskSource) -> Config:
+    if section["_target_"] is None:
+        return {}
+    like = next(algorithm.parameters())
+    count = len(algorithm.objective(tasks.task("train", 0).to(like.device, like.dtype)).losses)
+    if count < 2:
+        raise InputError(
+            "There is only one loss to balance. Name an algorithm.objective that returns a dict "
+            "of losses, or use balancing=none."
+        )
+    target = locate("balancing._target_", section["_target_"])
+    with blaming("balancing", section):
+        balance = target(count, **arguments_in(section, "shared"))
+    return {"balance": balance.to(like), "shared": section.get("shared")}
 
 
 def _device(name: Any) -> torch.device:

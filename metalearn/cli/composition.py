@@ -12,8 +12,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from metalearn.core.errors import InputError, first_line, suggestion
-from metalearn.training.run_folder import RunFolder, require_known_format
+from metalearn.core.errors import InputError, first_line, require_format, suggestion
+from metalearn.training.run_folder import FORMAT, RunFolder
 
 Config: TypeAlias = dict[str, Any]
 
@@ -67,7 +67,7 @@ def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
         content = yaml.safe_load(folder.config.read_text(encoding="utf-8-sig"))
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{folder.config} is damaged ({first_line(error)}). Mend it.") from error
-    require_known_format(content, folder.config)
+    require_format(content, FORMAT, folder.config)
     config = OmegaConf.create({key: value for key, value in content.items() if key != "format"})
     for override in map(parse_override, map(for_hydra, overrides)):
         key = "execution.name" if override.key_or_group == "execution" else override.key_or_group

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from metalearn.cli.check import check_command
 from metalearn.cli.evaluate import evaluate_command
 from metalearn.cli.train import train_command
 from metalearn.core.errors import MetalearnError, require_choice
@@ -16,10 +17,12 @@ from metalearn.core.errors import MetalearnError, require_choice
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "train": train_command,
     "evaluate": evaluate_command,
+    "check": check_command,
 }
 _USAGE = """\
 usage: metalearn train [KEY=VALUE ...]          meta-train, then test
        metalearn evaluate RUN [KEY=VALUE ...]   test a finished run again
+       metalearn check [KEY=VALUE ...]          verify a configuration's meta-gradient
 
 Add --help to a command for more, and --traceback to see where an error came from."""
 

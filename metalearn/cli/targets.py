@@ -75,7 +75,8 @@ def blaming(name: str, section: Mapping[str, Any]) -> Iterator[None]:
         raise InputError(f"{name}.{error}") from error
     except (TypeError, ValueError, AssertionError) as error:
         values = ", ".join(f"{name}.{k}={v!r}" for k, v in section.items() if k != "_target_")
+        refuser = section.get("_target_", name)
         raise InputError(
-            f"{section['_target_']} refused its settings: {first_line(error)}\nMend or add to: "
+            f"{refuser} refused its settings: {first_line(error)}\nMend or add to: "
             f"{values or f'{name}.KEY=VALUE'}"
         ) from error

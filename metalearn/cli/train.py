@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import hydra
-from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Transformer
 from hydra.types import RunMode
@@ -23,17 +22,25 @@ from metalearn.cli.composition import (
     for_hydra,
     hydra_errors_explained,
     parse_override,
-    plain,
     stored_config,
 )
-from metalearn.cli.validation import check_config, drop_leftovers
+from metalearn.cli.validation import check_config, checked, compose_checked, typed_keys
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
 from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
 
 log = logging.getLogger(__name__)
 
-_FIXED_IN_A_RUN = ("seed", "data.", "model.", "algorithm.", "optimizer._target_", "trainer.meta_")
+_FIXED_IN_A_RUN = (
+    "seed",
+    "data.",
+    "model.",
+    "algorithm.",
+    "optimizer._target_",
+    "trainer.meta_",
+    "pruning.",
+    "balancing.",
+)
 _FREE_IN_A_RUN = ("data.root", "data.download", "algorithm.lr")
 
 
@@ -82,18 +89,15 @@ def _check_sweep(overrides: list[str], config_dir: str | None) -> None:
         elif override.is_discrete_sweep():
             swept = override.sweep_iterator(Transformer.encode)
             values.append([f"{override.get_key_element()}={value}" for value in swept])
-    search = [f"hydra.searchpath=['file://{Path(config_dir).absolute()}']"] if config_dir else []
-    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        for place in range(max(map(len, values), default=1)):
-            job = [options[min(place, len(options) - 1)] for options in values]
-            composed = hydra.compose("config", job + search, return_hydra_config=True)
-            build_trainer(_checked(composed, composed.hydra))
+    for place in range(max(map(len, values), default=1)):
+        job = [options[min(place, len(options) - 1)] for options in values]
+        build_trainer(compose_checked(job, config_dir))
 
 
 def _run_job(composed: DictConfig) -> None:
     job = HydraConfig.get()
     is_swept = job.mode == RunMode.MULTIRUN
-    config = _checked(composed, job)
+    config = checked(composed, job)
     if config["run_dir"] is None:
         if config["resume"] and not is_swept:
             raise InputError("resume=true needs the run to go on with. Add run_dir=FOLDER.")
@@ -102,10 +106,18 @@ def _run_job(composed: DictConfig) -> None:
     folder = RunFolder(str(config["run_dir"]))
     folder.require_usable(resume=config["resume"])
     is_resumed = folder.last.exists()
-    if is_resumed and not any(key in GROUPS for key in _typed_keys(job)):
+    if is_resumed and not any(key in GROUPS for key in typed_keys(job)):
         # With no recipe named, the run's own settings are the base.
         config = stored_config(folder, job.overrides.task) | {"run_dir": str(folder.path)}
         check_config(config)
+    if is_resumed:
+        # These defaults follow the run's length, which may have grown.
+        planned = stored_config(folder)["pruning"]
+        config["pruning"] |= {
+            k: planned.get(k)
+            for k, v in config["pruning"].items()
+            if v is None and k in ("start", "end")
+        }
     trainer = build_trainer(config)
     if is_resumed:
         _require_same_run(stored_config(folder), config, folder)
@@ -115,17 +127,6 @@ def _run_job(composed: DictConfig) -> None:
     typed = " ".join(text.lstrip("+") for text in job.overrides.task)
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
     trainer.fit(resume=config["resume"])
-
-
-def _typed_keys(job: HydraConf) -> list[str]:
-    return [parse_override(text).key_or_group for text in job.overrides.task]
-
-
-def _checked(composed: DictConfig, job: HydraConf) -> Config:
-    config = plain(composed)
-    drop_leftovers(config, job.runtime.choices, _typed_keys(job))
-    check_config(config)
-    return config
 
 
 def _fresh_folder(experiment: str) -> str:

@@ -3,10 +3,23 @@
 import inspect
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
+from pathlib import Path
 from typing import Any
 
+import hydra
+from hydra.conf import HydraConf
+from omegaconf import DictConfig
+
 from metalearn.algorithms.normalization import NORMS
-from metalearn.cli.composition import GROUPS, Config, shipped
+from metalearn.cli.composition import (
+    CONFIGS,
+    GROUPS,
+    Config,
+    hydra_errors_explained,
+    parse_override,
+    plain,
+    shipped,
+)
 from metalearn.cli.targets import blaming, locate, parameters_of, takes_any_name
 from metalearn.core.errors import (
     InputError,
@@ -20,17 +33,37 @@ from metalearn.execution.choice import EXECUTIONS
 from metalearn.training.trainer import check_settings
 
 DTYPES = ("float32", "float64", "bfloat16")
-_TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler")
+_TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler", "balancing")
 #: Keys that the command reads itself, whatever the section's target takes.
 _OWN_KEYS = {
     "data": ("split_seed", "eval_seed"),
     "model": ("norm",),
     "algorithm": ("loss", "objective"),
+    "balancing": ("shared",),
 }
 _PROTOCOL = ("ways", "shots", "queries")
 
 
-def drop_leftovers(config: Config, choices: Mapping[str, Any], typed: Collection[str]) -> None:
+def compose_checked(overrides: list[str], config_dir: str | None) -> Config:
+    """The configuration that ``train`` would run with these arguments."""
+    search = [f"hydra.searchpath=['file://{Path(config_dir).absolute()}']"] if config_dir else []
+    with hydra_errors_explained(), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        composed = hydra.compose("config", overrides + search, return_hydra_config=True)
+        return checked(composed, composed.hydra)
+
+
+def checked(composed: DictConfig, job: HydraConf) -> Config:
+    config = plain(composed)
+    _drop_leftovers(config, job.runtime.choices, typed_keys(job))
+    check_config(config)
+    return config
+
+
+def typed_keys(job: HydraConf) -> list[str]:
+    return [parse_override(text).key_or_group for text in job.overrides.task]
+
+
+def _drop_leftovers(config: Config, choices: Mapping[str, Any], typed: Collection[str]) -> None:
     """Where ``_target_`` was replaced, drop the old target's defaults that the new one lacks."""
     for name in _TARGETED:
         section, defaults = config.get(name), shipped(name, choices.get(name))
@@ -52,7 +85,7 @@ def is_built_in(section: Mapping[str, Any]) -> bool:
 
 def check_config(config: Config) -> None:
     root = shipped("", "config")
-    sections = (*_TARGETED, "execution", "trainer")
+    sections = (*_TARGETED, "execution", "pruning", "trainer")
     for name in sections:
         if not isinstance(config.get(name), dict):
             raise InputError(
@@ -61,6 +94,7 @@ def check_config(config: Config) -> None:
             )
     valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
     valid |= {"trainer": list(root["trainer"]), "execution": list(shipped("execution", "auto"))}
+    valid["pruning"] = list(shipped("pruning", "magnitude"))
     top_level = [key for key in root if key not in ("defaults", "hydra")] + list(sections)
     everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
     for key, value in config.items():
@@ -95,13 +129,15 @@ def _takes_anything(name: str, section: Mapping[str, Any]) -> bool:
 
 
 def _valid_keys(name: str, section: Mapping[str, Any]) -> list[str]:
-    if name == "scheduler" and section.get("_target_") is None:
+    if name in ("scheduler", "balancing") and section.get("_target_") is None:
+        for key in section.keys() - {"_target_"}:
+            raise InputError(f"{name}.{key} is set, but no {name} is chosen. Add {name}=NAME.")
         return ["_target_"]
     target = locate(f"{name}._target_", section.get("_target_"))
     keys = list(parameters_of(target))
     is_task_function = name == "data" and not inspect.isclass(target)
-    if is_task_function or name in ("algorithm", "optimizer", "scheduler"):
-        keys = keys[1:]  # the generator, the model, the parameters or the optimizer
+    if is_task_function or name in ("algorithm", "optimizer", "scheduler", "balancing"):
+        keys = keys[1:]  # the generator, the model, the parameters, the optimizer or a count
     if is_task_function:
         keys += [f"train_{key}" for key in _PROTOCOL if key in keys]
     if name == "algorithm":
@@ -111,6 +147,8 @@ def _valid_keys(name: str, section: Mapping[str, Any]) -> list[str]:
 
 def _check_values(config: Config) -> None:
     require_count("seed", config["seed"], minimum=0)
+    if config["pruning"]["sparsity"] is None and len(config["pruning"]) > 1:
+        raise InputError("pruning has settings but no sparsity. Add pruning=magnitude.")
     require_flag("resume", config["resume"])
     for key in _OWN_KEYS["data"]:
         require_count(f"data.{key}", config["data"][key], minimum=0)

@@ -1,21 +1,80 @@
-"""Gradients that differ from the true derivative on purpose."""
+"""Gradients that differ from the true derivative on purpose.
 
+Most such gradients treat some value as a constant. Holding that value still while the weights are
+nudged makes finite differences agree with them, so a check can still find faults beside them.
+"""
+
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from metalearn.core.context import setting
+from metalearn.core.errors import InputError
 
-_declared: ContextVar[set[str] | None] = ContextVar("declared", default=None)
+Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 
-def declare_approximation(name: str) -> None:
-    if (declared := _declared.get()) is not None:
-        declared.add(name)
+@dataclass
+class Approximations:
+    """What one pass declared.
+
+    Attributes:
+        held: Those that treat a value as a constant, and ``values`` those constants in turn.
+        opaque: Those that finite differences cannot follow.
+    """
+
+    held: set[str] = field(default_factory=set)
+    opaque: set[str] = field(default_factory=set)
+    values: list[Tensor] = field(default_factory=list)
+    replay: Iterator[Tensor] | None = None
+
+
+_current: ContextVar[Approximations | None] = ContextVar("approximations", default=None)
 
 
 @contextmanager
-def collecting_approximations() -> Iterator[set[str]]:
-    declared: set[str] = set()
-    with setting(_declared, declared):
-        yield declared
+def collecting(replay: Approximations | None = None) -> Iterator[Approximations]:
+    """Note each approximation. With ``replay``, the constants are those of that earlier pass."""
+    found = Approximations(replay=None if replay is None else iter(replay.values))
+    with setting(_current, found):
+        yield found
+
+
+def held_constant(name: str, value: Tensor) -> Tensor:
+    value = value.detach()
+    if (current := _current.get()) is not None:
+        value = value if current.replay is None else next(current.replay, value)
+        current.held.add(name)
+        current.values.append(value.clone())
+    return value
+
+
+def declare_opaque(name: str) -> None:
+    if (current := _current.get()) is not None:
+        current.opaque.add(name)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """``x.detach()``, and a declaration that the gradient is cut on purpose."""
+    return held_constant("stop_gradient", x)
+
+
+def approximate(function: Function) -> Function:
+    """Mark a ``torch.autograd.Function`` whose backward is not the true derivative on purpose."""
+    if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
+        raise InputError(f"approximate marks a subclass of autograd.Function, not {function!r}.")
+    apply = function.apply
+
+    @functools.wraps(apply)
+    def declaring(*args: Any, **kwargs: Any) -> Any:
+        declare_opaque(function.__name__)
+        return apply(*args, **kwargs)
+
+    function.apply = staticmethod(declaring)  # type: ignore[method-assign]
+    return function

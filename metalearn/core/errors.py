@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 
 class MetalearnError(Exception):
@@ -65,3 +65,19 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}.")
+
+
+def require_share(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+
+
+def require_format(content: object, newest: int, what: object) -> None:
+    """Refuse stored state that has no format number, or a newer one than this code reads."""
+    version = content.get("format") if isinstance(content, Mapping) else None
+    if not isinstance(version, int):
+        raise InputError(f"{what} has no format number, so metalearn did not write it.")
+    if version > newest:
+        raise InputError(
+            f"{what} has format {version}, and this metalearn reads up to {newest}. Upgrade it."
+        )

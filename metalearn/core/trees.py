@@ -1,6 +1,7 @@
 """Tensors nested in dicts, tuples and lists."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,9 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Mapping):
-        return {name: map_tensors(function, value) for name, value in tree.items()}
+        mapped = {name: map_tensors(function, value) for name, value in tree.items()}
+        # Structured outputs are dicts whose fields are read as attributes.
+        return type(tree)(**mapped) if is_dataclass(tree) else mapped
     if isinstance(tree, tuple | list):
         items = [map_tensors(function, value) for value in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)

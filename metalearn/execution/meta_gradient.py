@@ -1,12 +1,16 @@
 """From an algorithm and a batch of tasks to gradients."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from metalearn.algorithms.base import Algorithm
+from metalearn.algorithms.gradnorm import GradNorm, shared_gradients
 from metalearn.algorithms.losses import total
-from metalearn.core.errors import GradientError, InputError, require_flag
+from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
+from metalearn.core.masks import masked, masks_of
 from metalearn.core.task import Task, Tasks
 from metalearn.execution.graphs.tracing import Results
 from metalearn.execution.runner import Runner
@@ -23,6 +27,10 @@ class MetaGradient:
         recompute: Keep no inner step's activations, and compute them again on the way back.
         expected_calls: How many calls will come, which tells ``"auto"`` whether compiling pays.
             Without it, ``"auto"`` moves up once the calls so far would have paid for it.
+        balance: Weighs the objective's named losses, and takes a step at each call. Its norms are
+            those of each loss's gradient averaged over all the tasks.
+        shared: The model's parameter at which they are taken. By default the last trainable
+            matrix but one, which is the one before the head.
     """
 
     def __init__(
@@ -33,6 +41,8 @@ class MetaGradient:
         chunk_size: int | None = None,
         recompute: bool = False,
         expected_calls: int | None = None,
+        balance: GradNorm | None = None,
+        shared: str | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise InputError(
@@ -41,9 +51,11 @@ class MetaGradient:
             )
         require_flag("recompute", recompute)
         self.algorithm, self._recompute = algorithm, recompute
+        self._balance = balance
+        self._shared = "" if balance is None else _shared_name(algorithm.model, shared)
         self._runner = Runner(
             self._one_task,
-            algorithm,
+            algorithm if balance is None else torch.nn.ModuleList([algorithm, balance]),
             execution=execution,
             chunk_size=chunk_size,
             expected_calls=expected_calls,
@@ -64,14 +76,20 @@ class MetaGradient:
         with torch.enable_grad():
             results = self._runner(tasks)
         count = len(results.listed["loss"])
-        parameters = dict(self.algorithm.named_parameters())
+        sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for (kind, name), summed in results.summed.items():
+            sums[kind][name] = summed
         with torch.no_grad():
-            for (kind, name), summed in results.summed.items():
-                if kind == "gradient":
-                    _accumulate(parameters[name], summed, count)
-                elif self.algorithm.training:
-                    buffer = self.algorithm.get_buffer(name)
-                    buffer.copy_(summed / count if buffer.is_floating_point() else summed // count)
+            if self._balance is not None and self.algorithm.training:
+                losses = {name: summed / count for name, summed in sums["loss"].items()}
+                norms = {name: summed.norm() / count for name, summed in sums["shared"].items()}
+                self._balance.update(losses, norms)
+            parameters = dict(self.algorithm.named_parameters())
+            for name, summed in sums["gradient"].items():
+                _accumulate(parameters[name], summed, count)
+            for name, summed in sums["buffer"].items() if self.algorithm.training else ():
+                buffer = self.algorithm.get_buffer(name)
+                buffer.copy_(summed / count if buffer.is_floating_point() else summed // count)
         return {name: values.mean(0) for name, values in results.listed.items()}
 
     def _one_task(self, task: Task) -> Results:
@@ -80,11 +98,37 @@ class MetaGradient:
             raise GradientError("Every parameter is frozen. Unfreeze at least one.")
         with requesting(recompute=self._recompute):
             outcome = self.algorithm.objective(task)
-        gradients = grad(total(outcome.losses), trainable, unused="none")
-        summed = {("gradient", n): g.to_dense() for n, g in gradients.items() if g is not None}
-        summed |= {("buffer", name): value.detach() for name, value in outcome.buffers.items()}
-        listed = {name: _as_float(value) for name, value in outcome.metrics.items()}
-        return Results(summed=summed, listed=listed)
+        kinds = {"buffer": outcome.buffers}
+        if self._balance is None:
+            objective = total(outcome.losses)
+        else:
+            objective = self._balance.weighted(outcome.losses)
+            kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
+        found = grad(objective, trainable, unused="none")
+        gradients = {name: g.to_dense() for name, g in found.items() if g is not None}
+        kinds["gradient"] = masked(gradients, masks_of(self.algorithm))
+        return Results(
+            summed={
+                (kind, n): v.detach() for kind, named in kinds.items() for n, v in named.items()
+            },
+            listed={name: _as_float(value) for name, value in outcome.metrics.items()},
+        )
+
+    def _shared_gradients(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+        model, shared = self.algorithm.model, self._shared
+        found = {
+            n: shared_gradients(n, loss, [model.get_parameter(shared)])[0]
+            for n, loss in losses.items()
+        }
+        return {name: masked({shared: g}, masks_of(model))[shared] for name, g in found.items()}
+
+
+def _shared_name(model: torch.nn.Module, name: str | None) -> str:
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    matrices = [name for name, parameter in trainable.items() if parameter.ndim >= 2]
+    name = next(iter(matrices[-2:]), None) if name is None else name
+    require_choice("shared", name, trainable)
+    return str(name)
 
 
 def _as_float(metric: Tensor | float) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,12 +25,16 @@ class Requests:
         before_step: Is shown the weights that each step starts from.
         boundary: Is given the adapting weights between steps, and returns aliases of them.
         recompute: Drop each step's activations, and compute them again for the backward pass.
+        masks: For each pruned weight, the entries that may differ from zero.
+        first_order: Overrules the algorithm's own choice, for comparing the two.
     """
 
     keep_graph: bool = True
     before_step: Callable[[Weights], None] | None = None
     boundary: Callable[[Weights], Weights] = aliases
     recompute: bool = False
+    masks: dict[str, Tensor] = field(default_factory=dict)
+    first_order: bool | None = None
 
 
 _requests: ContextVar[Requests | None] = ContextVar("requests", default=None)

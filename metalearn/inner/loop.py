@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from metalearn.core.approximations import declare_approximation
+from metalearn.core.approximations import held_constant
 from metalearn.core.errors import GradientError, require_count
 from metalearn.core.gradients import grad
+from metalearn.core.masks import masked
 from metalearn.core.randomness import Key, keyed, next_key, subkey
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
@@ -42,16 +43,20 @@ def unroll(
     adapting = [name for name, weight in weights.items() if weight.requires_grad]
     if steps and not adapting:
         raise GradientError("Nothing can adapt: no weight requires grad. Unfreeze at least one.")
-    if first_order:
-        declare_approximation("first order")
     with autograd_enabled() as keep_graph:
-        asked, second_order = requests(), keep_graph and not first_order
+        asked = requests()
+        first_order = first_order if asked.first_order is None else asked.first_order
+        second_order = keep_graph and not first_order
 
         def advance(weights: Weights, state: Any, step: int, key: Key | None) -> dict[str, Any]:
             current = {name: weights[name] for name in adapting}
             with keyed(key):
                 loss = loss_at(weights, step)
-            return rule.update(current, _gradients(loss, current, second_order), state, step)
+            gradients = masked(_gradients(loss, current, second_order), asked.masks)
+            if first_order:
+                gradients = map_tensors(partial(held_constant, "first order"), gradients)
+            moved = rule.update(current, gradients, state, step)
+            return moved | {"weights": masked(moved["weights"], asked.masks)}
 
         def past_boundary(weights: Weights) -> Weights:
             # Aliases make gradients partial ones, even if one weight was computed from another.

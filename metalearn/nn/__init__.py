@@ -1,5 +1,7 @@
 """Layers that take ``weights=``, and the same for any other torch module."""
 
+from metalearn.core.approximations import stop_gradient
+from metalearn.nn.activations import capture
 from metalearn.nn.layers import (
     BatchNorm1d,
     BatchNorm2d,
@@ -17,6 +19,7 @@ from metalearn.nn.layers import (
     Sequential,
 )
 from metalearn.nn.module import Module, functional
+from metalearn.nn.quantizer import Quantizer
 from metalearn.nn.swapping import materialize, swapped
 
 __all__ = [
@@ -34,8 +37,11 @@ __all__ = [
     "Linear",
     "Module",
     "MultiheadAttention",
+    "Quantizer",
     "Sequential",
+    "capture",
     "functional",
     "materialize",
+    "stop_gradient",
     "swapped",
 ]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from metalearn.core.approximations import declare_opaque
 from metalearn.core.errors import GradientError
 from metalearn.core.trees import tensors_in
 from metalearn.nn.kernels import exact_kernels
@@ -55,6 +56,10 @@ def _install(
 ) -> None:
     # An embedding with max_norm rescales its table in place.
     is_written = getattr(owner, "max_norm", None) is not None
+    if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and (
+        is_written or owner.scale_grad_by_freq or owner.padding_idx is not None
+    ):
+        declare_opaque(f"the embedding options of {path or 'the model'}")
     for name, parameter in owner._parameters.items():
         if parameter is not None:
             value = by_identity[id(parameter)]

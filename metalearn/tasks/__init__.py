@@ -2,6 +2,7 @@
 
 from metalearn.tasks.generated import Generated, Sinusoids
 from metalearn.tasks.omniglot import Omniglot
+from metalearn.tasks.oscillators import Oscillators
 from metalearn.tasks.source import TaskSource
 
-__all__ = ["Generated", "Omniglot", "Sinusoids", "TaskSource"]
+__all__ = ["Generated", "Omniglot", "Oscillators", "Sinusoids", "TaskSource"]

@@ -15,15 +15,8 @@ from metalearn.tasks.episodes import protocols
 from metalearn.tasks.source import TaskSource, uniform
 
 
-class Sinusoids(TaskSource):
-    """``y = amplitude * sin(x - phase)``, the regression family of the MAML paper.
-
-    Amplitudes lie in [0.1, 5], phases in [0, pi] and inputs in [-5, 5]. Inputs and targets have
-    shape (points, 1), and ``extras`` holds ``amplitude`` and ``phase``.
-
-    >>> Sinusoids(shots=5).sample("train", range(25)).support_x.shape
-    torch.Size([25, 5, 1])
-    """
+class PointTasks(TaskSource):
+    """Regression on points of a curve, with ``shots`` and ``queries`` points in a task."""
 
     def __init__(
         self,
@@ -37,20 +30,40 @@ class Sinusoids(TaskSource):
             shots=shots, queries=queries, train_shots=train_shots, train_queries=train_queries
         )
 
-    def build(self, split: str, keys: Tensor) -> Task:
-        shots, queries = self._protocols[split].shots, self._protocols[split].queries
-        numbers = uniform(keys, 0, 2 + queries + shots, 1)
-        amplitude, phase = 0.1 + 4.9 * numbers[:, :1], math.pi * numbers[:, 1:2]
+    def points(self, split: str, keys: Tensor) -> np.ndarray:
+        """Uniform numbers of shape (tasks, queries + shots, 1)."""
+        return uniform(keys, 1, self._protocols[split].queries + self._protocols[split].shots, 1)
+
+    def divided(
+        self, split: str, keys: Tensor, x: np.ndarray, y: np.ndarray, extras: dict[str, np.ndarray]
+    ) -> Task:
         # Queries come first, so that a test with other shots scores the same points.
-        x = 10 * numbers[:, 2:] - 5
-        y = amplitude * np.sin(x - phase)
+        queries = self._protocols[split].queries
         fields = x[:, queries:], y[:, queries:], x[:, :queries], y[:, :queries]
-        extras = {"amplitude": _tensor(amplitude.ravel()), "phase": _tensor(phase.ravel())}
-        return Task(*map(_tensor, fields), key=keys, extras=extras)
+        numbers = {name: _tensor(values.ravel()) for name, values in extras.items()}
+        return Task(*map(_tensor, fields), key=keys, extras=numbers)
 
 
 def _tensor(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values.astype(np.float32))
+
+
+class Sinusoids(PointTasks):
+    """``y = amplitude * sin(x - phase)``, the regression family of the MAML paper.
+
+    Amplitudes lie in [0.1, 5], phases in [0, pi] and inputs in [-5, 5]. Inputs and targets have
+    shape (points, 1), and ``extras`` holds ``amplitude`` and ``phase``.
+
+    >>> Sinusoids(shots=5).sample("train", range(25)).support_x.shape
+    torch.Size([25, 5, 1])
+    """
+
+    def build(self, split: str, keys: Tensor) -> Task:
+        numbers = uniform(keys, 0, 2, 1)
+        amplitude, phase = 0.1 + 4.9 * numbers[:, :1], math.pi * numbers[:, 1:]
+        x = 10 * self.points(split, keys) - 5
+        extras = {"amplitude": amplitude, "phase": phase}
+        return self.divided(split, keys, x, amplitude * np.sin(x - phase), extras)
 
 
 class Generated(TaskSource):

@@ -48,7 +48,10 @@ class Board:
             scalars[f"learning_rate/outer{f'_{number}' if number else ''}"] = float(group["lr"])
         if (inner := getattr(algorithm, "lr", None)) is not None:
             scalars["learning_rate/inner"] = torch.as_tensor(inner).detach().mean().item()
-        for tag, value in scalars.items():
+        self.scalars(step, scalars)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        for tag, value in values.items():
             self._writer.add_scalar(tag, value, step)
 
     def gradient_norms(self, step: int, algorithm: Algorithm) -> None:
@@ -58,7 +61,12 @@ class Board:
                 self._writer.add_scalar(tag, parameter.grad.norm(), step)
 
     def evaluation(self, split: str, step: int, evaluation: Evaluation) -> None:
-        for name, estimate in (("loss", evaluation.loss), ("accuracy", evaluation.accuracy)):
+        named = {f"loss/{name}": value for name, value in (evaluation.named_losses or {}).items()}
+        for name, estimate in {
+            "loss": evaluation.loss,
+            "accuracy": evaluation.accuracy,
+            **named,
+        }.items():
             if estimate is not None:
                 self._writer.add_scalar(f"{split}/{name}", estimate.mean, step)
                 self._writer.add_scalar(f"{split}/{name}_before", estimate.by_step[0], step)

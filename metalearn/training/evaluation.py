@@ -46,6 +46,7 @@ class Evaluation:
     transductive: bool
     loss: Estimate
     accuracy: Estimate | None = None
+    named_losses: dict[str, Estimate] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -155,6 +156,12 @@ class Evaluator:
             transductive=self._algorithm.transductive,
             loss=_estimate(scores["loss"]),
             accuracy=_estimate(scores["accuracy"]) if "accuracy" in scores else None,
+            named_losses={
+                n.removeprefix("loss/"): _estimate(s)
+                for n, s in scores.items()
+                if n.startswith("loss/")
+            }
+            or None,
         )
 
     def _one_task(self, task: Task) -> Results:

@@ -11,8 +11,9 @@ import torch
 import yaml
 
 from metalearn.algorithms.base import Algorithm
-from metalearn.core.errors import InputError, first_line, listing
+from metalearn.core.errors import InputError, first_line, listing, require_format
 from metalearn.core.files import atomic_write
+from metalearn.core.masks import masks_of, set_mask
 from metalearn.core.trees import map_tensors
 
 #: The version of every file in a run. Raise it, with a migration, when one changes its meaning.
@@ -61,7 +62,7 @@ class RunFolder:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:
             raise InputError(f"{path} is damaged ({error}). Restore or delete it.") from error
-        require_known_format(content, path)
+        require_format(content, FORMAT, path)
         return {key: value for key, value in content.items() if key != "format"}
 
     def require_split(self, description: dict[str, Any]) -> None:
@@ -91,16 +92,6 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def require_known_format(content: Any, path: Path) -> None:
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path} has no format number, so it is not a file of a metalearn run.")
-    if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this metalearn reads up to {FORMAT}. Upgrade it."
-        )
-
-
 def write_checkpoint(path: Path, algorithm: Algorithm, step: int, **rest: Any) -> None:
     state = algorithm.state_dict()
     checkpoint = {
@@ -108,6 +99,7 @@ def write_checkpoint(path: Path, algorithm: Algorithm, step: int, **rest: Any) -
         "step": step,
         "weights": dict(algorithm.model.state_dict()),
         "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
+        "masks": masks_of(algorithm.model),
         **rest,
     }
     with atomic_write(path) as scratch:
@@ -122,12 +114,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} is not a readable checkpoint ({first_line(error)[:80]}). Put a copy of the "
             "run's other checkpoint in its place."
         ) from error
-    require_known_format(checkpoint, path)
+    require_format(checkpoint, FORMAT, path)
     return checkpoint
 
 
 def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only: bool) -> None:
-    """``model_only`` leaves out the algorithm's other state, which may be another algorithm's."""
+    """``model_only`` leaves out the masks and the algorithm's other state, for a new start."""
     stored = {f"model.{name}": value for name, value in checkpoint["weights"].items()}
     own = algorithm.state_dict()
     others = {name: value for name, value in own.items() if not name.startswith("model.")}
@@ -143,3 +135,5 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
                 f"{shape(own, name)} here. Use the model and the number of ways of that run."
             )
     algorithm.load_state_dict(stored)
+    for name, mask in () if model_only else checkpoint["masks"].items():
+        set_mask(algorithm.model, name, mask)

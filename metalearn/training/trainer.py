@@ -14,12 +14,20 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from metalearn.algorithms.base import Algorithm
-from metalearn.core.errors import InputError, require_count, require_flag, require_number
+from metalearn.algorithms.gradnorm import GradNorm
+from metalearn.core.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from metalearn.core.task import Task
 from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.tasks import TaskSource
 from metalearn.training.board import Board
-from metalearn.training.checks import warn_if_wrong
+from metalearn.training.checks.checking import check_quickly
+from metalearn.training.controls import Controls
 from metalearn.training.evaluation import (
     Evaluation,
     Evaluator,
@@ -30,6 +38,7 @@ from metalearn.training.evaluation import (
 )
 from metalearn.training.outer import OuterUpdate
 from metalearn.training.progress import Progress
+from metalearn.training.pruning import Pruner
 from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint, write_checkpoint
 
 log = logging.getLogger(__name__)
@@ -51,7 +60,10 @@ class Trainer:
         clip_norm, clip_value: Bounds on the meta-gradient's norm and on its entries.
         execution, chunk_size, recompute: As in ``MetaGradient``.
         autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
-        check: Compare the meta-gradient with finite differences before the first step.
+        pruner, prune_at: The sparsity to prune to, by the number of outer steps finished.
+        balance, shared: As in ``MetaGradient``.
+        check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
+            meta-gradient that differs from finite differences.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
         progress: Show progress on standard error.
     """
@@ -77,7 +89,11 @@ class Trainer:
     checkpoint_every: int = 500
     val_tasks: int = 200
     test_tasks: int = 1000
-    check: bool = True
+    pruner: Pruner | None = None
+    prune_at: Mapping[int, float] = field(default_factory=dict)
+    balance: GradNorm | None = None
+    shared: str | None = None
+    check: str = "warn"
     config: Mapping[str, Any] = field(default_factory=dict)
     progress: bool = True
 
@@ -88,6 +104,7 @@ class Trainer:
                 "a generator to a task becomes one with metalearn.tasks.Generated(function)."
             )
         check_settings(vars(self))
+        self._controls = Controls(self.pruner, self.prune_at, self.balance, self.steps)
         self._folder = RunFolder(self.run_dir)
         self._outer = OuterUpdate(
             list(self.algorithm.parameters()),
@@ -101,6 +118,8 @@ class Trainer:
             execution=self.execution,
             chunk_size=self.chunk_size,
             recompute=self.recompute,
+            balance=self.balance,
+            shared=self.shared,
             expected_calls=max(self.steps, 1),
         )
         self._evaluator = Evaluator(
@@ -124,10 +143,12 @@ class Trainer:
             self._resume()
         first = self._record.step
         # Data that does not fit the model or the loss fails here, before anything is written.
-        self.algorithm.train().objective(self._task("train"))
+        self._controls.loss_names = list(
+            self.algorithm.train().objective(self._task("train")).losses
+        )
         evaluate(self.algorithm, [self._task("val")], execution="loop")
-        if first < self.steps and self.check:
-            warn_if_wrong(self.algorithm, self._task("train"))
+        if first < self.steps and self.check != "skip":
+            check_quickly(self.algorithm, self._task("train"), must_pass=self.check == "error")
         if self.config:
             self._folder.write_config(self.config)
         self._folder.write_json("split.json", self.tasks.describe())
@@ -137,6 +158,7 @@ class Trainer:
             board.settings(self.config or {"steps": self.steps, "meta_batch": self.meta_batch})
             with progress:
                 if not self._record.validation:
+                    self._controls.prune_after(0)
                     self._validate_and_save(board, progress)
                 self._train(board, progress)
             return self._test(board, progress)
@@ -149,6 +171,8 @@ class Trainer:
             recent.append(self._take_step(record.step))
             step = record.step = record.step + 1
             is_last = step == self.steps
+            if self._controls.prune_after(step):
+                record.best_score = -math.inf  # a denser checkpoint must not be the one tested
             if step == first + 1 and not is_last:
                 progress.restart_clock(step)
             if step % self.log_every == 0 or is_last:
@@ -156,6 +180,7 @@ class Trainer:
                 if speed := progress.update(step, means):
                     means["tasks_per_second"] = speed
                 board.training(step, means, self.algorithm, self.optimizer)
+                board.scalars(step, self._controls.scalars())
                 recent.clear()
             record.seconds = time.perf_counter() - started
             if step % self.validate_every == 0 or is_last:
@@ -211,6 +236,7 @@ class Trainer:
                 "seconds": round(self._record.seconds, 1),
                 "execution": self._record.execution,
                 "execution_reason": self._record.reason,
+                **({"sparsity": self.pruner.sparsity} if self.pruner else {}),
                 "test": scores.as_dict(),
             },
         )
@@ -228,6 +254,7 @@ class Trainer:
             self.algorithm,
             self._record.step,
             optimizer=self._outer.state_dict(),
+            controls=self._controls.state_dict(),
             trainer=vars(self._record),
             random_state=torch.get_rng_state(),
         )
@@ -243,6 +270,7 @@ class Trainer:
         load_weights(self.algorithm, checkpoint, model_only=False)
         regular = {s: v for s, v in record.validation.items() if s % self.validate_every == 0}
         self._outer.resume(checkpoint["optimizer"], record.step, regular)
+        self._controls.load_state_dict(checkpoint["controls"])
         torch.set_rng_state(checkpoint["random_state"])
         log.info("Resuming %s at step %d", self._folder.path, record.step)
 
@@ -271,7 +299,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             require_count(name, value)
         elif name in ("clip_norm", "clip_value"):
             require_number(name, value, positive=True)
-        elif name in ("check", "progress", "recompute"):
+        elif name in ("progress", "recompute"):
             require_flag(name, value)
+        elif name == "check":
+            require_choice(name, value, ("warn", "error", "skip"))
         elif name == "autocast" and value not in (None, torch.bfloat16):
             raise InputError(f"autocast must be torch.bfloat16 or None, not {value!r}.")

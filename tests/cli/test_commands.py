@@ -206,3 +206,33 @@ def test_omniglot_is_learnt_from_chance(real_omniglot, command, tmp_path):
     before, after = read(tmp_path / "a/results.json")["test"]["accuracy"]["by_step"]
     assert before == pytest.approx(0.2, abs=0.04)
     assert after > 0.55
+
+
+def test_check_exits_with_0_or_1(command, tmp_path):
+    assert "No fault found" in command("check experiment=oscillator execution=loop").out
+    faulty = "check execution=batched algorithm.loss=tests.cli.users_code.detached_loss"
+    assert "users_code.py, line" in command(faulty, 1).out
+    assert not list(tmp_path.iterdir())
+
+
+def test_pruning_and_loss_weights_are_scheduled_logged_and_resumed(command, tmp_path):
+    recipe = f"train experiment=oscillator {QUICK} execution=loop algorithm.steps=1 "
+    recipe += "scheduler=constant trainer.log_every=1 trainer.validate_every=1 "
+    recipe += "pruning=magnitude pruning.start=1 pruning.end=2 pruning.rounds=2 pruning.rewind=true"
+    command(f"{recipe} run_dir=whole trainer.steps=4")
+    command(f"{recipe} run_dir=parts")
+    command(f"{recipe} run_dir=parts trainer.steps=4 resume=true")
+    whole, parts = (
+        torch.load(tmp_path / run / "checkpoints/last.pt") for run in ("whole", "parts")
+    )
+    for key in ("weights", "masks", "controls"):
+        torch.testing.assert_close(parts[key], whole[key], rtol=0, atol=0)
+    best = torch.load(tmp_path / "parts/checkpoints/best.pt")["weights"]
+    assert sum(int((value == 0).sum()) for value in best.values()) == (40 + 1600 + 40) / 2
+    events = EventAccumulator(str(tmp_path / "parts/tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("pruning/sparsity")] == [0.4375, 0.5, 0.5, 0.5]
+    assert len({event.value for event in events.Scalars("loss_weight/equation")}) == 4
+    test = read(tmp_path / "parts/results.json")["test"]
+    unweighted = sum(loss["mean"] for loss in test["named_losses"].values())
+    assert test["loss"]["mean"] == pytest.approx(unweighted)
+    assert json.loads(command("evaluate parts").out)["test"] == test

@@ -20,3 +20,7 @@ def lines(generator, shots):
 
 def broken(generator):
     raise KeyError("my own mistake")
+
+
+def detached_loss(prediction, y):
+    return ((prediction - y) * (prediction - y).detach()).mean()

@@ -51,3 +51,16 @@ def test_a_freed_graph_gets_a_plain_message():
     ml.backward(y)
     with pytest.raises(ml.MetalearnError, match=r"already freed.*retain_graph=True"):
         ml.backward(y)
+
+
+def test_intermediate_tensors_have_gradients_through_changes_of_shape():
+    middle = 2 * leaf(1.0, 2.0, 3.0, 4.0)
+    square = middle.reshape(2, 2)
+    joined = torch.cat([square, 3 * square]).unsqueeze(0)
+    output = torch.atleast_3d(joined) ** 2
+    by_middle, by_square, by_joined = ml.grad(output, [middle, square, joined], retain_graph=True)
+    assert torch.equal(by_joined, 2 * joined)
+    assert torch.equal(by_square, 20 * square)
+    assert torch.equal(by_middle, 20 * middle)
+    with pytest.raises(ml.MetalearnError, match="not a later view"):
+        ml.grad(output, middle.unsqueeze(0))

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim import lr_scheduler
 
 import metalearn as ml
+from tests.custom_functions import Applying, KeepsIntermediate
 from tests.support import assert_same
 
 
@@ -129,28 +130,14 @@ def test_a_bad_checkpoint_stops_a_resume(tmp_path, spoil, message):
         trainer(tmp_path).fit(resume=True)
 
 
-class KeepsIntermediate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.slope = x.cos()
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.slope
-
-
-class Applying(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
-
-
 @pytest.mark.parametrize(
     ("function", "is_wrong"),
     [(torch.relu, False), (KeepsIntermediate.apply, True), (lambda x: x * x.detach(), True)],
 )
 def test_a_wrong_meta_gradient_is_reported_before_step_one(tmp_path, caplog, function, is_wrong):
+    if is_wrong:
+        with pytest.raises(ml.MetalearnError, match="differs from finite differences"):
+            trainer(tmp_path, Applying(function), check="error").fit()
     trainer(tmp_path, Applying(function), steps=1).fit()
     assert ("differs from finite differences" in caplog.text) == is_wrong
 

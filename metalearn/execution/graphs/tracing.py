@@ -155,7 +155,7 @@ class _RefuseReads(TorchFunctionMode):
         if any(map(may_be_bypassed, tensors_in(watched.get(name)))):
             raise ExecutionError(
                 "the code takes the gradient at a layer's output, which the next layer may be "
-                "fused with; pass on a clone() of that output, and use the clone"
+                "fused with; take that output with ml.nn.capture"
             )
         return func(*args, **(kwargs or {}))
 

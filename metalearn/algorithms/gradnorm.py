@@ -1,0 +1,160 @@
+"""GradNorm (Chen, Badrinarayanan, Lee and Rabinovich, 2018; arXiv:1711.02257)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import GradientError, InputError, require_count, require_number
+from metalearn.core.gradients import grad
+
+Values: TypeAlias = Tensor | Sequence[Tensor | float] | Mapping[str, Tensor | float]
+
+_FLOOR = 1e-4
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class GradNorm(torch.nn.Module):
+    """Weighs several losses so that they train at like rates.
+
+    Each weighted loss's gradient norm at a shared layer is drawn towards the mean of those norms,
+    times (its loss / its initial loss, relative to the others') ** ``alpha``.
+
+    Args:
+        alpha: How hard a loss that lags behind is pushed. 0 just evens out the norms.
+        lr: The rate of the weights' own Adam.
+        weights: Where the weights start, in proportion. By default they are equal.
+        initial_losses: By default, the losses of the first call in training mode.
+
+    Attributes:
+        weights: A buffer of positive numbers that sum to ``n_losses``.
+    """
+
+    weights: Tensor
+    initial_losses: Tensor
+    moments: Tensor
+    steps: Tensor
+
+    def __init__(
+        self,
+        n_losses: int,
+        *,
+        alpha: float = 1.5,
+        lr: float = 0.025,
+        weights: Values | None = None,
+        initial_losses: Values | None = None,
+    ) -> None:
+        super().__init__()
+        require_count("n_losses", n_losses, minimum=2)
+        require_number("alpha", alpha)
+        require_number("lr", lr)
+        self.n_losses, self.alpha, self.lr = n_losses, alpha, lr
+        self.register_buffer("weights", torch.ones(n_losses))
+        self.register_buffer("initial_losses", torch.zeros(n_losses))  # zeros: not taken yet
+        self.register_buffer("moments", torch.zeros(2, n_losses))
+        self.register_buffer("steps", torch.tensor(0))
+        if weights is not None:
+            self._set_weights(self._checked("weight", weights, may_be_zero=False))
+        if initial_losses is not None:
+            self.initial_losses.copy_(
+                self._checked("initial loss", initial_losses, may_be_zero=False)
+            )
+
+    def forward(self, losses: Values, shared: Tensor | Sequence[Tensor]) -> Tensor:
+        """The weighted sum, with the weights as they were. In training mode they then take a step.
+
+        Args:
+            shared: One or more parameters or activations that every loss depends on.
+        """
+        labelled = self._labelled("loss", losses)
+        total = self.weighted(labelled)
+        if self.training:
+            inputs = [shared] if isinstance(shared, Tensor) else list(shared)
+            self.update(labelled, [_norm(label, loss, inputs) for label, loss in labelled.items()])
+        return total
+
+    def weighted(self, losses: Values) -> Tensor:
+        """The weighted sum alone."""
+        values = torch.stack(list(self._labelled("loss", losses).values()))
+        return (self.weights.to(values, copy=True) * values).sum()
+
+    @torch.no_grad()
+    def update(self, loss_values: Values, grad_norms: Values) -> None:
+        """One step, from the unweighted losses and the norms of their unweighted gradients."""
+        if not self.training:
+            return
+        is_first = not self.initial_losses.any()
+        losses = self._checked("initial loss" if is_first else "loss", loss_values, not is_first)
+        if isinstance(loss_values, Mapping) and isinstance(grad_norms, Mapping):
+            grad_norms = {name: grad_norms[name] for name in loss_values}
+        norms = self._checked("gradient norm", grad_norms, may_be_zero=True)
+        if is_first:
+            self.initial_losses.copy_(losses)
+        progress = losses / self.initial_losses
+        rates = progress / progress.mean() if progress.any() else torch.ones_like(progress)
+        weighted = self.weights * norms
+        targets = weighted.mean() * rates**self.alpha
+        # The derivative of sum |weighted - targets| by the weights, with the targets constant.
+        self._set_weights(self.weights - self._adam_step((weighted - targets).sign() * norms))
+
+    def reset(self) -> None:
+        """Take the initial losses anew at the next call. The weights stay."""
+        self.initial_losses.zero_()
+
+    def _adam_step(self, gradient: Tensor) -> Tensor:
+        step = int(self.steps.add_(1))
+        mean, square = (
+            moment.lerp_(gradient**power, 1 - beta) / (1 - beta**step)
+            for moment, power, beta in zip(self.moments, (1, 2), _BETAS, strict=True)
+        )
+        return self.lr * mean / (square.sqrt() + _EPSILON)
+
+    def _set_weights(self, weights: Tensor) -> None:
+        weights = weights.clamp_min(_FLOOR * weights.abs().mean())
+        self.weights.copy_(weights * self.n_losses / weights.sum())
+
+    def _labelled(self, role: str, values: Values) -> dict[Any, Tensor]:
+        items: Any = values.items() if isinstance(values, Mapping) else enumerate(values)
+        labelled = {
+            label: value if isinstance(value, Tensor) else self.weights.new_tensor(value)
+            for label, value in items
+        }
+        if len(labelled) != self.n_losses or any(v.numel() != 1 for v in labelled.values()):
+            shapes = {label: tuple(value.shape) for label, value in labelled.items()}
+            raise InputError(
+                f"GradNorm needs a scalar {role} for each of {self.n_losses}, not {shapes}."
+            )
+        return {label: value.reshape(()) for label, value in labelled.items()}
+
+    def _checked(self, role: str, values: Values, may_be_zero: bool) -> Tensor:
+        labelled = self._labelled(role, values)
+        for label, value in labelled.items():
+            if not (value.isfinite() and (value > 0 or (may_be_zero and value == 0))):
+                raise InputError(
+                    f"GradNorm's {role} {label!r} is {value.item():g}, but must be finite and "
+                    f"{'0 or more' if may_be_zero else 'above 0'}. Add a constant to it, or keep "
+                    "that loss out of the balance."
+                )
+        return torch.stack(list(labelled.values())).detach().to(self.weights)
+
+
+def shared_gradients(label: object, loss: Tensor, shared: list[Tensor]) -> list[Tensor]:
+    if not all(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in shared):
+        raise GradientError(
+            "GradNorm's shared tensor does not require grad: it is frozen, detached, or was "
+            "overwritten by a plain tensor. Pass the Parameter that the model uses, or an "
+            "activation from capture. For validation, call .eval() on the GradNorm."
+        )
+    found = grad(loss, shared, retain_graph=True, unused="none") if loss.requires_grad else []
+    gradients = [gradient.to_dense() for gradient in found if gradient is not None]
+    if not gradients:
+        raise GradientError(
+            f"The loss {label!r} does not reach GradNorm's shared tensor. Choose one that every "
+            "loss depends on, and see that the model's weight was not replaced."
+        )
+    return gradients
+
+
+def _norm(label: object, loss: Tensor, shared: list[Tensor]) -> Tensor:
+    return torch.nn.utils.get_total_norm(shared_gradients(label, loss, shared))

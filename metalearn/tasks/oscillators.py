@@ -1,0 +1,56 @@
+"""Damped oscillators, with the objective of a physics-informed network."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.gradients import grad
+from metalearn.core.task import Task
+from metalearn.tasks.generated import PointTasks
+from metalearn.tasks.source import uniform
+
+_DURATION, _GRID_POINTS = 3.0, 16
+
+
+class Oscillators(PointTasks):
+    """Solutions of ``u'' + 2 damping u' + frequency**2 u = 0`` for times from 0 to 3.
+
+    ``extras`` holds ``frequency`` (1 to 3), ``damping`` (0.1 to 0.5), and the initial ``position``
+    and ``velocity`` (-1 to 1). Times and positions have shape (points, 1).
+    """
+
+    def build(self, split: str, keys: Tensor) -> Task:
+        numbers = uniform(keys, 0, 4, 1, 1).swapaxes(0, 1)
+        frequency, damping = 1 + 2 * numbers[0], 0.1 + 0.4 * numbers[1]
+        position, velocity = 2 * numbers[2:] - 1
+        times = _DURATION * self.points(split, keys)
+        damped = np.sqrt(frequency**2 - damping**2)
+        swing = position * np.cos(damped * times)
+        swing += (velocity + damping * position) / damped * np.sin(damped * times)
+        extras = {
+            "frequency": frequency,
+            "damping": damping,
+            "position": position,
+            "velocity": velocity,
+        }
+        return self.divided(split, keys, times, np.exp(-damping * times) * swing, extras)
+
+    @staticmethod
+    def objective(
+        model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, extras: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Squared errors of the ``data``, the ``equation`` on a grid, and the ``initial`` state."""
+        grid = torch.linspace(0, _DURATION, _GRID_POINTS, dtype=x.dtype, device=x.device)
+        times = grid.unsqueeze(1).requires_grad_()
+        position = model(times)
+        velocity = grad(position, times, create_graph=True)
+        acceleration = grad(velocity, times, create_graph=True)
+        pull = 2 * extras["damping"] * velocity + extras["frequency"] ** 2 * position
+        start = torch.cat([position[0] - extras["position"], velocity[0] - extras["velocity"]])
+        return {
+            "data": (model(x) - y).square().mean(),
+            "equation": (acceleration + pull).square().mean(),
+            "initial": start.square().mean(),
+        }

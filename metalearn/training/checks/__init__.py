@@ -1,0 +1,1 @@
+"""Verifying a meta-gradient."""

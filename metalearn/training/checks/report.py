@@ -1,0 +1,60 @@
+"""What a check found."""
+
+from dataclasses import dataclass, field
+
+from metalearn.core.errors import listing
+
+
+@dataclass(kw_only=True)
+class CheckReport:
+    """True if there are no faults. Print it for the whole story.
+
+    Attributes:
+        faults: What is wrong, each with its likely cause.
+        declared: The approximations that were made on purpose.
+        difference_error: The largest relative distance from finite differences.
+        executions: For each, its relative distance from the loop, or why it cannot run.
+        first_order_distance: Between the first-order and the second-order gradient, relative to
+            the second.
+        no_gradient, not_adapting: Names of parameters.
+    """
+
+    faults: list[str] = field(default_factory=list)
+    declared: list[str] = field(default_factory=list)
+    difference_error: float | None = None
+    executions: dict[str, float | str] = field(default_factory=dict)
+    first_order_distance: float | None = None
+    no_gradient: list[str] = field(default_factory=list)
+    not_adapting: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        def figure(value: float | str | None, form: str) -> str:
+            return (
+                "not compared"
+                if value is None
+                else value
+                if isinstance(value, str)
+                else form.format(value)
+            )
+
+        rows = {
+            "Finite differences": figure(self.difference_error, "off by {:.1e}"),
+            **{
+                f"{name.capitalize()} against the loop": figure(result, "off by {:.1e}")
+                for name, result in self.executions.items()
+            },
+            "First against second order": figure(self.first_order_distance, "{:.1%} apart"),
+            "Declared approximations": listing(self.declared) or "none",
+            "Without a gradient": listing(self.no_gradient, limit=30) or "none",
+            "Not adapting": listing(self.not_adapting, limit=30) or "none",
+        }
+        lines = [f"{label + ':':29}{text}" for label, text in rows.items()]
+        verdict = [f"FAULT: {fault}" for fault in self.faults] or ["No fault found."]
+        return "\n".join(lines * (self.difference_error is not None or self.ok) + verdict)
