@@ -142,7 +142,9 @@ class Algorithm(torch.nn.Module):
                 self._require_connected(weights)
             outcome = self.score(weights, task.query_x, task.query_y)
             if self.norm == "running":
-                updated = normalization.running_statistics(self.model, weights, task.support_x)
+                updated = normalization.running_statistics(
+                    self.model, lambda: self.score(weights, task.support_x, task.support_y)
+                )
                 outcome.buffers.update({f"model.{name}": new for name, new in updated.items()})
         return outcome
 
@@ -195,10 +197,12 @@ def inside(task: Task) -> Iterator[None]:
         yield
 
 
-def with_statistics(algorithm: Algorithm, weights: Weights, support_x: Any) -> Weights:
+def with_statistics(algorithm: Algorithm, weights: Weights, x: Any, y: Any) -> Weights:
     if algorithm.norm != "support":
         return weights
-    return weights | normalization.support_statistics(algorithm.model, weights, support_x)
+    # Through the objective, which may prepare the input before it calls the model.
+    support_pass = functools.partial(algorithm.score, weights, x, y)
+    return weights | normalization.support_statistics(algorithm.model, support_pass)
 
 
 def _inside_task(objective: Callable[..., Outcome]) -> Callable[..., Outcome]:
@@ -228,7 +232,7 @@ def _complete_adapt(adapt: Callable[..., Weights]) -> Callable[..., Weights]:
             with setting(_task, task), requesting(masks=masks):
                 # Masked here too, for a method that does not unroll.
                 weights = with_statistics(
-                    self, masked(dict(adapt(self, x, y, **options)), masks), x
+                    self, masked(dict(adapt(self, x, y, **options)), masks), x, y
                 )
         if keep_graph:
             return weights

@@ -1,6 +1,6 @@
 """What each value of ``norm`` means for a model's batch-norm layers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -47,35 +47,32 @@ def run_model(
         return model(*args, **kwargs)
 
 
-def support_statistics(model: torch.nn.Module, weights: Mapping[str, Tensor], x: Any) -> Weights:
-    """The mean and the biased variance that each layer meets on the support set."""
+def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
+    """The mean and the biased variance that each layer meets in ``support_pass``."""
     statistics: Weights = {}
-    for prefix, seen in _layer_inputs(model, "transductive", weights, x).items():
+    for prefix, seen in _layer_inputs(model, support_pass).items():
         statistics |= moments(prefix, seen, unbiased=False)
     return statistics
 
 
-@torch.no_grad()
-def running_statistics(model: torch.nn.Module, weights: Mapping[str, Tensor], x: Any) -> Weights:
-    """The running statistics after one update from ``x``, by the rule of torch's batch norm."""
+def running_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
+    """The running statistics after one update, by the rule of torch's batch norm."""
     layers = batch_norms(model)
     updated: Weights = {}
-    for prefix, seen in _layer_inputs(model, "transductive", weights, x).items():
+    for prefix, seen in _layer_inputs(model, support_pass).items():
         count = model.get_buffer(f"{prefix}num_batches_tracked") + 1
         momentum = layers[prefix].momentum
         share = 1 / count.to(seen.dtype) if momentum is None else momentum
-        for name, value in moments(prefix, seen, unbiased=True).items():
+        for name, value in moments(prefix, seen.detach(), unbiased=True).items():
             updated[name] = (1 - share) * model.get_buffer(name) + share * value
         updated[f"{prefix}num_batches_tracked"] = count
     return updated
 
 
-def _layer_inputs(
-    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], x: Any
-) -> dict[str, Tensor]:
+def _layer_inputs(model: torch.nn.Module, support_pass: Callable[[], object]) -> dict[str, Tensor]:
     layers = batch_norms(model)
     if not layers:
         return {}
     with recording_inputs(layers) as inputs:
-        run_model(model, norm, weights, x)
+        support_pass()
     return inputs

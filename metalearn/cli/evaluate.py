@@ -6,6 +6,7 @@ import logging
 from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
 from metalearn.cli.validation import check_config
+from metalearn.core.errors import InputError
 from metalearn.training.evaluation import autocasting, evaluate
 from metalearn.training.run_folder import RunFolder, as_json, load_weights, read_checkpoint
 
@@ -29,6 +30,12 @@ def evaluate_command(arguments: list[str]) -> int:
     folder = RunFolder(options.run)
     config = stored_config(folder, options.overrides)
     check_config(config)
+    norm, trained = (each["model"].get("norm") for each in (config, stored_config(folder)))
+    if norm in ("running", "frozen") and trained not in ("running", "frozen"):
+        raise InputError(
+            f"model.norm={norm} needs running statistics, which a run with {trained} never "
+            "updated. Use model.norm=support to test it without transduction."
+        )
     checkpoint = read_checkpoint(folder.best_checkpoint())
     tasks, algorithm = build_tasks_and_algorithm(config)
     folder.require_split(tasks.describe())

@@ -17,31 +17,16 @@ from omegaconf import DictConfig
 from metalearn.cli.building import build_trainer
 from metalearn.cli.composition import (
     CONFIGS,
-    GROUPS,
-    Config,
     for_hydra,
     hydra_errors_explained,
     parse_override,
-    stored_config,
 )
-from metalearn.cli.validation import check_config, checked, compose_checked, typed_keys
+from metalearn.cli.resuming import require_same_run, resumed_config
+from metalearn.cli.validation import checked, compose_checked
 from metalearn.core.errors import InputError
-from metalearn.core.trees import dotted
 from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
 
 log = logging.getLogger(__name__)
-
-_FIXED_IN_A_RUN = (
-    "seed",
-    "data.",
-    "model.",
-    "algorithm.",
-    "optimizer._target_",
-    "trainer.meta_",
-    "pruning.",
-    "balancing.",
-)
-_FREE_IN_A_RUN = ("data.root", "data.download", "algorithm.lr")
 
 
 def train_command(arguments: list[str]) -> int:
@@ -106,21 +91,11 @@ def _run_job(composed: DictConfig) -> None:
     folder = RunFolder(str(config["run_dir"]))
     folder.require_usable(resume=config["resume"])
     is_resumed = folder.last.exists()
-    if is_resumed and not any(key in GROUPS for key in typed_keys(job)):
-        # With no recipe named, the run's own settings are the base.
-        config = stored_config(folder, job.overrides.task) | {"run_dir": str(folder.path)}
-        check_config(config)
     if is_resumed:
-        # These defaults follow the run's length, which may have grown.
-        planned = stored_config(folder)["pruning"]
-        config["pruning"] |= {
-            k: planned.get(k)
-            for k, v in config["pruning"].items()
-            if v is None and k in ("start", "end")
-        }
+        config = resumed_config(folder, config, job)
     trainer = build_trainer(config)
     if is_resumed:
-        _require_same_run(stored_config(folder), config, folder)
+        require_same_run(folder, config)
     elif config["init_from"] is not None:
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
         load_weights(trainer.algorithm, checkpoint, model_only=True)
@@ -133,18 +108,3 @@ def _fresh_folder(experiment: str) -> str:
     stem = Path("runs", experiment, time.strftime("%Y-%m-%d_%H-%M-%S"))
     # The process id keeps apart runs that start in the same second.
     return f"{stem}_{os.getpid()}"
-
-
-def _require_same_run(stored: Config, config: Config, folder: RunFolder) -> None:
-    then, now = dotted(stored), dotted(config)
-    changes = [
-        f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-        for key in then | now
-        if key.startswith(_FIXED_IN_A_RUN) and key not in _FREE_IN_A_RUN
-        if then.get(key) != now.get(key)
-    ]
-    if changes:
-        raise InputError(
-            f"{folder.path} cannot go on with other settings: {'; '.join(changes[:6])}. Repeat "
-            f"the run's own, or start a new run from its weights with init_from={folder.path}."
-        )

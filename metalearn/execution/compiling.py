@@ -1,5 +1,6 @@
 """Compiling a graph, and keeping the result on disk between runs."""
 
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -35,7 +36,7 @@ def compiled(
             return internals.load_compiled(path)
         except Exception as error:  # whatever damaged the file, compiling again mends it
             log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
-    log.info("Compiling. This can take a minute; later runs find the result in %s", path.parent)
+    _announce(path.parent)
     program = internals.compile_graph(build(), inputs)
     try:
         with atomic_write(path) as scratch:
@@ -43,6 +44,11 @@ def compiled(
     except (OSError, RuntimeError) as error:
         log.warning("The compiled code is not cached (%s).", first_line(error))
     return program
+
+
+@functools.cache  # once, however many stages there are
+def _announce(folder: Path) -> None:
+    log.info("Compiling. This can take a minute or two; later runs find the result in %s", folder)
 
 
 def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:

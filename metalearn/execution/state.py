@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class ModuleState:
                     self._scheduled.append((owner, name))
                 elif isinstance(value, _PLAIN):
                     settings.append(value)
-                elif name[0] != "_":
+                elif not name.startswith("_flat_weight"):  # a recurrent layer's own cache
                     settings.append(_summary(value))
             for tensor in (*owner._parameters.values(), *owner._buffers.values()):
                 if tensor is not None:
@@ -63,15 +64,21 @@ class ModuleState:
             yield
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any, depth: int = 3) -> Hashable:
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, dict):
-        return _summary(list(value.items()))
+    if isinstance(value, Tensor):
+        # Hooks such as weight norm's replace their tensor at every call.
+        return id(value) if value.is_leaf else None
+    if not depth or isinstance(value, torch.nn.Module | type | ModuleType):
+        return None
+    if isinstance(value, partial):
+        value = value.func, value.args, value.keywords
     if isinstance(value, Sequence):
-        return tuple(map(_summary, value))
-    # Hooks such as weight norm's replace their tensor at every call.
-    return id(value) if isinstance(value, Tensor) and value.is_leaf else None
+        return tuple(_summary(item, depth - 1) for item in value)
+    # Settings may sit in a dict, or in an object such as a model's config.
+    settings = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return tuple((name, _summary(item, depth - 1)) for name, item in settings.items())
 
 
 def _autocast(device: str) -> torch.dtype | None:

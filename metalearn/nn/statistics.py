@@ -51,8 +51,8 @@ def recording_inputs(layers: dict[str, BatchNorm]) -> Iterator[dict[str, Tensor]
         if prefix in inputs:
             raise InputError(
                 f"Batch norm {prefix.rstrip('.')!r} runs twice in one pass, so one set of stored "
-                "statistics cannot serve it. Give each use its own layer, or use "
-                "norm='transductive'."
+                "statistics cannot serve it. Give each use its own layer, call the model once in "
+                "the objective, or use norm='transductive'."
             )
         inputs[prefix] = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
 

@@ -183,7 +183,9 @@ def _scores_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> list
         if outer is not None:
             outer(weights)
         if weights.keys() == names:
-            scores.append(score(with_statistics(algorithm, weights, task.support_x)))
+            scores.append(
+                score(with_statistics(algorithm, weights, task.support_x, task.support_y))
+            )
 
     if steps is None and (algorithm.steps, algorithm.eval_steps) != (None, None):
         steps = algorithm.default_steps()

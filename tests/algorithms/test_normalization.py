@@ -75,3 +75,17 @@ def test_statistics_that_cannot_exist_are_refused():
         ml.MAML(layer, loss=F.mse_loss).adapt(x[:1], x[:1])
     with pytest.raises(ml.MetalearnError, match="runs twice"):
         ml.MAML(torch.nn.Sequential(layer, layer), loss=F.mse_loss, norm="support").adapt(x, x)
+
+
+@pytest.mark.parametrize("norm", ["support", "running"])
+def test_statistics_come_from_what_the_objective_gives_the_model(norm):
+    maml, task, _ = adapted(norm)
+    bright = ml.Task(255 * task.support_x, task.support_y, 255 * task.query_x, task.query_y)
+    dimming = ml.MAML(
+        maml.model,
+        objective=lambda model, x, y, extras: F.cross_entropy(model(x / 255), y),
+        lr=0.3,
+        norm=norm,
+    )
+    found, expected = dimming.objective(bright), maml.objective(task)
+    assert_same((found.losses, found.buffers), (expected.losses, expected.buffers))

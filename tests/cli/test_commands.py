@@ -89,6 +89,15 @@ def test_a_run_is_resumed_but_never_overwritten(command, tmp_path):
     ) == (3, 2)
 
 
+def test_resuming_keeps_the_runs_settings_and_stretches_its_schedule(command, tmp_path):
+    command(f"train {QUICK} run_dir=a optimizer.lr=0.05 scheduler=cosine")
+    output = command("train run_dir=a resume=true trainer.steps=4 execution=loop")
+    config = read(tmp_path / "a/config.yaml")
+    assert (config["optimizer"]["lr"], config["scheduler"]["T_max"]) == (0.05, 4)
+    assert "trainer.steps was 2 and is now 4" in output.err
+    assert "never updated" in command("evaluate a model.norm=running", 1).err
+
+
 def test_evaluate_and_init_from_use_the_best_weights(command, tmp_path):
     command(f"train {QUICK} run_dir=a")
     expected = read(tmp_path / "a/results.json")["test"]

@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 
 import metalearn as ml
 from metalearn.execution import internals
+from tests.custom_functions import Applying
 from tests.support import (
     assert_matches_loop,
     assert_same,
@@ -116,18 +118,27 @@ def test_compiled_agrees_follows_the_rate_and_is_cached_on_disk(monkeypatch):
         lambda maml: setattr(maml, "first_order", True),
         lambda maml: setattr(maml.model[1], "p", 0.1),
         lambda maml: maml.eval(),
+        lambda maml: setattr(maml.model[2], "_shift", torch.ones(5)),
+        lambda maml: setattr(maml.model[2].config, "scale", 2.0),
         lambda maml: maml.model[0].weight.requires_grad_(False),
         lambda maml: setattr(maml.model[0], "bias", torch.nn.Parameter(torch.ones(5).double())),
     ],
 )
 def test_a_change_to_the_algorithm_takes_effect_at_the_next_call(change):
-    maml, tasks = regressor(torch.nn.Dropout(0.5)), regression_tasks()
+    layer = Applying(lambda x: x * layer.config.scale + layer._shift)
+    layer.config, layer._shift = SimpleNamespace(scale=1.0), torch.zeros(5)
+    maml, tasks = regressor(torch.nn.Dropout(0.5), layer), regression_tasks()
     step = ml.MetaGradient(maml, execution="batched")
     step(tasks), step(tasks)
     change(maml)
     expected = meta_gradient(maml, tasks)
     maml.zero_grad()
     assert_same(step(tasks) | gradients_of(maml), expected)
+
+
+def test_one_hot_labels_batch():
+    maml = ml.MAML(small_convnet(), loss=lambda p, y: F.mse_loss(p, F.one_hot(y, 3).double()))
+    assert_matches_loop(maml, class_tasks((1, 4, 4)))
 
 
 UNTRACEABLE = {

@@ -10,6 +10,7 @@ from torch import nn
 import metalearn as ml
 from metalearn.execution import internals
 from metalearn.execution.shortcuts import convolution, shortcuts
+from tests.custom_functions import Applying
 from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
 
 
@@ -59,6 +60,40 @@ def test_batch_norm_and_pooling(window, stride, ceil_mode, affine, norm):
     body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2, affine=affine), nn.ReLU(), pool
     maml = classifier(*body, shape=(1, 8, 6), norm=norm)
     assert_matches_loop(maml, class_tasks((1, 8, 6), count=2))
+
+
+class Rectify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+@pytest.mark.parametrize(
+    "between",
+    [
+        nn.ReLU(inplace=True),
+        Applying(Rectify.apply),
+        Applying(lambda x: x.mul_(2)),
+        Applying(lambda x: x.view(len(x), -1).view(x.shape)),
+    ],
+    ids=["relu", "custom backward", "multiply", "view"],
+)
+def test_what_comes_between_fused_layers_is_honoured(between, place):
+    body = [nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)]
+    body.insert(place, between)
+    assert_matches_loop(classifier(*body, shape=(1, 5, 5)), class_tasks((1, 5, 5), count=2))
+
+
+def test_a_write_through_data_between_fused_layers_is_refused():
+    clip = Applying(lambda x: (x.data.clamp_(-0.3, 0.3), x)[1])
+    maml = classifier(nn.Conv2d(1, 2, 2), clip, nn.BatchNorm2d(2), shape=(1, 3, 3))
+    with pytest.raises(ml.MetalearnError, match=r"\.data"):
+        assert_matches_loop(maml, class_tasks((1, 3, 3)))
 
 
 def test_pooling_breaks_ties_and_passes_nan_as_torch_does():

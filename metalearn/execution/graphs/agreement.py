@@ -13,11 +13,11 @@ def all_close(actual: Mapping[Any, Tensor], expected: Mapping[Any, Tensor]) -> b
     """On one scale for all, since a gradient that should be zero is all rounding error."""
     if layout_of(actual) != layout_of(expected):
         return False
+    expected = {name: value for name, value in expected.items() if value.is_floating_point()}
     scale = max(map(_largest, expected.values()), default=0.0)
     return not any(
         ((actual[name] - value).abs() > 10 * torch.finfo(value.dtype).eps ** 0.5 * scale).any()
         for name, value in expected.items()
-        if value.is_floating_point()
     )
 
 

@@ -100,6 +100,8 @@ def _equal_operand(node: Node, zeros: set[Node]) -> Node | None:
     same = None
     if node.target in _SAME_IF_SAME_KIND:
         same = args[0]
+    elif node.target is aten.copy.default:
+        same = args[1]
     elif node.target is aten.permute.default:
         same = args[0] if args[1] == sorted(args[1]) else None
     elif node.target is aten.add.Tensor and not node.kwargs:

@@ -7,19 +7,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
-from torch.overrides import TorchFunctionMode
+from torch.fx import Graph
 
 from metalearn.core.errors import ExecutionError
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
-from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
 from metalearn.execution import internals
 from metalearn.execution.graphs.agreement import all_close
-from metalearn.execution.graphs.editing import aten, interpret
+from metalearn.execution.graphs.editing import interpret
 from metalearn.execution.graphs.recording import purified, record
+from metalearn.execution.graphs.traceable import RefuseReads, require_static
 from metalearn.execution.shortcuts import shortcuts
-from metalearn.execution.shortcuts.recipes import may_be_bypassed
 from metalearn.execution.state import ModuleState
 from metalearn.inner.context import requesting
 
@@ -104,14 +102,14 @@ def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGr
     seen: list[Results] = []
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        with _as_traced(state), _RefuseReads():
+        with _as_traced(state), RefuseReads():
             seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
         return seen[0].tensors()
 
     inputs = [*state.tensors, *task_tensors(task)]
     graph, constants = record(run, inputs)
     for node in graph.nodes:
-        _require_static(node)
+        require_static(node)
     with torch.no_grad(), without_autocast(inputs[0].device):
         graph = purified(graph, [*constants, *inputs])
     return TaskGraph(
@@ -140,35 +138,3 @@ def require_agreement(
             "the traced graph disagrees with the loop, so the code reads a Python value that "
             "changes between tasks or steps; keep that value in a tensor, such as a buffer"
         )
-
-
-class _RefuseReads(TorchFunctionMode):
-    """These take values out of a tensor where the tracer cannot see it."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("numpy", "tolist", "__array__", "item", "__bool__", "__float__", "__int__"):
-            raise ExecutionError(f"the code takes a tensor's value into Python, with {name}()")
-        watched = {"grad": args[1:2], "register_hook": args[:1], "retain_grad": args[:1]}
-        if any(map(may_be_bypassed, tensors_in(watched.get(name)))):
-            raise ExecutionError(
-                "the code takes the gradient at a layer's output, which the next layer may be "
-                "fused with; take that output with ml.nn.capture"
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def _require_static(node: Node) -> None:
-    tags = getattr(node.target, "tags", ())
-    if node.target is aten.as_strided.default:
-        raise ExecutionError("as_strided depends on how a tensor is laid out in memory")
-    if torch.Tag.nondeterministic_seeded in tags:
-        raise ExecutionError(f"{node.target} draws from a generator, not from the task's key")
-    if node.target is aten.index.Tensor:
-        indices: Any = node.args[1]
-        if not any(index and index.meta["kind"].dtype == torch.bool for index in indices):
-            return
-    if torch.Tag.dynamic_output_shape in tags:
-        raise ExecutionError(f"the shape of {node.target}'s result depends on the task's values")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.execution.shortcuts.patches import Geometry, convolve_patches
-from metalearn.execution.shortcuts.recipes import Biased, noting
+from metalearn.execution.shortcuts.recipes import Biased, channels_second, noting
 
 aten = torch.ops.aten
 
@@ -79,7 +79,7 @@ def convolving_as(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
             options = geometry.stride, geometry.padding, geometry.dilation, False, zeros, groups
             rows = _Bilinear.apply(0, shapes, options, input, weight).movedim(1, -1).flatten(0, -2)
         output = rows if bias is None else rows + bias.to(rows.dtype)
-        output = output.reshape(count, *geometry.output, channels).movedim(-1, 1)
+        output = channels_second(output.reshape(count, *geometry.output, channels))
         return output if bias is None else noting(output, Biased(rows, bias))
 
     return run

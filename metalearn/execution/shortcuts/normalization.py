@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.execution.shortcuts.recipes import Biased, Scaled, noting, recipe_of
+from metalearn.execution.shortcuts.recipes import Biased, Scaled, channels_second, noting, recipe_of
 from metalearn.nn import kernels
 
 
@@ -53,7 +53,7 @@ def batch_norm(
     mean, precision = _Moments.apply(rows, biased.bias if biased else None, eps)
     scale = precision if weight is None else precision * weight
     shift = -mean * scale if bias is None else bias - mean * scale
-    output = (rows * scale + shift).to(input.dtype).reshape(channels_last.shape).movedim(-1, 1)
+    output = channels_second((rows * scale + shift).to(input.dtype).reshape(channels_last.shape))
     return noting(output, Scaled(rows, scale, shift))
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.execution.shortcuts.recipes import Scaled, recipe_of
+from metalearn.execution.shortcuts.recipes import Scaled, channels_second, recipe_of
 
 _LARGEST_WINDOW = 3
 
@@ -94,5 +94,5 @@ def max_pool2d(
     # After a batch norm, only the values that are picked need scaling, and so do their gradients.
     with torch.no_grad():
         choice = _first_maximum([finished(values) for values in _places(windows)])
-    pooled = finished(_Pick.apply(windows, choice)).movedim(-1, 1)
-    return pooled.relu() if scaled and scaled.is_rectified else pooled
+    pooled = finished(_Pick.apply(windows, choice))
+    return channels_second(pooled.relu() if scaled and scaled.is_rectified else pooled)

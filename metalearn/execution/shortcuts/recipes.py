@@ -6,6 +6,7 @@ What the shorter way leaves unused is dropped from the graph afterwards.
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 
@@ -30,15 +31,24 @@ class Scaled:
 Recipe = TypeVar("Recipe", Biased, Scaled)
 
 
+def channels_second(channels_last: Tensor) -> Tensor:
+    """A result as torch's own layer would give it: no view, and contiguous.
+
+    Code that follows may rely on both. The copy itself is dropped from the graph.
+    """
+    return channels_last.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+
+
 def noting(output: Tensor, recipe: Biased | Scaled) -> Tensor:
-    vars(output)["_recipe"] = recipe, output._version
+    vars(output)["_recipe"] = recipe, (output._version, output.grad_fn)
     return output
 
 
 def recipe_of(tensor: Tensor, kind: type[Recipe]) -> Recipe | None:
-    """``None`` also if the tensor was changed in place since."""
-    recipe, version = vars(tensor).get("_recipe", (None, None))
-    return recipe if isinstance(recipe, kind) and version == tensor._version else None
+    """``None`` also if it was since changed in place, or given a custom function's backward."""
+    recipe, then = vars(tensor).get("_recipe", (None, None))
+    is_current = then == (tensor._version, tensor.grad_fn) and tensor.grad_fn is not None
+    return recipe if isinstance(recipe, kind) and is_current else None
 
 
 def may_be_bypassed(tensor: Tensor) -> bool:

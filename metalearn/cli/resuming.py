@@ -1,0 +1,55 @@
+"""The configuration with which a run goes on."""
+
+import logging
+
+from hydra.conf import HydraConf
+
+from metalearn.cli.composition import GROUPS, Config, stored_config
+from metalearn.cli.validation import check_config, typed_keys
+from metalearn.core.errors import InputError
+from metalearn.core.trees import dotted
+from metalearn.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_FIXED: tuple[str, ...] = ("seed", "data.", "model.", "algorithm.", "pruning.", "balancing.")
+_FIXED += ("optimizer._target_", "trainer.meta_batch")
+_FREE = ("data.root", "data.download", "algorithm.lr")
+
+
+def resumed_config(folder: RunFolder, composed: Config, job: HydraConf) -> Config:
+    stored, typed = stored_config(folder), typed_keys(job)
+    if any(key in GROUPS and key != "execution" for key in typed):
+        # The defaults of these follow the run's length, which may have grown.
+        for key in composed["pruning"].keys() & {"start", "end"}:
+            if composed["pruning"][key] is None:
+                composed["pruning"][key] = stored["pruning"].get(key)
+        return composed
+    config = stored_config(folder, job.overrides.task) | {"run_dir": str(folder.path)}
+    for key in config["scheduler"].keys() & {"T_max", "total_steps"}:
+        if (
+            config["scheduler"][key] == stored["trainer"]["steps"]
+            and f"scheduler.{key}" not in typed
+        ):
+            config["scheduler"][key] = config["trainer"]["steps"]
+    check_config(config)
+    return config
+
+
+def require_same_run(folder: RunFolder, config: Config) -> None:
+    """Refuse the changes that would make it another run, and tell of the others."""
+    then, now = dotted(stored_config(folder)), dotted(config)
+    changes = {
+        key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+        for key in then | now
+        if then.get(key) != now.get(key) and key not in ("resume", "run_dir")
+    }
+    if refused := [
+        text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE
+    ]:
+        raise InputError(
+            f"{folder.path} cannot go on with other settings: {'; '.join(refused[:6])}. Repeat "
+            f"the run's own, or start a new run from its weights with init_from={folder.path}."
+        )
+    if changes:
+        log.warning("Changed for the rest of the run: %s.", "; ".join(changes.values()))
