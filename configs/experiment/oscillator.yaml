@@ -9,11 +9,11 @@ model:
   activation: tanh
 algorithm:
   objective: metalearn.tasks.Oscillators.objective
-  lr: 0.003
+  lr: 0.03
   steps: 3
 optimizer:
-  lr: 0.005
+  lr: 0.01
 trainer:
-  steps: 2000
+  steps: 1000
   meta_batch: 16
   clip_norm: 10.0

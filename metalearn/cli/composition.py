@@ -20,6 +20,7 @@ Config: TypeAlias = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: Inside the package when it was installed from a wheel, and beside it in a clone.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+HEADER_MISSING = "A recipe's very first line must be '# @package _global_'. Put it there."
 GROUPS = sorted(path.name for path in CONFIGS.iterdir() if path.is_dir())
 
 
@@ -90,5 +91,7 @@ def hydra_errors_explained() -> Iterator[None]:
         hint = suggestion(option, error.options)
         raise InputError(f"There is no {group} named {option!r}. {hint}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        if "@experiment." in str(error):
+            raise InputError(HEADER_MISSING) from error
         details = [str(cause).strip() for cause in (error, error.__cause__) if cause is not None]
         raise InputError("\n".join("\n".join(details).splitlines()[:5])) from error

@@ -14,6 +14,7 @@ from metalearn.algorithms.normalization import NORMS
 from metalearn.cli.composition import (
     CONFIGS,
     GROUPS,
+    HEADER_MISSING,
     Config,
     hydra_errors_explained,
     parse_override,
@@ -99,7 +100,7 @@ def check_config(config: Config) -> None:
     everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
     for key, value in config.items():
         if key == "experiment" and isinstance(value, dict):
-            raise InputError("A recipe must begin with the line '# @package _global_'. Add it.")
+            raise InputError(HEADER_MISSING)
         if key not in top_level:
             _refuse(next(iter(dotted({key: value})), key), everything)
         for inner in value if key in valid and not _takes_anything(key, value) else ():

@@ -85,7 +85,7 @@ class MetaGradient:
                 norms = {name: summed.norm() / count for name, summed in sums["shared"].items()}
                 self._balance.update(losses, norms)
             parameters = dict(self.algorithm.named_parameters())
-            for name, summed in sums["gradient"].items():
+            for name, summed in masked(sums["gradient"], masks_of(self.algorithm)).items():
                 _accumulate(parameters[name], summed, count)
             for name, summed in sums["buffer"].items() if self.algorithm.training else ():
                 buffer = self.algorithm.get_buffer(name)
@@ -105,8 +105,7 @@ class MetaGradient:
             objective = self._balance.weighted(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
         found = grad(objective, trainable, unused="none")
-        gradients = {name: g.to_dense() for name, g in found.items() if g is not None}
-        kinds["gradient"] = masked(gradients, masks_of(self.algorithm))
+        kinds["gradient"] = {name: g.to_dense() for name, g in found.items() if g is not None}
         return Results(
             summed={
                 (kind, n): v.detach() for kind, named in kinds.items() for n, v in named.items()

@@ -47,10 +47,11 @@ class Oscillators(PointTasks):
         position = model(times)
         velocity = grad(position, times, create_graph=True)
         acceleration = grad(velocity, times, create_graph=True)
-        pull = 2 * extras["damping"] * velocity + extras["frequency"] ** 2 * position
+        # In units of position. Otherwise it outweighs the data, and the network settles on u = 0.
+        forces = (acceleration + 2 * extras["damping"] * velocity) / extras["frequency"] ** 2
         start = torch.cat([position[0] - extras["position"], velocity[0] - extras["velocity"]])
         return {
             "data": (model(x) - y).square().mean(),
-            "equation": (acceleration + pull).square().mean(),
+            "equation": (forces + position).square().mean(),
             "initial": start.square().mean(),
         }

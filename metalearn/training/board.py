@@ -57,7 +57,8 @@ class Board:
     def gradient_norms(self, step: int, algorithm: Algorithm) -> None:
         for name, parameter in algorithm.named_parameters():
             if parameter.grad is not None:
-                tag = f"gradient_norm/{name.removeprefix('model.')}"
+                # The HParams tab opens on the first tags in the alphabet; these sort last.
+                tag = f"weight_gradient_norm/{name.removeprefix('model.')}"
                 self._writer.add_scalar(tag, parameter.grad.norm(), step)
 
     def evaluation(self, split: str, step: int, evaluation: Evaluation) -> None:

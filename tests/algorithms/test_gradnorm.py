@@ -144,5 +144,5 @@ def test_the_true_solution_of_an_oscillator_has_no_loss():
     shifted = Oscillators.objective(
         lambda t: solution(t) + 1, task.query_x, task.query_y, task.extras
     )
-    expected = {"data": 1, "equation": frequency.item() ** 4, "initial": 0.5}
+    expected = {"data": 1, "equation": 1, "initial": 0.5}
     assert {name: loss.item() for name, loss in shifted.items()} == pytest.approx(expected)

@@ -162,6 +162,7 @@ def test_a_mistake_is_refused_before_any_work(command, tmp_path, overrides, mess
         ("# @package _global_\nalgoritm:\n  lr: 4", "Did you mean 'algorithm.lr'"),
         ("# @package _global_\nmodel: conv4", "override /model"),
         ("trainer:\n  steps: 4", "# @package _global_"),
+        ("defaults:\n  - override /model: fc", "# @package _global_"),
         ("# @package _global_\ntrainer: [", "mine.yaml"),
     ],
 )
