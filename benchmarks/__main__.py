@@ -10,14 +10,21 @@ from typing import Any
 import torch
 
 from benchmarks import report
+from benchmarks.precision import measure_precision
 from benchmarks.scaling import measure_scaling
 from benchmarks.speed import compare
 from benchmarks.training_step import measure_training_step
 from benchmarks.workloads import WORKLOADS
 
+_OTHER_PARTS = {
+    "scaling": measure_scaling,
+    "step": measure_training_step,
+    "precision": measure_precision,
+}
+
 
 def main() -> None:
-    everything = [*WORKLOADS, "scaling", "step"]
+    everything = [*WORKLOADS, *_OTHER_PARTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
@@ -35,7 +42,7 @@ def main() -> None:
         if part in WORKLOADS:
             results[part] = compare(part, options.rounds, options.device)
         else:
-            results[part] = measure_scaling() if part == "scaling" else measure_training_step()
+            results[part] = _OTHER_PARTS[part]()
         (options.out / "results.json").write_text(json.dumps(results, indent=2))
     if speeds := {name: results[name] for name in WORKLOADS if name in results}:
         print(f"\n{report.speed_tables(speeds)}")
@@ -45,6 +52,8 @@ def main() -> None:
     if "step" in results:
         bare, whole = results["step"].values()
         print(f"\nA whole training step takes {whole:.0f} ms, and its meta-gradient {bare:.0f} ms.")
+    for name, milliseconds in results.get("precision", {}).items():
+        print(f"conv5 in {name} takes {milliseconds:.0f} ms.")
 
 
 if __name__ == "__main__":
