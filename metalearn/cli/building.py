@@ -21,15 +21,20 @@ from metalearn.core.task import Task
 from metalearn.models import MLP
 from metalearn.tasks import Generated, TaskSource
 from metalearn.training.pruning import Pruner, gradual_sparsity
+from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
 from metalearn.training.trainer import Trainer
 
 
-def build_trainer(config: Config) -> Trainer:
+def build_trainer(config: Config, *, is_resumed: bool = False) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
     if is_built_in(config["algorithm"]) and config["optimizer"]["_target_"].startswith("torch."):
         # A trial with a stand-in model refuses bad values before any data is fetched.
         _build_optimizer(config, _wrap(config, MLP(1, 1), has_classes=False))
     tasks, algorithm = build_tasks_and_algorithm(config)
+    if config["init_from"] is not None and not is_resumed:
+        # Before the pruner is made, which takes these as the values to rewind to.
+        checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
+        load_weights(algorithm, checkpoint, model_only=True)
     optimizer, scheduler = _build_optimizer(config, algorithm)
     return Trainer(
         algorithm,

@@ -24,7 +24,7 @@ from metalearn.cli.composition import (
 from metalearn.cli.resuming import require_same_run, resumed_config
 from metalearn.cli.validation import checked, compose_checked
 from metalearn.core.errors import InputError
-from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
+from metalearn.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -93,12 +93,9 @@ def _run_job(composed: DictConfig) -> None:
     is_resumed = folder.last.exists()
     if is_resumed:
         config = resumed_config(folder, config, job)
-    trainer = build_trainer(config)
+    trainer = build_trainer(config, is_resumed=is_resumed)
     if is_resumed:
         require_same_run(folder, config)
-    elif config["init_from"] is not None:
-        checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
-        load_weights(trainer.algorithm, checkpoint, model_only=True)
     typed = " ".join(text.lstrip("+") for text in job.overrides.task)
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
     trainer.fit(resume=config["resume"])

@@ -246,3 +246,14 @@ def test_pruning_and_loss_weights_are_scheduled_logged_and_resumed(command, tmp_
     unweighted = sum(loss["mean"] for loss in test["named_losses"].values())
     assert test["loss"]["mean"] == pytest.approx(unweighted)
     assert json.loads(command("evaluate parts").out)["test"] == test
+
+
+def test_a_rewind_returns_to_the_weights_of_init_from(command, tmp_path):
+    command(f"train {QUICK} run_dir=a")
+    command(
+        f"train {QUICK} run_dir=b init_from=a pruning=magnitude pruning.start=2 pruning.rewind=true"
+    )
+    start, end = (torch.load(tmp_path / run / "checkpoints/best.pt") for run in "ab")
+    for name, kept in end["masks"].items():
+        assert torch.equal(end["weights"][name], start["weights"][name] * kept)
+    assert len(end["masks"]) == 3
