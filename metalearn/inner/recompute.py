@@ -1,6 +1,8 @@
 """Trading time for memory: a step keeps its graph, but not the tensors that the graph saved."""
 
 import contextvars
+import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Generic, TypeVar
@@ -13,6 +15,8 @@ from metalearn.core.errors import GradientError
 
 Result = TypeVar("Result")
 
+_LARGE_VALUES = 2**20
+
 
 def recomputed(step: Callable[[], Result]) -> Result:
     """Run ``step``, and once more when a backward pass first needs what it saved.
@@ -21,13 +25,23 @@ def recomputed(step: Callable[[], Result]) -> Result:
     """
     saved = _Saved(step)
     result = saved.run()
+    saved.is_large = sum(tensor.numel() for tensor in saved.tensors.values()) > _LARGE_VALUES
     saved.tensors = {}
+    if saved.is_large:
+        _return_freed_pages()
     return result
+
+
+def _return_freed_pages() -> None:
+    """Small graph nodes stay between a step's freed tensors, and glibc cannot reuse the gaps."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class _Saved(Generic[Result]):
     def __init__(self, step: Callable[[], Result]) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.is_large = False
         self._step = step
         self._shapes: list[torch.Size] = []
         self._is_running = False
@@ -68,6 +82,8 @@ class _Saved(Generic[Result]):
         return self.tensors.pop(number)
 
     def _run_again(self) -> None:
+        if self.is_large:
+            _return_freed_pages()
         with ExitStack() as surroundings:
             surroundings.enter_context(torch.enable_grad())
             surroundings.enter_context(torch.random.fork_rng(devices=[]))
