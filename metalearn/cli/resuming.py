@@ -25,7 +25,8 @@ def resumed_config(folder: RunFolder, composed: Config, job: HydraConf) -> Confi
             if composed["pruning"][key] is None:
                 composed["pruning"][key] = stored["pruning"].get(key)
         return composed
-    config = stored_config(folder, job.overrides.task) | {"run_dir": str(folder.path)}
+    config = stored_config(folder, job.overrides.task)
+    config["run_dir"] = str(folder.path)
     for key in config["scheduler"].keys() & {"T_max", "total_steps"}:
         if (
             config["scheduler"][key] == stored["trainer"]["steps"]

@@ -76,5 +76,5 @@ def approximate(function: Function) -> Function:
         declare_opaque(function.__name__)
         return apply(*args, **kwargs)
 
-    function.apply = staticmethod(declaring)  # type: ignore[method-assign]
+    function.apply = staticmethod(declaring)
     return function
