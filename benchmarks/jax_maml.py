@@ -70,6 +70,6 @@ def jax_steps(work: Workload, model: nn.Sequential, batch: Task) -> list[Callabl
             total = add_task(total, start, task)
         return jax.block_until_ready(total)
 
-    if work.pooled:  # there a call under vmap takes over a minute on two cores
+    if work.pooled:  # there vmap needs minutes on two cores to compile and run twice
         return [one_at_a_time]
     return [lambda: jax.block_until_ready(all_tasks(start, together)), one_at_a_time]
