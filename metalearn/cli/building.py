@@ -20,6 +20,7 @@ from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.models import MLP
 from metalearn.tasks import Generated, TaskSource
+from metalearn.training.evaluation import placed_task
 from metalearn.training.pruning import Pruner, gradual_sparsity
 from metalearn.training.run_folder import RunFolder, load_weights, read_checkpoint
 from metalearn.training.trainer import Trainer
@@ -90,8 +91,7 @@ def _pruning(config: Config, algorithm: Algorithm, optimizer: torch.optim.Optimi
 def _balancing(section: Config, algorithm: Algorithm, tasks: TaskSource) -> Config:
     if section["_target_"] is None:
         return {}
-    like = next(algorithm.parameters())
-    count = len(algorithm.objective(tasks.task("train", 0).to(like.device, like.dtype)).losses)
+    count = len(algorithm.objective(placed_task(algorithm, tasks.task("train", 0))).losses)
     if count < 2:
         raise InputError(
             "There is only one loss to balance. Name an algorithm.objective that returns a dict "
@@ -100,7 +100,7 @@ def _balancing(section: Config, algorithm: Algorithm, tasks: TaskSource) -> Conf
     target = locate("balancing._target_", section["_target_"])
     with blaming("balancing", section):
         balance = target(count, **arguments_in(section, "shared"))
-    return {"balance": balance.to(like), "shared": section.get("shared")}
+    return {"balance": balance.to(next(algorithm.parameters())), "shared": section.get("shared")}
 
 
 def _device(name: Any) -> torch.device:

@@ -91,14 +91,16 @@ def batches_of(source: TaskSource, split: str, count: int, seed: int) -> Iterato
         yield source.sample(split, range(start, min(start + _TASKS_AT_A_TIME, count)), seed=seed)
 
 
-def placed_for(algorithm: Algorithm, tasks: Tasks) -> Tasks:
-    """The tasks on the algorithm's device and in its precision."""
+def placed_task(algorithm: Algorithm, task: Task) -> Task:
+    """The task on the algorithm's device and in its precision."""
     like = next(algorithm.parameters())
+    return map_task(usable_by_autograd, task.to(like.device, like.dtype))
 
-    def placed(task: Task) -> Task:
-        return map_task(usable_by_autograd, task.to(like.device, like.dtype))
 
-    return placed(tasks) if isinstance(tasks, Task) else [placed(task) for task in tasks]
+def placed_for(algorithm: Algorithm, tasks: Tasks) -> Tasks:
+    if isinstance(tasks, Task):
+        return placed_task(algorithm, tasks)
+    return [placed_task(algorithm, task) for task in tasks]
 
 
 def autocasting(algorithm: Algorithm, dtype: torch.dtype | None) -> AbstractContextManager[Any]:

@@ -35,6 +35,7 @@ from metalearn.training.evaluation import (
     batches_of,
     evaluate,
     placed_for,
+    placed_task,
 )
 from metalearn.training.outer import OuterUpdate
 from metalearn.training.progress import Progress
@@ -245,8 +246,7 @@ class Trainer:
 
     def _task(self, split: str) -> Task:
         task = self.tasks.task(split, 0, seed=self.seed if split == "train" else self.eval_seed)
-        like = next(self.algorithm.parameters())
-        return task.to(like.device, like.dtype)
+        return placed_task(self.algorithm, task)
 
     def _save(self, path: Path) -> None:
         write_checkpoint(
