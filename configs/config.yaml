@@ -33,11 +33,11 @@ suggested:
   adam_lr: 0.001    # the outer rate
   weight_decay: 0.01  # of adamw
   batch_norm: transductive
-  distance_scale: 1.0  # these four are for ProtoMAML
+  distance_scale: 1.0  # these two are for ProtoNet and ProtoMAML
   learn_scale: false
-  learn_rates: false
+  learn_rates: false  # and these two for ProtoMAML
   adapt: null
-  channels: 64      # of conv4
+  channels: 64      # of conv4 and conv4_embedding
 
 trainer:
   steps: 10000

@@ -4,6 +4,7 @@
 defaults:
   - override /data: omniglot
   - override /model: conv4
+  - override /optimizer: adamw
   - override /scheduler: warmup_cosine
   - override /algorithm: protonet
 
@@ -12,12 +13,14 @@ data:
   shots: 1
   train_ways: 60
   mirror: true
-  jitter: 1.0
+  jitter: 0.7
 suggested:
   meta_batch: 1
-  adam_lr: 0.005
+  adam_lr: 0.01
+  weight_decay: 0.05
+  distance_scale: 0.1
 trainer:
-  steps: 5000
-  validate_every: 1000
+  steps: 9000
+  validate_every: 3000
   val_tasks: 1000
   test_tasks: 5000

@@ -3,10 +3,11 @@
 # ProtoMAML on large augmented episodes.
 defaults:
   - override /data: omniglot
-  - override /model: conv4
+  - override /model: conv4_embedding
   - override /optimizer: adamw
   - override /scheduler: warmup_cosine
   - override /algorithm: protomaml
+  - override /execution: loop  # one large task a step: compiling would not pay
 
 data:
   ways: 5
@@ -27,8 +28,8 @@ suggested:
   learn_rates: true
   adapt: [body.3.*, head.*]  # the three blocks before then run once, and need no second derivative
 trainer:
-  steps: 4000
+  steps: 2500
   clip_norm: 10.0
-  validate_every: 2000
+  validate_every: 1250
   val_tasks: 1000
   test_tasks: 5000

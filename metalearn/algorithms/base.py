@@ -32,7 +32,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
 from metalearn.inner.context import autograd_enabled, requesting, requests, usable_by_autograd
-from metalearn.nn.statistics import batch_norms
+from metalearn.nn.statistics import batch_norms, recording_inputs
 
 _task: ContextVar[Task | None] = ContextVar("task", default=None)
 _adapting: ContextVar[bool] = ContextVar("adapting", default=False)
@@ -119,8 +119,7 @@ class Algorithm(torch.nn.Module):
             weights = self.adapt(task.support_x, task.support_y, ways=task.ways)
             if torch.is_grad_enabled():
                 self._require_connected(weights)
-            outcome = self.score(weights, task.query_x, task.query_y)
-            return replace(outcome, buffers=self._running_statistics(weights, task))
+            return self._on_queries(weights, task)
 
     def set_progress(self, step: int, total: int) -> None:
         """Called before outer step ``step`` of ``total``, for annealing."""
@@ -172,16 +171,24 @@ class Algorithm(torch.nn.Module):
                     result = objective(model, x, y, task.extras if task else {})
         return outcome_of(result, scores_in(model.prediction), y)
 
+    def _on_queries(self, weights: Weights, task: Task) -> Outcome:
+        """The score of the queries, with the buffers as this task leaves them."""
+        if self.norm != "tracked":
+            outcome = self.score(weights, task.query_x, task.query_y)
+            return replace(outcome, buffers=self._running_statistics(weights, task))
+        with recording_inputs(batch_norms(self.model)) as inputs:
+            outcome = self.score(weights, task.query_x, task.query_y)
+        return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, weights))
+
     def _running_statistics(self, weights: Weights, task: Task) -> Weights:
         """The buffers after they have seen this task."""
         if self.norm not in normalization.UPDATING:
             return {}
-        # A graph has the pass over the queries already, and computes it only once.
         on_queries = self.norm == "tracked"
         examples = (task.query_x, task.query_y) if on_queries else (task.support_x, task.support_y)
         model_pass = functools.partial(self.score, weights, *examples)
-        updated = normalization.running_statistics(self.model, model_pass, weights)
-        return {f"model.{name}": new for name, new in updated.items()}
+        inputs = normalization.layer_inputs(self.model, model_pass)
+        return normalization.updated_buffers(self.model, inputs, weights)
 
     def _require_connected(self, weights: Weights) -> None:
         cut = [

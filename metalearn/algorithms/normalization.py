@@ -55,28 +55,31 @@ def run_model(
 def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
     """The mean and the biased variance that each layer meets in ``support_pass``."""
     statistics: Weights = {}
-    for prefix, seen in _layer_inputs(model, support_pass).items():
+    for prefix, seen in layer_inputs(model, support_pass).items():
         statistics |= moments(prefix, seen, unbiased=False)
     return statistics
 
 
-def running_statistics(
-    model: torch.nn.Module, model_pass: Callable[[], object], weights: Mapping[str, Tensor]
+def updated_buffers(
+    model: torch.nn.Module, inputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]
 ) -> Weights:
-    """Those in ``weights``, else the model's, after one update by the rule of torch's layer."""
+    """The running statistics in ``weights``, else the model's, after the layers met ``inputs``.
+
+    The rule is that of torch's layer, and the names are the algorithm's.
+    """
     layers = batch_norms(model)
     updated: Weights = {}
-    for prefix, seen in _layer_inputs(model, model_pass).items():
+    for prefix, seen in inputs.items():
         count = model.get_buffer(f"{prefix}num_batches_tracked") + 1
         momentum = layers[prefix].momentum
         share = 1 / count.to(seen.dtype) if momentum is None else momentum
         for name, value in moments(prefix, seen.detach(), unbiased=True).items():
             updated[name] = (1 - share) * weights.get(name, model.get_buffer(name)) + share * value
         updated[f"{prefix}num_batches_tracked"] = count
-    return updated
+    return {f"model.{name}": new for name, new in updated.items()}
 
 
-def _layer_inputs(model: torch.nn.Module, model_pass: Callable[[], object]) -> dict[str, Tensor]:
+def layer_inputs(model: torch.nn.Module, model_pass: Callable[[], object]) -> dict[str, Tensor]:
     layers = batch_norms(model)
     if not layers:
         return {}

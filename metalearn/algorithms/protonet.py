@@ -16,6 +16,7 @@ from metalearn.algorithms.outcome import Outcome, outcome_of
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.nn.statistics import batch_norms, recording_inputs
 
 
 class ProtoNet(Algorithm):
@@ -63,7 +64,8 @@ class ProtoNet(Algorithm):
     def _on_whole_episode(self, task: Task) -> Outcome:
         assert self._loss is not None
         y, ways = task.support_y, class_count(task.support_y, task.ways, "ProtoNet")
-        own, outputs = dict(self.model.named_parameters()), []
+        own = dict(self.model.named_parameters())
+        episode = torch.cat([task.support_x, task.query_x])
 
         def by_prototypes(layer: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
             support, queries = (
@@ -71,15 +73,10 @@ class ProtoNet(Algorithm):
             )
             return F.linear(queries, *prototype_head(support, y, ways, self.scale()))
 
-        def episode_pass() -> None:
-            episode = torch.cat([task.support_x, task.query_x])
-            with self._head.layer.register_forward_hook(by_prototypes):
-                outputs.append(normalization.run_model(self.model, "transductive", own, episode))
-
-        updated = normalization.running_statistics(self.model, episode_pass, own)
-        if not outputs:  # the model has no batch norm
-            episode_pass()
-        outcome = outcome_of(
-            self._loss(outputs[0], task.query_y), scores_in(outputs[0]), task.query_y
-        )
-        return replace(outcome, buffers={f"model.{name}": new for name, new in updated.items()})
+        with (
+            self._head.layer.register_forward_hook(by_prototypes),
+            recording_inputs(batch_norms(self.model)) as inputs,
+        ):
+            output = normalization.run_model(self.model, "transductive", own, episode)
+        outcome = outcome_of(self._loss(output, task.query_y), scores_in(output), task.query_y)
+        return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, own))

@@ -114,11 +114,11 @@ class Evaluator:
         )
 
     def __call__(self, batches: Iterable[Tasks]) -> Evaluation:
-        scores = self.scores(batches)
+        scores = self._scores(batches)
         warn_of_divergence(scores, "evaluated")
         return summarised(scores, transductive=self._algorithm.transductive)
 
-    def scores(self, batches: Iterable[Tasks]) -> Scores:
+    def _scores(self, batches: Iterable[Tasks]) -> Scores:
         rows: dict[str, list[Tensor]] = defaultdict(list)
         with evaluating(self._algorithm), self._precision():
             for tasks in batches:
@@ -127,9 +127,11 @@ class Evaluator:
         return {name: torch.cat(parts) for name, parts in rows.items()}
 
     def scores_over_ranks(self, source: TaskSource, split: str, count: int, seed: int) -> Scores:
-        own = self.scores(batches_of(source, split, own_share(range(count)), seed))
+        own = self._scores(batches_of(source, split, own_share(range(count)), seed))
         shares = [share for share in from_every_rank(own) if share]
-        return {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
+        scores = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
+        warn_of_divergence(scores, "validation" if split == "val" else split)
+        return scores
 
     def _one_task(self, task: Task) -> Results:
         with inside(task):

@@ -34,7 +34,7 @@ from metalearn.training.checkpoints import (
 )
 from metalearn.training.checks.checking import check_quickly
 from metalearn.training.controls import Controls
-from metalearn.training.diagnosis import diagnosis, warn_of_divergence
+from metalearn.training.diagnosis import diagnosis
 from metalearn.training.estimates import summarised
 from metalearn.training.evaluation import Evaluator, autocasting, evaluate, placed_for, placed_task
 from metalearn.training.inputs import inputs_of
@@ -206,7 +206,6 @@ class Run:
             trainer.tasks, "val", trainer.val_tasks, trainer.eval_seed
         )
         scores = summarised(rows, transductive=self.algorithm.transductive)
-        warn_of_divergence(rows, "validation")
         self.board.evaluation("val", step, scores)
         interval = max(trainer.steps // _PICTURES_IN_A_RUN, 1)
         if (

@@ -6,7 +6,6 @@ from typing import Any
 from metalearn.execution.distributed import on_first_rank, rank
 from metalearn.training.checkpoints import load_weights, read_checkpoint
 from metalearn.training.comparison import Comparison, as_text
-from metalearn.training.diagnosis import warn_of_divergence
 from metalearn.training.estimates import Evaluation, Scores, summarised
 from metalearn.training.run import Run
 
@@ -21,7 +20,6 @@ def tested(run: Run) -> Evaluation:
         trainer.tasks, "test", trainer.test_tasks, trainer.eval_seed
     )
     scores = summarised(rows, transductive=run.algorithm.transductive)
-    warn_of_divergence(rows, "test")
     run.board.evaluation("test", record.step, scores)
     results = {
         "steps": record.step,

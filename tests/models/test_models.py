@@ -12,6 +12,7 @@ SMALL = {
     "mlp": partial(MLP, hidden=(8, 8)),
     "pooled": partial(Conv4, channels=4),
     "strided": partial(Conv4, channels=4, downsample="stride"),
+    "embedding": partial(Conv4, channels=4, downsample="pool_first", final_relu=False),
     "resnet12": partial(ResNet12, channels=(2, 2, 4, 4)),
 }
 
@@ -40,6 +41,20 @@ def test_without_batch_norm_examples_do_not_affect_one_another(make, norm):
 def test_each_model_batches(make):
     maml = ml.MAML(make((2, 17, 20), 3, norm="batch").double(), loss=F.cross_entropy)
     assert_matches_loop(maml, class_tasks((2, 17, 20), count=2))
+
+
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 17, 33), (2, 5, 1)])
+def test_pooling_first_gives_the_features_of_a_plain_loop(shape):
+    model = Conv4(shape, 3, channels=4, downsample="pool_first", final_relu=False).double()
+    x = expected = torch.randn(6, *shape, dtype=torch.float64)
+    convolutions = [layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)]
+    for place, layer in enumerate(convolutions):
+        expected = F.conv2d(expected.relu() if place else x, layer.weight, layer.bias, padding=1)
+        edges = 0, expected.shape[3] % 2, 0, expected.shape[2] % 2
+        expected = F.max_pool2d(F.pad(expected, edges, value=-torch.inf), 2)
+        expected = F.batch_norm(expected, None, None, training=True)
+    torch.testing.assert_close(model.body(x), expected.flatten(1))
+    assert model(x).shape == (6, 3)
 
 
 def test_a_convolutional_model_refuses_other_data():
