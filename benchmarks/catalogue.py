@@ -29,6 +29,12 @@ def _five_minutes(algorithm: str, validate_every: int, steps: int | None = None)
     return Entry(f"{overrides} trainer.steps={steps}") if steps else Entry(overrides, seconds=300)
 
 
+# The paper's inner rate, and a schedule in place of most of its steps.
+_ANNEALED_MAML = (
+    "experiment=omniglot_5w1s algorithm.lr=2.0 scheduler=warmup_cosine optimizer.lr=0.003 "
+    "trainer.dtype=bfloat16 trainer.steps=20000 trainer.validate_every=4000 "
+    f"trainer.val_tasks=1000 {MANY_TASKS}"
+)
 PAPERS = {
     "sinusoid_maml": Entry("experiment=sinusoid_maml"),
     **{
@@ -38,7 +44,7 @@ PAPERS = {
     },
     "omniglot_fc": Entry(f"experiment=omniglot_fc {MANY_TASKS}"),
     "omniglot_fc_paper": Entry(f"experiment=omniglot_fc_paper {MANY_TASKS}"),
-    "omniglot_5w1s": Entry(f"experiment=omniglot_5w1s {MANY_TASKS}"),
+    "omniglot_5w1s": Entry(_ANNEALED_MAML),
     "omniglot_protonet": Entry("experiment=omniglot_protonet", retests=TWENTY_WAY),
 }
 QUICK = {
@@ -46,7 +52,12 @@ QUICK = {
         f"quick_seed{seed}": Entry(f"experiment=omniglot_quick seed={seed}", 2, TWENTY_WAY)
         for seed in range(3)
     },
-    "quick_no_steps": Entry("experiment=omniglot_quick algorithm.steps=0", 2, TWENTY_WAY),
+    "quick_no_steps": Entry("experiment=omniglot_quick algorithm.steps=0", retests=TWENTY_WAY),
+    "quick_hour": Entry(
+        "experiment=omniglot_quick model.channels=96 trainer.steps=10000 "
+        "trainer.validate_every=10000",
+        retests=TWENTY_WAY,
+    ),
 }
 ALGORITHMS = {
     **{

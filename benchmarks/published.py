@@ -50,7 +50,7 @@ FIGURES = [
         "Omniglot, MAML",
         "98.7%",
         "omniglot_5w1s",
-        "Whole alphabets are held out; a fifth of the paper's inner rate",
+        "Whole alphabets are held out; bfloat16; a third of the paper's 60,000 steps, annealed",
     ),
     Figure("Omniglot, ProtoNet, 5-way", "98.8%", "omniglot_protonet", _PROTONET),
     Figure("Omniglot, ProtoNet, 20-way", "96.0%", "omniglot_protonet", "The same run", "20-way"),

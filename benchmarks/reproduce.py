@@ -91,9 +91,12 @@ def _validation_curve(folder: Path) -> list[dict[str, float]]:
 
 
 def _processor() -> str:
-    description = Path("/proc/cpuinfo")
-    found = description.exists() and re.search(r"model name\s*: (.*)", description.read_text())
-    return found[1] if found else platform.processor() or platform.machine()
+    """With its family, since a virtual machine gives several generations one name."""
+    path = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(.*?)\s*: (.*)", path.read_text())) if path.exists() else {}
+    if {"model name", "cpu family"} <= fields.keys():
+        return f"{fields['model name']} (family {fields['cpu family']})"
+    return platform.processor() or platform.machine()
 
 
 def main() -> None:

@@ -80,9 +80,10 @@ def _quick(records: dict[str, Record]) -> str:
     def row(record: Record) -> list[str]:
         tests = record["results"]["test"], record["retests"]["20-way"]
         starts = " / ".join(f"{test['accuracy']['by_step'][0]:.2%}" for test in tests)
-        return [_overrides(record), *map(_score, tests), starts, _minutes(record)]
+        cost = str(record["threads"]), _minutes(record)
+        return [_overrides(record), *map(_score, tests), starts, *cost]
 
-    header = "Overrides; 5-way; 20-way; Both, before the inner step; Minutes"
+    header = "Overrides; 5-way; 20-way; Both, before the inner step; Cores; Minutes"
     return _table(header, map(row, records.values()), records.values())
 
 

@@ -21,6 +21,6 @@ suggested:
   distance_scale: 0.1
 trainer:
   steps: 9000
-  validate_every: 3000
+  validate_every: 9000  # near 99%, noise would pick an earlier and worse checkpoint
   val_tasks: 1000
   test_tasks: 5000

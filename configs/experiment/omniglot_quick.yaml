@@ -28,8 +28,8 @@ suggested:
   learn_rates: true
   adapt: [body.3.*, head.*]  # the three blocks before then run once, and need no second derivative
 trainer:
-  steps: 2500
+  steps: 4000
   clip_norm: 10.0
-  validate_every: 1250
-  val_tasks: 1000
+  validate_every: 4000  # near 99%, noise would pick an earlier and worse checkpoint
+  val_tasks: 500
   test_tasks: 5000
