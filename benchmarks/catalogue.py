@@ -54,8 +54,8 @@ QUICK = {
     },
     "quick_no_steps": Entry("experiment=omniglot_quick algorithm.steps=0", retests=TWENTY_WAY),
     "quick_hour": Entry(
-        "experiment=omniglot_quick model.channels=96 trainer.steps=15000 "
-        "trainer.validate_every=15000",
+        "experiment=omniglot_quick model.channels=96 trainer.steps=12000 "
+        "trainer.validate_every=12000",
         threads=2,
         retests=TWENTY_WAY,
     ),
