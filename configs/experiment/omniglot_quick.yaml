@@ -1,5 +1,5 @@
 # @package _global_
-# Omniglot, 5-way 1-shot, in under ten minutes on two cores, and not transductive: second-order
+# Omniglot, 5-way 1-shot, in about ten minutes on two cores, and not transductive: second-order
 # ProtoMAML on large augmented episodes.
 defaults:
   - override /data: omniglot
