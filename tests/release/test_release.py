@@ -1,0 +1,84 @@
+"""Programs written against the release keep working, and what they stored still opens."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.release import observations
+from tests.release.record import write_data
+
+HERE = Path(__file__).parent
+STORED = sorted(path.parent for path in HERE.parent.glob("stored/format*/*/command.json"))
+
+
+def released(name):
+    return json.loads((HERE / f"{name}.json").read_text())
+
+
+def test_every_released_argument_keeps_its_place_and_default():
+    now = observations.signatures()
+    for path, arguments in released("signatures").items():
+        assert path in now
+        for name, (place, default) in arguments.items():
+            assert name in now[path], (path, name)
+            assert place in (None, now[path][name][0]), (path, name)
+            assert default in ("required", now[path][name][1]), (path, name)
+        added = [now[path][name][1] for name in now[path] if name not in arguments]
+        assert "required" not in added, path
+
+
+@pytest.mark.parametrize("command", released("flags"))
+def test_every_released_flag_remains(command):
+    assert set(observations.flags(command)) >= set(released("flags")[command])
+
+
+@pytest.mark.parametrize("option", list(released("configurations"))[1:])
+def test_every_released_option_gives_its_released_values(option):
+    default, changes = (released("configurations")[key] for key in ("default", option))
+    absent = changes.pop("absent")
+    expected = {key: value for key, value in default.items() if key not in absent} | changes
+    found = observations.configuration(option)
+    assert {key: found.get(key, "missing") for key in expected} == expected
+
+
+@pytest.mark.parametrize("case", released("meta_gradients"))
+def test_every_meta_gradient_is_the_released_one(case):
+    found = observations.meta_gradient(*case.split())
+    assert found == pytest.approx(released("meta_gradients")[case], rel=1e-7, abs=1e-7)
+
+
+def assert_same_predictions(found, expected):
+    def cells(text):
+        for row in csv.reader(io.StringIO(text)):
+            for cell in row:
+                try:
+                    yield float(cell)
+                except ValueError:
+                    yield cell
+
+    assert list(cells(found)) == [
+        cell if isinstance(cell, str) else pytest.approx(cell, rel=1e-3, abs=1e-5)
+        for cell in cells(expected)
+    ]
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_and_its_predictor_answer_as_they_did(stored, command, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    write_data()
+    started = json.loads(Path("command.json").read_text())
+    then = json.loads(Path("run/results.json").read_text())["test"]
+    now = json.loads(command("evaluate run").out)["test"]
+    assert now.keys() >= then.keys()
+    assert now["loss"]["by_step"] == pytest.approx(then["loss"]["by_step"], 1e-4)
+    command(f"adapt run {started['support']} --out again.pt")
+    for file in ("predictor.pt", "again.pt"):
+        found = command(f"predict {file} {started['support']}").out
+        assert_same_predictions(found, Path("predictions.csv").read_text())
+    assert "run" in command("compare run").out.splitlines()[1]
+    assert "at step 2" in command(f"{started['train']} resume=true trainer.steps=3").err
+    assert json.loads(Path("run/results.json").read_text())["steps"] == 3
