@@ -16,7 +16,7 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from metalearn.cli import main as metalearn
-from metalearn.training.run_folder import RunFolder
+from metalearn.storage.run_folder import RunFolder
 
 #: Has every kind of state: Adam, a schedule, masks with a rewind, loss weights and learnt rates.
 RECIPE = """experiment=oscillator model.hidden=[8,8] algorithm.steps=1 algorithm.learn_rates=true

@@ -2,30 +2,30 @@
 
 from metalearn import inner, models, nn, tasks
 from metalearn.algorithms.anil import ANIL
-from metalearn.algorithms.base import Algorithm
 from metalearn.algorithms.boil import BOIL
 from metalearn.algorithms.cavia import CAVIA
 from metalearn.algorithms.finetune import FineTune
-from metalearn.algorithms.gradnorm import GradNorm
 from metalearn.algorithms.imaml import IMAML
 from metalearn.algorithms.maml import FOMAML, MAML
 from metalearn.algorithms.mamlpp import MAMLPlusPlus
 from metalearn.algorithms.metacurvature import MetaCurvature
 from metalearn.algorithms.metasgd import MetaSGD
-from metalearn.algorithms.outcome import Outcome
 from metalearn.algorithms.protomaml import ProtoMAML
 from metalearn.algorithms.protonet import ProtoNet
 from metalearn.algorithms.r2d2 import R2D2
 from metalearn.algorithms.reptile import Reptile
+from metalearn.control.gradnorm import GradNorm
+from metalearn.control.pruning import Pruner
 from metalearn.core.approximations import approximate
 from metalearn.core.errors import MetalearnError
 from metalearn.core.gradients import backward, grad
 from metalearn.core.task import Task
 from metalearn.deploy.predictor import Predictor
+from metalearn.evaluation.evaluator import evaluate
+from metalearn.evaluation.gradient_check.checking import check
 from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.training.checks.checking import check
-from metalearn.training.evaluation import evaluate
-from metalearn.training.pruning import Pruner
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.outcome import Outcome
 from metalearn.training.schedules import WarmupCosine
 from metalearn.training.trainer import Trainer
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from metalearn.algorithms.descent import Descent
-from metalearn.algorithms.heads import Head
+from metalearn.learner.gradient_based import Descent
+from metalearn.learner.heads import Head
 
 
 class ANIL(Descent):

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.descent import Descent, refuse_options
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.weights import Weights
-from metalearn.nn.context import WithContext
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.nn.wrappers import WithContext
 
 
 class CAVIA(Descent):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.descent import Descent, refuse_options
-from metalearn.algorithms.heads import Head, class_count, has_classes
-from metalearn.algorithms.outcome import Outcome
-from metalearn.algorithms.surrogate import adapted_without_graph
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.learner.heads import Head, class_count, has_classes
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.surrogate import adapted_without_graph
 
 
 class FineTune(Descent):

@@ -7,11 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.base import with_statistics
-from metalearn.algorithms.descent import Descent, refuse_options
-from metalearn.algorithms.losses import total
-from metalearn.algorithms.outcome import Outcome
-from metalearn.algorithms.surrogate import adapted_without_graph, dot, with_gradient
 from metalearn.core.approximations import held_constant
 from metalearn.core.errors import require_count, require_number
 from metalearn.core.gradients import grad
@@ -19,6 +14,11 @@ from metalearn.core.masks import masked, masks_of
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.inner.second_order import require_second_derivative
+from metalearn.learner.algorithm import with_statistics
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.learner.losses import total
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.surrogate import adapted_without_graph, dot, with_gradient
 
 
 class IMAML(Descent):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.descent import Descent, refuse_options
+from metalearn.learner.gradient_based import Descent, refuse_options
 
 
 class MAML(Descent):

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.base import with_statistics
-from metalearn.algorithms.descent import Descent, refuse_options
-from metalearn.algorithms.normalization import UPDATING
-from metalearn.algorithms.outcome import Outcome
-from metalearn.algorithms.tables import ByName
 from metalearn.core.errors import require_count, require_flag, require_share
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.inner import UpdateRule
 from metalearn.inner.context import watching_steps
 from metalearn.inner.rules import Rate
-from metalearn.nn.statistics import batch_norms
+from metalearn.learner.algorithm import with_statistics
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.learner.normalization import UPDATING
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.weight_tables import ByName
+from metalearn.nn.batch_norm import batch_norms
 
 _LEAST_EARLY_SHARE = 0.03
 

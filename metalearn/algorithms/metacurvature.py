@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.descent import Descent
-from metalearn.algorithms.tables import ByName
 from metalearn.core.weights import Weights
 from metalearn.inner import UpdateRule
 from metalearn.inner.rules import Rate
 from metalearn.inner.transforms import Transformed
+from metalearn.learner.gradient_based import Descent
+from metalearn.learner.weight_tables import ByName
 
 
 class MetaCurvature(Descent):

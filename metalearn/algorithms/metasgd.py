@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.descent import Descent, refuse_options
-from metalearn.algorithms.tables import ByName
 from metalearn.inner.rules import Rate
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.learner.weight_tables import ByName
 
 
 class MetaSGD(Descent):

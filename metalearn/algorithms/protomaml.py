@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.descent import Descent
-from metalearn.algorithms.heads import Head, Scale, class_count, prototype_head
 from metalearn.core.weights import Weights
+from metalearn.learner.gradient_based import Descent
+from metalearn.learner.heads import Head, Scale, class_count, prototype_head
 
 
 class ProtoMAML(Descent):

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.algorithms import normalization
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.heads import Head, Scale, class_count, prototype_head
-from metalearn.algorithms.losses import scores_in
-from metalearn.algorithms.outcome import Outcome, outcome_of
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
-from metalearn.nn.statistics import batch_norms, recording_inputs
+from metalearn.learner import normalization
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.heads import Head, Scale, class_count, prototype_head
+from metalearn.learner.losses import scores_in
+from metalearn.learner.outcome import Outcome, outcome_of
+from metalearn.nn.batch_norm import batch_norms, recording_inputs
 
 
 class ProtoNet(Algorithm):

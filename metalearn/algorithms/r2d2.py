@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.heads import Head, class_count, has_classes
 from metalearn.core.errors import InputError, require_number
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.weights import Weights
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.heads import Head, class_count, has_classes
 
 
 class R2D2(Algorithm):

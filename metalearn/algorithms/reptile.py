@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.descent import Descent, refuse_options
-from metalearn.algorithms.outcome import Outcome
-from metalearn.algorithms.surrogate import adapted_without_graph, with_gradient
 from metalearn.core.errors import require_count
 from metalearn.core.randomness import keyed, next_key
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.core.weights import Weights
+from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.surrogate import adapted_without_graph, with_gradient
 
 
 class Reptile(Descent):

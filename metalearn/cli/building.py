@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from metalearn.algorithms.base import Algorithm
 from metalearn.cli.composition import Config, shipped
 from metalearn.cli.controls import balancing_arguments, pruning_arguments
 from metalearn.core.errors import InputError, first_line
-from metalearn.core.targets import arguments_in, blaming, is_built_in, locate, parameters_of
 from metalearn.core.task import Task
+from metalearn.learner.algorithm import Algorithm
 from metalearn.models import MLP
 from metalearn.models.backbones import preprocessing_of
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.rebuilding import algorithm_from, misjudged_head, model_from
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.targets import arguments_in, blaming, is_built_in, locate, parameters_of
 from metalearn.tasks import Generated, TaskSource
-from metalearn.training.assembly import algorithm_from, misjudged_head, model_from
-from metalearn.training.checkpoints import load_weights, read_checkpoint
-from metalearn.training.run_folder import RunFolder
 from metalearn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import argparse
 from metalearn.cli.building import build_tasks_and_algorithm
 from metalearn.cli.composition import for_hydra
 from metalearn.cli.validation import compose_checked
-from metalearn.training.checks.checking import check
+from metalearn.evaluation.gradient_check.checking import check
 
 
 def check_command(arguments: list[str]) -> int:

@@ -12,8 +12,8 @@ from typing import Any
 
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
-from metalearn.training.estimates import student_t
-from metalearn.training.run_folder import RunFolder
+from metalearn.evaluation.estimates import student_t
+from metalearn.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from metalearn.core.errors import InputError, first_line, suggestion
-from metalearn.training.run_folder import RunFolder
+from metalearn.storage.run_folder import RunFolder
 
 Config: TypeAlias = dict[str, Any]
 

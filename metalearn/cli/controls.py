@@ -2,13 +2,13 @@
 
 import torch
 
-from metalearn.algorithms.base import Algorithm
 from metalearn.cli.composition import Config, shipped
+from metalearn.control.pruning import Pruner, gradual_sparsity
 from metalearn.core.errors import InputError
-from metalearn.core.targets import arguments_in, blaming, locate
+from metalearn.evaluation.evaluator import placed_task
+from metalearn.learner.algorithm import Algorithm
+from metalearn.storage.targets import arguments_in, blaming, locate
 from metalearn.tasks import TaskSource
-from metalearn.training.evaluation import placed_task
-from metalearn.training.pruning import Pruner, gradual_sparsity
 
 
 def pruning_arguments(

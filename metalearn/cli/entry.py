@@ -12,10 +12,10 @@ from metalearn.cli.compare import compare_command
 from metalearn.cli.deploying import adapt_command, export_command, predict_command
 from metalearn.cli.evaluate import evaluate_command
 from metalearn.cli.launching import command_that_goes_on
-from metalearn.cli.messages import messages_to_stderr
+from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.train import train_command
 from metalearn.core.errors import MetalearnError, require_choice
-from metalearn.training.stopping import Stopped
+from metalearn.training.signals import Stopped
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "train": train_command,

@@ -3,14 +3,14 @@
 import argparse
 import logging
 
-from metalearn.algorithms.normalization import BY_STORED_STATISTICS
 from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
-from metalearn.training.checkpoints import load_weights, read_checkpoint
-from metalearn.training.evaluation import autocasting, evaluate
-from metalearn.training.run_folder import RunFolder, as_json
+from metalearn.evaluation.evaluator import autocasting, evaluate
+from metalearn.learner.normalization import BY_STORED_STATISTICS
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.run_folder import RunFolder, as_json
 
 log = logging.getLogger(__name__)
 

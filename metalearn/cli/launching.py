@@ -9,8 +9,8 @@ from typing import Any
 
 from hydra.conf import HydraConf
 
-from metalearn.execution.distributed import from_every_rank
-from metalearn.training.run_folder import RunFolder
+from metalearn.execution.ranks import from_every_rank
+from metalearn.storage.run_folder import RunFolder
 
 
 def restarted_run() -> str | None:

@@ -9,8 +9,8 @@ from metalearn.cli.composition import GROUPS, Config, stored_config
 from metalearn.cli.validation import check_config, checked, typed_keys
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
-from metalearn.training.checkpoints import differences
-from metalearn.training.run_folder import RunFolder
+from metalearn.storage.checkpoints import differences
+from metalearn.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -24,13 +24,13 @@ from metalearn.cli.composition import (
     parse_override,
 )
 from metalearn.cli.launching import note_for_restart, restarted_run, sweep_score
-from metalearn.cli.messages import messages_to_stderr
+from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.resuming import require_same_run, resumed_config
 from metalearn.cli.validation import checked, compose_checked
 from metalearn.core.errors import InputError, NotFiniteError, require_flag
-from metalearn.execution.distributed import joined, on_first_rank
-from metalearn.training.run_folder import RunFolder
-from metalearn.training.stopping import Stopped
+from metalearn.execution.ranks import joined, on_first_rank
+from metalearn.storage.run_folder import RunFolder
+from metalearn.training.signals import Stopped
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ import hydra
 from hydra.conf import HydraConf
 from omegaconf import DictConfig
 
-from metalearn.algorithms.normalization import NORMS
 from metalearn.cli.composition import (
     CONFIGS,
     GROUPS,
@@ -28,9 +27,10 @@ from metalearn.core.errors import (
     require_flag,
     suggestion,
 )
-from metalearn.core.targets import blaming, is_built_in, locate, parameters_of, takes_any_name
 from metalearn.core.trees import dotted
 from metalearn.execution.choice import EXECUTIONS
+from metalearn.learner.normalization import NORMS
+from metalearn.storage.targets import blaming, is_built_in, locate, parameters_of, takes_any_name
 from metalearn.training.trainer import check_settings
 
 DTYPES = ("float32", "float64", "bfloat16")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from metalearn.core.context import setting
+from metalearn.core.context_variables import setting
 from metalearn.core.errors import InputError
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])

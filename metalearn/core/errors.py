@@ -1,4 +1,4 @@
-"""The errors a user can mend, and the checks that raise them."""
+"""The errors that a user can fix, and the checks that raise them."""
 
 import difflib
 import math
@@ -6,11 +6,21 @@ from collections.abc import Collection, Iterable, Mapping
 
 
 class MetalearnError(Exception):
-    """A mistake whose message names the cause and the mend."""
+    """A mistake whose message names the cause and the fix."""
 
 
 class InputError(MetalearnError, ValueError):
-    """An argument, a setting or a file is not what it must be."""
+    """An argument, a setting or a file is not valid.
+
+    Args:
+        message: The cause and the fix.
+        argument: The name of the argument at fault, if the message starts with it. A command then
+            shows the full configuration key in its place.
+    """
+
+    def __init__(self, message: str, *, argument: str | None = None) -> None:
+        super().__init__(message)
+        self.argument = argument
 
 
 class GradientError(MetalearnError, RuntimeError):
@@ -51,12 +61,14 @@ def suggestion(wrong: object, valid: Collection[str]) -> str:
 
 def require_choice(name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
-        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, valid)}")
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, valid)}", argument=name)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+        raise InputError(
+            f"{name} must be a whole number of {minimum} or more, not {value!r}.", argument=name
+        )
 
 
 def require_number(name: str, value: object, *, positive: bool = False) -> None:
@@ -67,17 +79,17 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
         or (positive and value == 0)
     ):
         bound = "above 0" if positive else "of 0 or more"
-        raise InputError(f"{name} must be a finite number {bound}, not {value!r}.")
+        raise InputError(f"{name} must be a finite number {bound}, not {value!r}.", argument=name)
 
 
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r}.")
+        raise InputError(f"{name} must be true or false, not {value!r}.", argument=name)
 
 
 def require_share(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.", argument=name)
 
 
 def require_format(content: object, newest: int, what: object) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from metalearn.core.context import setting
+from metalearn.core.context_variables import setting
 from metalearn.core.hashing import fold, random_words
 
 Key: TypeAlias = int | Tensor

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.base import Algorithm, inside
-from metalearn.algorithms.losses import scores_in
 from metalearn.core.errors import InputError, listing
-from metalearn.core.targets import targets_in
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
 from metalearn.deploy.formats import TensorInputs
-from metalearn.deploy.trust import require_trust
+from metalearn.evaluation.evaluator import evaluating, placed_task
+from metalearn.learner.algorithm import Algorithm, inside
+from metalearn.learner.losses import scores_in
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.rebuilding import algorithm_from, import_paths, model_from
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.targets import targets_in
+from metalearn.storage.trust import require_trust
 from metalearn.tasks.labelled import label_names
 from metalearn.tasks.tables.cells import label_key
-from metalearn.training.assembly import algorithm_from, import_paths, model_from
-from metalearn.training.checkpoints import load_weights, read_checkpoint
-from metalearn.training.evaluation import evaluating, placed_task
-from metalearn.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

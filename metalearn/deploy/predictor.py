@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.losses import scores_in
 from metalearn.core.errors import InputError, require_format
 from metalearn.core.files import read_tensors, write_tensors
-from metalearn.core.targets import targets_in
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.deploy.adapting import adapted, opened_run
 from metalearn.deploy.exporting import export_network
 from metalearn.deploy.formats import ImageInputs, TensorInputs, inputs_for
-from metalearn.deploy.trust import require_trust
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import scores_in
 from metalearn.nn import materialize
-from metalearn.nn.context import WithContext
 from metalearn.nn.module import call_model
+from metalearn.nn.wrappers import WithContext
+from metalearn.storage.inputs import inputs_of
+from metalearn.storage.rebuilding import model_from
+from metalearn.storage.targets import targets_in
+from metalearn.storage.trust import require_trust
 from metalearn.tasks import TaskSource
-from metalearn.training.assembly import model_from
-from metalearn.training.inputs import inputs_of
 
 #: The version of a predictor's file, and of an export's metadata.
 FORMAT = 1

@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from metalearn.core.errors import first_line
 from metalearn.core.files import atomic_write, cache_folder
-from metalearn.execution import internals
-from metalearn.execution.internals import Program
+from metalearn.execution import torch_internals
+from metalearn.execution.torch_internals import Program
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def missing_compiler() -> str | None:
     """Why nothing can be compiled here, if that is so."""
     try:
-        internals.compiler_version()
+        torch_internals.compiler_version()
     except (RuntimeError, OSError):
         return "there is no C++ compiler; install g++ or clang++, or name one in CXX"
     return None
@@ -33,14 +33,14 @@ def compiled(
     path = cache_folder() / "compiled" / f"{_fingerprint(description, inputs)}.bin"
     if path.exists():
         try:
-            return internals.load_compiled(path)
+            return torch_internals.load_compiled(path)
         except Exception as error:  # whatever damaged the file, compiling again mends it
             log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
     _announce(path.parent)
-    program = internals.compile_graph(build(), inputs)
+    program = torch_internals.compile_graph(build(), inputs)
     try:
         with atomic_write(path) as scratch:
-            internals.save_compiled(program, scratch)
+            torch_internals.save_compiled(program, scratch)
     except (OSError, RuntimeError) as error:
         log.warning("The compiled code is not cached (%s).", first_line(error))
     return program
@@ -59,7 +59,7 @@ def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:
         [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs],
         torch.__version__,
         torch.get_default_dtype(),
-        internals.compiler_version(),
-        internals.machine_description(inputs[0].device),
+        torch_internals.compiler_version(),
+        torch_internals.machine_description(inputs[0].device),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

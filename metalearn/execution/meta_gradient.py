@@ -7,16 +7,16 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.gradnorm import GradNorm, shared_gradients
-from metalearn.algorithms.losses import total
+from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.masks import masked, masks_of
 from metalearn.core.task import Task, Tasks
-from metalearn.execution.graphs.tracing import Results
+from metalearn.execution.graph.tracing import Results
 from metalearn.execution.runner import Runner
 from metalearn.inner.context import requesting
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import total
 
 #: Sums over tasks, by kind and name.
 Totals: TypeAlias = dict[tuple[str, str], Tensor]

@@ -9,11 +9,11 @@ from torch import Tensor
 from metalearn.core.errors import ExecutionError
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task, map_task, task_tensors
-from metalearn.execution import internals
+from metalearn.execution import torch_internals
 from metalearn.execution.choice import Work
 from metalearn.execution.compiling import compiled, missing_compiler
-from metalearn.execution.graphs.program import StagedGraph, uncompiled
-from metalearn.execution.graphs.tracing import (
+from metalearn.execution.graph.program import StagedGraph, uncompiled
+from metalearn.execution.graph.tracing import (
     Results,
     TaskFunction,
     TaskGraph,
@@ -21,7 +21,7 @@ from metalearn.execution.graphs.tracing import (
     trace_task,
     without_autocast,
 )
-from metalearn.execution.state import ModuleState
+from metalearn.execution.module_state import ModuleState
 from metalearn.inner.context import requesting
 
 
@@ -35,7 +35,7 @@ class Plan:
         self.work = Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
         with (
-            internals.intercepting_operators(self.work.run_and_count),
+            torch_internals.intercepting_operators(self.work.run_and_count),
             requesting(before_step=self.work.count_step),
         ):
             function(_task_at(batch, 0))

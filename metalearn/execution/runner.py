@@ -17,10 +17,10 @@ from metalearn.core.errors import (
 from metalearn.core.hashing import fold
 from metalearn.core.task import Task, Tasks, batch_size, task_layout, task_tensors
 from metalearn.execution.choice import EXECUTIONS, estimated_seconds
-from metalearn.execution.graphs.tracing import Results, TaskFunction
+from metalearn.execution.graph.tracing import Results, TaskFunction
 from metalearn.execution.grouping import group_by_shape
+from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan, merged, run_loop
-from metalearn.execution.state import ModuleState
 
 log = logging.getLogger(__name__)
 

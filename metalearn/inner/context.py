@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.context import setting
+from metalearn.core.context_variables import setting
 from metalearn.core.weights import Weights
 
 

@@ -88,7 +88,9 @@ class SGD(_TensorByTensor):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.nesterov and (not self.momentum or self.dampening):
-            raise InputError("nesterov needs a momentum above 0, and no dampening.")
+            raise InputError(
+                "nesterov needs a momentum above 0, and no dampening.", argument="nesterov"
+            )
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         gradient = self._decayed(gradient, weight)
@@ -109,7 +111,10 @@ class Adam(_TensorByTensor):
         super().__post_init__()
         betas = self.betas if isinstance(self.betas, Sequence) else ()
         if len(betas) != 2 or not all(isinstance(b, int | float) and 0 <= b < 1 for b in betas):
-            raise InputError(f"betas must be two numbers from 0 to below 1, not {self.betas!r}.")
+            raise InputError(
+                f"betas must be two numbers from 0 to below 1, not {self.betas!r}.",
+                argument="betas",
+            )
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         return self._scaled(self._decayed(gradient, weight), memory)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, require_choice
-from metalearn.nn.validation import head_paths
+from metalearn.nn.weight_checks import head_paths
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
@@ -38,7 +38,10 @@ def backbone(
     library = architecture["library"]
     require_choice("The library", library, ("torchvision", "timm", "transformers"))
     if weights is not None and library != "torchvision":
-        raise InputError("weights is for torchvision's models. Give the model's folder as name.")
+        raise InputError(
+            "weights is for torchvision's models. Give the model's folder as name.",
+            argument="weights",
+        )
     with _loading(name or library):
         if library == "transformers":
             return _transformers_backbone(architecture["config"], name)

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from metalearn import nn
 from metalearn.core.errors import require_choice, require_count, require_flag
-from metalearn.models.parts import BodyAndHead, SpatialMean, described, image_shape, norm_layer
+from metalearn.models.building_blocks import (
+    BodyAndHead,
+    SpatialMean,
+    described,
+    image_shape,
+    norm_layer,
+)
 
 
 class Conv4(BodyAndHead):

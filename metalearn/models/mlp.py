@@ -6,7 +6,13 @@ import torch
 
 from metalearn import nn
 from metalearn.core.errors import require_choice
-from metalearn.models.parts import BodyAndHead, described, feature_count, norm_layer, widths
+from metalearn.models.building_blocks import (
+    BodyAndHead,
+    described,
+    feature_count,
+    norm_layer,
+    widths,
+)
 
 _ACTIVATIONS = {
     "relu": torch.nn.ReLU,

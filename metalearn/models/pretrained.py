@@ -115,7 +115,9 @@ def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def _freeze_before_last_blocks(body: torch.nn.Module, count: int) -> None:
     blocks = list(_blocks(body))
     if count > len(blocks):
-        raise InputError(f"tune is {count}, but the model has {len(blocks)} blocks. Use 'all'.")
+        raise InputError(
+            f"tune is {count}, but the model has {len(blocks)} blocks. Use 'all'.", argument="tune"
+        )
     first = next(blocks[-count].parameters()) if count else None
     for parameter in body.parameters():
         if parameter is first:

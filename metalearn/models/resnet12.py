@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metalearn import nn
 from metalearn.core.errors import InputError
-from metalearn.models.parts import (
+from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
     described,
@@ -40,7 +40,9 @@ class ResNet12(BodyAndHead):
     ) -> None:
         colours, _, _ = image_shape("ResNet12", in_shape, smallest=16)
         if len(widths("channels", channels)) != 4:
-            raise InputError(f"channels must list four widths, not {list(channels)}.")
+            raise InputError(
+                f"channels must list four widths, not {list(channels)}.", argument="channels"
+            )
         blocks = [_Block(inputs, width, norm) for inputs, width in pairwise([colours, *channels])]
         super().__init__([*blocks, SpatialMean()], channels[-1], outputs)
 

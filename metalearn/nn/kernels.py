@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from metalearn.core.context import setting
+from metalearn.core.context_variables import setting
 
 StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
 

@@ -13,7 +13,7 @@ from metalearn.core.approximations import declare_opaque
 from metalearn.core.errors import GradientError
 from metalearn.core.trees import tensors_in
 from metalearn.nn.kernels import exact_kernels
-from metalearn.nn.validation import check_weights
+from metalearn.nn.weight_checks import check_weights
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.descent import Descent
 from metalearn.core.task import Task
 from metalearn.core.trees import dotted
-from metalearn.training.estimates import Evaluation
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.gradient_based import Descent
 
 _EVENTS = "events.out.tfevents.*"
 

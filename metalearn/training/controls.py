@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from metalearn.algorithms.gradnorm import GradNorm
+from metalearn.control.gradnorm import GradNorm
+from metalearn.control.pruning import Pruner
 from metalearn.core.errors import InputError, require_count, require_share
-from metalearn.training.pruning import Pruner
 
 
 @dataclass

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from metalearn.algorithms.base import Algorithm, inside
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
-from metalearn.training.estimates import Evaluation
-from metalearn.training.evaluation import evaluating
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.evaluation.evaluator import evaluating
+from metalearn.learner.algorithm import Algorithm, inside
 
 _MOST_CLASSES, _MOST_EXAMPLES = 10, 3
 

@@ -14,7 +14,12 @@ import torch
 from metalearn.core.errors import InputError, NotFiniteError
 from metalearn.core.files import write_tensors
 from metalearn.core.task import Task
-from metalearn.execution.distributed import (
+from metalearn.evaluation.divergence import diagnosis
+from metalearn.evaluation.estimates import summarised
+from metalearn.evaluation.evaluator import Evaluator, autocasting, evaluate, placed_for, placed_task
+from metalearn.evaluation.gradient_check.checking import check_quickly
+from metalearn.execution.meta_gradient import MetaGradient, Totals
+from metalearn.execution.ranks import (
     from_every_rank,
     on_first_rank,
     own_share,
@@ -22,9 +27,7 @@ from metalearn.execution.distributed import (
     rank_count,
     summed_over_ranks,
 )
-from metalearn.execution.meta_gradient import MetaGradient, Totals
-from metalearn.training.board import Board
-from metalearn.training.checkpoints import (
+from metalearn.storage.checkpoints import (
     checkpoint_of,
     differences,
     load_weights,
@@ -32,16 +35,13 @@ from metalearn.training.checkpoints import (
     surroundings,
     write_last,
 )
-from metalearn.training.checks.checking import check_quickly
+from metalearn.storage.inputs import inputs_of
+from metalearn.storage.run_folder import RunFolder
+from metalearn.training.board import Board
 from metalearn.training.controls import Controls
-from metalearn.training.diagnosis import diagnosis
-from metalearn.training.estimates import summarised
-from metalearn.training.evaluation import Evaluator, autocasting, evaluate, placed_for, placed_task
-from metalearn.training.inputs import inputs_of
-from metalearn.training.outer import OuterUpdate
+from metalearn.training.outer_update import OuterUpdate
 from metalearn.training.progress import Progress
-from metalearn.training.run_folder import RunFolder
-from metalearn.training.stopping import Stopped, StopRequests
+from metalearn.training.signals import Stopped, StopRequests
 
 if TYPE_CHECKING:
     from metalearn.training.trainer import Trainer

@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from metalearn.execution.distributed import on_first_rank, rank
-from metalearn.training.checkpoints import load_weights, read_checkpoint
-from metalearn.training.comparison import Comparison, as_text
-from metalearn.training.estimates import Evaluation, Scores, summarised
+from metalearn.evaluation.comparison import Comparison, as_text
+from metalearn.evaluation.estimates import Evaluation, Scores, summarised
+from metalearn.execution.ranks import on_first_rank, rank
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.training.run import Run
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from metalearn.algorithms.base import Algorithm
-from metalearn.algorithms.gradnorm import GradNorm
+from metalearn.control.gradnorm import GradNorm
+from metalearn.control.pruning import Pruner
 from metalearn.core.errors import (
     InputError,
     RunError,
@@ -20,12 +20,12 @@ from metalearn.core.errors import (
     require_flag,
     require_number,
 )
-from metalearn.execution.distributed import joined, on_first_rank, take_first_ranks
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.execution.ranks import joined, on_first_rank, take_first_ranks
+from metalearn.learner.algorithm import Algorithm
+from metalearn.storage.run_folder import RunFolder
 from metalearn.tasks import TaskSource
-from metalearn.training.estimates import Evaluation
-from metalearn.training.pruning import Pruner
 from metalearn.training.run import Run
-from metalearn.training.run_folder import RunFolder
 from metalearn.training.testing import tested
 
 

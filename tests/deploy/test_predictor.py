@@ -14,7 +14,7 @@ from PIL import Image
 import metalearn as ml
 from metalearn.cli import main
 from metalearn.cli.composition import CONFIGS, shipped
-from metalearn.deploy.trust import require_trust
+from metalearn.storage.trust import require_trust
 from tests.files import sales, write_images
 from tests.support import assert_same
 

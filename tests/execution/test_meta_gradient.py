@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
-from metalearn.execution import internals
+from metalearn.execution import torch_internals
 from tests.custom_functions import Applying
 from tests.support import (
     assert_matches_loop,
@@ -102,9 +102,9 @@ def test_compiled_agrees_follows_the_rate_and_is_cached_on_disk(monkeypatch):
         assert_same(step(tasks) | gradients_of(maml), expected)
 
     assert_step_matches_loop()
-    monkeypatch.delattr(internals, "compile_graph")
+    monkeypatch.delattr(torch_internals, "compile_graph")
     with monkeypatch.context() as patch:
-        patch.delattr(internals, "WeakTensorTable")  # which every trace needs
+        patch.delattr(torch_internals, "WeakTensorTable")  # which every trace needs
         maml.lr = 0.05
         torch.optim.SGD(maml.parameters(), lr=0.1).step()
         assert_step_matches_loop()
@@ -173,7 +173,7 @@ def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):
     def no_compiler():
         raise RuntimeError
 
-    monkeypatch.setattr(internals, "compiler_version", no_compiler)
+    monkeypatch.setattr(torch_internals, "compiler_version", no_compiler)
     maml, tasks = regressor(), regression_tasks()
     with pytest.raises(ml.MetalearnError, match=r"no C\+\+ compiler"):
         meta_gradient(maml, tasks, "compiled")

@@ -7,8 +7,8 @@ import torchvision
 from PIL import Image
 
 import metalearn as ml
+from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.tasks.images.decoding import ImageFormat
-from metalearn.training.checks.checking import check_quickly
 from tests.files import write_images
 from tests.support import assert_matches_loop, assert_same, meta_gradient
 

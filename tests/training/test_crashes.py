@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import metalearn as ml
 from benchmarks.stress import outcome, survive_kills
-from metalearn.training.run_folder import RunFolder
+from metalearn.storage.run_folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored"
 RUN = """train trainer.steps=6 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=2

@@ -50,11 +50,16 @@ class ImageFormat:
 
     def __post_init__(self) -> None:
         if len(self.size) != 2:
-            raise InputError(f"size must be a number, or a height and a width, not {self.size}.")
+            raise InputError(
+                f"size must be a number, or a height and a width, not {self.size}.", argument="size"
+            )
         for side in self.size:
             require_count("size", side)
         if self.channels not in (1, 3):
-            raise InputError(f"channels must be 1 for grey or 3 for colour, not {self.channels!r}.")
+            raise InputError(
+                f"channels must be 1 for grey or 3 for colour, not {self.channels!r}.",
+                argument="channels",
+            )
         if self.crop is not None:
             require_share("crop", self.crop or -1)
         require_choice(

@@ -109,7 +109,8 @@ class Images(ClassTasks):
         if getattr(image, "shape", None) != shape or image.dtype != torch.uint8:
             raise InputError(
                 f"augment must return uint8 tensors of shape {tuple(shape)}, as test images are. "
-                "Leave resizing to size, and normalising to the model."
+                "Leave resizing to size, and normalising to the model.",
+                argument="augment",
             )
         return image
 

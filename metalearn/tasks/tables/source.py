@@ -81,7 +81,8 @@ class Table(TaskSource):
         is_classes = has_classes(cells, target, "classification" if ways and not kind else kind)
         if (ways or train_ways) and (order or not is_classes or not ways):
             raise InputError(
-                "ways needs classes, and no order_column. Leave ways and train_ways out."
+                "ways needs classes, and no order_column. Leave ways and train_ways out.",
+                argument="ways",
             )
         self._findings = findings = Findings()
         y = cells.labels(target) if is_classes else cells.numbers(target)

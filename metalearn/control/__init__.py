@@ -1,0 +1,1 @@
+"""Pruning and GradNorm, which also work without meta-learning."""

@@ -1,0 +1,214 @@
+"""Magnitude pruning that lasts."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import (
+    GradientError,
+    InputError,
+    listing,
+    require_choice,
+    require_count,
+    require_flag,
+    require_format,
+    require_share,
+)
+from metalearn.core.masks import mask_of, masks_of, set_mask
+from metalearn.core.patterns import matching
+from metalearn.learner.algorithm import Algorithm
+
+
+class Pruner:
+    """Sets the smallest entries to zero, and keeps them there.
+
+    It hooks the optimizer and the parameters, so the training loop needs no further call.
+
+    Args:
+        module: A model, or an algorithm, whose model is then pruned.
+        include: Shell patterns over the model's parameter names. By default, every parameter of
+            two or more dimensions.
+        scope: ``"global"`` ranks all included entries together, ``"tensor"`` each tensor alone.
+        rewind: At each pruning, return the survivors to the values that they have now.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        include: Sequence[str] | None = None,
+        scope: str = "global",
+        rewind: bool = False,
+    ) -> None:
+        require_choice("scope", scope, ("global", "tensor"))
+        require_flag("rewind", rewind)
+        self._model = module.model if isinstance(module, Algorithm) else module
+        self._optimizer, self._scope = optimizer, scope
+        self._known = dict(self._model.named_parameters())
+        self._included = _included(self._known, include)
+        self._initial = {n: p.detach().clone() for n, p in self._included.items() if rewind}
+        held = self._held_by_optimizer()
+        if loose := [n for n, p in self._included.items() if p.requires_grad and id(p) not in held]:
+            raise InputError(
+                f"The optimizer does not hold {listing(loose)}. Build it after the model has all "
+                "its parameters, or leave those out of include."
+            )
+        existing = masks_of(self._model)
+        for name, parameter in self._included.items():
+            set_mask(self._model, name, existing.get(name, torch.ones_like(parameter)))
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(self._zero_gradient, name))
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._zero_weights)
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """For each included parameter, ``True`` where an entry survives."""
+        masks = masks_of(self._model)
+        return {name: masks[name] for name in self._included}
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the included entries that is pruned."""
+        masks = self.masks.values()
+        return sum(int((~mask).sum()) for mask in masks) / sum(mask.numel() for mask in masks)
+
+    @torch.no_grad()
+    def prune(self, share: float, *, of: str = "all") -> None:
+        """Make ``share`` of the included entries zero in all, or prune it ``of="remaining"``."""
+        require_share("The share to prune", share)
+        require_choice("of", of, ("all", "remaining"))
+        self._require_same_parameters()
+        names = list(self._included)
+        kept: dict[str, Tensor] = {}
+        for group in [names] if self._scope == "global" else [[name] for name in names]:
+            kept |= self._survivors(group, share, of)
+        for name, parameter in self._included.items():
+            set_mask(self._model, name, kept[name])
+            if self._initial:
+                parameter.copy_(self._initial[name])
+        self._enforce(forget_survivors=bool(self._initial))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": 1, "masks": self.masks, "initial": dict(self._initial)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require_format(state, 1, "This pruner's state")
+        if _shapes(state["masks"]) != _shapes(self._included) or (
+            state["initial"].keys() != self._initial.keys()
+        ):
+            raise InputError(
+                f"The state is of a pruner of {listing(state['masks'])} with rewind="
+                f"{bool(state['initial'])}. Use the same model, include and rewind."
+            )
+        for name, mask in state["masks"].items():
+            set_mask(self._model, name, mask)
+        self._initial = {name: value.clone() for name, value in state["initial"].items()}
+        self._enforce(forget_survivors=False)
+
+    def _survivors(self, names: list[str], share: float, of: str) -> dict[str, Tensor]:
+        masks = self.masks
+        if broken := [name for name in names if self._included[name].isnan().any()]:
+            raise InputError(f"{listing(broken)} holds NaN, which has no magnitude. Retrain it.")
+        # What is pruned already comes first, even before a survivor that happens to be 0.
+        sizes = [self._included[n].abs().double().where(masks[n], -1).flatten() for n in names]
+        magnitudes = torch.cat(sizes)
+        total, gone = len(magnitudes), int((magnitudes < 0).sum())
+        count = round(share * total) if of == "all" else gone + round(share * (total - gone))
+        if count < gone:
+            raise InputError(
+                f"{gone / total:.1%} of {listing(names)} is pruned already, and stays so. Ask for "
+                f"more than that, or for prune({share}, of='remaining')."
+            )
+        kept = torch.ones_like(magnitudes, dtype=torch.bool)
+        kept[magnitudes.argsort(stable=True)[:count]] = False  # by rank, so ties cannot overshoot
+        parts = kept.split([len(size) for size in sizes])
+        return {n: part.view(masks[n].shape) for n, part in zip(names, parts, strict=True)}
+
+    @torch.no_grad()
+    def _enforce(self, *, forget_survivors: bool) -> None:
+        self._zero_weights()
+        if isinstance(self._optimizer, torch.optim.LBFGS):
+            self._optimizer.state.clear()  # its history mixes all parameters
+        masks = self.masks
+        for group in self._optimizer.param_groups:
+            held = {id(parameter) for parameter in group["params"]}
+            for name, parameter in self._included.items():
+                if id(parameter) in held:
+                    state = self._optimizer.state.get(parameter, {})
+                    _clear_moments(state, masks[name], group["lr"], everything=forget_survivors)
+        for name, parameter in self._included.items():
+            self._zero_gradient(name, parameter)
+
+    def _before_step(self, *_: Any) -> None:
+        self._require_same_parameters()
+        for name, parameter in self._included.items():
+            self._zero_gradient(name, parameter)
+
+    def _zero_gradient(self, name: str, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            kept = mask_of(self._model, name)
+            sparse = parameter.grad.is_sparse
+            parameter.grad = (
+                parameter.grad * kept if sparse else parameter.grad.masked_fill_(~kept, 0)
+            )
+
+    @torch.no_grad()
+    def _zero_weights(self, *_: Any) -> None:
+        for name, mask in self.masks.items():
+            self._included[name].masked_fill_(~mask, 0)
+
+    def _held_by_optimizer(self) -> set[int]:
+        return {id(p) for group in self._optimizer.param_groups for p in group["params"]}
+
+    def _require_same_parameters(self) -> None:
+        now = dict(self._model.named_parameters())
+        for name, parameter in self._known.items():
+            if now.get(name) is not parameter:
+                raise GradientError(
+                    f"The parameter {name!r} was replaced, and the optimizer still trains the old "
+                    "one. Change it in place with copy_() under torch.no_grad(), or build the "
+                    "optimizer and the pruner anew."
+                )
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _included(parameters: Mapping[str, Tensor], include: Sequence[str] | None) -> dict[str, Tensor]:
+    matrices = [name for name, parameter in parameters.items() if parameter.ndim >= 2]
+    names = matrices if include is None else matching(parameters, include, "include")
+    if not names:
+        raise InputError(
+            f"include selects nothing. Give patterns over {listing(parameters)}.",
+            argument="include",
+        )
+    return {name: parameters[name] for name in names}
+
+
+def _clear_moments(state: dict[str, Any], kept: Tensor, lr: float, *, everything: bool) -> None:
+    """With ``everything``, the optimizer starts afresh, its bias correction included."""
+    not_zero_at_first = {"step_size": lr, "eta": lr, "mu": 1, "mu_product": 1}
+    for name, value in state.items():
+        if isinstance(value, Tensor) and everything:
+            value.fill_(not_zero_at_first.get(name, 0))
+        elif isinstance(value, Tensor) and value.shape == kept.shape and name != "step":
+            value.masked_fill_(~kept, 0)
+
+
+def gradual_sparsity(sparsity: float, *, start: int, end: int, rounds: int) -> dict[int, float]:
+    """The sparsity to reach after each outer step that prunes. It rises fast, and then slowly."""
+    require_share("sparsity", sparsity)
+    require_count("start", start, minimum=0)
+    require_count("end", end, minimum=start)
+    require_count("rounds", rounds)
+    return {
+        start + (end - start) * done // max(rounds - 1, 1): sparsity
+        * (1 - (1 - (done + 1) / rounds) ** 3)
+        for done in range(rounds)
+    }

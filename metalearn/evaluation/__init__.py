@@ -1,0 +1,1 @@
+"""Scoring an algorithm, comparing it with baselines, and checking its meta-gradient."""

@@ -1,0 +1,156 @@
+"""Running a one-task graph on a chunk of tasks.
+
+The graph already holds every derivative, so the task axis goes outermost, where it is exact.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from metalearn.core.randomness import FOLD, UNIFORM
+from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.execution.graph.editing import aten, call, kind_of, outputs_of
+from metalearn.execution.torch_internals import SUM_ROWS
+
+
+def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
+    inputs = graph.find_nodes(op="placeholder")
+    nodes = {node for node, has_axis in zip(inputs, per_task_inputs, strict=True) if has_axis}
+    for node in graph.nodes:
+        if not nodes.isdisjoint(node.all_input_nodes):
+            nodes.add(node)
+    return nodes
+
+
+class Batched:
+    """Evaluates a graph with a leading task axis on the inputs that ``per_task`` marks.
+
+    With ``summed``, that many outputs are added up over tasks, and the rest all get a task axis.
+    """
+
+    def __init__(
+        self, graph: Graph, per_task: Sequence[bool], tasks: int, summed: int | None
+    ) -> None:
+        self._graph, self._tasks, self._summed = graph, tasks, summed
+        self._per_task = per_task_nodes(graph, per_task)
+        self._values: dict[Node, Any] = {}
+        self._tables: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        self._values = dict(zip(self._graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in self._graph.nodes:
+            if node.op == "call_function":
+                self._values[node] = self._evaluate(node)
+        outputs = outputs_of(self._graph)
+        if self._summed is None:
+            return [self._values[node] for node in outputs]
+        totals = [self._total(node) for node in outputs[: self._summed]]
+        return totals + [self._with_axis(node) for node in outputs[self._summed :]]
+
+    def _with_axis(self, node: Any) -> Tensor:
+        value = self._values[node]
+        return value if node in self._per_task else value.expand(self._tasks, *value.shape)
+
+    def _evaluate(self, node: Node) -> Any:
+        target: Any = node.target
+        args: Any = node.args
+        if target in (aten.convolution.default, aten.convolution_backward.default):
+            return self._convolution(node)
+        if node not in self._per_task or target in (operator.getitem, FOLD, UNIFORM):
+            return call(node, self._values)
+        if target is SUM_ROWS and len(args) == 3 and self._per_task.isdisjoint(args[1:]):
+            return self._sum_rows(*args)
+        if target is aten.reshape.default:
+            return self._values[args[0]].reshape(self._tasks, *args[1])
+        if target is aten.mm.default:
+            return self._product(*args)
+        if target is aten.addmm.default and not node.kwargs:
+            bias = self._values[args[0]]
+            if args[0] in self._per_task:
+                bias = bias.reshape(self._tasks, *(1, 1, *bias.shape[1:])[-2:])
+            return self._product(*args[1:]) + bias
+        return self._mapped(node)
+
+    def _mapped(self, node: Node) -> Any:
+        sources = node.all_input_nodes
+        forms = []
+
+        def one_task(*values: Tensor) -> list[Tensor]:
+            forms.append(call(node, dict(zip(sources, values, strict=True))))
+            return list(tensors_in(forms[0]))  # vmap returns no None
+
+        axes = tuple(0 if source in self._per_task else None for source in sources)
+        parts = iter(torch.vmap(one_task, axes)(*(self._values[source] for source in sources)))
+        return map_tensors(lambda _: next(parts), forms[0])
+
+    def _product(self, first: Node, second: Node) -> Tensor:
+        """A matrix that all tasks share takes part in one large product."""
+        left, right = self._values[first], self._values[second]
+        if second not in self._per_task:
+            return left.flatten(0, -2).mm(right).reshape(*left.shape[:-1], -1)
+        return self._with_axis(first).bmm(right)
+
+    def _sum_rows(self, source: Node, index: Node, starts: Node) -> list[Tensor]:
+        rows = self._values[source]
+        if (index, starts) not in self._tables:
+            tasks = torch.arange(self._tasks, device=rows.device).unsqueeze(1)
+            self._tables[index, starts] = (
+                (self._values[index] + tasks * rows.shape[1]).flatten(),
+                (self._values[starts] + tasks * len(self._values[index])).flatten(),
+            )
+        sums = SUM_ROWS(rows.flatten(0, 1).contiguous(), *self._tables[index, starts])[0]
+        return [sums.unflatten(0, (self._tasks, -1))]
+
+    def _convolution(self, node: Node) -> Any:
+        """Tasks become groups of one convolution, with channels last, where kernels are fast."""
+        target: Any = node.target
+        args: list[Any] = list(node.args)
+        is_forward = target is aten.convolution.default
+        tasks = self._tasks if node in self._per_task else 1
+
+        def operand(source: Node, axis: int) -> Tensor:
+            value = (
+                self._with_axis(source) if node in self._per_task else self._values[source][None]
+            )
+            if axis == 0:
+                value = value.flatten(0, 1).movedim(1, -1)
+            else:
+                value = value.movedim((0, 2), (-2, -1)).flatten(-2)
+            # An operand that only gives its shape has no values to copy.
+            is_blank = source.target is aten.empty.memory_format
+            return (value.new_empty(value.shape) if is_blank else value.contiguous()).movedim(-1, 1)
+
+        def by_task(result: Tensor | None, axis: int) -> Tensor | None:
+            if result is None or node not in self._per_task:
+                return result
+            return result.unflatten(axis, (tasks, -1)).movedim(axis, 0)
+
+        if is_forward:
+            bias = (
+                args[2]
+                and (self._with_axis(args[2]) if tasks > 1 else self._values[args[2]]).flatten()
+            )
+            operands = operand(args[0], 1), operand(args[1], 0), bias
+            return by_task(target(*operands, *args[3:-1], args[-1] * tasks), 1)
+        operands = operand(args[0], 1), operand(args[1], 1), operand(args[2], 0)
+        bias_sizes = args[3] and [args[3][0] * tasks]
+        results = target(*operands, bias_sizes, *args[4:-2], args[-2] * tasks, args[-1])
+        return [by_task(result, axis) for result, axis in zip(results, (1, 0, 0), strict=True)]
+
+    def _total(self, node: Node) -> Tensor:
+        """Sum as early as linear operators allow, so that fewer per-task values are formed."""
+        args: Any = node.args
+        if node not in self._per_task:
+            return self._values[node] * self._tasks
+        is_private = len(node.users) == 1
+        if is_private and node.target is aten.mm.default:
+            left, right = self._with_axis(args[0]), self._with_axis(args[1])
+            return left.mT.flatten(0, 1).T.mm(right.flatten(0, 1))
+        is_sum = node.target is aten.add.Tensor and all(kind_of(a) == kind_of(node) for a in args)
+        if is_private and (is_sum or node.target in (aten.permute.default, aten.reshape.default)):
+            return call(node, {source: self._total(source) for source in node.all_input_nodes})
+        return self._values[node].sum(0)

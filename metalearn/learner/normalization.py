@@ -1,0 +1,88 @@
+"""What each value of ``norm`` means for a model's batch-norm layers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, listing, require_choice
+from metalearn.core.weights import Weights
+from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs
+from metalearn.nn.module import call_model
+from metalearn.nn.swapping import running_on
+
+#: The values that update running statistics, and all those that read them.
+UPDATING = ("running", "tracked")
+BY_STORED_STATISTICS = (*UPDATING, "frozen")
+BATCH_NORM_MODES = ("transductive", "support", *BY_STORED_STATISTICS)
+NORMS = (*BATCH_NORM_MODES, "layer", "group", "none")
+
+
+def check_norm(model: torch.nn.Module, norm: str) -> None:
+    require_choice("norm", norm, NORMS)
+    layers = {prefix.rstrip("."): layer for prefix, layer in batch_norms(model).items()}
+    if layers and norm not in BATCH_NORM_MODES:
+        raise InputError(
+            f"norm={norm!r} describes a model without batch norm, but this one has "
+            f"{listing(layers)}. Replace those layers, or choose from {listing(BATCH_NORM_MODES)}."
+        )
+    untracked = [path for path, layer in layers.items() if layer.running_mean is None]
+    if untracked and norm in BY_STORED_STATISTICS:
+        raise InputError(
+            f"norm={norm!r} needs running statistics, which {listing(untracked)} does not keep. "
+            "Build it with track_running_stats=True, or use norm='support'."
+        )
+
+
+def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]) -> bool:
+    if norm == "support":
+        # The statistics join the weights when adaptation ends; until then the batch is the support.
+        layers = batch_norms(model)
+        return bool(layers) and not any(f"{prefix}running_mean" in weights for prefix in layers)
+    by_batch = norm == "transductive" or (norm == "tracked" and model.training)
+    return by_batch and bool(batch_norms(model))
+
+
+def run_model(
+    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    by_batch = uses_batch_statistics(model, norm, weights)
+    with normalizing(batch_norms(model), by_batch=by_batch), running_on(model, weights):
+        return call_model(model, *args, **kwargs)
+
+
+def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
+    """The mean and the biased variance that each layer meets in ``support_pass``."""
+    statistics: Weights = {}
+    for prefix, seen in layer_inputs(model, support_pass).items():
+        statistics |= moments(prefix, seen, unbiased=False)
+    return statistics
+
+
+def updated_buffers(
+    model: torch.nn.Module, inputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> Weights:
+    """The running statistics in ``weights``, else the model's, after the layers met ``inputs``.
+
+    The rule is that of torch's layer, and the names are the algorithm's.
+    """
+    layers = batch_norms(model)
+    updated: Weights = {}
+    for prefix, seen in inputs.items():
+        count = model.get_buffer(f"{prefix}num_batches_tracked") + 1
+        momentum = layers[prefix].momentum
+        share = 1 / count.to(seen.dtype) if momentum is None else momentum
+        for name, value in moments(prefix, seen.detach(), unbiased=True).items():
+            updated[name] = (1 - share) * weights.get(name, model.get_buffer(name)) + share * value
+        updated[f"{prefix}num_batches_tracked"] = count
+    return {f"model.{name}": new for name, new in updated.items()}
+
+
+def layer_inputs(model: torch.nn.Module, model_pass: Callable[[], object]) -> dict[str, Tensor]:
+    layers = batch_norms(model)
+    if not layers:
+        return {}
+    with recording_inputs(layers) as inputs:
+        model_pass()
+    return inputs

@@ -1,0 +1,120 @@
+"""Writing and reading checkpoints."""
+
+import logging
+import os
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metalearn.core.errors import InputError, NotFiniteError, listing, require_format
+from metalearn.core.files import atomic_write, read_tensors, write_tensors
+from metalearn.core.masks import masks_of, set_mask
+from metalearn.execution.ranks import rank_count
+from metalearn.learner.algorithm import Algorithm
+from metalearn.nn.wrappers import WithContext
+from metalearn.storage.run_folder import FORMAT, RunFolder
+
+log = logging.getLogger(__name__)
+
+_MEND = "Put a copy of another of the run's checkpoints in its place."
+
+
+def checkpoint_of(algorithm: Algorithm, step: int, **rest: Any) -> dict[str, Any]:
+    state = algorithm.state_dict()
+    if broken := [name for name, p in algorithm.named_parameters() if not p.isfinite().all()]:
+        raise NotFiniteError(
+            f"After outer step {step}, {listing(broken, 3)} are not finite, so no checkpoint was "
+            "written. Lower the optimizer's rate, and go on with resume=true."
+        )
+    return {
+        "format": FORMAT,
+        "step": step,
+        "weights": dict(algorithm.model.state_dict()),
+        "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
+        "masks": masks_of(algorithm.model),
+        **rest,
+    }
+
+
+def write_last(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
+    """At every moment there is a whole ``last.pt``; the one before becomes ``previous.pt``."""
+    if folder.last.exists():
+        with atomic_write(folder.previous) as scratch:
+            try:
+                os.link(folder.last, scratch)
+            except OSError:  # a file system without links
+                shutil.copyfile(folder.last, scratch)
+    write_tensors(folder.last, checkpoint)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    checkpoint = read_tensors(path, _MEND)
+    require_format(checkpoint, FORMAT, path)
+    return checkpoint
+
+
+def read_last(folder: RunFolder) -> dict[str, Any] | None:
+    """The newest checkpoint that is whole, or ``None`` for a run that has none yet."""
+    if not folder.can_resume():
+        return None
+    try:
+        checkpoint = read_tensors(folder.last, _MEND)
+    except InputError as damage:
+        if not folder.previous.exists():
+            raise
+        checkpoint = read_checkpoint(folder.previous)
+        reason = str(damage).removesuffix(_MEND)
+        log.warning("Warning: %sGoing on from previous.pt, at step %d.", reason, checkpoint["step"])
+        if folder.last.exists():  # or it would take the sound one's place at the next save
+            folder.last.replace(folder.last.with_suffix(".damaged"))
+    require_format(checkpoint, FORMAT, folder.last)
+    return checkpoint
+
+
+def surroundings(algorithm: Algorithm) -> dict[str, Any]:
+    """What decides how numbers are rounded."""
+    device = next(algorithm.parameters()).device
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "threads": torch.get_num_threads(),
+        "ranks": rank_count(),
+        "torch": str(torch.__version__),
+    }
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
+    keys = [key for key in then | now if then.get(key) != now.get(key)]
+    return "; ".join(f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in keys)
+
+
+def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only: bool) -> None:
+    """``model_only`` leaves out the masks and the algorithm's other state, for a new start."""
+    stored = {f"model.{name}": value for name, value in checkpoint["weights"].items()}
+    own = algorithm.state_dict()
+    others = {name: value for name, value in own.items() if not name.startswith("model.")}
+    stored |= others if model_only else checkpoint["algorithm"]
+    if model_only and isinstance(algorithm.model, WithContext) and "model.context" not in stored:
+        network = {f"model.network.{name}": w for name, w in checkpoint["weights"].items()}
+        stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
+
+    def shape(state: dict[str, Any], name: str) -> Any:
+        return tuple(getattr(state[name], "shape", ())) if name in state else "absent"
+
+    for name in own | stored:
+        if shape(own, name) != shape(stored, name):
+            mend = (
+                "Use the model and the number of ways of that run"
+                if name.startswith("model.")
+                else "Keep that run's algorithm keys; algorithm.eval_steps sets a test's steps"
+            )
+            raise InputError(
+                f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
+                f"{shape(own, name)} here. {mend}."
+            )
+    algorithm.load_state_dict(stored)
+    for name, mask in () if model_only else checkpoint["masks"].items():
+        set_mask(algorithm.model, name, mask)

@@ -1,0 +1,104 @@
+"""Models and algorithms from the plain descriptions that configurations and predictors hold."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import scores_in
+from metalearn.learner.normalization import BATCH_NORM_MODES, check_norm
+from metalearn.nn.module import call_model
+from metalearn.nn.weight_checks import head_paths, linear_layers
+from metalearn.storage.targets import arguments_in, blaming, is_built_in, locate, parameters_of
+
+FUNCTION_KEYS = ("loss", "objective", "support_loss", "support_objective")
+
+
+def model_from(section: Mapping[str, Any]) -> torch.nn.Module:
+    target = locate("model._target_", section["_target_"])
+    arguments, norm = (
+        arguments_in(section, "norm", "head_name"),
+        section.get("norm", "transductive"),
+    )
+    if is_built_in(section) and "norm" in parameters_of(target):
+        if "norm" in section:
+            arguments["norm"] = "batch" if norm in BATCH_NORM_MODES else norm
+    elif norm in ("layer", "group"):
+        raise InputError(
+            f"model.norm={norm} is for the built-in models. Put those layers in your own model, "
+            "and leave model.norm out."
+        )
+    with blaming("model", section):
+        model = target(**arguments)
+    if section.get("head_name") is not None:
+        model.head_name = section["head_name"]
+    return model
+
+
+def misjudged_head(model: Any, x: Any) -> str | None:
+    """The linear layer that runs last, if the model names no head and another would be guessed."""
+    if not isinstance(model, torch.nn.Module) or hasattr(model, "head_name"):
+        return None
+    called: list[str] = []
+    try:
+        twin = copy.deepcopy(model).eval()
+        for path, layer in linear_layers(twin).items():
+            layer.register_forward_pre_hook(lambda *_, path=path: called.append(path))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            call_model(twin, x)
+    except Exception:  # an objective may prepare the input; a real fault shows in the first task
+        return None
+    return called[-1] if called and called[-1] != head_paths(model)[0] else None
+
+
+def algorithm_from(
+    section: Mapping[str, Any], model: torch.nn.Module, norm: str | None, *, has_classes: bool
+) -> Algorithm:
+    arguments = {k: v for k, v in arguments_in(section).items() if v is not None}
+    for key, path in import_paths(section).items():
+        found = locate(f"algorithm.{key}", path)
+        arguments[key] = found() if inspect.isclass(found) and key != "rule" else found
+    if "objective" not in arguments:
+        arguments.setdefault("loss", _cross_entropy if has_classes else _squared_error)
+    target = locate("algorithm._target_", section["_target_"])
+    if "norm" in parameters_of(target):
+        arguments["norm"] = norm
+    with blaming("algorithm", section):
+        algorithm = target(model, **arguments)
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"algorithm._target_: {target} is not a subclass of metalearn.Algorithm.")
+    algorithm.norm = norm or algorithm.norm
+    check_norm(algorithm.model, algorithm.norm)
+    return algorithm
+
+
+def import_paths(section: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of an algorithm's section that name a function."""
+    return {
+        key: value
+        for key, value in section.items()
+        if isinstance(value, str) and (key in FUNCTION_KEYS or (key == "rule" and "." in value))
+    }
+
+
+def _cross_entropy(output: Any, y: Tensor) -> Tensor:
+    return F.cross_entropy(_as_tensor(output), y)
+
+
+def _squared_error(output: Any, y: Tensor) -> Tensor:
+    return F.mse_loss(_as_tensor(output), y)
+
+
+def _as_tensor(output: Any) -> Tensor:
+    if not isinstance(scores := scores_in(output), Tensor):
+        raise InputError(
+            f"The model returns a {type(output).__name__} without logits. Name an algorithm.loss "
+            "that takes it."
+        )
+    return scores

@@ -1,0 +1,98 @@
+"""Finding and calling what a ``_target_`` names."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from metalearn.core.errors import InputError, MetalearnError, first_line, suggestion
+
+
+def locate(key: str, path: Any) -> Callable[..., Any]:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        owner, name = getattr(error, "obj", None), getattr(error, "name", None)
+        hint = (
+            suggestion(name, [member for member in dir(owner) if not member.startswith("_")])
+            if owner is not None
+            else "Write package.module.Name, for a module that is installed or in this folder."
+        )
+        raise InputError(f"{key}: cannot import {path!r} ({first_line(error)}). {hint}") from error
+    if not callable(found):
+        raise InputError(f"{key}: {path!r} is not a class or a function. Name one.")
+    return found
+
+
+def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The arguments that ``target`` takes by name, those it hands to a base class included."""
+    owners = inspect.getmro(target) if inspect.isclass(target) else ()
+    signatures = [
+        list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        for owner in owners[:-1]
+        if "__init__" in vars(owner)
+    ]
+    found: dict[str, inspect.Parameter] = {}
+    for parameters in signatures or [list(inspect.signature(target).parameters.values())]:
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        found |= {p.name: p for p in named if p.name not in found}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return found
+
+
+def takes_any_name(target: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(target).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def arguments_in(section: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
+    """A section's keys as arguments, with any ``_target_`` nested in them built."""
+    return {k: _built(k, v) for k, v in section.items() if k not in ("_target_", *left_out)}
+
+
+def _built(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_built(key, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return arguments_in(value)
+    target = locate(f"{key}._target_", value["_target_"])
+    arguments = arguments_in(value, "_partial_", "_args_", "_convert_")
+    call = partial(target, *_built(key, value.get("_args_", [])), **arguments)
+    with blaming(key, value):
+        return call if value.get("_partial_") else call()
+
+
+def targets_in(value: Any) -> Iterator[str]:
+    """Every ``_target_``, at any depth."""
+    if isinstance(value, dict) and "_target_" in value:
+        yield str(value["_target_"])
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from targets_in(item)
+
+
+def is_built_in(section: Mapping[str, Any]) -> bool:
+    return str(section["_target_"]).startswith("metalearn.")
+
+
+@contextmanager
+def blaming(name: str, section: Mapping[str, Any]) -> Iterator[None]:
+    """Say which part of the configuration a constructor refused."""
+    try:
+        yield
+    except MetalearnError as error:
+        if not isinstance(error, InputError) or error.argument not in section:
+            raise
+        raise InputError(f"{name}.{error}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        values = ", ".join(f"{name}.{k}={v!r}" for k, v in section.items() if k != "_target_")
+        refuser = section.get("_target_", name)
+        raise InputError(
+            f"{refuser} refused its settings: {first_line(error)}\nMend or add to: "
+            f"{values or f'{name}.KEY=VALUE'}"
+        ) from error

@@ -1,0 +1,108 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from tests.custom_functions import Applying, DeclaredReverse, KeepsIntermediate, Reverse, detaching
+from tests.support import (
+    assert_same,
+    class_tasks,
+    gradients_of,
+    meta_gradient,
+    regression_tasks,
+    tanh_network,
+)
+
+
+def report_on(*middle, executions=(), **options):
+    maml = ml.MAML(tanh_network(*middle), loss=F.mse_loss, lr=0.1, steps=2, **options)
+    return ml.check(maml, regression_tasks().unbind(), executions=executions)
+
+
+def test_a_sound_algorithm_passes_and_is_left_as_it_was():
+    model = ml.models.Conv4((1, 16, 16), 3, channels=4)
+    model.head.bias.requires_grad_(False)
+    model.register_parameter("spare", torch.nn.Parameter(torch.ones(1)))
+    maml = ml.MAML(model, loss=F.cross_entropy, lr=0.1, norm="running")
+    tasks = class_tasks((1, 16, 16)).to(dtype=torch.float32)
+    meta_gradient(maml, tasks)
+    before = copy.deepcopy((maml.state_dict(), gradients_of(maml)))
+
+    report = ml.check(maml, tasks.unbind(), executions=["batched"])
+
+    assert report.ok, report
+    assert report.executions["batched"] < 1e-12
+    assert report.no_gradient == ["model.spare"]
+    assert report.not_adapting == ["model.spare", "model.head.bias"]
+    assert_same((maml.state_dict(), gradients_of(maml)), before, tolerance=0)
+
+
+def test_weights_that_sit_on_a_kink_do_not_fool_it():
+    model = tanh_network(torch.nn.ReLU())
+    model[0].weight.data[:3], model[0].bias.data[:3] = 0, 0
+    assert ml.check(ml.MAML(model, loss=F.mse_loss), regression_tasks().unbind()[0], executions=[])
+
+
+def test_it_says_how_far_first_order_is_from_second():
+    model, task = tanh_network(), regression_tasks().unbind()[0]
+    first, second = (
+        torch.cat([g.flatten() for g in ml.grad(maml(task), list(model.parameters()))])
+        for maml in (ml.MAML(model, loss=F.mse_loss, lr=0.1, first_order=f) for f in (True, False))
+    )
+    report = ml.check(ml.MAML(model, loss=F.mse_loss, lr=0.1), task, executions=[])
+    expected = ((first - second).norm() / second.norm()).item()
+    assert report.first_order_distance == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit"),
+    [
+        (detaching, "custom_functions.py, line"),
+        (lambda x: x * x.data, "the .data in"),
+        (Reverse.apply, "Reverse.backward"),
+        (KeepsIntermediate.apply, "KeepsIntermediate.backward"),
+    ],
+)
+def test_a_planted_fault_is_named(function, culprit):
+    (fault,) = report_on(Applying(function)).faults
+    assert culprit in fault
+    assert "'model.0.weight'" in fault
+
+
+def test_an_ignored_fast_weight_is_named():
+    gate = Applying(lambda x: x * scale)
+    gate.scale = scale = torch.nn.Parameter(torch.ones(5))
+    assert "ignores its fast weight '1.scale'" in str(report_on(gate))
+
+
+DECLARED = {
+    "first order": ([], {"first_order": True}),
+    "stop_gradient": ([Applying(lambda x: x * ml.nn.stop_gradient(x))], {}),
+    "Quantizer": ([ml.nn.Quantizer()], {}),
+}
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_declared_approximation_passes_but_hides_no_fault(name):
+    middle, options = DECLARED[name]
+    report = report_on(*middle, **options)
+    assert (report.ok, report.declared) == (True, [name])
+    assert not report_on(*middle, Applying(detaching), **options)
+
+
+def test_a_marked_function_is_no_fault():
+    report = report_on(Applying(DeclaredReverse.apply))
+    assert (report.ok, report.declared) == (True, ["DeclaredReverse"])
+
+
+def test_an_execution_that_cannot_run_is_no_fault_but_one_that_differs_is(monkeypatch):
+    report = report_on(Applying(lambda x: x + 0 * x.sum().item()), executions=["batched"])
+    assert report.ok
+    assert "cannot run" in report.executions["batched"]
+    monkeypatch.setattr(
+        "metalearn.execution.graph.batching.Batched._total",
+        lambda self, node: self._with_axis(node).mean(0),
+    )
+    assert "'batched' is off the loop" in report_on(executions=["batched"]).faults[0]

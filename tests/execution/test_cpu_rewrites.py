@@ -1,0 +1,181 @@
+"""Each fast path against the loop, which runs torch's own kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import metalearn as ml
+from metalearn.execution import torch_internals
+from metalearn.execution.cpu import convolution, shortcuts
+from tests.custom_functions import Applying
+from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
+
+
+def classifier(*body, shape, **options):
+    body = nn.Sequential(*body, nn.Flatten())
+    head = nn.Linear(body(torch.zeros(2, *shape)).shape[1], 3)
+    return ml.MAML(nn.Sequential(body, head).double(), loss=F.cross_entropy, lr=0.1, **options)
+
+
+@st.composite
+def convolutions(draw):
+    axes, groups = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([1, 1, 2]))
+
+    def for_each_axis(low, high):
+        return draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    stride = for_each_axis(1, 3)
+    padding = draw(st.sampled_from([for_each_axis(0, 2), "same" if max(stride) == 1 else "valid"]))
+    layer = getattr(nn, f"Conv{axes}d")(
+        2, 4, for_each_axis(1, 3), stride, padding, for_each_axis(1, 2), groups, draw(st.booleans())
+    )
+    return layer, (2, *for_each_axis(5, 7))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("as_patches", [True, False])
+@given(case=convolutions(), steps=st.integers(1, 3), chunk_size=st.integers(1, 2))
+def test_convolutions(as_patches, case, steps, chunk_size):
+    layer, shape = case
+    lead = type(layer)(2, 2, 1)  # so that the layer's input needs a gradient
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_MOST_EXPANSION", 10**6 * as_patches)
+        patch.setattr(convolution, "_FEW_VALUES", 0)
+        maml = classifier(lead, nn.Tanh(), layer, nn.Tanh(), shape=shape, steps=steps)
+        assert_matches_loop(maml, class_tasks(shape, count=2, shots=1), chunk_size=chunk_size)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2])
+def test_a_large_convolution_of_one_channel(chunk_size, monkeypatch):
+    monkeypatch.setattr(convolution, "_FEW_VALUES", 0)
+    body = nn.Conv2d(1, 1, 1), nn.Tanh(), nn.Conv2d(1, 3, 3, padding=1), nn.Tanh()
+    maml = classifier(*body, shape=(1, 5, 5), steps=2)
+    assert_matches_loop(maml, class_tasks((1, 5, 5), count=2), chunk_size=chunk_size)
+
+
+@given(
+    window=st.tuples(st.integers(1, 3), st.integers(1, 4)),
+    stride=st.sampled_from([None, None, 1]),
+    ceil_mode=st.sampled_from([False, False, True]),
+    affine=st.booleans(),
+    norm=st.sampled_from(["transductive", "support"]),
+)
+def test_batch_norm_and_pooling(window, stride, ceil_mode, affine, norm):
+    pool = nn.MaxPool2d(window, stride, ceil_mode=ceil_mode)
+    body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2, affine=affine), nn.ReLU(), pool
+    maml = classifier(*body, shape=(1, 8, 6), norm=norm)
+    assert_matches_loop(maml, class_tasks((1, 8, 6), count=2))
+
+
+class Rectify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+@pytest.mark.parametrize(
+    "between",
+    [
+        nn.ReLU(inplace=True),
+        Applying(Rectify.apply),
+        Applying(lambda x: x.mul_(2)),
+        Applying(lambda x: x.view(len(x), -1).view(x.shape)),
+    ],
+    ids=["relu", "custom backward", "multiply", "view"],
+)
+def test_what_comes_between_fused_layers_is_honoured(between, place):
+    body = [nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)]
+    body.insert(place, between)
+    assert_matches_loop(classifier(*body, shape=(1, 5, 5)), class_tasks((1, 5, 5), count=2))
+
+
+def test_a_write_through_data_between_fused_layers_is_refused():
+    clip = Applying(lambda x: (x.data.clamp_(-0.3, 0.3), x)[1])
+    maml = classifier(nn.Conv2d(1, 2, 2), clip, nn.BatchNorm2d(2), shape=(1, 3, 3))
+    with pytest.raises(ml.MetalearnError, match=r"\.data"):
+        assert_matches_loop(maml, class_tasks((1, 3, 3)))
+
+
+def test_pooling_breaks_ties_and_passes_nan_as_torch_does():
+    x = torch.randint(2, (2, 2, 6, 6)).double()
+    x[0, 0, 0, 1] = torch.nan
+    x.requires_grad_()
+    with shortcuts():
+        ours = ml.nn.functional(nn.MaxPool2d(2))(x)
+    theirs = F.max_pool2d(x, 2)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    assert_same(ml.grad(ours, x), ml.grad(theirs, x))
+
+
+def wide_network(width=48, bias=True):
+    layers = nn.Linear(64, width, bias), nn.Tanh(), nn.Linear(width, 40, bias), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(40, 1)).double()
+
+
+@given(
+    width=st.integers(20, 90),
+    shots=st.integers(1, 6),
+    steps=st.integers(1, 4),
+    bias=st.booleans(),
+    first_order=st.booleans(),
+)
+def test_dense_layers_of_low_rank(width, shots, steps, bias, first_order):
+    model = wide_network(width, bias)
+    maml = ml.MAML(model, loss=F.mse_loss, lr=0.1, steps=steps, first_order=first_order)
+    assert_matches_loop(maml, regression_tasks(features=64, shots=shots))
+
+
+class Squashed(ml.inner.SGD):
+    def update(self, weights, gradients, state, step):
+        return super().update(weights, {n: g.tanh() for n, g in gradients.items()}, state, step)
+
+
+@pytest.mark.parametrize(("rule", "forms_copies"), [(ml.inner.SGD, False), (Squashed, True)])
+def test_a_tasks_own_matrix_is_formed_only_if_the_rule_is_not_linear(rule, forms_copies):
+    class Custom(ml.Algorithm):
+        def adapt(self, x, y, *, steps=None, ways=None):
+            start = dict(self.model.named_parameters())
+            return ml.inner.unroll(lambda w, _: self.loss(w, x, y), start, rule(0.1), 1)
+
+    algorithm, tasks = (
+        Custom(wide_network(), loss=F.mse_loss),
+        regression_tasks(features=64, shots=2),
+    )
+    assert_matches_loop(algorithm, tasks)
+    step, sizes = ml.MetaGradient(algorithm, execution="batched"), set()
+    step(tasks), step(tasks)
+
+    def note_size(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        sizes.add(operator.is_view or not torch.is_tensor(result) or result.numel())
+        return result
+
+    with torch_internals.intercepting_operators(note_size):
+        step(tasks)
+    assert (3 * 64 * 48 in sizes) == forms_copies
+
+
+def test_what_is_compiled_does_not_grow_with_the_inner_steps(monkeypatch, tmp_path):
+    def nodes_to_compile(steps):
+        sizes = []
+        monkeypatch.setenv("METALEARN_CACHE", str(tmp_path / str(steps)))
+        monkeypatch.setattr(torch_internals, "save_compiled", lambda program, path: path.touch())
+        monkeypatch.setattr(
+            torch_internals,
+            "compile_graph",
+            lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph,
+        )
+        body = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Dropout(0.1)
+        maml = classifier(*body, shape=(1, 5, 5), steps=steps)
+        assert_matches_loop(maml, class_tasks((1, 5, 5)), "compiled")
+        return sum(sizes)
+
+    assert 0 < nodes_to_compile(9) <= nodes_to_compile(3)
