@@ -17,7 +17,8 @@ PUBLIC = {
         functional materialize stop_gradient swapped""",
     ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule unroll",
     ml.models: "Conv4 MLP Pretrained ResNet12",
-    ml.tasks: "Generated Images Labelled Omniglot Oscillators Sinusoids Table TaskSource",
+    ml.tasks: """Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
+        TaskSource""",
 }
 
 

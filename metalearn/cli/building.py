@@ -112,7 +112,7 @@ def _build_tasks(section: Config) -> TaskSource:
         with blaming("data", section):
             made: Any = target(**arguments)
         tasks = made if isinstance(made, TaskSource) else Generated(made)
-        section |= tasks._chosen_settings()
+        section |= tasks.settings_chosen_from_data()
         return tasks
     in_training = {
         key: value

@@ -13,9 +13,6 @@ from typing import Any
 from metalearn.core.errors import InputError
 from metalearn.core.files import atomic_write
 from metalearn.deploy.predictor import Predictions, Predictor
-from metalearn.tasks.findings import Findings
-from metalearn.tasks.images.decoding import is_image
-from metalearn.tasks.images.layouts import files_in
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +57,11 @@ def predict_command(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     _require_spared(options.out, [options.predictor, *options.inputs])
     predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
-    if predictor._stored["inputs"]["kind"] == "images":
-        paths = list(_image_paths(options.inputs))
-        answers = _rows(predictor, predictor.predict(paths))
-        rows = [{"path": path} | row for path, row in zip(paths, answers, strict=True)]
-    else:
-        tables = (predictor.predict(table, **_for_tables(options)) for table in options.inputs)
-        rows = [row for answers in tables for row in _rows(predictor, answers)]
+    rows = []
+    for inputs, columns in predictor.input_format.find_inputs(options.inputs):
+        answers = _rows(predictor, predictor.predict(inputs, **_for_tables(options)))
+        for place, answer in enumerate(answers):
+            rows.append({name: column[place] for name, column in columns.items()} | answer)
     text = io.StringIO()
     cells = [list(rows[0]), *(row.values() for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(_as_cell, line) for line in cells)
@@ -100,7 +95,7 @@ def _parser(command: str, description: str, *, reads_tables: bool) -> argparse.A
 
 
 def _for_tables(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _TABLE_OPTIONS}
+    return {name: value for name in _TABLE_OPTIONS if (value := getattr(options, name))}
 
 
 def _require_spared(out: str | None, inputs: list[Any]) -> None:
@@ -110,19 +105,6 @@ def _require_spared(out: str | None, inputs: list[Any]) -> None:
         raise InputError(
             f"--out {out} would overwrite a file that this command reads. Name another."
         )
-
-
-def _image_paths(inputs: list[str]) -> Iterator[str]:
-    findings = Findings()
-    for given in inputs:
-        if not Path(given).is_dir():
-            yield given
-        for file in files_in(Path(given)) if Path(given).is_dir() else ():
-            if is_image(file):
-                yield str(file)
-            else:
-                findings.leave_out("files that are not of an image type", str(file))
-    findings.report()
 
 
 def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
-from metalearn.deploy.formats import TensorInputs
 from metalearn.evaluation.evaluator import evaluating, placed_task
 from metalearn.learner.algorithm import Algorithm, inside
 from metalearn.learner.losses import scores_in
@@ -21,8 +21,8 @@ from metalearn.storage.rebuilding import algorithm_from, import_paths, model_fro
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.targets import targets_in
 from metalearn.storage.trust import require_trust
-from metalearn.tasks.labelled import label_names
-from metalearn.tasks.tables.cells import label_key
+from metalearn.tasks import InputFormat
+from metalearn.tasks.names import label_key, label_names
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def opened_run(path: str | Path, trust_code: bool) -> tuple[Algorithm, dict[str,
 
 def adapted(
     algorithm: Algorithm,
-    inputs: TensorInputs,
+    inputs: InputFormat,
     raw: Any,
     y: Any,
     has_classes: bool,
@@ -72,8 +72,8 @@ def adapted(
         y = torch.tensor([classes.index(name) for name in names])
         log.info("Support set: %s", listing((f"{c}: {n}" for c, n in Counter(names).items()), 20))
     else:
-        y = inputs.coded_targets(torch.as_tensor(y, dtype=torch.float64))
-    x = inputs(raw)
+        y = inputs.encode_targets(torch.as_tensor(y, dtype=torch.float64))
+    x = inputs.encode(raw)
     if (count := len(next(tensors_in(x)))) != len(y):
         raise InputError(f"The support set has {count} inputs and {len(y)} targets.")
     task = placed_task(algorithm, Task(x, y, x, y, ways=len(classes) if classes else None, key=0))
@@ -93,7 +93,7 @@ def adapted(
         algorithm.norm = norm
 
 
-def _as_trained(labels: list[str], classes: list[str]) -> list[str]:
+def _as_trained(labels: list[str], classes: Sequence[str]) -> list[str]:
     """A label in another form, such as 1.0 for 1, is its trained class and not a new one."""
     given, renamed = set(labels), {}
     for label in sorted(given - set(classes)):

@@ -15,19 +15,30 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
+from metalearn.tasks import InputFormat
+
+log = logging.getLogger(__name__)
 
 _METADATA = "metalearn.json"
 
 
 def export_network(
-    network: torch.nn.Module, shape: list[int], metadata: dict[str, Any], path: Path
+    network: torch.nn.Module, inputs: InputFormat, metadata: dict[str, Any], path: Path
 ) -> None:
     """The file is kept only if it gives the network's answers, at other batch sizes too."""
     write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"{path} must end in .pt2 or .onnx.")
     network = copy.deepcopy(network).float()
-    examples = _examples(shape, metadata["inputs"])
+    examples = inputs.example_inputs()
+    if not isinstance(examples, Tensor):
+        raise InputError(
+            "An export takes one tensor, and this model's input format gives no example of one. "
+            "Use save, or write example_inputs() in an InputFormat of your own."
+        )
+    examples = examples.float() if examples.is_floating_point() else examples
+    for warning in inputs.export_warnings():
+        log.warning("Warning: %s", warning)
     with atomic_write(path) as scratch, _quietly(), torch.no_grad():
         try:
             batch = ({0: torch.export.Dim("batch", min=1)},)
@@ -38,22 +49,13 @@ def export_network(
                 "Make its forward free of branches on values and on the batch's size."
             ) from error
         run = write(program, metadata, scratch)
-        for inputs in (examples[:1], examples):
-            found, expected = run(inputs), network(inputs)
+        for raw in (examples[:1], examples):
+            found, expected = run(raw), network(raw)
             if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * expected.abs().max()):
                 raise InputError(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."
                 )
-
-
-def _examples(shape: list[int], inputs: dict[str, Any]) -> Tensor:
-    examples = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
-    for place, column in enumerate(inputs.get("features", ())):
-        spread = column["log_unit"] or column["scale"]
-        typical = spread * examples[:, place] + column["mean"]
-        examples[:, place] = 0 if column["kind"] == "text" else typical
-    return examples
 
 
 def _write_pt2(program: Any, metadata: dict[str, Any], path: Path) -> Callable[[Tensor], Tensor]:

@@ -13,17 +13,17 @@ from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.deploy.adapting import adapted, opened_run
 from metalearn.deploy.exporting import export_network
-from metalearn.deploy.formats import ImageInputs, TensorInputs, inputs_for
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.nn import materialize
 from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import WithContext
-from metalearn.storage.inputs import inputs_of
+from metalearn.storage.inputs import input_format_from, inputs_of
 from metalearn.storage.rebuilding import model_from
 from metalearn.storage.targets import targets_in
 from metalearn.storage.trust import require_trust
-from metalearn.tasks import TaskSource
+from metalearn.tasks import InputFormat, TaskSource
+from metalearn.tasks.tensors import input_format_of
 
 #: The version of a predictor's file, and of an export's metadata.
 FORMAT = 1
@@ -47,14 +47,23 @@ class Predictor:
 
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
+        input_format: The ``InputFormat`` that reads its inputs.
     """
 
-    def __init__(self, stored: Mapping[str, Any], model: torch.nn.Module) -> None:
+    def __init__(
+        self,
+        stored: Mapping[str, Any],
+        model: torch.nn.Module,
+        input_format: InputFormat | None = None,
+    ) -> None:
         self.classes: list[str] | None = stored["classes"]
-        self._stored, self._inputs = dict(stored), inputs_for(stored["inputs"])
+        self._stored = dict(stored)
+        self.input_format = input_format or input_format_from(
+            stored["inputs"], "The predictor", False
+        )
         self._dtype = next(w.dtype for w in stored["weights"].values() if w.is_floating_point())
         fixed = materialize(model, stored["weights"]).to("cpu", self._dtype).requires_grad_(False)
-        self._network = _Network(self._inputs, fixed, self.classes is not None).eval()
+        self._network = _Network(self.input_format, fixed, self.classes is not None).eval()
 
     @classmethod
     def from_run(
@@ -72,10 +81,12 @@ class Predictor:
             support: A folder of class folders, or a dict from class to images; a table's file, or
                 a DataFrame; or a tuple of inputs and targets.
             steps: Inner steps. Defaults to those of the run's test.
-            trust_code: Allow the run to import a model, an algorithm or a loss of a user's own.
+            trust_code: Allow the run to import a user's own model, algorithm, loss or format.
             table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``.
         """
-        return cls._adapted(*opened_run(run, trust_code), support, steps, table_options)
+        algorithm, stored = opened_run(run, trust_code)
+        inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
+        return cls._adapted(algorithm, stored, inputs, support, steps, table_options)
 
     @classmethod
     def from_algorithm(
@@ -88,7 +99,8 @@ class Predictor:
         **table_options: Any,
     ) -> "Predictor":
         """Adapt an algorithm that was trained on ``tasks``. The rest is as in ``from_run``."""
-        return cls._adapted(algorithm, inputs_of(algorithm, tasks), support, steps, table_options)
+        stored, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
+        return cls._adapted(algorithm, stored, inputs, support, steps, table_options)
 
     @classmethod
     def load(
@@ -108,18 +120,13 @@ class Predictor:
             require_trust(targets_in(stored["model"]), path, trust_code)
             with torch.random.fork_rng(devices=[]):
                 model = model_from(stored["model"])
-        return cls(stored, WithContext(model, **stored["context"]) if stored["context"] else model)
+        model = WithContext(model, **stored["context"]) if stored["context"] else model
+        return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
 
     def predict(self, inputs: Any, **table_options: Any) -> Predictions:
         """Take image files or PIL images; a table's file or a DataFrame; or a batch of tensors."""
-        if isinstance(self._inputs, ImageInputs) and isinstance(inputs, list) and inputs:
-            starts = range(0, len(inputs), _INPUTS_AT_A_TIME)
-            raws = (
-                self._inputs.read(inputs[start : start + _INPUTS_AT_A_TIME]) for start in starts
-            )
-            outputs = torch.cat([self._outputs(raw) for raw in raws])
-        else:
-            outputs = self._outputs(self._inputs.read(inputs, **table_options))
+        batches = self.input_format.read_batches(inputs, **table_options)
+        outputs = torch.cat([self._outputs(raw) for raw in batches])
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             raise InputError(
                 f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
@@ -136,21 +143,20 @@ class Predictor:
 
     def export(self, path: str | Path) -> None:
         """Write a ``.pt2`` or an ``.onnx`` file that runs without this package."""
-        if self._inputs.shape is None:
-            raise InputError("An export takes one float tensor, and this model does not. Use save.")
         metadata = {key: self._stored[key] for key in ("format", "classes", "inputs")}
-        export_network(self._network, self._inputs.shape, metadata, Path(path))
+        export_network(self._network, self.input_format, metadata, Path(path))
 
     @classmethod
     def _adapted(
         cls,
         algorithm: Algorithm,
         run: Mapping[str, Any],
+        inputs: InputFormat,
         support: Any,
         steps: int | None,
         table_options: dict[str, Any],
     ) -> "Predictor":
-        inputs, model = inputs_for(run["inputs"]), algorithm.model
+        model = algorithm.model
         raw, y = inputs.read_support(support, **table_options)
         result = adapted(algorithm, inputs, raw, y, run["has_classes"], steps)
         kept = model.state_dict().keys()
@@ -167,7 +173,7 @@ class Predictor:
             "classes": result.classes,
             "weights": {n: w.detach().cpu().clone() for n, w in (buffers | result.weights).items()},
         }
-        predictor = cls(stored, model)
+        predictor = cls(stored, model, inputs)
         predictor._require_independent_answers(map_tensors(lambda tensor: tensor[:4], raw))
         return predictor
 
@@ -194,16 +200,17 @@ class Predictor:
 class _Network(torch.nn.Module):
     """From raw inputs to probabilities, or to values in the user's units."""
 
-    def __init__(self, inputs: TensorInputs, model: torch.nn.Module, has_classes: bool) -> None:
+    def __init__(self, inputs: InputFormat, model: torch.nn.Module, has_classes: bool) -> None:
         super().__init__()
         self.inputs, self.model, self._has_classes = inputs, model, has_classes
 
     def forward(self, x: Any) -> Tensor:
         dtype = next(self.model.parameters()).dtype
         prepared = map_tensors(
-            lambda t: t.to(dtype) if t.is_floating_point() else t, self.inputs(x)
+            lambda t: t.to(dtype) if t.is_floating_point() else t, self.inputs.encode(x)
         )
         outputs = scores_in(call_model(self.model, prepared))
         if self._has_classes:
             return outputs.softmax(1)
-        return self.inputs.decoded(outputs.to(x.dtype) if isinstance(x, Tensor) else outputs)
+        is_float = isinstance(x, Tensor) and x.is_floating_point()
+        return self.inputs.decode(outputs.to(x.dtype) if is_float else outputs)

@@ -89,8 +89,8 @@ class Comparison:
     def paired(self, own: Tensor, others: dict[str, Tensor], test: Scores) -> dict[str, Any]:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
         has_classes, groups = self._example().ways is not None, test.get("group")
-        targets = (self.tasks._input_format() or {}).get("targets")
-        unit = targets[0]["scale"] ** 2 if targets and not has_classes else 1
+        declared = self.tasks.make_input_format()
+        unit = 1 if declared is None or has_classes else declared.target_scale**2
 
         def summary(scores: Tensor) -> dict[str, Any]:
             found = estimate(unit * scores.unsqueeze(1), groups)

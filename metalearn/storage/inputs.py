@@ -1,42 +1,45 @@
 """What a run stores about its inputs, so that it can be adapted without its data."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
+from metalearn.core.errors import InputError
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.wrappers import WithContext
-from metalearn.tasks import TaskSource
-from metalearn.tasks.images.decoding import ImageFormat
-from metalearn.tasks.tables.coding import Column, TableFormat
+from metalearn.storage.targets import locate
+from metalearn.storage.trust import require_trust
+from metalearn.tasks import InputFormat, TaskSource
+from metalearn.tasks.input_format import BUILT_IN_FORMATS
+from metalearn.tasks.tensors import input_format_of
 
 
 def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
+    """The content of a run's ``inputs.json``."""
     model = algorithm.model.network if isinstance(algorithm.model, WithContext) else algorithm.model
-    findings = getattr(tasks, "_findings", None)
     return {
-        "inputs": tasks._input_format() or _format_of_tensors(tasks),
+        "inputs": input_format_of(tasks).describe(),
         "has_classes": tasks.task("train", 0).ways is not None,
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")
         else None,
-        **({"found": findings.lines, "left_out": dict(findings.left_out)} if findings else {}),
+        **tasks.findings_in_data(),
     }
 
 
-def _format_of_tensors(tasks: TaskSource) -> dict[str, Any]:
-    """Tasks that came from no file take files in the plainest way that fits their shape."""
-    task = tasks.task("train", 0)
-    x, y = task.support_x, task.support_y
-    if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(y, Tensor)):
-        return {"kind": "tensors"}
-    if x.ndim == 2 and y.ndim == (1 if task.ways else 2):
-        targets = [Column(name="y", kind="text")] if task.ways else _columns("y", y.shape[1])
-        return TableFormat(features=_columns("x", x.shape[1]), targets=targets).as_dict()
-    if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and 0 <= x.min() <= x.max() <= 1:
-        return ImageFormat(size=(x.shape[2], x.shape[3]), channels=x.shape[1]).as_dict()
-    return {"kind": "tensors", "shape": list(x.shape[1:])}
-
-
-def _columns(name: str, count: int) -> list[Column]:
-    return [Column(name=f"{name}{number + 1}" if count > 1 else name) for number in range(count)]
+def input_format_from(
+    description: Mapping[str, Any], file: object, trust_code: bool
+) -> InputFormat:
+    """Rebuild a format from the result of its ``describe``, which was stored in ``file``."""
+    settings = dict(description)
+    kind = settings.pop("kind")
+    if kind in BUILT_IN_FORMATS:
+        return BUILT_IN_FORMATS[kind].from_settings(settings)
+    if kind != "custom":
+        raise InputError(f"{file} takes inputs of the unknown kind {kind!r}. Upgrade metalearn.")
+    path = settings["_target_"]
+    require_trust([path], file, trust_code)
+    found = locate(f"The input format of {file}", path)
+    if not (inspect.isclass(found) and issubclass(found, InputFormat)):
+        raise InputError(f"{file} names {path!r}, which is not a subclass of InputFormat.")
+    return found.from_settings(settings["settings"])

@@ -2,6 +2,7 @@
 
 from metalearn.tasks.generated import Generated, Sinusoids
 from metalearn.tasks.images.source import Images
+from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.labelled import Labelled
 from metalearn.tasks.omniglot import Omniglot
 from metalearn.tasks.oscillators import Oscillators
@@ -11,6 +12,7 @@ from metalearn.tasks.tables.source import Table
 __all__ = [
     "Generated",
     "Images",
+    "InputFormat",
     "Labelled",
     "Omniglot",
     "Oscillators",

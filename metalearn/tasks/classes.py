@@ -102,7 +102,10 @@ class ClassTasks(TaskSource):
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}
 
-    def _chosen_settings(self) -> dict[str, Any]:
+    def findings_in_data(self) -> dict[str, Any]:
+        return self._findings.as_dict()
+
+    def settings_chosen_from_data(self) -> dict[str, Any]:
         return {name: self._counts[name] for name in ("ways", "shots", "queries")}
 
     def _large_enough(self, split: str, sizes: Mapping[str, int], needed: int) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection
 from statistics import median_low
+from typing import Any
 
 from metalearn.core.errors import listing
 
@@ -25,6 +26,9 @@ class Findings:
     def and_omissions(self) -> str:
         """For the end of an error that the omissions may have caused."""
         return "".join(f"\n{line}" for line in self.omissions()[-3:])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"found": self.lines, "left_out": dict(self.left_out)}
 
     def report(self) -> None:
         for line in self.lines:

@@ -12,7 +12,9 @@ from metalearn.core.errors import InputError
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
 from metalearn.tasks.episodes import protocols
+from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.source import TaskSource, uniform
+from metalearn.tasks.tables.format import TableFormat
 
 
 class PointTasks(TaskSource):
@@ -29,6 +31,12 @@ class PointTasks(TaskSource):
         self._protocols = protocols(
             shots=shots, queries=queries, train_shots=train_shots, train_queries=train_queries
         )
+
+    def make_input_format(self) -> InputFormat | None:
+        """A table with the columns x and y, unless a subclass builds tasks of another shape."""
+        task = self.task("train", 0)
+        shapes = {getattr(field, "shape", ())[1:] for field in (task.support_x, task.support_y)}
+        return TableFormat.of_plain_numbers(1, 1) if shapes == {(1,)} else None
 
     def _points(self, split: str, keys: Tensor) -> np.ndarray:
         """Uniform numbers of shape (tasks, queries + shots, 1)."""
@@ -72,6 +80,7 @@ class Generated(TaskSource):
     Args:
         function: It must draw all its random numbers from the generator that it is given.
         train_function: Another function for the training split.
+        input_format: How a predictor reads files. By default it takes tensors like the tasks'.
     """
 
     def __init__(
@@ -79,8 +88,13 @@ class Generated(TaskSource):
         function: Callable[[torch.Generator], Task],
         *,
         train_function: Callable[[torch.Generator], Task] | None = None,
+        input_format: InputFormat | None = None,
     ) -> None:
         self._function, self._train_function = function, train_function or function
+        self._declared_format = input_format
+
+    def make_input_format(self) -> InputFormat | None:
+        return self._declared_format
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         function = self._train_function if split == "train" else self._function

@@ -1,6 +1,5 @@
 """Tasks from tensors, or from any torch ``Dataset`` with labels."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -14,8 +13,11 @@ from torch.utils.data import IterableDataset, default_collate
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.randomness import seeded_by
 from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.tasks.batches import scale_bytes
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
+from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.names import label_names
 from metalearn.tasks.source import SPLITS
 
 
@@ -30,6 +32,7 @@ class Labelled(ClassTasks):
             ``(input, label)``. PIL images and uint8 tensors are scaled to run from 0 to 1.
         labels: One for each example. A ``Dataset``'s own are the default.
         splits: The labels of ``"val"`` and ``"test"``, if they are not to be drawn.
+        input_format: How a predictor reads files. By default it takes tensors like these.
 
     >>> tasks = Labelled(torch.randn(200, 8), torch.arange(200) % 20, shots=2)
     >>> tasks.task("train", 0).support_x.shape
@@ -42,8 +45,10 @@ class Labelled(ClassTasks):
         labels: Any = None,
         *,
         splits: Mapping[str, Any] | None = None,
+        input_format: InputFormat | None = None,
         **options: Any,
     ) -> None:
+        self._declared_format = input_format
         self._data = torch.as_tensor(data) if isinstance(data, np.ndarray) else data
         self._is_dataset = not isinstance(self._data, Tensor | Mapping)
         if isinstance(data, IterableDataset) or not isinstance(data, Sized):
@@ -64,28 +69,22 @@ class Labelled(ClassTasks):
                     raise InputError(f"{name!r} is in two splits. Keep each class to one.")
         super().__init__(sizes, given, Findings(), **options)
 
+    def make_input_format(self) -> InputFormat | None:
+        return self._declared_format
+
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
         places = self._order[rows]
         if not self._is_dataset:
-            return map_tensors(lambda tensor: scaled(tensor[places]), self._data)
+            return map_tensors(lambda tensor: scale_bytes(tensor[places]), self._data)
         with seeded_by(key):  # the data set may augment
             inputs = [_as_tensors(_parts(self._data[place])[0]) for place in places.tolist()]
         try:
-            return map_tensors(scaled, default_collate(inputs))
+            return map_tensors(scale_bytes, default_collate(inputs))
         except (RuntimeError, TypeError) as error:
             raise InputError(
                 f"The data set's inputs cannot be stacked ({error}). Give it a transform that "
                 "makes tensors of one shape."
             ) from error
-
-
-def label_names(labels: Any) -> list[str]:
-    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-    for value in values:
-        if not isinstance(value, int | str) and not (isinstance(value, float) and value % 1 == 0):
-            raise InputError(f"A label must be a whole number or a name, not {value!r}.")
-    return [unicodedata.normalize("NFC", v) if isinstance(v, str) else str(int(v)) for v in values]
 
 
 def _labels_in(dataset: Any) -> Any:
@@ -119,7 +118,3 @@ def _as_tensors(item: Any) -> Any:
         if isinstance(item, Mapping)
         else item
     )
-
-
-def scaled(tensor: Tensor) -> Tensor:
-    return tensor / 255 if tensor.dtype == torch.uint8 else tensor

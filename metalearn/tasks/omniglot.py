@@ -11,6 +11,7 @@ from torch import Tensor
 from metalearn.core.errors import require_choice, require_count, require_flag, require_number
 from metalearn.core.task import Task
 from metalearn.tasks.episodes import EpisodeSampler, labels_of, protocols
+from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
 from metalearn.tasks.omniglot_files import FORMAT, load_characters
 from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
@@ -121,5 +122,5 @@ class Omniglot(TaskSource):
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}
 
-    def _input_format(self) -> dict[str, Any]:
-        return FORMAT.as_dict()
+    def make_input_format(self) -> InputFormat:
+        return FORMAT

@@ -15,7 +15,8 @@ from metalearn.core.files import cache_folder, made_once
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.download import download
 from metalearn.tasks.images.caching import Decoded, decoded_once
-from metalearn.tasks.images.decoding import ImageFormat, Unreadable
+from metalearn.tasks.images.decoding import Unreadable
+from metalearn.tasks.images.format import ImageFormat
 
 SIDE = 28
 FORMAT = ImageFormat(size=(SIDE, SIDE), channels=1, interpolation="lanczos", inverted=True)
@@ -115,7 +116,7 @@ def _contents(place: Path) -> Iterator[tuple[str, bytes]]:
 
 def _decode(content: bytes, where: str) -> np.ndarray:
     try:
-        return 255 - FORMAT.read(io.BytesIO(content))[0]
+        return 255 - FORMAT.pixels(io.BytesIO(content))[0]
     except Unreadable as error:
         raise InputError(
             f"{where} is no readable image ({error}). Fetch Omniglot again."

@@ -12,6 +12,7 @@ from torch import Tensor
 from metalearn.core.errors import require_choice, require_count
 from metalearn.core.hashing import fold, random_words
 from metalearn.core.task import Task, Tasks
+from metalearn.tasks.input_format import InputFormat
 
 SPLITS = ("train", "val", "test")
 
@@ -20,6 +21,7 @@ class TaskSource(ABC):
     """Endless numbered tasks in three splits: ``"train"``, ``"val"`` and ``"test"``.
 
     Task number *i* of a split depends only on (seed, split, *i*). A subclass writes ``build``.
+    The other methods are optional.
     """
 
     @abstractmethod
@@ -36,9 +38,6 @@ class TaskSource(ABC):
         pairs = zip(tasks, keys.tolist(), strict=True)
         return [replace(task, key=key) if task.key is None else task for task, key in pairs]
 
-    def _prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
-        """A hint that these tasks are sampled next. A source that reads files may start on them."""
-
     def task(self, split: str, number: int, *, seed: int = 0) -> Task:
         """One task, without a task axis."""
         tasks = self.sample(split, [number], seed=seed)
@@ -48,12 +47,25 @@ class TaskSource(ABC):
         """Plain values that say what each split holds, to be stored with a run."""
         return {}
 
-    def _input_format(self) -> dict[str, Any] | None:
-        """How a user's files become this source's inputs, for a predictor to do the same."""
+    def make_input_format(self) -> InputFormat | None:
+        """How a user's files become this source's inputs. With ``None``, they are plain tensors."""
         return None
 
-    def _chosen_settings(self) -> dict[str, Any]:
-        """The arguments that were left open, and then chosen from the data."""
+    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
+        """A hint that these tasks are sampled next. A source that reads files may start on them."""
+
+    def settings_chosen_from_data(self) -> dict[str, Any]:
+        """The constructor's arguments that were left open, with the values that the data gave.
+
+        A run writes them to its configuration.
+        """
+        return {}
+
+    def findings_in_data(self) -> dict[str, Any]:
+        """What a run's ``inputs.json`` says about the data.
+
+        ``"found"`` is a list of sentences, and ``"left_out"`` maps each reason to a list of names.
+        """
         return {}
 
 

@@ -170,7 +170,7 @@ class Run:
         own, stops = own_share(numbers), []
         if own:
             tasks = placed_for(self.algorithm, source.sample("train", own, seed=trainer.seed))
-            source._prefetch("train", [n + trainer.meta_batch for n in own], seed=trainer.seed)
+            source.prefetch_tasks("train", [n + trainer.meta_batch for n in own], seed=trainer.seed)
 
         def meta_gradient() -> dict[str, torch.Tensor]:
             with autocasting(self.algorithm, trainer.autocast):

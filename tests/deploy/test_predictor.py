@@ -104,7 +104,8 @@ def test_bad_input_to_the_commands_is_refused(photos, command, tmp_path):
     command(f"adapt {photos / 'run'} support --out p.pt")
     (support / "007/bad.jpg").write_text("no image")
     assert (
-        "bad.jpg is no readable image" in command(f"adapt {photos / 'run'} support --out q", 1).err
+        "bad.jpg is not a readable image"
+        in command(f"adapt {photos / 'run'} support --out q", 1).err
     )
     assert "gone.png" in command("predict p.pt gone.png", 1).err
     assert "would overwrite" in command("predict p.pt support --out p.pt", 1).err

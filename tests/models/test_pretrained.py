@@ -8,7 +8,7 @@ from PIL import Image
 
 import metalearn as ml
 from metalearn.evaluation.gradient_check.checking import check_quickly
-from metalearn.tasks.images.decoding import ImageFormat
+from metalearn.tasks.images.decoding import ImageReader
 from tests.files import write_images
 from tests.support import assert_matches_loop, assert_same, meta_gradient
 
@@ -71,9 +71,9 @@ def test_images_are_prepared_as_the_backbone_expects(name):
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         expected = processor(image, return_tensors="pt")["pixel_values"][0]
     model = ml.models.Pretrained(name, 2)
-    form = ImageFormat(**model.preprocessing | {"size": (224, 224)})
+    form = ImageReader(**model.preprocessing | {"size": (224, 224)})
     assert (
-        (torch.tensor(form.read(image)) / 255 - model.mean) / model.std - expected
+        (torch.tensor(form.pixels(image)) / 255 - model.mean) / model.std - expected
     ).abs().mean() < 0.02
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import metalearn as ml
-from metalearn.tasks.images.decoding import ImageFormat, Unreadable
+from metalearn.tasks.images.decoding import ImageReader, Unreadable
 from tests.files import write_images
 from tests.support import assert_same
 
@@ -42,17 +42,17 @@ def turned():
     ],
 )
 def test_every_form_of_an_image_gives_the_same_pixels(file):
-    assert ImageFormat(size=(4, 6)).read(file).tolist() == [PIXELS.tolist()] * 3
+    assert ImageReader(size=(4, 6)).pixels(file).tolist() == [PIXELS.tolist()] * 3
 
 
 def test_what_is_transparent_is_white():
-    assert (ImageFormat(size=(2, 2)).read(saved(Image.new("RGBA", (5, 5)))) == 255).all()
+    assert (ImageReader(size=(2, 2)).pixels(saved(Image.new("RGBA", (5, 5)))) == 255).all()
 
 
 def test_a_crop_takes_the_centre():
     pixels = np.zeros((40, 80), np.uint8)
     pixels[8:32, 28:52] = 200
-    assert (ImageFormat(size=(10, 10), crop=0.5).read(pixels) == 200).all()
+    assert (ImageReader(size=(10, 10), crop=0.5).pixels(pixels) == 200).all()
 
 
 def test_a_huge_image_is_refused_by_its_header():
@@ -60,7 +60,7 @@ def test_a_huge_image_is_refused_by_its_header():
     content[16:24] = struct.pack(">II", 13300, 13300)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     with pytest.raises(Unreadable, match="limit of 175 megapixels"):
-        ImageFormat(size=(2, 2)).read(io.BytesIO(content))
+        ImageReader(size=(2, 2)).pixels(io.BytesIO(content))
 
 
 def test_a_messy_folder_is_reported(tmp_path, caplog):
@@ -102,7 +102,7 @@ def test_a_csv_a_stream_and_a_folder_give_the_same_tasks(tmp_path):
         ml.tasks.Images(tmp_path, augment=augment, memory=0),
         ml.tasks.Images(tmp_path / "list.csv", augment=augment),
     ]
-    sources[1]._prefetch("train", [5])
+    sources[1].prefetch_tasks("train", [5])
     first, *others = (source.task("train", 5).support_x for source in sources)
     assert_same(others, [first, first], 0)
     plain = ml.tasks.Images(tmp_path)

@@ -96,8 +96,8 @@ def test_held_out_tasks_do_not_shape_the_coding():
     is_held_out = ~frame.shop.isin(tasks.describe()["tasks"]["train"])
     frame.loc[is_held_out, ["price", "region", "amount"]] = [99.0, "west", 0.5]
     changed = ml.tasks.Table(frame, **COLUMNS)
-    assert changed._input_format() == tasks._input_format()
-    assert changed._input_format()["targets"][0]["mean"] == pytest.approx(
+    assert changed.make_input_format() == tasks.make_input_format()
+    assert changed.make_input_format().targets[0].mean == pytest.approx(
         frame.amount[~is_held_out].mean()
     )
     assert not changed.task("test", 0).query_x[:, 2:].any()
@@ -127,7 +127,7 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
     frame = sales()
     frame["amount"] = np.where(frame.week % 2, "007", "NA")
     shared = ml.tasks.Table(frame, **COLUMNS, shots=2)
-    assert shared._input_format()["targets"][0]["categories"] == ["007", "NA"]
+    assert shared.make_input_format().classes == ["007", "NA"]
     assert shared.task("test", 0).support_y.tolist() == [0, 0, 1, 1]
     frame["amount"] += frame.shop
     with pytest.raises(ml.MetalearnError, match=r"set data\.ways"):

@@ -1,9 +1,9 @@
 """From an image file, as people have them, to pixels of one size."""
 
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -34,19 +34,21 @@ def is_image(path: Path) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageFormat:
-    """
-    Attributes:
+class ImageReader:
+    """Decodes images and brings them to one size.
+
+    Args:
+        size: The height and the width.
+        channels: 1 for grey, or 3 for colour.
         crop: Keep this share of the largest central region of ``size``'s shape. With ``None``,
             the whole image is stretched.
-        inverted: The model takes 1 minus the pixels.
+        interpolation: The name of one of Pillow's resampling filters.
     """
 
     size: tuple[int, int]
     channels: int = 3
     crop: float | None = None
     interpolation: str = "bilinear"
-    inverted: bool = False
 
     def __post_init__(self) -> None:
         if len(self.size) != 2:
@@ -66,13 +68,14 @@ class ImageFormat:
             "interpolation", self.interpolation, [r.name.lower() for r in Image.Resampling]
         )
 
-    def as_dict(self) -> dict[str, Any]:
-        return {"kind": "images", **asdict(self), "size": list(self.size)}
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, *self.size
 
-    def read(self, source: Path | IO[bytes] | np.ndarray | Image.Image) -> np.ndarray:
+    def pixels(self, source: Path | IO[bytes] | np.ndarray | Image.Image) -> np.ndarray:
         """uint8 of shape (channels, height, width)."""
         if isinstance(source, np.ndarray | Image.Image):
-            return self._pixels(
+            return self._converted(
                 Image.fromarray(source) if isinstance(source, np.ndarray) else source
             )
         Image.init()
@@ -81,7 +84,7 @@ class ImageFormat:
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 image.draft(None, (3 * max(self.size),) * 2)  # JPEG decodes smaller much faster
-                return self._pixels(image)
+                return self._converted(image)
         except Image.DecompressionBombError as error:
             raise Unreadable(f"above the limit of {MOST_PIXELS // 10**6} megapixels") from error
         except UnidentifiedImageError as error:
@@ -89,7 +92,7 @@ class ImageFormat:
         except (OSError, SyntaxError, ValueError, EOFError) as error:
             raise Unreadable(getattr(error, "strerror", None) or first_line(error)) from error
 
-    def _pixels(self, image: Image.Image) -> np.ndarray:
+    def _converted(self, image: Image.Image) -> np.ndarray:
         image = _on_white(_in_eight_bits(ImageOps.exif_transpose(image)))
         image = image.convert("L" if self.channels == 1 else "RGB")
         height, width = self.size

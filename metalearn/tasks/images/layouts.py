@@ -1,6 +1,5 @@
 """Finding the images of a data set, with their classes and any given splits."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,12 +11,12 @@ import numpy as np
 from metalearn.core.errors import InputError, listing
 from metalearn.tasks.archives import read_data_pickle
 from metalearn.tasks.findings import Findings
+from metalearn.tasks.folders import entries_of, files_in
 from metalearn.tasks.images.decoding import is_image
 from metalearn.tasks.tables.reading import is_table, read_table
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_LITTER = (".", "__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name", "image")
 _LABEL_COLUMNS = ("label", "class", "category")
 
@@ -47,17 +46,6 @@ def find_examples(root: Path, findings: Findings, *, as_support: bool = False) -
     return sorted(examples, key=lambda example: example[:2])
 
 
-def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """At any depth, in order, without what operating systems leave behind."""
-    if (real := folder.resolve()) in above:  # a link that leads back
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from files_in(Path(entry), (*above, real))
-        else:
-            yield Path(entry)
-
-
 def in_class_folders(root: Path, findings: Findings, split: str | None = None) -> Iterator[Example]:
     """Each folder that holds images is a class, named by its path."""
     for file in files_in(root):
@@ -70,14 +58,8 @@ def in_class_folders(root: Path, findings: Findings, split: str | None = None) -
             yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.lower().startswith(_LITTER)]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
 def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
-    entries = [Path(entry) for entry in _entries(root)]
+    entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in _SPLIT_WORDS]
     lists = [e for e in entries if e.is_file() and is_table(e) and e.stem.lower() in _SPLIT_WORDS]
@@ -98,7 +80,7 @@ def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
             else:
                 yield from _pickled(file)
     elif len(inner := _with_images(folders) or folders) == 1 and any(
-        entry.is_dir() or not is_image(Path(entry)) for entry in _entries(inner[0])
+        entry.is_dir() or not is_image(entry) for entry in entries_of(inner[0])
     ):
         yield from _in_folder(inner[0], findings)  # as an archive unpacks
     else:
@@ -112,7 +94,7 @@ def _with_images(folders: list[Path]) -> list[Path]:
 
 
 def _has_folders(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in _entries(folder))
+    return any(entry.is_dir() for entry in entries_of(folder))
 
 
 def _refuse_hidden_splits(labels: set[str]) -> None:

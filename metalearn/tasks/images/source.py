@@ -13,7 +13,7 @@ from metalearn.core.errors import InputError, listing, require_choice, require_c
 from metalearn.core.randomness import seeded_by
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
-from metalearn.tasks.images.decoding import ImageFormat
+from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
 from metalearn.tasks.images.store import PixelStore
 from metalearn.tasks.source import keys_of
@@ -86,7 +86,7 @@ class Images(ClassTasks):
         sizes = Counter(examples[row].label for row in sound)
         super().__init__(sizes, given, findings, **options)
 
-    def _prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
             episodes = self._samplers[split].draw(keys_of(split, numbers, seed))
             rows = torch.cat([episodes.support, episodes.query], -1).flatten()
@@ -114,12 +114,13 @@ class Images(ClassTasks):
             )
         return image
 
-    def _input_format(self) -> dict[str, Any]:
-        return self._form.as_dict()
+    def make_input_format(self) -> ImageFormat:
+        return self._form
 
-    def _chosen_settings(self) -> dict[str, Any]:
+    def settings_chosen_from_data(self) -> dict[str, Any]:
         height, width = self._form.size
-        return super()._chosen_settings() | {"size": height if height == width else [height, width]}
+        size = height if height == width else [height, width]
+        return super().settings_chosen_from_data() | {"size": size}
 
 
 def _transform(step: Any, size: tuple[int, int]) -> Transform:

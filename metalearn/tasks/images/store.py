@@ -9,7 +9,7 @@ import numpy as np
 
 from metalearn.core.errors import InputError
 from metalearn.tasks.images.caching import Decoded, decoded_once
-from metalearn.tasks.images.decoding import ImageFormat, Unreadable
+from metalearn.tasks.images.decoding import ImageReader, Unreadable
 
 _AT_A_TIME = 256
 
@@ -23,10 +23,10 @@ class PixelStore:
     """
 
     def __init__(
-        self, sources: Sequence[Path | np.ndarray], form: ImageFormat, memory: float, workers: int
+        self, sources: Sequence[Path | np.ndarray], form: ImageReader, memory: float, workers: int
     ) -> None:
         self._sources, self._form, self._workers = sources, form, workers
-        self._shape = form.channels, *form.size
+        self._shape = form.shape
         self.is_streamed = bool(len(sources) * np.prod(self._shape) > memory * 2**30)
         self._pool: ThreadPoolExecutor | None = None
         self._coming: dict[int, Future[np.ndarray]] = {}
@@ -58,7 +58,7 @@ class PixelStore:
 
     def _read_again(self, row: int) -> np.ndarray:
         try:
-            return self._form.read(self._sources[row])
+            return self._form.pixels(self._sources[row])
         except Unreadable as error:
             raise InputError(
                 f"{self._sources[row]} can no longer be read ({error}). Put it back, and resume."
@@ -72,7 +72,7 @@ class PixelStore:
             """A checksum of eight digits, and then any fault."""
             source = self._sources[row]
             try:
-                image = self._form.read(source)
+                image = self._form.pixels(source)
             except Unreadable as error:
                 return f"{0:08x}{error}"
             if not self.is_streamed:

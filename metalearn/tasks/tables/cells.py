@@ -1,7 +1,6 @@
 """A table's columns, by name, as text or as numbers."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from metalearn.core.errors import InputError, listing, suggestion
+from metalearn.tasks.names import name_key
 
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "?", ".", "\u2013", "\u2014")
 _SPACERS = " '\u00a0\u202f\u2019"
@@ -25,18 +25,6 @@ _NUMBER_LIKE = (
     f"[-+($€£ ]*[0-9][-0-9.,:/{_SPACERS}]*(?:[-)%$€£{_SPACERS}]*| [A-Za-z°µ/]{{1,4}})"
     f"|[-0-9. ]*{_MONTH}[-0-9., ]*[0-9]{{2}}"
 )
-
-
-def name_key(name: Any) -> str:
-    """Equal for names that differ only in letter case, spacing or the coding of accents."""
-    return " ".join(
-        unicodedata.normalize("NFKC", str(name)).replace("\u200b", "").split()
-    ).casefold()
-
-
-def label_key(label: str) -> str:
-    """Equal also for 1 and 1.0, which is how pandas writes a column with a gap."""
-    return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", name_key(label))
 
 
 class Cells:

@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import listing
-from metalearn.tasks.tables.cells import Cells, name_key
+from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.cells import Cells
 
 log = logging.getLogger(__name__)
 
@@ -64,41 +64,17 @@ class Column:
         return f"{self.name} ({'its logarithm' if self.log_unit else self.kind})"
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableFormat:
-    """A target of the kind ``"text"`` has classes. If it lists none, each task has its own."""
-
-    features: list[Column]
-    targets: list[Column]
-    task_column: str | None = None
-    decimal: str | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"kind": "table", **asdict(self)}
-
-    @staticmethod
-    def from_dict(stored: dict[str, Any]) -> "TableFormat":
-        columns = {key: [Column(**c) for c in stored[key]] for key in ("features", "targets")}
-        return TableFormat(
-            task_column=stored["task_column"], decimal=stored.get("decimal"), **columns
-        )
-
-    def raw(self, cells: Cells, *, quiet: bool = False) -> Tensor:
-        return torch.from_numpy(np.stack([c.raw(cells, quiet=quiet) for c in self.features], 1))
+def raw_columns(columns: Sequence[Column], cells: Cells, *, quiet: bool = False) -> Tensor:
+    """The raw values of each column, of shape (rows, columns)."""
+    return torch.from_numpy(np.stack([column.raw(cells, quiet=quiet) for column in columns], 1))
 
 
-class Coder(torch.nn.Module):
-    """From raw columns, (rows, columns), to scaled numbers and one-hot categories.
+def encode_columns(columns: Sequence[Column], raw: Tensor) -> Tensor:
+    """Turn raw values into scaled numbers and one-hot categories.
 
-    What is missing becomes zero: the training mean, or no category.
+    A missing value becomes zero, which is the training mean, or no category.
     """
-
-    def __init__(self, columns: Sequence[Column]) -> None:
-        super().__init__()
-        self.columns = list(columns)
-
-    def forward(self, raw: Tensor) -> Tensor:
-        return torch.cat([_coded(c, raw[:, at : at + 1]) for at, c in enumerate(self.columns)], 1)
+    return torch.cat([_coded(c, raw[:, at : at + 1]) for at, c in enumerate(columns)], 1)
 
 
 def _has_long_tail(values: np.ndarray) -> bool:

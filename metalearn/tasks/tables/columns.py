@@ -8,7 +8,8 @@ import numpy as np
 
 from metalearn.core.errors import InputError, require_choice
 from metalearn.tasks.findings import Findings
-from metalearn.tasks.tables.cells import Cells, name_key
+from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column
 
 _MOST_CATEGORIES = 100

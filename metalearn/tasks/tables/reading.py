@@ -15,7 +15,8 @@ from typing import Any
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, require_choice
 from metalearn.tasks.archives import require_modest_zip
-from metalearn.tasks.tables.cells import Cells, name_key
+from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.cells import Cells
 
 log = logging.getLogger(__name__)
 

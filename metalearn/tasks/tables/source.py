@@ -16,12 +16,14 @@ from metalearn.core.task import Task
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
+from metalearn.tasks.names import label_key, name_key
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.splits import held_out_splits
-from metalearn.tasks.tables.cells import Cells, label_key, name_key
-from metalearn.tasks.tables.coding import Coder, Column, TableFormat
+from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.coding import Column, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import fitted_features, has_classes
 from metalearn.tasks.tables.drawing import Group, RowSampler
+from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
@@ -99,12 +101,12 @@ class Table(TaskSource):
             )
         else:
             goal = Column.fitted(target, "number", y[training], may_log=False)
-            self._y = Coder([goal])(torch.from_numpy(y).unsqueeze(1)).float()
+            self._y = encode_columns([goal], torch.from_numpy(y).unsqueeze(1)).float()
         self._form = TableFormat(
             features=columns, targets=[goal], task_column=task, decimal=cells.mark
         )
-        raw = self._form.raw(cells, quiet=True)
-        self._x = Coder(columns)(raw).float()
+        raw = raw_columns(columns, cells, quiet=True)
+        self._x = encode_columns(columns, raw).float()
         self._times, self._used = times, np.concatenate(list(rows.values()))
         self._classes, labels = len(goal.categories), self._y.numpy() if is_classes else None
         groups = {
@@ -235,10 +237,13 @@ class Table(TaskSource):
             )
         self._findings.report()
 
-    def _input_format(self) -> dict[str, Any]:
-        return self._form.as_dict()
+    def make_input_format(self) -> TableFormat:
+        return self._form
 
-    def _chosen_settings(self) -> dict[str, Any]:
+    def findings_in_data(self) -> dict[str, Any]:
+        return self._findings.as_dict()
+
+    def settings_chosen_from_data(self) -> dict[str, Any]:
         return dict(self._counts)
 
 

@@ -1,0 +1,93 @@
+"""The input format of images."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.tasks.batches import as_batch, random_batch
+from metalearn.tasks.findings import Findings
+from metalearn.tasks.folders import files_in
+from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image
+from metalearn.tasks.images.layouts import find_examples
+from metalearn.tasks.input_format import InputFormat
+
+_IMAGES_AT_A_TIME = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFormat(ImageReader, InputFormat):
+    """Image files or PIL images. A raw input is (channels, height, width), from 0 to 1.
+
+    Args:
+        inverted: Whether the model takes 1 minus the pixels.
+    """
+
+    _kind = "images"
+
+    inverted: bool = False
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**{**settings, "size": tuple(settings["size"])})
+
+    def read(self, inputs: Any, **options: Any) -> Tensor:
+        if isinstance(inputs, Tensor | np.ndarray):
+            return as_batch(inputs, self.shape)
+        sources = [inputs] if isinstance(inputs, str | Path | Image.Image) else list(inputs)
+        if not sources:
+            raise InputError("There are no images to read. Name at least one.")
+        return torch.from_numpy(np.stack([self._read_one(source) for source in sources])) / 255
+
+    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Tensor]:
+        if not isinstance(inputs, list) or not inputs:
+            yield self.read(inputs)
+            return
+        for start in range(0, len(inputs), _IMAGES_AT_A_TIME):
+            yield self.read(inputs[start : start + _IMAGES_AT_A_TIME])
+
+    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+        if isinstance(support, Mapping):
+            groups = [self.read(images) for images in support.values()]
+            labels = [label for label, group in zip(support, groups, strict=True) for _ in group]
+            return torch.cat(groups), labels
+        if not isinstance(support, str | Path):
+            return super().read_support(support)
+        findings = Findings()
+        examples = find_examples(Path(support).expanduser(), findings, as_support=True)
+        findings.report()
+        return self.read([e.source for e in examples]), [e.label for e in examples]
+
+    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+        findings, images = Findings(), []
+        for path in paths:
+            if not Path(path).is_dir():
+                images.append(path)
+                continue
+            for file in files_in(Path(path)):
+                if is_image(file):
+                    images.append(str(file))
+                else:
+                    findings.leave_out("files that are not of an image type", str(file))
+        findings.report()
+        yield images, {"path": images}
+
+    def encode(self, raw: Tensor) -> Tensor:
+        return 1 - raw if self.inverted else raw
+
+    def example_inputs(self) -> Tensor:
+        return random_batch(self.shape)
+
+    def _read_one(self, source: Any) -> np.ndarray:
+        try:
+            return self.pixels(Path(source).expanduser() if isinstance(source, str) else source)
+        except Unreadable as error:
+            raise InputError(
+                f"{source} is not a readable image ({error}). Fix or remove it."
+            ) from error

@@ -1,0 +1,134 @@
+"""``InputFormat``: the base of everything that is particular to one kind of input."""
+
+import inspect
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.tasks.folders import files_in
+
+#: The package's own formats, by the kind that their descriptions name.
+BUILT_IN_FORMATS: dict[str, type["InputFormat"]] = {}
+
+
+class InputFormat(ABC):
+    """How a user's files become a model's inputs, and how its outputs become answers.
+
+    A ``TaskSource`` returns one from ``make_input_format``. It is stored with each run and
+    predictor, and ``adapt``, ``predict`` and ``export`` all go through it.
+
+    ``read`` turns files into *raw* inputs, which are what an exported model takes. ``encode`` turns
+    those into what the tasks hold. Only ``read`` must be written. By default each file is one
+    input, a support set is a folder of class folders, and raw inputs need no encoding.
+
+    A format of your own is stored as its import path and the arguments of its constructor, so keep
+    each argument in an attribute of the same name. Opening it again needs ``trust_code``.
+
+    Attributes:
+        classes: The classes that mean the same in every task, in the order of their labels.
+        target_scale: One unit of an encoded target, in the user's units.
+    """
+
+    #: The name under which one of the package's own formats is stored.
+    _kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_kind" in vars(cls) and cls.__module__.startswith("metalearn."):
+            BUILT_IN_FORMATS[cls._kind] = cls
+
+    classes: Sequence[str] = ()
+    target_scale: float = 1.0
+
+    @abstractmethod
+    def read(self, inputs: Any, **options: Any) -> Any:
+        """Return a batch of raw inputs: a tensor, or a dict of tensors, with a row for each.
+
+        Args:
+            inputs: What ``Predictor.predict`` was given. The commands give a list of paths.
+            options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
+        """
+
+    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Any]:
+        """Yield the result of ``read`` in parts. Override it if large inputs must be streamed."""
+        yield self.read(inputs, **options)
+
+    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+        """Return a support set's raw inputs, and its labels or its targets in the user's units."""
+        if isinstance(support, tuple) and len(support) == 2:
+            return self.read(support[0], **options), support[1]
+        if not isinstance(support, str | Path) or not (root := Path(support).expanduser()).is_dir():
+            raise InputError(
+                "The support set must be a folder of class folders or, in Python, a tuple of "
+                "inputs and targets."
+            )
+        files = list(files_in(root))
+        if not files or any(file.parent == root for file in files):
+            raise InputError(f"{root} must hold one folder of files for each class, and no files.")
+        labels = [file.parent.relative_to(root).as_posix() for file in files]
+        return self.read(list(map(str, files)), **options), labels
+
+    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+        """Turn the paths on a command line into arguments for ``read``.
+
+        Each comes with the columns that identify its inputs in the output of ``predict``.
+        """
+        files: list[str] = []
+        for path in paths:
+            files += map(str, files_in(Path(path))) if Path(path).is_dir() else [path]
+        yield files, {"path": files}
+
+    def encode(self, raw: Any) -> Any:
+        """Return the model's inputs. Use only torch operations, since an export includes this."""
+        return raw
+
+    def encode_targets(self, targets: Tensor) -> Tensor:
+        """Convert regression targets from the user's units to the model's."""
+        return targets
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        """Convert regression outputs to the user's units. An export includes this too."""
+        return outputs
+
+    def example_inputs(self) -> Tensor | None:
+        """Return three or more typical raw inputs to trace an export with, or ``None`` for none."""
+        return None
+
+    def export_warnings(self) -> list[str]:
+        """Return what the user must know before they give raw inputs to an export in float32."""
+        return []
+
+    def settings(self) -> dict[str, Any]:
+        """Return plain values from which ``from_settings`` makes this format again."""
+        names = inspect.signature(type(self)).parameters
+        if missing := [name for name in names if not hasattr(self, name)]:
+            raise InputError(
+                f"{type(self).__name__} cannot be stored, because it does not keep its argument "
+                f"{missing[0]!r}. Set self.{missing[0]}, or override settings()."
+            )
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Make the format from what ``settings`` returned."""
+        return cls(**settings)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the description that runs, predictors and exports store."""
+        own, settings = type(self), self.settings()
+        try:
+            settings = json.loads(json.dumps(settings, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{own.__name__} cannot be stored ({error}). Its settings must be finite numbers, "
+                "strings, and lists or dicts of those."
+            ) from error
+        if own in BUILT_IN_FORMATS.values():
+            return {"kind": own._kind, **settings}
+        path = f"{own.__module__}.{own.__qualname__}"
+        return {"kind": "custom", "_target_": path, "settings": settings}

@@ -1,0 +1,108 @@
+"""The input format of tasks that come from no file."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.core.trees import map_tensors
+from metalearn.tasks.batches import as_batch, random_batch, scale_bytes
+from metalearn.tasks.images.format import ImageFormat
+from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.source import TaskSource
+from metalearn.tasks.tables.format import TableFormat
+
+log = logging.getLogger(__name__)
+
+
+def input_format_of(tasks: TaskSource) -> InputFormat:
+    """The format that a source declares, or else plain tensors of its tasks' shape."""
+    if (declared := tasks.make_input_format()) is not None:
+        if not isinstance(declared, InputFormat):
+            raise InputError(
+                f"The input format of {type(tasks).__name__} is {declared!r}. It must be an "
+                "instance of a subclass of metalearn.tasks.InputFormat."
+            )
+        return declared
+    task = tasks.task("train", 0)
+    x, y = task.support_x, task.support_y
+    if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(y, Tensor)):
+        return TensorFormat()
+    return TensorFormat(
+        shape=list(x.shape[1:]), target_shape=list(y.shape[1:]), has_classes=task.ways is not None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFormat(InputFormat):
+    """Tensors, as the tasks hold them.
+
+    If the user gives files instead, vectors are read from a table with the columns x and y, or
+    x1, x2 and so on, and inputs of shape (1 or 3, height, width) are read from images.
+
+    Args:
+        shape: The shape of one input, if it is a single floating-point tensor.
+        target_shape: The shape of one target.
+        has_classes: Whether the targets are labels.
+    """
+
+    _kind = "tensors"
+
+    shape: list[int] | None = None
+    target_shape: list[int] | None = None
+    has_classes: bool = False
+
+    def read(self, inputs: Any, **options: Any) -> Any:
+        if self.shape is not None and isinstance(inputs, Tensor | np.ndarray):
+            return as_batch(inputs, self.shape)
+        if self.shape is None and isinstance(inputs, Tensor | np.ndarray | Mapping | tuple):
+            raw = torch.as_tensor(inputs) if isinstance(inputs, np.ndarray) else inputs
+            return map_tensors(scale_bytes, raw)
+        return self._files.encode(self._files.read(inputs, **options))
+
+    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Any]:
+        if isinstance(inputs, list):
+            return map(self._files.encode, self._files.read_batches(inputs, **options))
+        return super().read_batches(inputs, **options)
+
+    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+        if isinstance(support, tuple):
+            return super().read_support(support, **options)
+        raw, targets = self._files.read_support(support, **options)
+        return self._files.encode(raw), targets
+
+    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+        return self._files.find_inputs(paths)
+
+    def encode_targets(self, targets: Tensor) -> Tensor:
+        fits = self.target_shape is not None and targets[0].numel() == np.prod(self.target_shape)
+        return targets.reshape(len(targets), *self.target_shape or ()) if fits else targets
+
+    def example_inputs(self) -> Tensor | None:
+        return None if self.shape is None else random_batch(self.shape)
+
+    @cached_property
+    def _files(self) -> InputFormat:
+        """The format that reads files as tensors of this shape."""
+        shape, target_shape = self.shape or [], self.target_shape
+        if len(shape) == 1 and target_shape is not None and len(target_shape) <= 1:
+            targets = None if self.has_classes else int(np.prod(target_shape))
+            return TableFormat.of_plain_numbers(shape[0], targets)
+        if len(shape) == 3 and shape[0] in (1, 3):
+            log.warning(
+                "Warning: this model was trained on tensors. Images are stretched to %d by %d "
+                "pixels and scaled from 0 to 1. If training prepared them in another way, give "
+                "the tasks an InputFormat.",
+                *shape[1:],
+            )
+            return ImageFormat(size=(shape[1], shape[2]), channels=shape[0])
+        raise InputError(
+            "This model was not trained on files. In Python, give it tensors, and a tuple of "
+            "inputs and targets as the support set; or give its tasks an InputFormat."
+        )
