@@ -1,18 +1,17 @@
 """``metalearn adapt``, ``predict`` and ``export``."""
 
 import argparse
-import csv
-import io
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from metalearn.core.errors import InputError
-from metalearn.core.files import atomic_write
+from metalearn.core.files import read_tensors
+from metalearn.deploy.exporting import is_export
 from metalearn.deploy.predictor import Predictions, Predictor
+from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +20,10 @@ _TABLE_OPTIONS = {
     "encoding": "a table's text encoding",
     "sheet": "a workbook's sheet",
 }
+_PREDICTOR = OutputKind(
+    "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
+)
+_EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
 
 
 def adapt_command(arguments: list[str]) -> int:
@@ -29,20 +32,16 @@ def adapt_command(arguments: list[str]) -> int:
     parser.add_argument("support", metavar="SUPPORT", help="a folder of class folders, or a table")
     parser.add_argument("--out", metavar="PREDICTOR", required=True, help="the file to write")
     parser.add_argument("--steps", type=int, help="inner steps; by default as in the run's test")
-    options = parser.parse_intermixed_args(arguments)
-    run = Path(options.run)
-    _require_spared(
-        options.out,
-        [options.support, *run.glob("checkpoints/*"), *run.glob("*.json"), run / "config.yaml"],
-    )
+    options = _parse(parser, arguments)
+    out = checked_output(options.out, _PREDICTOR, reads=[options.support])
     predictor = Predictor.from_run(
-        run,
+        Path(options.run),
         options.support,
         steps=options.steps,
         trust_code=options.trust_code,
-        **_for_tables(options),
+        **_table_options(options),
     )
-    predictor.save(options.out)
+    predictor.save(out)
     log.info("Wrote %s", options.out)
     return 0
 
@@ -54,22 +53,20 @@ def predict_command(arguments: list[str]) -> int:
         "inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables"
     )
     parser.add_argument("--out", metavar="FILE", help="by default, standard output")
-    options = parser.parse_intermixed_args(arguments)
-    _require_spared(options.out, [options.predictor, *options.inputs])
+    options = _parse(parser, arguments)
     predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
+    found = list(predictor.input_format.find_inputs(options.inputs))
+    out = None
+    if options.out not in (None, "-"):
+        files = [path for _, columns in found for path in columns.get("path", ())]
+        kind = _predictions({name for _, columns in found for name in columns})
+        out = checked_output(options.out, kind, reads=[options.predictor, *options.inputs, *files])
     rows = []
-    for inputs, columns in predictor.input_format.find_inputs(options.inputs):
-        answers = _rows(predictor, predictor.predict(inputs, **_for_tables(options)))
+    for inputs, columns in found:
+        answers = _rows(predictor, predictor.predict(inputs, **_table_options(options)))
         for place, answer in enumerate(answers):
             rows.append({name: column[place] for name, column in columns.items()} | answer)
-    text = io.StringIO()
-    cells = [list(rows[0]), *(row.values() for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, line) for line in cells)
-    if options.out is None:
-        sys.stdout.write(text.getvalue())
-    else:
-        with atomic_write(Path(options.out)) as scratch:
-            scratch.write_text(text.getvalue(), "utf-8", "surrogateescape", newline="")
+    write_csv(out, [list(rows[0]), *(row.values() for row in rows)])
     return 0
 
 
@@ -77,9 +74,9 @@ def export_command(arguments: list[str]) -> int:
     parser = _parser("export", "Write a model that runs without metalearn.", reads_tables=False)
     parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
     parser.add_argument("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
-    options = parser.parse_intermixed_args(arguments)
-    _require_spared(options.out, [options.predictor])
-    Predictor.load(options.predictor, trust_code=options.trust_code).export(options.out)
+    options = _parse(parser, arguments)
+    out = checked_output(options.out, _EXPORT, reads=[options.predictor])
+    Predictor.load(options.predictor, trust_code=options.trust_code).export(out)
     log.info("Wrote %s", options.out)
     return 0
 
@@ -94,17 +91,27 @@ def _parser(command: str, description: str, *, reads_tables: bool) -> argparse.A
     return parser
 
 
-def _for_tables(options: argparse.Namespace) -> dict[str, Any]:
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Parse the arguments, and let imports find the current folder if they allow it."""
+    options = parser.parse_intermixed_args(arguments)
+    if options.trust_code:
+        sys.path.append(str(Path.cwd()))
+    return options
+
+
+def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _TABLE_OPTIONS if (value := getattr(options, name))}
 
 
-def _require_spared(out: str | None, inputs: list[Any]) -> None:
-    if out is not None and Path(out).is_dir():
-        raise InputError(f"--out {out} is a folder. Name a file.")
-    if out is not None and Path(out).resolve() in (Path(path).resolve() for path in inputs):
-        raise InputError(
-            f"--out {out} would overwrite a file that this command reads. Name another."
-        )
+def _predictions(identifiers: Collection[str]) -> OutputKind:
+    """Earlier predictions may have other classes, but no column that the user has added."""
+
+    def is_own(header: list[str]) -> bool:
+        others = (name for name in header if name not in identifiers)
+        pattern = re.compile(r"(?s)path|prediction(_[0-9]+)?|probability_.*")
+        return "prediction" in header and all(map(pattern.fullmatch, others))
+
+    return csv_output("a CSV file of predictions", is_own)
 
 
 def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]]:
@@ -115,11 +122,3 @@ def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]
         names = [f"probability_{name}" for name in predictor.classes or ()]
         for label, shares in zip(answers.labels, answers.probabilities.tolist(), strict=True):
             yield {"prediction": label, **dict(zip(names, shares, strict=True))}
-
-
-def _as_cell(value: str | float) -> str:
-    if isinstance(value, float):
-        return f"{value:.8g}"
-    # A spreadsheet would run such a text, and takes an apostrophe to mean that it must not.
-    is_formula = re.match(r"\s*[-=+@]|[\t\r]", value) and not re.fullmatch(r"[-+]?[0-9.]*", value)
-    return f"'{value}" if is_formula else value

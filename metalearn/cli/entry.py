@@ -1,10 +1,12 @@
 """Choosing the command, and turning errors into a few lines."""
 
+import io
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from metalearn.cli.check import check_command
@@ -26,6 +28,8 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "predict": predict_command,
     "export": export_command,
 }
+#: These commands import from the current folder only with --trust-code.
+_NEED_TRUST = ("adapt", "predict", "export")
 _USAGE = """\
 usage: metalearn train [KEY=VALUE ...]                    meta-train, then test
        metalearn evaluate RUN [KEY=VALUE ...]             test a finished run again
@@ -46,13 +50,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not given or given[0] in ("-h", "--help"):
         print(_USAGE, file=sys.stdout if given else sys.stderr)
         return 0 if given else 2
-    # So that _target_ finds the user's own modules, as it does beside a script.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a user's letters
     try:
         require_choice("The command", given[0], _COMMANDS)
-        with messages_to_stderr():
-            return _COMMANDS[given[0]](given[1:])
+        with messages_to_stderr(), _import_path_for(given[0]):
+            status = _COMMANDS[given[0]](given[1:])
+        print(end="", flush=True)  # so that a failed write is reported here and not at exit
+        return status
+    except BrokenPipeError:
+        if wants_traceback:
+            raise
+        _discard_unwritable_output()
+        print("Stopped, because a pipe was closed before all was written.", file=sys.stderr)
+        return 141  # as a shell reports SIGPIPE
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
             print(f"{stop} Go on with:\n  {command_that_goes_on(stop.folder)}", file=sys.stderr)
@@ -63,8 +74,38 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if wants_traceback:
             raise
+        _discard_unwritable_output()
         print(f"Error: {_explanation(error)}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def _import_path_for(command: str) -> Iterator[None]:
+    """Let ``_target_`` find the user's modules, or keep a command that needs trust from them.
+
+    Libraries try optional imports, so any file in a searched folder might run.
+    """
+    here = os.path.realpath(Path.cwd())
+    if command not in _NEED_TRUST:
+        if here not in sys.path:
+            sys.path.append(here)
+        yield
+        return
+    before = list(sys.path)
+    if Path(here) != Path(__file__).resolve().parents[2]:  # our dependencies may be beside us
+        sys.path[:] = [entry for entry in before if os.path.realpath(entry) != here]
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _discard_unwritable_output() -> None:
+    """Python would try to write it again at exit, and print that error too."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _explanation(error: Exception) -> str:

@@ -2,6 +2,8 @@
 
 import io
 import os
+import shutil
+import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -15,6 +17,8 @@ from filelock import FileLock
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.trees import map_tensors
 
+_DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+
 
 def cache_folder() -> Path:
     """The folder for things that can be made again: decoded images and compiled code."""
@@ -23,16 +27,39 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metalearn"
 
 
+def is_stream(path: Path) -> bool:
+    """Whether the path is a pipe, a terminal or an open descriptor, such as ``/dev/stdout``."""
+    is_descriptor = path.is_symlink() and path.absolute().parent.as_posix() in _DESCRIPTOR_FOLDERS
+    return is_descriptor or path.is_fifo() or path.is_char_device()
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    """Yield a scratch path, whose content goes to ``path`` only if the block ends without error.
+
+    A link stays a link, a file keeps its owner and permissions, and a stream is written to.
+    """
+    if is_stream(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder, path.name))
+            with path.open("ab") as stream:
+                stream.write(scratch.read_bytes())
+        return
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path} is a folder or a device, so it cannot be written. Name a file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The name is cut, so that the scratch file's is within the system's limit.
+    scratch = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.part")
     try:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(path)
+        with suppress(OSError):  # there is no earlier file, or its file system has no permissions
+            shutil.copymode(target, scratch)
+            if hasattr(os, "chown"):
+                os.chown(scratch, target.stat().st_uid, target.stat().st_gid)
+        scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -48,14 +75,14 @@ def made_once(cached: Path) -> Iterator[None]:
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
-    # By way of memory, since torch would hide that a disk is full.
+    # torch.save would hide that a disk is full, so it writes to memory first.
     torch.save(map_tensors(torch.Tensor.cpu, content), buffer := io.BytesIO())
     with atomic_write(path) as scratch:
         scratch.write_bytes(buffer.getbuffer())
 
 
 def read_tensors(path: Path, mend: str) -> dict[str, Any]:
-    """Tensors and plain values. No code in the file is run."""
+    """Load tensors and plain values without running code. ``mend`` is the advice on failure."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):

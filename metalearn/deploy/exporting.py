@@ -4,7 +4,9 @@ import copy
 import importlib
 import json
 import logging
+import re
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +27,7 @@ _METADATA = "metalearn.json"
 def export_network(
     network: torch.nn.Module, inputs: InputFormat, metadata: dict[str, Any], path: Path
 ) -> None:
-    """The file is kept only if it gives the network's answers, at other batch sizes too."""
+    """Write the network, and keep the file only if it gives the same answers at two batch sizes."""
     write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"{path} must end in .pt2 or .onnx.")
@@ -56,6 +58,15 @@ def export_network(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."
                 )
+
+
+def is_export(path: Path) -> bool:
+    """Whether the file has the metadata that ``export_network`` writes."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(f"/{_METADATA}") for name in archive.namelist())
+    # ONNX's metadata entry "inputs", as protobuf lays it out, so that onnx need not be installed.
+    return re.search(rb'(?s)\n\x06inputs\x12.{1,5}\{"', path.read_bytes()) is not None
 
 
 def _write_pt2(program: Any, metadata: dict[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
@@ -95,7 +106,7 @@ def _write_onnx(program: Any, metadata: dict[str, Any], path: Path) -> Callable[
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn about their own insides."""
+    """Hide the exporters' warnings, which are about their own code and not the user's."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -1,0 +1,139 @@
+"""What a command may write.
+
+A command writes a new file, an empty file or a stream, or replaces its own earlier output. It
+calls ``checked_output`` before it does its work, and writes with ``write_csv`` or ``atomic_write``.
+"""
+
+import csv
+import io
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from metalearn.core.errors import InputError
+from metalearn.core.files import atomic_write, is_stream
+
+#: Other programs take these endings to say what a file holds.
+_TELLING_SUFFIXES = re.compile(
+    r"\.(csv|tsv|xls[xm]?|ods|parquet|pq|jsonl?|ya?ml|html|pdf|py|png|jpe?g|zip|gz|pt[h2]?|onnx)"
+)
+
+
+@dataclass(frozen=True)
+class OutputKind:
+    """What a command writes.
+
+    Args:
+        name: A phrase for messages, such as ``"a predictor"``.
+        suffixes: The usual endings of such a file.
+        is_own: Whether an existing file is such an output. An exception counts as no.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    is_own: Callable[[Path], bool]
+
+
+def csv_output(name: str, is_own_header: Callable[[list[str]], bool]) -> OutputKind:
+    """The kind of a CSV output, whose earlier versions are known by their header."""
+
+    def is_own(path: Path) -> bool:
+        with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+            return is_own_header(next(csv.reader(file)))
+
+    return OutputKind(name, (".csv",), is_own)
+
+
+def checked_output(
+    out: str, kind: OutputKind, *, reads: Iterable[str | Path] = (), flag: str = "--out"
+) -> Path:
+    """Return the path to write to, or refuse one at which something of the user's would be lost.
+
+    Args:
+        out: The path as the user typed it.
+        reads: The files that the command reads.
+        flag: The option that named the path.
+    """
+    try:
+        path = Path(out).expanduser()
+        is_file_name = re.split(r"[/\\]", out)[-1].strip() not in ("", ".", "..", "-")
+        fault = _fault(path, kind, reads) if is_file_name else "is not a file's name. Name a file"
+    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
+        fault = f"cannot be written ({getattr(error, 'strerror', error)}). Name another file"
+    if fault:
+        raise InputError(f"{flag} {out!r} {fault}.")
+    return path
+
+
+def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
+    """Write a header and its rows as UTF-8, to standard output if ``path`` is ``None``.
+
+    A float has eight digits, ``None`` is an empty cell, and no text can run as a formula.
+    """
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
+    content = text.getvalue().encode("utf-8", "surrogateescape")
+    if path is not None:
+        with atomic_write(path) as scratch:
+            scratch.write_bytes(content)
+    elif sys.stdout is None:
+        raise InputError("Standard output is closed. Name a file to write to.")
+    elif hasattr(sys.stdout, "buffer"):
+        sys.stdout.flush()
+        # Line by line, since an unbuffered stream may take only part of a long write.
+        sys.stdout.buffer.writelines(content.splitlines(keepends=True))
+    else:
+        sys.stdout.write(text.getvalue())
+
+
+def _fault(path: Path, kind: OutputKind, reads: Iterable[str | Path]) -> str | None:
+    """Why the path may not be written, with the fix."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        found = None
+    if found and not stat.S_ISCHR(found.st_mode):
+        sources = (Path(source).expanduser() for source in reads)
+        if any(source.exists() and source.samefile(path) for source in sources):
+            return "would overwrite a file that this command reads. Name another"
+    if is_stream(path):
+        return None
+    if found and not stat.S_ISREG(found.st_mode):
+        return f"is a {'folder' if path.is_dir() else 'device or a socket'}. Name a file"
+    if (suffix := path.suffix.lower()) not in kind.suffixes and _TELLING_SUFFIXES.fullmatch(suffix):
+        return f"ends in {suffix}, but would be {kind.name}. End it in {' or '.join(kind.suffixes)}"
+    folders = Path(os.path.realpath(path)).parents
+    for folder in folders:
+        if folder.name == "checkpoints" and folder.with_name("config.yaml").exists():
+            return "is among a run's checkpoints. Name a file elsewhere"
+    if not os.access(folder := next(filter(Path.exists, folders)), os.W_OK):
+        return f"is in {folder}, which you may not write to. Name a file elsewhere"
+    # The mode is checked too, because root has access to every file.
+    if found and not (os.access(path, os.W_OK) and found.st_mode & 0o222):
+        return "is read-only. Name another file, or make this one writable"
+    if found and found.st_size and not _is_own(path, kind):
+        return (
+            f"exists and is not {kind.name} as metalearn writes one, so it is left alone. Name "
+            "another file, or delete this one first"
+        )
+    return None
+
+
+def _is_own(path: Path, kind: OutputKind) -> bool:
+    try:
+        return kind.is_own(path)
+    except Exception:  # a foreign file raises every kind
+        return False
+
+
+def _as_cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    if not isinstance(value, str) or re.fullmatch(r"[-+]?[0-9.]*", value):
+        return value
+    # A spreadsheet would run such a text, and takes an apostrophe to mean that it must not.
+    return f"'{value}" if re.match(r"\s*[-=+@]|[\t\r]", value) else value
