@@ -9,4 +9,7 @@ shots: null  # null: what the data allows
 queries: null
 train_shots: null  # null: as in the test
 train_queries: null
+decimal: null  # "." or ","; null: as the numbers show
+encoding: null  # null: UTF-8, UTF-16 or Windows-1252
+sheet: null  # null: the one that has the columns
 held_out: 0.2  # the share of the tasks for validation, and for the test

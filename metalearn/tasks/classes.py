@@ -13,6 +13,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.tasks.episodes import EpisodeSampler, labels_of, protocols
 from metalearn.tasks.findings import Findings, spread
+from metalearn.tasks.names import warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.splits import held_out_splits
 
@@ -48,10 +49,11 @@ class ClassTasks(TaskSource):
         split_seed: int = 0,
     ) -> None:
         self.class_names, self._findings = list(sizes), findings
+        warn_of_look_alikes(sizes, "classes")
         names = [name for name, size in sizes.items() if size > 1]
         findings.leave_out("classes of one example", *(n for n in sizes if sizes[n] == 1))
         try:
-            # Before the protocol counts, so that other shots never change who is held out.
+            # The split comes first, so that the number of shots never changes what is held out.
             self._splits = held_out_splits(
                 names, given, share=held_out, seed=split_seed, at_least=5, what="classes"
             )
@@ -118,7 +120,7 @@ class ClassTasks(TaskSource):
 def fitted_counts(
     typical: int, shots: int | None, queries: int | None, usual: int = _USUAL_COUNT
 ) -> dict[str, Any]:
-    """Shots and queries; any that is open fits a class or task of the ``typical`` size."""
+    """Shots and queries. One that is not given is chosen to fit ``typical`` examples."""
     for name, count in (("shots", shots), ("queries", queries)):
         if count is not None:
             require_count(name, count)

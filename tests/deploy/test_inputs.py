@@ -1,5 +1,7 @@
 """A predictor reads its inputs as training read them."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,6 +44,70 @@ def test_an_empty_row_is_answered_or_named(tmp_path, caplog):
     inputs.to_csv(tmp_path / "new.csv", index=False)
     assert len(predictor.predict(tmp_path / "new.csv").values) == 2
     assert "no input in lines 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("price,b\n,\n1,x\n", "2"),
+        ("price,b\n1,x\n,\n\n", "3"),
+        ("price\n1\n\n", "3"),
+        ('price,b\nprice,b\n1,"x\ny"\n,\n', "2, 5"),
+    ],
+)
+def test_a_row_without_an_answer_is_named_wherever_it_is(text, lines, tmp_path, caplog):
+    (tmp_path / "new.csv").write_text(text)
+    assert len(by_price(sales()).predict(tmp_path / "new.csv").values) == 1
+    assert f"no input in lines {lines}," in caplog.text
+
+
+def test_a_value_far_outside_the_training_range_is_named(caplog):
+    predictor = by_price(sales())
+    predictor.predict(pd.DataFrame({"price": [-1, 5]}))
+    assert not caplog.text
+    predictor.predict(pd.DataFrame({"price": [2, 2500, -999]}))
+    assert "line 2: '2500' in 'price' is far outside what was trained on, as are 1" in caplog.text
+    predictor.predict(np.array([[2], [2], [30]]))
+    assert "Row 3: 'price' is far outside" in caplog.text
+    by_price(sales(), pd.DataFrame({"price": [1, 2], "amount": [1000, 3000]}))
+    assert "line 2: '3000' in 'amount' is far outside" in caplog.text
+
+
+def test_a_predictor_without_a_stored_range_names_an_extreme_value(caplog):
+    stored = Path(__file__).parents[1] / "stored/format1/table_cavia/predictor.pt"
+    ml.Predictor.load(stored).predict(sales()[:2].assign(price=[20, 2000]))
+    assert "line 2: '2000' in 'price' is far outside what was trained on." in caplog.text
+
+
+def test_an_export_warns_of_values_that_float32_cannot_tell_apart(tmp_path, caplog):
+    table = sales().assign(price=lambda rows: 1714564800 + 10 * rows.week)
+    by_price(table, table[:8]).export(tmp_path / "m.pt2")
+    assert "float32, which rounds 'price'" in caplog.text
+    assert by_price(sales()).input_format.export_warnings() == []
+
+
+def test_the_keys_that_settle_a_table_serve_every_command(command):
+    table = sales().assign(price=lambda rows: [f"1.{week}00" for week in rows.week], region="юг")
+    table[["shop", "price", "region"]].assign(shop=table.shop.str[-2:], amount=table.index).to_csv(
+        "all.csv", sep=";", index=False, encoding="cp1251"
+    )
+    Path("one.csv").write_bytes(b"".join(Path("all.csv").read_bytes().splitlines(True)[:9]))
+    train = (
+        "train experiment=table data.root=all.csv data.task_column=shop data.target_column=amount "
+        "trainer.steps=1 trainer.val_tasks=2 trainer.test_tasks=2 trainer.compare=false "
+        "trainer.check=skip execution=loop run_dir=run"
+    )
+    for line, key in (
+        (train, "data.{}="),
+        ("adapt run one.csv --out p", "--{} "),
+        ("predict p one.csv", "--{} "),
+    ):
+        refusal = command(line, 1).err
+        assert "line 2: '1.000' in 'price' may" in refusal and "Windows-1252" in refusal
+        settled = command(f"{line} {key.format('decimal')}, {key.format('encoding')}cp1251").err
+        assert "Windows" not in settled and "trained on" not in settled
+    price, region = ml.Predictor.load("p").input_format.features
+    assert (price.limits, region.categories) == ([1000, 1800], ["юг"])
 
 
 def test_numbered_classes_survive_gaps_and_another_spelling():

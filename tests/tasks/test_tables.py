@@ -1,9 +1,16 @@
+import datetime
+import hashlib
+import re
 import zipfile
+from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
 import metalearn as ml
 from metalearn.tasks.tables.reading import read_table
@@ -30,6 +37,20 @@ FORMS = {
     "a row of totals": f"{CLEAN}Total,500,250.5,,140000\n".encode(),
     "an index": sales().to_csv().encode(),
 }
+
+
+def numbers_in(source, kind="number", decimal=None):
+    cells = read_table(source, expected="ab")
+    cells.settle_mark([name for name in "ab" if name in cells], decimal)
+    return cells.numbers("a", kind)
+
+
+def workbook(path, *rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(list(row))
+    book.save(path)
+    return path
 
 
 def contents(tasks):
@@ -64,23 +85,172 @@ def test_every_form_of_a_table_gives_the_same_tasks(form, tmp_path):
         ("a;b\n1.234;x\n", "line 2: '1.234' in 'a' may have a decimal or a thousands mark"),
         ("a,b\n1,x\n\n12 kg,x\n", "line 4: '12 kg' in 'a' is not a number"),
         ("a,b\n1,5,x\n", "line 2 has more cells than the header"),
+        ('a,b\n1,"x\ny"\n1 2,x\n', "line 4: '1 2' in 'a' is not a number"),
+        ("a;b\n1,5;x\n2.5;x\n", "line 3: '2.5' in 'a' is not a number"),
+        ('a,b\n1,"5 inch\n2,x\n', "line 2 opens a quote that is never closed"),
+        ("a,b\n1," + "long " * 30_000, [1]),
         ("a,A\n1,2\n", [1]),
         ("a,a\n1,2\n", "Rename one"),
         ("aa,b\n1,2\n", "no column 'a'. Did you mean 'aa'?"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_numbers_are_read_rightly_or_refused_with_the_cause(text, expected, tmp_path):
     (tmp_path / "t.csv").write_text(text, "utf-8")
     if isinstance(expected, list):
-        np.testing.assert_equal(
-            read_table(tmp_path / "t.csv", expected="ab").numbers("a"), expected
-        )
+        np.testing.assert_equal(numbers_in(tmp_path / "t.csv"), expected)
     else:
         with pytest.raises(ml.MetalearnError) as refusal:
-            read_table(tmp_path / "t.csv", expected="ab").numbers("a")
+            numbers_in(tmp_path / "t.csv")
         assert expected in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "warning"),
+    [
+        ('a,b\n1,"\n2,x\n3,"\n4,x\n', [1, 4], "quotes join lines 2 to 4"),
+        ("a,b,c\n1,2,3\n2,3\n1,2,3\n", [1, 2, 1], "lines 3 do not have 3 cells"),
+        ("a,b,c\n1,2,\n1,234,5,\n1,2,\n", [1, 1, 1], "lines 3 do not have 3 cells"),
+        ('a,b\n1.250,"1,5"\n', [1250], "line 2: '1.250' in 'a' is read as 1250. If that is wrong"),
+        ("a,b\n987,x\n1.234,x\n", [987, 1.234], "line 3: '1.234' in 'a' is read as 1.234"),
+        ("a;b\n12,345;x\n", [12.345], "set data.decimal"),
+        ('a,b,c\n"1,250",0.5,x\n1.250,1,"a\nnote"\n\n', [1250, 1.25], ""),
+    ],
+)
+def test_a_doubtful_reading_is_named(text, expected, warning, tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(text)
+    assert numbers_in(tmp_path / "t.csv").tolist() == expected
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "ÀÉÎ°µ£½", "€ñß", "encoding=latin1 ü"])
+def test_short_texts_survive_each_encoding(text, encoding, tmp_path):
+    (tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
+    assert read_table(tmp_path / "t.csv", expected="a").texts("a") == [text]
+
+
+def test_stored_numbers_keep_their_value_beside_text(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", "ab", [1.125, "0,5"], ["1,5"], ["NA", 1], ["#DIV/0!", 1])
+    np.testing.assert_equal(numbers_in(path), [1.125, 1.5, np.nan, np.nan])
+    frame = pd.DataFrame({"a": [Decimal("1.250")], "b": ["0,5"]})
+    assert numbers_in(frame, decimal=",").tolist() == [1.25]
+
+
+def test_a_formula_without_a_stored_value_is_named(tmp_path, caplog):
+    path = workbook(tmp_path / "t.xlsx", "ab", [1, 2], ["=B3*2", 3])
+    np.testing.assert_equal(numbers_in(path), [1, np.nan])
+    assert "formulas in 'A3'" in caplog.text
+    caplog.clear()
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "saved.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>6</v>", old.read(name)))
+    assert (numbers_in(tmp_path / "saved.xlsx").tolist(), caplog.text) == ([1, 6], "")
+
+
+def test_long_ids_stay_apart_beside_a_gap_or_are_named(tmp_path, caplog):
+    ids = [2**62 + 1, None, 2**62 + 2]
+    parquet.write_table(pa.table({"a": ids}), tmp_path / "t.parquet")
+    for source in (tmp_path / "t.parquet", pd.DataFrame({"a": pd.array(ids, "Int64")})):
+        assert read_table(source, expected="a").texts("a") == [str(id or "") for id in ids]
+    ml.tasks.Table(sales().assign(shop=lambda f: "1.2" + f.shop.str[-2:] + "E+18"), **COLUMNS)
+    assert "long ids that were rounded" in caplog.text
+
+
+def test_the_last_date_of_all_is_read_and_named(caplog):
+    days = ["1970-01-02", "1970-01-02 08:00:00 +0200", datetime.date(9999, 12, 31)]
+    assert numbers_in(pd.DataFrame({"a": days}), "date").tolist() == [1, 1.25, 2932896]
+    ml.tasks.Table(sales().assign(until=["9999-12-31"] + ["2024-01-31"] * 126), **COLUMNS)
+    assert "line 1: '9999-12-31' in 'until' counts as a real date" in caplog.text
+
+
+def by_week(form):
+    return sales().assign(x=lambda rows: [form.format(10 + week) for week in rows.week])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "¥{}00",
+        "R$ {}",
+        "USD {}",
+        "{} zł",
+        "{}kg",
+        "{}°C",
+        "{}.5k",
+        "2024-W{}",
+        "20{}Q1",
+        "2024年01月{}日",
+        "{} März 2024",
+        "1/{}/2024 9:30 AM",
+        "Mon, {} Jan 2024 09:30:00",
+    ],
+)
+def test_amounts_and_local_dates_are_categories_only_on_request(form):
+    with pytest.raises(ml.MetalearnError, match=r"line 1: .* data\.categorical"):
+        ml.tasks.Table(by_week(form), **COLUMNS)
+    tasks = ml.tasks.Table(by_week(form), **COLUMNS, categorical=["x"])
+    assert len(tasks.make_input_format().features[-1].categories) == 9
+
+
+@pytest.mark.parametrize("form", ["{}th", "{}A", "S{}", "Room {}", "<={}K", "{}80p", "ABC {}"])
+def test_names_with_digits_are_categories(form):
+    assert ml.tasks.Table(by_week(form), **COLUMNS).make_input_format().features[-1].kind == "text"
+
+
+def test_numbers_among_mostly_text_are_named(caplog):
+    dose = [str(row) if row % 3 == 0 else "not taken" for row in range(127)]
+    ml.tasks.Table(sales().assign(dose=dose), **COLUMNS)
+    assert "The numbers in 'dose' count as categories" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["{m:02}.{y}", "{m},{y}", "{y}.{m}", "{m:02}{y}", "15{m:02}{y}"])
+def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
+    def table(form):
+        months = [form.format(y=2023 + n // 12, m=n % 12 + 1) for n in sales().week + 7]
+        return sales().assign(week=months)
+
+    with pytest.raises(ml.MetalearnError, match=r"out of order.*data\.decimal"):
+        ml.tasks.Table(table(form), **COLUMNS, order_column="week")
+    as_numbers = {"order_column": "week", "decimal": "," if "," in form else "."}
+    for frame, options in (
+        (table(form), as_numbers),
+        (table("{y}{m:02}"), {"order_column": "week"}),
+    ):
+        order = ml.tasks.Table(frame, **COLUMNS, **options).task("test", 0).extras["order"]
+        assert (order.diff() >= 0).all()
+
+
+def test_a_column_without_a_name_is_named(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(CLEAN.replace("price", ""))
+    ml.tasks.Table(tmp_path / "t.csv", **COLUMNS)
+    assert "columns without a name: 'column 3'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_alike"),
+    [
+        *((*pair, True) for pair in [("7", "007"), ("1", "1.0"), ("Café", "Cafe"), ("a_1", "a 1")]),
+        *((*pair, False) for pair in [("1-11", "11-1"), ("A-", "A"), ("-1", "1"), ("1.05", "1.5")]),
+    ],
+)
+def test_tasks_that_may_be_one_are_named(one, other, are_alike, caplog):
+    ml.tasks.Table(sales().replace({"Café 00": one, "Café 01": other}), **COLUMNS)
+    assert ("count as different tasks" in caplog.text) == are_alike
+
+
+def test_categories_are_expanded_only_in_the_rows_that_are_drawn():
+    frame = sales().assign(code=lambda rows: (rows.index % 50).where(rows.week != 3))
+    tasks = ml.tasks.Table(frame, **COLUMNS, categorical=["code"])
+    form = tasks.make_input_format()
+    dense = form.encode(form.read(frame)).float()
+    assert tasks._x.compact.shape == (127, 4)
+    assert_same(tasks._x[np.arange(127)], dense, 0)
+    # Stored runs hold the digest of the expanded rows.
+    content = torch.cat([dense.flatten(), tasks._y.flatten()]).numpy().round(3) + 0.0
+    assert tasks.describe()["content"] == hashlib.sha256(content).hexdigest()[:16]
 
 
 def test_a_workbook_that_unpacks_to_too_much_is_refused(tmp_path):
@@ -146,6 +316,10 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
         ({"share": "12%"}, {}, "is not a number"),
         ({"price": np.inf}, {}, "is not finite"),
         ({}, {"features": ["week", "amount"]}, "must all be different"),
+        ({"amount": "18-24"}, {}, "set data.kind=classification"),
+        ({}, {"order_column": "Amount"}, "also the target"),
+        ({}, {"order_column": "shop"}, "also the task"),
+        ({}, {"order_column": "region"}, r"dates as 2024-12-31\.$"),
         ({}, {"shots": 9}, "Lower the shots"),
         ({"shop": "one"}, {}, "too few to hold out"),
     ],

@@ -13,12 +13,13 @@ from metalearn.tasks.archives import read_data_pickle
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.folders import entries_of, files_in
 from metalearn.tasks.images.decoding import is_image
-from metalearn.tasks.tables.reading import is_table, read_table
+from metalearn.tasks.tables.reading import read_table
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name", "image")
 _LABEL_COLUMNS = ("label", "class", "category")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
 
 
 class Example(NamedTuple):
@@ -34,7 +35,7 @@ def find_examples(root: Path, findings: Findings, *, as_support: bool = False) -
     """Sorted by class and name. A support set has no splits: a class may be called "train"."""
     if not root.exists():
         raise InputError(f"{root} does not exist. Name a folder of class folders, or a CSV file.")
-    if root.is_file() and not is_table(root):
+    if root.is_file() and not _is_table(root):
         raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
     in_folder = in_class_folders if as_support else _in_folder
     examples = list(_listed(root, None, findings) if root.is_file() else in_folder(root, findings))
@@ -62,7 +63,7 @@ def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in _SPLIT_WORDS]
-    lists = [e for e in entries if e.is_file() and is_table(e) and e.stem.lower() in _SPLIT_WORDS]
+    lists = [e for e in entries if e.is_file() and _is_table(e) and e.stem.lower() in _SPLIT_WORDS]
     pickles = [e for e in entries if e.suffix.lower() in (".pkl", ".pickle") and _split_of(e)]
     # A folder "train" that holds only images is a class.
     if any(_SPLIT_WORDS[f.name.lower()] == "train" and _has_folders(f) for f in split_folders):
@@ -87,6 +88,10 @@ def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
         examples = list(in_class_folders(root, findings))
         _refuse_hidden_splits({example.label for example in examples})
         yield from examples
+
+
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TABLE_SUFFIXES
 
 
 def _with_images(folders: list[Path]) -> list[Path]:

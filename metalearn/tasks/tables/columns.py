@@ -1,33 +1,92 @@
-"""Deciding what each column of a table is, from the training rows."""
+"""Deciding what each column of a table is, from its cells and the training rows."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from metalearn.core.errors import InputError, require_choice
 from metalearn.tasks.findings import Findings
-from metalearn.tasks.names import name_key
-from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.names import name_key, warn_of_look_alikes
+from metalearn.tasks.tables.cells import ISO_DATE, MISSING, SPACERS, Cells
 from metalearn.tasks.tables.coding import Column
 
+log = logging.getLogger(__name__)
+
+TARGET_ADVICE = " If the target has classes, set data.kind=classification."
+_FEATURE_ADVICE = " If this feature has categories, list it in data.categorical."
 _MOST_CATEGORIES = 100
 _MOST_NUMBERED_CLASSES = 10
+_DAYS_TO_YEAR_9000 = 2_567_655
+
+_CURRENCY = r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|BRL|SEK|NOK|DKK|PLN|Rs\.?|kr\.?"
+_UNIT = r"[kmµ]?[gml]|cm|lbs?|oz|ft|min|ms|h|kWh?|Hz|[kKMGT]B|k|°[CF]?|zł|円|元|원"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+#: Numbers, amounts and local dates. They are read or refused, and never pass for categories.
+_NUMBER_LIKE = "|".join(
+    (
+        rf"[-+( ]*({_CURRENCY})?[-+( ]*[.,]?\d[-\d.,:/{SPACERS}]*([eE][-+]?\d+)?"
+        rf"([-)%\p{{Sc}}{SPACERS}]*|[ \xa0][\pL°/²³]{{1,4}}\.?|{_UNIT}|{_CURRENCY})",
+        rf"(\pL{{2,9}}, )?[-\d. ]*{_MONTH}[-\d., ]*\d\d(:.*)?",
+        r"\d\d?(\.|st|nd|rd|th)? (de )?\pL{3,9}\.?,? (de )?(19|20)\d\d",
+        r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[T, ]+\d\d?:.*|\d{4}[年년] ?\d.*",
+        r"(19|20)\d\d[- ]?[WQM]\d\d?(-\d)?|Q[1-4][-/ ](19|20)\d\d",
+    )
+)
+
+
+def kind_of(cells: Cells, name: str) -> str:
+    """Whether most of a column's cells are a ``"number"``, a ``"date"`` or ``"text"``."""
+    if cells.holds_numbers(name) or not len(written := cells.written(name).drop_null()):
+        return "number"
+    half = sum(text.lower() not in MISSING for text in cells.texts(name)) / 2
+    if _count_matches(written, ISO_DATE) > half:
+        return "date"
+    return "number" if len(written) - _count_matches(written, _NUMBER_LIKE) < half else "text"
+
+
+def labels_in(cells: Cells, name: str) -> np.ndarray:
+    """A target's texts. A word such as NA is empty among numbers, but is a label among codes."""
+    texts = cells.texts(name)
+    missing = MISSING if kind_of(cells, name) == "number" and not _has_codes(texts) else ()
+    return np.array(["" if text.lower() in missing else text for text in texts], object)
 
 
 def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
     if kind is not None:
         require_choice("kind", kind, ("regression", "classification"))
         return kind == "classification"
-    texts = cells.present(target)
+    texts = {text.lower() for text in set(cells.texts(target))} - set(MISSING)
     is_few = len(texts) <= _MOST_NUMBERED_CLASSES
     has_words = is_few and any(re.search("[a-df-z]", text) for text in texts)
-    if cells.kind(target) != "number" or cells.has_codes(target) or has_words:
+    if kind_of(cells, target) != "number" or _has_codes(texts) or has_words:
         return True
-    values = np.unique(cells.numbers(target))
+    values = np.unique(cells.numbers(target, advice=TARGET_ADVICE))
     values = values[~np.isnan(values)]
     return len(values) <= _MOST_NUMBERED_CLASSES and not (values % 1).any()
+
+
+def order_in(cells: Cells, name: str, *, is_mark_given: bool) -> np.ndarray:
+    """The order column's values. Dates that look like numbers and sort wrongly are refused."""
+    import pandas as pd  # slow to import
+
+    values = cells.numbers(name, kind := kind_of(cells, name))
+    if kind == "date" or is_mark_given:
+        return values
+    rows = np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
+    texts = pd.Series(cells.texts(name))[rows].drop_duplicates().str.replace(",", ".")
+    for form in ("%m.%Y", "%Y.%m", "%m%Y", "%d%m%Y", "%m%d%Y"):
+        dates = pd.to_datetime(texts, format=form, errors="coerce")
+        if dates.dt.year.between(1900, 2100).all() and not dates.is_monotonic_increasing:
+            raise InputError(
+                f"{cells.where(name, (dates < dates.cummax()).idxmax())} looks like a date, and "
+                "as a number it would be out of order. Write dates as 2024-12 or 2024-12-31. If "
+                "these are numbers, set data.decimal to their decimal mark."
+            )
+    return values
 
 
 def fitted_features(
@@ -37,27 +96,70 @@ def fitted_features(
     training: np.ndarray,
     findings: Findings,
 ) -> list[Column]:
+    """How to code each feature that has a value in the ``training`` rows."""
     columns = []
     for name in names:
-        kind = "text" if name in categorical else cells.kind(name)
+        kind = "text" if name in categorical else kind_of(cells, name)
         if kind == "text":
-            texts = cells.texts(name)
-            counts = Counter(texts[row] for row in training if texts[row])
-            usual = {name_key(text): text for text, _ in reversed(counts.most_common())}
-            categories = [usual[key] for key in sorted(usual)]
-            if name not in categorical and len(categories) > min(
-                _MOST_CATEGORIES, max(len(training) / 2, 10)
-            ):
-                raise InputError(
-                    f"{name!r} has {len(categories)} different texts, such as {categories[0]!r}, "
-                    "so it looks like an id or a note. List the other columns in data.features, "
-                    "or this one in data.categorical."
-                )
-            columns += [Column(name=name, kind=kind, categories=categories)] * bool(categories)
-        elif not np.isnan(values := cells.numbers(name, kind)[training]).all():
-            columns.append(Column.fitted(name, kind, values, may_log=True))
-    used = [column.name for column in columns]
-    findings.leave_out("columns without a value to train on", *(n for n in names if n not in used))
+            column = _fitted_categories(cells, name, training, is_declared=name in categorical)
+        else:
+            column = _fitted_numbers(cells, name, kind, training)
+        if column is None:
+            findings.leave_out("columns without a value to train on", name)
+        else:
+            columns.append(column)
     if not columns:
-        raise InputError(f"{cells.origin} has no feature column beside the task and the target.")
+        raise InputError(
+            f"{cells.origin} has no feature column beside the task and the target."
+            f"{findings.and_omissions()}"
+        )
     return columns
+
+
+def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) -> Column | None:
+    values = cells.numbers(name, kind, _FEATURE_ADVICE)
+    if kind == "date" and (is_far := values >= _DAYS_TO_YEAR_9000).any():
+        log.warning(
+            "%s counts as a real date, and dwarfs the others. If it means no date, empty it.",
+            cells.where(name, int(is_far.argmax())),
+        )
+    if np.isnan(values[training]).all():
+        return None
+    return Column.fitted(name, kind, values[training], may_log=True)
+
+
+def _fitted_categories(
+    cells: Cells, name: str, training: np.ndarray, *, is_declared: bool
+) -> Column | None:
+    texts = cells.texts(name)
+    counts = Counter(texts[row] for row in training if texts[row])
+    usual = {name_key(text): text for text, _ in reversed(counts.most_common())}
+    categories = [usual[key] for key in sorted(usual)]
+    if not is_declared and len(categories) > min(_MOST_CATEGORIES, max(len(training) / 2, 10)):
+        raise InputError(
+            f"{name!r} has {len(categories)} different texts, such as {categories[0]!r}, so it "
+            "looks like an id or a note. List the other columns in data.features, or this one in "
+            "data.categorical."
+        )
+    warn_of_look_alikes(categories, f"categories of {name!r}")
+    is_doubtful = not is_declared and len(categories) > 10
+    if is_doubtful and _count_matches(categories, _NUMBER_LIKE) > max(len(categories) / 2, 10):
+        log.warning(
+            "The numbers in %r count as categories, because most of its cells hold a text, such "
+            "as %r. If that means no value, empty those cells. If not, list the column in "
+            "data.categorical.",
+            name,
+            counts.most_common(1)[0][0],
+        )
+    return Column(name=name, kind="text", categories=categories) if categories else None
+
+
+def _count_matches(texts: Sequence[str], pattern: str) -> int:
+    if not pc.match_substring_regex(texts, r"\d").true_count:  # the patterns are slow to compile
+        return 0
+    return pc.match_substring_regex(texts, f"^({pattern})$").true_count
+
+
+def _has_codes(texts: Collection[str]) -> bool:
+    """Whether any text is a code with leading zeros, such as 007, and not a number."""
+    return any(re.fullmatch("0[0-9]+", text) for text in texts)

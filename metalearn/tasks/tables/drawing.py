@@ -24,7 +24,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Draw:
-    """``classes`` is set if the task's labels are their places in it."""
+    """The rows of one episode. If ``classes`` is set, a label is its class's place in it."""
 
     support: np.ndarray
     query: np.ndarray
@@ -32,9 +32,11 @@ class Draw:
 
 
 class RowSampler:
-    """
+    """Draws episodes from one task.
+
     Args:
-        classes: How many there are. In order, a window has shots and queries for each of them.
+        classes: The number of classes. With an order column, an episode has this many times the
+            protocol's shots and queries.
     """
 
     def __init__(self, group: Group, protocol: Protocol, classes: int) -> None:
@@ -42,7 +44,8 @@ class RowSampler:
         self._shots, self._queries = protocol.shots, protocol.queries
         if group.order is not None:
             self._shots, self._queries = classes * protocol.shots, classes * protocol.queries
-            cuts = np.flatnonzero(np.diff(group.order) > 0) + 1  # never between equal values
+            # Rows with the same order value all go to the support set, or all to the queries.
+            cuts = np.flatnonzero(np.diff(group.order) > 0) + 1
             cuts = cuts[cuts >= self._shots]
             self._cuts = cuts[: max((cuts <= len(group.rows) - self._queries).sum(), 1)]
             self.is_usable = len(cuts) > 0

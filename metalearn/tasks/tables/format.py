@@ -1,7 +1,7 @@
 """The input format of tables."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -15,9 +15,12 @@ from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, encode_columns, raw_columns
+from metalearn.tasks.tables.columns import labels_in
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
+
+_MOST_OUTLIER_WARNINGS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,20 +70,22 @@ class TableFormat(InputFormat):
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
         if isinstance(inputs, Tensor | np.ndarray):
-            return as_batch(inputs, [len(self.features)])
-        cells = self._cells(inputs, options)
-        if len(skipped := np.setdiff1d(np.arange(cells.lines[0], cells.lines[-1]), cells.lines)):
+            raw = as_batch(inputs, [len(self.features)])
+            _warn_of_outliers(self.features, raw, lambda name, row: f"Row {row + 1}: {name!r}")
+            return raw
+        cells = self._cells(inputs, **options)
+        if len(cells.skipped):
             log.warning(
                 "%s has no input in lines %s, so they get no answer.",
                 cells.origin,
-                listing(skipped.tolist()),
+                listing(cells.skipped.tolist()),
             )
         return self._raw(cells)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
         if isinstance(support, tuple):
             return super().read_support(support, **options)
-        cells, task, targets = self._cells(support, options), self.task_column, self.targets
+        cells, task, targets = self._cells(support, **options), self.task_column, self.targets
         tasks = {name_key(t): t for t in cells.texts(task) if t} if task and task in cells else {}
         if len(tasks) > 1:
             raise InputError(
@@ -88,11 +93,12 @@ class TableFormat(InputFormat):
                 f"but a predictor serves one. Keep one's rows, or drop {task!r} to pool them."
             )
         if targets[0].kind == "text":
-            y = cells.labels(targets[0].name)
+            y = labels_in(cells, targets[0].name)
             is_whole = y != ""
         else:
             y = np.stack([target.raw(cells) for target in targets], 1)
             is_whole = ~np.isnan(y).any(1)
+            _warn_of_outliers(targets, torch.from_numpy(y), cells.where)
         if not is_whole.any():
             raise InputError(f"{cells.origin} has no row with a {targets[0].name!r}. Fill some in.")
         if not is_whole.all():
@@ -121,11 +127,24 @@ class TableFormat(InputFormat):
             examples[:, place] = 0 if column.kind == "text" else typical
         return examples
 
-    def _cells(self, source: Any, options: dict[str, Any]) -> Cells:
+    def export_warnings(self) -> list[str]:
+        coarse = [
+            column.name
+            for column in (*self.features, *self.targets)
+            if np.spacing(np.float32(abs(column.mean))) > column.scale / 1000
+        ]
+        warning = (
+            f"An export works in float32, which rounds {listing(coarse)} by a noticeable part of "
+            "their spread, so its answers will differ from the predictor's. Subtract a constant "
+            "from those columns, and train again."
+        )
+        return [warning] if coarse else []
+
+    def _cells(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
         columns = *self.features, *self.targets
         cells = read_table(source, expected=[column.name for column in columns], **options)
-        cells.used = [c.name for c in columns if c.kind == "number" and c.name in cells]
-        cells.trained_mark = self.decimal
+        numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
+        cells.settle_mark(numeric, decimal, self.decimal)
         return cells
 
     def _raw(self, cells: Cells) -> Tensor:
@@ -136,4 +155,21 @@ class TableFormat(InputFormat):
                 cells.origin,
                 listing(gaps),
             )
+        _warn_of_outliers(self.features, raw, cells.where)
         return raw
+
+
+def _warn_of_outliers(
+    columns: Sequence[Column], raw: Tensor, where: Callable[[str, int], str]
+) -> None:
+    far = torch.stack([c.is_far_outside(x) for c, x in zip(columns, raw.T, strict=True)], 1)
+    places = far.any(0).nonzero().flatten().tolist()
+    for place in places[:_MOST_OUTLIER_WARNINGS]:
+        first, *others = far[:, place].nonzero().flatten().tolist()
+        log.warning(
+            "Warning: %s is far outside what was trained on%s. Check its value and its unit.",
+            where(columns[place].name, first),
+            f", as are {len(others)} more in that column" if others else "",
+        )
+    if rest := [columns[place].name for place in places[_MOST_OUTLIER_WARNINGS:]]:
+        log.warning("Warning: %s have such values too.", listing(rest))

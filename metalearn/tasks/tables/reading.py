@@ -1,19 +1,21 @@
 """From CSV, TSV, Parquet or xlsx to cells under a header.
 
-pandas is imported on use, to keep ``import metalearn`` quick.
+pandas and openpyxl are imported on use, to keep ``import metalearn`` quick.
 """
 
-import codecs
 import csv
 import io
 import logging
-import zipfile
-from collections.abc import Collection, Iterable, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, zip_longest
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
-from metalearn.core.errors import InputError, MetalearnError, first_line, require_choice
+from charset_normalizer import from_bytes
+
+from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.cells import Cells
@@ -21,149 +23,153 @@ from metalearn.tasks.tables.cells import Cells
 log = logging.getLogger(__name__)
 
 MOST_CELLS = 500_000_000
-_ROWS_SEARCHED = 50
-_DELIMITERS = (";", "\t", ",", "|")
-_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_SET = "set data.{0} (--{0} for adapt and predict)"
 
 
 def read_table(
-    source: Any,
-    *,
-    expected: Collection[str],
-    decimal: str | None = None,
-    encoding: str | None = None,
-    sheet: str | None = None,
+    source: Any, *, expected: Collection[str], encoding: str | None = None, sheet: str | None = None
 ) -> Cells:
     """Read a file, or take a DataFrame. The header is the row with the most ``expected`` names."""
-    import pandas as pd
-
-    if decimal is not None:
-        require_choice("decimal", decimal, (".", ","))
     if not isinstance(source, str | Path):
-        frame = pd.DataFrame(source)
-        frame = frame.reset_index(drop=not any(frame.index.names))
-        return Cells(
-            frame, frame.columns, "The table", first_line=1, decimal=decimal, has_blank_lines=False
-        )
-    path = Path(source).expanduser()
-    if not path.is_file():
+        return _from_frame(source, "The table")
+    if not (path := Path(source).expanduser()).is_file():
         raise InputError(f"{path} is not a file. Name a CSV, TSV, Parquet or xlsx table.")
-    with path.open("rb") as file:
-        start = file.read(4)
+    names = set(map(name_key, expected))
     try:
+        with path.open("rb") as file:
+            start = file.read(4)
         if start == b"PAR1":
-            return _from_parquet(path, decimal)
+            return _from_parquet(path)
         if start.startswith(b"PK\x03"):
-            return _from_workbook(path, expected, decimal, sheet)
+            return _from_workbook(path, names, sheet)
         if start == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path} is an old or a locked workbook. Save it as xlsx or CSV.")
-        return _from_text(path, expected, decimal, encoding)
+        return _from_text(path, names, encoding)
     except MetalearnError:
         raise
-    except (ValueError, LookupError, OSError, SyntaxError, csv.Error, zipfile.BadZipFile) as error:
+    except Exception as error:  # a damaged file raises every kind
         raise InputError(
-            f"{path} cannot be read as a table ({first_line(error)}). Mend it, or save it again."
+            f"{path} cannot be read as a table ({first_line(error)}). Fix it, or save it again."
         ) from error
 
 
-def _header_among(rows: Iterable[Sequence[Any]], expected: Collection[str]) -> tuple[int, int, int]:
-    """The likeliest row: how many of the names it has, how many others, and minus its place."""
-    wanted = set(map(name_key, expected))
-    keys = ({name_key(cell) for cell in row} - {""} for row in islice(rows, _ROWS_SEARCHED))
-    words = ({key for key in row if key in wanted or any(map(str.isalpha, key))} for row in keys)
-    ranks = ((len(row & wanted), len(row - wanted), -place) for place, row in enumerate(words))
+def _header_among(rows: Iterable[Sequence[Any]], names: set[str]) -> tuple[int, int, int]:
+    """Rank the likeliest row: by how many of the names it has, by its other words, and by place."""
+    keys = ({name_key(cell or "") for cell in row} for row in islice(rows, 50))
+    words = ({key for key in row if key in names or any(map(str.isalpha, key))} for row in keys)
+    ranks = ((len(row & names), len(row - names), -place) for place, row in enumerate(words))
     return max(ranks, default=(0, 0, 0))
 
 
-def _from_parquet(path: Path, decimal: str | None) -> Cells:
+def _from_frame(source: Any, origin: str) -> Cells:
     import pandas as pd
+
+    frame = pd.DataFrame(source)
+    frame = frame.reset_index(drop=set(frame.index.names) <= {None, "", *frame.columns})
+    # A column with gaps becomes objects, because float64 would round long ids.
+    columns = [
+        (title, cells.to_numpy())
+        if cells.dtype.kind in "iuf" and not cells.hasnans
+        else (title, cells.astype(object).where(cells.notna(), "").tolist())
+        for title, cells in frame.items()
+    ]
+    return Cells(origin, columns)
+
+
+def _from_parquet(path: Path) -> Cells:
     from pyarrow import parquet
 
     facts = parquet.read_metadata(path)
     if facts.num_rows * facts.num_columns > MOST_CELLS:
-        raise InputError(
-            f"{path} has more than the limit of {MOST_CELLS:,} cells. Use a part of it."
-        )
-    frame = pd.read_parquet(path)
-    frame = frame.reset_index(drop=not any(frame.index.names))
-    return Cells(
-        frame, frame.columns, str(path), first_line=1, decimal=decimal, has_blank_lines=False
-    )
+        raise InputError(f"{path} is above the limit of {MOST_CELLS:,} cells. Use a part of it.")
+    return _from_frame(parquet.read_table(path).to_pandas(integer_object_nulls=True), str(path))
 
 
-def _from_workbook(
-    path: Path, expected: Collection[str], decimal: str | None, sheet: str | None
-) -> Cells:
-    import pandas as pd
+def _from_workbook(path: Path, names: set[str], sheet: str | None) -> Cells:
+    from openpyxl import load_workbook  # type: ignore[import-untyped]
 
     require_modest_zip(path)
-    with pd.ExcelFile(path, engine="openpyxl") as book:
-        options: dict[str, Any] = {"header": None, "dtype": object, "na_filter": False}
-        names = list(map(str, book.sheet_names))
-        if sheet is not None:
-            require_choice("sheet", str(sheet), names)
-        headers = {
-            name: _header_among(
-                pd.read_excel(book, name, nrows=_ROWS_SEARCHED, **options).to_numpy(), expected
+    values, formulas = (
+        load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=data_only)
+        for data_only in (True, False)
+    )
+    pages = {page.title: page for page in values.worksheets}
+    if sheet is not None:
+        require_choice("sheet", str(sheet), pages)
+        pages = {str(sheet): pages[str(sheet)]}
+    for title in pages:
+        for book in (values, formulas):
+            book[title].reset_dimensions()  # some programs state a wrong size
+    ranks = {title: _header_among(page.values, names) for title, page in pages.items()}
+    best, *rivals = sorted(ranks, key=lambda title: -ranks[title][0])
+    if rivals and ranks[rivals[0]][0] == ranks[best][0] > 0:
+        fix = f"To choose one, {_SET.format('sheet')}"
+        raise InputError(f"{path} has the columns in both {best!r} and {rivals[0]!r}. {fix}.")
+    cells = list(formulas[best].rows)
+    if places := [(c.row - 1, c.column - 1) for c in chain(*cells) if c.data_type == "f"]:
+        cells = list(values[best].rows)
+    results = [cells[row][at] for row, at in places if cells[row][at].data_type == "n"]
+    # A program that does not calculate stores no result for a formula, or 0 for every one.
+    has_results = any(cell.value for cell in results)
+    if unknown := [c.coordinate for c in results if c.value is None or not has_results]:
+        fix = "If they have a value, open the file in a spreadsheet program and save it"
+        log.warning(
+            "%s stores nothing or 0 for the formulas in %s. %s.", path, listing(unknown), fix
+        )
+    rows = [["" if c.value is None or c.data_type == "e" else c.value for c in r] for r in cells]
+    while rows and all(value == "" for value in rows[-1]):
+        rows.pop()
+    lines = range(2 - ranks[best][2], len(rows) + 1)
+    return Cells(str(path), _columns_of(rows[-ranks[best][2] :]), lines)
+
+
+def _columns_of(rows: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
+
+
+def _from_text(path: Path, names: set[str], encoding: str | None) -> Cells:
+    # The last line is ours. It comes out as an empty row unless a quote is left open.
+    text = [*io.StringIO(_decoded(path, encoding).replace("\ufeff", ""), newline=None), "\n"]
+    csv.field_size_limit(2**31 - 1)
+    rows_by = partial(csv.reader, text, skipinitialspace=True)
+    ranks = {mark: _header_among(rows_by(delimiter=mark), names) for mark in ";\t,|"}
+    reader = rows_by(delimiter=(delimiter := max(ranks, key=ranks.__getitem__)))
+    header = next(islice(reader, -ranks[delimiter][2], None))
+    width, end, rows, sizes = len(header), reader.line_num, {}, {}
+    for row in reader:
+        start, end = end + 1, reader.line_num
+        if row and end == len(text):
+            raise InputError(f"{path}, line {start} opens a quote that is never closed. Fix it.")
+        if end > start and all(t.count(delimiter) >= width - 1 for t in text[start - 1 : end]):
+            log.warning(
+                "%s: quotes join lines %d to %d into one row. Check them.", path, start, end
             )
-            for name in (names if sheet is None else [str(sheet)])
-        }
-        best, *rivals = sorted(headers, key=lambda name: -headers[name][0])
-        if rivals and headers[rivals[0]][0] == headers[best][0] > 0:
-            raise InputError(
-                f"{path} has the columns in both {best!r} and {rivals[0]!r}. Set sheet."
-            )
-        frame, place = pd.read_excel(book, best, **options), -headers[best][2]
-    header: Any = frame.iloc[place] if len(frame) else []
-    return Cells(frame.iloc[place + 1 :], header, str(path), first_line=place + 2, decimal=decimal)
-
-
-def _from_text(
-    path: Path, expected: Collection[str], decimal: str | None, encoding: str | None
-) -> Cells:
-    import pandas as pd
-
-    text = io.StringIO(_decoded(path, encoding), newline=None)
-
-    def rows(delimiter: str) -> Any:
-        text.seek(0)
-        return csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-
-    headers = {delimiter: _header_among(rows(delimiter), expected) for delimiter in _DELIMITERS}
-    delimiter = max(headers, key=headers.__getitem__)
-    reader = rows(delimiter)
-    header: list[str] = next(islice(reader, -headers[delimiter][2], None), [])
-    # The first row sets the width. Spare columns let Cells name a row that is too long.
-    frame = pd.read_csv(
-        io.StringIO(delimiter * (2 * len(header) + 1) + "\n" + text.read()),
-        sep=delimiter,
-        header=None,
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    ).iloc[1:]
-    cells = Cells(frame, header, str(path), first_line=reader.line_num + 1, decimal=decimal)
-    cells.delimiter = delimiter if len(header) > 1 else None
-    return cells
+        if "".join(row[width:]).strip():
+            fix = "Put quotes around a value that holds the delimiter"
+            raise InputError(f"{path}, line {start} has more cells than the header. {fix}.")
+        rows[start] = row[:width]
+        if any(row[1:]):
+            sizes[start] = len(row)
+    # Blank lines at the end are only layout, but in a single column they may be missing values.
+    while rows and not rows[last := next(reversed(rows))] and (width > 1 or last == len(text)):
+        del rows[last]
+    usual = mode(sizes.values() or [width])
+    if odd := listing(line for line, size in sizes.items() if size != usual):
+        log.warning("%s: lines %s do not have %d cells, so they may be shifted.", path, odd, usual)
+    columns = _columns_of([header, *rows.values()])
+    return Cells(str(path), columns, list(rows), delimiter if width > 1 else "")
 
 
 def _decoded(path: Path, encoding: str | None) -> str:
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode(encoding or ("utf-16" if is_wide else "utf-8"))
-    except UnicodeDecodeError:
-        if encoding or is_wide:
-            raise
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. If not, set encoding.", path)
-        text = content.decode("cp1252")
-    if "\0" in text:
-        raise InputError(
-            f"{path} is not text in a known encoding. Save it as UTF-8, or set encoding."
-        )
-    return text.removeprefix("\ufeff")
+    if encoding:
+        return path.read_text(str(encoding))
+    # A sample of one character turns off the ranking by language, which misreads valid UTF-8.
+    sample: Any = {"steps": 1, "chunk_size": 1, "threshold": 100, "preemptive_behaviour": False}
+    found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, **sample).best()
+    fix = _SET.format("encoding")
+    if found is None or "\0" in str(found):
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, or {fix}.")
+    if found.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252. If it is not, %s.", path, fix)
+    return str(found)

@@ -1,9 +1,11 @@
-"""``Table``."""
+"""``Table``: tasks from the rows of a table."""
 
 import hashlib
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from statistics import median_low
 from typing import Any
 
@@ -16,17 +18,25 @@ from metalearn.core.task import Task
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.names import label_key, name_key
+from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.splits import held_out_splits
 from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.coding import Column, encode_columns, raw_columns
-from metalearn.tasks.tables.columns import fitted_features, has_classes
+from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
+from metalearn.tasks.tables.columns import (
+    TARGET_ADVICE,
+    fitted_features,
+    has_classes,
+    labels_in,
+    order_in,
+)
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
+
+_MOST_DENSE_CELLS = 2**31
 
 
 class Table(TaskSource):
@@ -46,7 +56,8 @@ class Table(TaskSource):
             from task to task. By default a label means the same in all tasks.
         shots, queries: Rows for each task, or for each class. They default to what the data allows.
         held_out: The share of the tasks for validation, and for the test.
-        decimal, encoding, sheet: For a file that leaves them unclear.
+        decimal, encoding, sheet: The decimal mark, the text encoding and a workbook's sheet. They
+            are needed only for a file that leaves them unclear.
     """
 
     def __init__(
@@ -75,11 +86,17 @@ class Table(TaskSource):
             str(name) for name in (task_column, target_column, order_column) if name is not None
         ]
         expected = [*roles, *_names(features or ())]
-        cells = read_table(root, expected=expected, decimal=decimal, encoding=encoding, sheet=sheet)
+        cells = read_table(root, expected=expected, encoding=encoding, sheet=sheet)
         task, target, *order = map(cells.title, roles)
         names = _feature_names(cells, features, task, target)
-        given = [cells.title(name) for name in _names(categorical)]
-        cells.used = [target, *order, *(name for name in names if name not in given)]
+        if order and order[0] in (task, target):
+            raise InputError(
+                f"order_column is {order[0]!r}, which is also the "
+                f"{'task' if order[0] == task else 'target'}. Name a column of times or positions.",
+                argument="order_column",
+            )
+        given = {cells.title(name) for name in _names(categorical)}
+        cells.settle_mark([target, *order, *(n for n in names if n not in given)], decimal)
         is_classes = has_classes(cells, target, "classification" if ways and not kind else kind)
         if (ways or train_ways) and (order or not is_classes or not ways):
             raise InputError(
@@ -87,8 +104,10 @@ class Table(TaskSource):
                 argument="ways",
             )
         self._findings = findings = Findings()
-        y = cells.labels(target) if is_classes else cells.numbers(target)
-        times = cells.numbers(order[0], cells.kind(order[0])) if order else None
+        if features is None:
+            findings.leave_out("columns without a name", *(f"column {n}" for n in cells.unnamed))
+        y = labels_in(cells, target) if is_classes else cells.numbers(target, advice=TARGET_ADVICE)
+        times = order_in(cells, order[0], is_mark_given=decimal is not None) if order else None
         rows = _rows_by_task(cells, task, y != "" if is_classes else ~np.isnan(y), times, findings)
         self._splits = held_out_splits(
             rows, {}, share=held_out, seed=split_seed, at_least=2, what="tasks"
@@ -106,7 +125,7 @@ class Table(TaskSource):
             features=columns, targets=[goal], task_column=task, decimal=cells.mark
         )
         raw = raw_columns(columns, cells, quiet=True)
-        self._x = encode_columns(columns, raw).float()
+        self._x = EncodedRows(columns, raw)
         self._times, self._used = times, np.concatenate(list(rows.values()))
         self._classes, labels = len(goal.categories), self._y.numpy() if is_classes else None
         groups = {
@@ -122,31 +141,36 @@ class Table(TaskSource):
         counts |= {"train_shots": train_shots, "train_queries": train_queries}
         self._counts = fitted_counts(self._typical(groups), shots, queries, 5 if is_classes else 10)
         self._samplers = self._usable(groups, protocols(**counts, **self._counts))
-        self._report(groups, int(raw[self._used].isnan().sum()))
+        self._report(groups, int(raw.isnan()[self._used].sum()))
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         return [self._task(self._samplers[split], key) for key in keys.tolist()]
 
     def describe(self) -> dict[str, Any]:
-        content = (
-            np.round(
-                torch.cat([self._x[self._used].flatten(), self._y[self._used].flatten()]).numpy(), 3
-            )
-            + 0.0
-        )
-        return {"tasks": self._splits, "content": hashlib.sha256(content).hexdigest()[:16]}
+        return {"tasks": self._splits, "content": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        """Runs store this, so it is of the one-hot rows wherever those could fit in memory."""
+        is_dense = len(self._used) * self._x.width <= _MOST_DENSE_CELLS
+        inputs, step = self._x if is_dense else self._x.compact, 2**22 // self._x.width + 1
+        digest = hashlib.sha256()
+        for table in (inputs, self._y):
+            for start in range(0, len(self._used), step):
+                part = table[self._used[start : start + step]].float().numpy()
+                digest.update(np.round(part, 3) + 0.0)  # adding 0 turns -0 into 0
+        return digest.hexdigest()[:16]
 
     def _task(self, samplers: list[RowSampler], key: int) -> Task:
         generator = np.random.default_rng(key)
         sampler = samplers[generator.integers(len(samplers))]
         draw = sampler.draw(generator)
+        rows = np.concatenate([draw.support, draw.query])
         support_y, query_y = self._y[draw.support], self._y[draw.query]
         extras = {"group": torch.tensor(sampler.group.number)}
-        if self._times is not None:  # from the last support row on, which float32 can hold
-            since = (
-                self._times[np.concatenate([draw.support, draw.query])]
-                - self._times[draw.support[-1]]
-            )
+        if self._times is not None:
+            # Counted from the last support row, because float32 would round a timestamp.
+            since = self._times[rows] - self._times[draw.support[-1]]
             extras["order"] = torch.from_numpy(since).float()
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
@@ -154,7 +178,8 @@ class Table(TaskSource):
                 (y[:, None] == classes).long().argmax(1) for y in (support_y, query_y)
             )
         ways = (self._classes or None) if draw.classes is None else len(draw.classes)
-        fields = self._x[draw.support], support_y, self._x[draw.query], query_y
+        x, shots = self._x[rows], len(draw.support)
+        fields = x[:shots], support_y, x[shots:], query_y
         return Task(*fields, ways=ways, key=key, extras=extras)
 
     def _code_classes(
@@ -169,12 +194,7 @@ class Table(TaskSource):
     ) -> tuple[Column, dict[str, np.ndarray]]:
         classes = sorted(set(texts[training] if is_shared else texts) - {""})
         require_count(f"The number of classes in {target!r}", len(classes), minimum=2)
-        forms = Counter(map(label_key, classes))
-        if alike := [label for label in classes if forms[label_key(label)] > 1]:
-            log.warning(
-                "Warning: %s count as different classes. If they are one, write it one way.",
-                listing(alike),
-            )
+        warn_of_look_alikes(sorted(set(texts) - {""}), "classes")
         codes = {label: code for code, label in enumerate(classes)}
         labels = np.array([codes.get(text, -1) for text in texts])
         self._y = torch.from_numpy(labels)
@@ -222,10 +242,12 @@ class Table(TaskSource):
         sizes, (target,) = [len(group.rows) for group in groups.values()], self._form.targets
         aim = "Classification" if target.kind == "text" else "Regression"
         used = ", ".join(str(len(samplers)) for samplers in self._samplers.values())
+        features = [str(column) for column in self._form.features]
+        features[30:] = [f"{len(features) - 30} more"] if len(features) > 30 else []
         self._findings.lines += [
             f"Found {sum(sizes)} rows of {len(sizes)} tasks, with {spread(sizes)} each.",
             f"{aim} of {target.name}{f' ({listing(target.categories)})' * bool(self._classes)} "
-            f"from {', '.join(map(str, self._form.features))}.",
+            f"from {', '.join(features)}.",
             f"Tasks to train, validate and test on: {used}. Each gives {self._counts['shots']} "
             f"shots and up to {self._counts['queries']} queries"
             f"{' a class' * (target.kind == 'text')}.",
@@ -281,11 +303,21 @@ def _rows_by_task(
         findings.lines.append(
             f"Joined to a task of the same name in another case: {listing(merged)}."
         )
+    warn_of_look_alikes(sorted(usual.values()), "tasks")
+    if rounded := [
+        name for name in spellings if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[1-9][0-9]", name)
+    ]:
+        log.warning(
+            "Warning: %s in %r look like long ids that were rounded, so different tasks may have "
+            "merged. Export that column as text.",
+            listing(rounded, 3),
+            column,
+        )
     rows = defaultdict(list)
     for row in np.flatnonzero(is_whole) if times is None else np.argsort(times, kind="stable"):
         if is_whole[row]:
             rows[spelt[tasks[row]]].append(row)
-    # Such as a row of totals, which must shape neither the split nor the scaling.
+    # A task of one row is often a row of totals, which must not affect the split or the scaling.
     findings.leave_out("tasks of one row", *(name for name in rows if len(rows[name]) == 1))
     if all(len(members) == 1 for members in rows.values()):
         raise InputError(
