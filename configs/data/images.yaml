@@ -10,4 +10,5 @@ size: null  # null: a pretrained model's own, else 32
 channels: 3
 augment: [crop]  # crop | flip | colour | {_target_: a torchvision transform}
 split: given  # given: train, val and test folders, if there are any | random
+encoding: null  # of a CSV; null: UTF-8, UTF-16 or Windows-1252
 held_out: 0.2  # the share of the classes for validation, and for the test

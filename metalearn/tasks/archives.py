@@ -16,7 +16,7 @@ _ALWAYS_ALLOWED_BYTES = 2**25
 
 
 def require_modest_zip(path: Path) -> None:
-    """By the sizes that the archive states, which ``zipfile`` does not read past."""
+    """Refuse an archive that would unpack to too much. ``zipfile`` enforces the stated sizes."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     limit = min(MOST_UNPACKED_BYTES, MOST_EXPANSION * path.stat().st_size)
@@ -29,7 +29,7 @@ def require_modest_zip(path: Path) -> None:
 
 
 def read_data_pickle(path: Path) -> Any:
-    """A pickle of plain values and NumPy arrays."""
+    """Load a pickle of plain values and NumPy arrays, and refuse one that would run code."""
     try:
         with path.open("rb") as file:
             return _DataOnly(file, encoding="latin1").load()

@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Findings:
+    """What a source found in its data, and what it left out, by reason."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.left_out: dict[str, list[str]] = defaultdict(list)
@@ -24,7 +26,7 @@ class Findings:
         return [f"Left out, {why}: {listing(what)}." for why, what in self.left_out.items()]
 
     def and_omissions(self) -> str:
-        """For the end of an error that the omissions may have caused."""
+        """The last omissions, to append to an error that they may have caused."""
         return "".join(f"\n{line}" for line in self.omissions()[-3:])
 
     def as_dict(self) -> dict[str, Any]:
@@ -38,5 +40,6 @@ class Findings:
 
 
 def spread(sizes: Collection[int]) -> str:
+    """Describe sizes as "8", or as "8 to 12 (median 9)"."""
     low, high = min(sizes), max(sizes)
     return f"{low}" if low == high else f"{low} to {high} (median {median_low(sizes)})"

@@ -16,6 +16,7 @@ from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.tasks.batches import scale_bytes
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
+from metalearn.tasks.images.decoding import on_white
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.names import label_names
 from metalearn.tasks.source import SPLITS
@@ -110,11 +111,21 @@ def _parts(item: Any) -> tuple[Any, Any]:
 
 def _as_tensors(item: Any) -> Any:
     if isinstance(item, Image.Image):
-        from torchvision.transforms.functional import pil_to_tensor  # slow to import
-
-        return pil_to_tensor(item.convert("L") if item.mode == "1" else item)
+        return _pixels_of(item)
     return (
         {name: _as_tensors(value) for name, value in item.items()}
         if isinstance(item, Mapping)
         else item
     )
+
+
+def _pixels_of(image: Image.Image) -> Tensor:
+    from torchvision.transforms.functional import pil_to_tensor  # slow to import
+
+    if image.mode.startswith("I;16"):
+        return torch.from_numpy(np.asarray(image, np.float32) / 65535).unsqueeze(0)
+    if image.mode in ("P", "PA"):
+        # The pixels are places in a palette. They are grey levels only if that is a plain ramp.
+        is_grey = image.getpalette() == [level for level in range(256) for _ in "RGB"]
+        return pil_to_tensor(on_white(image).convert("L" if is_grey else "RGB"))
+    return pil_to_tensor(image.convert("L") if image.mode == "1" else image)

@@ -1,10 +1,13 @@
 """Holding out whole classes or tasks."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from metalearn.core.errors import InputError, listing, require_count, require_share
 from metalearn.tasks.source import SPLITS
+
+log = logging.getLogger(__name__)
 
 
 def held_out_splits(
@@ -16,10 +19,10 @@ def held_out_splits(
     at_least: int,
     what: str,
 ) -> dict[str, list[str]]:
-    """Names by split. A split that is not ``given`` is drawn from the training ones.
+    """Return the names in each split. A split that is not ``given`` is drawn from training.
 
-    A draw has ``share`` of the names, or up to ``at_least`` where that leaves as many to train on.
-    It depends on the seed and the names alone, not on their order.
+    A drawn split gets ``share`` of the names. It gets up to ``at_least`` names if that is more, and
+    leaves as many to train on. It depends on the seed and the names, but not on their order.
     """
     require_count("split_seed", seed, minimum=0)
     require_share("held_out", share)
@@ -35,3 +38,20 @@ def held_out_splits(
     for split in missing:
         splits[split], pool = sorted(pool[:size]), pool[size:]
     return splits | {"train": sorted(pool)}
+
+
+def warn_of_copies(items: Iterable[tuple[str, str, Hashable]], what: str) -> None:
+    """Name the items, given as (name, split, content), whose content is in another split too."""
+    first: dict[Hashable, tuple[str, str]] = {}
+    pairs = []
+    for name, split, content in items:
+        other, others_split = first.setdefault(content, (name, split))
+        if others_split != split:
+            pairs.append(f"{other} ({others_split}) = {name} ({split})")
+    if pairs:
+        log.warning(
+            "Warning: identical %s are in different splits, so held-out scores may be too good: "
+            "%s. Remove the copies.",
+            what,
+            listing(pairs, 3),
+        )

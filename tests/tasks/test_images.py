@@ -1,17 +1,20 @@
 import io
 import os
 import pickle
+import re
+import shutil
 import struct
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import metalearn as ml
-from metalearn.tasks.images.decoding import ImageReader, Unreadable
+from metalearn.tasks.images.decoding import ImageReader, Unreadable, readable_formats
+from metalearn.tasks.images.format import ImageFormat
 from tests.files import write_images
 from tests.support import assert_same
 
@@ -43,6 +46,119 @@ def turned():
 )
 def test_every_form_of_an_image_gives_the_same_pixels(file):
     assert ImageReader(size=(4, 6)).pixels(file).tolist() == [PIXELS.tolist()] * 3
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "JPEG"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_every_orientation_is_applied_once(orientation, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(Image.fromarray(PIXELS), kind, exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
+    assert (ImageReader(size=expected.shape, channels=1).pixels(file)[0] == expected).all()
+
+
+SHORT, TEXT, BYTE = 3, 2, 1
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        [(0x0112, SHORT, 1, b"\6"), (0x011A, TEXT, 3, b"72")],
+        [(0x0112, SHORT, 1, b"\6"), (0x0128, TEXT, 3, b"in")],
+        [(0x0112, TEXT, 2, b"6")],
+        [(0x0112, BYTE, 1, b"\6")],
+    ],
+)
+def test_a_photo_is_turned_although_a_tag_has_the_wrong_type(tags):
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+    file = saved(Image.fromarray(np.rot90(PIXELS)), "JPEG", exif=exif, quality=100)
+    np.testing.assert_allclose(ImageReader(size=(4, 6)).pixels(file)[0], PIXELS, atol=3)
+
+
+def test_heic_is_read_or_says_what_to_install(tmp_path, monkeypatch):
+    path, form = tmp_path / "support/nut/IMG_1.HEIC", ImageFormat(size=(4, 6))
+    write_images(tmp_path / "support", ["nut"], count=0)
+    pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(PIXELS)).save(path, quality=-1)
+    pixels, labels = form.read_support(tmp_path / "support")
+    np.testing.assert_allclose(255 * pixels[0, 0], PIXELS, atol=3)
+    assert labels == ["nut"]
+    others = [name for name in readable_formats() if name != "HEIF"]
+    monkeypatch.setattr("metalearn.tasks.images.decoding.readable_formats", lambda: others)
+    with pytest.raises(ml.MetalearnError, match=r"IMG_1\.HEIC .*pip install pillow-heif"):
+        form.read_support(tmp_path / "support")
+
+
+def png_of_16_bit_colour(value):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(struct.pack(">B3H", 0, *[value] * 3))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, data, b"IEND")))
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+def test_twelve_bits_in_a_sixteen_bit_file_are_named(white, tmp_path, caplog):
+    write_images(tmp_path, NAMES)
+    Image.fromarray(np.full((4, 4), white, np.uint16)).save(tmp_path / "c00/grey.tif")
+    Image.fromarray(np.full((4, 4), 9, np.uint16)).save(tmp_path / "c00/night.tif")
+    (tmp_path / "colour.png").write_bytes(png_of_16_bit_colour(white))
+    ml.tasks.Images(tmp_path).make_input_format().read(tmp_path / "colour.png")
+    assert caplog.text.count("are nearly black") == (2 if white == 4095 else 0)
+
+
+def test_the_same_image_in_two_splits_is_named(tmp_path, caplog):
+    write_images(tmp_path / "train", NAMES[:6])
+    write_images(tmp_path / "test", NAMES[6:])
+    shutil.copy(tmp_path / "test/c06/0.png", tmp_path / "test/c06/again.png")
+    ml.tasks.Images(tmp_path)
+    assert "identical" not in caplog.text
+    Image.open(tmp_path / "train/c00/1.png").save(tmp_path / "test/c07/copy.bmp")
+    ml.tasks.Images(tmp_path, memory=0)
+    assert re.search(r"identical images .*c00/1\.png .* = test/c07/copy\.bmp", caplog.text)
+
+
+def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, caplog):
+    write_images(tmp_path, NAMES)
+    rows = [f"{name}/{n}.png,{'Кк'[n % 2]}ит {name}" for name in NAMES for n in range(4)]
+    (path := tmp_path / "list.csv").write_text("\n".join(["path,label", *rows]), "cp1251")
+    form = ml.tasks.Images(path, encoding="cp1251").make_input_format()
+    assert "'Кит c00', 'кит c00'" in caplog.text
+    assert form.read_support(path, encoding="cp1251", decimal=",")[1][0] == "Кит c00"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_a_damaged_or_odd_file_is_left_out(tmp_path, caplog):
+    folder, generator = write_images(tmp_path, NAMES) / "c00", np.random.default_rng(0)
+    for kind in ("png", "jpeg", "tiff", "gif", "bmp", "webp", "ppm"):
+        content = np.frombuffer(saved(Image.open(folder / "0.png"), kind).getvalue(), np.uint8)
+        for number in range(20):
+            damaged = content[: len(content) // (1 + number % 2)].copy()
+            damaged[generator.integers(40, 140, 3) % len(damaged)] = generator.integers(256)
+            (folder / f"damaged{number}.{kind}").write_bytes(damaged)
+    (folder / "loop.png").symlink_to("loop.png")
+    os.mkfifo(folder / "pipe.png")
+    (tmp_path / "nothing").mkdir()
+    left_out = ml.tasks.Images(tmp_path).findings_in_data()["left_out"]
+    names = {entry.split()[0] for entry in left_out["unreadable images"]}
+    assert names >= {"c00/loop.png", "c00/pipe.png", "c00/damaged1.png"}
+    assert left_out["empty folders"] == ["nothing"]
+
+
+@pytest.mark.parametrize("mode", ["palette", "grey palette", "16 bits"])
+def test_a_data_sets_images_give_their_colours_from_0_to_1(mode):
+    colour = Image.fromarray(np.stack([PIXELS, 255 - PIXELS, PIXELS // 2], 2))
+    image, expected = {
+        "palette": (colour.quantize(), colour),
+        "grey palette": (Image.fromarray(PIXELS).convert("P"), PIXELS),
+        "16 bits": (Image.fromarray(PIXELS.astype(np.uint16) * 257), PIXELS),
+    }[mode]
+    x = ml.tasks.Labelled([(image, number % 15) for number in range(30)]).task("val", 0).query_x
+    np.testing.assert_allclose(255 * x[0].permute(1, 2, 0), np.atleast_3d(expected), atol=1e-3)
 
 
 def test_what_is_transparent_is_white():

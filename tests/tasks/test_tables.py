@@ -241,6 +241,14 @@ def test_tasks_that_may_be_one_are_named(one, other, are_alike, caplog):
     assert ("count as different tasks" in caplog.text) == are_alike
 
 
+def test_a_task_that_is_copied_into_another_split_is_named(caplog):
+    ml.tasks.Table(sales(), **COLUMNS)
+    assert not caplog.text
+    copies = sales()[::-1].assign(shop=lambda rows: rows.shop + " (old)")
+    ml.tasks.Table(pd.concat([sales(), copies]), **COLUMNS)
+    assert "identical tasks are in different splits" in caplog.text
+
+
 def test_categories_are_expanded_only_in_the_rows_that_are_drawn():
     frame = sales().assign(code=lambda rows: (rows.index % 50).where(rows.week != 3))
     tasks = ml.tasks.Table(frame, **COLUMNS, categorical=["code"])

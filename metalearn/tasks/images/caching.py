@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 #: The pixels of all images, and a text about each.
 Decoded: TypeAlias = tuple[np.ndarray, list[str]]
-_FORMAT = 2
+_FORMAT = 3
 
 
 def decoded_once(

@@ -14,7 +14,7 @@ from metalearn.core.errors import InputError
 from metalearn.tasks.batches import as_batch, random_batch
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.folders import files_in
-from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image
+from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image, warn_of_lost_contrast
 from metalearn.tasks.images.layouts import find_examples
 from metalearn.tasks.input_format import InputFormat
 
@@ -43,14 +43,13 @@ class ImageFormat(ImageReader, InputFormat):
         sources = [inputs] if isinstance(inputs, str | Path | Image.Image) else list(inputs)
         if not sources:
             raise InputError("There are no images to read. Name at least one.")
-        return torch.from_numpy(np.stack([self._read_one(source) for source in sources])) / 255
+        (batch,) = self._batches(sources, len(sources))
+        return batch
 
     def read_batches(self, inputs: Any, **options: Any) -> Iterator[Tensor]:
-        if not isinstance(inputs, list) or not inputs:
-            yield self.read(inputs)
-            return
-        for start in range(0, len(inputs), _IMAGES_AT_A_TIME):
-            yield self.read(inputs[start : start + _IMAGES_AT_A_TIME])
+        if isinstance(inputs, list) and inputs:
+            return self._batches(inputs, _IMAGES_AT_A_TIME)
+        return super().read_batches(inputs)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
         if isinstance(support, Mapping):
@@ -60,7 +59,8 @@ class ImageFormat(ImageReader, InputFormat):
         if not isinstance(support, str | Path):
             return super().read_support(support)
         findings = Findings()
-        examples = find_examples(Path(support).expanduser(), findings, as_support=True)
+        options.pop("decimal", None)  # a list of images has no numbers
+        examples = find_examples(Path(support).expanduser(), findings, as_support=True, **options)
         findings.report()
         return self.read([e.source for e in examples]), [e.label for e in examples]
 
@@ -84,9 +84,18 @@ class ImageFormat(ImageReader, InputFormat):
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
 
-    def _read_one(self, source: Any) -> np.ndarray:
+    def _batches(self, sources: list[Any], size: int) -> Iterator[Tensor]:
+        peaks: list[int | None] = []
+        for start in range(0, len(sources), size):
+            pixels, more = zip(*map(self._read_one, sources[start : start + size]), strict=True)
+            peaks += more
+            yield torch.from_numpy(np.stack(pixels)) / 255
+        warn_of_lost_contrast(sources, peaks)
+
+    def _read_one(self, source: Any) -> tuple[np.ndarray, int | None]:
+        image = Path(source).expanduser() if isinstance(source, str) else source
         try:
-            return self.pixels(Path(source).expanduser() if isinstance(source, str) else source)
+            return self.pixels_and_peak(image)
         except Unreadable as error:
             raise InputError(
                 f"{source} is not a readable image ({error}). Fix or remove it."

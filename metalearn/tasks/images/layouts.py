@@ -1,5 +1,6 @@
 """Finding the images of a data set, with their classes and any given splits."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", "
 
 
 class Example(NamedTuple):
-    """``name`` is the same wherever the data set is moved."""
+    """One image. Its ``name`` stays the same when the data set is moved."""
 
     label: str
     name: str
@@ -31,14 +32,24 @@ class Example(NamedTuple):
     source: Path | np.ndarray
 
 
-def find_examples(root: Path, findings: Findings, *, as_support: bool = False) -> list[Example]:
-    """Sorted by class and name. A support set has no splits: a class may be called "train"."""
+def find_examples(
+    root: Path, findings: Findings, *, as_support: bool = False, **table_options: str | None
+) -> list[Example]:
+    """Return the images, sorted by class and name.
+
+    A support set has no splits, so one of its classes may be called "train". ``table_options`` are
+    the ``encoding`` and ``sheet`` of a table that lists images.
+    """
     if not root.exists():
         raise InputError(f"{root} does not exist. Name a folder of class folders, or a CSV file.")
     if root.is_file() and not _is_table(root):
         raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
-    in_folder = in_class_folders if as_support else _in_folder
-    examples = list(_listed(root, None, findings) if root.is_file() else in_folder(root, findings))
+    if root.is_file():
+        examples = list(_listed(root, None, findings, table_options))
+    elif as_support:
+        examples = list(in_class_folders(root, findings))
+    else:
+        examples = list(_in_folder(root, findings, table_options))
     if not examples:
         raise InputError(
             f"{root} holds no labelled images. Put them in one folder for each class, or name a "
@@ -49,6 +60,8 @@ def find_examples(root: Path, findings: Findings, *, as_support: bool = False) -
 
 def in_class_folders(root: Path, findings: Findings, split: str | None = None) -> Iterator[Example]:
     """Each folder that holds images is a class, named by its path."""
+    empty = (e.name for e in entries_of(root) if e.is_dir() and not any(files_in(e)))
+    findings.leave_out("empty folders", *empty)
     for file in files_in(root):
         name = unicodedata.normalize("NFC", file.relative_to(root).as_posix())
         if not is_image(file):
@@ -59,7 +72,7 @@ def in_class_folders(root: Path, findings: Findings, split: str | None = None) -
             yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
 
 
-def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
+def _in_folder(root: Path, findings: Findings, options: dict[str, str | None]) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in _SPLIT_WORDS]
@@ -73,7 +86,7 @@ def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
             yield from in_class_folders(folder, findings, _SPLIT_WORDS[folder.name.lower()])
     elif lists:
         for table in lists:
-            yield from _listed(table, _SPLIT_WORDS[table.stem.lower()], findings)
+            yield from _listed(table, _SPLIT_WORDS[table.stem.lower()], findings, options)
     elif pickles:
         for file in pickles:
             if re.search("train_phase_(val|test)", file.stem):
@@ -83,7 +96,7 @@ def _in_folder(root: Path, findings: Findings) -> Iterator[Example]:
     elif len(inner := _with_images(folders) or folders) == 1 and any(
         entry.is_dir() or not is_image(entry) for entry in entries_of(inner[0])
     ):
-        yield from _in_folder(inner[0], findings)  # as an archive unpacks
+        yield from _in_folder(inner[0], findings, options)  # archives often add one folder
     else:
         examples = list(in_class_folders(root, findings))
         _refuse_hidden_splits({example.label for example in examples})
@@ -119,8 +132,10 @@ def _split_of(file: Path) -> str | None:
     return _SPLIT_WORDS.get(re.split("[-_ ]", file.stem.lower())[-1])
 
 
-def _listed(file: Path, split: str | None, findings: Findings) -> Iterator[Example]:
-    table = read_table(file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS))
+def _listed(
+    file: Path, split: str | None, findings: Findings, options: dict[str, str | None]
+) -> Iterator[Example]:
+    table = read_table(file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS), **options)
     paths, labels = (
         table.texts(next((name for name in names if name in table), names[0]))
         for names in (_PATH_COLUMNS, _LABEL_COLUMNS)
@@ -146,7 +161,9 @@ def _listed(file: Path, split: str | None, findings: Findings) -> Iterator[Examp
 def _located(folder: Path, name: str, label: str) -> Path:
     forms = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
     bases = folder, folder / "images", folder / "images" / label
-    return next((base / n for base in bases for n in forms if (base / n).exists()), folder / name)
+    # Path.exists would raise an error for a name that is too long.
+    places = (base / form for base in bases for form in forms)
+    return next(filter(os.path.exists, places), folder / name)
 
 
 def _pickled(file: Path) -> Iterator[Example]:

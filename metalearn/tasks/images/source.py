@@ -1,4 +1,4 @@
-"""``Images``."""
+"""``Images``: tasks from image files."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -13,10 +13,12 @@ from metalearn.core.errors import InputError, listing, require_choice, require_c
 from metalearn.core.randomness import seeded_by
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
+from metalearn.tasks.images.decoding import warn_of_lost_contrast
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
 from metalearn.tasks.images.store import PixelStore
 from metalearn.tasks.source import keys_of
+from metalearn.tasks.splits import warn_of_copies
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -40,6 +42,7 @@ class Images(ClassTasks):
         split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         memory: A set whose pixels take more gigabytes than this is not kept, but streamed.
         workers: Threads that read images.
+        encoding, sheet: For a table of images, as for ``Table``.
     """
 
     def __init__(
@@ -54,6 +57,8 @@ class Images(ClassTasks):
         split: str = "given",
         memory: float = 2.0,
         workers: int = 4,
+        encoding: str | None = None,
+        sheet: str | None = None,
         **options: Any,
     ) -> None:
         require_choice("split", split, ("given", "random"))
@@ -68,7 +73,7 @@ class Images(ClassTasks):
         steps = augment if isinstance(augment, list | tuple) else [augment] * (augment is not None)
         self._augment = [_transform(step, sides) for step in steps]
         findings = Findings()
-        examples = find_examples(Path(root).expanduser(), findings)
+        examples = find_examples(Path(root).expanduser(), findings, encoding=encoding, sheet=sheet)
         given = _given_splits(examples) if split == "given" else {}
         self._store = PixelStore([e.source for e in examples], self._form, memory, workers)
         for example, fault in zip(examples, self._store.faults, strict=True):
@@ -76,7 +81,7 @@ class Images(ClassTasks):
                 findings.leave_out("unreadable images", f"{example.name} ({fault})")
         sound = [row for row, fault in enumerate(self._store.faults) if not fault]
         self._rows = torch.tensor(sound, dtype=torch.long)
-        # Of what stays the same when the data set is copied or moved.
+        # The digest covers only what stays the same when the data set is copied or moved.
         facts = [(*examples[row][:2], self._store.checksums[row]) for row in sound]
         self._digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         if self._store.is_streamed:
@@ -85,6 +90,12 @@ class Images(ClassTasks):
             )
         sizes = Counter(examples[row].label for row in sound)
         super().__init__(sizes, given, findings, **options)
+        warn_of_lost_contrast([example.name for example in examples], self._store.peaks)
+        split_of = {label: split for split, labels in self._splits.items() for label in labels}
+        used = [(examples[row], self._store.digests[row]) for row in sound]
+        warn_of_copies(
+            ((e.name, split_of[e.label], d) for e, d in used if e.label in split_of), "images"
+        )
 
     def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:

@@ -1,5 +1,6 @@
 """The pixels of a data set: in memory and cached, or read from their files when needed."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,7 @@ import numpy as np
 
 from metalearn.core.errors import InputError
 from metalearn.tasks.images.caching import Decoded, decoded_once
-from metalearn.tasks.images.decoding import ImageReader, Unreadable
+from metalearn.tasks.images.decoding import ImageReader, Unreadable, readable_formats
 
 _AT_A_TIME = 256
 
@@ -19,7 +20,9 @@ class PixelStore:
 
     Attributes:
         faults: For each image, why it is unreadable, or an empty string.
-        checksums: Of each image's file.
+        checksums: For each image, a checksum of its file.
+        digests: For each image, a digest of its pixels.
+        peaks: For each image of more than eight bits, its brightest pixel. Otherwise ``None``.
     """
 
     def __init__(
@@ -31,12 +34,13 @@ class PixelStore:
         self._pool: ThreadPoolExecutor | None = None
         self._coming: dict[int, Future[np.ndarray]] = {}
         files = [source for source in sources if isinstance(source, Path)]
+        settings = form, self.is_streamed, readable_formats()
         self._pixels, texts = (
-            decoded_once("images", files, (form, self.is_streamed), self._read_all)
-            if files
-            else self._read_all()
+            decoded_once("images", files, settings, self._read_all) if files else self._read_all()
         )
-        self.checksums, self.faults = [text[:8] for text in texts], [text[8:] for text in texts]
+        facts = (text.split(" ", 3) for text in texts)
+        self.checksums, self.digests, peaks, self.faults = zip(*facts, strict=True)
+        self.peaks = [int(peak) if peak.isdecimal() else None for peak in peaks]
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_pool": None, "_coming": {}}
@@ -69,16 +73,17 @@ class PixelStore:
         pixels = np.zeros((0 if self.is_streamed else count, *self._shape), np.uint8)
 
         def read(row: int) -> str:
-            """A checksum of eight digits, and then any fault."""
+            """The image's checksum, digest, peak and fault, with spaces between them."""
             source = self._sources[row]
             try:
-                image = self._form.pixels(source)
+                image, peak = self._form.pixels_and_peak(source)
             except Unreadable as error:
-                return f"{0:08x}{error}"
+                return f"- - - {error}"
             if not self.is_streamed:
                 pixels[row] = image
             content = source.read_bytes() if isinstance(source, Path) else source.tobytes()
-            return f"{zlib.crc32(content):08x}"
+            digest = hashlib.sha256(image.tobytes()).hexdigest()[:16]
+            return f"{zlib.crc32(content):08x} {digest} {peak} "
 
         def read_from(start: int) -> list[str]:
             return [read(row) for row in range(start, min(start + _AT_A_TIME, count))]

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from statistics import median_low
 from typing import Any
@@ -20,7 +20,7 @@ from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
-from metalearn.tasks.splits import held_out_splits
+from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import (
@@ -126,6 +126,7 @@ class Table(TaskSource):
         )
         raw = raw_columns(columns, cells, quiet=True)
         self._x = EncodedRows(columns, raw)
+        warn_of_copies(self._contents(rows), "tasks")
         self._times, self._used = times, np.concatenate(list(rows.values()))
         self._classes, labels = len(goal.categories), self._y.numpy() if is_classes else None
         groups = {
@@ -213,6 +214,14 @@ class Table(TaskSource):
         self._findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
         known = {name: members[labels[members] >= 0] for name, members in rows.items()}
         return Column(name=target, kind="text", categories=classes if is_shared else []), known
+
+    def _contents(self, rows: dict[str, np.ndarray]) -> Iterator[tuple[str, str, bytes]]:
+        """Each task's name and split, and a digest of its rows in any order."""
+        table = torch.column_stack([self._x.compact, self._y]).numpy()
+        for split, names in self._splits.items():
+            for name in names:
+                content = b"".join(sorted(map(bytes, table[rows[name]])))
+                yield name, split, hashlib.sha256(content).digest()
 
     def _typical(self, groups: dict[str, Group]) -> int:
         if self._y.is_floating_point() or self._times is not None:
