@@ -115,10 +115,8 @@ class Cells:
 
     def _parsed(self, name: str, advice: str) -> np.ndarray:
         if not (readings := self._readings[self.title(name)]):
-            texts, rows = self.written(name), range(len(self.lines))
-            row = bisect(
-                rows, False, key=lambda last: not _readings(texts[: last + 1], self._marks)
-            )
+            texts, marks = self.written(name), self._marks
+            row = bisect(range(len(texts)), 0, key=lambda n: not _readings(texts[: n + 1], marks))
             fault = "is not a number like the others. Write plain numbers, and dates as 2024-12-31"
             raise InputError(f"{self.where(name, row)} {fault}.{advice}")
         point, *comma = readings.values()
@@ -134,7 +132,7 @@ class Cells:
                 fault = f"may have a decimal or a thousands mark. To settle it, {_SET_DECIMAL}"
                 raise InputError(f"{self.where(name, row)} {fault}")
             # Beside 987, the number 1.234 may well be above a thousand.
-            is_doubtful = own not in (".", self._trained_mark) or any(point[~differs] >= 100)
+            is_doubtful = own != self._trained_mark and (own == "," or any(point[~differs] >= 100))
         values = readings[self.mark or own]
         self._readings[self.title(name)] = {self.mark or own: values}  # so that it warns once
         if is_doubtful:
@@ -150,7 +148,7 @@ def _readings(texts: Any, marks: Any) -> dict[str, np.ndarray]:
         plain, group = texts, f"[{'.,'.replace(mark, '')}{SPACERS}]"
         # Thousands marks are removed only from where they belong, so that 1,5 is never 15.
         grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{mark}]\d*)?([eE][-+]?\d+)?$"
-        if (has_groups := pc.match_substring_regex(texts, grouped)).true_count:
+        if pc.any(has_groups := pc.match_substring_regex(texts, grouped)).as_py():
             plain = pc.if_else(has_groups, pc.replace_substring_regex(texts, group, ""), texts)
         if mark == ",":
             plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")

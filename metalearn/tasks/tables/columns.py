@@ -155,9 +155,9 @@ def _fitted_categories(
 
 
 def _count_matches(texts: Sequence[str], pattern: str) -> int:
-    if not pc.match_substring_regex(texts, r"\d").true_count:  # the patterns are slow to compile
+    if not pc.any(pc.match_substring_regex(texts, r"\d")).as_py():  # saves compiling the pattern
         return 0
-    return pc.match_substring_regex(texts, f"^({pattern})$").true_count
+    return pc.sum(pc.match_substring_regex(texts, f"^({pattern})$")).as_py()
 
 
 def _has_codes(texts: Collection[str]) -> bool:
