@@ -132,6 +132,13 @@ def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, cap
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_support_classes_that_may_be_one_are_named(tmp_path, caplog):
+    write_images(tmp_path, ["red ant", "red_ant", "bee"], count=1)
+    _, labels = ImageFormat(size=(8, 8)).read_support(tmp_path)
+    assert labels == ["bee", "red ant", "red_ant"]
+    assert "'red ant', 'red_ant' count as different classes" in caplog.text
+
+
 def test_a_damaged_or_odd_file_is_left_out(tmp_path, caplog):
     folder, generator = write_images(tmp_path, NAMES) / "c00", np.random.default_rng(0)
     for kind in ("png", "jpeg", "tiff", "gif", "bmp", "webp", "ppm"):

@@ -13,6 +13,7 @@ import torch
 from pyarrow import parquet
 
 import metalearn as ml
+from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 from tests.files import sales
 from tests.support import assert_same
@@ -167,7 +168,7 @@ def test_the_last_date_of_all_is_read_and_named(caplog):
 
 
 def by_week(form):
-    return sales().assign(x=lambda rows: [form.format(10 + week) for week in rows.week])
+    return sales().assign(x=lambda rows: [form.format(10 + week) for week in rows.index % 12])
 
 
 @pytest.mark.parametrize(
@@ -192,12 +193,23 @@ def test_amounts_and_local_dates_are_categories_only_on_request(form):
     with pytest.raises(ml.MetalearnError, match=r"line 1: .* data\.categorical"):
         ml.tasks.Table(by_week(form), **COLUMNS)
     tasks = ml.tasks.Table(by_week(form), **COLUMNS, categorical=["x"])
-    assert len(tasks.make_input_format().features[-1].categories) == 9
+    assert len(tasks.make_input_format().features[-1].categories) == 12
 
 
 @pytest.mark.parametrize("form", ["{}th", "{}A", "S{}", "Room {}", "<={}K", "{}80p", "ABC {}"])
 def test_names_with_digits_are_categories(form):
     assert ml.tasks.Table(by_week(form), **COLUMNS).make_input_format().features[-1].kind == "text"
+
+
+@pytest.mark.parametrize(
+    "levels", [["16GB", "8GB"], ["10mg", "5mg", "placebo"], ["2023Q4", "2024Q1"]], ids=str
+)
+def test_a_few_levels_with_a_suffix_are_categories_and_are_named(levels, caplog):
+    frame = sales().assign(x=(levels * 127)[:127])
+    ml.tasks.Table(frame, **COLUMNS, categorical=["x"])
+    assert not caplog.text
+    assert ml.tasks.Table(frame, **COLUMNS).make_input_format().features[-1].categories == levels
+    assert "The numbers in 'x' count as categories" in caplog.text
 
 
 def test_numbers_among_mostly_text_are_named(caplog):
@@ -223,6 +235,25 @@ def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
         assert (order.diff() >= 0).all()
 
 
+@pytest.mark.parametrize(
+    ("times", "is_named"),
+    [
+        ("11.23 12.23 01.24", True),
+        ("30.01 31.01 01.02", True),
+        ("301223 311223 010124", True),
+        ("2024.9 2024.12 2024.13", True),
+        ("1.25 1.75 2.25", False),
+        ("09.30 12.45 14.15", False),
+        ("000009 000010 000011", False),
+        ("2024.0 2024.25 2024.5", False),
+    ],
+)
+def test_short_dates_that_may_sort_wrongly_are_named(times, is_named, caplog):
+    frame = sales().assign(week=lambda rows: [times.split()[week // 3] for week in rows.week])
+    ml.tasks.Table(frame, **COLUMNS, order_column="week")
+    assert ("would be out of order" in caplog.text) == is_named
+
+
 def test_a_column_without_a_name_is_named(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(CLEAN.replace("price", ""))
     ml.tasks.Table(tmp_path / "t.csv", **COLUMNS)
@@ -239,6 +270,13 @@ def test_a_column_without_a_name_is_named(tmp_path, caplog):
 def test_tasks_that_may_be_one_are_named(one, other, are_alike, caplog):
     ml.tasks.Table(sales().replace({"Café 00": one, "Café 01": other}), **COLUMNS)
     assert ("count as different tasks" in caplog.text) == are_alike
+
+
+def test_support_labels_that_may_be_one_are_named(caplog):
+    form = TableFormat.of_plain_numbers(1, None)
+    _, labels = form.read_support(pd.DataFrame({"x": [1, 2, 3], "y": ["ant", "Ant", "bee"]}))
+    assert labels.tolist() == ["ant", "Ant", "bee"]
+    assert "'Ant', 'ant' count as different classes" in caplog.text
 
 
 def test_a_task_that_is_copied_into_another_split_is_named(caplog):

@@ -120,7 +120,7 @@ class Cells:
             fault = "is not a number like the others. Write plain numbers, and dates as 2024-12-31"
             raise InputError(f"{self.where(name, row)} {fault}.{advice}")
         point, *comma = readings.values()
-        if not comma or not (differs := abs(point - comma[0]) > 0).any():
+        if not comma or not (differs := (point != comma[0]) & ~np.isnan(point)).any():
             return point
         row, usual = int(differs.argmax()), "," if self._delimiter == ";" else "."
         own = "," if "," in self.texts(name)[row] else "."

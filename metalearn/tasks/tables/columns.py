@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from metalearn.core.errors import InputError, require_choice
+from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.tables.cells import ISO_DATE, MISSING, SPACERS, Cells
@@ -19,13 +19,17 @@ log = logging.getLogger(__name__)
 TARGET_ADVICE = " If the target has classes, set data.kind=classification."
 _FEATURE_ADVICE = " If this feature has categories, list it in data.categorical."
 _MOST_CATEGORIES = 100
-_MOST_NUMBERED_CLASSES = 10
+#: So few different numbers may be the names of classes or categories.
+_MOST_LEVELS = 10
 _DAYS_TO_YEAR_9000 = 2_567_655
+_CLEAR_DATE_FORMS = ("%m.%Y", "%Y.%m", "%m%Y", "%d%m%Y", "%m%d%Y")
 
 _CURRENCY = r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|BRL|SEK|NOK|DKK|PLN|Rs\.?|kr\.?"
 _UNIT = r"[kmµ]?[gml]|cm|lbs?|oz|ft|min|ms|h|kWh?|Hz|[kKMGT]B|k|°[CF]?|zł|円|元|원"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-#: Numbers, amounts and local dates. They are read or refused, and never pass for categories.
+#: Texts such as 8GB and 5mg, which often name a few levels. The e of 1e5 is no suffix.
+_WITH_SUFFIX = r".*\d[^\PLeE].*"
+#: Numbers, amounts and local dates, which must not silently pass for categories.
 _NUMBER_LIKE = "|".join(
     (
         rf"[-+( ]*({_CURRENCY})?[-+( ]*[.,]?\d[-\d.,:/{SPACERS}]*([eE][-+]?\d+)?"
@@ -45,6 +49,8 @@ def kind_of(cells: Cells, name: str) -> str:
     half = sum(text.lower() not in MISSING for text in cells.texts(name)) / 2
     if _count_matches(written, ISO_DATE) > half:
         return "date"
+    if len(written.unique()) <= _MOST_LEVELS and _count_matches(written, _WITH_SUFFIX) > half:
+        return "text"
     return "number" if len(written) - _count_matches(written, _NUMBER_LIKE) < half else "text"
 
 
@@ -60,17 +66,17 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
         require_choice("kind", kind, ("regression", "classification"))
         return kind == "classification"
     texts = {text.lower() for text in set(cells.texts(target))} - set(MISSING)
-    is_few = len(texts) <= _MOST_NUMBERED_CLASSES
+    is_few = len(texts) <= _MOST_LEVELS
     has_words = is_few and any(re.search("[a-df-z]", text) for text in texts)
     if kind_of(cells, target) != "number" or _has_codes(texts) or has_words:
         return True
     values = np.unique(cells.numbers(target, advice=TARGET_ADVICE))
     values = values[~np.isnan(values)]
-    return len(values) <= _MOST_NUMBERED_CLASSES and not (values % 1).any()
+    return len(values) <= _MOST_LEVELS and not (values % 1).any()
 
 
 def order_in(cells: Cells, name: str, *, is_mark_given: bool) -> np.ndarray:
-    """The order column's values. Dates that look like numbers and sort wrongly are refused."""
+    """The order column's values. Dates that look like numbers and sort wrongly are named."""
     import pandas as pd  # slow to import
 
     values = cells.numbers(name, kind := kind_of(cells, name))
@@ -78,14 +84,20 @@ def order_in(cells: Cells, name: str, *, is_mark_given: bool) -> np.ndarray:
         return values
     rows = np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
     texts = pd.Series(cells.texts(name))[rows].drop_duplicates().str.replace(",", ".")
-    for form in ("%m.%Y", "%Y.%m", "%m%Y", "%d%m%Y", "%m%d%Y"):
+    has_zeros = texts.str.match("0[0-9]").any()  # without one, 10.23 is an ordinary number
+    short_forms = ("%m.%y", "%d.%m", "%d%m%y", "%m%d%y") if has_zeros else ()
+    for form in (*_CLEAR_DATE_FORMS, "%Y.%j", *short_forms):  # %j also fits a week's number
         dates = pd.to_datetime(texts, format=form, errors="coerce")
         if dates.dt.year.between(1900, 2100).all() and not dates.is_monotonic_increasing:
-            raise InputError(
+            message = (
                 f"{cells.where(name, (dates < dates.cummax()).idxmax())} looks like a date, and "
                 "as a number it would be out of order. Write dates as 2024-12 or 2024-12-31. If "
                 "these are numbers, set data.decimal to their decimal mark."
             )
+            if form in _CLEAR_DATE_FORMS:
+                raise InputError(message)
+            log.warning("%s", message)
+            break
     return values
 
 
@@ -142,14 +154,12 @@ def _fitted_categories(
             "data.categorical."
         )
     warn_of_look_alikes(categories, f"categories of {name!r}")
-    is_doubtful = not is_declared and len(categories) > 10
-    if is_doubtful and _count_matches(categories, _NUMBER_LIKE) > max(len(categories) / 2, 10):
+    if not is_declared and _count_matches(categories, _NUMBER_LIKE) > max(len(categories) / 2, 1):
         log.warning(
-            "The numbers in %r count as categories, because most of its cells hold a text, such "
-            "as %r. If that means no value, empty those cells. If not, list the column in "
-            "data.categorical.",
+            "The numbers in %r count as categories: %s. If they are amounts or dates, write them "
+            "plainly and empty the other cells. If not, list the column in data.categorical.",
             name,
-            counts.most_common(1)[0][0],
+            listing((text for text, _ in counts.most_common()), 3),
         )
     return Column(name=name, kind="text", categories=categories) if categories else None
 
