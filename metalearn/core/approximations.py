@@ -22,11 +22,13 @@ Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 @dataclass
 class Approximations:
-    """What one pass declared.
+    """The approximations that one pass declared.
 
     Attributes:
-        held: Those that treat a value as a constant, and ``values`` those constants in turn.
-        opaque: Those that finite differences cannot follow.
+        held: The names of those that treat a value as a constant.
+        opaque: The names of those that finite differences cannot follow.
+        values: The constants, in the order in which the pass met them.
+        replay: The constants of an earlier pass, which this one uses in place of its own.
     """
 
     held: set[str] = field(default_factory=set)
@@ -60,9 +62,20 @@ def declare_opaque(name: str) -> None:
         current.opaque.add(name)
 
 
-def stop_gradient(x: Tensor) -> Tensor:
-    """``x.detach()``, and a declaration that the gradient is cut on purpose."""
-    return held_constant("stop_gradient", x)
+def stop_gradient(x: Tensor, *, name: str = "stop_gradient") -> Tensor:
+    """Return ``x.detach()``, and declare that the gradient is cut on purpose.
+
+    Args:
+        x: The value to treat as a constant.
+        name: What ``check`` calls this approximation in its report.
+    """
+    constant = held_constant(name, x)
+    vars(constant)["_is_declared_constant"] = True
+    return constant
+
+
+def is_declared_constant(tensor: Tensor) -> bool:
+    return "_is_declared_constant" in vars(tensor)
 
 
 def approximate(function: Function) -> Function:

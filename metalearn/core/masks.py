@@ -4,6 +4,8 @@ As buffers they move with the module and enter traced graphs as inputs, so a new
 compilation.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -28,8 +30,8 @@ def masks_of(module: torch.nn.Module) -> dict[str, Tensor]:
     }
 
 
-def masked(tensors: dict[str, Tensor], masks: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A head that was given another number of rows is a new one, which no mask applies to."""
+def masked(tensors: dict[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Set the pruned entries to zero. A head that was resized is new, so it has no mask."""
     return {
         name: tensor.where(masks[name], 0)
         if name in masks and masks[name].shape == tensor.shape

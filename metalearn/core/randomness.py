@@ -6,17 +6,16 @@ different orders.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from metalearn.core.context_variables import setting
+from metalearn.core.modes import InterceptOperators, active_mode
+from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
 from metalearn.core.hashing import fold, random_words
 
 Key: TypeAlias = int | Tensor
@@ -38,7 +37,7 @@ def _uniform_numbers(keys: Tensor, count: int) -> Tensor:
 
 
 def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
-    """A compiler sees one call. It would expand a hash's reuse of values exponentially."""
+    """Register a hash as one operator. Inlining its arithmetic makes compiling very slow."""
     torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
     torch.library.impl(f"metalearn::{name}", "default", function)
     torch.library.register_fake(f"metalearn::{name}", function)
@@ -49,36 +48,41 @@ def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
 FOLD, UNIFORM = _operator("fold", fold), _operator("uniform", _uniform_numbers)
 
 
-@dataclass
-class _Stream:
-    key: Key
-    calls: int = 0
-
-
-_stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
-
-
 def subkey(key: Key, number: int) -> Key:
     return fold(key, number) if isinstance(key, int) else FOLD(key, number)
 
 
 def next_key() -> Key | None:
     """A fresh key from the current task's stream, or ``None`` where no task has a key."""
-    stream = _stream.get()
+    stream = current_scope().stream
     if stream is None:
         return None
     stream.calls += 1
     return subkey(stream.key, stream.calls)
 
 
-@contextmanager
-def keyed(key: Key | None) -> Iterator[None]:
+def keyed(key: Key | None) -> AbstractContextManager[None]:
     """Draw dropout masks and noise from ``key``. ``None`` changes nothing."""
     if key is None:
+        return nullcontext()
+    return resumed(replace(current_scope(), stream=RandomStream(key)))
+
+
+@contextmanager
+def resumed(scope: Scope) -> Iterator[None]:
+    """Enter ``scope``, and draw random numbers from its stream if it has one."""
+    needs_watching = scope.stream is not None and active_mode(_WatchForDraws) is None
+    with in_scope(scope), _WatchForDraws() if needs_watching else nullcontext():
         yield
-        return
-    with setting(_stream, _Stream(key)), _WatchForDraws():
-        yield
+
+
+@contextmanager
+def rewinding() -> Iterator[None]:
+    """After the block, the task's stream continues as if the block had drawn nothing."""
+    stream = current_scope().stream or RandomStream(0)
+    calls = stream.calls
+    yield
+    stream.calls = calls
 
 
 @contextmanager
@@ -90,40 +94,27 @@ def seeded_by(key: int) -> Iterator[None]:
 
 
 class _WatchForDraws(TorchFunctionMode):
-    """Keeps the slow dispatch mode to the few calls that can need it."""
+    """Turns the slow dispatch mode on for only those functions that may draw random numbers."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if getattr(func, "__name__", "") not in _MAY_DRAW:
             return func(*args, **(kwargs or {}))
-        with _KeyedDraws():
+        with InterceptOperators(_draw_by_key):
             return func(*args, **(kwargs or {}))
 
 
-class _KeyedDraws(TorchDispatchMode):
+def _draw_by_key(operator: Any, args: Any, kwargs: Any) -> Any:
     """Works below autograd, so it also sees the dropout inside attention and recurrent layers."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        draw = _DRAWS.get(func.overloadpacket.__name__)
-        if draw is None or kwargs.get("generator") is not None:
-            return func(*args, **kwargs)
-        return draw(*args, **{name: v for name, v in kwargs.items() if name != "generator"})
+    draw = _DRAWS.get(operator.overloadpacket.__name__)
+    if draw is None or kwargs.get("generator") is not None:
+        return operator(*args, **kwargs)
+    return draw(*args, **{name: v for name, v in kwargs.items() if name != "generator"})
 
 
-class WatchOperators(TorchDispatchMode):
-    """Shows ``watch`` each operator's arguments and result, and whether it draws random numbers."""
-
-    def __init__(self, watch: Callable[[Any, Any, bool], None]) -> None:
-        super().__init__()
-        self.watch = watch
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        draws = func is UNIFORM or torch.Tag.nondeterministic_seeded in func.tags
-        result = func(*args, **(kwargs or {}))
-        self.watch((args, kwargs), result, draws)
-        return result
+def draws_random_numbers(operator: Any) -> bool:
+    return operator is UNIFORM or torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _uniform(like: Tensor) -> Tensor:

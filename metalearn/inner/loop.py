@@ -1,6 +1,8 @@
-"""The one inner loop."""
+"""The differentiable inner loop."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +13,10 @@ from metalearn.core.errors import GradientError, require_count
 from metalearn.core.gradients import grad
 from metalearn.core.masks import masked
 from metalearn.core.patterns import matching
-from metalearn.core.randomness import Key, keyed, next_key, subkey
+from metalearn.core.randomness import Key, keyed, next_key, resumed, subkey
+from metalearn.core.scope import Scope, autograd_enabled, current_scope, wants_graph
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
-from metalearn.inner.context import autograd_enabled, requests
 from metalearn.inner.recompute import recomputed
 from metalearn.inner.rules import UpdateRule
 from metalearn.inner.second_order import require_second_derivative
@@ -29,16 +31,23 @@ def unroll(
     first_order: bool = False,
     adapt: Iterable[str] | None = None,
     truncate: int | None = None,
+    masks: Mapping[str, Tensor] | None = None,
 ) -> Weights:
-    """Take ``steps`` differentiable steps down ``loss_at(weights, step)``.
+    """Take differentiable gradient steps on a loss, and return the final weights.
 
-    The weights that require grad adapt; the others, and any that the loss never reaches, come
-    back unchanged. Under ``no_grad`` it still adapts, and keeps no graph.
+    Under ``no_grad`` it still adapts, and keeps no graph.
 
     Args:
+        loss_at: ``loss_at(weights, step)`` returns the scalar to minimise at that step.
+        weights: The starting weights. Those that require grad adapt. The others, and any that the
+            loss does not depend on, are returned unchanged.
+        rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
+        steps: The number of steps.
         first_order: Treat the gradients as constants.
         adapt: Name patterns, to let only some of the weights adapt.
-        truncate: Differentiate through only so many last steps; those before are first order.
+        truncate: Differentiate through only this many last steps. Earlier ones are first order.
+        masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
+            algorithm's ``adapt``, the default is the masks of that algorithm's model.
 
     >>> import torch
     >>> from metalearn.inner import SGD
@@ -47,6 +56,33 @@ def unroll(
     >>> end["w"].item(), grad(end["w"], start["w"]).item()
     (0.25, 0.25)
     """
+    options: dict[str, Any] = {"first_order": first_order, "adapt": adapt, "truncate": truncate}
+    (final,) = deque(trajectory(loss_at, weights, rule, steps, masks=masks, **options), maxlen=1)
+    return final if wants_graph() else map_tensors(Tensor.detach, final)
+
+
+def trajectory(
+    loss_at: Callable[[Weights, int], Tensor],
+    weights: Mapping[str, Tensor],
+    rule: UpdateRule,
+    steps: int,
+    *,
+    first_order: bool = False,
+    adapt: Iterable[str] | None = None,
+    truncate: int | None = None,
+    masks: Mapping[str, Tensor] | None = None,
+) -> Iterator[Weights]:
+    """Like ``unroll``, with the same arguments, but yield the weights after 0, 1, 2, ... steps.
+
+    Each step is taken when its result is asked for.
+
+    >>> import torch
+    >>> from metalearn.inner import SGD
+    >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
+    >>> path = trajectory(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
+    >>> [weights["w"].item() for weights in path]
+    [1.0, 0.5, 0.25]
+    """
     require_count("steps", steps, minimum=0)
     if truncate is not None:
         require_count("truncate", truncate, minimum=0)
@@ -54,46 +90,20 @@ def unroll(
     adapting = [name for name in chosen if weights[name].requires_grad]
     if steps and not adapting:
         raise GradientError("Nothing can adapt: no weight requires grad. Unfreeze at least one.")
-    with autograd_enabled() as keep_graph:
-        asked = requests()
-        first_order = first_order if asked.first_order is None else asked.first_order
-        first_exact = steps if first_order else 0 if truncate is None else steps - truncate
-
-        def advance(weights: Weights, state: Any, step: int, key: Key | None) -> dict[str, Any]:
-            current = {name: weights[name] for name in adapting}
-            with keyed(key):
-                loss = loss_at(weights, step)
-            found = _gradients(loss, current, keep_graph and step >= first_exact)
-            gradients = masked(found, asked.masks)
-            if step < first_exact:
-                reason = "first order" if first_order else "truncation"
-                gradients = map_tensors(partial(held_constant, reason), gradients)
-            moved = rule.update(current, gradients, state, step)
-            return moved | {"weights": masked(moved["weights"], asked.masks)}
-
-        def past_boundary(weights: Weights) -> Weights:
-            # Aliases make gradients partial ones, even if one weight was computed from another.
-            return weights | asked.boundary({name: weights[name] for name in adapting})
-
-        key, weights = next_key(), dict(weights)
-        state = rule.init({name: weights[name] for name in adapting})
-        for step in range(steps):
-            weights = past_boundary(weights)
-            if asked.before_step is not None:
-                asked.before_step(weights)
-            key = None if key is None else subkey(key, 0)
-            take_step = partial(advance, weights, state, step, key)
-            is_recomputed = asked.recompute and keep_graph and step >= first_exact
-            moved = recomputed(take_step) if is_recomputed else take_step()
-            weights, state = weights | moved["weights"], moved["state"]
-            if not keep_graph:
-                weights |= {name: weights[name].detach().requires_grad_() for name in adapting}
-                state = map_tensors(Tensor.detach, state)
-        weights = past_boundary(weights) if steps else weights
-    return weights if keep_graph else map_tensors(Tensor.detach, weights)
+    scope = replace(current_scope(), keep_graph=wants_graph())
+    if scope.first_order is not None:
+        first_order = scope.first_order
+    if first_order:
+        first_exact_step, approximation = steps, "first order"
+    else:
+        first_exact_step, approximation = 0 if truncate is None else steps - truncate, "truncation"
+    masks = scope.masks if masks is None else masks
+    loop = _InnerLoop(loss_at, rule, adapting, masks, first_exact_step, approximation, scope)
+    return loop.run(dict(weights), steps, next_key())
 
 
-def _gradients(loss: Tensor, weights: Weights, second_order: bool) -> Weights:
+def inner_gradients(loss: Tensor, weights: Weights, *, second_order: bool) -> Weights:
+    """The gradient by each of the weights that the loss depends on."""
     if loss.numel() != 1:
         raise GradientError(f"The inner loss has shape {tuple(loss.shape)}. Reduce it to a scalar.")
     found = {}
@@ -109,3 +119,56 @@ def _gradients(loss: Tensor, weights: Weights, second_order: bool) -> Weights:
             "or no_grad between the model and the loss."
         )
     return gradients
+
+
+@dataclass(frozen=True)
+class _InnerLoop:
+    """Every step runs in the scope where the loop was started, whoever asks for its result."""
+
+    loss_at: Callable[[Weights, int], Tensor]
+    rule: UpdateRule
+    adapting: list[str]
+    masks: Mapping[str, Tensor]
+    first_exact_step: int
+    approximation: str
+    scope: Scope
+
+    def run(self, weights: Weights, steps: int, key: Key | None) -> Iterator[Weights]:
+        with autograd_enabled(), resumed(self.scope):
+            state = self.rule.init(self._adapting_among(weights))
+            if steps:
+                weights = self._past_boundary(weights)
+        yield weights
+        for step in range(steps):
+            with autograd_enabled():
+                key = None if key is None else subkey(key, 0)
+                take_step = partial(self._step, weights, state, step, key)
+                is_recomputed = self.scope.recompute and self._is_second_order(step)
+                moved = recomputed(take_step) if is_recomputed else take_step()
+                weights, state = weights | moved["weights"], moved["state"]
+                if not self.scope.keep_graph:
+                    weights |= {n: weights[n].detach().requires_grad_() for n in self.adapting}
+                    state = map_tensors(Tensor.detach, state)
+                weights = self._past_boundary(weights)
+            yield weights
+
+    def _step(self, weights: Weights, state: Any, step: int, key: Key | None) -> dict[str, Any]:
+        current = self._adapting_among(weights)
+        with resumed(self.scope), keyed(key):
+            loss = self.loss_at(weights, step)
+            found = inner_gradients(loss, current, second_order=self._is_second_order(step))
+            gradients = masked(found, self.masks)
+            if step < self.first_exact_step:
+                gradients = map_tensors(partial(held_constant, self.approximation), gradients)
+            moved = self.rule.update(current, gradients, state, step)
+        return moved | {"weights": masked(moved["weights"], self.masks), "loss": loss}
+
+    def _is_second_order(self, step: int) -> bool:
+        return self.scope.keep_graph and step >= self.first_exact_step
+
+    def _adapting_among(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self.adapting}
+
+    def _past_boundary(self, weights: Weights) -> Weights:
+        # Aliases make gradients partial ones, even if one weight was computed from another.
+        return weights | self.scope.boundary(self._adapting_among(weights))

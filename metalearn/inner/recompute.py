@@ -5,21 +5,23 @@ import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from metalearn.core.errors import GradientError
+from metalearn.core.scope import current_scope
 
-Result = TypeVar("Result")
+#: Takes one inner step, and returns its results with its loss under the key "loss".
+Step = Callable[[], dict[str, Any]]
 
 _LARGE_VALUES = 2**20
 
 
-def recomputed(step: Callable[[], Result]) -> Result:
-    """Run ``step``, and once more when a backward pass first needs what it saved.
+def recomputed(step: Step) -> dict[str, Any]:
+    """Run ``step``, and run it again when a backward pass first needs the tensors that it saved.
 
     Unlike torch's checkpoint, this lets the step take a gradient itself without a further run.
     """
@@ -38,12 +40,13 @@ def _return_freed_pages() -> None:
         trim(0)
 
 
-class _Saved(Generic[Result]):
-    def __init__(self, step: Callable[[], Result]) -> None:
+class _Saved:
+    def __init__(self, step: Step) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.is_large = False
         self._step = step
-        self._shapes: list[torch.Size] = []
+        self._first_run: tuple[list[torch.Size], Tensor] | None = None
+        self._is_traced = current_scope().is_traced
         self._is_running = False
         # The second run must meet the same task, precision and random numbers as the first.
         self._context = contextvars.copy_context()
@@ -54,21 +57,31 @@ class _Saved(Generic[Result]):
             if torch.is_autocast_enabled(device)
         }
 
-    def run(self) -> Result:
+    def run(self) -> dict[str, Any]:
         self.tensors, self._is_running = {}, True
         try:
             with saved_tensors_hooks(self._pack, self._unpack):
                 result = self._step()
         finally:
             self._is_running = False
-        shapes = [tensor.shape for tensor in self.tensors.values()]
-        if shapes != (self._shapes or shapes):
-            raise GradientError(
-                "An inner step took another course when it was computed again. Make the loss a "
-                "pure function of the weights and the task, or turn recompute off."
-            )
-        self._shapes = shapes
+        self._require_same_as_first_run(result["loss"].detach())
         return result
+
+    def _require_same_as_first_run(self, loss: Tensor) -> None:
+        shapes = [tensor.shape for tensor in self.tensors.values()]
+        if self._first_run is None:
+            self._first_run = shapes, loss
+            return
+        first_shapes, first_loss = self._first_run
+        rounding = torch.finfo(loss.dtype).eps ** 0.75
+        if shapes != first_shapes or not (
+            self._is_traced or torch.allclose(loss, first_loss, rounding, 0, equal_nan=True)
+        ):
+            raise GradientError(
+                "An inner step gave another result when it was recomputed, so its gradient would "
+                "be wrong. Draw random numbers with torch, not with NumPy, Python or a generator "
+                "of your own, and keep no state in the loss. Or turn recompute off."
+            )
 
     def _pack(self, tensor: Tensor) -> int:
         self.tensors[len(self.tensors)] = tensor.detach()

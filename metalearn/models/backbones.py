@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, require_choice
-from metalearn.nn.weight_checks import head_paths
+from metalearn.nn.head import head_candidates
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
@@ -111,7 +111,7 @@ def _torchvision_backbone(model: str, is_trained: bool, weights: str | None) -> 
     network = models.get_model(model, weights="DEFAULT" if is_trained and not weights else None)
     if is_trained and weights:
         network.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
-    for path in head_paths(network)[:1]:
+    for path in head_candidates(network)[:1]:
         network.set_submodule(path, torch.nn.Identity())
     return network
 

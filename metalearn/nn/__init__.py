@@ -21,6 +21,7 @@ from metalearn.nn.layers import (
 from metalearn.nn.module import Module, functional
 from metalearn.nn.quantizer import Quantizer
 from metalearn.nn.swapping import materialize, swapped
+from metalearn.nn.wrappers import WithContext
 
 __all__ = [
     "BatchNorm1d",
@@ -39,6 +40,7 @@ __all__ = [
     "MultiheadAttention",
     "Quantizer",
     "Sequential",
+    "WithContext",
     "capture",
     "functional",
     "materialize",

@@ -61,13 +61,27 @@ def functional(module: torch.nn.Module) -> Module:
 
 
 def call_model(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A dict input is spread out, if its keys are among several arguments of ``forward``."""
-    if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
-        original = next(c for c in type(model).__mro__ if "forward" in vars(c) and c is not Module)
-        names = list(inspect.signature(vars(original)["forward"]).parameters)[1:]
-        if len(set(names) - {"weights"}) > 1 and args[0].keys() <= set(names):
-            return model(**args[0])
+    """Call a model. One dict or tuple is spread out if it holds several arguments of ``forward``."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], Mapping | tuple | list):
+        names, required = _forward_arguments(model)
+        if isinstance(args[0], Mapping):
+            if len(names) > 1 and args[0].keys() <= set(names):
+                return model(**args[0])
+        elif required > 1:
+            return model(*args[0])
     return model(*args, **kwargs)
+
+
+def _forward_arguments(model: torch.nn.Module) -> tuple[list[str], int]:
+    """The names of the arguments of ``forward``, and how many of them are required."""
+    original = next(c for c in type(model).__mro__ if "forward" in vars(c) and c is not Module)
+    _, *parameters = inspect.signature(vars(original)["forward"]).parameters.values()
+    variadic = [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    children = list(model.children())
+    if len(variadic) == len(parameters) == 2 and len(children) == 1:
+        return _forward_arguments(children[0])  # a wrapper that passes everything on
+    required = [p for p in parameters if p.default is p.empty and p not in variadic]
+    return [p.name for p in parameters if p.name != "weights"], len(required)
 
 
 def _blank_view(original: type) -> Module:

@@ -1,19 +1,18 @@
-"""Putting other tensors in the place of a module's own."""
+"""Temporarily replacing a module's parameters and buffers with other tensors."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from metalearn.core.approximations import declare_opaque
-from metalearn.core.errors import GradientError
-from metalearn.core.trees import tensors_in
+from metalearn.core.weights import Weights
+from metalearn.nn.checkpointing import replayable
 from metalearn.nn.kernels import exact_kernels
-from metalearn.nn.weight_checks import check_weights
+from metalearn.nn.weight_checks import check_weights, require_swappable
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 
@@ -22,28 +21,99 @@ AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 def swapped(module: AnyModule, weights: Mapping[str, Tensor]) -> Iterator[AnyModule]:
     """Make ``module`` use ``weights`` inside the block, for code that calls the module itself.
 
-    The same ``Parameter`` objects return afterwards, on error too. Nothing in the block writes
-    to the module's buffers or to ``weights``. One module serves one thread at a time.
+    The same ``Parameter`` objects return afterwards, even after an error. Nothing in the block
+    writes to the module's buffers or to ``weights``. One module serves one thread at a time.
+
+    Args:
+        module: Any torch module.
+        weights: A tensor for each name of ``named_parameters()``, and for any of the buffers.
     """
-    check_weights(module, weights)
-    by_identity = {id(own): weights[name] for name, own in module.named_parameters()}
-    by_identity |= {id(own): weights.get(name, own) for name, own in module.named_buffers()}
-    saved: list[tuple[dict[str, Any], dict[str, Any]]] = []
-    try:
+    with replayable(_Swap(module, weights).installed), exact_kernels():
+        yield module
+
+
+@contextmanager
+def running_on(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[Weights]:
+    """``swapped`` for a forward pass, in which using a displaced parameter is an error.
+
+    The dict that it yields receives, as the block ends, the buffers that the pass wrote to.
+    """
+    swap = _Swap(module, weights)
+    with replayable(swap.installed) as written, exact_kernels(swap.displaced):
+        yield written
+
+
+class _Slot(NamedTuple):
+    """One entry of a submodule's table of parameters or buffers, and what goes into it."""
+
+    table: dict[str, Any]
+    key: str
+    value: Tensor
+    is_copied: bool
+
+
+class _Swap:
+    def __init__(self, module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
+        check_weights(module, weights)
+        parameters = dict(module.named_parameters())
+        given = set(map(id, weights.values()))
+        self.displaced = {id(own): name for name, own in parameters.items() if id(own) not in given}
+        # By identity, so that every use of a tied tensor gets its replacement.
+        self._replacements = {id(own): weights[name] for name, own in parameters.items()}
+        self._replacements |= {id(own): weights.get(n, own) for n, own in module.named_buffers()}
+        self._slots: list[_Slot] = []
+        self._persistent_buffers: dict[str, _Slot] = {}
+        self._caching_modules: list[torch.nn.Module] = []
         for path, owner in module.named_modules():
-            saved += [(table, dict(table)) for table in (owner._parameters, owner._buffers)]
-            # Hooks and recurrent layers leave tensors derived from the weights in attributes.
-            if owner._forward_pre_hooks or isinstance(owner, torch.nn.RNNBase):
-                saved.append((vars(owner), _derived_tensors(owner)))
-            _install(owner, path, weights, by_identity)
-        with exact_kernels():
-            yield module
-    finally:
-        for table, entries in saved:
-            table.update(entries)
+            require_swappable(owner, path)
+            self._add_slots(owner, path, weights)
+
+    @contextmanager
+    def installed(self) -> Iterator[Weights]:
+        saved = [(slot.table, {slot.key: slot.table[slot.key]}) for slot in self._slots]
+        saved += [(vars(owner), _cached_tensors(owner)) for owner in self._caching_modules]
+        written: Weights = {}
+        try:
+            for table, key, value, is_copied in self._slots:
+                table[key] = value.clone() if is_copied else value
+            copies = {name: s.table[s.key] for name, s in self._persistent_buffers.items()}
+            yield written
+            for name, slot in self._persistent_buffers.items():
+                if _was_written(slot.table[slot.key], copies[name]):
+                    written[name] = slot.table[slot.key]
+        finally:
+            for table, entries in saved:
+                table.update(entries)
+
+    def _add_slots(self, owner: torch.nn.Module, path: str, weights: Mapping[str, Tensor]) -> None:
+        # Hooks and recurrent layers leave tensors derived from the weights in attributes.
+        if owner._forward_pre_hooks or isinstance(owner, torch.nn.RNNBase):
+            self._caching_modules.append(owner)
+        # An embedding with max_norm rescales its table in place.
+        is_rescaled = getattr(owner, "max_norm", None) is not None
+        if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and (
+            is_rescaled or owner.scale_grad_by_freq or owner.padding_idx is not None
+        ):
+            declare_opaque(f"the embedding options of {path or 'the model'}")
+        for key, own in owner._parameters.items():
+            if own is not None:
+                value = self._replacements[id(own)]
+                self._slots.append(_Slot(owner._parameters, key, value, is_rescaled))
+        for key, buffer in owner._buffers.items():
+            name = f"{path}.{key}".lstrip(".")
+            if (new := weights.get(name, self._replacements.get(id(buffer)))) is not None:
+                self._slots.append(_Slot(owner._buffers, key, new, is_copied=True))
+                if key not in owner._non_persistent_buffers_set:
+                    self._persistent_buffers[name] = self._slots[-1]
 
 
-def _derived_tensors(owner: torch.nn.Module) -> dict[str, Any]:
+def _was_written(buffer: Tensor | None, installed: Tensor) -> bool:
+    if buffer is None or buffer.shape != installed.shape or buffer.is_inference():
+        return False
+    return buffer is not installed or buffer._version > 0
+
+
+def _cached_tensors(owner: torch.nn.Module) -> dict[str, Any]:
     return {
         name: list(value) if isinstance(value, list) else value
         for name, value in vars(owner).items()
@@ -51,58 +121,13 @@ def _derived_tensors(owner: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def _install(
-    owner: torch.nn.Module, path: str, weights: Mapping[str, Tensor], by_identity: dict[int, Any]
-) -> None:
-    # An embedding with max_norm rescales its table in place.
-    is_written = getattr(owner, "max_norm", None) is not None
-    if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and (
-        is_written or owner.scale_grad_by_freq or owner.padding_idx is not None
-    ):
-        declare_opaque(f"the embedding options of {path or 'the model'}")
-    for name, parameter in owner._parameters.items():
-        if parameter is not None:
-            value = by_identity[id(parameter)]
-            owner._parameters[name] = value.clone() if is_written else value
-    for name, buffer in owner._buffers.items():
-        value = weights.get(f"{path}.{name}".lstrip("."), by_identity.get(id(buffer)))
-        owner._buffers[name] = None if value is None else value.clone()
-
-
-@contextmanager
-def running_on(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """``swapped`` for a forward pass, which must not reach the parameters that were displaced."""
-    parameters = list(module.named_parameters())
-    with swapped(module, weights):
-        given = {id(value) for value in weights.values()}
-        displaced = {id(own): name for name, own in parameters if id(own) not in given}
-        with _RefuseDisplaced(displaced):
-            yield
-
-
-class _RefuseDisplaced(TorchFunctionMode):
-    def __init__(self, names: dict[int, str]) -> None:
-        super().__init__()
-        self.names = names
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # Reading a shape or a dtype is harmless.
-        if self.names and next(tensors_in(result), None) is not None:
-            for tensor in tensors_in((args, kwargs)):
-                if id(tensor) in self.names:
-                    raise GradientError(
-                        f"The model ignores its fast weight {self.names[id(tensor)]!r}: it uses "
-                        "the Parameter through a reference kept in a list, dict or closure. Read "
-                        "it from its module in forward, or keep it in a torch.nn.ParameterList."
-                    )
-        return result
-
-
 def materialize(module: AnyModule, weights: Mapping[str, Tensor]) -> AnyModule:
-    """A separate copy of ``module`` that holds ``weights``, cut off from their graph."""
+    """A separate copy of ``module`` that holds ``weights``, detached from their graph.
+
+    Args:
+        module: Any torch module. It is left unchanged.
+        weights: A tensor for each name of ``named_parameters()``, and for any of the buffers.
+    """
     check_weights(module, weights)
     # deepcopy takes what it finds in the memo as already copied, which keeps ties.
     memo: dict[int, Any] = {

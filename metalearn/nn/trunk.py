@@ -10,42 +10,58 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from metalearn.core.randomness import WatchOperators
+from metalearn.core.modes import InterceptOperators
+from metalearn.core.randomness import draws_random_numbers
 from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.nn.checkpointing import on_checkpoint
 
 #: A submodule, and how often the pass has called it.
 Call: TypeAlias = tuple[torch.nn.Module, int]
 
 
 class Trunk:
-    """Serves passes of one model on one input, which differ only in the weights that change.
+    """Reuses the outputs of a model's early layers over passes on the same input.
 
-    Args:
-        fixed: The parameters that are the model's own in every pass.
+    The first pass decides which parameters are fixed: those that it takes from the model itself.
+    Later passes skip the submodules that finished before any other weight was used.
     """
 
-    def __init__(self, model: torch.nn.Module, fixed: Collection[str]) -> None:
-        self._fixed = {name: p for name, p in model.named_parameters() if name in fixed}
-        parts = _fixed_parts(model, set(map(id, self._fixed.values()))) if fixed else ()
-        self._parts = list(dict.fromkeys(parts))
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._fixed: dict[str, Tensor] = {}
+        self._parts: list[torch.nn.Module] = []
         self._outputs: dict[Call, Any] | None = None
 
     @contextmanager
     def around(self, weights: Mapping[str, Tensor], *, is_first: bool) -> Iterator[None]:
-        """Enclose one pass. A first pass that is computed again takes the same course again."""
-        applies = bool(self._parts) and all(
-            weights[name].data_ptr() == own.data_ptr() for name, own in self._fixed.items()
-        )
-        if applies and is_first and self._outputs is None:
-            first = _FirstPass([w for name, w in weights.items() if name not in self._fixed])
-            with self._calling(first.call), WatchOperators(first.watch):
+        """Enclose one pass. When the first pass is recomputed, it again runs every layer."""
+        if is_first and self._outputs is None:
+            with self._recording(weights):
                 yield
-            self._outputs = {} if first.has_leaked else first.outputs
-        elif applies and not is_first and self._outputs:
+        elif not is_first and self._outputs and self._has_same_fixed_weights(weights):
             with self._calling(self._reuse):
                 yield
         else:
             yield
+
+    @contextmanager
+    def _recording(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        own = self._model.named_parameters()
+        self._fixed = {name: p for name, p in own if weights.get(name) is p}
+        fixed = set(map(id, self._fixed.values()))
+        self._parts = list(dict.fromkeys(_fixed_parts(self._model, fixed))) if fixed else []
+        self._outputs = {}
+        if not self._parts:
+            yield
+            return
+        first = _FirstPass([w for name, w in weights.items() if name not in self._fixed])
+        with self._calling(first.call), InterceptOperators(first.run), on_checkpoint(first.give_up):
+            yield
+        if first.is_reusable:
+            self._outputs = first.outputs
+
+    def _has_same_fixed_weights(self, weights: Mapping[str, Tensor]) -> bool:
+        return all(weights[n].data_ptr() == own.data_ptr() for n, own in self._fixed.items())
 
     def _reuse(self, call: Call, run: Callable[[], Any]) -> Any:
         kept = self._outputs or {}
@@ -79,22 +95,28 @@ class _FirstPass:
     """Keeps the outputs that were finished before a changing weight or a random number was used.
 
     Attributes:
-        has_leaked: A tensor left a kept call another way, as by a hook, so none may be skipped.
+        is_reusable: False if a tensor left a kept call another way, as through a hook, or if the
+            model checkpoints its layers, which must then run again as they first did.
     """
 
     def __init__(self, changing: list[Tensor]) -> None:
         self.outputs: dict[Call, Any] = {}
-        self.has_leaked = False
+        self.is_reusable = True
         self._changing, self._is_early = set(map(id, changing)), True
         self._made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._hidden: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
-    def watch(self, arguments: Any, result: Any, draws: bool) -> None:
-        used = set(map(id, tensors_in(arguments)))
-        self.has_leaked |= any(number in self._hidden for number in used)
-        self._is_early &= not draws and used.isdisjoint(self._changing)
+    def give_up(self) -> None:
+        self.is_reusable = False
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        used = set(map(id, tensors_in((args, kwargs))))
+        self.is_reusable &= not any(number in self._hidden for number in used)
+        self._is_early &= not draws_random_numbers(operator) and used.isdisjoint(self._changing)
         if self._is_early:
             self._made.update((id(tensor), tensor) for tensor in tensors_in(result))
+        return result
 
     def call(self, call: Call, run: Callable[[], Any]) -> Any:
         self._made.clear()

@@ -5,22 +5,18 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_choice, suggestion
-
-_HEAD_NAMES = ("head", "fc", "classifier")
-
-
-def head_paths(module: torch.nn.Module) -> list[str]:
-    """The linear layers that may be the head, the likeliest first."""
-    linear = linear_layers(module)
-    if (named := getattr(module, "head_name", None)) is not None:
-        require_choice("head_name", named, linear)
-        return [named]
-    return [path for path in reversed(linear) if path in _HEAD_NAMES] + list(linear)[-1:]
+from metalearn.core.errors import InputError, listing, suggestion
+from metalearn.nn.head import head_candidates
 
 
-def linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
-    return {path: m for path, m in module.named_modules() if isinstance(m, torch.nn.Linear)}
+def require_swappable(owner: torch.nn.Module, path: str) -> None:
+    """Refuse a submodule whose parameters cannot be replaced, before anything is changed."""
+    if isinstance(owner, torch.jit.ScriptModule) and owner.state_dict():
+        raise InputError(
+            f"{repr(path) if path else 'The model'} is a TorchScript module, whose weights cannot "
+            "be replaced. Use the module from before torch.jit.script or torch.jit.trace, and "
+            "execution='compiled' for speed."
+        )
 
 
 def check_weights(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -49,7 +45,7 @@ def check_weights(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> Non
 
 
 def _buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """Unset buffers count: a batch norm that tracks no statistics may still be given some."""
+    """With the unset buffers, since a batch norm that tracks no statistics may be given some."""
     return {
         f"{path}.{name}".lstrip("."): buffer
         for path, owner in module.named_modules()
@@ -70,7 +66,7 @@ def _require_resized_head(
 ) -> None:
     shape = weights[name].shape
     path = name.rpartition(".")[0]
-    is_head = path in head_paths(module)
+    is_head = path in head_candidates(module)
     if not is_head or len(shape) != expected.ndim or shape[1:] != expected.shape[1:]:
         raise InputError(
             f"weights[{name!r}] has shape {tuple(shape)}, but the model's has "

@@ -1,5 +1,7 @@
-"""A model with a context vector among its weights."""
+"""Modules that an algorithm puts around the user's model."""
 
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +10,45 @@ from torch.nn import Conv1d, Conv2d, Conv3d, GroupNorm, LayerNorm, Linear
 
 from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.nn.batch_norm import BatchNorm
+from metalearn.nn.checkpointing import replayable
 from metalearn.nn.module import Module, call_model
 
 
-class WithContext(Module):
-    """Lets ``context`` change the output of one layer of ``network``.
+class Wrapper(Module):
+    """Adds weights to ``network``, and changes what it computes while ``applied`` is entered.
 
-    It acts after the norm that follows that layer, if there is one, which would cancel it.
+    Attributes:
+        description: The wrapper's ``_target_`` and its arguments other than the network, from which
+            a predictor builds it again.
+    """
+
+    network: torch.nn.Module
+    description: dict[str, Any]
+
+    def applied(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.applied():
+            return call_model(self.network, *args, **kwargs)
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The model as the user gave it to the algorithm."""
+    return model.network if isinstance(model, Wrapper) else model
+
+
+class WithContext(Wrapper):
+    """A network with a vector among its weights, ``context``, that changes one layer's output.
+
+    A convolution's output is scaled and shifted (FiLM). A linear layer's output is shifted, which
+    equals appending the context to that layer's input. If a normalisation layer follows, the change
+    is applied after it, since it would otherwise be cancelled.
+
+    Args:
+        network: Any torch module with a convolution or a linear layer.
+        size: The length of the context. It starts as zeros, and does not require grad.
+        layer: The layer's name. By default the third convolution, or else the first linear layer.
     """
 
     def __init__(self, network: torch.nn.Module, *, size: int, layer: str | None = None) -> None:
@@ -37,10 +71,15 @@ class WithContext(Module):
         self.network = network
         self.context = torch.nn.Parameter(chosen.weight.new_zeros(size), requires_grad=False)
         self.modulation = Linear(size, width, bias=False).to(chosen.weight)
+        self.description = {
+            "_target_": "metalearn.nn.WithContext",
+            "size": size,
+            "layer": self.layer,
+        }
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self.network.get_submodule(self._site).register_forward_hook(self._modulate):
-            return call_model(self.network, *args, **kwargs)
+    def applied(self) -> AbstractContextManager[Any]:
+        site = self.network.get_submodule(self._site)
+        return replayable(partial(site.register_forward_hook, self._modulate))
 
     def _modulate(self, site: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
         change = self.modulation(self.context.unsqueeze(0))[0]

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from metalearn.execution.cpu.convolution import convolving_as
 from metalearn.execution.cpu.normalization import batch_norm, relu
 from metalearn.execution.cpu.pooling import max_pool2d
-from metalearn.nn.kernels import standing_in
+from metalearn.nn.kernels import with_further_stand_ins
 
 
 def shortcuts() -> AbstractContextManager[None]:
     convolutions = {native: convolving_as(native) for native in (F.conv1d, F.conv2d, F.conv3d)}
-    return standing_in(
+    return with_further_stand_ins(
         {
             **convolutions,
             F.batch_norm: batch_norm,

@@ -14,7 +14,7 @@ from metalearn.execution.cpu.fusion_tags import (
     fusion_tag_of,
     tag_for_fusion,
 )
-from metalearn.nn import kernels
+from metalearn.nn import stand_ins
 
 
 class _Moments(torch.autograd.Function):
@@ -50,11 +50,11 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if not training or running_mean is not None:
-        return kernels.batch_norm(
+        return stand_ins.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
     channels_last, biased = input.movedim(1, -1), fusion_tag_of(input, Biased)
-    rows = kernels.at_least_float32(biased.rows if biased else channels_last.flatten(0, -2))
+    rows = stand_ins.at_least_float32(biased.rows if biased else channels_last.flatten(0, -2))
     rows = rows - rows.detach().sum(0) / len(rows)
     mean, precision = _Moments.apply(rows, biased.bias if biased else None, eps)
     scale = precision if weight is None else precision * weight

@@ -1,0 +1,96 @@
+"""The task scope: what the code that runs one task can read without being handed it.
+
+A user's ``adapt``, ``loss`` and ``forward`` have fixed signatures, and torch has no argument that
+carries a random key into a dropout layer. The framework passes everything else as arguments.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.context_variables import setting
+from metalearn.core.task import Task
+from metalearn.core.weights import Weights
+
+
+@dataclass
+class RandomStream:
+    """A key, and how many further keys have been derived from it."""
+
+    key: int | Tensor
+    calls: int = 0
+
+
+def aliases(weights: Weights) -> Weights:
+    return {name: weight.view_as(weight) for name, weight in weights.items()}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Set by ``Algorithm`` as it enters a task, and by the execution that runs it.
+
+    Attributes:
+        task: The task that is running, if any.
+        extras: What an objective function receives as its last argument.
+        stream: Where random numbers come from. Without one, torch's generator is used.
+        adapting: The algorithms whose ``adapt`` is running, outermost first.
+        masks: The pruning masks of the innermost one, for an ``unroll`` that is given none.
+        keep_graph: False when the caller of ``adapt`` had gradients turned off.
+        recompute: Inner steps drop their activations and compute them again when needed.
+        first_order: Overrides each inner loop's own setting, so that a check can compare both.
+        boundary: Receives the adapting weights between inner steps, and returns aliases of them.
+        is_traced: The code is being recorded as a graph, so it must not read a tensor's values.
+        replays: Contexts that a checkpointed part of a model must re-enter when it runs again.
+        on_checkpoint: Is called when a part of a model is checkpointed.
+    """
+
+    task: Task | None = None
+    extras: Any = field(default_factory=dict)
+    stream: RandomStream | None = None
+    adapting: tuple[torch.nn.Module, ...] = ()
+    masks: Mapping[str, Tensor] = field(default_factory=dict)
+    keep_graph: bool = True
+    recompute: bool = False
+    first_order: bool | None = None
+    boundary: Callable[[Weights], Weights] = aliases
+    is_traced: bool = False
+    replays: tuple[Callable[[], AbstractContextManager[Any]], ...] = ()
+    on_checkpoint: Callable[[], None] | None = None
+
+
+_scope: ContextVar[Scope | None] = ContextVar("task_scope", default=None)
+
+
+def current_scope() -> Scope:
+    return _scope.get() or Scope()
+
+
+def in_scope(scope: Scope) -> AbstractContextManager[None]:
+    return setting(_scope, scope)
+
+
+def scope_with(**changes: Any) -> AbstractContextManager[None]:
+    """The current scope with some fields changed, for the length of a block."""
+    return in_scope(replace(current_scope(), **changes))
+
+
+def wants_graph() -> bool:
+    """Whether the caller may differentiate what is computed now."""
+    return torch.is_grad_enabled() and current_scope().keep_graph
+
+
+@contextmanager
+def autograd_enabled() -> Iterator[None]:
+    """Turn autograd on, even in inference mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def usable_by_autograd(tensor: Tensor) -> Tensor:
+    """Autograd cannot save a tensor that was made in inference mode, but it can save a copy."""
+    return tensor.clone() if tensor.is_inference() else tensor

@@ -1,0 +1,154 @@
+"""Stand-ins for fused kernels whose higher derivatives are missing or wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
+    x = at_least_float32(x)
+    centred = x - x.mean(dims, keepdim=True)
+    return centred * torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _by_channel(values: Tensor | None, x: Tensor) -> Any:
+    return None if values is None else values.view(-1, *[1] * (x.ndim - 2))
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    dims = list(range(-len(normalized_shape), 0))
+    if input.shape[dims[0] :] != tuple(normalized_shape):
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)  # for torch's own error
+    return affine(_standardized(input, dims, eps), weight, bias).to(input.dtype)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    x = at_least_float32(input)
+    power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    scaled = x * torch.rsqrt(power + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return affine(scaled, weight, None).to(input.dtype)
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    groups = input.unflatten(1, (num_groups, -1))
+    x = _standardized(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
+    return affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if running_mean is None:
+        return _group_norm(input, input.shape[1], weight, bias, eps)
+    return F.instance_norm(
+        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    )
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if training or running_mean is None or running_var is None:
+        mean, var = (None if s is None else s.detach() for s in (running_mean, running_var))
+        return F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
+    # Support statistics require grad, which the fused kernel refuses.
+    x = input - _by_channel(running_mean, input)
+    x = x * _by_channel(torch.rsqrt(running_var + eps), x)
+    return affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    result = F.relu6(input + 3) / 6
+    return input.copy_(result) if inplace else result
+
+
+def _unfused_attention(attention: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            return attention(*args, **kwargs)
+
+    return run
+
+
+def _unfused_recurrence(recurrence: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+        before = [backend.enabled for backend in backends]
+        try:
+            for backend in backends:
+                backend.enabled = False
+            return recurrence(*args, **kwargs)
+        finally:
+            for backend, enabled in zip(backends, before, strict=True):
+                backend.enabled = enabled
+
+    return run
+
+
+STAND_INS: StandIns = {
+    F.layer_norm: _layer_norm,
+    F.rms_norm: _rms_norm,
+    F.group_norm: _group_norm,
+    F.instance_norm: _instance_norm,
+    F.batch_norm: batch_norm,
+    F.hardsigmoid: _hardsigmoid,
+    torch._weight_norm: _weight_norm,
+    **{
+        attention: _unfused_attention(attention)
+        for attention in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+    },
+    **{
+        recurrence: _unfused_recurrence(recurrence)
+        for recurrence in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    },
+}
