@@ -1,6 +1,25 @@
 """Exact, fast meta-learning for PyTorch."""
 
 from metalearn import inner, models, nn, tasks
+from metalearn.control.gradnorm import GradNorm
+from metalearn.control.pruning import Pruner
+from metalearn.core.approximations import approximate
+from metalearn.core.errors import InputError, MetalearnError
+from metalearn.core.gradients import backward, grad
+from metalearn.core.task import Task
+from metalearn.deploy.predictor import Predictor
+from metalearn.evaluation.evaluator import evaluate
+from metalearn.evaluation.gradient_check.checking import check
+from metalearn.execution.meta_gradient import MetaGradient
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.gradient_based import GradientBased
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.support_set import SupportSet
+from metalearn.training.schedules import WarmupCosine
+from metalearn.training.trainer import Trainer
+
+# isort: split
+# Last, since the methods are written with the public names above.
 from metalearn.algorithms.anil import ANIL
 from metalearn.algorithms.boil import BOIL
 from metalearn.algorithms.cavia import CAVIA
@@ -14,20 +33,6 @@ from metalearn.algorithms.protomaml import ProtoMAML
 from metalearn.algorithms.protonet import ProtoNet
 from metalearn.algorithms.r2d2 import R2D2
 from metalearn.algorithms.reptile import Reptile
-from metalearn.control.gradnorm import GradNorm
-from metalearn.control.pruning import Pruner
-from metalearn.core.approximations import approximate
-from metalearn.core.errors import MetalearnError
-from metalearn.core.gradients import backward, grad
-from metalearn.core.task import Task
-from metalearn.deploy.predictor import Predictor
-from metalearn.evaluation.evaluator import evaluate
-from metalearn.evaluation.gradient_check.checking import check
-from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.outcome import Outcome
-from metalearn.training.schedules import WarmupCosine
-from metalearn.training.trainer import Trainer
 
 __all__ = [
     "ANIL",
@@ -40,6 +45,9 @@ __all__ = [
     "Algorithm",
     "FineTune",
     "GradNorm",
+    "GradientBased",
+    "InputError",
+    "SupportSet",
     "MAMLPlusPlus",
     "MetaCurvature",
     "MetaGradient",

@@ -1,1 +1,1 @@
-"""Meta-learning algorithms, each written for one task."""
+"""One file for each method. They import only public names, so you can copy one and change it."""

@@ -1,26 +1,27 @@
 """Context adaptation (Zintgraf, Shiarlis, Kurin, Hofmann and Whiteson, 2019; arXiv:1810.03642)."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
-from metalearn.core.patterns import freeze_matching
-from metalearn.core.weights import Weights
-from metalearn.learner.gradient_based import Descent, refuse_options
-from metalearn.nn.wrappers import WithContext
+from metalearn import GradientBased, SupportSet
+from metalearn.nn import WithContext
 
 
-class CAVIA(Descent):
+class CAVIA(GradientBased):
     """Adapts only a context vector, which starts at zero for each task and is not meta-learned.
 
-    ``algorithm.model`` is a wrapper that holds the given model as ``network``, and ``context``.
+    ``algorithm.model`` is a ``WithContext``, which holds the given model as ``network``.
 
     Args:
         context_size: The length of the context.
-        layer: The layer whose output it changes: a convolution's by a scale and a shift (FiLM), a
-            linear layer's by a shift, which equals joining it to that layer's input. By default
-            the third convolution, else the first linear layer.
+        layer: The name of the layer whose output the context changes. By default the third
+            convolution, or else the first linear layer.
     """
+
+    unsupported_arguments: ClassVar[Mapping[str, str]] = {"adapt": "it adapts only its context"}
 
     def __init__(
         self,
@@ -31,13 +32,9 @@ class CAVIA(Descent):
         layer: str | None = None,
         **options: Any,
     ) -> None:
-        refuse_options("CAVIA", options, "adapt", because="adapts only its context")
         wrapper = WithContext(model, size=context_size, layer=layer)
-        freeze_matching(model, options.pop("freeze", ()))
         super().__init__(wrapper, lr=lr, adapt=["context"], **options)
 
-    def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
-        context = torch.zeros_like(self.model.get_parameter("context")).requires_grad_()
-        return self._descend(x, y, steps, start={"context": context})
+    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+        weights = super().starting_weights(support)
+        return weights | {"context": torch.zeros_like(weights["context"]).requires_grad_()}

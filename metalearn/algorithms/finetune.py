@@ -1,21 +1,19 @@
-"""The baseline without meta-learning (as in Chen and others, 2019; arXiv:1904.04232)."""
+"""The baseline without meta-learning: ordinary training, and then fine-tuning.
+
+Chen and others (2019; arXiv:1904.04232) train in this way too, but their baseline then freezes the
+body and fits only a new head. Here every weight is fine-tuned, unless ``adapt`` names fewer.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count
-from metalearn.core.task import Task
-from metalearn.core.weights import Weights
-from metalearn.learner.gradient_based import Descent, refuse_options
-from metalearn.learner.heads import Head, class_count, has_classes
-from metalearn.learner.outcome import Outcome
-from metalearn.learner.surrogate import adapted_without_graph
+from metalearn import GradientBased, InputError, Outcome, SupportSet, Task
 
 
-class FineTune(Descent):
+class FineTune(GradientBased):
     """Trains in the ordinary way, on all examples of all tasks, and fine-tunes on a support set.
 
     In training mode, ``steps`` serve only for the logged loss.
@@ -26,44 +24,52 @@ class FineTune(Descent):
             Without it, the model's own head is trained on the targets as they are.
     """
 
+    unsupported_arguments: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("first_order", "truncate", "learn_rates"), "it does not differentiate through the steps"
+    )
+
     def __init__(
         self, model: torch.nn.Module, *, classes: int | None = None, **options: Any
     ) -> None:
-        unused = "first_order", "truncate", "learn_rates"
-        refuse_options("FineTune", options, *unused, because="differentiates no step")
         super().__init__(model, first_order=True, **options)
         self.classifier = None
         if classes is not None:
-            require_count("classes", classes, minimum=2)
-            self._head = Head.of(model, "FineTune")
-            layer = self._head.layer
-            self.classifier = torch.nn.Linear(layer.in_features, classes).to(layer.weight)
+            self.require_arguments("count", classes=classes)
+            if classes < 2:
+                raise InputError(f"classes must be 2 or more, not {classes}.", argument="classes")
+            head = self.find_head()
+            head.require_linear(with_bias=False)
+            self.classifier = torch.nn.Linear(head.layer.in_features, classes).to(head.layer.weight)
 
-    def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
+    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+        weights = super().starting_weights(support)
         if self.classifier is None:
-            return self._descend(x, y, steps)
-        head = self._head.zeros(class_count(y, ways, "FineTune with classes"))
-        return self._descend(x, y, steps, start={n: w.requires_grad_() for n, w in head.items()})
+            return weights
+        head = self.find_head()
+        zeros = head.zeros(head.count_classes(support.y, support.ways))
+        return weights | {name: weight.requires_grad_() for name, weight in zeros.items()}
 
-    def objective(self, task: Task) -> Outcome:
-        tuned, own = adapted_without_graph(self, task), dict(self.model.named_parameters())
+    def training_objective(self, task: Task) -> Outcome:
+        with torch.no_grad():
+            tuned = self.adapt_to(task)
+        weights: dict[str, Tensor] = dict(self.model.named_parameters())
         ids = self._class_ids(task)
-        head = {} if self.classifier is None else self._head.weights(*self.classifier.parameters())
+        if self.classifier is not None:
+            weights |= self.find_head().weights(*self.classifier.parameters())
         support, query = (
-            self.score(own | head, x, y if ids is None else ids[y]).losses
+            self.score(weights, x, y if ids is None else ids[y]).losses
             for x, y in ((task.support_x, task.support_y), (task.query_x, task.query_y))
         )
         return Outcome(
             losses={name: (support[name] + query[name]) / 2 for name in query},
             metrics=self.score(tuned, task.query_x, task.query_y).metrics,
-            buffers=self._running_statistics(own | head, task),
+            buffers=self.updated_statistics(weights, task),
         )
 
     def _class_ids(self, task: Task) -> Tensor | None:
         ids = task.extras.get("classes") if isinstance(task.extras, Mapping) else None
-        if self.classifier is None and ids is not None and has_classes(task.support_y):
+        has_labels = isinstance(task.support_y, Tensor) and not task.support_y.is_floating_point()
+        if self.classifier is None and ids is not None and has_labels:
             raise InputError(
                 "These tasks shuffle their labels, so ordinary training needs the data set's own. "
                 "Give FineTune classes=, the number of classes in the data set."

@@ -1,23 +1,51 @@
 """Model-agnostic meta-learning (Finn, Abbeel and Levine, 2017; arXiv:1703.03400)."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
-from metalearn.learner.gradient_based import Descent, refuse_options
+from metalearn import GradientBased, Outcome, SupportSet, Task
 
 
-class MAML(Descent):
+class MAML(GradientBased):
     """Learns initial weights from which a few gradient steps fit a new task.
 
-    ``MAML(model, loss=F.mse_loss, lr=0.01, steps=1)``. The meta-gradient is that of the query loss
-    after the steps, taken through them. docs/algorithms.md lists the inner loop's arguments.
+    The inner loop starts at the model's parameters, and repeats
+    ``weights = weights - lr * gradient of the support loss``. The outer loop minimises the query
+    loss at the result, and differentiates through those steps. With one step:
+
+    >>> import torch.nn.functional as F
+    >>> model, x, y = torch.nn.Linear(2, 1, bias=False), torch.randn(8, 2), torch.randn(8, 1)
+    >>> support_loss = F.mse_loss(x[:4] @ model.weight.T, y[:4])
+    >>> (gradient,) = torch.autograd.grad(support_loss, model.weight, create_graph=True)
+    >>> query_loss = F.mse_loss(x[4:] @ (model.weight - 0.1 * gradient).T, y[4:])
+    >>> maml = MAML(model, loss=F.mse_loss, lr=0.1)
+    >>> torch.allclose(maml(Task(x[:4], y[:4], x[4:], y[4:])), query_loss)
+    True
     """
 
+    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+        """Every task starts at the meta-parameters."""
+        return dict(self.model.named_parameters())
 
-class FOMAML(Descent):
+    def loss_at_step(self, weights: dict[str, Tensor], support: SupportSet, step: int) -> Tensor:
+        """Every step descends the support loss."""
+        return support.loss(weights, step)
+
+    def training_objective(self, task: Task) -> Outcome:
+        """The adapted weights keep their graph, so the query loss has the second-order term."""
+        adapted = self.adapt_to(task)
+        return self.score_queries(adapted, task)
+
+
+class FOMAML(GradientBased):
     """First-order MAML: the meta-gradient is the query gradient at the adapted weights."""
 
+    unsupported_arguments: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("first_order", "truncate"), "it is always first order"
+    )
+
     def __init__(self, model: torch.nn.Module, **options: Any) -> None:
-        refuse_options("FOMAML", options, "first_order", "truncate", because="is first order")
         super().__init__(model, first_order=True, **options)

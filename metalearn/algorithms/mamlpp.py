@@ -3,30 +3,25 @@
 Its fifth part, the cosine schedule, belongs to the outer optimizer.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import torch
+from torch import Tensor
 
-from metalearn.core.errors import require_count, require_flag, require_share
-from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn import GradientBased, Outcome, SupportSet, Task
 from metalearn.inner import UpdateRule
-from metalearn.inner.context import watching_steps
-from metalearn.inner.rules import Rate
-from metalearn.learner.algorithm import with_statistics
-from metalearn.learner.gradient_based import Descent, refuse_options
-from metalearn.learner.normalization import UPDATING
-from metalearn.learner.outcome import Outcome
-from metalearn.learner.weight_tables import ByName
-from metalearn.nn.batch_norm import batch_norms
+
+Weights: TypeAlias = dict[str, Tensor]
 
 _LEAST_EARLY_SHARE = 0.03
 
 
-class MAMLPlusPlus(Descent):
-    """MAML made stable. Steps beyond the trained ones use the tables' last rows.
+class MAMLPlusPlus(GradientBased):
+    """MAML with a loss after every step, and learnt rates and batch norm for each step.
+
+    Steps beyond the trained number reuse the rates and the batch norm of the last one.
 
     Args:
         multi_step_until: For this share of the run, the query loss after every step counts, with
@@ -39,6 +34,9 @@ class MAMLPlusPlus(Descent):
     """
 
     scheduled = ("lr", "_early_weight")
+    unsupported_arguments: ClassVar[Mapping[str, str]] = {
+        "first_order": "first_order_until decides that"
+    }
 
     def __init__(
         self,
@@ -51,24 +49,28 @@ class MAMLPlusPlus(Descent):
         norm_by_step: bool = True,
         **options: Any,
     ) -> None:
-        refuse_options("MAML++", options, "first_order", because="has first_order_until")
-        require_count("steps", steps)
-        require_share("multi_step_until", multi_step_until)
-        require_share("first_order_until", first_order_until)
-        require_flag("rates_by_step", rates_by_step)
-        require_flag("norm_by_step", norm_by_step)
-        self._by_step = tuple(batch_norms(model)) if norm_by_step else ()
+        self.require_arguments("positive count", steps=steps)
+        self.require_arguments(
+            "share", multi_step_until=multi_step_until, first_order_until=first_order_until
+        )
+        self.require_arguments("flag", rates_by_step=rates_by_step, norm_by_step=norm_by_step)
+        self._norm_by_step = norm_by_step
         super().__init__(model, steps=steps, **options)
         self._rows, self._until = steps, (multi_step_until, first_order_until)
         self._is_multi_step, self._early_weight = multi_step_until > 0, 1 / steps
-        adapting = self._adapting() if rates_by_step else {}
-        self.rate_offsets = ByName({name: w.new_zeros(steps) for name, w in adapting.items()})
-        affine = self._in_norms({n: p for n, p in model.named_parameters() if p.requires_grad})
-        self.norm_offsets = ByName({n: w.new_zeros(steps + 1, len(w)) for n, w in affine.items()})
-        running = self._in_norms(dict(model.named_buffers())) if self.norm in UPDATING else {}
-        self.statistics = ByName(
-            {n: torch.stack([b] * steps) for n, b in running.items() if b.is_floating_point()},
-            learnt=False,
+        adapting = self.adapting_parameters() if rates_by_step else {}
+        self.rate_offsets = self.make_weight_table(
+            {name: weight.real.new_zeros(steps) for name, weight in adapting.items()}
+        )
+        by_step, parameters = self._kept_by_step(), dict(model.named_parameters())
+        affine = {n: p for n, p in parameters.items() if n in by_step and p.requires_grad}
+        self.norm_offsets = self.make_weight_table(
+            {name: weight.new_zeros(steps + 1, len(weight)) for name, weight in affine.items()}
+        )
+        buffers = dict(model.named_buffers()) if self.norm in ("running", "tracked") else {}
+        running = {n: b for n, b in buffers.items() if n in by_step and b.is_floating_point()}
+        self.statistics = self.make_weight_table(
+            {name: torch.stack([buffer] * steps) for name, buffer in running.items()}, learnt=False
         )
 
     def set_progress(self, step: int, total: int) -> None:
@@ -77,47 +79,52 @@ class MAMLPlusPlus(Descent):
         if self._is_multi_step:
             self._early_weight = max(1 - step / multi_step_end, _LEAST_EARLY_SHARE) / self._rows
 
-    def rates(self) -> dict[str, Rate]:
+    def rates(self) -> dict[str, float | Tensor]:
         """With ``rates_by_step``, each holds a rate for every step."""
         rates = super().rates()
         return rates | {n: rates[n] + offset for n, offset in self.rate_offsets.tensors().items()}
 
-    def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
-        rates, own = self.rates(), dict(self.model.named_parameters())
-        tables = {name: own[name] + rows for name, rows in self.norm_offsets.tensors().items()}
-        for name, rows in self.statistics.tensors().items():  # the last row is the model's own
-            tables[name] = torch.cat([rows, self.model.get_buffer(name).unsqueeze(0)])
-        learnt = {name: torch.as_tensor(rates[name]) for name in self.rate_offsets.tensors()}
-        norms = _rows_of(tables, self._rows + 1)
-        rules = [self._rule(rates | row) for row in _rows_of(learnt, self._rows)]
-        return self._descend(x, y, steps, start=norms[0], rule=_ByStep(rules, norms[1:]))
+    def choose_adapting(self, names: list[str]) -> list[str]:
+        by_step = self._kept_by_step()
+        return [name for name in names if name not in by_step]
 
-    def objective(self, task: Task) -> Outcome:
-        path: list[Weights] = []
-        with watching_steps(path.append):
-            outcome = super().objective(task)
-        for step, weights in enumerate(path[: self._rows] if self.statistics.tensors() else ()):
-            self._update_row(outcome.buffers, step, self._running_statistics(weights, task))
-        if not (self._is_multi_step and self.training) or len(path) < 2:
+    def starting_weights(self, support: SupportSet) -> Weights:
+        return super().starting_weights(support) | self._norms_by_step()[0]
+
+    def make_update_rule(self) -> UpdateRule:
+        rates = self.rates()
+        learnt = {name: torch.as_tensor(rates[name]) for name in self.rate_offsets.tensors()}
+        rules = [self.rule_with_rates(rates | row) for row in _rows_of(learnt, self._rows)]
+        return _ByStep(rules, self._norms_by_step()[1:])
+
+    def training_objective(self, task: Task) -> Outcome:
+        is_multi_step = self._is_multi_step and self.training
+        if not (is_multi_step or self.statistics.tensors()):
+            return super().training_objective(task)
+        *path, final = self.weights_by_step(task)
+        outcome = self.score_queries(final, task)
+        if self.statistics.tensors():
+            for step, weights in enumerate(path[: self._rows]):
+                self._update_row(outcome.buffers, step, self.updated_statistics(weights, task))
+        if not is_multi_step or len(path) < 2:
             return outcome
         last_weight = 1 - (len(path) - 1) * self._early_weight
         losses = {name: last_weight * loss for name, loss in outcome.losses.items()}
         for weights in path[1:]:
-            weights = with_statistics(self, weights, task.support_x, task.support_y)
-            for name, loss in self.score(weights, task.query_x, task.query_y).losses.items():
+            for name, loss in self.score_queries(weights, task, update=False).losses.items():
                 losses[name] = losses[name] + self._early_weight * loss
         return replace(outcome, losses=losses)
 
-    def _choose(self, names: Collection[str]) -> list[str]:
-        return [name for name in names if not self._in_norm(name)]
+    def _kept_by_step(self) -> Weights:
+        return self.batch_norm_tensors() if self._norm_by_step else {}
 
-    def _in_norm(self, name: str) -> bool:
-        return name.removesuffix(name.rpartition(".")[2]) in self._by_step
-
-    def _in_norms(self, tensors: Weights) -> Weights:
-        return {name: tensor for name, tensor in tensors.items() if self._in_norm(name)}
+    def _norms_by_step(self) -> list[Weights]:
+        """Batch norm's weights and statistics before each step, and after the last."""
+        own = self.batch_norm_tensors()
+        tables = {name: own[name] + rows for name, rows in self.norm_offsets.tensors().items()}
+        for name, rows in self.statistics.tensors().items():  # the last row is the model's own
+            tables[name] = torch.cat([rows, own[name].unsqueeze(0)])
+        return _rows_of(tables, self._rows + 1)
 
     def _update_row(self, buffers: Weights, step: int, updated: Weights) -> None:
         for name, table in self.statistics.tensors().items():

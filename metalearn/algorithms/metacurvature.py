@@ -1,20 +1,19 @@
 """Meta-Curvature (Park and Oliva, 2019; arXiv:1902.03356)."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from metalearn.core.weights import Weights
+from metalearn import GradientBased
 from metalearn.inner import UpdateRule
-from metalearn.inner.rules import Rate
-from metalearn.inner.transforms import Transformed
-from metalearn.learner.gradient_based import Descent
-from metalearn.learner.weight_tables import ByName
+
+Weights: TypeAlias = dict[str, Tensor]
 
 
-class MetaCurvature(Descent):
+class MetaCurvature(GradientBased):
     """MAML whose gradients pass through learnt matrices, which start as the identity.
 
     A weight has one for its output axis, one for its input axis and one for its filter. A bias
@@ -23,23 +22,21 @@ class MetaCurvature(Descent):
 
     def __init__(self, model: torch.nn.Module, **options: Any) -> None:
         super().__init__(model, **options)
-        weights = self._adapting()
-        self.scales = ByName({n: torch.ones_like(w) for n, w in weights.items() if w.ndim < 2})
-        self.outputs = ByName({n: _identity(w, len(w)) for n, w in weights.items() if w.ndim > 1})
-        self.inputs = ByName({n: _identity(w, len(w[0])) for n, w in weights.items() if w.ndim > 1})
-        self.filters = ByName(
-            {n: _identity(w, w[0, 0].numel()) for n, w in weights.items() if w.ndim > 2}
-        )
+        weights, table = self.adapting_parameters().items(), self.make_weight_table
+        self.scales = table({n: torch.ones_like(w) for n, w in weights if w.ndim < 2})
+        self.outputs = table({n: _identity(w, len(w)) for n, w in weights if w.ndim > 1})
+        self.inputs = table({n: _identity(w, len(w[0])) for n, w in weights if w.ndim > 1})
+        self.filters = table({n: _identity(w, w[0, 0].numel()) for n, w in weights if w.ndim > 2})
 
-    def _rule(self, rates: Mapping[str, Rate]) -> UpdateRule:
-        return Transformed(super()._rule(rates), self._curved)
+    def make_update_rule(self) -> UpdateRule:
+        return _Preconditioned(super().make_update_rule(), self._precondition)
 
-    def _curved(self, gradients: Weights) -> Weights:
+    def _precondition(self, gradients: Weights) -> Weights:
         scales, outputs, inputs, filters = (
             table.tensors() for table in (self.scales, self.outputs, self.inputs, self.filters)
         )
 
-        def curved(name: str, gradient: Tensor) -> Tensor:
+        def transformed(name: str, gradient: Tensor) -> Tensor:
             if name not in outputs:
                 return scales.get(name, 1) * gradient
             if name in filters:
@@ -48,7 +45,21 @@ class MetaCurvature(Descent):
                 along_input = gradient @ inputs[name].T
             return (outputs[name] @ along_input.flatten(1)).reshape(gradient.shape)
 
-        return {name: curved(name, gradient) for name, gradient in gradients.items()}
+        return {name: transformed(name, gradient) for name, gradient in gradients.items()}
+
+
+@dataclass(frozen=True)
+class _Preconditioned:
+    """Transforms the gradients, and hands them to another rule."""
+
+    rule: UpdateRule
+    transform: Callable[[Weights], Weights]
+
+    def init(self, weights: Weights) -> Any:
+        return self.rule.init(weights)
+
+    def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
+        return self.rule.update(weights, self.transform(gradients), state, step)
 
 
 def _identity(like: Tensor, size: int) -> Tensor:

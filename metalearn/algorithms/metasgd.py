@@ -1,22 +1,24 @@
 """Meta-SGD (Li, Zhou, Chen and Li, 2017; arXiv:1707.09835)."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
-from metalearn.inner.rules import Rate
-from metalearn.learner.gradient_based import Descent, refuse_options
-from metalearn.learner.weight_tables import ByName
+from metalearn import GradientBased
 
 
-class MetaSGD(Descent):
+class MetaSGD(GradientBased):
     """MAML with a learnt rate for every element, which starts at ``lr`` and may turn negative."""
 
-    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
-        refuse_options("MetaSGD", options, "learn_rates", because="learns every rate")
-        super().__init__(model, **options)
-        self.rate_offsets = ByName({n: torch.zeros_like(p) for n, p in self._adapting().items()})
+    unsupported_arguments: ClassVar[Mapping[str, str]] = {"learn_rates": "it learns every rate"}
 
-    def rates(self) -> dict[str, Rate]:
+    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+        super().__init__(model, **options)
+        zeros = {name: torch.zeros_like(p) for name, p in self.adapting_parameters().items()}
+        self.rate_offsets = self.make_weight_table(zeros)
+
+    def rates(self) -> dict[str, float | Tensor]:
         rates = super().rates()
         return rates | {n: rates[n] + offset for n, offset in self.rate_offsets.tensors().items()}

@@ -3,19 +3,19 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from metalearn.core.weights import Weights
-from metalearn.learner.gradient_based import Descent
-from metalearn.learner.heads import Head, Scale, class_count, prototype_head
+from metalearn import GradientBased, SupportSet, Task
 
 
-class ProtoMAML(Descent):
+class ProtoMAML(GradientBased):
     """MAML whose head starts as ProtoNet's, with a row for each of the task's classes.
 
     The meta-gradient flows through the prototypes. With no inner steps it is ProtoNet.
 
     Args:
-        scale, learn_scale: A factor on the distances. The paper has none.
+        scale: A factor on the distances. The paper has none.
+        learn_scale: Meta-learn that factor.
     """
 
     def __init__(
@@ -27,20 +27,21 @@ class ProtoMAML(Descent):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        self._head = Head.of(model, "ProtoMAML", with_bias=True)
-        self.scale = Scale(scale, learn_scale, self._head.layer.weight)
+        self.find_head().require_linear(with_bias=True)
+        self.scale = self.find_head().make_scale(scale, learn_scale)
 
-    def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
-        ways = class_count(y, ways, "ProtoMAML")
-        zeros = self._head.zeros(ways)
-        trunk, blank = self._trunk(zeros), dict(self.model.named_parameters()) | zeros
-        with trunk.around(blank, is_first=True):
-            features = self._head.features(lambda: self.loss(blank, x, y))
-        head = self._head.weights(*prototype_head(features, y, ways, self.scale()))
+    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+        head = self.find_head()
+        ways = head.count_classes(support.y, support.ways)
+        blank = super().starting_weights(support) | head.zeros(ways)
+        with support.first_pass(blank):
+            features = head.features(lambda: self.loss(blank, support.x, support.y))
+        prototypes = head.nearest_mean(features, support.y, ways, self.scale())
         # Behind a frozen body the prototypes have no graph, and must adapt all the same.
-        start = {
-            name: value.requires_grad_() if value.is_leaf else value for name, value in head.items()
-        }
-        return self._descend(x, y, steps, start=start, trunk=trunk)
+        return blank | {n: w.requires_grad_() if w.is_leaf else w for n, w in prototypes.items()}
+
+    def ablation_weights(self, task: Task) -> dict[str, dict[str, Tensor]]:
+        """The prototypes have seen the support set, so only a head of zeros is unadapted."""
+        start = self.adapt_to(task, steps=0)
+        blank = start | self.find_head().zeros(task.ways or 1)
+        return {"no_adaptation": blank, "no_inner_steps": start}

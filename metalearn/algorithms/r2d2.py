@@ -7,11 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_number
-from metalearn.core.patterns import freeze_matching
-from metalearn.core.weights import Weights
-from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.heads import Head, class_count, has_classes
+from metalearn import Algorithm, InputError
 
 
 class R2D2(Algorithm):
@@ -21,8 +17,9 @@ class R2D2(Algorithm):
     a row for each of the task's.
 
     Args:
-        ridge, scale: Their initial values. By default 10 for classes, and 1 in regression.
-        freeze: Patterns of parameters that do not train.
+        ridge: The initial strength of the penalty. By default 10 for classes, and 1 in regression.
+        scale: The initial factor on the output, with the same defaults.
+        freeze: Patterns of the parameters that do not train.
     """
 
     def __init__(
@@ -35,34 +32,35 @@ class R2D2(Algorithm):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        for name, value in (("ridge", ridge), ("scale", scale)):
-            require_number(name, 1 if value is None else value, positive=True)
+        given = {n: value for n, value in (("ridge", ridge), ("scale", scale)) if value is not None}
+        self.require_arguments("positive number", **given)
         self._starts = ridge, scale
-        self._head = Head.of(model, "R2D2", with_bias=True)
-        like = self._head.layer.weight
+        self.find_head().require_linear(with_bias=True)
+        like = self.find_head().layer.weight
         self.log_factors = torch.nn.Parameter(like.new_zeros(2))  # on the ridge and the scale
         self.bias = torch.nn.Parameter(like.new_zeros(()))
-        freeze_matching(model, freeze)
+        self.freeze_parameters(freeze)
 
     def adapt(
         self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
+    ) -> dict[str, Tensor]:
         if not isinstance(y, Tensor):
             raise InputError("R2D2 regresses on the targets, so they must be one tensor.")
-        targets = F.one_hot(y.long(), class_count(y, ways, "R2D2")) if has_classes(y) else y
+        head, has_classes = self.find_head(), not y.is_floating_point()
+        targets = F.one_hot(y.long(), head.count_classes(y, ways)) if has_classes else y
         targets = targets.reshape(len(y), -1)
-        blank = dict(self.model.named_parameters()) | self._head.zeros(targets.shape[1])
+        blank = dict(self.model.named_parameters()) | head.zeros(targets.shape[1])
         if steps == 0:
             return blank
-        features = self._head.features(lambda: self.loss(blank, x, y))
+        features = head.features(lambda: self.loss(blank, x, y))
         ridge, scale = (
-            (start or (10 if has_classes(y) else 1)) * factor
+            (start or (10 if has_classes else 1)) * factor
             for start, factor in zip(self._starts, self.log_factors.exp(), strict=True)
         )
         with torch.autocast(features.device.type, enabled=False):
             with_ones = torch.cat([features, torch.ones_like(features[:, :1])], 1)
             fit = scale * _ridge_fit(with_ones, targets.to(features.dtype), ridge)
-        return blank | self._head.weights(fit[:-1].T, fit[-1] + self.bias)
+        return blank | head.weights(fit[:-1].T, fit[-1] + self.bias)
 
 
 def _ridge_fit(x: Tensor, y: Tensor, ridge: Tensor) -> Tensor:

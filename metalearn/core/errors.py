@@ -2,7 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 
 class MetalearnError(Exception):
@@ -36,7 +37,7 @@ class NotFiniteError(GradientError):
 
 
 class RunError(MetalearnError, RuntimeError):
-    """A run cannot go on, for a cause outside it: a full disk, a lost rank, too little memory."""
+    """A run cannot continue, for a cause outside it: a full disk, a lost rank, too little memory."""
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:
@@ -90,6 +91,21 @@ def require_flag(name: str, value: object) -> None:
 def require_share(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.", argument=name)
+
+
+_KINDS: dict[str, Callable[[str, object], None]] = {
+    "flag": require_flag,
+    "share": require_share,
+    "count": partial(require_count, minimum=0),
+    "positive count": require_count,
+    "number": require_number,
+    "positive number": partial(require_number, positive=True),
+}
+
+
+def require_kind(kind: str, name: str, value: object) -> None:
+    require_choice("kind", kind, _KINDS)
+    _KINDS[kind](name, value)
 
 
 def require_format(content: object, newest: int, what: object) -> None:

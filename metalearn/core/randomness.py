@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from metalearn.core.modes import InterceptOperators, active_mode
 from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
+from metalearn.core.task import Task
 from metalearn.core.hashing import fold, random_words
 
 Key: TypeAlias = int | Tensor
@@ -66,6 +67,16 @@ def keyed(key: Key | None) -> AbstractContextManager[None]:
     if key is None:
         return nullcontext()
     return resumed(replace(current_scope(), stream=RandomStream(key)))
+
+
+def in_task(task: Task | None) -> AbstractContextManager[None]:
+    """Enter a task: give the objective its extras, and dropout its key."""
+    scope = current_scope()
+    if task is None or task is scope.task:
+        return nullcontext()
+    stream = scope.stream if task.key is None else RandomStream(task.key)
+    extras = Scope().extras if isinstance(task.extras, dict) and not task.extras else task.extras
+    return resumed(replace(scope, task=task, extras=extras, stream=stream))
 
 
 @contextmanager

@@ -5,16 +5,18 @@ carries a random key into a dropout layer. The framework passes everything else 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
 
 from metalearn.core.context_variables import setting
+from metalearn.core.errors import InputError
 from metalearn.core.task import Task
+from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.core.weights import Weights
 
 
@@ -30,6 +32,24 @@ def aliases(weights: Weights) -> Weights:
     return {name: weight.view_as(weight) for name, weight in weights.items()}
 
 
+class MissingExtra(InputError, KeyError):
+    """An objective reads ``extras``, and none were given."""
+
+    __str__ = BaseException.__str__  # KeyError's own would put the message in quotes
+
+
+class _NoExtras(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingExtra(
+            f"The objective reads extras[{name!r}], but no extras were given. Put them in the "
+            "Task, or pass extras= to adapt, loss, score or Predictor.from_run."
+        )
+
+
+#: For a model and one of its buffers, a function that repeats the call that wrote to the buffer.
+StatefulCalls: TypeAlias = dict[tuple[torch.nn.Module, str], Callable[[], Weights]]
+
+
 @dataclass(frozen=True)
 class Scope:
     """Set by ``Algorithm`` as it enters a task, and by the execution that runs it.
@@ -41,6 +61,8 @@ class Scope:
         adapting: The algorithms whose ``adapt`` is running, outermost first.
         masks: The pruning masks of the innermost one, for an ``unroll`` that is given none.
         keep_graph: False when the caller of ``adapt`` had gradients turned off.
+        is_evaluating: Only the metrics of the objective are wanted.
+        stateful_calls: Collects the calls that wrote to buffers, while an objective runs.
         recompute: Inner steps drop their activations and compute them again when needed.
         first_order: Overrides each inner loop's own setting, so that a check can compare both.
         boundary: Receives the adapting weights between inner steps, and returns aliases of them.
@@ -50,11 +72,13 @@ class Scope:
     """
 
     task: Task | None = None
-    extras: Any = field(default_factory=dict)
+    extras: Any = field(default_factory=_NoExtras)
     stream: RandomStream | None = None
     adapting: tuple[torch.nn.Module, ...] = ()
     masks: Mapping[str, Tensor] = field(default_factory=dict)
     keep_graph: bool = True
+    is_evaluating: bool = False
+    stateful_calls: StatefulCalls | None = None
     recompute: bool = False
     first_order: bool | None = None
     boundary: Callable[[Weights], Weights] = aliases
@@ -77,6 +101,16 @@ def in_scope(scope: Scope) -> AbstractContextManager[None]:
 def scope_with(**changes: Any) -> AbstractContextManager[None]:
     """The current scope with some fields changed, for the length of a block."""
     return in_scope(replace(current_scope(), **changes))
+
+
+def with_extras(extras: Any) -> AbstractContextManager[None]:
+    """Give these to the objective. ``None`` keeps those of the current task."""
+    if extras is None:
+        return nullcontext()
+    if any(tensor.is_inference() for tensor in tensors_in(extras)):
+        with autograd_enabled():
+            extras = map_tensors(usable_by_autograd, extras)
+    return scope_with(extras=extras)
 
 
 def wants_graph() -> bool:

@@ -2,6 +2,6 @@
 
 from metalearn.inner.loop import trajectory, unroll
 from metalearn.inner.rules import SGD, Adam, AdamW, RMSprop, UpdateRule
-from metalearn.inner.transforms import Clipped
+from metalearn.inner.clipping import Clipped
 
 __all__ = ["SGD", "Adam", "AdamW", "Clipped", "RMSprop", "UpdateRule", "trajectory", "unroll"]

@@ -1,9 +1,11 @@
-"""Differentiable update rules. Each equals its twin in ``torch.optim``, step for step."""
+"""Differentiable update rules. Each equals its namesake in ``torch.optim``, step for step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_flag, require_number
@@ -26,6 +28,14 @@ def safe_sqrt(x: Tensor) -> Tensor:
     """Its slope at 0 is 0. That of ``sqrt`` is infinite, and turns a zero gradient into NaN."""
     is_zero = x <= 0
     return x.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
+
+
+def by_component(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply an elementwise function to real and imaginary parts apart, as ``torch.optim`` does."""
+    if not tensors[0].is_complex():
+        return function(*tensors)
+    parts = function(*(torch.stack([tensor.real, tensor.imag], -1) for tensor in tensors))
+    return torch.complex(*parts.unbind(-1))
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,8 @@ class _TensorByTensor:
                 raise InputError(f"lr has no rate for {name!r}. Give one for each adapting weight.")
             lr = self.lr[name] if isinstance(self.lr, Mapping) else self.lr
             state[name] = dict(state[name])
-            moved[name] = weights[name] - lr * self._direction(weights[name], gradient, state[name])
+            direction = partial(self._direction, memory=state[name])
+            moved[name] = weights[name] - lr * by_component(direction, weights[name], gradient)
         return {"weights": moved, "state": state}
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:

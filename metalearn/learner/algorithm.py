@@ -1,64 +1,73 @@
-"""What every algorithm shares."""
+"""``Algorithm``: the base of every method."""
 
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from metalearn.core.context_variables import setting
-from metalearn.core.errors import GradientError, InputError, listing
+from metalearn.core.approximations import is_declared_constant
+from metalearn.core.errors import GradientError, InputError, listing, require_kind
 from metalearn.core.masks import masked, masks_of
-from metalearn.core.randomness import keyed
+from metalearn.core.patterns import freeze_matching
+from metalearn.core.randomness import in_task, rewinding
+from metalearn.core.scope import (
+    StatefulCalls,
+    autograd_enabled,
+    current_scope,
+    scope_with,
+    usable_by_autograd,
+    wants_graph,
+    with_extras,
+)
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
-from metalearn.inner.context import autograd_enabled, requesting, requests, usable_by_autograd
 from metalearn.learner import normalization
-from metalearn.learner.bound_model import BoundModel
-from metalearn.learner.heads import Head
-from metalearn.learner.losses import (
-    Loss,
-    Objective,
-    RefuseBroadcast,
-    require_score_for_each_class,
-    scores_in,
-    total,
+from metalearn.learner.layer_state import advanced_buffers
+from metalearn.learner.losses import Loss, Objective, total
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.scoring import Scorer
+from metalearn.learner.subclassing import (
+    Method,
+    construct,
+    show_inherited_arguments,
+    wrap_method,
 )
-from metalearn.learner.outcome import Outcome, outcome_of
+from metalearn.learner.weight_tables import WeightTable
 from metalearn.nn.batch_norm import batch_norms, recording_inputs
-
-_task: ContextVar[Task | None] = ContextVar("task", default=None)
-_adapting: ContextVar[bool] = ContextVar("adapting", default=False)
+from metalearn.nn.head import Head
+from metalearn.nn.module import call_model
+from metalearn.nn.wrappers import unwrapped
 
 
 class Algorithm(torch.nn.Module):
     """Owns the meta-parameters, adapts to a support set, and states its objective for one task.
 
-    A subclass writes ``adapt``. It may override ``objective`` and ``set_progress``.
+    A subclass writes ``adapt``. For a method that adapts by gradient steps, subclass
+    ``GradientBased`` instead.
 
     Args:
         model: Any torch module.
-        loss: ``loss(prediction, y)``.
-        objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` is
-            bound to the current weights. Either returns a scalar, or a dict of named scalars.
+        loss: ``loss(prediction, y)``, which returns a scalar or a dict of named scalars.
+        objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` has the
+            current weights.
         norm: Where batch norm's statistics come from: ``"transductive"`` (the default),
             ``"support"``, ``"tracked"``, ``"running"`` or ``"frozen"``.
     """
 
     #: Attributes that hold numbers which may change in a run without a new compilation.
     scheduled: ClassVar[tuple[str, ...]] = ()
+    #: Arguments of the base class that this class refuses, each with the reason.
+    unsupported_arguments: ClassVar[Mapping[str, str]] = {}
     #: Inner steps in training mode and in eval mode; ``None`` for a closed-form method.
     steps: int | None = None
     eval_steps: int | None = None
-    #: Set by the methods that treat the head apart.
-    _head: Head
 
     def __init__(
         self,
@@ -82,47 +91,56 @@ class Algorithm(torch.nn.Module):
             )
         self.model = model
         self.norm = "transductive" if norm is None else norm
-        self._loss, self._objective = loss, objective
+        self._loss, self._objective, self._scorer = loss, objective, Scorer()
         normalization.check_norm(model, self.norm)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, wrap in (("adapt", _complete_adapt), ("objective", _inside_task)):
-            if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+        unsupported = vars(cls).get("unsupported_arguments", {})
+        wrap_method(cls, "__init__", partial(construct, cls, unsupported), always=bool(unsupported))
+        wrap_method(cls, "adapt", _complete_adapt)
+        wrap_method(cls, "objective", _complete_objective)
+        show_inherited_arguments(cls, unsupported)
+
+    # What a subclass writes or overrides.
 
     def adapt(
         self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
-        """Weights for ``self.model`` that fit the support set ``x, y``.
+        """Return weights for ``self.model`` that fit the support set ``x, y``.
 
         A subclass writes only the method itself. Its ``adapt`` then also works under ``no_grad``,
-        takes ``extras=`` for the objective, and adds support statistics where ``norm`` asks.
+        takes ``extras=`` for the objective, keeps pruned entries at zero, and adds support
+        statistics where ``norm`` asks for them.
+
+        Args:
+            steps: Inner steps. ``None`` means ``default_steps()``, and 0 means no adaptation.
+            ways: The number of classes, or ``None`` in regression.
         """
         raise NotImplementedError(f"{type(self).__name__} must define adapt(x, y, steps, ways).")
 
-    def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
-        """The model's output for ``x``, with adapted weights."""
-        return normalization.run_model(self.model, self.norm, weights, x)
-
-    def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any) -> Tensor:
-        """The loss of the model with ``weights``; the sum, if there are several."""
-        return total(self.score(weights, x, y).losses)
-
-    def score(self, weights: Mapping[str, Tensor], x: Any, y: Any) -> Outcome:
-        """The named losses of the model with ``weights``, and its metrics."""
-        return self._score_by(self._loss, self._objective, weights, x, y)
-
     def objective(self, task: Task) -> Outcome:
-        """Adapt on the support set and score the query set."""
-        with inside(task):
-            weights = self.adapt(task.support_x, task.support_y, ways=task.ways)
-            if torch.is_grad_enabled():
-                self._require_connected(weights)
-            return self._on_queries(weights, task)
+        """Adapt on the support set and score the queries.
+
+        If you override this, validation and the test also report its metrics. They call it once
+        for each number of inner steps.
+        """
+        if current_scope().is_evaluating:
+            return self.score_queries(self.adapt_to(task), task)
+        return self.training_objective(task)
+
+    def training_objective(self, task: Task) -> Outcome:
+        """The objective in training. Override this to change only what the outer loop minimises."""
+        return self.score_queries(self.adapt_to(task), task)
 
     def set_progress(self, step: int, total: int) -> None:
-        """Called before outer step ``step`` of ``total``, for annealing."""
+        """Is called before outer step ``step`` of ``total``, for annealing."""
+
+    def ablation_weights(self, task: Task) -> dict[str, Weights]:
+        """The weights with parts of the adaptation left out, by their name in a comparison."""
+        return {"no_adaptation": self.adapt_to(task, steps=0)}
+
+    # Running it.
 
     def forward(self, task: Task) -> Tensor:
         """The objective of one task, as a scalar to call ``backward`` on."""
@@ -134,11 +152,56 @@ class Algorithm(torch.nn.Module):
         outcome = self.objective(task)
         if outcome.buffers and self.training:
             warnings.warn(
-                "Calling an algorithm leaves its running statistics unchanged. Use MetaGradient, "
-                "which updates them once for each outer step.",
+                "Calling an algorithm leaves its running statistics and other buffers unchanged. "
+                "Use MetaGradient, which updates them once for each outer step.",
                 stacklevel=4,
             )
         return total(outcome.losses)
+
+    def adapt_to(self, task: Task, *, steps: int | None = None) -> Weights:
+        """``adapt`` on a task's support set, with its classes, its extras and its random key."""
+        options = {"ways": task.ways} | ({} if steps is None else {"steps": steps})
+        weights = _adapt_completely(self, self.adapt, task.support_x, task.support_y, options, task)
+        if wants_graph() and not current_scope().is_traced:
+            self._require_connected(weights)
+        return weights
+
+    def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
+        """Yield the weights after 0, 1, ... ``steps`` inner steps, to pass to ``score_queries``."""
+        *earlier, last = step_counts(self, steps)
+        for count in earlier:
+            with rewinding():
+                yield self.adapt_to(task, steps=count)
+        yield self.adapt_to(task, steps=last)
+
+    def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
+        """The model's output for ``x``, with adapted weights."""
+        call = partial(call_model, self.model, x)
+        return normalization.run_with_weights(self.model, self.norm, weights, call)
+
+    def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
+        """The loss of the model with ``weights``; the sum, if there are several."""
+        with with_extras(extras):
+            return total(self.score(weights, x, y).losses)
+
+    def score(
+        self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None
+    ) -> Outcome:
+        """The named losses of the model with ``weights``, and its metrics."""
+        with with_extras(extras):
+            functions = self._loss, self._objective
+            return self._scorer.score(self.model, self.norm, functions, weights, x, y)
+
+    def score_queries(self, weights: Weights, task: Task, *, update: bool = True) -> Outcome:
+        """Score a task's queries. With ``update``, include the new running statistics."""
+        with in_task(task):
+            weights = _with_statistics(self, weights, task.support_x, task.support_y)
+            score = partial(self.score, weights, task.query_x, task.query_y)
+            if not update:
+                return score()
+            if self.norm == "tracked":
+                return self._with_new_statistics(score, weights)
+            return replace(score(), buffers=self.updated_statistics(weights, task))
 
     def default_steps(self) -> int:
         """The inner steps that ``adapt`` takes, in the current mode, when it is given none."""
@@ -150,110 +213,168 @@ class Algorithm(torch.nn.Module):
         """Whether the prediction for one query depends on the other queries."""
         return self.norm == "transductive" and bool(batch_norms(self.model))
 
-    def _score_by(
-        self,
-        loss: Loss | None,
-        objective: Objective | None,
-        weights: Mapping[str, Tensor],
-        x: Any,
-        y: Any,
-    ) -> Outcome:
-        task = _task.get()
-        right_head = self._head.verified(self.model) if "_head" in vars(self) else nullcontext()
-        with right_head, BoundModel(self.model, self.norm, weights, x) as model:
-            if loss is not None:
-                prediction = model(x)
-                require_score_for_each_class(scores_in(prediction), task.ways if task else None)
-                with RefuseBroadcast(y):
-                    result = loss(prediction, y)
-            elif objective is not None:
-                with RefuseBroadcast(y):
-                    result = objective(model, x, y, task.extras if task else {})
-        return outcome_of(result, scores_in(model.prediction), y)
+    # Parts to build a method from.
 
-    def _on_queries(self, weights: Weights, task: Task) -> Outcome:
-        """The score of the queries, with the buffers as this task leaves them."""
-        if self.norm != "tracked":
-            outcome = self.score(weights, task.query_x, task.query_y)
-            return replace(outcome, buffers=self._running_statistics(weights, task))
-        with recording_inputs(batch_norms(self.model)) as inputs:
-            outcome = self.score(weights, task.query_x, task.query_y)
-        return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, weights))
+    def find_head(self) -> Head:
+        """The model's output layer, with methods that make new weights for it."""
+        if self._scorer.head is None:
+            self._scorer.head = Head(self.model, type(self).__name__)
+        return self._scorer.head
 
-    def _running_statistics(self, weights: Weights, task: Task) -> Weights:
-        """The buffers after they have seen this task."""
-        if self.norm not in normalization.UPDATING:
+    def freeze_parameters(self, patterns: str | Iterable[str]) -> None:
+        """Clear ``requires_grad`` on the model's parameters whose names match a pattern."""
+        freeze_matching(unwrapped(self.model), patterns)
+
+    def apply_masks(self, tensors: Weights) -> Weights:
+        """Set the pruned entries to zero, in tensors that are named like the model's weights."""
+        return masked(tensors, masks_of(self.model))
+
+    def batch_norm_tensors(self) -> Weights:
+        """The parameters and buffers of the model's batch-norm layers, by name."""
+        return {
+            prefix + name: tensor
+            for prefix, layer in batch_norms(self.model).items()
+            for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
+        }
+
+    def updated_statistics(self, weights: Weights, task: Task) -> Weights:
+        """Batch norm's running statistics after this task, for ``Outcome.buffers``."""
+        if self.norm not in normalization.UPDATING or not batch_norms(self.model):
             return {}
         on_queries = self.norm == "tracked"
         examples = (task.query_x, task.query_y) if on_queries else (task.support_x, task.support_y)
-        model_pass = functools.partial(self.score, weights, *examples)
-        inputs = normalization.layer_inputs(self.model, model_pass)
-        return normalization.updated_buffers(self.model, inputs, weights)
+        return self._with_new_statistics(partial(self.score, weights, *examples), weights).buffers
+
+    def score_as_one_batch(self, weights: Weights, x: Tensor, y: Any) -> Outcome | None:
+        """Score as ordinary training does: normalise by this batch, and update the statistics.
+
+        Returns ``None`` if the algorithm has an ``objective``, which decides on its own batches.
+        """
+        if self._loss is None:
+            return None
+        arguments = self.model, "transductive", (self._loss, None), weights, x, y
+        return self._with_new_statistics(partial(self._scorer.score, *arguments), weights)
+
+    @staticmethod
+    def make_weight_table(tensors: Mapping[str, Tensor], *, learnt: bool = True) -> WeightTable:
+        """A module that keeps a tensor for each weight's name. Its ``tensors()`` returns them."""
+        return WeightTable(tensors, learnt=learnt)
+
+    @staticmethod
+    def require_arguments(kind: str, **arguments: object) -> None:
+        """Raise an ``InputError`` that names the first argument that is not of this kind.
+
+        Args:
+            kind: ``"flag"``, ``"share"`` (0 to 1), ``"count"``, ``"positive count"``, ``"number"``
+                (0 or more) or ``"positive number"``.
+        """
+        for name, value in arguments.items():
+            require_kind(kind, name, value)
+
+    def _with_new_statistics(self, score: Callable[[], Outcome], weights: Weights) -> Outcome:
+        with recording_inputs(batch_norms(self.model)) as inputs:
+            outcome = score()
+        return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, weights))
 
     def _require_connected(self, weights: Weights) -> None:
         cut = [
             name
             for name, own in self.model.named_parameters()
-            if own.requires_grad and weights.get(name, own) is not own and weights[name].is_leaf
+            if own.requires_grad
+            and (weight := weights.get(name, own)) is not own
+            and weight.is_leaf
+            and not is_declared_constant(weight)
+            and weight.any()
         ]
-        if cut:
+        if cut and not current_scope().is_evaluating:
             raise GradientError(
                 f"{type(self).__name__}.adapt returned {listing(cut)} without a graph, so no "
-                "meta-gradient can reach it. Remove the detach(), .data or no_grad."
+                "meta-gradient can reach it. Remove the detach(), .data or no_grad, or pass a "
+                "constant that you intend through ml.nn.stop_gradient."
             )
 
 
-@contextmanager
-def inside(task: Task) -> Iterator[None]:
-    """Give the objective this task's extras, and dropout its key."""
-    with keyed(None if _task.get() is task else task.key), setting(_task, task):
-        yield
+def overrides(algorithm: Algorithm, base: type, *methods: str) -> bool:
+    """Whether the algorithm replaces any of these methods of ``base``."""
+    return any(
+        getattr(getattr(algorithm, name), "__func__", None) is not getattr(base, name)
+        for name in methods
+    )
 
 
-def with_statistics(algorithm: Algorithm, weights: Weights, x: Any, y: Any) -> Weights:
+def passes_input_unchanged(algorithm: Algorithm) -> bool:
+    """Whether scoring is known to call the model once, on the very input that it was given."""
+    return algorithm._objective is None and not overrides(algorithm, Algorithm, "score", "loss")
+
+
+def step_counts(algorithm: Algorithm, steps: int | None) -> list[int | None]:
+    """Every count up to ``steps``. A closed-form method has only 0 and its default, ``None``."""
+    if steps is None and algorithm.steps is None and algorithm.eval_steps is None:
+        return [0, None]
+    return list(range(1 + (algorithm.default_steps() if steps is None else steps)))
+
+
+def _with_statistics(algorithm: Algorithm, weights: Weights, x: Any, y: Any) -> Weights:
     if algorithm.norm != "support":
         return weights
+    if not normalization.uses_batch_statistics(algorithm.model, "support", weights):
+        return weights
     # Through the objective, which may prepare the input before it calls the model.
-    support_pass = functools.partial(algorithm.score, weights, x, y)
+    support_pass = partial(algorithm.score, weights, x, y)
     return weights | normalization.support_statistics(algorithm.model, support_pass)
 
 
-def _inside_task(objective: Callable[..., Outcome]) -> Callable[..., Outcome]:
-    @functools.wraps(objective)
-    def run(self: Algorithm, task: Task) -> Outcome:
-        with inside(task):
-            outcome = objective(self, task)
+def _complete_adapt(
+    algorithm: Algorithm, adapt: Method, x: Any, y: Any, *, extras: Any = None, **options: Any
+) -> Weights:
+    """Wraps each ``adapt``, so that a direct call is as complete as one from the framework."""
+    with with_extras(extras):
+        if algorithm in current_scope().adapting:  # through adapt_to, or super().adapt
+            return adapt(x, y, **options)
+        return _adapt_completely(algorithm, adapt, x, y, options, None)
+
+
+def _adapt_completely(
+    algorithm: Algorithm, adapt: Method, x: Any, y: Any, options: dict[str, Any], task: Task | None
+) -> Weights:
+    outer, keep_graph, masks = current_scope(), wants_graph(), masks_of(algorithm.model)
+    if options.get("steps") is None and algorithm.default_steps() == 0:
+        options = options | {"steps": 0}
+    adapting = *outer.adapting, algorithm
+    with (
+        autograd_enabled(),
+        in_task(task),
+        scope_with(adapting=adapting, masks=masks, keep_graph=keep_graph),
+    ):
+        x, y = map_tensors(usable_by_autograd, (x, y))
+        # Masked here too, for a method that does not unroll.
+        weights = _with_statistics(algorithm, masked(dict(adapt(x, y, **options)), masks), x, y)
+    if keep_graph:
+        return weights
+    # A caller outside a task may keep the result, so the next outer step must not change it.
+    own = {p.data_ptr() for p in algorithm.parameters()} if outer.task is None else set()
+    return {
+        name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
+        for name, weight in weights.items()
+    }
+
+
+def _complete_objective(algorithm: Algorithm, objective: Method, task: Task) -> Outcome:
+    """Wraps each ``objective``, to enter the task and to advance the state of the model's layers."""
+    is_outermost = current_scope().stateful_calls is None
+    calls: StatefulCalls = {}
+    with in_task(task):
+        with scope_with(stateful_calls=calls) if is_outermost else nullcontext():
+            outcome = objective(task)
         if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
             raise InputError(
-                f"{type(self).__name__}.objective must return "
+                f"{type(algorithm).__name__}.objective must return "
                 "Outcome(losses={...}, metrics={'loss': query_loss})."
             )
-        return outcome
+        if calls and algorithm.training:
+            return replace(outcome, buffers=advanced_buffers(algorithm, calls) | outcome.buffers)
+    return outcome
 
-    return run
 
-
-def _complete_adapt(adapt: Callable[..., Weights]) -> Callable[..., Weights]:
-    @functools.wraps(adapt)
-    def run(self: Algorithm, x: Any, y: Any, *, extras: Any = None, **options: Any) -> Weights:
-        if _adapting.get():  # a subclass is calling super().adapt
-            return adapt(self, x, y, **options)
-        with autograd_enabled() as keep_graph, setting(_adapting, True):
-            x, y, extras = map_tensors(usable_by_autograd, (x, y, extras))
-            task = _task.get() if extras is None else Task(x, y, None, None, extras=extras)
-            masks = masks_of(self.model)
-            with setting(_task, task), requesting(masks=masks):
-                # Masked here too, for a method that does not unroll.
-                weights = with_statistics(
-                    self, masked(dict(adapt(self, x, y, **options)), masks), x, y
-                )
-        if keep_graph:
-            return weights
-        # A copy, so that the next outer step cannot change weights that did not adapt.
-        own = {p.data_ptr() for p in self.parameters() if requests().copy_unchanged}
-        return {
-            name: weight.detach().clone() if weight.data_ptr() in own else weight.detach()
-            for name, weight in weights.items()
-        }
-
-    return run
+wrap_method(Algorithm, "adapt", _complete_adapt)
+wrap_method(Algorithm, "objective", _complete_objective)

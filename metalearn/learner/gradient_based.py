@@ -1,52 +1,61 @@
-"""The inner loop's settings, which all algorithms that adapt by gradient steps share."""
+"""``GradientBased``: the base of the methods that adapt by gradient steps."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import (
-    InputError,
-    require_choice,
-    require_count,
-    require_flag,
-    require_number,
-)
-from metalearn.core.patterns import freeze_matching, matching
+from metalearn.core.errors import InputError
+from metalearn.core.masks import masks_of
+from metalearn.core.patterns import matching
+from metalearn.core.randomness import in_task
+from metalearn.core.scope import autograd_enabled, scope_with, wants_graph
+from metalearn.core.task import Task
 from metalearn.core.weights import Weights
-from metalearn.inner import SGD, Adam, AdamW, Clipped, RMSprop, UpdateRule, unroll
+from metalearn.inner import Clipped, UpdateRule, trajectory
 from metalearn.inner.rules import Rate
-from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.algorithm import Algorithm, overrides, passes_input_unchanged
 from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.rates import RateGroups
+from metalearn.learner.rule_choice import is_finished_rule, rule_maker
+from metalearn.learner.support_set import SupportSet
 from metalearn.nn.trunk import Trunk
 
-_RULES: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "rmsprop": RMSprop}
 
-
-class Descent(Algorithm):
+class GradientBased(Algorithm):
     """Adapts by gradient steps on the support set.
+
+    A method overrides some of four hooks: ``choose_adapting``, ``starting_weights``,
+    ``loss_at_step`` and ``make_update_rule``. Without any of them it is MAML.
+
+    >>> class BiasOnly(GradientBased):
+    ...     def choose_adapting(self, names):
+    ...         return [name for name in names if name.endswith("bias")]
+    >>> list(BiasOnly(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss()).adapting_parameters())
+    ['bias']
 
     Args:
         lr: The inner learning rate. It may be assigned to at any time.
         steps: Inner steps in training mode.
         eval_steps: Inner steps in eval mode. Defaults to ``steps``.
         first_order: Treat the inner gradients as constants.
-        truncate: Differentiate through only so many last steps; those before are first order.
-        rule: ``"sgd"``, ``"adam"``, ``"adamw"``, ``"rmsprop"``, or a function from the rates by
-            name to an ``UpdateRule``. ``rule_options`` are its further arguments.
+        truncate: Differentiate through only this many last steps. Earlier ones are first order.
+        rule: ``"sgd"``, ``"adam"``, ``"adamw"`` or ``"rmsprop"``; a function from the rates by name
+            to an ``UpdateRule``; or an ``UpdateRule`` itself, which has its own rate. If it is a
+            module, its parameters are meta-learned.
+        rule_options: The rule's further arguments, such as ``{"momentum": 0.9}``.
         clip_norm, clip_value: Bounds on each inner gradient's norm and on its entries.
-        rates: Other rates than ``lr``, by name pattern. The first that matches counts.
+        rates: Other rates than ``lr``, by name pattern. The first pattern that matches counts.
         learn_rates: Meta-learn the rate of each group, or of those listed: a pattern of
             ``rates``, or ``"lr"`` for the rest.
         adapt: Patterns of the parameters that adapt. The others train only in the outer loop.
-        freeze: Patterns of those that train in neither. It clears their ``requires_grad``.
-        support_loss, support_objective: What the inner loop descends, if not the query's loss. A
-            module's parameters are meta-learned.
-
-    The other arguments are ``Algorithm``'s.
+        freeze: Patterns of the parameters that train in neither loop. It clears their
+            ``requires_grad``.
+        support_loss, support_objective: What the inner loop minimises, if it is not the queries'
+            loss. If it is a module, its parameters are meta-learned.
+        batch_size: Take each step on this many support examples, drawn without replacement.
     """
 
     scheduled: ClassVar[tuple[str, ...]] = ("lr",)
@@ -63,7 +72,7 @@ class Descent(Algorithm):
         eval_steps: int | None = None,
         first_order: bool = False,
         truncate: int | None = None,
-        rule: str | Callable[..., UpdateRule] = "sgd",
+        rule: str | UpdateRule | Callable[..., UpdateRule] = "sgd",
         rule_options: Mapping[str, Any] | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
@@ -73,119 +82,131 @@ class Descent(Algorithm):
         freeze: Sequence[str] = (),
         support_loss: Loss | None = None,
         support_objective: Objective | None = None,
+        batch_size: int | None = None,
     ) -> None:
         super().__init__(model, loss=loss, objective=objective, norm=norm)
-        if not isinstance(lr, Tensor):
-            require_number("lr", lr)
-        require_count("steps", steps, minimum=0)
-        for name, count in (("eval_steps", eval_steps), ("truncate", truncate)):
-            if count is not None:
-                require_count(name, count, minimum=0)
-        require_flag("first_order", first_order)
+        self.require_arguments("number", lr=0 if isinstance(lr, Tensor) else lr)
+        self.require_arguments("count", steps=steps, **_given(eval_steps=eval_steps, truncate=truncate))
+        self.require_arguments("positive count", **_given(batch_size=batch_size))
+        self.require_arguments("flag", first_order=first_order)
         self.lr, self.steps, self.eval_steps = lr, steps, eval_steps
         self.first_order, self.truncate = first_order, truncate
+        # Private, since a subclass may already keep a batch_size of its own.
+        self._batch_size = batch_size
         self.support_loss, self.support_objective = support_loss, support_objective
         _check_support_loss(support_loss, support_objective, is_cut=first_order or truncate == 0)
-        self._rule_options = dict(rule_options or {})
-        self._make_rule = _rule_maker(rule, self._rule_options)
-        self._bounds = {"norm": clip_norm, "value": clip_value}
-        self._clipped(self._rule({}))  # refuses bad options now
+        self._rule_options, self._bounds = dict(rule_options or {}), (clip_norm, clip_value)
+        self.finished_rule: Any = rule if is_finished_rule(rule) else None
+        if self.finished_rule is None:
+            self._make_rule = rule_maker(rule, self._rule_options)
+        elif rule_options or rates or learn_rates or overrides(self, GradientBased, "rates"):
+            raise InputError(
+                "rule is a finished UpdateRule, so the algorithm's rates and rule_options cannot "
+                "reach it. Pass a function from the rates to the rule.",
+                argument="rule",
+            )
+        self._clipped(self.rule_with_rates({}))  # refuses bad options now
         parameters = dict(model.named_parameters())
         if not parameters:
             raise InputError("The model has no parameters to adapt.")
-        self._chosen = self._choose(
-            parameters if adapt is None else matching(parameters, adapt, "adapt")
-        )
-        like = next(iter(parameters.values()))
+        allowed = list(parameters) if adapt is None else matching(parameters, adapt, "adapt")
+        self._chosen = list(self.choose_adapting(allowed))
+        like = next(iter(parameters.values())).real
         self.rate_groups = RateGroups(self._chosen, rates or {}, learn_rates, like)
-        freeze_matching(model, freeze)
+        self.freeze_parameters(freeze)
 
-    def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
-        return self._descend(x, y, steps)
+    # The hooks.
+
+    def choose_adapting(self, names: list[str]) -> list[str]:
+        """Of the parameters that ``adapt=`` allows, return those that this method adapts.
+
+        The constructor calls it once, when ``self.model`` is set.
+        """
+        return names
+
+    def starting_weights(self, support: SupportSet) -> Weights:
+        """Return all the model's weights before the first step. Those that adapt require grad."""
+        return dict(self.model.named_parameters())
+
+    def loss_at_step(self, weights: Weights, support: SupportSet, step: int) -> Tensor:
+        """Return the scalar that inner step ``step``, counted from 0, minimises."""
+        return support.loss(weights, step)
+
+    def make_update_rule(self) -> UpdateRule:
+        """Return the rule that turns gradients into new weights, for one adaptation."""
+        return self.rule_with_rates(self.rates())
+
+    # Parts for the hooks.
 
     def rates(self) -> dict[str, Rate]:
         """The inner learning rate of each parameter that may adapt, as it is now."""
         return self.rate_groups(self.lr)
 
-    def _choose(self, names: Collection[str]) -> list[str]:
-        """Of the parameters that the user lets adapt, those that the method does."""
-        return list(names)
+    def rule_with_rates(self, rates: Mapping[str, Rate]) -> UpdateRule:
+        """The rule that ``rule`` and ``rule_options`` describe, with these rates."""
+        if self.finished_rule is not None:
+            return self.finished_rule
+        return self._make_rule(rates, **self._rule_options)
 
-    def _adapting(self) -> Weights:
+    def adapting_parameters(self) -> Weights:
+        """The model's parameters that adapt and are not frozen, by name."""
         parameters = dict(self.model.named_parameters())
         return {name: parameters[name] for name in self._chosen if parameters[name].requires_grad}
 
-    def _rule(self, rates: Mapping[str, Rate]) -> UpdateRule:
-        return self._make_rule(rates, **self._rule_options)
-
-    def _clipped(self, rule: UpdateRule) -> UpdateRule:
-        is_bounded = any(bound is not None for bound in self._bounds.values())
-        return Clipped(rule, **self._bounds) if is_bounded else rule
-
-    def _support_loss(self, weights: Weights, x: Any, y: Any) -> Tensor:
-        if self.support_loss is None and self.support_objective is None:
-            return self.loss(weights, x, y)
-        return total(
-            self._score_by(self.support_loss, self.support_objective, weights, x, y).losses
+    def make_support_set(
+        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
+    ) -> SupportSet:
+        """The object that the hooks receive, for the arguments of ``adapt``."""
+        is_reusable = self.support_objective is None and passes_input_unchanged(self)
+        steps = self.default_steps() if steps is None else steps
+        self.require_arguments("count", steps=steps)
+        return SupportSet(
+            *(x, y, ways, steps),
+            loss=self._loss_on_support,
+            batch_size=self._batch_size,
+            trunk=Trunk(self.model) if is_reusable else None,
         )
 
-    def _trunk(self, replaced: Collection[str]) -> Trunk:
-        if self._objective is not None or self.support_objective is not None:
-            return Trunk(self.model, ())  # it may give the model another input at each step
-        changing = {*replaced, *self._adapting()}
-        return Trunk(self.model, dict(self.model.named_parameters()).keys() - changing)
+    # The inner loop.
 
-    def _descend(
-        self,
-        x: Any,
-        y: Any,
-        steps: int | None,
-        *,
-        start: Weights | None = None,
-        rule: UpdateRule | None = None,
-        loss_at: Callable[[Weights, int], Tensor] | None = None,
-        trunk: Trunk | None = None,
+    def adapt(
+        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
-        """Step from the model's weights, with ``start`` in the place of some.
+        (final,) = deque(self._trajectory(x, y, steps, ways), maxlen=1)
+        return final
 
-        A ``trunk`` that is given has made its first pass.
-        """
-        steps, start = self.default_steps() if steps is None else steps, start or {}
-        shared = trunk or (self._trunk(start) if steps > 1 else Trunk(self.model, ()))
+    def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
+        if overrides(self, GradientBased, "adapt"):  # which may do more than take the steps
+            return super().weights_by_step(task, steps=steps)
+        with scope_with(keep_graph=wants_graph()), autograd_enabled(), in_task(task):
+            return self._trajectory(task.support_x, task.support_y, steps, task.ways)
 
-        def on_support(weights: Weights, step: int) -> Tensor:
-            with shared.around(weights, is_first=step == 0 and trunk is None):
-                return self._support_loss(weights, x, y)
-
-        return unroll(
-            loss_at or on_support,
-            {**dict(self.model.named_parameters()), **start},
-            self._clipped(rule or self._rule(self.rates())),
-            steps,
+    def _trajectory(self, x: Any, y: Any, steps: int | None, ways: int | None) -> Iterator[Weights]:
+        support = self.make_support_set(x, y, steps=steps, ways=ways)
+        return trajectory(
+            lambda weights, step: self.loss_at_step(weights, support, step),
+            self.starting_weights(support),
+            self._clipped(self.make_update_rule()),
+            support.steps,
             first_order=self.first_order,
             adapt=self._chosen,
             truncate=self.truncate,
+            masks=masks_of(self.model),
         )
 
+    def _clipped(self, rule: UpdateRule) -> UpdateRule:
+        norm, value = self._bounds
+        return rule if norm is None and value is None else Clipped(rule, norm=norm, value=value)
 
-def refuse_options(method: str, options: Mapping[str, Any], *names: str, because: str) -> None:
-    for name in names:
-        if name in options:
-            raise InputError(
-                f"{name} does not apply to {method}, which {because}. Leave it out.", argument=name
-            )
+    def _loss_on_support(self, weights: Weights, x: Any, y: Any) -> Tensor:
+        functions = self.support_loss, self.support_objective
+        if functions == (None, None):
+            return self.loss(weights, x, y)
+        return total(self._scorer.score(self.model, self.norm, functions, weights, x, y).losses)
 
 
-def _rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]:
-    if callable(rule):
-        return rule
-    require_choice("rule", rule, _RULES)
-    valid = [field.name for field in dataclasses.fields(_RULES[rule]) if field.name != "lr"]
-    for option in options:
-        require_choice(f"An option of the rule {rule!r}", option, valid)
-    return _RULES[rule]
+def _given(**arguments: object) -> dict[str, object]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _check_support_loss(loss: Any, objective: Any, *, is_cut: bool) -> None:
@@ -199,5 +220,5 @@ def _check_support_loss(loss: Any, objective: Any, *, is_cut: bool) -> None:
     if is_cut and any(p.requires_grad for module in modules for p in module.parameters()):
         raise InputError(
             "A support loss is learnt through the second-order term, which this method leaves "
-            "out. Use a second-order one, or freeze the loss's parameters."
+            "out. Use a second-order method, or freeze the loss's parameters."
         )

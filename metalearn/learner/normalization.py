@@ -1,6 +1,7 @@
 """What each value of ``norm`` means for a model's batch-norm layers."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.weights import Weights
 from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs
-from metalearn.nn.module import call_model
+from metalearn.nn.checkpointing import replayable
+from metalearn.learner.layer_state import note_stateful_call
 from metalearn.nn.swapping import running_on
 
 #: The values that update running statistics, and all those that read them.
@@ -44,18 +46,30 @@ def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[st
     return by_batch and bool(batch_norms(model))
 
 
-def run_model(
-    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], *args: Any, **kwargs: Any
+def run_with_weights(
+    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], call: Callable[[], Any]
 ) -> Any:
+    """Make a call of the model or of a part of it, with ``weights`` in place."""
+
+    def repeat_with_own_weights() -> Weights:
+        with normalized(), running_on(model, dict(model.named_parameters())) as written:
+            call()
+        return written
+
     by_batch = uses_batch_statistics(model, norm, weights)
-    with normalizing(batch_norms(model), by_batch=by_batch), running_on(model, weights):
-        return call_model(model, *args, **kwargs)
+    normalized = partial(replayable, partial(normalizing, batch_norms(model), by_batch=by_batch))
+    with normalized(), running_on(model, weights) as written:
+        output = call()
+    note_stateful_call(model, written, repeat_with_own_weights)
+    return output
 
 
 def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
     """The mean and the biased variance that each layer meets in ``support_pass``."""
     statistics: Weights = {}
-    for prefix, seen in layer_inputs(model, support_pass).items():
+    with recording_inputs(batch_norms(model)) as inputs:
+        support_pass()
+    for prefix, seen in inputs.items():
         statistics |= moments(prefix, seen, unbiased=False)
     return statistics
 
@@ -79,10 +93,3 @@ def updated_buffers(
     return {f"model.{name}": new for name, new in updated.items()}
 
 
-def layer_inputs(model: torch.nn.Module, model_pass: Callable[[], object]) -> dict[str, Tensor]:
-    layers = batch_norms(model)
-    if not layers:
-        return {}
-    with recording_inputs(layers) as inputs:
-        model_pass()
-    return inputs

@@ -46,7 +46,7 @@ class RateGroups(torch.nn.Module):
         self._groups = {name: self._groups.get(name, _THE_REST) for name in names}
         groups = list(dict.fromkeys(self._groups.values()))
         if isinstance(learn, bool):
-            learn = groups * learn
+            learn = groups if learn else []
         self._learnt: list[Any] = list(learn) if isinstance(learn, list | tuple) else [learn]
         for group in self._learnt:
             require_choice("learn_rates", group, groups)
@@ -54,8 +54,7 @@ class RateGroups(torch.nn.Module):
 
     def forward(self, lr: Rate) -> dict[str, Rate]:
         rates: dict[str, Rate] = {**self._settings, _THE_REST: lr}
-        for group, offset in zip(
-            self._learnt, () if self.offsets is None else self.offsets, strict=True
-        ):
-            rates[group] = rates[group] + offset
+        if self.offsets is not None:
+            for group, offset in zip(self._learnt, self.offsets, strict=True):
+                rates[group] = rates[group] + offset
         return {name: rates[group] for name, group in self._groups.items()}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class ByName(torch.nn.Module):
+class WeightTable(torch.nn.Module):
     """Parameters or buffers under the model's names. State dicts spell their dots as slashes."""
 
     def __init__(self, tensors: Mapping[str, Tensor], *, learnt: bool = True) -> None:

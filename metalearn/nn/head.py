@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, require_flag, require_number
+from metalearn.core.errors import InputError, require_choice, require_count, require_flag, require_number
 from metalearn.core.weights import Weights
 
 _USUAL_NAMES = ("head", "fc", "classifier")
@@ -31,8 +31,16 @@ def head_candidates(model: torch.nn.Module) -> list[str]:
     return [path for path in reversed(linear) if path in _USUAL_NAMES] + linear[-1:]
 
 
+def misjudged_head(model: torch.nn.Module, model_pass: Callable[[], object]) -> str | None:
+    """The ``Linear`` that runs last in ``model_pass``, if another would be taken for the head."""
+    called: list[str] = []
+    with _watching_linear_layers(model, called.append):
+        model_pass()
+    return called[-1] if called and called[-1] != head_candidates(model)[0] else None
+
+
 @contextmanager
-def watching_linear_layers(model: torch.nn.Module, watch: Callable[[str], None]) -> Iterator[None]:
+def _watching_linear_layers(model: torch.nn.Module, watch: Callable[[str], None]) -> Iterator[None]:
     """Call ``watch`` with the name of each ``Linear`` just before it runs."""
 
     def before(path: str, layer: torch.nn.Module, args: Any) -> None:
@@ -58,9 +66,10 @@ class Head:
     """
 
     # Without a __dict__, so that confirming it does not look like a change that needs a new trace.
-    __slots__ = ("is_confirmed", "layer", "path")
+    __slots__ = ("_method", "is_confirmed", "layer", "path")
 
     def __init__(self, model: torch.nn.Module, method: str) -> None:
+        self._method = method
         if not (candidates := head_candidates(model)):
             raise InputError(
                 f"{method} needs the model's head, but the model has no Linear layer. Set "
@@ -75,13 +84,14 @@ class Head:
                 f"{method} needs a head of its own, but {self.path!r} is tied. Untie it."
             )
 
-    def require_linear(self, method: str, *, with_bias: bool) -> None:
+    def require_linear(self, *, with_bias: bool) -> None:
+        """Refuse a head whose weights this class cannot make."""
         names = list(dict(self.layer.named_parameters()))
         if not isinstance(self.layer, torch.nn.Linear) or (
             with_bias and names != ["weight", "bias"]
         ):
             raise InputError(
-                f"{method} sets the head's weights itself. Make {self.path!r} a plain Linear"
+                f"{self._method} sets the head's weights itself. Make {self.path!r} a plain Linear"
                 f"{' with bias=True' if with_bias else ''}."
             )
 
@@ -99,9 +109,20 @@ class Head:
             called.append(path)
 
         new_pass = model.register_forward_pre_hook(lambda *_: called.clear())
-        with new_pass, watching_linear_layers(model, watch):
+        with new_pass, _watching_linear_layers(model, watch):
             yield
         self.is_confirmed = True
+
+    def count_classes(self, y: Any, ways: int | None) -> int:
+        """The rows that a head needs for these labels: ``ways``, or else the highest plus one."""
+        if not isinstance(y, Tensor) or y.is_floating_point() or y.ndim != 1:
+            raise InputError(
+                f"{self._method} makes a head with a row for each class here, so it needs one "
+                "integer label for each example and cannot do regression. Use MAML, ANIL or R2D2."
+            )
+        ways = int(y.max()) + 1 if ways is None else ways
+        require_count("ways", ways)
+        return ways
 
     def names(self) -> list[str]:
         """The names of the head's parameters in the model."""

@@ -1,37 +1,24 @@
-"""Rules that change the gradients, and hand them to another rule."""
+"""Clipping the inner gradients."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
+
+import torch
 
 from metalearn.core.errors import require_number
 from metalearn.core.weights import Weights
-from metalearn.inner.rules import UpdateRule, safe_sqrt
+from metalearn.inner.rules import UpdateRule, by_component, safe_sqrt
 
 
 @dataclass(frozen=True)
-class _Wrapper:
-    rule: UpdateRule
-
-    def init(self, weights: Weights) -> Any:
-        return self.rule.init(weights)
-
-
-@dataclass(frozen=True)
-class Transformed(_Wrapper):
-    transform: Callable[[Weights], Weights]
-
-    def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
-        return self.rule.update(weights, self.transform(gradients), state, step)
-
-
-@dataclass(frozen=True)
-class Clipped(_Wrapper):
+class Clipped:
     """``rule`` on one task's gradients, clipped to a total ``norm`` and then to ``value``.
 
     The meta-gradient goes through the clipping.
     """
 
+    rule: UpdateRule
     _: KW_ONLY
     norm: float | None = None
     value: float | None = None
@@ -41,11 +28,15 @@ class Clipped(_Wrapper):
             if bound is not None:
                 require_number(name, bound, positive=True)
 
+    def init(self, weights: Weights) -> Any:
+        return self.rule.init(weights)
+
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
         if self.norm is not None:
-            first, *rest = ((gradient * gradient).sum() for gradient in gradients.values())
+            first, *rest = ((g.conj() * g).sum().real for g in gradients.values())
             share = (self.norm / (safe_sqrt(sum(rest, first)) + 1e-6)).clamp(max=1)
             gradients = {name: share * gradient for name, gradient in gradients.items()}
         if self.value is not None:
-            gradients = {name: g.clamp(-self.value, self.value) for name, g in gradients.items()}
+            clamp = partial(torch.clamp, min=-self.value, max=self.value)
+            gradients = {name: by_component(clamp, g) for name, g in gradients.items()}
         return self.rule.update(weights, gradients, state, step)

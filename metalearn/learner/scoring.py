@@ -1,0 +1,93 @@
+"""Calling a user's loss or objective on a model with given weights."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import listing
+from metalearn.core.scope import current_scope
+from metalearn.core.trees import map_tensors
+from metalearn.learner.accuracy import accuracy
+from metalearn.learner.bound_model import BoundModel
+from metalearn.learner.losses import (
+    Loss,
+    Objective,
+    named_losses,
+    require_score_for_each_class,
+    scores_in,
+    total,
+)
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.watching import LossWatcher
+from metalearn.nn.head import Head
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Scores one algorithm's model.
+
+    Attributes:
+        head: The model's head, once the algorithm has asked for it.
+    """
+
+    # Without a __dict__, so that a change here does not look like one that needs a new trace.
+    __slots__ = ("_has_warned", "head")
+
+    def __init__(self) -> None:
+        self.head: Head | None = None
+        self._has_warned = False
+
+    def score(
+        self,
+        model: torch.nn.Module,
+        norm: str,
+        functions: tuple[Loss | None, Objective | None],
+        weights: Mapping[str, Tensor],
+        x: Any,
+        y: Any,
+    ) -> Outcome:
+        """``functions`` holds a loss or an objective, and ``None`` for the other."""
+        (loss, objective), scope = functions, current_scope()
+        watcher = LossWatcher(y, {} if self._has_warned else _replaced(model, weights))
+        with BoundModel(model, norm, weights, x, self.head) as bound:
+            if loss is not None:
+                prediction = bound(x)
+                require_score_for_each_class(scores_in(prediction), scope.task and scope.task.ways)
+                with watcher:
+                    result = loss(prediction, y)
+            elif objective is not None:
+                with watcher:
+                    result = objective(bound, x, y, scope.extras)
+        if watcher.read:
+            self._warn_of_start_weights(list(watcher.read))
+        losses = named_losses(result)
+        metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
+        metrics["loss"] = total(losses)
+        if (share := accuracy(scores_in(bound.prediction), y, watcher.classifications)) is not None:
+            metrics["accuracy"] = share
+        return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))
+
+    def _warn_of_start_weights(self, names: list[str]) -> None:
+        self._has_warned = True
+        log.warning(
+            "Warning: the loss reads %s from the original model, so it sees the start weights and "
+            "not the adapted ones. For the adapted ones, write objective=fn(model, x, y, extras) "
+            "and use that model, or model.weights. If you mean the start weights, as in a "
+            "proximal term, use model.start_weights there.",
+            listing(names),
+        )
+
+
+def _replaced(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> dict[int, str]:
+    return {
+        id(own): name
+        for name, own in model.named_parameters()
+        if isinstance(weights, Mapping)
+        and isinstance(fast := weights.get(name), Tensor)
+        and fast is not own
+        and fast.requires_grad
+    }

@@ -1,0 +1,84 @@
+"""What ``Algorithm`` does to each subclass: wrap its methods, and complete its documentation."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+from weakref import WeakSet
+
+from metalearn.core.errors import InputError
+
+Method: TypeAlias = Callable[..., Any]
+
+_wrappers: WeakSet[Method] = WeakSet()
+_ARGS_SECTION = re.compile(r"^Args:\n((?: .*\n?)+)", re.MULTILINE)
+
+
+def wrap_method(cls: type, name: str, around: Method, *, always: bool = False) -> None:
+    """Route calls of a method through ``around(self, method, *args, **kwargs)``.
+
+    The method may come from a mixin. One that is inherited with its wrapper is left alone, unless
+    ``always`` is set.
+    """
+    found, is_own = getattr(cls, name), name in vars(cls)
+    if not (is_own or always) and found in _wrappers:
+        return
+
+    @functools.wraps(found)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = found.__get__(self) if is_own else getattr(super(cls, self), name)  # type: ignore[arg-type]
+        return around(self, method, *args, **kwargs)
+
+    _wrappers.add(wrapper)
+    setattr(cls, name, wrapper)
+
+
+def show_inherited_arguments(cls: Any, unsupported: Collection[str]) -> None:
+    """Spell out ``**options`` in the constructor's signature and in the class's docstring."""
+    signature = inspect.signature(cls.__init__)
+    parameters = dict(signature.parameters)
+    if "__init__" in vars(cls):
+        rest = [name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD]
+        base = next(owner for owner in cls.__mro__[1:] if "__init__" in vars(owner))
+        for name, inherited in inspect.signature(base.__init__).parameters.items():
+            if rest and inherited.kind is inherited.KEYWORD_ONLY:
+                parameters.setdefault(name, inherited)
+        parameters = {n: p for n, p in parameters.items() if n not in (*rest, *unsupported)}
+        cls.__init__.__signature__ = signature.replace(parameters=list(parameters.values()))
+    if cls.__doc__:
+        cls.__doc__ = _with_inherited_entries(cls, parameters)
+
+
+def _with_inherited_entries(cls: type, names: Collection[str]) -> str:
+    entries: dict[str, str] = {}
+    for owner in reversed(cls.__mro__):
+        if section := _ARGS_SECTION.search(inspect.cleandoc(owner.__doc__ or "")):
+            for entry in re.split(r"\n(?= {4}\S)", section[1].rstrip()):
+                entries |= dict.fromkeys(re.findall(r"\w+", entry.partition(":")[0]), entry)
+    listed = dict.fromkeys(entries[name] for name in names if name in entries)
+    text = _ARGS_SECTION.sub("", inspect.cleandoc(cls.__doc__ or "")).rstrip()
+    return "\n".join([text, "", "Args:", *listed]) if listed else text
+
+
+class Construction:
+    """The arguments that an algorithm was made with, from which a run's folder describes it."""
+
+    # Without a __dict__, so that execution does not search it for settings.
+    __slots__ = ("args", "kwargs", "owner")
+
+    def __init__(self, owner: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.owner, self.args, self.kwargs = owner, args, kwargs
+
+
+def construct(
+    cls: type, unsupported: Mapping[str, str], self: Any, init: Method, /, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps each ``__init__``, to refuse the unsupported arguments and to remember the others."""
+    for name in sorted(unsupported.keys() & kwargs.keys()):
+        raise InputError(
+            f"{name} does not apply to {cls.__name__}, because {unsupported[name]}. Leave it out.",
+            argument=name,
+        )
+    vars(self).setdefault("_construction", Construction(cls, args, kwargs))
+    init(*args, **kwargs)

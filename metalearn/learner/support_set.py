@@ -1,0 +1,87 @@
+"""``SupportSet``: the data of one adaptation, and the inner loss on it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.core.randomness import keyed, next_key
+from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.weights import Weights
+from metalearn.inner.loop import inner_gradients
+from metalearn.nn.trunk import Trunk
+
+
+class SupportSet:
+    """The examples that one adaptation fits. ``GradientBased`` makes it and hands it to its hooks.
+
+    It runs the layers that do not adapt only once, however many inner steps there are.
+
+    Attributes:
+        x, y: The inputs and the targets.
+        ways: The number of classes, or ``None`` in regression.
+        steps: The number of inner steps.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        ways: int | None,
+        steps: int,
+        *,
+        loss: Callable[[Weights, Any, Any], Tensor],
+        batch_size: int | None,
+        trunk: Trunk | None,
+    ) -> None:
+        self.x, self.y, self.ways, self.steps = x, y, ways, steps
+        self._loss, self._has_run = loss, False
+        self._batches = None if batch_size is None else _batches((x, y), batch_size, steps)
+        self._trunk = trunk if self._batches is None else None
+
+    def loss(self, weights: Weights, step: int | None = None) -> Tensor:
+        """The support loss on the examples of an inner step, or without ``step`` on all of them."""
+        if step is None:
+            return self._loss(weights, self.x, self.y)
+        if (batches := self._batches) is not None:
+            return self._loss(weights, *map_tensors(lambda t: t[batches[step]], (self.x, self.y)))
+        if self._trunk is None or (self.steps < 2 and not self._has_run):
+            return self._loss(weights, self.x, self.y)
+        with self._trunk.around(weights, is_first=step == 0 and not self._has_run):
+            return self._loss(weights, self.x, self.y)
+
+    def gradient(self, weights: Weights, by: Weights) -> Weights:
+        """The differentiable gradient of the whole support loss, by those of ``by`` that it uses."""
+        return inner_gradients(self.loss(weights), by, second_order=True)
+
+    def first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Enclose a pass over ``x`` that precedes the steps, so that they can reuse its work."""
+        if self._trunk is None or self._has_run:
+            return nullcontext()
+        self._has_run = True
+        return self._trunk.around(weights, is_first=True)
+
+
+def _batches(examples: Any, size: int, steps: int) -> list[Tensor] | None:
+    """Indices for each step, drawn without replacement; ``None`` if one batch holds everything."""
+    first, *rest = tensors_in(examples)
+    count, batches = len(first), []
+    if size >= count:
+        return None
+    if any(tensor.shape[:1] != (count,) for tensor in rest):
+        raise InputError(
+            "batch_size needs one row for each example in every tensor of the support set, but "
+            f"their shapes are {[tuple(tensor.shape) for tensor in (first, *rest)]}. Move what the "
+            "examples share into the task's extras.",
+            argument="batch_size",
+        )
+    key = next_key()
+    with keyed(0 if key is None else key):
+        while len(batches) < steps:
+            order = torch.rand(count, device=first.device).argsort(stable=True)
+            # Copies, since a view would carry its place into each step's compiled code.
+            batches += [batch.clone() for batch in order.split(size)[: count // size]]
+    return batches

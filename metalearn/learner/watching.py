@@ -1,0 +1,66 @@
+"""Watching a user's loss as it runs, for the ways in which it can be wrong without an error."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from metalearn.core.errors import InputError
+from metalearn.core.trees import tensors_in
+from metalearn.learner.accuracy import Classification
+
+_ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
+_ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
+
+
+class LossWatcher(TorchFunctionMode):
+    """Stops (n, 1) predictions from meeting (n,) targets, and notes what the loss reads.
+
+    Attributes:
+        replaced: The names of the parameters that have fast weights, by their ``id``.
+        read: The names of those that the loss computed with all the same.
+        classifications: The calls of torch's classification losses.
+    """
+
+    def __init__(self, targets: Any, replaced: Mapping[int, str]) -> None:
+        super().__init__()
+        self.replaced = replaced
+        self.read: dict[str, None] = {}
+        self.classifications: list[Classification] = []
+        self._target_shapes = {target.shape for target in tensors_in(targets)}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC:
+            operands = [arg for arg in args[:2] if isinstance(arg, Tensor) and arg.ndim]
+            if len(operands) == 2 and operands[0].shape != operands[1].shape:
+                self._check(name, *sorted(operands, key=lambda operand: not operand.requires_grad))
+        elif func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
+            # Torch hands these on with two positional arguments, and the rest by name.
+            self.classifications.append(Classification(args[0], args[1], kwargs["ignore_index"]))
+        result = func(*args, **kwargs)
+        if self.replaced:
+            used = [self.replaced[id(t)] for t in tensors_in((args, kwargs)) if id(t) in self.replaced]
+            # Reading a parameter's shape, dtype or device is harmless.
+            if used and isinstance(result, Tensor) and not name.endswith("_like"):
+                self.read |= dict.fromkeys(used)
+        return result
+
+    def _check(self, name: str, prediction: Tensor, target: Tensor) -> None:
+        is_outer_product = (
+            prediction.requires_grad
+            and not target.requires_grad
+            and target.shape in self._target_shapes
+            and target.numel() > 1
+            and ((*prediction.shape, 1) == target.shape or prediction.shape == (*target.shape, 1))
+        )
+        if is_outer_product or name in _ELEMENTWISE_LOSSES:
+            raise InputError(
+                f"Predictions of shape {tuple(prediction.shape)} meet targets of shape "
+                f"{tuple(target.shape)} in the loss, and would be broadcast. Give both the same "
+                "shape, for example with unsqueeze(-1)."
+            )
