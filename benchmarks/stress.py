@@ -52,7 +52,7 @@ def outcome(path: Path) -> dict[str, Any]:
     folder = RunFolder(path)
     found: dict[str, Any] = {p.name: torch.load(p) for p in (folder.last, folder.best)}
     for checkpoint in found.values():
-        del checkpoint["events"], checkpoint["trainer"]["seconds"]
+        del checkpoint["callbacks"]["TensorBoard"]["events"], checkpoint["trainer"]["seconds"]
     files = (LegacyEventFileLoader(str(file)) for file in sorted(folder.tensorboard.iterdir()))
     points = Counter(
         (value.tag, event.step, value.simple_value)

@@ -21,7 +21,7 @@ data:
   split_seed: 0  # which classes are held out
   eval_seed: 0   # validation and test tasks
 
-# What suits the problem. A recipe sets these, and each group's file takes up those that apply to it.
+# What suits the problem. A recipe sets these, and each group's file reads those that apply to it.
 suggested:
   lr: 0.01          # for a few steps of plain gradient descent
   gentle_lr: 0.01   # for many
@@ -49,6 +49,10 @@ trainer:
   checkpoint_every: 500
   val_tasks: 200
   test_tasks: 1000
+  monitor: null       # the metric that chooses the best checkpoint; null: accuracy, else loss
+  monitor_mode: null  # min | max; null: from the metric's name
+  patience: null      # stop after this many validations without improvement
+  callbacks: null     # a list of import paths, or of sections with a _target_
   check: warn  # warn | error | skip
   compare: false           # end with a comparison against simpler means
   compare_finetune: false  # and train algorithm=finetune for it too

@@ -15,6 +15,8 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.outcome import Outcome
 from metalearn.learner.support_set import SupportSet
+from metalearn.storage.loading import load
+from metalearn.training.callback import Callback
 from metalearn.training.schedules import WarmupCosine
 from metalearn.training.trainer import Trainer
 
@@ -43,11 +45,11 @@ __all__ = [
     "MAML",
     "R2D2",
     "Algorithm",
+    "Callback",
     "FineTune",
     "GradNorm",
     "GradientBased",
     "InputError",
-    "SupportSet",
     "MAMLPlusPlus",
     "MetaCurvature",
     "MetaGradient",
@@ -59,6 +61,7 @@ __all__ = [
     "ProtoNet",
     "Pruner",
     "Reptile",
+    "SupportSet",
     "Task",
     "Trainer",
     "WarmupCosine",
@@ -68,6 +71,7 @@ __all__ = [
     "evaluate",
     "grad",
     "inner",
+    "load",
     "models",
     "nn",
     "tasks",

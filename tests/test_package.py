@@ -9,13 +9,14 @@ import metalearn as ml
 ROOT = Path(__file__).parents[1]
 
 PUBLIC = {
-    ml: """ANIL Algorithm BOIL CAVIA FOMAML FineTune GradNorm IMAML MAML MAMLPlusPlus MetaCurvature
-        MetaGradient MetaSGD MetalearnError Outcome Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile
-        Task Trainer WarmupCosine approximate backward check evaluate grad inner models nn tasks""",
+    ml: """ANIL Algorithm BOIL CAVIA Callback FOMAML FineTune GradNorm GradientBased IMAML
+        InputError MAML MAMLPlusPlus MetaCurvature MetaGradient MetaSGD MetalearnError Outcome
+        Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile SupportSet Task Trainer WarmupCosine
+        approximate backward check evaluate grad inner load models nn tasks""",
     ml.nn: """BatchNorm1d BatchNorm2d BatchNorm3d Bilinear Conv1d Conv2d Conv3d ConvTranspose2d
-        Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential capture
-        functional materialize stop_gradient swapped""",
-    ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule unroll",
+        Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential
+        WithContext capture functional materialize stop_gradient swapped""",
+    ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule trajectory unroll",
     ml.models: "Conv4 MLP Pretrained ResNet12",
     ml.tasks: """Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
         TaskSource""",

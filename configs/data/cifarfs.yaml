@@ -1,9 +1,6 @@
-_target_: metalearn.tasks.Images
+defaults:
+  - miniimagenet
+  - _self_
+
 root: ${oc.env:METALEARN_DATA,data}/cifarfs
-ways: 5
-shots: 1
-queries: 15
-train_ways: null  # null: as in the test
-train_shots: null
-train_queries: null
 size: 32

@@ -1,19 +1,11 @@
 # @package _global_
 # Omniglot, 20-way 1-shot, with the MAML paper's network and step counts.
 defaults:
-  - override /data: omniglot
-  - override /model: conv4_strided
+  - omniglot_5w1s
 
 data:
   ways: 20
-  shots: 1
 suggested:
-  lr: 0.4
-  gentle_lr: 0.1
-  context_lr: 40.0
   steps: 5
+  eval_steps: null
   meta_batch: 16
-  ample_shots: 10
-trainer:
-  steps: 60000
-  log_every: 10

@@ -1,20 +1,7 @@
 # @package _global_
 # Omniglot, 5-way 5-shot, with the MAML paper's network and step counts.
 defaults:
-  - override /data: omniglot
-  - override /model: conv4_strided
+  - omniglot_5w1s
 
 data:
-  ways: 5
   shots: 5
-suggested:
-  lr: 0.4
-  gentle_lr: 0.1
-  context_lr: 40.0
-  steps: 1
-  eval_steps: 3
-  meta_batch: 32
-  ample_shots: 10
-trainer:
-  steps: 60000
-  log_every: 10

@@ -49,7 +49,7 @@ class IMAML(GradientBased):
         super().__init__(model, steps=steps, **options)
         self.strength, self.cg_steps, self.damping = strength, cg_steps, damping
 
-    def loss_at_step(self, weights: Weights, support: SupportSet, step: int) -> Tensor:
+    def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         away = {name: weights[name] - start for name, start in self.adapting_parameters().items()}
         return support.loss(weights, step) + self.strength / 2 * _dot(away, away)
 

@@ -30,7 +30,7 @@ class MAML(GradientBased):
         """Every task starts at the meta-parameters."""
         return dict(self.model.named_parameters())
 
-    def loss_at_step(self, weights: dict[str, Tensor], support: SupportSet, step: int) -> Tensor:
+    def loss_at_step(self, support: SupportSet, weights: dict[str, Tensor], step: int) -> Tensor:
         """Every step descends the support loss."""
         return support.loss(weights, step)
 

@@ -10,35 +10,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from metalearn.cli.composition import Config, shipped
+from metalearn.cli.composition import Config
 from metalearn.cli.controls import balancing_arguments, pruning_arguments
+from metalearn.cli.recipes import built_in_values
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
-from metalearn.models import MLP
+from metalearn.learner.placement import evaluating, set_precision
 from metalearn.models.backbones import preprocessing_of
+from metalearn.nn.head import misjudged_head
+from metalearn.nn.module import call_model
+from metalearn.nn.swapping import running_on
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
-from metalearn.storage.rebuilding import algorithm_from, misjudged_head, model_from
+from metalearn.storage.rebuilding import algorithm_from, dtype_named, model_from
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.targets import arguments_in, blaming, is_built_in, locate, parameters_of
+from metalearn.storage.targets import (
+    arguments_in,
+    blaming,
+    built,
+    is_built_in,
+    locate,
+    parameters_of,
+)
 from metalearn.tasks import Generated, TaskSource
+from metalearn.training.callback import Callback
 from metalearn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_ABOUT_THE_MODEL = ("adapt", "freeze", "rates", "learn_rates", "layer")
 
 
 def build_trainer(
     config: Config, *, is_resumed: bool = False, tasks: TaskSource | None = None
 ) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
-    if is_built_in(config["algorithm"]) and config["optimizer"]["_target_"].startswith("torch."):
-        # A trial with a stand-in model refuses bad values before any data is fetched.
-        trial = {k: v for k, v in config["algorithm"].items() if k not in _ABOUT_THE_MODEL}
-        _build_optimizer(config, algorithm_from(trial, MLP(1, 1), None, has_classes=False))
     tasks, algorithm = build_tasks_and_algorithm(config, tasks)
     if config["init_from"] is not None and not is_resumed:
         # Before the pruner is made, which takes these as the values to rewind to.
@@ -61,9 +68,12 @@ def build_trainer(
         config=config,
         **pruning_arguments(config, algorithm, optimizer),
         **balancing_arguments(config["balancing"], algorithm, tasks),
-        **arguments_in(config["trainer"], "device", "dtype", "compare_finetune", "compare"),
+        **arguments_in(
+            config["trainer"], "device", "dtype", "compare_finetune", "compare", "callbacks"
+        ),
+        callbacks=_build_callbacks(config["trainer"].get("callbacks")),
         compare=compare or with_finetune,
-        rivals={"finetune": _finetuning(config, tasks)} if with_finetune else {},
+        rivals={"finetune": _build_finetune_rival(config, tasks)} if with_finetune else {},
     )
 
 
@@ -74,15 +84,15 @@ def build_tasks_and_algorithm(
     _take_preprocessing(config["data"], config["model"])
     tasks = tasks or _build_tasks(config["data"])
     example = tasks.task("train", 0)
-    _fit_to_data(config, tasks, example)
+    _fill_in_sizes(config, tasks, example)
     torch.manual_seed(config["seed"])
     model, norm = model_from(config["model"]), config["model"].get("norm")
-    if not is_built_in(config["model"]) and (head := misjudged_head(model, example.support_x)):
+    if not is_built_in(config["model"]) and (head := _misjudged_head(model, example.support_x)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
     algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=bool(example.ways))
-    dtype = torch.float64 if config["trainer"]["dtype"] == "float64" else torch.float32
-    return tasks, algorithm.to(device, dtype)
+    set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
+    return tasks, algorithm.to(device)
 
 
 def autocast_of(config: Config) -> torch.dtype | None:
@@ -100,6 +110,28 @@ def device_named(name: str) -> torch.device:
             "'auto', 'cpu' or 'cuda'."
         ) from error
     return torch.device(name)  # "cuda" keeps no number, so that each rank takes its own
+
+
+def _misjudged_head(model: Any, x: Any) -> str | None:
+    if not isinstance(model, torch.nn.Module) or hasattr(model, "head_name"):
+        return None
+    try:
+        if any(map(is_lazy, model.parameters())):
+            return None
+        weights = dict(model.named_parameters())
+        with evaluating(model), torch.random.fork_rng(devices=[]), running_on(model, weights):
+            return misjudged_head(model, lambda: call_model(model, x))
+    except Exception:  # an objective may prepare the input; a real fault shows in the first task
+        return None
+
+
+def _build_callbacks(listed: Any) -> list[Callback]:
+    """``listed`` is a list or a dict, whose entries are import paths or have a ``_target_``."""
+    if isinstance(listed, dict) and "_target_" not in listed:
+        listed = list(listed.values())
+    entries = listed if isinstance(listed, list) else [listed]
+    sections = [{"_target_": each} if isinstance(each, str) else each for each in entries]
+    return [built("trainer.callbacks", section) for section in sections if section is not None]
 
 
 def _build_tasks(section: Config) -> TaskSource:
@@ -124,7 +156,7 @@ def _build_tasks(section: Config) -> TaskSource:
     )
 
 
-def _fit_to_data(config: Config, tasks: TaskSource, example: Task) -> None:
+def _fill_in_sizes(config: Config, tasks: TaskSource, example: Task) -> None:
     """Fill in the sizes that the model and the algorithm take, where they are not set."""
     x, y = example.support_x, example.support_y
     sizes: Config = {"in_shape": list(x.shape[1:])} if isinstance(x, Tensor) else {}
@@ -152,16 +184,16 @@ def _take_preprocessing(data: Config, model: Config) -> None:
         data |= {key: value for key, value in own.items() if data.get(key) is None}
 
 
-def _finetuning(config: Config, tasks: TaskSource) -> Trainer:
+def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
     """The same run with ``algorithm=finetune``, in a folder inside this one."""
     kept = {k: v for k, v in config["algorithm"].items() if k in ("loss", "objective", "freeze")}
     rival = copy.deepcopy(config) | {"pruning": {"sparsity": None}, "balancing": {"_target_": None}}
-    rival["algorithm"] = shipped("algorithm", "finetune") | kept | {"lr": 0.03}
+    rival["algorithm"] = built_in_values("algorithm", "finetune") | kept | {"lr": 0.03}
     rival["optimizer"], rival["scheduler"] = {"_target_": "torch.optim.Adam"}, {"_target_": None}
     if config["optimizer"]["_target_"].startswith("torch.optim.Adam"):
         rival["optimizer"], rival["scheduler"] = config["optimizer"], config["scheduler"]
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
-    rival["trainer"] |= {"compare": False, "compare_finetune": False}
+    rival["trainer"] |= {"compare": False, "compare_finetune": False, "callbacks": None}
     return build_trainer(rival | {"init_from": None}, tasks=tasks)
 
 

@@ -6,21 +6,31 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, listing
 from metalearn.core.trees import dotted
 from metalearn.evaluation.estimates import student_t
-from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.run_folder import RunFolder, is_command_config
 
 log = logging.getLogger(__name__)
 
 #: These do not make two runs different experiments.
 _INCIDENTAL: tuple[str, ...] = ("seed", "run_dir", "resume", "execution.", "data.root")
 _INCIDENTAL += ("trainer.log_every", "trainer.checkpoint_every", "trainer.check", "trainer.device")
-_PROTOCOL = ("data._target_", "data.ways", "data.shots", "data.queries", "data.eval_seed")
+_INCIDENTAL += ("trainer.progress",)
+_PROTOCOL: tuple[str, ...] = (
+    "data._target_",
+    "data.ways",
+    "data.shots",
+    "data.queries",
+    "data.eval_seed",
+)
+_PROTOCOL += ("data.first_test_task",)
+_MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class _Finished:
     settings: dict[str, Any]
     results: dict[str, Any]
     split: str
+    #: The train command wrote the settings, so a key that they lack has its default.
+    is_complete: bool
 
 
 def compare_command(arguments: list[str]) -> int:
@@ -46,17 +58,21 @@ def compare_command(arguments: list[str]) -> int:
     }
     runs = [run for path in paths.values() if (run := _read(path))]
     if not runs:
-        raise InputError("None of these runs has finished. Go on with them by resume=true.")
+        raise InputError("None of these runs has finished. Resume them with resume=true.")
     pools: dict[str, dict[Any, _Finished]] = defaultdict(dict)
     for run in runs:
         pool = pools[repr((sorted(run.settings.items()), run.split))]
-        if pool.setdefault(run.seed, run) is not run:
-            log.warning(
-                "Left out %s, which repeats %s, seed and all.", run.path, pool[run.seed].path
-            )
-    if len({(run.split, *(run.settings.get(key) for key in _PROTOCOL)) for run in runs}) > 1:
+        twin = pool.setdefault(run.seed, run)
+        if twin is not run and run.is_complete:
+            log.warning("Left out %s, which repeats %s with the same seed.", run.path, twin.path)
+        elif twin is not run:  # a script may differ in ways that its run does not record
+            pools[str(run.path)] = {run.seed: run}
+    if len({run.split for run in runs}) > 1 or any(
+        len({run.settings[key] for run in runs if key in run.settings}) > 1 for key in _PROTOCOL
+    ):
         log.warning("Warning: these runs were not all tested on the same tasks.")
-    print(_table([_row(list(pool.values()), _differing(runs)) for pool in pools.values()]))
+    keys = _telling_keys([next(iter(pool.values())) for pool in pools.values()])
+    print(_table([_row(list(pool.values()), keys) for pool in pools.values()]))
     return 0
 
 
@@ -74,31 +90,47 @@ def _runs_in(folder: Path, *, is_named: bool = True) -> Iterator[Path]:
 def _read(path: Path) -> _Finished | None:
     folder = RunFolder(path)
     results = folder.read_json("results.json")
-    config = dotted(folder.read_config()) if folder.config.exists() else {"run": str(path)}
-    if results is None or results["steps"] != config.get("trainer.steps", results["steps"]):
+    stored = folder.read_settings()
+    config = dotted(stored)
+    planned = results and config.get("trainer.steps", results["steps"])
+    if results is None or not (results["steps"] == planned or results.get("stopped_early")):
         log.warning("Left out %s, which has not finished.", path)
         return None
-    settings = {key: str(value) for key, value in config.items() if not key.startswith(_INCIDENTAL)}
-    return _Finished(
-        path, config.get("seed"), settings, results, repr(folder.read_json("split.json"))
-    )
+    settings = {
+        key: str(value)
+        for key, value in config.items()
+        # An earlier release's runs lack newer keys, which is the same as leaving them null.
+        if not key.removeprefix("config.").startswith(_INCIDENTAL) and value is not None
+    }
+    split = repr(folder.read_json("split.json"))
+    return _Finished(path, config.get("seed"), settings, results, split, is_command_config(stored))
 
 
-def _differing(runs: list[_Finished]) -> list[str]:
-    """A key that only some classes have counts where it differs among the runs of one class."""
+def _telling_keys(runs: list[_Finished]) -> list[str]:
+    """The keys in which the runs differ. If there are many, enough of them to tell each apart."""
+
+    def separates(key: str, first: _Finished, second: _Finished) -> bool:
+        values = [run.settings.get(key) for run in (first, second)]
+        if None not in values:
+            return values[0] != values[1]
+        # A missing key counts only if the same class could have had it.
+        owner = f"{key.partition('.')[0]}._target_"
+        is_same_class = key == owner or first.settings.get(owner) == second.settings.get(owner)
+        return values != [None, None] and is_same_class and first.is_complete and second.is_complete
+
+    pairs = list(combinations(runs, 2))
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-
-    def differs(key: str) -> bool:
-        values = defaultdict(set)
-        for run in runs:
-            owner = None if key.endswith("_target_") else f"{key.partition('.')[0]}._target_"
-            values[run.settings.get(owner or "")].add(run.settings.get(key))
-        is_common = all(key in run.settings for run in runs)
-        return any(
-            len(v) > 1 for v in ([set().union(*values.values())] if is_common else values.values())
-        )
-
-    return list(filter(differs, keys))
+    separated = {key: {i for i, pair in enumerate(pairs) if separates(key, *pair)} for key in keys}
+    differing = [key for key in keys if separated[key]]
+    if len(differing) <= _MOST_KEYS:
+        return differing
+    chosen, done = [], set[int]()
+    for key in sorted(differing, key=lambda key: not key.endswith("_target_")):
+        if key.endswith("_target_") or separated[key] - done:
+            chosen.append(key)
+            done |= separated[key]
+    log.info("The runs also differ in %s.", listing(k for k in differing if k not in chosen))
+    return chosen
 
 
 def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
@@ -108,10 +140,14 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
         row[key.removesuffix("._target_")] = (
             value.rpartition(".")[2] if "_target_" in key else value
         )
-    row["seeds"] = ",".join(str(run.seed) for run in runs)
+    row["seeds"] = ",".join("-" if run.seed is None else str(run.seed) for run in runs)
     tests = [run.results["test"] for run in runs]
-    for metric, form in (("accuracy", ".2%"), ("loss", ".4f")):
-        if metric in tests[0]:
+    others = [
+        name for name, value in tests[0].items() if isinstance(value, dict) and "mean" in value
+    ]
+    for metric in dict.fromkeys(["accuracy", *others]):
+        form = ".2%" if metric == "accuracy" else ".4f"
+        if all(metric in test for test in tests):
             means = [
                 math.nan if test[metric]["mean"] is None else test[metric]["mean"] for test in tests
             ]
@@ -130,7 +166,9 @@ def _over_seeds(means: list[float]) -> float | None:
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    names = [*sorted(rows, key=len)[-1]]
+    last = ["interval over", "transductive", "seconds"]
+    longest_first = sorted(rows, key=len, reverse=True)
+    names = [*dict.fromkeys(n for row in longest_first for n in row if n not in last), *last]
     lines = [names, *([row.get(name, "-") for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -67,33 +67,29 @@ def _quoted(value: str) -> str:
     return f"'{escaped}'"
 
 
-def plain(config: DictConfig) -> Config:
+def resolved(config: DictConfig) -> Config:
     with hydra_errors_explained():
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        resolved: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
-    return dict(resolved)
-
-
-def shipped(group: str, option: str | None, section: str | None = None) -> Config:
-    """What one of our own group files sets in its section, or in another; nothing if not ours."""
-    path = CONFIGS / group / f"{option}.yaml"
-    content: Config = yaml.safe_load(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    if section is not None and section != group:
-        return content.get(section, {})
-    return content.get(group, content)  # a file that also sets other groups names its own
+        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    return dict(values)
 
 
 def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     """A run's own configuration, with ``KEY=VALUE`` overrides applied."""
+    if (folder.path / "description.json").exists():
+        raise InputError(
+            f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
+            "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
+        )
     config = OmegaConf.create(folder.read_config())
     for override in map(parse_override, map(for_hydra, overrides)):
         key = "execution.name" if override.key_or_group == "execution" else override.key_or_group
         if key in GROUPS or override.is_sweep_override() or override.is_delete():
             raise InputError(
-                f"A stored run takes only single values, such as data.shots=5, and {key} is none."
+                f"A stored run takes only single values, such as data.shots=5, and not {key}."
             )
         OmegaConf.update(config, key, override.value())
-    return plain(config)
+    return resolved(config)
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 import torch
 
-from metalearn.cli.composition import Config, shipped
+from metalearn.cli.composition import Config
+from metalearn.cli.recipes import built_in_values
 from metalearn.control.pruning import Pruner, gradual_sparsity
 from metalearn.core.errors import InputError
-from metalearn.evaluation.evaluator import placed_task
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import placed_task
 from metalearn.storage.targets import arguments_in, blaming, locate
 from metalearn.tasks import TaskSource
 
@@ -16,7 +17,7 @@ def pruning_arguments(
 ) -> Config:
     if config["pruning"]["sparsity"] is None:
         return {}
-    section = config["pruning"] = shipped("pruning", "magnitude") | config["pruning"]
+    section = config["pruning"] = built_in_values("pruning", "magnitude") | config["pruning"]
     steps = config["trainer"]["steps"]
     with blaming("pruning", section):
         if section["start"] is None:

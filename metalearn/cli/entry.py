@@ -13,7 +13,7 @@ from metalearn.cli.check import check_command
 from metalearn.cli.compare import compare_command
 from metalearn.cli.deploying import adapt_command, export_command, predict_command
 from metalearn.cli.evaluate import evaluate_command
-from metalearn.cli.launching import command_that_goes_on
+from metalearn.cli.launching import resume_command
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.train import train_command
 from metalearn.core.errors import MetalearnError, require_choice
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141  # as a shell reports SIGPIPE
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
-            print(f"{stop} Go on with:\n  {command_that_goes_on(stop.folder)}", file=sys.stderr)
+            print(f"{stop} Resume with:\n  {resume_command(stop.folder)}", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

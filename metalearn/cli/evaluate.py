@@ -2,17 +2,26 @@
 
 import argparse
 import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
-from metalearn.evaluation.evaluator import autocasting, evaluate
+from metalearn.evaluation.estimates import GROUP, Scores
+from metalearn.evaluation.evaluator import Evaluator
 from metalearn.learner.normalization import BY_STORED_STATISTICS
-from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.checkpoints import read_checkpoint
+from metalearn.storage.loading import restore
+from metalearn.storage.outputs import checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
+from metalearn.training.callbacks.progress import Progress
 
 log = logging.getLogger(__name__)
+
+_PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0"} <= set(header))
 
 
 def evaluate_command(arguments: list[str]) -> int:
@@ -28,8 +37,11 @@ def evaluate_command(arguments: list[str]) -> int:
         nargs="*",
         help="such as data.shots=5, algorithm.eval_steps=10 or trainer.test_tasks=5000",
     )
-    options = parser.parse_args(arguments)
-    folder = RunFolder(options.run)
+    parser.add_argument("--per-task", metavar="FILE", help="also write each task's scores as CSV")
+    options = parser.parse_intermixed_args(arguments)
+    folder, per_task = RunFolder(options.run), None
+    if options.per_task is not None:
+        per_task = checked_output(options.per_task, _PER_TASK, flag="--per-task")
     config = stored_config(folder, options.overrides)
     check_config(config)
     norm, trained = (each["model"].get("norm") for each in (config, stored_config(folder)))
@@ -41,15 +53,34 @@ def evaluate_command(arguments: list[str]) -> int:
     checkpoint = read_checkpoint(folder.best_checkpoint())
     tasks, algorithm = build_tasks_and_algorithm(config)
     folder.require_split(tasks.describe())
-    load_weights(algorithm, checkpoint, model_only=False)
-    with autocasting(algorithm, autocast_of(config)):
-        scores = evaluate(
-            algorithm,
-            tasks,
-            count=config["trainer"]["test_tasks"],
-            seed=config["data"]["eval_seed"],
-            execution="loop" if config["execution"]["name"] == "loop" else "auto",
-        )
-    log.info("Test, with the weights of step %d: %s", checkpoint["step"], scores)
-    print(as_json({"best_step": checkpoint["step"], "test": scores.as_dict()}))
+    restore(algorithm, folder, checkpoint)
+    count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
+    evaluator = Evaluator(
+        algorithm,
+        steps=None,
+        execution="loop" if config["execution"]["name"] == "loop" else "auto",
+        chunk_size=config["execution"]["chunk_size"],
+        expected_tasks=count,
+        autocast=autocast_of(config),
+    )
+    report = partial(Progress().on_progress, None, "test")
+    scores = evaluator.scores_over_ranks(tasks, "test", count, seed, report)
+    evaluation = evaluator.summary(scores, "test")
+    log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)
+    if per_task is not None:
+        write_csv(per_task, _per_task_rows(scores))
+    print(as_json({"best_step": checkpoint["step"], "test": evaluation.as_dict()}))
     return 0
+
+
+def _per_task_rows(scores: Scores) -> Iterator[Sequence[object]]:
+    """A header, and a row for each task: each metric at the end, and then after each step."""
+    metrics = {name: rows for name, rows in scores.items() if name != GROUP}
+    columns: dict[str, Any] = {"task": range(len(scores["loss"]))}
+    if GROUP in scores:
+        columns["group"] = scores[GROUP].long().tolist()
+    columns |= {name: rows[:, -1].tolist() for name, rows in metrics.items()}
+    for name, rows in metrics.items():
+        columns |= {f"{name}_step_{step}": values for step, values in enumerate(rows.T.tolist())}
+    yield list(columns)
+    yield from zip(*columns.values(), strict=True)

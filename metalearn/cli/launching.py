@@ -32,7 +32,7 @@ def _agents_note() -> Path | None:
     return error_file.parents[2] / "metalearn_run.txt" if is_there else None
 
 
-def command_that_goes_on(folder: Path) -> str:
+def resume_command(folder: Path) -> str:
     is_script = Path(sys.argv[0]).name == "train.py"
     words = ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -49,8 +49,10 @@ def sweep_score(job: HydraConf, folder: RunFolder | None) -> float:
     A run that diverged, which has no ``folder``, gets the worst.
     """
     maximises = "max" in str(job.sweeper.get("direction"))
-    val: dict[str, Any] = ((folder and folder.read_json("results.json")) or {}).get("val", {})
-    if val.get("accuracy") is not None:
-        return val["accuracy"] if maximises else 1 - val["accuracy"]
-    loss = math.inf if val.get("loss") is None else val["loss"]
-    return -loss if maximises else loss
+    results: dict[str, Any] = (folder and folder.read_json("results.json")) or {}
+    name, value = next(iter(results.get("val", {"loss": None}).items()))
+    if value is None:
+        return -math.inf if maximises else math.inf
+    if name == "accuracy" and results["monitor_mode"] == "max":
+        return value if maximises else 1 - value
+    return value if maximises == (results["monitor_mode"] == "max") else -value

@@ -1,4 +1,4 @@
-"""The configuration with which a run goes on."""
+"""The configuration with which a run resumes."""
 
 import logging
 
@@ -6,10 +6,10 @@ from hydra.conf import HydraConf
 from omegaconf import DictConfig
 
 from metalearn.cli.composition import GROUPS, Config, stored_config
-from metalearn.cli.validation import check_config, checked, typed_keys
+from metalearn.cli.validation import check_config, checked_config, typed_keys
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
-from metalearn.storage.checkpoints import differences
+from metalearn.storage.checkpoints import describe_changes
 from metalearn.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _FREE = ("data.root", "data.download", "data.workers", "data.memory", "algorithm
 def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> Config:
     stored, typed = stored_config(folder), typed_keys(job)
     if any(key.startswith("suggested.") or (key in GROUPS and key != "execution") for key in typed):
-        composed = checked(as_typed, job)
+        composed = checked_config(as_typed, job)
         composed.update(run_dir=str(folder.path), resume=True)
         # The defaults of these follow the run's length, which may have grown.
         for key in composed["pruning"].keys() & {"start", "end"}:
@@ -42,20 +42,20 @@ def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> C
 
 
 def require_same_run(folder: RunFolder, config: Config) -> None:
-    """Refuse the changes that would make it another run, and tell of the others."""
+    """Refuse the changes that would make it another run, and report the others."""
     then, now = dotted(stored_config(folder)), dotted(config)
     changed = [
         k for k in then | now if then.get(k) != now.get(k) and k not in ("resume", "run_dir")
     ]
 
     def described(keys: list[str]) -> str:
-        return differences(
+        return describe_changes(
             {key: then.get(key) for key in keys}, {key: now.get(key) for key in keys}
         )
 
     if refused := [key for key in changed if key.startswith(_FIXED) and key not in _FREE]:
         raise InputError(
-            f"{folder.path} cannot go on with other settings: {described(refused[:6])}. Repeat "
+            f"{folder.path} cannot resume with other settings: {described(refused[:6])}. Repeat "
             f"the run's own, or start a new run from its weights with init_from={folder.path}."
         )
     if changed:

@@ -1,15 +1,12 @@
 """``metalearn train``, which is also ``python train.py``."""
 
-import argparse
 import logging
 import os
 import sys
 import time
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
-import hydra
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Transformer
@@ -18,15 +15,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from metalearn.cli.building import build_trainer, device_named
 from metalearn.cli.composition import (
-    CONFIGS,
     for_hydra,
     hydra_errors_explained,
     parse_override,
 )
+from metalearn.cli.hydra_app import hydra_parser, run_hydra
 from metalearn.cli.launching import note_for_restart, restarted_run, sweep_score
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.resuming import require_same_run, resumed_config
-from metalearn.cli.validation import checked, compose_checked
+from metalearn.cli.validation import checked_config, compose_checked
 from metalearn.core.errors import InputError, NotFiniteError, require_flag
 from metalearn.execution.ranks import joined, on_first_rank
 from metalearn.storage.run_folder import RunFolder
@@ -36,29 +33,21 @@ log = logging.getLogger(__name__)
 
 
 def train_command(arguments: list[str]) -> int:
-    overrides = [text for text in arguments if "=" in text and not text.startswith("-")]
-    flags = [text for text in arguments if text not in overrides]
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--config-dir", "-cd")
-    options, _ = parser.parse_known_args(flags)
-    overrides = [for_hydra(text) for text in overrides]
+    options = hydra_parser().parse_intermixed_args(arguments)
+    options.overrides = [for_hydra(text) for text in options.overrides]
     errors: list[Exception] = []
 
-    def keeping_errors(composed: DictConfig) -> None:
+    def run_single_job(composed: DictConfig) -> None:
         try:
             _run_job(composed)
-        except Exception as error:  # Hydra would put a line of its own before ours
+        except Exception as error:  # a user's own use of OmegaConf must not be explained as ours
             errors.append(error)
 
-    # Hydra reads the process's arguments, and prints tracebacks unless it is told to raise.
-    with hydra_errors_explained(), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+    with hydra_errors_explained():
         if options.multirun:
-            overrides = [_sweep_folder(text) for text in overrides]
-            _check_sweep(overrides, options.config_dir)
-        with patch.object(sys, "argv", ["metalearn train", *overrides, *flags]):
-            job = _run_job if options.multirun else keeping_errors
-            hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
+            options.overrides = [_sweep_folder(text) for text in options.overrides]
+            _check_sweep(options.overrides, options.config_dir)
+        run_hydra(options, _run_job if options.multirun else run_single_job)
     if errors:
         raise errors[0]
     return 0
@@ -111,19 +100,20 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
         run_dir, resume = restarted, True
     if run_dir is None:
         if resume and not is_swept:
-            raise InputError("resume=true needs the run to go on with. Add run_dir=FOLDER.")
+            raise InputError("resume=true needs the run to resume. Add run_dir=FOLDER.")
         name = job.runtime.choices.get("experiment") or "run"
         own = job.runtime.output_dir if is_swept else _fresh_folder(name)
         run_dir = on_first_rank(lambda: own)
     folder = RunFolder(str(run_dir))
     on_first_rank(lambda: folder.require_usable(resume=resume))
-    # A run that goes on may take keys that the default recipe lacks.
-    if is_resumed := on_first_rank(folder.can_resume):
+    is_resumed = on_first_rank(folder.can_resume)
+    # A run that was killed before its first checkpoint starts again with its own configuration.
+    if has_config := on_first_rank(lambda: is_resumed or folder.config.exists()):
         config = on_first_rank(partial(resumed_config, folder, composed, job))
     else:
-        config = checked(composed, job) | {"run_dir": run_dir, "resume": resume}
+        config = checked_config(composed, job) | {"run_dir": run_dir, "resume": resume}
     trainer = build_trainer(config, is_resumed=is_resumed)
-    if is_resumed:
+    if has_config:
         on_first_rank(lambda: require_same_run(folder, config))
     typed = " ".join(text.lstrip("+") for text in job.overrides.task)
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)

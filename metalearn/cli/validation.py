@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,14 @@ from metalearn.cli.composition import (
     Config,
     hydra_errors_explained,
     parse_override,
-    plain,
-    shipped,
+    resolved,
+)
+from metalearn.cli.recipes import (
+    built_in_values,
+    chosen_files,
+    drop_leftovers,
+    root_config,
+    warn_of_unread_suggestions,
 )
 from metalearn.core.errors import (
     InputError,
@@ -28,10 +35,10 @@ from metalearn.core.errors import (
     suggestion,
 )
 from metalearn.core.trees import dotted
-from metalearn.execution.choice import EXECUTIONS
+from metalearn.execution.backends import BACKENDS
 from metalearn.learner.normalization import NORMS
 from metalearn.storage.targets import blaming, is_built_in, locate, parameters_of, takes_any_name
-from metalearn.training.trainer import check_settings
+from metalearn.training.settings import check_settings
 
 DTYPES = ("float32", "float64", "bfloat16")
 _TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler", "balancing")
@@ -50,18 +57,29 @@ def compose_checked(overrides: list[str], config_dir: str | None) -> Config:
     search = [f"hydra.searchpath=['file://{Path(config_dir).absolute()}']"] if config_dir else []
     with hydra_errors_explained(), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
         composed = hydra.compose("config", overrides + search, return_hydra_config=True)
-        return checked(composed, composed.hydra)
+        return checked_config(composed, composed.hydra)
 
 
-def checked(composed: DictConfig, job: HydraConf) -> Config:
-    config = plain(composed)
-    # The groups have taken these up, and a stored run must not seem to follow them.
-    suggested, known = config.pop("suggested", {}), shipped("", "config")["suggested"]
+def checked_config(composed: DictConfig, job: HydraConf) -> Config:
+    config = resolved(composed)
+    # The groups' keys now hold these values, and a stored run must not seem to read them.
+    suggested, known = config.pop("suggested", {}), root_config()["suggested"]
     for key in dotted({"suggested": suggested}):
         if key.removeprefix("suggested.") not in known:
             _refuse(key, [f"suggested.{name}" for name in known], known)
-    _drop_leftovers(config, job.runtime.choices, typed_keys(job), suggested["batch_norm"])
+    files, typed = chosen_files(job), typed_keys(job)
+    for name in _TARGETED:
+        if not isinstance(section := config.get(name), dict):
+            continue
+        is_replaced = drop_leftovers(
+            name, section, files, typed, partial(_valid_keys, name, section)
+        )
+        # The MLP's default would be wrong for a user's model that has batch norm.
+        is_own_model = is_replaced and name == "model" and not is_built_in(section)
+        if is_own_model and section.get("norm") == "none" and "model.norm" not in typed:
+            section["norm"] = suggested["batch_norm"]
     check_config(config)
+    warn_of_unread_suggestions(composed, config, files, typed)
     return config
 
 
@@ -69,27 +87,8 @@ def typed_keys(job: HydraConf) -> list[str]:
     return [parse_override(text).key_or_group for text in job.overrides.task]
 
 
-def _drop_leftovers(
-    config: Config, choices: Mapping[str, Any], typed: Collection[str], batch_norm: str
-) -> None:
-    """Where ``_target_`` was replaced, drop the old target's defaults that the new one lacks."""
-    for name in _TARGETED:
-        section, defaults = config.get(name), shipped(name, choices.get(name))
-        if not isinstance(section, dict) or section.get("_target_") == defaults.get("_target_"):
-            continue
-        valid = _valid_keys(name, section)
-        for group in ("algorithm", "experiment"):
-            defaults |= shipped(group, choices.get(group), name)
-        for key, value in defaults.items():
-            is_untouched = section.get(key) == value or "${" in str(value)
-            if is_untouched and f"{name}.{key}" not in typed and key not in valid:
-                section.pop(key, None)
-        if name == "model" and section.get("norm") == "none" and "model.norm" not in typed:
-            section["norm"] = "none" if is_built_in(section) else batch_norm
-
-
 def check_config(config: Config) -> None:
-    root = shipped("", "config")
+    root = root_config()
     sections = (*_TARGETED, "execution", "pruning", "trainer")
     for name in sections:
         if not isinstance(config.get(name), dict):
@@ -98,8 +97,11 @@ def check_config(config: Config) -> None:
                 f"in a recipe's defaults write 'override /{name}: NAME'."
             )
     valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
-    valid |= {"trainer": list(root["trainer"]), "execution": list(shipped("execution", "auto"))}
-    valid["pruning"] = list(shipped("pruning", "magnitude"))
+    valid |= {
+        "trainer": list(root["trainer"]),
+        "execution": list(built_in_values("execution", "auto")),
+    }
+    valid["pruning"] = list(built_in_values("pruning", "magnitude"))
     top_level = [key for key in root if key not in ("defaults", "hydra", "suggested")] + list(
         sections
     )
@@ -160,7 +162,7 @@ def _check_values(config: Config) -> None:
     for key in _OWN_KEYS["data"]:
         require_count(f"data.{key}", config["data"][key], minimum=0)
     require_choice("model.norm", config["model"].get("norm", "transductive"), NORMS)
-    require_choice("execution.name", config["execution"]["name"], ("auto", *EXECUTIONS))
+    require_choice("execution.name", config["execution"]["name"], ("auto", *BACKENDS))
     require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
     for name in ("trainer", "execution"):
         with blaming(name, config[name]):

@@ -24,6 +24,10 @@ class InputError(MetalearnError, ValueError):
         self.argument = argument
 
 
+class NewerFormat(InputError):
+    """A stored file comes from a later release."""
+
+
 class GradientError(MetalearnError, RuntimeError):
     """A gradient would be wrong, missing or not finite."""
 
@@ -37,7 +41,7 @@ class NotFiniteError(GradientError):
 
 
 class RunError(MetalearnError, RuntimeError):
-    """A run cannot continue, for a cause outside it: a full disk, a lost rank, too little memory."""
+    """A run cannot continue because of a full disk, a lost rank or too little memory."""
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:
@@ -114,6 +118,6 @@ def require_format(content: object, newest: int, what: object) -> None:
     if not isinstance(version, int):
         raise InputError(f"{what} has no format number, so metalearn did not write it.")
     if version > newest:
-        raise InputError(
+        raise NewerFormat(
             f"{what} has format {version}, and this metalearn reads up to {newest}. Upgrade it."
         )

@@ -1,5 +1,6 @@
 """Torch's autograd, with errors that name what went wrong."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
@@ -131,6 +132,12 @@ def _plain_autograd_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
+            raise GradientError(
+                f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
+                "second derivative, use a method that needs none: first_order=True, FOMAML or "
+                "Reptile. Or write that operation with simpler ones."
+            ) from error
         if "backward through the graph a second time" not in str(error):
             raise
         raise GradientError(

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from metalearn.core.hashing import fold, random_words
 from metalearn.core.modes import InterceptOperators, active_mode
 from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
 from metalearn.core.task import Task
-from metalearn.core.hashing import fold, random_words
 
 Key: TypeAlias = int | Tensor
 

@@ -13,7 +13,8 @@ from metalearn.core.trees import layout_of, map_tensors, tensors_in
 _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
 
 
-@dataclass(frozen=True, eq=False)
+# Not frozen, because Lightning assigns to a batch's fields when it casts them.
+@dataclass(eq=False)
 class Task:
     """The data to adapt on (support) and to be judged on (query).
 
@@ -42,8 +43,9 @@ class Task:
             value = getattr(self, name)
             if value is not None and next(tensors_in(value), None) is None:
                 raise InputError(
-                    f"Task.{name} is a {type(value).__name__} that holds no tensor. "
-                    "Convert it with torch.as_tensor."
+                    f"Task.{name} is a {type(value).__name__}, but must be a tensor, or a dict or "
+                    "tuple of them. Convert an array with torch.as_tensor. For an object that "
+                    "holds tensors, such as a graph, put its tensors in a dict."
                 )
 
     def to(
@@ -67,10 +69,15 @@ class Task:
                 "Keep tasks that differ in a list, which MetaGradient takes too."
             )
         columns = zip(*map(task_tensors, keyed), strict=True)
-        return with_tensors(keyed[0], map(torch.stack, columns))
+        return with_tensors(keyed[0], map(_stacked, columns))
 
 
 Tasks: TypeAlias = Task | Sequence[Task]
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    # Of the sparse layouts, torch can stack only COO.
+    return torch.stack([t if t.layout == torch.strided else t.to_sparse_coo() for t in tensors])
 
 
 def _contents(task: Task) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -30,13 +31,18 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def byte_size(tree: Any) -> int:
+    """The memory that the dense tensors in ``tree`` take."""
+    return sum(tensor.nbytes for tensor in tensors_in(tree) if tensor.layout == torch.strided)
+
+
 def layout_of(tree: Any, skip: int = 0) -> Hashable:
     """A value that is equal for two trees that differ only in the contents of their tensors.
 
     The first ``skip`` axes of each tensor do not count.
     """
     if isinstance(tree, Tensor):
-        return tree.shape[skip:], tree.dtype, tree.device
+        return tree.shape[skip:], tree.dtype, tree.device, tree.layout
     if isinstance(tree, Mapping):
         return tuple((name, layout_of(value, skip)) for name, value in tree.items())
     if isinstance(tree, tuple | list):

@@ -1,26 +1,21 @@
-"""From a run's files to its algorithm, and from a support set to final weights."""
+"""From a user's support set to final weights."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
-from metalearn.evaluation.evaluator import evaluating, placed_task
-from metalearn.learner.algorithm import Algorithm, inside
-from metalearn.learner.losses import scores_in
-from metalearn.storage.checkpoints import load_weights, read_checkpoint
-from metalearn.storage.rebuilding import algorithm_from, import_paths, model_from
-from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.targets import targets_in
-from metalearn.storage.trust import require_trust
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import TooFewOutputs, scores_in
+from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import InputFormat
 from metalearn.tasks.names import label_key, label_names
 
@@ -33,37 +28,18 @@ class Adapted:
     classes: list[str] | None
 
 
-def opened_run(path: str | Path, trust_code: bool) -> tuple[Algorithm, dict[str, Any]]:
-    """The algorithm with the run's best weights, and what the run stored about its inputs."""
-    folder = RunFolder(path)
-    config, stored = folder.read_config(), folder.read_json("inputs.json")
-    if stored is None or not {"model", "algorithm"} <= config.keys():
-        raise InputError(
-            f"{folder.path} was not made by the train command, or lacks inputs.json. In Python, "
-            "use Predictor.from_algorithm."
-        )
-    stored["model"], section = stored["model"] or config["model"], config["algorithm"]
-    named = *targets_in([stored["model"], section]), *import_paths(section).values()
-    require_trust(named, folder.config, trust_code)
-    checkpoint = read_checkpoint(folder.best_checkpoint())
-    model, norm = model_from(stored["model"]), config["model"].get("norm")
-    algorithm = algorithm_from(section, model, norm, has_classes=stored["has_classes"])
-    algorithm.to(torch.float64 if config["trainer"]["dtype"] == "float64" else torch.float32)
-    load_weights(algorithm, checkpoint, model_only=False)
-    return algorithm, stored
-
-
-def adapted(
+def adapt_to_support(
     algorithm: Algorithm,
     inputs: InputFormat,
     raw: Any,
     y: Any,
     has_classes: bool,
     steps: int | None,
+    extras: Any,
 ) -> Adapted:
     classes = None
     if has_classes:
-        names = _as_trained(label_names(y), inputs.classes)
+        names = _matched_to_classes(label_names(y), inputs.classes)
         classes = [*inputs.classes, *sorted(set(names) - set(inputs.classes))]
         if len(classes) < 2:
             raise InputError(
@@ -76,7 +52,8 @@ def adapted(
     x = inputs.encode(raw)
     if (count := len(next(tensors_in(x)))) != len(y):
         raise InputError(f"The support set has {count} inputs and {len(y)} targets.")
-    task = placed_task(algorithm, Task(x, y, x, y, ways=len(classes) if classes else None, key=0))
+    ways, extras = len(classes) if classes else None, {} if extras is None else extras
+    task = placed_task(algorithm, Task(x, y, x, y, ways=ways, key=0, extras=extras))
     norm = algorithm.norm
     if algorithm.transductive:
         log.warning(
@@ -87,13 +64,13 @@ def adapted(
         )
         algorithm.norm = "support"
     try:
-        with evaluating(algorithm):
+        with evaluating(algorithm), in_task(task):
             return Adapted(_final_weights(algorithm, task, classes, steps), classes)
     finally:
         algorithm.norm = norm
 
 
-def _as_trained(labels: list[str], classes: Sequence[str]) -> list[str]:
+def _matched_to_classes(labels: list[str], classes: Sequence[str]) -> list[str]:
     """A label in another form, such as 1.0 for 1, is its trained class and not a new one."""
     given, renamed = set(labels), {}
     for label in sorted(given - set(classes)):
@@ -109,33 +86,48 @@ def _as_trained(labels: list[str], classes: Sequence[str]) -> list[str]:
 def _final_weights(
     algorithm: Algorithm, task: Task, classes: list[str] | None, steps: int | None
 ) -> Weights:
-    # Without ways, so that a head of the wrong size is met here and not in the loss.
-    with inside(Task(task.support_x, task.support_y, None, None, key=0)):
+    try:
+        weights = algorithm.adapt_to(task, steps=steps)
         if classes is not None:
-            _require_row_for_each_class(algorithm, task, classes)
-        weights = algorithm.adapt(task.support_x, task.support_y, ways=task.ways, steps=steps)
+            rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
+    except TooFewOutputs as error:
+        raise _wrong_head(algorithm, error.outputs, classes or []) from None
+    if classes is not None and rows != len(classes):
+        raise _wrong_head(algorithm, rows, classes)
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise InputError(
             "Adapting gave weights that are not finite. Look for extreme values in the support "
             "set, take fewer steps, or train with a lower algorithm.lr."
         )
+    if algorithm.steps is not None:
+        _warn_if_diverged(algorithm, task, weights, steps)
     return weights
 
 
-def _require_row_for_each_class(algorithm: Algorithm, task: Task, classes: list[str]) -> None:
-    # Support statistics would compute the loss, which fails on a label without a row.
-    norm, algorithm.norm = (
-        algorithm.norm,
-        "transductive" if algorithm.norm == "support" else algorithm.norm,
+def _wrong_head(algorithm: Algorithm, rows: int, classes: list[str]) -> InputError:
+    return InputError(
+        f"{type(algorithm).__name__} learnt a head for {rows} classes, but there are "
+        f"{len(classes)}: {listing(classes)}. Give it {rows}, or train with "
+        "algorithm=protomaml, protonet or r2d2, whose heads take any number."
     )
-    try:
-        start = algorithm.adapt(task.support_x, task.support_y, ways=task.ways, steps=0)
-        rows = scores_in(algorithm.predict(task.support_x, start)).shape[1]
-    finally:
-        algorithm.norm = norm
-    if rows != len(classes):
-        raise InputError(
-            f"{type(algorithm).__name__} learnt a head for {rows} classes, but there are "
-            f"{len(classes)}: {listing(classes)}. Give it {rows}, or train with "
-            "algorithm=protomaml, protonet or r2d2, whose heads take any number."
-        )
+
+
+def _warn_if_diverged(algorithm: Algorithm, task: Task, final: Weights, steps: int | None) -> None:
+    """Adaptation minimises the support loss, so one that has doubled shows divergence."""
+
+    def support_loss(weights: Weights) -> float:
+        with torch.enable_grad():  # an objective may differentiate the model by its input
+            return algorithm.loss(weights, task.support_x, task.support_y).item()
+
+    start, end = support_loss(algorithm.adapt_to(task, steps=0)), support_loss(final)
+    limit = start + max(abs(start), 1)
+    if end <= limit:
+        return
+    path = map(support_loss, algorithm.weights_by_step(task, steps=steps))
+    step = next((step for step, loss in enumerate(path) if not loss <= limit), steps)
+    log.warning(
+        "Warning: adaptation diverged at inner step %s. The support loss rose from %.3g to %.3g, "
+        "so the predictions cannot be trusted. Look for a mistyped or extreme value in the support "
+        "set, take fewer steps, or train with a lower algorithm.lr.",
+        *(step, start, end),
+    )

@@ -1,4 +1,4 @@
-"""``Predictor``."""
+"""``Predictor``: an adapted model that takes a user's files and answers in their terms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,22 +11,25 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.deploy.adapting import adapted, opened_run
+from metalearn.deploy.adapting import adapt_to_support
 from metalearn.deploy.exporting import export_network
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
+from metalearn.learner.placement import set_precision
 from metalearn.nn import materialize
 from metalearn.nn.module import call_model
-from metalearn.nn.wrappers import WithContext
+from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.inputs import input_format_from, inputs_of
+from metalearn.storage.loading import load, stored_inputs
 from metalearn.storage.rebuilding import model_from
-from metalearn.storage.targets import targets_in
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.targets import built, targets_in
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.tensors import input_format_of
 
-#: The version of a predictor's file, and of an export's metadata.
-FORMAT = 1
+#: The versions of a predictor's file, and of an export's metadata.
+FORMAT, EXPORT_FORMAT = 2, 1
 _INPUTS_AT_A_TIME = 64
 
 
@@ -62,7 +65,8 @@ class Predictor:
             stored["inputs"], "The predictor", False
         )
         self._dtype = next(w.dtype for w in stored["weights"].values() if w.is_floating_point())
-        fixed = materialize(model, stored["weights"]).to("cpu", self._dtype).requires_grad_(False)
+        fixed = materialize(model, stored["weights"]).cpu().requires_grad_(False)
+        set_precision(fixed, self._dtype)
         self._network = _Network(self.input_format, fixed, self.classes is not None).eval()
 
     @classmethod
@@ -73,20 +77,23 @@ class Predictor:
         *,
         steps: int | None = None,
         trust_code: bool = False,
+        extras: Any = None,
         **table_options: Any,
     ) -> "Predictor":
-        """Adapt the best checkpoint of a run of the train command.
+        """Adapt the best checkpoint of a run, of the train command or of ``Trainer``.
 
         Args:
+            run: The run's folder.
             support: A folder of class folders, or a dict from class to images; a table's file, or
                 a DataFrame; or a tuple of inputs and targets.
             steps: Inner steps. Defaults to those of the run's test.
             trust_code: Allow the run to import a user's own model, algorithm, loss or format.
+            extras: For an objective that reads a task's ``extras``.
             table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``.
         """
-        algorithm, stored = opened_run(run, trust_code)
+        algorithm, stored = load(run, trust_code=trust_code), stored_inputs(RunFolder(run))
         inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
-        return cls._adapted(algorithm, stored, inputs, support, steps, table_options)
+        return cls._from_support(algorithm, stored, inputs, support, steps, extras, table_options)
 
     @classmethod
     def from_algorithm(
@@ -96,11 +103,12 @@ class Predictor:
         support: Any,
         *,
         steps: int | None = None,
+        extras: Any = None,
         **table_options: Any,
     ) -> "Predictor":
         """Adapt an algorithm that was trained on ``tasks``. The rest is as in ``from_run``."""
         stored, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
-        return cls._adapted(algorithm, stored, inputs, support, steps, table_options)
+        return cls._from_support(algorithm, stored, inputs, support, steps, extras, table_options)
 
     @classmethod
     def load(
@@ -111,6 +119,10 @@ class Predictor:
         require_format(stored, FORMAT, path)
         if stored.get("kind") != "predictor":
             raise InputError(f"{path} is not a predictor. Make one with the adapt command.")
+        if stored["format"] == 1:  # its only wrapper had a key of its own
+            context = stored.pop("context")
+            wrapper = context and {"_target_": "metalearn.nn.WithContext", **context}
+            stored |= {"format": FORMAT, "wrapper": wrapper}
         if model is None:
             if stored["model"] is None:
                 raise InputError(
@@ -120,7 +132,10 @@ class Predictor:
             require_trust(targets_in(stored["model"]), path, trust_code)
             with torch.random.fork_rng(devices=[]):
                 model = model_from(stored["model"])
-        model = WithContext(model, **stored["context"]) if stored["context"] else model
+        if stored["wrapper"]:
+            require_trust(targets_in(stored["wrapper"]), path, trust_code)
+            with torch.random.fork_rng(devices=[]):
+                model = built("wrapper", stored["wrapper"] | {"_partial_": True})(model)
         return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
 
     def predict(self, inputs: Any, **table_options: Any) -> Predictions:
@@ -143,32 +158,33 @@ class Predictor:
 
     def export(self, path: str | Path) -> None:
         """Write a ``.pt2`` or an ``.onnx`` file that runs without this package."""
-        metadata = {key: self._stored[key] for key in ("format", "classes", "inputs")}
+        metadata = {
+            "format": EXPORT_FORMAT,
+            **{key: self._stored[key] for key in ("classes", "inputs")},
+        }
         export_network(self._network, self.input_format, metadata, Path(path))
 
     @classmethod
-    def _adapted(
+    def _from_support(
         cls,
         algorithm: Algorithm,
         run: Mapping[str, Any],
         inputs: InputFormat,
         support: Any,
         steps: int | None,
+        extras: Any,
         table_options: dict[str, Any],
     ) -> "Predictor":
         model = algorithm.model
         raw, y = inputs.read_support(support, **table_options)
-        result = adapted(algorithm, inputs, raw, y, run["has_classes"], steps)
+        result = adapt_to_support(algorithm, inputs, raw, y, run["has_classes"], steps, extras)
         kept = model.state_dict().keys()
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in kept}
-        has_context = isinstance(model, WithContext)
         stored = {
             "format": FORMAT,
             "kind": "predictor",
             "model": run["model"],
-            "context": {"size": len(model.get_parameter("context")), "layer": model.layer}
-            if has_context
-            else None,
+            "wrapper": model.description if isinstance(model, Wrapper) else None,
             "inputs": run["inputs"],
             "classes": result.classes,
             "weights": {n: w.detach().cpu().clone() for n, w in (buffers | result.weights).items()},
@@ -205,7 +221,7 @@ class _Network(torch.nn.Module):
         self.inputs, self.model, self._has_classes = inputs, model, has_classes
 
     def forward(self, x: Any) -> Tensor:
-        dtype = next(self.model.parameters()).dtype
+        dtype = next(p.dtype for p in self.model.parameters() if p.is_floating_point())
         prepared = map_tensors(
             lambda t: t.to(dtype) if t.is_floating_point() else t, self.inputs.encode(x)
         )

@@ -1,7 +1,7 @@
-"""Was meta-learning worth it? The same test tasks, scored by other means too."""
+"""Comparing a meta-learned algorithm with baselines, on the same test tasks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.algorithms.protomaml import ProtoMAML
+from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.evaluation import baselines
-from metalearn.evaluation.estimates import Scores, estimate
-from metalearn.evaluation.evaluator import batches_of, evaluating, placed_task
-from metalearn.execution.ranks import from_every_rank, own_share
-from metalearn.learner.algorithm import Algorithm, inside
-from metalearn.learner.heads import Head
-from metalearn.learner.losses import accuracy, scores_in
+from metalearn.evaluation.estimates import GROUP, Scores, estimate
+from metalearn.evaluation.sharing import Report, batches_of, shared_among_ranks
+from metalearn.learner.accuracy import accuracy
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import scores_in
+from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import TaskSource
 
 _TASKS_TO_TUNE_ON = 50
@@ -35,12 +35,13 @@ class Comparison:
     test_tasks: int
     val_tasks: int
     seed: int
+    report: Report
 
     def of_algorithm(self, algorithm: Algorithm, split: str = "test") -> Tensor:
-        def adapted(task: Task) -> Weights:
-            return algorithm.adapt(task.support_x, task.support_y, ways=task.ways)
+        def score(task: Task) -> Tensor:
+            return _scores(algorithm, lambda task: {"": algorithm.adapt_to(task)}, task)[""]
 
-        return self._each(partial(_score, algorithm, adapted), split)
+        return self._each(score, split)
 
     def with_best_rate(self, algorithm: Any) -> Tensor:
         """A baseline gets the inner rate that suits it best on validation tasks."""
@@ -55,21 +56,12 @@ class Comparison:
             finally:
                 algorithm.lr = own
 
-        return self._tuned(at_rate, _RATE_FACTORS)
+        return self._tuned_on_validation(at_rate, _RATE_FACTORS)
 
-    def without_adaptation(self, algorithm: Algorithm) -> dict[str, Tensor]:
-        def at_step_0(task: Task) -> Weights:
-            return algorithm.adapt(task.support_x, task.support_y, ways=task.ways, steps=0)
-
-        def with_blank_head(task: Task) -> Weights:
-            return at_step_0(task) | Head.of(algorithm.model, "ProtoMAML").zeros(task.ways or 1)
-
-        starts = {"no_adaptation": at_step_0}
-        if isinstance(algorithm, ProtoMAML):  # its step 0 has seen the support set
-            starts = {"no_adaptation": with_blank_head, "no_inner_steps": at_step_0}
-        return {
-            name: self._each(partial(_score, algorithm, start)) for name, start in starts.items()
-        }
+    def of_ablations(self, algorithm: Algorithm) -> dict[str, Tensor]:
+        """The algorithm without adaptation, and without any other part that it names."""
+        rows = self._rows(partial(_scores, algorithm, algorithm.ablation_weights), "test")
+        return {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
 
     def of_simple_learners(self) -> dict[str, Tensor]:
         example = self._example()
@@ -81,14 +73,14 @@ class Comparison:
         def ridge(strength: float, split: str) -> Tensor:
             return self._each(partial(baselines.ridge, strength=strength), split)
 
-        found = {"ridge": self._tuned(ridge, _RIDGES)}
+        found = {"ridge": self._tuned_on_validation(ridge, _RIDGES)}
         if isinstance(example.extras, dict) and "order" in example.extras:
             found["straight_line"] = self._each(baselines.straight_line)
         return found
 
     def paired(self, own: Tensor, others: dict[str, Tensor], test: Scores) -> dict[str, Any]:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
-        has_classes, groups = self._example().ways is not None, test.get("group")
+        has_classes, groups = self._example().ways is not None, test.get(GROUP)
         declared = self.tasks.make_input_format()
         unit = 1 if declared is None or has_classes else declared.target_scale**2
 
@@ -107,7 +99,7 @@ class Comparison:
     def _example(self) -> Task:
         return self.tasks.task("test", 0, seed=self.seed)
 
-    def _tuned(
+    def _tuned_on_validation(
         self, scores_at: Callable[[float, str], Tensor], options: tuple[float, ...]
     ) -> Tensor:
         sign = 1 if self._example().ways is None else -1
@@ -115,21 +107,33 @@ class Comparison:
         return scores_at(options[int(torch.stack(badness).argmin())], "test")
 
     def _each(self, score: Callable[[Task], Tensor], split: str = "test") -> Tensor:
-        shares = from_every_rank([score(task).item() for task in self._own_tasks(split)])
-        return torch.tensor([value for share in shares for value in share], dtype=torch.float64)
+        return torch.stack(self._rows(score, split)).double()
 
-    def _own_tasks(self, split: str) -> Iterator[Task]:
+    def _rows(self, score: Callable[[Task], Any], split: str) -> list[Any]:
+        def score_share(numbers: range, advance: Callable[[int], None]) -> list[Any]:
+            rows = []
+            for batch in batches_of(self.tasks, split, numbers, self.seed):
+                for task in batch.unbind() if isinstance(batch, Task) else batch:
+                    rows.append(score(task))
+                    advance(1)
+            return rows
+
         count = self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
-        for batch in batches_of(self.tasks, split, own_share(range(count)), self.seed):
-            yield from batch.unbind() if isinstance(batch, Task) else batch
+        return [
+            row for share in shared_among_ranks(score_share, count, self.report) for row in share
+        ]
 
 
-def _score(algorithm: Algorithm, weights_for: Callable[[Task], Weights], task: Task) -> Tensor:
-    task = placed_task(algorithm, task)
-    with evaluating(algorithm), inside(task):
-        prediction = scores_in(algorithm.predict(task.query_x, weights_for(task)))
-    share = accuracy(prediction, task.query_y)
-    return F.mse_loss(prediction, task.query_y) if share is None else share
+def _scores(
+    algorithm: Algorithm, named_weights: Callable[[Task], dict[str, Weights]], task: Task
+) -> dict[str, Tensor]:
+    task, scores = placed_task(algorithm, task), {}
+    with evaluating(algorithm), in_task(task):
+        for name, weights in named_weights(task).items():
+            prediction = scores_in(algorithm.predict(task.query_x, weights))
+            share = accuracy(prediction, task.query_y)
+            scores[name] = (F.mse_loss(prediction, task.query_y) if share is None else share).cpu()
+    return scores
 
 
 def as_text(comparison: dict[str, Any]) -> str:

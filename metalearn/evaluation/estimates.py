@@ -1,14 +1,18 @@
 """Means over tasks, and their intervals."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-#: By metric, a row for each task and a column for each step; ``"group"`` has no columns.
+from metalearn.core.errors import InputError
+
+#: By metric, a row for each task and a column for each step; ``GROUP`` has no columns.
 Scores: TypeAlias = dict[str, Tensor]
+GROUP = "(group)"
+_OTHER_KEYS = ("tasks", "groups", "transductive", "named_losses")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +35,13 @@ class Evaluation:
     """Query scores.
 
     Attributes:
+        tasks: How many tasks were scored.
         groups: For a table, how many of its held-out tasks these were drawn from. Means and
             intervals are then over those.
         transductive: Whether a task's queries were normalised together.
+        loss, accuracy, named_losses: Short cuts to entries of ``metrics``.
+        metrics: Every metric of the algorithm, by name.
+        per_task: For each metric, a tensor of shape (tasks, inner steps + 1).
     """
 
     tasks: int
@@ -42,9 +50,22 @@ class Evaluation:
     loss: Estimate
     accuracy: Estimate | None = None
     named_losses: dict[str, Estimate] | None = None
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    per_task: dict[str, Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Plain values, as ``results.json`` holds them. Each metric is under its own name."""
+        fields = asdict(replace(self, metrics={}, per_task={}))
+        del fields["metrics"], fields["per_task"]
+        others = {name: asdict(estimate) for name, estimate in self._other_metrics().items()}
+        return {name: value for name, value in fields.items() if value is not None} | others
+
+    def _other_metrics(self) -> dict[str, Estimate]:
+        return {
+            name: estimate
+            for name, estimate in self.metrics.items()
+            if name not in ("loss", "accuracy") and not name.startswith("loss/")
+        }
 
     def __str__(self) -> str:
         def phrase(name: str, estimate: Estimate, form: str) -> str:
@@ -53,15 +74,22 @@ class Evaluation:
             return f"{name} {estimate.mean:{form}}{interval} ({before})"
 
         parts = [phrase("accuracy", self.accuracy, ".2%")] if self.accuracy else []
-        parts += [phrase("loss", self.loss, ".3f"), f"{self.tasks} tasks"]
-        if self.groups is not None:
-            parts[-1] = f"{self.tasks} draws from {self.groups} held-out tasks"
-        return ", ".join(parts + ["transductive"] * self.transductive)
+        parts.append(phrase("loss", self.loss, ".3f"))
+        parts += [phrase(name, found, ".4g") for name, found in self._other_metrics().items()]
+        if self.groups is None:
+            parts.append(f"{self.tasks} tasks")
+        else:
+            parts.append(f"{self.tasks} draws from {self.groups} held-out tasks")
+        return ", ".join([*parts, "transductive"] if self.transductive else parts)
 
 
 def summarised(scores: Scores, *, transductive: bool) -> Evaluation:
-    groups = scores.get("group")
-    estimates = {name: estimate(rows, groups) for name, rows in scores.items() if name != "group"}
+    groups, per_task = scores.get(GROUP), {n: rows for n, rows in scores.items() if n != GROUP}
+    if taken := [name for name in _OTHER_KEYS if name in per_task]:
+        raise InputError(
+            f"A metric cannot be named {taken[0]!r}, which results.json uses already. Rename it."
+        )
+    estimates = {name: estimate(rows, groups) for name, rows in per_task.items()}
     named = {n.removeprefix("loss/"): e for n, e in estimates.items() if n.startswith("loss/")}
     return Evaluation(
         tasks=len(scores["loss"]),
@@ -70,6 +98,8 @@ def summarised(scores: Scores, *, transductive: bool) -> Evaluation:
         loss=estimates["loss"],
         accuracy=estimates.get("accuracy"),
         named_losses=named or None,
+        metrics=estimates,
+        per_task=per_task,
     )
 
 

@@ -1,29 +1,24 @@
 """Scoring an algorithm on held-out tasks, after each inner step."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
 import torch
-from torch import Tensor
 
-from metalearn.core.errors import require_count
-from metalearn.core.task import Task, Tasks, map_task, task_tensors
-from metalearn.core.weights import Weights
+from metalearn.core.errors import InputError, first_line, require_count
+from metalearn.core.randomness import in_task
+from metalearn.core.scope import current_scope
+from metalearn.core.task import Task, Tasks
+from metalearn.evaluation.by_step import metrics_by_step
 from metalearn.evaluation.divergence import warn_of_divergence
-from metalearn.evaluation.estimates import Evaluation, Scores, summarised
-from metalearn.execution.graph.tracing import Results
-from metalearn.execution.ranks import from_every_rank, own_share
+from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, summarised
+from metalearn.evaluation.sharing import TASKS_AT_A_TIME, Report, batches_of, shared_among_ranks
+from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
-from metalearn.inner.context import requesting, usable_by_autograd, watching_steps
-from metalearn.learner.algorithm import Algorithm, inside, with_statistics
-from metalearn.nn.trunk import Trunk
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import autocasting, evaluating, placed_tasks
 from metalearn.tasks import TaskSource
-
-_TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
 
 
 def evaluate(
@@ -35,57 +30,27 @@ def evaluate(
     seed: int = 0,
     steps: int | None = None,
     execution: str = "auto",
+    chunk_size: int | None = None,
 ) -> Evaluation:
     """Adapt to each task in eval mode and score its queries. No state changes.
 
     Args:
-        tasks: A batch or list of tasks, or a source to draw ``count`` from, by ``split`` and
-            ``seed``.
+        algorithm: The algorithm to score.
+        tasks: A batch or list of tasks, or a source.
+        count, split, seed: Which tasks to draw from a source.
         steps: Inner steps. Defaults to the algorithm's ``eval_steps``.
+        execution, chunk_size: As in ``MetaGradient``.
     """
+    batches: Iterable[Tasks]
     if isinstance(tasks, TaskSource):
         require_count("count", count)
-        evaluator = Evaluator(algorithm, steps=steps, execution=execution, expected_tasks=count)
-        return evaluator(batches_of(tasks, split, range(count), seed))
-    return Evaluator(algorithm, steps=steps, execution=execution, expected_tasks=1)([tasks])
-
-
-def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
-    example = source.task(split, 0, seed=seed)
-    size = sum(tensor.nbytes for tensor in task_tensors(example))
-    at_a_time = max(min(_TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
-    for start in range(0, len(numbers), at_a_time):
-        yield source.sample(split, numbers[start : start + at_a_time], seed=seed)
-
-
-def placed_task(algorithm: Algorithm, task: Task) -> Task:
-    """The task on the algorithm's device and in its precision."""
-    like = next(algorithm.parameters())
-    return map_task(usable_by_autograd, task.to(like.device, like.dtype))
-
-
-def placed_for(algorithm: Algorithm, tasks: Tasks) -> Tasks:
-    if isinstance(tasks, Task):
-        return placed_task(algorithm, tasks)
-    return [placed_task(algorithm, task) for task in tasks]
-
-
-def autocasting(algorithm: Algorithm, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    device = next(algorithm.parameters()).device
-    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
-
-
-@contextmanager
-def evaluating(algorithm: Algorithm) -> Iterator[None]:
-    """Eval mode without a graph; each module's own mode returns afterwards."""
-    modes = [(module, module.training) for module in algorithm.modules()]
-    algorithm.eval()
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+        batches = batches_of(tasks, split, range(count), seed)
+    else:
+        batches, count = [tasks], 1
+    evaluator = Evaluator(
+        algorithm, steps=steps, execution=execution, chunk_size=chunk_size, expected_tasks=count
+    )
+    return evaluator.summary(evaluator.scores(batches), "evaluated")
 
 
 class Evaluator:
@@ -97,76 +62,73 @@ class Evaluator:
         *,
         steps: int | None,
         execution: str,
+        chunk_size: int | None,
         expected_tasks: int,
         autocast: torch.dtype | None = None,
     ) -> None:
         if steps is not None:
             require_count("steps", steps, minimum=0)
-        self._algorithm, self._steps = algorithm, steps
-        self._precision = partial(autocasting, algorithm, autocast)
+        self._algorithm, self._steps, self._autocast = algorithm, steps, autocast
         self.runner = Runner(
             self._one_task,
             algorithm,
             execution=execution,
-            chunk_size=None,
-            expected_calls=math.ceil(expected_tasks / _TASKS_AT_A_TIME),
+            chunk_size=chunk_size,
+            expected_calls=math.ceil(expected_tasks / TASKS_AT_A_TIME),
             quiet=True,
         )
 
-    def __call__(self, batches: Iterable[Tasks]) -> Evaluation:
-        scores = self._scores(batches)
-        warn_of_divergence(scores, "evaluated")
+    def scores(self, batches: Iterable[Tasks]) -> Scores:
+        parts = []
+        with evaluating(self._algorithm), autocasting(self._algorithm, self._autocast):
+            for tasks in batches:
+                listed = self.runner(placed_tasks(self._algorithm, tasks)).listed
+                parts.append({name: rows.cpu().double() for name, rows in listed.items()})
+        return _joined(parts)
+
+    def scores_over_ranks(
+        self, source: TaskSource, split: str, count: int, seed: int, report: Report
+    ) -> Scores:
+        """Each rank scores its share of the tasks, and gets the scores of all."""
+
+        def score_share(numbers: range, advance: Callable[[int], None]) -> Scores:
+            self.runner.on_progress = advance
+            return self.scores(batches_of(source, split, numbers, seed))
+
+        return _joined([share for share in shared_among_ranks(score_share, count, report) if share])
+
+    def summary(self, scores: Scores, which_tasks: str) -> Evaluation:
+        warn_of_divergence(scores["loss"], which_tasks)
         return summarised(scores, transductive=self._algorithm.transductive)
 
-    def _scores(self, batches: Iterable[Tasks]) -> Scores:
-        rows: dict[str, list[Tensor]] = defaultdict(list)
-        with evaluating(self._algorithm), self._precision():
-            for tasks in batches:
-                for name, values in self.runner(placed_for(self._algorithm, tasks)).listed.items():
-                    rows[name].append(values.cpu().double())
-        return {name: torch.cat(parts) for name, parts in rows.items()}
-
-    def scores_over_ranks(self, source: TaskSource, split: str, count: int, seed: int) -> Scores:
-        own = self._scores(batches_of(source, split, own_share(range(count)), seed))
-        shares = [share for share in from_every_rank(own) if share]
-        scores = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
-        warn_of_divergence(scores, "validation" if split == "val" else split)
-        return scores
-
     def _one_task(self, task: Task) -> Results:
-        with inside(task):
-            scores = _scores_by_step(self._algorithm, task, self._steps)
-        listed = {name: torch.stack([score[name] for score in scores]) for name in scores[-1]}
+        try:
+            listed = metrics_by_step(self._algorithm, task, self._steps)
+        except Exception as error:
+            if not current_scope().is_traced and self._works_in_training_mode(task):
+                raise InputError(
+                    f"The algorithm works in training mode, but fails in eval mode: "
+                    f"{first_line(error)} If the model returns its losses only in training mode, "
+                    "as detectors do, call model.train() at the start of the objective."
+                ) from error
+            raise
         if isinstance(task.extras, Mapping) and "group" in task.extras:
-            listed["group"] = torch.as_tensor(task.extras["group"]).clone()
+            listed[GROUP] = torch.as_tensor(task.extras["group"]).clone()
         return Results(summed={}, listed=listed)
 
+    def _works_in_training_mode(self, task: Task) -> bool:
+        """Whether the model's mode alone makes one pass fail."""
+        algorithm, outcomes = self._algorithm, []
+        for is_training in (True, False):
+            with suppress(Exception), evaluating(algorithm), torch.enable_grad(), in_task(task):
+                algorithm.model.train(is_training)
+                own = dict(algorithm.model.named_parameters())
+                algorithm.score(own, task.support_x, task.support_y)
+                outcomes.append(is_training)
+        return outcomes == [True]
 
-def _scores_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> list[dict[str, Tensor]]:
-    own, trunk = dict(algorithm.model.named_parameters()), Trunk(algorithm.model, ())
 
-    def adapted(count: int | None) -> Weights:
-        return algorithm.adapt(task.support_x, task.support_y, steps=count, ways=task.ways)
-
-    def score(weights: Weights, *, is_first: bool = False) -> dict[str, Tensor]:
-        # With autograd on, since an objective may differentiate the model by its input.
-        with torch.enable_grad(), trunk.around(weights, is_first=is_first):
-            return algorithm.score(weights, task.query_x, task.query_y).metrics
-
-    def score_on_the_way(weights: Weights) -> None:
-        nonlocal trunk
-        if weights.keys() >= own.keys():
-            if not scores and algorithm._loss is not None:
-                trunk = Trunk(algorithm.model, [name for name in own if weights[name] is own[name]])
-            complete = with_statistics(algorithm, weights, task.support_x, task.support_y)
-            scores.append(score(complete, is_first=not scores))
-
-    if steps is None and (algorithm.steps, algorithm.eval_steps) != (None, None):
-        steps = algorithm.default_steps()
-    scores: list[dict[str, Tensor]] = []
-    with watching_steps(score_on_the_way), requesting(copy_unchanged=False):
-        final = adapted(steps)
-    if not scores or (steps is not None and len(scores) != steps):
-        # The algorithm does not unroll the model's weights, so ask it for each count in turn.
-        scores = [score(adapted(count)) for count in range(1 if steps is None else steps)]
-    return [*scores, score(final)]
+def _joined(parts: list[Scores]) -> Scores:
+    """A metric that only some tasks report is left out."""
+    names = [name for name in parts[0] if all(name in part for part in parts)] if parts else []
+    return {name: torch.cat([part[name] for part in parts]) for name in names}

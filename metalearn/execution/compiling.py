@@ -34,7 +34,7 @@ def compiled(
     if path.exists():
         try:
             return torch_internals.load_compiled(path)
-        except Exception as error:  # whatever damaged the file, compiling again mends it
+        except Exception as error:  # whatever damaged the file, compiling again fixes it
             log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
     _announce(path.parent)
     program = torch_internals.compile_graph(build(), inputs)

@@ -9,6 +9,7 @@ import torch
 from metalearn.core.errors import InputError
 from metalearn.core.hashing import fold
 from metalearn.core.task import Task, Tasks, batch_size, task_layout, task_tensors
+from metalearn.execution.results import Results
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,12 @@ def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
         key = fold(fallback_key, 0) // 2 + place if task.key is None else int(task.key)
         alike[task_layout(replace(task, key=None))][place] = replace(task, key=key)
     return [Group(Task.stack(list(same.values())), list(same)) for same in alike.values()]
+
+
+def in_given_order(results: Results, groups: Sequence[Group]) -> Results:
+    """Sort rows that are in the order of the groups into that of the tasks."""
+    if len(groups) == 1:
+        return results
+    order = torch.tensor([place for group in groups for place in group.places]).argsort()
+    listed = {name: rows[order.to(rows.device)] for name, rows in results.listed.items()}
+    return Results(summed=results.summed, listed=listed)

@@ -1,32 +1,44 @@
 """From an algorithm and a batch of tasks to gradients."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.masks import masked, masks_of
+from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks
-from metalearn.execution.graph.tracing import Results
+from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names
+from metalearn.execution.ranks import rank_count, require_joined, take_first_ranks
+from metalearn.execution.reduction import Reducer
+from metalearn.execution.results import Results, WeakTensorKey
 from metalearn.execution.runner import Runner
-from metalearn.inner.context import requesting
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.losses import total
+from metalearn.learner.losses import as_metric, total
+from metalearn.learner.placement import real_parameter
+
+log = logging.getLogger(__name__)
 
 #: Sums over tasks, by kind and name.
-Totals: TypeAlias = dict[tuple[str, str], Tensor]
-TASKS = ("count", "tasks")
+Totals: TypeAlias = dict[Any, Tensor]
+_TASKS = ("count", "tasks")
 
 
 class MetaGradient:
     """Adds the gradient of the mean objective over tasks to each parameter's ``.grad``.
 
+    Any other tensor that requires grad, such as an encoder that made the tasks' inputs, gets the
+    gradient that ``backward()`` would give it.
+
     Args:
+        algorithm: The algorithm whose objective is differentiated.
         execution: ``"loop"``, ``"batched"``, ``"compiled"`` or ``"auto"``. They give the same
             answer. One that is named runs or raises; only ``"auto"`` chooses.
         chunk_size: The most tasks that run together. By default it follows from a task's size.
@@ -37,6 +49,9 @@ class MetaGradient:
             those of each loss's gradient averaged over all the tasks.
         shared: The model's parameter at which they are taken. By default the last trainable
             matrix but one, which is the one before the head.
+        distributed: Take the mean over the tasks of all ranks of ``torch.distributed``. Every rank
+            must then make each call, with its own tasks or an empty list. The first call copies
+            the first rank's parameters and buffers to the others.
     """
 
     def __init__(
@@ -49,16 +64,16 @@ class MetaGradient:
         expected_calls: int | None = None,
         balance: GradNorm | None = None,
         shared: str | None = None,
+        distributed: bool = False,
     ) -> None:
-        if not isinstance(algorithm, Algorithm):
-            raise InputError(
-                f"MetaGradient takes an Algorithm, not a {type(algorithm).__name__}. "
-                "Wrap a model first: MetaGradient(MAML(model, loss=...))."
-            )
+        _require_plain_algorithm(algorithm)
         require_flag("recompute", recompute)
-        self.algorithm, self._recompute = algorithm, recompute
+        require_flag("distributed", distributed)
+        self.algorithm, self._recompute, self._distributed = algorithm, recompute, distributed
         self._balance = balance
         self._shared = "" if balance is None else _shared_name(algorithm.model, shared)
+        self._reducer: Reducer | None = None
+        self._has_warned = False
         self._runner = Runner(
             self._one_task,
             algorithm if balance is None else torch.nn.ModuleList([algorithm, balance]),
@@ -77,40 +92,63 @@ class MetaGradient:
         """Why that execution is in use."""
         return self._runner.reason
 
-    def __call__(self, tasks: Tasks) -> dict[str, Tensor]:
-        """Take a ``Task`` with a leading task axis, or a list. Return the mean of each metric."""
-        return self._apply(self._totals(tasks))
+    def __call__(self, tasks: Tasks, *, also_sum: Tensor | None = None) -> dict[str, Tensor]:
+        """Add the gradients, and return the mean of each metric.
 
-    def _totals(self, tasks: Tasks) -> Totals:
+        Args:
+            tasks: A ``Task`` with a leading task axis, or a list of tasks.
+            also_sum: With ``distributed``, a tensor to add up over the ranks, in place and in the
+                same all-reduce. A loop can share a request to stop in this way.
+        """
+        reducer, data = self._reducer_for_job(), DataGradients()
+        is_idle = reducer is not None and isinstance(tasks, Sequence) and not tasks
+        totals = {} if is_idle else self._sum_over_tasks(tasks, data)
+        outside = {key: totals.pop(key) for key in list(totals) if isinstance(key, WeakTensorKey)}
+        if reducer is not None:
+            extra = {} if also_sum is None else {"also": also_sum}
+            totals = reducer.sum_over_ranks(totals | extra, real_parameter(self.algorithm))
+            if also_sum is not None:
+                also_sum.copy_(totals.pop("also"))
+            if _TASKS not in totals:
+                raise InputError("No rank was given a task. Give at least one rank one or more.")
+            if outside or data.tensors:
+                self._warn_of_partial_gradients()
+        count = int(totals.pop(_TASKS))
+        self._add_outside_gradients(data, outside, count)
+        return self._apply(totals, count)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The choices of ``"auto"``, which a resumed run needs to round as an unbroken one."""
+        return self._runner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` returned."""
+        self._runner.load_state_dict(state)
+
+    def _reducer_for_job(self) -> Reducer | None:
+        if self._distributed:
+            require_joined()
+        if not self._distributed or rank_count() == 1:
+            return None
+        if self._reducer is None:
+            take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
+            self._reducer = Reducer()
+        return self._reducer
+
+    def _sum_over_tasks(self, tasks: Tasks, data: DataGradients) -> Totals:
         with torch.enable_grad():
-            results = self._runner(tasks)
-        count = len(results.listed["loss"])
-        totals = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
-        for (kind, name), summed in results.summed.items():
-            # A counter's change stays exact in the floating-point sum over ranks.
-            is_counter = kind == "buffer" and not summed.is_floating_point()
-            totals[kind, name] = (
-                summed - count * self.algorithm.get_buffer(name) if is_counter else summed
-            )
-        return totals | {TASKS: torch.tensor(count)}
+            results = self._runner(tasks, after_group=data.take_from)
+        metrics = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
+        return metrics | results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
 
-    def _every_total(self, task: Task) -> Totals:
-        """A tensor like each total that a rank may have, found in the same way on every rank."""
-        outcome = self.algorithm.objective(task)
-        kinds: dict[str, Mapping[str, Tensor]] = {
-            "gradient": {n: p for n, p in self.algorithm.named_parameters() if p.requires_grad},
-            "metric": {name: _as_float(value) for name, value in outcome.metrics.items()},
-            "buffer": outcome.buffers,
-        }
-        if self._balance is not None:
-            shared = self.algorithm.model.get_parameter(self._shared)
-            kinds |= {"loss": outcome.losses, "shared": dict.fromkeys(outcome.losses, shared)}
-        like = {(kind, n): v.detach() for kind, named in kinds.items() for n, v in named.items()}
-        return like | {TASKS: torch.tensor(0)}
+    def _add_outside_gradients(self, data: DataGradients, outside: Totals, count: int) -> None:
+        data.backward(count)
+        for key, summed in outside.items():
+            if (tensor := key()) is not None:
+                _accumulate(tensor, summed, count)
 
     @torch.no_grad()
-    def _apply(self, totals: Totals) -> dict[str, Tensor]:
-        count = int(totals[TASKS])
+    def _apply(self, totals: Totals, count: int) -> dict[str, Tensor]:
         sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for (kind, name), summed in totals.items():
             sums[kind][name] = summed
@@ -125,31 +163,38 @@ class MetaGradient:
                 self._balance.update(losses, norms)
             for name, summed in sums["buffer"].items():
                 buffer = self.algorithm.get_buffer(name)
-                buffer.copy_(
-                    summed / count if buffer.is_floating_point() else buffer + summed // count
-                )
+                buffer.copy_(buffer + summed // count if _is_counter(buffer) else summed / count)
         return {name: summed / count for name, summed in sums["metric"].items()}
 
     def _one_task(self, task: Task) -> Results:
         trainable = {name: p for name, p in self.algorithm.named_parameters() if p.requires_grad}
-        if not trainable:
-            raise GradientError("Every parameter is frozen. Unfreeze at least one.")
-        with requesting(recompute=self._recompute):
+        search, data = GraphSearch(), data_gradient_names(task)
+        with scope_with(recompute=self._recompute):
             outcome = self.algorithm.objective(task)
-        kinds = {"buffer": outcome.buffers}
+        kinds = {"buffer": {n: self._summable(n, new) for n, new in outcome.buffers.items()}}
         if self._balance is None:
             objective = total(outcome.losses)
         else:
-            objective = self._balance._weighted(outcome.losses)
+            objective = self._balance.weighted_sum(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
-        found = grad(objective, trainable, unused="none")
-        kinds["gradient"] = {name: g.to_dense() for name, g in found.items() if g is not None}
-        return Results(
-            summed={
-                (kind, n): v.detach() for kind, named in kinds.items() for n, v in named.items()
-            },
-            listed={name: _as_float(value) for name, value in outcome.metrics.items()},
-        )
+        inputs: Totals = {("gradient", name): p for name, p in trainable.items()} | data
+        inputs |= {WeakTensorKey(t): t for t in search.other_leaves(objective, inputs.values())}
+        if not inputs:
+            raise GradientError("Every parameter is frozen. Unfreeze at least one.")
+        found = grad(objective, inputs, retain_graph=search.reaches_older_graph, unused="none")
+        summed: Totals = {
+            (kind, n): value for kind, named in kinds.items() for n, value in named.items()
+        }
+        summed |= {key: g.to_dense() for key, g in found.items() if g is not None}
+        listed: Totals = {name: as_metric(value) for name, value in outcome.metrics.items()}
+        for name, tensor in data.items():
+            listed[name] = summed.pop(name) if name in summed else torch.zeros_like(tensor)
+        return Results(summed={key: v.detach() for key, v in summed.items()}, listed=listed)
+
+    def _summable(self, name: str, new: Tensor) -> Tensor:
+        """For a counter, its change, which stays exact in a floating-point sum over ranks."""
+        buffer = self.algorithm.get_buffer(name)
+        return new.long() - buffer.long() if _is_counter(buffer) else new
 
     def _shared_gradients(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
         model, shared = self.algorithm.model, self._shared
@@ -158,6 +203,30 @@ class MetaGradient:
             for n, loss in losses.items()
         }
         return {name: masked({shared: g}, masks_of(model))[shared] for name, g in found.items()}
+
+    def _warn_of_partial_gradients(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Warning: tensors outside the algorithm require grad, and each rank gives them "
+                "only its own tasks' share of the gradient. To train them, add their .grad up over "
+                "the ranks, or make them part of the algorithm. Otherwise detach them."
+            )
+
+
+def _require_plain_algorithm(algorithm: object) -> None:
+    parts = algorithm.modules() if isinstance(algorithm, torch.nn.Module) else ()
+    if any(isinstance(part, DistributedDataParallel) for part in parts):
+        raise InputError(
+            "DistributedDataParallel would never synchronise these gradients, since they do not "
+            "come from backward(). Remove it, and use MetaGradient(..., distributed=True), or "
+            "Trainer under torchrun."
+        )
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(
+            f"MetaGradient takes an Algorithm, not a {type(algorithm).__name__}. "
+            "Wrap a model first: MetaGradient(MAML(model, loss=...))."
+        )
 
 
 def _shared_name(model: torch.nn.Module, name: str | None) -> str:
@@ -168,11 +237,11 @@ def _shared_name(model: torch.nn.Module, name: str | None) -> str:
     return str(name)
 
 
-def _as_float(metric: Tensor | float) -> Tensor:
-    metric = torch.as_tensor(metric).detach()
-    return metric.to(torch.promote_types(metric.dtype, torch.float32))
+def _is_counter(buffer: Tensor) -> bool:
+    return not (buffer.is_floating_point() or buffer.is_complex())
 
 
+@torch.no_grad()
 def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
     if parameter.grad is None:
         # With the parameter's own strides, which fused optimizers need.

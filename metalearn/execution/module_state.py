@@ -26,6 +26,7 @@ class ModuleState:
         unique: dict[int, Tensor] = {}
         self._scheduled: list[tuple[torch.nn.Module, str]] = []
         settings: list[Any] = []
+        self._attributes: list[tuple[torch.nn.Module, str, int]] = []
         for owner in module.modules():
             scheduled = getattr(type(owner), "scheduled", ())
             settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
@@ -33,16 +34,16 @@ class ModuleState:
                 value = vars(owner)[name]
                 if name in scheduled and isinstance(value, int | float):
                     self._scheduled.append((owner, name))
-                elif isinstance(value, _PLAIN):
-                    settings.append(value)
                 elif not name.startswith("_flat_weight"):  # a recurrent layer's own cache
-                    settings.append(_summary(value))
+                    self._attributes.append((owner, name, len(settings)))
+                    settings.append(value if isinstance(value, _PLAIN) else _summary(value))
             for tensor in (*owner._parameters.values(), *owner._buffers.values()):
                 if tensor is not None:
                     unique[id(tensor)] = tensor
         self.tensors = list(unique.values())
         settings += [
-            (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in self.tensors
+            (t.shape, t.layout == torch.strided and t.stride(), t.dtype, t.device, t.requires_grad)
+            for t in self.tensors
         ]
         settings += [_autocast(tensor.device.type) for tensor in self.tensors[:1]]
         self.signature: tuple[Hashable, ...] = tuple(settings)
@@ -52,6 +53,15 @@ class ModuleState:
             torch.full((), getattr(owner, name), dtype=dtype, device=like.device)
             for owner, name in self._scheduled
         ]
+
+    def changes_since(self, earlier: "ModuleState") -> list[str]:
+        """The attributes that differ, each as ``Class.name``."""
+        then = {(owner, name): earlier.signature[at] for owner, name, at in earlier._attributes}
+        return [
+            f"{type(owner).__name__}.{name}"
+            for owner, name, at in self._attributes
+            if then.get((owner, name)) != self.signature[at]
+        ] or ["a hook or a tensor's shape"]
 
     @contextmanager
     def scheduled_as_tensors(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from metalearn.core.errors import MetalearnError, RunError, first_line
+from metalearn.core.errors import InputError, MetalearnError, RunError, first_line
 
-Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
@@ -54,7 +53,7 @@ def joined(*, on_cuda: bool) -> Iterator[None]:
 def _fresh_name(store: Any, number: int, count: int, timeout: timedelta) -> str:
     """A name that the living ranks agree on.
 
-    The store outlives a restart, and still holds the addresses and the greetings of the dead.
+    The store outlives a restart, and still holds the keys left by workers from before it.
     """
     own, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
     if number:
@@ -77,23 +76,17 @@ def own_share(numbers: range) -> range:
     return numbers[start:stop]
 
 
-def summed_over_ranks(own: Mapping[Key, Tensor], like: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-    """One all-reduce. ``like`` is the same on every rank; what no rank has stays absent."""
-    if rank_count() == 1:
-        return dict(own)
-    first = next(iter(like.values()))
-    dtype, device = torch.promote_types(first.dtype, torch.float32), first.device
-    parts = [own[key] if key in own else torch.zeros_like(like[key]) for key in like]
-    parts.append(torch.tensor([key in own for key in like]))
-    flat = torch.cat([part.reshape(-1).to(device, dtype) for part in parts])
+def require_joined() -> None:
+    if not _is_joined() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        raise InputError(
+            "This process is one rank of a job, but has not joined it. Call "
+            "torch.distributed.init_process_group() first."
+        )
+
+
+def all_reduce(tensor: Tensor) -> None:
     with _explained():
-        dist.all_reduce(flat)
-    *sums, holders = flat.split([part.numel() for part in parts])
-    return {
-        key: summed.view(like[key].shape).to(like[key].dtype)
-        for key, summed, count in zip(like, sums, holders.tolist(), strict=True)
-        if count
-    }
+        dist.all_reduce(tensor)
 
 
 def from_every_rank(value: Value) -> list[Value]:
@@ -105,7 +98,7 @@ def from_every_rank(value: Value) -> list[Value]:
 
 
 def on_first_rank(function: Callable[[], Value]) -> Value:
-    """Every rank gets its result, or its refusal."""
+    """Call ``function`` on the first rank only. Every rank gets its result or its error."""
     if rank_count() == 1:
         return function()
     outcome: list[Any] = [None]
@@ -123,7 +116,9 @@ def on_first_rank(function: Callable[[], Value]) -> Value:
 
 def take_first_ranks(tensors: Sequence[Tensor]) -> None:
     """Overwrite each tensor with the first rank's."""
-    for tensor in tensors if rank_count() > 1 else ():
+    if rank_count() == 1:
+        return
+    for tensor in tensors:
         value = tensor.detach().contiguous()
         with _explained():
             dist.broadcast(value, 0)
@@ -142,5 +137,5 @@ def _explained() -> Iterator[None]:
         raise RunError(
             f"Rank {os.environ.get('RANK', rank())} lost another rank, which has died or does not "
             f"answer ({first_line(error).rpartition('] ')[2][:70]}). Look for that rank's own "
-            "message. Go on with resume=true, or let torchrun do so with --max-restarts."
+            "message. Resume with resume=true, or let torchrun do so with --max-restarts."
         ) from error

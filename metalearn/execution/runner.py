@@ -2,10 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Hashable
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from metalearn.core.errors import (
     ExecutionError,
@@ -15,17 +18,19 @@ from metalearn.core.errors import (
     require_count,
 )
 from metalearn.core.hashing import fold
-from metalearn.core.task import Task, Tasks, batch_size, task_layout, task_tensors
-from metalearn.execution.choice import EXECUTIONS, estimated_seconds
-from metalearn.execution.graph.tracing import Results, TaskFunction
-from metalearn.execution.grouping import group_by_shape
+from metalearn.core.locations import users_line
+from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
+from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
+from metalearn.execution.grouping import group_by_shape, in_given_order
 from metalearn.execution.module_state import ModuleState
-from metalearn.execution.plan import Plan, merged, run_loop
+from metalearn.execution.plan import Plan
+from metalearn.execution.results import Results, ResultSum, TaskFunction
+from metalearn.execution.retracing import RetraceWatch
 
 log = logging.getLogger(__name__)
 
 _MOST_PLANS = 256
-# An algorithm may change its course a few times in a run, as MAML++ does.
+# An algorithm may change its control flow a few times in a run, as MAML++ does.
 _MOST_PHASES = 3
 
 
@@ -39,6 +44,7 @@ class Runner:
     Attributes:
         execution: The one that ran last.
         reason: Why ``auto`` chose it.
+        on_progress: Is given the number of tasks that each task or chunk has just finished.
     """
 
     def __init__(
@@ -51,35 +57,42 @@ class Runner:
         expected_calls: int | None,
         quiet: bool = False,
     ) -> None:
-        require_choice("execution", execution, ("auto", *EXECUTIONS))
+        require_choice("execution", execution, ("auto", *BACKENDS))
         for name, count in (("chunk_size", chunk_size), ("expected_calls", expected_calls)):
             if count is not None:
                 require_count(name, count)
         self.execution, self.reason = execution, "asked for by name"
         self._function, self._module, self._asked = function, module, execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
-        self._quiet = quiet
+        self.on_progress: Callable[[int], None] | None = None
+        self._quiet, self._retracing = quiet, RetraceWatch()
         self._plans: dict[Hashable, tuple[str, Plan]] = {}
         self._refusals: dict[str, str] = {}
         self._history: dict[str, tuple[int, str]] = {}
         self._seed, self._calls = torch.initial_seed(), 0
 
-    def __call__(self, tasks: Tasks) -> Results:
-        try:
-            # How often a graph is traced or reviewed must not show in the global generator.
-            with torch.random.fork_rng(devices=[]):
-                return self._run_all(tasks)
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise OutOfMemory(
-                "Out of memory. Run fewer tasks together with execution.chunk_size=1, or keep no "
-                "inner step's activations with execution.recompute=true; in Python these are "
-                "chunk_size and recompute."
-            ) from error
+    def __call__(
+        self, tasks: Tasks, after_group: Callable[[Task, Results], None] | None = None
+    ) -> Results:
+        """``after_group`` sees each batch of one shape with its results, before they are merged."""
+        self._calls += 1
+        # How often a graph is traced or reviewed must not show in the global generator.
+        with _out_of_memory_explained(), torch.random.fork_rng(devices=[]):
+            groups = group_by_shape(tasks, fallback_key=fold(self._seed, self._calls))
+            state, results = self._state_to_trace(), ResultSum()
+            for group in groups:
+                batch = map_task(_cut_from_its_graph, group.batch)
+                if state is None:
+                    found = self._collect(LOOP.run(self._function, batch))
+                else:
+                    found = self._run(state, batch, is_ragged=len(groups) > 1)
+                if after_group is not None:
+                    after_group(group.batch, found)
+                results.add(found)
+            return in_given_order(results.total(), groups)
 
     def state_dict(self) -> dict[str, Any]:
-        """What ``auto`` goes by. Executions round differently, so a resumed run must pick alike."""
+        """What ``auto`` has decided. Backends round differently, so a resumed run needs this."""
         return {
             "calls": self._calls,
             "history": dict(self._history) if self._asked == "auto" else {},
@@ -87,52 +100,56 @@ class Runner:
             "latest": [self.execution, self.reason],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._asked == "auto" and state["history"]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._asked == "auto":
             self._history, self._refusals = dict(state["history"]), dict(state["refusals"])
+        if self._asked == "auto" and self._history:
             self._announce(*state["latest"])
         self._calls = state["calls"]
 
-    def _run_all(self, tasks: Tasks) -> Results:
-        self._calls += 1
-        groups = group_by_shape(tasks, fallback_key=fold(self._seed, self._calls))
-        if self._asked == "loop":
-            results = merged(run_loop(self._function, group.batch) for group in groups)
-        else:
-            state = ModuleState(self._module)
-            results = merged(self._run(state, group.batch, len(groups) > 1) for group in groups)
-        if len(groups) == 1:
-            return results
-        order = torch.tensor([place for group in groups for place in group.places]).argsort()
-        listed = {name: rows[order.to(rows.device)] for name, rows in results.listed.items()}
-        return Results(summed=results.summed, listed=listed)
+    def _state_to_trace(self) -> ModuleState | None:
+        """``None`` if these tasks run in the loop whatever their shape."""
+        if self._asked == LOOP.name:
+            return None
+        self._retracing.observe(state := ModuleState(self._module))
+        if self._asked == "auto" and self._retracing.reason:
+            self._announce(LOOP.name, self._retracing.reason)
+            return None
+        return state
 
-    def _run(self, state: ModuleState, batch: Task, is_ragged: bool) -> Results:
+    def _collect(self, parts: Parts) -> Results:
+        results = ResultSum()
+        for count, part in parts:
+            results.add(part)
+            if self.on_progress is not None:
+                self.on_progress(count)
+        return results.total()
+
+    def _run(self, state: ModuleState, batch: Task, *, is_ragged: bool) -> Results:
         name, plan = self._plan(state, batch)
         if name not in self._history and len(self._history) >= _MOST_PLANS:
             del self._history[next(iter(self._history))]
-        calls, plan.execution = self._history.setdefault(name, (0, "loop"))
-        plan.calls = calls + 1
-        if self._asked != "auto":
-            plan.execution = self._asked
-        elif plan.is_due_for_review():
+        calls, latest = self._history.setdefault(name, (0, LOOP.name))
+        plan.calls, backend = calls + 1, BACKENDS.get(self._asked, BACKENDS[latest])
+        if self._asked == "auto" and plan.is_due_for_review():
             # Only tasks that have always looked the same can be counted on to come again.
             layouts = {name.partition(":")[0] for name in self._history}
             is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
             to_come = self._expected_calls - self._calls + plan.calls if is_steady else 1
-            self._choose(plan, batch, max(plan.calls, to_come))
+            backend = self._choose(backend, plan, batch_size(batch), max(plan.calls, to_come))
         while True:
-            self._history[name] = plan.calls, plan.execution
+            self._history[name] = plan.calls, backend.name
             try:
-                return plan.run(state, batch)
+                return self._collect(backend.prepare(plan, state, batch)())
             except Exception as error:  # tracers and compilers raise every kind
-                if plan.execution == "loop" or _is_out_of_memory(error):
+                if backend is LOOP or _is_out_of_memory(error):
                     raise
-                self._step_down(plan, error)
+                backend = self._step_down(backend, plan, error)
 
     def _plan(self, state: ModuleState, batch: Task) -> tuple[str, Plan]:
         """The plan, and a name for it that is the same in every process."""
-        key = state.signature, task_layout(batch, is_batch=True)
+        differentiable = tuple(tensor.requires_grad for tensor in task_tensors(batch))
+        key = state.signature, task_layout(batch, is_batch=True), differentiable
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -144,36 +161,58 @@ class Runner:
             self._plans[key] = name, Plan(self._function, batch, self._chunk_size)
         return self._plans[key]
 
-    def _choose(self, plan: Plan, batch: Task, calls: int) -> None:
-        seconds = {
-            execution: estimated_seconds(
-                execution, plan.work, batch_size(batch), plan.chunk_size, calls
-            )
-            for execution in EXECUTIONS[EXECUTIONS.index(plan.execution) :]
-            if execution == plan.execution or execution not in self._refusals
-        }
+    def _choose(self, current: Backend, plan: Plan, tasks: int, calls: int) -> Backend:
+        """The cheapest backend for the calls to come. It never moves down."""
+        candidates = [current, *(b for b in _above(current) if b.name not in self._refusals)]
+        seconds = {backend: backend.estimate_seconds(plan, tasks, calls) for backend in candidates}
         pick = min(seconds, key=seconds.__getitem__)
-        if pick != plan.execution or self.execution == "auto":
-            estimates = ", ".join(f"{name} {time:.1f} s" for name, time in seconds.items())
-            self._announce(pick, f"estimates for {calls} x {batch_size(batch)} tasks: {estimates}")
-        plan.execution = pick
+        if pick is not current or self.execution == "auto":
+            estimates = ", ".join(f"{b.name} {time:.1f} s" for b, time in seconds.items())
+            self._announce(pick.name, f"estimates for {calls} x {tasks} tasks: {estimates}")
+        return pick
 
-    def _step_down(self, plan: Plan, error: Exception) -> None:
-        failed, reason = plan.execution, first_line(error).rstrip(".")
-        lower = "batched" if failed == "compiled" and plan.has_sound_graph() else "loop"
+    def _step_down(self, failed: Backend, plan: Plan, error: Exception) -> Backend:
+        reason = first_line(error).rstrip(".")
+        if place := users_line(traceback.extract_tb(error.__traceback__)):
+            reason = f"{reason}, in {place}"
+        lower = BATCHED if failed is COMPILED and plan.has_sound_graph() else LOOP
         if self._asked != "auto":
             raise ExecutionError(
-                f"The execution {failed!r} cannot run this: {reason}. Mend that, or use the "
-                f"execution {lower!r} or 'auto'."
+                f"The execution {failed.name!r} cannot run this: {reason}. Fix that, or use the "
+                f"execution {lower.name!r} or 'auto'."
             ) from error
-        self._refusals |= dict.fromkeys(EXECUTIONS[EXECUTIONS.index(lower) + 1 :], reason)
-        plan.execution = lower
-        self._announce(lower, f"{failed} cannot run this: {reason}", logging.WARNING)
+        self._refusals |= {backend.name: reason for backend in _above(lower)}
+        self._announce(lower.name, f"{failed.name} cannot run this: {reason}", logging.WARNING)
+        return lower
 
     def _announce(self, execution: str, reason: str, level: int = logging.INFO) -> None:
         if execution != self.execution and not self._quiet:
             log.log(level, "Execution: %s (%s)", execution, reason)
         self.execution, self.reason = execution, reason
+
+
+def _cut_from_its_graph(tensor: Tensor) -> Tensor:
+    """Whatever made the data then gets one backward pass for all tasks, not one for each."""
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
+
+
+@contextmanager
+def _out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            "Out of memory. Run fewer tasks together with execution.chunk_size=1, or keep no "
+            "inner step's activations with execution.recompute=true; in Python these are "
+            "chunk_size and recompute."
+        ) from error
+
+
+def _above(backend: Backend) -> list[Backend]:
+    ordered = list(BACKENDS.values())
+    return ordered[ordered.index(backend) + 1 :]
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 Program = Callable[..., Sequence[Tensor]]
@@ -27,18 +27,13 @@ BOUNDARY = torch.ops.metalearn.boundary.default
 SUM_ROWS = torch.ops.aten._embedding_bag_forward_only.default
 
 
-class _Interceptor(TorchDispatchMode):
-    def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()
-        self.call = call
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(func, args, kwargs or {})
+def next_node_number() -> int:
+    """Autograd numbers the nodes that each thread makes, in order."""
+    return torch.autograd._get_sequence_nr()
 
 
-def intercepting_operators(call: Callable[[Any, Any, Any], Any]) -> Any:
-    """A context in which ``call(operator, args, kwargs)`` runs each low-level operator."""
-    return _Interceptor(call)
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def untraced() -> Any:

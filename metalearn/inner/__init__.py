@@ -1,7 +1,7 @@
 """The inner loop and its update rules."""
 
+from metalearn.inner.clipping import Clipped
 from metalearn.inner.loop import trajectory, unroll
 from metalearn.inner.rules import SGD, Adam, AdamW, RMSprop, UpdateRule
-from metalearn.inner.clipping import Clipped
 
 __all__ = ["SGD", "Adam", "AdamW", "Clipped", "RMSprop", "UpdateRule", "trajectory", "unroll"]

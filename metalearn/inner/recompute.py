@@ -27,7 +27,8 @@ def recomputed(step: Step) -> dict[str, Any]:
     """
     saved = _Saved(step)
     result = saved.run()
-    saved.is_large = sum(tensor.numel() for tensor in saved.tensors.values()) > _LARGE_VALUES
+    on_cpu = [tensor for tensor in saved.tensors.values() if tensor.is_cpu]
+    saved.is_large = sum(tensor.numel() for tensor in on_cpu) > _LARGE_VALUES
     saved.tensors = {}
     if saved.is_large:
         _return_freed_pages()

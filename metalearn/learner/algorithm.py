@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -17,25 +16,24 @@ from metalearn.core.masks import masked, masks_of
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.randomness import in_task, rewinding
 from metalearn.core.scope import (
-    StatefulCalls,
-    autograd_enabled,
     current_scope,
-    scope_with,
-    usable_by_autograd,
     wants_graph,
     with_extras,
 )
 from metalearn.core.task import Task
-from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
 from metalearn.learner import normalization
-from metalearn.learner.layer_state import advanced_buffers
+from metalearn.learner.completion import (
+    Adaptation,
+    complete_adapt,
+    complete_objective,
+    with_statistics,
+)
 from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.outcome import Outcome
 from metalearn.learner.scoring import Scorer
 from metalearn.learner.subclassing import (
-    Method,
-    construct,
+    checking_arguments,
     show_inherited_arguments,
     wrap_method,
 )
@@ -97,9 +95,10 @@ class Algorithm(torch.nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         unsupported = vars(cls).get("unsupported_arguments", {})
-        wrap_method(cls, "__init__", partial(construct, cls, unsupported), always=bool(unsupported))
-        wrap_method(cls, "adapt", _complete_adapt)
-        wrap_method(cls, "objective", _complete_objective)
+        checked = partial(checking_arguments, cls, unsupported)
+        wrap_method(cls, "__init__", checked, always=bool(unsupported))
+        wrap_method(cls, "adapt", complete_adapt)
+        wrap_method(cls, "objective", complete_objective)
         show_inherited_arguments(cls, unsupported)
 
     # What a subclass writes or overrides.
@@ -161,7 +160,9 @@ class Algorithm(torch.nn.Module):
     def adapt_to(self, task: Task, *, steps: int | None = None) -> Weights:
         """``adapt`` on a task's support set, with its classes, its extras and its random key."""
         options = {"ways": task.ways} | ({} if steps is None else {"steps": steps})
-        weights = _adapt_completely(self, self.adapt, task.support_x, task.support_y, options, task)
+        adaptation = Adaptation(self, options, task)
+        with adaptation.running(task.support_x, task.support_y) as (x, y):
+            weights = adaptation.complete(self.adapt(x, y, **adaptation.options), x, y)
         if wants_graph() and not current_scope().is_traced:
             self._require_connected(weights)
         return weights
@@ -195,7 +196,7 @@ class Algorithm(torch.nn.Module):
     def score_queries(self, weights: Weights, task: Task, *, update: bool = True) -> Outcome:
         """Score a task's queries. With ``update``, include the new running statistics."""
         with in_task(task):
-            weights = _with_statistics(self, weights, task.support_x, task.support_y)
+            weights = with_statistics(self, weights, task.support_x, task.support_y)
             score = partial(self.score, weights, task.query_x, task.query_y)
             if not update:
                 return score()
@@ -314,67 +315,5 @@ def step_counts(algorithm: Algorithm, steps: int | None) -> list[int | None]:
     return list(range(1 + (algorithm.default_steps() if steps is None else steps)))
 
 
-def _with_statistics(algorithm: Algorithm, weights: Weights, x: Any, y: Any) -> Weights:
-    if algorithm.norm != "support":
-        return weights
-    if not normalization.uses_batch_statistics(algorithm.model, "support", weights):
-        return weights
-    # Through the objective, which may prepare the input before it calls the model.
-    support_pass = partial(algorithm.score, weights, x, y)
-    return weights | normalization.support_statistics(algorithm.model, support_pass)
-
-
-def _complete_adapt(
-    algorithm: Algorithm, adapt: Method, x: Any, y: Any, *, extras: Any = None, **options: Any
-) -> Weights:
-    """Wraps each ``adapt``, so that a direct call is as complete as one from the framework."""
-    with with_extras(extras):
-        if algorithm in current_scope().adapting:  # through adapt_to, or super().adapt
-            return adapt(x, y, **options)
-        return _adapt_completely(algorithm, adapt, x, y, options, None)
-
-
-def _adapt_completely(
-    algorithm: Algorithm, adapt: Method, x: Any, y: Any, options: dict[str, Any], task: Task | None
-) -> Weights:
-    outer, keep_graph, masks = current_scope(), wants_graph(), masks_of(algorithm.model)
-    if options.get("steps") is None and algorithm.default_steps() == 0:
-        options = options | {"steps": 0}
-    adapting = *outer.adapting, algorithm
-    with (
-        autograd_enabled(),
-        in_task(task),
-        scope_with(adapting=adapting, masks=masks, keep_graph=keep_graph),
-    ):
-        x, y = map_tensors(usable_by_autograd, (x, y))
-        # Masked here too, for a method that does not unroll.
-        weights = _with_statistics(algorithm, masked(dict(adapt(x, y, **options)), masks), x, y)
-    if keep_graph:
-        return weights
-    # A caller outside a task may keep the result, so the next outer step must not change it.
-    own = {p.data_ptr() for p in algorithm.parameters()} if outer.task is None else set()
-    return {
-        name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
-        for name, weight in weights.items()
-    }
-
-
-def _complete_objective(algorithm: Algorithm, objective: Method, task: Task) -> Outcome:
-    """Wraps each ``objective``, to enter the task and to advance the state of the model's layers."""
-    is_outermost = current_scope().stateful_calls is None
-    calls: StatefulCalls = {}
-    with in_task(task):
-        with scope_with(stateful_calls=calls) if is_outermost else nullcontext():
-            outcome = objective(task)
-        if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
-            raise InputError(
-                f"{type(algorithm).__name__}.objective must return "
-                "Outcome(losses={...}, metrics={'loss': query_loss})."
-            )
-        if calls and algorithm.training:
-            return replace(outcome, buffers=advanced_buffers(algorithm, calls) | outcome.buffers)
-    return outcome
-
-
-wrap_method(Algorithm, "adapt", _complete_adapt)
-wrap_method(Algorithm, "objective", _complete_objective)
+wrap_method(Algorithm, "adapt", complete_adapt)
+wrap_method(Algorithm, "objective", complete_objective)

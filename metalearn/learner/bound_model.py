@@ -24,8 +24,13 @@ class BoundLayer:
     go on reading the start weights.
     """
 
-    def __init__(self, root: "BoundModel", module: Any) -> None:
-        self._root, self._module = root, module
+    def __init__(self, root: "BoundModel | None", module: Any) -> None:
+        self._owner, self._module = root, module
+
+    @property
+    def _root(self) -> Any:
+        # The model does not refer to itself, since that cycle would keep its graph in memory.
+        return self if self._owner is None else self._owner
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -36,7 +41,7 @@ class BoundLayer:
         return self._root._run_part(self._module, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_root", "_module"):
+        if name.startswith("__") or name in ("_owner", "_module"):
             raise AttributeError(name)
         found = self._root._run_part(_read_attribute, self._module, name)
         if callable(found) and not isinstance(found, torch.nn.Module | type):
@@ -90,7 +95,7 @@ class BoundModel(BoundLayer):
         x: Any,
         head: Head | None,
     ) -> None:
-        super().__init__(self, unwrapped(model))
+        super().__init__(None, unwrapped(model))
         self.weights = weights
         self.prediction: Any = None
         self._model, self._norm, self._x, self._head = model, norm, x, head
@@ -106,8 +111,10 @@ class BoundModel(BoundLayer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         head = self._head
+        self._refuse_gradient_by(t for t in tensors_in((args, kwargs)) if t.requires_grad)
+        call = partial(call_model, self._model, *args, **kwargs)
         with head.confirming(self._model) if head and not head.is_confirmed else nullcontext():
-            output = self._run(partial(call_model, self._model), args, kwargs)
+            output = run_with_weights(self._model, self._norm, self.weights, call)
         if args and args[0] is self._x:
             self.prediction = output
         return output
@@ -122,23 +129,19 @@ class BoundModel(BoundLayer):
     def _run_part(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a layer or a method of the model, with the weights in place."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
             with self._model.applied() if isinstance(self._model, Wrapper) else nullcontext():
                 return function(*args, **kwargs)
 
-        return self._run(call, args, kwargs, is_whole_model=False)
-
-    def _run(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, *, is_whole_model: bool = True
-    ) -> Any:
-        tracked = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
-        if not is_whole_model:  # a layer's input may be the output of the layer before it
-            tracked = [tensor for tensor in tracked if tensor.is_leaf]
-        if tracked and uses_batch_statistics(self._model, self._norm, self.weights):
-            for tensor in tracked:
-                self._contexts.enter_context(tensor.register_hook(_refuse_input_gradient))
-        call = partial(function, *args, **kwargs)
+        # An input that is not a leaf may be the output of the layer before.
+        inputs = tensors_in((args, kwargs))
+        self._refuse_gradient_by(t for t in inputs if t.requires_grad and t.is_leaf)
         return run_with_weights(self._model, self._norm, self.weights, call)
+
+    def _refuse_gradient_by(self, inputs: Iterator[Tensor]) -> None:
+        for tensor in inputs:
+            if uses_batch_statistics(self._model, self._norm, self.weights):
+                self._contexts.enter_context(tensor.register_hook(_refuse_input_gradient))
 
 
 def _read_attribute(module: torch.nn.Module, name: str) -> Any:

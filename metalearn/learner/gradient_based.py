@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -86,7 +87,9 @@ class GradientBased(Algorithm):
     ) -> None:
         super().__init__(model, loss=loss, objective=objective, norm=norm)
         self.require_arguments("number", lr=0 if isinstance(lr, Tensor) else lr)
-        self.require_arguments("count", steps=steps, **_given(eval_steps=eval_steps, truncate=truncate))
+        self.require_arguments(
+            "count", steps=steps, **_given(eval_steps=eval_steps, truncate=truncate)
+        )
         self.require_arguments("positive count", **_given(batch_size=batch_size))
         self.require_arguments("flag", first_order=first_order)
         self.lr, self.steps, self.eval_steps = lr, steps, eval_steps
@@ -128,7 +131,7 @@ class GradientBased(Algorithm):
         """Return all the model's weights before the first step. Those that adapt require grad."""
         return dict(self.model.named_parameters())
 
-    def loss_at_step(self, weights: Weights, support: SupportSet, step: int) -> Tensor:
+    def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         """Return the scalar that inner step ``step``, counted from 0, minimises."""
         return support.loss(weights, step)
 
@@ -157,14 +160,15 @@ class GradientBased(Algorithm):
         self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
     ) -> SupportSet:
         """The object that the hooks receive, for the arguments of ``adapt``."""
+        has_own_loss = self.support_loss is not None or self.support_objective is not None
         is_reusable = self.support_objective is None and passes_input_unchanged(self)
         steps = self.default_steps() if steps is None else steps
         self.require_arguments("count", steps=steps)
         return SupportSet(
             *(x, y, ways, steps),
-            loss=self._loss_on_support,
+            loss=self._own_support_loss if has_own_loss else self.loss,
             batch_size=self._batch_size,
-            trunk=Trunk(self.model) if is_reusable else None,
+            trunk=Trunk(self.model, self.adapting_parameters()) if is_reusable else None,
         )
 
     # The inner loop.
@@ -184,7 +188,7 @@ class GradientBased(Algorithm):
     def _trajectory(self, x: Any, y: Any, steps: int | None, ways: int | None) -> Iterator[Weights]:
         support = self.make_support_set(x, y, steps=steps, ways=ways)
         return trajectory(
-            lambda weights, step: self.loss_at_step(weights, support, step),
+            partial(self.loss_at_step, support),
             self.starting_weights(support),
             self._clipped(self.make_update_rule()),
             support.steps,
@@ -198,10 +202,8 @@ class GradientBased(Algorithm):
         norm, value = self._bounds
         return rule if norm is None and value is None else Clipped(rule, norm=norm, value=value)
 
-    def _loss_on_support(self, weights: Weights, x: Any, y: Any) -> Tensor:
+    def _own_support_loss(self, weights: Weights, x: Any, y: Any) -> Tensor:
         functions = self.support_loss, self.support_objective
-        if functions == (None, None):
-            return self.loss(weights, x, y)
         return total(self._scorer.score(self.model, self.norm, functions, weights, x, y).losses)
 
 

@@ -5,8 +5,6 @@ for each outer step, the first call that wrote to a buffer is repeated at the me
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
 
 import torch
 

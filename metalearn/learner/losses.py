@@ -5,10 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import InputError
-from metalearn.core.trees import tensors_in
 
 Losses: TypeAlias = Tensor | Mapping[str, Tensor]
 #: ``loss(prediction, y)``
@@ -29,7 +27,9 @@ def named_losses(result: Losses) -> dict[str, Tensor]:
         raise InputError("The objective returned no losses. Return a tensor or a dict of them.")
     for name, loss in losses.items():
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.60}"
+            got = (
+                f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.60}"
+            )
             raise InputError(
                 f"The loss {name!r} {got}, but must be a scalar tensor. Reduce it with .mean()."
             )
@@ -58,3 +58,8 @@ def require_score_for_each_class(prediction: Any, ways: int | None) -> None:
         )
         error.outputs = prediction.shape[1]
         raise error
+
+
+def as_metric(value: Tensor | float) -> Tensor:
+    metric = torch.as_tensor(value).detach()
+    return metric.to(torch.promote_types(metric.dtype, torch.float32))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.weights import Weights
+from metalearn.learner.layer_state import note_stateful_call
 from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs
 from metalearn.nn.checkpointing import replayable
-from metalearn.learner.layer_state import note_stateful_call
 from metalearn.nn.swapping import running_on
 
 #: The values that update running statistics, and all those that read them.
@@ -91,5 +91,3 @@ def updated_buffers(
             updated[name] = (1 - share) * weights.get(name, model.get_buffer(name)) + share * value
         updated[f"{prefix}num_batches_tracked"] = count
     return {f"model.{name}": new for name, new in updated.items()}
-
-

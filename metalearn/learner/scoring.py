@@ -56,7 +56,8 @@ class Scorer:
         with BoundModel(model, norm, weights, x, self.head) as bound:
             if loss is not None:
                 prediction = bound(x)
-                require_score_for_each_class(scores_in(prediction), scope.task and scope.task.ways)
+                ways = None if scope.task is None else scope.task.ways
+                require_score_for_each_class(scores_in(prediction), ways)
                 with watcher:
                     result = loss(prediction, y)
             elif objective is not None:

@@ -15,21 +15,21 @@ _wrappers: WeakSet[Method] = WeakSet()
 _ARGS_SECTION = re.compile(r"^Args:\n((?: .*\n?)+)", re.MULTILINE)
 
 
-def wrap_method(cls: type, name: str, around: Method, *, always: bool = False) -> None:
-    """Route calls of a method through ``around(self, method, *args, **kwargs)``.
+def wrap_method(
+    cls: type, name: str, decorate: Callable[[Method], Method], *, always: bool = False
+) -> None:
+    """Decorate a method of ``cls``, even one that comes from a mixin.
 
-    The method may come from a mixin. One that is inherited with its wrapper is left alone, unless
-    ``always`` is set.
+    One that is inherited with its wrapper is left alone, unless ``always`` is set.
     """
     found, is_own = getattr(cls, name), name in vars(cls)
     if not (is_own or always) and found in _wrappers:
         return
 
-    @functools.wraps(found)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        method = found.__get__(self) if is_own else getattr(super(cls, self), name)  # type: ignore[arg-type]
-        return around(self, method, *args, **kwargs)
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(cls, self), name)(*args, **kwargs)
 
+    wrapper = functools.wraps(found)(decorate(found if is_own else inherited))
     _wrappers.add(wrapper)
     setattr(cls, name, wrapper)
 
@@ -71,14 +71,17 @@ class Construction:
         self.owner, self.args, self.kwargs = owner, args, kwargs
 
 
-def construct(
-    cls: type, unsupported: Mapping[str, str], self: Any, init: Method, /, *args: Any, **kwargs: Any
-) -> None:
+def checking_arguments(cls: type, unsupported: Mapping[str, str], init: Method) -> Method:
     """Wraps each ``__init__``, to refuse the unsupported arguments and to remember the others."""
-    for name in sorted(unsupported.keys() & kwargs.keys()):
-        raise InputError(
-            f"{name} does not apply to {cls.__name__}, because {unsupported[name]}. Leave it out.",
-            argument=name,
-        )
-    vars(self).setdefault("_construction", Construction(cls, args, kwargs))
-    init(*args, **kwargs)
+
+    def checked_init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        for name in sorted(unsupported.keys() & kwargs.keys()):
+            raise InputError(
+                f"{name} does not apply to {cls.__name__}, because {unsupported[name]}. Leave it "
+                "out.",
+                argument=name,
+            )
+        vars(self).setdefault("_construction", Construction(cls, args, kwargs))
+        init(self, *args, **kwargs)
+
+    return checked_init

@@ -54,7 +54,7 @@ class SupportSet:
             return self._loss(weights, self.x, self.y)
 
     def gradient(self, weights: Weights, by: Weights) -> Weights:
-        """The differentiable gradient of the whole support loss, by those of ``by`` that it uses."""
+        """The differentiable gradient of the whole support loss by the weights in ``by``."""
         return inner_gradients(self.loss(weights), by, second_order=True)
 
     def first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
@@ -68,7 +68,7 @@ class SupportSet:
 def _batches(examples: Any, size: int, steps: int) -> list[Tensor] | None:
     """Indices for each step, drawn without replacement; ``None`` if one batch holds everything."""
     first, *rest = tensors_in(examples)
-    count, batches = len(first), []
+    count, batches = len(first), list[Tensor]()
     if size >= count:
         return None
     if any(tensor.shape[:1] != (count,) for tensor in rest):

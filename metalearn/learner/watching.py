@@ -44,7 +44,9 @@ class LossWatcher(TorchFunctionMode):
             self.classifications.append(Classification(args[0], args[1], kwargs["ignore_index"]))
         result = func(*args, **kwargs)
         if self.replaced:
-            used = [self.replaced[id(t)] for t in tensors_in((args, kwargs)) if id(t) in self.replaced]
+            used = [
+                self.replaced[id(t)] for t in tensors_in((args, kwargs)) if id(t) in self.replaced
+            ]
             # Reading a parameter's shape, dtype or device is harmless.
             if used and isinstance(result, Tensor) and not name.endswith("_like"):
                 self.read |= dict.fromkeys(used)

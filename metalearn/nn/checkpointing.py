@@ -49,7 +49,7 @@ def _replay(scope: Scope, recompute: Callable[..., Any], *args: Any) -> Any:
 def _extend_torch() -> None:
     frame: Any = torch_checkpoint._CheckpointFrame
     reentrant: Any = torch_checkpoint.CheckpointFunction
-    start_frame, apply_reentrant = frame.__init__, reentrant.apply.__func__
+    start_frame = frame.__init__
 
     def start_replayable_frame(self: Any, *args: Any, **kwargs: Any) -> None:
         start_frame(self, *args, **kwargs)
@@ -61,7 +61,7 @@ def _extend_torch() -> None:
 
     def apply(cls: type, *args: Any) -> Any:
         if cls is not reentrant or not current_scope().replays:
-            return apply_reentrant(cls, *args)
+            return super(reentrant, cls).apply(*args)
         # The reentrant form supports neither autograd.grad nor a second derivative.
         function, preserve_rng_state, *inputs = args
         return torch_checkpoint.checkpoint(

@@ -9,7 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, require_count, require_flag, require_number
+from metalearn.core.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from metalearn.core.weights import Weights
 
 _USUAL_NAMES = ("head", "fc", "classifier")

@@ -61,7 +61,7 @@ def functional(module: torch.nn.Module) -> Module:
 
 
 def call_model(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call a model. One dict or tuple is spread out if it holds several arguments of ``forward``."""
+    """Call a model. A dict or tuple is spread out if it holds the arguments of ``forward``."""
     if len(args) == 1 and not kwargs and isinstance(args[0], Mapping | tuple | list):
         names, required = _forward_arguments(model)
         if isinstance(args[0], Mapping):

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from metalearn.core.approximations import held_constant
+from metalearn.core.scope import current_scope
+
 StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
 
 
@@ -77,11 +80,13 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if running_mean is None:
-        return _group_norm(input, input.shape[1], weight, bias, eps)
-    return F.instance_norm(
-        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-    )
+    if running_mean is not None and running_var is not None:
+        if not use_input_stats:
+            return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+        values = input.detach().flatten(2)
+        running_mean.lerp_(values.mean((0, 2)).to(running_mean.dtype), momentum)
+        running_var.lerp_(values.var(2).mean(0).to(running_var.dtype), momentum)
+    return _group_norm(input, input.shape[1], weight, bias, eps)
 
 
 def batch_norm(
@@ -105,6 +110,54 @@ def batch_norm(
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _normalize(
+    input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Tensor:
+    result = F.normalize(input, p, dim, eps)
+    # Only spectral norm's power iteration passes out, and its vectors count as constants.
+    return result if out is None else out.copy_(held_constant("spectral norm's vectors", result))
+
+
+def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """A sparse gradient has no derivative, so only ordinary training keeps it."""
+    scope = current_scope()
+    if scope.task is not None or scope.adapting or not weight.is_leaf:
+        options["sparse"] = False
+    return F.embedding(input, weight, **options)
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    **options: Any,
+) -> Tensor:
+    ids = input.flatten()
+    places = torch.arange(len(ids), device=ids.device)
+    if input.ndim == 2 or offsets is None:
+        count, bags = len(input), places // input.shape[1]
+    else:
+        count = len(offsets) - include_last_offset
+        bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
+    if (padding := options.get("padding_idx")) is not None:
+        bags = bags.masked_fill(ids == padding % len(weight), count)  # a spare bag, dropped below
+    rows = _embedding(ids, weight, **options)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    empty = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == "max":
+        index = bags.unsqueeze(1).expand_as(rows)
+        return empty.scatter_reduce(0, index, rows, "amax", include_self=False)[:count]
+    sums = empty.index_add(0, bags, rows)[:count]
+    if mode == "sum":
+        return sums
+    sizes = empty[:, 0].index_add(0, bags, torch.ones_like(rows[:, 0]))[:count]
+    return sums / sizes.clamp(min=1).unsqueeze(1)
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -141,6 +194,9 @@ STAND_INS: StandIns = {
     F.group_norm: _group_norm,
     F.instance_norm: _instance_norm,
     F.batch_norm: batch_norm,
+    F.normalize: _normalize,
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
     F.hardsigmoid: _hardsigmoid,
     torch._weight_norm: _weight_norm,
     **{

@@ -22,12 +22,13 @@ Call: TypeAlias = tuple[torch.nn.Module, int]
 class Trunk:
     """Reuses the outputs of a model's early layers over passes on the same input.
 
-    The first pass decides which parameters are fixed: those that it takes from the model itself.
-    Later passes skip the submodules that finished before any other weight was used.
+    The first pass decides which parameters are fixed: those that it takes from the model itself,
+    apart from ``adapting``. Later passes skip the submodules that finished before any other weight
+    was used.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: torch.nn.Module, adapting: Collection[str] = ()) -> None:
+        self._model, self._adapting = model, adapting
         self._fixed: dict[str, Tensor] = {}
         self._parts: list[torch.nn.Module] = []
         self._outputs: dict[Call, Any] | None = None
@@ -47,7 +48,9 @@ class Trunk:
     @contextmanager
     def _recording(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         own = self._model.named_parameters()
-        self._fixed = {name: p for name, p in own if weights.get(name) is p}
+        self._fixed = {
+            name: p for name, p in own if weights.get(name) is p and name not in self._adapting
+        }
         fixed = set(map(id, self._fixed.values()))
         self._parts = list(dict.fromkeys(_fixed_parts(self._model, fixed))) if fixed else []
         self._outputs = {}
@@ -61,7 +64,7 @@ class Trunk:
             self._outputs = first.outputs
 
     def _has_same_fixed_weights(self, weights: Mapping[str, Tensor]) -> bool:
-        return all(weights[n].data_ptr() == own.data_ptr() for n, own in self._fixed.items())
+        return all(weights[name] is own for name, own in self._fixed.items())
 
     def _reuse(self, call: Call, run: Callable[[], Any]) -> Any:
         kept = self._outputs or {}

@@ -14,12 +14,12 @@ from metalearn.core.files import atomic_write, read_tensors, write_tensors
 from metalearn.core.masks import masks_of, set_mask
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
-from metalearn.nn.wrappers import WithContext
+from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.run_folder import FORMAT, RunFolder
 
 log = logging.getLogger(__name__)
 
-_MEND = "Put a copy of another of the run's checkpoints in its place."
+_FIX = "Put a copy of another of the run's checkpoints in its place."
 
 
 def checkpoint_of(algorithm: Algorithm, step: int, **rest: Any) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def checkpoint_of(algorithm: Algorithm, step: int, **rest: Any) -> dict[str, Any
     if broken := [name for name, p in algorithm.named_parameters() if not p.isfinite().all()]:
         raise NotFiniteError(
             f"After outer step {step}, {listing(broken, 3)} are not finite, so no checkpoint was "
-            "written. Lower the optimizer's rate, and go on with resume=true."
+            "written. Lower the optimizer's rate, and resume with resume=true."
         )
     return {
         "format": FORMAT,
@@ -51,9 +51,17 @@ def write_last(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    checkpoint = read_tensors(path, _MEND)
+    return _in_current_format(read_tensors(path, _FIX), path)
+
+
+def _in_current_format(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     require_format(checkpoint, FORMAT, path)
-    return checkpoint
+    if checkpoint["format"] == 1 and "trainer" in checkpoint:
+        # In format 1, the trainer itself kept what is now the state of a callback.
+        unlogged = checkpoint["trainer"].pop("unlogged")
+        state = {"events": checkpoint.pop("events"), "unlogged": unlogged}
+        checkpoint["callbacks"] = {"TensorBoard": state}
+    return checkpoint | {"format": FORMAT}
 
 
 def read_last(folder: RunFolder) -> dict[str, Any] | None:
@@ -61,21 +69,20 @@ def read_last(folder: RunFolder) -> dict[str, Any] | None:
     if not folder.can_resume():
         return None
     try:
-        checkpoint = read_tensors(folder.last, _MEND)
+        checkpoint = read_tensors(folder.last, _FIX)
     except InputError as damage:
         if not folder.previous.exists():
             raise
         checkpoint = read_checkpoint(folder.previous)
-        reason = str(damage).removesuffix(_MEND)
-        log.warning("Warning: %sGoing on from previous.pt, at step %d.", reason, checkpoint["step"])
+        reason = str(damage).removesuffix(_FIX)
+        log.warning("Warning: %sResuming from previous.pt, at step %d.", reason, checkpoint["step"])
         if folder.last.exists():  # or it would take the sound one's place at the next save
             folder.last.replace(folder.last.with_suffix(".damaged"))
-    require_format(checkpoint, FORMAT, folder.last)
-    return checkpoint
+    return _in_current_format(checkpoint, folder.last)
 
 
-def surroundings(algorithm: Algorithm) -> dict[str, Any]:
-    """What decides how numbers are rounded."""
+def environment_of(algorithm: Algorithm) -> dict[str, Any]:
+    """The hardware and software that decide how numbers are rounded."""
     device = next(algorithm.parameters()).device
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
@@ -86,7 +93,7 @@ def surroundings(algorithm: Algorithm) -> dict[str, Any]:
     }
 
 
-def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
+def describe_changes(then: dict[str, Any], now: dict[str, Any]) -> str:
     keys = [key for key in then | now if then.get(key) != now.get(key)]
     return "; ".join(f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in keys)
 
@@ -97,7 +104,8 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
     own = algorithm.state_dict()
     others = {name: value for name, value in own.items() if not name.startswith("model.")}
     stored |= others if model_only else checkpoint["algorithm"]
-    if model_only and isinstance(algorithm.model, WithContext) and "model.context" not in stored:
+    is_bare = not any(name.startswith("model.network.") for name in stored)
+    if model_only and isinstance(algorithm.model, Wrapper) and is_bare:
         network = {f"model.network.{name}": w for name, w in checkpoint["weights"].items()}
         stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
 
@@ -106,14 +114,14 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
 
     for name in own | stored:
         if shape(own, name) != shape(stored, name):
-            mend = (
+            fix = (
                 "Use the model and the number of ways of that run"
                 if name.startswith("model.")
                 else "Keep that run's algorithm keys; algorithm.eval_steps sets a test's steps"
             )
             raise InputError(
                 f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
-                f"{shape(own, name)} here. {mend}."
+                f"{shape(own, name)} here. {fix}."
             )
     algorithm.load_state_dict(stored)
     for name, mask in () if model_only else checkpoint["masks"].items():

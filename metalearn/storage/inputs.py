@@ -6,7 +6,7 @@ from typing import Any
 
 from metalearn.core.errors import InputError
 from metalearn.learner.algorithm import Algorithm
-from metalearn.nn.wrappers import WithContext
+from metalearn.nn.wrappers import unwrapped
 from metalearn.storage.targets import locate
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
@@ -16,7 +16,7 @@ from metalearn.tasks.tensors import input_format_of
 
 def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
     """The content of a run's ``inputs.json``."""
-    model = algorithm.model.network if isinstance(algorithm.model, WithContext) else algorithm.model
+    model = unwrapped(algorithm.model)
     return {
         "inputs": input_format_of(tasks).describe(),
         "has_classes": tasks.task("train", 0).ways is not None,

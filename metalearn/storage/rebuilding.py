@@ -1,6 +1,5 @@
 """Models and algorithms from the plain descriptions that configurations and predictors hold."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -9,18 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, first_line
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.normalization import BATCH_NORM_MODES, check_norm
-from metalearn.nn.module import call_model
-from metalearn.nn.weight_checks import head_paths, linear_layers
-from metalearn.storage.targets import arguments_in, blaming, is_built_in, locate, parameters_of
+from metalearn.storage.describing import first_difference, structure_of
+from metalearn.storage.targets import (
+    arguments_in,
+    blaming,
+    built,
+    is_built_in,
+    locate,
+    parameters_of,
+)
 
 FUNCTION_KEYS = ("loss", "objective", "support_loss", "support_objective")
 
 
 def model_from(section: Mapping[str, Any]) -> torch.nn.Module:
+    if "_object_" in section:
+        return _described_model(section)
     target = locate("model._target_", section["_target_"])
     arguments, norm = (
         arguments_in(section, "norm", "head_name"),
@@ -41,20 +48,29 @@ def model_from(section: Mapping[str, Any]) -> torch.nn.Module:
     return model
 
 
-def misjudged_head(model: Any, x: Any) -> str | None:
-    """The linear layer that runs last, if the model names no head and another would be guessed."""
-    if not isinstance(model, torch.nn.Module) or hasattr(model, "head_name"):
-        return None
-    called: list[str] = []
+def _described_model(section: Mapping[str, Any]) -> torch.nn.Module:
+    """Build a model that was made in Python, and confirm that it is the same network."""
     try:
-        twin = copy.deepcopy(model).eval()
-        for path, layer in linear_layers(twin).items():
-            layer.register_forward_pre_hook(lambda *_, path=path: called.append(path))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            call_model(twin, x)
-    except Exception:  # an objective may prepare the input; a real fault shows in the first task
-        return None
-    return called[-1] if called and called[-1] != head_paths(model)[0] else None
+        model = built("model", section["_object_"])
+        if section["head_name"] is not None:
+            model.head_name = section["head_name"]
+        difference = first_difference(section["structure"], structure_of(model))
+        problem = difference and f"{difference} would differ"
+    except InputError as error:
+        problem = first_line(error).rstrip(".")
+    if problem:
+        raise InputError(
+            f"This model was made in Python, and cannot be built again from what was stored: "
+            f"{problem}. Build one as for training, and pass it as model= to ml.load or "
+            "Predictor.load. For the commands, keep each argument of its constructor in an "
+            "attribute of the same name, in a module that they can import."
+        )
+    return model
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """The type of the weights for a value of ``trainer.dtype``."""
+    return torch.float64 if name == "float64" else torch.float32
 
 
 def algorithm_from(

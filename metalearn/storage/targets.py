@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
 from metalearn.core.errors import InputError, MetalearnError, first_line, suggestion
 
 
@@ -50,19 +52,22 @@ def takes_any_name(target: Callable[..., Any]) -> bool:
 
 def arguments_in(section: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
     """A section's keys as arguments, with any ``_target_`` nested in them built."""
-    return {k: _built(k, v) for k, v in section.items() if k not in ("_target_", *left_out)}
+    return {k: built(k, v) for k, v in section.items() if k not in ("_target_", *left_out)}
 
 
-def _built(key: str, value: Any) -> Any:
+def built(key: str, value: Any) -> Any:
+    """``value`` with each ``_target_`` in it called. ``key`` names it in messages."""
     if isinstance(value, list):
-        return [_built(key, item) for item in value]
+        return [built(key, item) for item in value]
     if not isinstance(value, dict):
         return value
     if "_target_" not in value:
         return arguments_in(value)
     target = locate(f"{key}._target_", value["_target_"])
     arguments = arguments_in(value, "_partial_", "_args_", "_convert_")
-    call = partial(target, *_built(key, value.get("_args_", [])), **arguments)
+    if target is torch.tensor and isinstance(arguments.get("dtype"), str):
+        arguments["dtype"] = getattr(torch, arguments["dtype"].removeprefix("torch."))
+    call = partial(target, *built(key, value.get("_args_", [])), **arguments)
     with blaming(key, value):
         return call if value.get("_partial_") else call()
 
@@ -93,6 +98,6 @@ def blaming(name: str, section: Mapping[str, Any]) -> Iterator[None]:
         values = ", ".join(f"{name}.{k}={v!r}" for k, v in section.items() if k != "_target_")
         refuser = section.get("_target_", name)
         raise InputError(
-            f"{refuser} refused its settings: {first_line(error)}\nMend or add to: "
+            f"{refuser} refused its settings: {first_line(error)}\nFix or add to: "
             f"{values or f'{name}.KEY=VALUE'}"
         ) from error

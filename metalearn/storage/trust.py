@@ -1,21 +1,35 @@
-"""Refusing to import what a stored file names, unless it is ours or the user vouches for it."""
+"""Refusing to import what a stored file names, unless it is harmless or the user vouches for it."""
 
+import importlib
+import inspect
 import re
 from collections.abc import Iterable
 
+import torch
+
 from metalearn.core.errors import InputError, listing
 
-_OURS = re.compile(
-    r"metalearn\.(ANIL|BOIL|CAVIA|FOMAML|FineTune|IMAML|MAML|MAMLPlusPlus|MetaCurvature|MetaSGD"
-    r"|ProtoMAML|ProtoNet|R2D2|Reptile|models\.(Conv4|MLP|Pretrained|ResNet12)"
-    r"|inner\.(SGD|Adam|AdamW|RMSprop)|tasks\.Oscillators\.objective)"
-    r"|torch\.nn\.([A-Z]\w*Loss|functional\.([a-z]\w*_loss|\w*cross_entropy\w*))"
+_PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models))?)\.(\w+)")
+_HARMLESS = re.compile(
+    r"metalearn\.tasks\.Oscillators\.objective|collections\.OrderedDict|torch\.tensor"
+    r"|torch\.nn\.([A-Z]\w*|functional\.([a-z]\w*_loss|\w*cross_entropy\w*|kl_div))"
 )
 
 
 def require_trust(paths: Iterable[str], file: object, trust_code: bool) -> None:
-    if not trust_code and (foreign := [path for path in paths if not _OURS.fullmatch(path)]):
+    foreign = dict.fromkeys(path for path in paths if not _is_trusted(path))
+    if foreign and not trust_code:
         raise InputError(
             f"{file} names {listing(foreign)}, and loading it would run that code. If you trust "
             "the file, add --trust-code, or trust_code=True in Python."
         )
+
+
+def _is_trusted(path: str) -> bool:
+    """Torch's layers and losses, and our public modules and update rules."""
+    if not (match := _PUBLIC_NAME.fullmatch(path)):
+        return bool(_HARMLESS.fullmatch(path))
+    module = importlib.import_module(match[1])
+    found = getattr(module, match[2]) if match[2] in module.__all__ else None
+    is_rule = match[1] == "metalearn.inner"
+    return inspect.isclass(found) and (is_rule or issubclass(found, torch.nn.Module))

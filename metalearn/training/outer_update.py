@@ -1,5 +1,6 @@
 """The outer update: optimizer, schedule and clipping."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from metalearn.core.errors import InputError, NotFiniteError
+
+log = logging.getLogger(__name__)
 
 
 class OuterUpdate:
@@ -22,27 +25,42 @@ class OuterUpdate:
         clip_norm: float | None,
         clip_value: float | None,
     ) -> None:
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        if held.isdisjoint(map(id, parameters)):
+        held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        own = {id(parameter): parameter for parameter in parameters}
+        if held.keys().isdisjoint(own):
             raise InputError(
                 "The optimizer holds none of the algorithm's parameters. Build it from "
                 "algorithm.parameters()."
             )
-        self.parameters, self.optimizer, self.scheduler = parameters, optimizer, scheduler
+        if others := [p for number, p in held.items() if number not in own and p.requires_grad]:
+            log.warning(
+                "Warning: the optimizer holds %d tensors that are not part of the algorithm, so "
+                "checkpoints will not have them. Assign their module to an attribute of the "
+                "algorithm.",
+                len(others),
+            )
+        self.parameters, self.optimizer, self.scheduler = (
+            [*parameters, *others],
+            optimizer,
+            scheduler,
+        )
         self._clip_norm, self._clip_value = clip_norm, clip_value
         self._first_settings = self._settings()
 
-    def step(self, meta_gradient: Callable[[], dict[str, Tensor]], number: int) -> dict[str, float]:
-        """Take outer step ``number``; return its metrics and the gradient's norm."""
-        attempts: list[dict[str, float]] = []
+    def step(
+        self, meta_gradient: Callable[[], dict[str, Tensor]], number: int
+    ) -> tuple[dict[str, Tensor], float]:
+        """Take outer step ``number``. Return its metrics, and the gradient's norm."""
+        attempts: list[tuple[dict[str, Tensor], float]] = []
 
         # A closure, since L-BFGS asks for the gradient several times.
         def closure() -> float:
             for parameter in self.parameters:
                 parameter.grad = None
-            metrics = {name: value.item() for name, value in meta_gradient().items()}
-            attempts.append(metrics | {"gradient_norm": self._clip(metrics["loss"], number)})
-            return metrics["loss"]
+            metrics = meta_gradient()
+            loss = metrics["loss"].item()
+            attempts.append((metrics, self._clip(loss, number)))
+            return loss
 
         self.optimizer.step(closure)
         self._advance_schedule()
@@ -95,7 +113,7 @@ class OuterUpdate:
     def _clip(self, loss: float, number: int) -> float:
         """Return the norm from before clipping."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        norm = torch.nn.utils.get_total_norm(gradients)
         if not math.isfinite(loss + norm.item()):
             raise NotFiniteError(f"Outer step {number} is not finite.")
         if self._clip_norm is not None:

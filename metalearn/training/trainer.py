@@ -1,154 +1,288 @@
-"""``Trainer``: the settings of a run, and what is checked before it starts."""
+"""``Trainer``: the outer loop."""
 
-import errno
-from collections.abc import Iterator, Mapping
+import math
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
+from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor
 
-from metalearn.control.gradnorm import GradNorm
-from metalearn.control.pruning import Pruner
-from metalearn.core.errors import (
-    InputError,
-    RunError,
-    require_choice,
-    require_count,
-    require_flag,
-    require_number,
-)
-from metalearn.evaluation.estimates import Evaluation
-from metalearn.execution.ranks import joined, on_first_rank, take_first_ranks
-from metalearn.learner.algorithm import Algorithm
-from metalearn.storage.run_folder import RunFolder
-from metalearn.tasks import TaskSource
-from metalearn.training.run import Run
-from metalearn.training.testing import tested
+from metalearn.core.errors import NotFiniteError
+from metalearn.core.task import Task
+from metalearn.evaluation.comparison import as_text
+from metalearn.evaluation.divergence import diagnose_step
+from metalearn.evaluation.estimates import Evaluation, Scores
+from metalearn.evaluation.evaluator import evaluate
+from metalearn.evaluation.gradient_check.checking import check_quickly
+from metalearn.evaluation.sharing import Interrupted
+from metalearn.execution import ranks
+from metalearn.learner.placement import autocasting, placed_task, placed_tasks
+from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
+from metalearn.training.callback import Callback
+from metalearn.training.callback_list import CallbackList
+from metalearn.training.callbacks.early_stopping import EarlyStopping
+from metalearn.training.callbacks.loss_weights import LossWeights
+from metalearn.training.callbacks.progress import Progress, say
+from metalearn.training.callbacks.pruning import PruningSchedule
+from metalearn.training.callbacks.tensorboard import TensorBoard
+from metalearn.training.comparing import compare_with_baselines
+from metalearn.training.monitor import Monitor
+from metalearn.training.run_files import RunFiles
+from metalearn.training.run_state import Record, RunState
+from metalearn.training.settings import Settings
+from metalearn.training.signals import Stopped, StopRequests
 
 
 @dataclass(eq=False)
-class Trainer:
+class Trainer(Settings):
     """Meta-trains an algorithm, keeps the run in ``run_dir``, and tests the best checkpoint.
 
     Tasks are moved to the algorithm's device and precision. Under ``torchrun``, the ranks share
     the tasks of each step and each evaluation.
 
-    Attributes:
+    Args:
+        algorithm, tasks, optimizer: What is trained, its source of tasks, and the outer optimizer.
+        run_dir: The folder for checkpoints, TensorBoard's files and the results.
+        steps: Outer steps in all, those before a resume included.
         scheduler: Stepped after each outer step; ``ReduceLROnPlateau`` after each validation.
-        steps: Outer steps in all, those of an earlier start included.
         meta_batch: Tasks in an outer step.
+        execution, chunk_size, recompute, balance, shared: As in ``MetaGradient``.
+        autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
         seed, eval_seed: Choose the training tasks, and the validation and test tasks.
         clip_norm, clip_value: Bounds on the meta-gradient's norm and on its entries.
-        execution, chunk_size, recompute: As in ``MetaGradient``.
-        autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
+        log_every, validate_every, checkpoint_every: Intervals, in outer steps.
+        val_tasks, test_tasks: Tasks in each validation, and in the test.
+        callbacks: Instances of ``Callback``, which are called in this order.
+        monitor: The validation metric that chooses the best checkpoint. By default accuracy, or
+            the loss if there is no accuracy.
+        monitor_mode: ``"min"`` or ``"max"``, if the metric's name does not say which is better.
+        patience: Stop after this many validations in a row without a better ``monitor``.
         pruner, prune_at: The sparsity to prune to, by the number of outer steps finished.
-        balance, shared: As in ``MetaGradient``.
         check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
             meta-gradient that differs from finite differences.
-        compare: End with a comparison against no adaptation, the untrained start and a simple
-            learner, and against ``rivals``: other trainers, by name, which are fitted then.
+        compare, rivals: End with a comparison against no adaptation, the untrained start, a simple
+            learner, and ``rivals``: other trainers, by name, which are fitted then.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
         progress: Show progress on standard error.
+
+    Attributes:
+        gradient_norm: The norm of the latest meta-gradient, before clipping.
     """
 
-    algorithm: Algorithm
-    tasks: TaskSource
-    optimizer: torch.optim.Optimizer
-    _: KW_ONLY
-    run_dir: str | Path
-    steps: int
-    scheduler: LRScheduler | None = None
-    meta_batch: int = 25
-    execution: str = "auto"
-    chunk_size: int | None = None
-    recompute: bool = False
-    autocast: torch.dtype | None = None
-    seed: int = 0
-    eval_seed: int = 0
-    clip_norm: float | None = None
-    clip_value: float | None = None
-    log_every: int = 50
-    validate_every: int = 500
-    checkpoint_every: int = 500
-    val_tasks: int = 200
-    test_tasks: int = 1000
-    pruner: Pruner | None = None
-    prune_at: Mapping[int, float] = field(default_factory=dict)
-    balance: GradNorm | None = None
-    shared: str | None = None
-    check: str = "warn"
-    compare: bool = False
-    rivals: Mapping[str, "Trainer"] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)
-    progress: bool = True
-
     def __post_init__(self) -> None:
-        if not isinstance(self.tasks, TaskSource):
-            raise InputError(
-                f"tasks must be a TaskSource, not a {type(self.tasks).__name__}. A function from "
-                "a generator to a task becomes one with metalearn.tasks.Generated(function)."
-            )
-        check_settings(vars(self))
-        self._run = Run(self)
+        super().__post_init__()
+        self.gradient_norm = math.nan
+        self._state, self._requests, self._board = RunState(self), StopRequests(), TensorBoard()
 
     def fit(self, *, resume: bool = False) -> Evaluation:
         """Train, then test. The algorithm is left with the best checkpoint's weights.
 
-        With ``resume``, go on from the last checkpoint in ``run_dir``, if there is one. SIGTERM
-        and Ctrl-C finish the step, save, and raise ``KeyboardInterrupt``.
+        With ``resume``, continue from the last checkpoint in ``run_dir``, if there is one. SIGTERM
+        and Ctrl-C finish the step or the task in hand, save, and raise ``KeyboardInterrupt``.
         """
-        run, folder = self._run, RunFolder(self.run_dir)
-        on_cuda = next(self.algorithm.parameters()).is_cuda
-        with joined(on_cuda=on_cuda), _disk_errors_explained(folder), ExitStack() as held:
+        with ranks.joined(on_cuda=next(self.algorithm.parameters()).is_cuda):
+            self._files = RunFiles(self, resume=resume)
+            ranks.take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
+            self._try_out()
+            with self._files.claimed(), self._running():
+                self._train()
+                return self._test()
 
-            def require_usable() -> None:
-                folder.require_usable(resume=resume)
-                folder.require_split(self.tasks.describe())
+    def _train(self) -> None:
+        record, requests = self._state.record, self._requests
+        self._validate_and_save(is_saved=True)
+        self.algorithm.train()
+        started = time.perf_counter() - record.seconds
+        while record.step < self.steps and not requests.ends_training:
+            metrics = self._take_step()
+            record.step, record.seconds = record.step + 1, time.perf_counter() - started
+            for callback in self._state.callbacks:
+                callback.on_step(self, record.step, metrics)
+            self._validate_and_save(is_saved=False)
 
-            def claim() -> None:
-                held.enter_context(folder.locked())
-                require_usable()
+    # What callbacks can read and do.
 
-            on_first_rank(require_usable)
-            take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
-            # Data that does not fit the model or the loss fails here, before anything is written.
-            run.try_out()
-            on_first_rank(claim)
-            with run.opened():
-                run.train()
-                return tested(run)
+    @property
+    def step(self) -> int:
+        """The number of outer steps that are finished."""
+        return self._state.record.step
 
+    @property
+    def best_step(self) -> int | None:
+        """The step of the best checkpoint so far."""
+        return self._state.record.best_step
 
-@contextmanager
-def _disk_errors_explained(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise RunError(
-            f"The disk is full ({error.strerror}). The last checkpoint in {folder.path} is whole. "
-            "Free some space, and go on with resume=true."
-        ) from error
+    @property
+    def rank(self) -> int:
+        """This process's number under ``torchrun``, and otherwise 0."""
+        return ranks.rank()
 
+    def stop(self) -> None:
+        """End the training with a validation, and go on to the test."""
+        self._requests.ask_to_end_training()
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """Refuse impossible values among any of ``Trainer``'s arguments."""
-    for name, value in settings.items():
-        if name in ("steps", "seed", "eval_seed"):
-            require_count(name, value, minimum=0)
-        elif name in ("chunk_size", "clip_norm", "clip_value") and value is None:
-            continue
-        elif name in ("meta_batch", "chunk_size") or name.endswith(("_every", "_tasks")):
-            require_count(name, value)
-        elif name in ("clip_norm", "clip_value"):
-            require_number(name, value, positive=True)
-        elif name in ("progress", "recompute", "compare", "compare_finetune"):
-            require_flag(name, value)
-        elif name == "check":
-            require_choice(name, value, ("warn", "error", "skip"))
-        elif name == "autocast" and value not in (None, torch.bfloat16):
-            raise InputError(f"autocast must be torch.bfloat16 or None, not {value!r}.")
+    def forget_best(self) -> None:
+        """Make the next validation the best so far, whatever its score."""
+        self._state.record.best_score = -math.inf
+
+    def log(self, name: str, value: float) -> None:
+        """Write a number to TensorBoard, at the present step."""
+        if self.rank == 0:
+            self._board.write(name, value, self.step)
+
+    # The parts of the loop.
+
+    def _take_step(self) -> dict[str, Tensor]:
+        state, number = self._state, self.step + 1
+        self.algorithm.set_progress(self.step, self.steps)
+        numbers = range(self.step * self.meta_batch, number * self.meta_batch)
+        tasks: Any = []
+        if own := ranks.own_share(numbers):
+            tasks = placed_tasks(self.algorithm, self.tasks.sample("train", own, seed=self.seed))
+            self.tasks.prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
+
+        def meta_gradient() -> dict[str, Tensor]:
+            with autocasting(self.algorithm, self.autocast), self._requests.exchanged() as flags:
+                return state.meta_gradient(tasks, also_sum=flags)
+
+        try:
+            metrics, self.gradient_norm = state.outer.step(meta_gradient, number)
+        except NotFiniteError:
+            by_number = {each: self._task("train", each) for each in numbers}
+            raise diagnose_step(self.algorithm, by_number, number) from None
+        state.record.execution = state.meta_gradient.execution
+        state.record.reason = state.meta_gradient.reason
+        return metrics
+
+    def _validate_and_save(self, *, is_saved: bool) -> None:
+        """Do what is due after this step. A validation that a signal cuts short stays due."""
+        state, requests, step = self._state, self._requests, self.step
+        is_due = step % self.validate_every == 0 or step == self.steps or requests.ends_training
+        if is_due and step not in state.record.validation:
+            before = state.evaluator.runner.state_dict()
+            try:
+                is_best = self._validate()
+            except Interrupted:
+                state.evaluator.runner.load_state_dict(before)
+                state.save(self._files.folder)
+                raise
+            state.save(self._files.folder, is_best=is_best)
+        elif not is_saved and (step % self.checkpoint_every == 0 or requests.is_interrupted):
+            state.save(self._files.folder)
+        if requests.is_interrupted:
+            raise Interrupted
+
+    def _validate(self) -> bool:
+        """Return whether these weights are the best so far."""
+        state, record, step = self._state, self._state.record, self.step
+        evaluation = state.evaluator.summary(self._scores("val", self.val_tasks), "validation")
+        record.validation[step] = evaluation.loss.mean
+        if step and step % self.validate_every == 0:
+            state.outer.after_validation(evaluation.loss.mean)
+        score = self._monitor.score(evaluation)
+        # Untrained weights count only in a run of no steps.
+        is_best = (step > 0 or self.steps == 0) and score >= record.best_score
+        if is_best:
+            record.best_score, record.best_step = score, step
+        for callback in state.callbacks:
+            callback.on_validation(self, step, evaluation)
+        self._requests.agree()
+        return is_best
+
+    def _test(self) -> Evaluation:
+        state, record = self._state, self._state.record
+        best = ranks.on_first_rank(lambda: read_checkpoint(self._files.folder.best_checkpoint()))
+        load_weights(self.algorithm, best, model_only=False)
+        scores = self._scores("test", self.test_tasks)
+        evaluation = state.evaluator.summary(scores, "test")
+        results = {
+            "steps": record.step,
+            **({"stopped_early": True} if record.step < self.steps else {}),
+            "best_step": best["step"],
+            "seconds": round(record.seconds, 1),
+            "execution": record.execution,
+            "execution_reason": record.reason,
+            **({"sparsity": self.pruner.sparsity} if self.pruner else {}),
+            "monitor_mode": self._monitor.mode,
+            "val": {self._monitor.name: self._monitor.signed(record.best_score)},
+            "test": evaluation.as_dict(),
+        }
+        self._files.write_results(results)
+        for callback in state.callbacks:
+            callback.on_test(self, record.step, evaluation)
+        if self.compare:
+            load_weights(self.algorithm, best, model_only=False)  # a callback may have changed them
+            report = partial(self._report, "comparison")
+            comparison = compare_with_baselines(self, scores, best, report)
+            self._files.write_results(results | {"comparison": comparison})
+            if self.progress and self.rank == 0:
+                say(as_text(comparison))
+        return evaluation
+
+    def _scores(self, split: str, count: int) -> Scores:
+        report = partial(self._report, "validation" if split == "val" else split)
+        evaluator = self._state.evaluator
+        return evaluator.scores_over_ranks(self.tasks, split, count, self.eval_seed, report)
+
+    def _report(self, phase: str, done: int, total: int) -> None:
+        for callback in self._state.callbacks:
+            callback.on_progress(self, phase, done, total)
+        if self._requests.signal and done < total:
+            raise Interrupted
+
+    # Starting and ending.
+
+    def _try_out(self) -> None:
+        """Let data that does not fit the model or the loss fail before anything is written."""
+        task = self._task("train")
+        with torch.random.fork_rng(devices=[]):
+            self._loss_names = list(self.algorithm.train().objective(task).losses)
+            self._example = evaluate(self.algorithm, [self._task("val")], execution="loop")
+            self._monitor = Monitor.choose(self.monitor, self.monitor_mode, self._example)
+            if self.steps and self.check != "skip":
+                must_pass = self.check == "error"
+                ranks.on_first_rank(
+                    lambda: check_quickly(self.algorithm, task, must_pass=must_pass)
+                )
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        state, folder = self._state, self._files.folder
+        state.record = Record(monitor=list(astuple(self._monitor)))
+        self._requests, self._board = StopRequests(), TensorBoard()
+        state.callbacks = CallbackList(self._all_callbacks())
+        if checkpoint := ranks.on_first_rank(lambda: read_last(folder)):
+            default = Monitor.choose(None, None, self._example)
+            state.resume(folder, checkpoint, list(astuple(default)))
+        self._files.write_start(is_new=checkpoint is None)
+        with self._requests, ExitStack() as started:
+            for callback in state.callbacks:
+                started.callback(callback.on_end, self)
+                callback.on_start(self)
+            self._requests.agree()
+            try:
+                yield
+            except Interrupted:
+                number = max(ranks.from_every_rank(self._requests.signal))
+                raise Stopped(folder.path, self.step, number) from None
+
+    def _all_callbacks(self) -> Iterator[Callback]:
+        if self.rank == 0:
+            yield self._board
+            if self.progress:
+                yield Progress()
+        if self.pruner is not None:
+            yield PruningSchedule(self.pruner, self.prune_at)
+        if self.balance is not None:
+            yield LossWeights(self.balance, self._loss_names)
+        yield from self.callbacks
+        if self.patience is not None:
+            yield EarlyStopping(self._monitor, self.patience, first_step=max([1, *self.prune_at]))
+
+    def _task(self, split: str, number: int = 0) -> Task:
+        seed = self.seed if split == "train" else self.eval_seed
+        return placed_task(self.algorithm, self.tasks.task(split, number, seed=seed))

@@ -26,11 +26,10 @@ def test_a_run_leaves_its_files_and_plain_progress(command, tmp_path):
     assert len(results["test"]["loss"]["by_step"]) == 11
     for name in ("last", "best"):
         stored = torch.load(run / "checkpoints" / f"{name}.pt", weights_only=True)
-        assert (stored["format"], stored["step"], stored["algorithm"]) == (1, 2, {})
+        assert (stored["format"], stored["step"], stored["algorithm"]) == (2, 2, {})
         assert stored["weights"]["head.weight"].shape == (1, 40)
-    assert {
-        read(run / name)["format"] for name in ("config.yaml", "results.json", "split.json")
-    } == {1}
+    names = "config.yaml", "split.json", "results.json"
+    assert [read(run / name)["format"] for name in names] == [2, 2, 1]
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
     assert set(tags["images"]) == {"val/fit", "val/by_inner_step"}
     assert set(tags["scalars"]) >= {

@@ -13,7 +13,8 @@ from PIL import Image
 
 import metalearn as ml
 from metalearn.cli import main
-from metalearn.cli.composition import CONFIGS, shipped
+from metalearn.cli.composition import CONFIGS
+from metalearn.cli.recipes import built_in_values
 from metalearn.storage.trust import require_trust
 from tests.files import sales, write_images
 from tests.support import assert_same
@@ -202,7 +203,7 @@ def test_a_users_own_class_needs_trust(command, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("algorithm/*")))
 def test_every_algorithm_gives_a_predictor_that_is_stored_whole(name, tmp_path):
-    target = shipped("algorithm", name)["_target_"]
+    target = built_in_values("algorithm", name)["_target_"]
     require_trust([target], "file", False)
     tasks = ml.tasks.Labelled(torch.randn(60, 3), torch.arange(60) % 15, ways=3)
     model = ml.models.MLP(3, 3, hidden=[4], norm="batch")

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import metalearn as ml
+from metalearn.core.modes import InterceptOperators
 from metalearn.execution import torch_internals
-from metalearn.execution.cpu import convolution, shortcuts
+from metalearn.execution.cpu import convolution, cpu_rewrites
 from tests.custom_functions import Applying
 from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
 
@@ -108,7 +109,7 @@ def test_pooling_breaks_ties_and_passes_nan_as_torch_does():
     x = torch.randint(2, (2, 2, 6, 6)).double()
     x[0, 0, 0, 1] = torch.nan
     x.requires_grad_()
-    with shortcuts():
+    with cpu_rewrites():
         ours = ml.nn.functional(nn.MaxPool2d(2))(x)
     theirs = F.max_pool2d(x, 2)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
@@ -158,7 +159,7 @@ def test_a_tasks_own_matrix_is_formed_only_if_the_rule_is_not_linear(rule, forms
         sizes.add(operator.is_view or not torch.is_tensor(result) or result.numel())
         return result
 
-    with torch_internals.intercepting_operators(note_size):
+    with InterceptOperators(note_size):
         step(tasks)
     assert (3 * 64 * 48 in sizes) == forms_copies
 

@@ -46,7 +46,9 @@ def events(folder):
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("metalearn.training.board.Board.pictures", lambda *args: None)
+    monkeypatch.setattr(
+        "metalearn.training.callbacks.tensorboard.TensorBoard._write_pictures", lambda *args: None
+    )
 
 
 @pytest.mark.parametrize(

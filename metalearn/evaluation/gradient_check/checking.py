@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,18 +18,23 @@ from metalearn.core.errors import (
     listing,
     require_choice,
 )
-from metalearn.core.task import Task
-from metalearn.evaluation.gradient_check.differences import TOLERANCE, Differences, noise_like
+from metalearn.core.scope import scope_with
+from metalearn.core.task import Task, map_task
+from metalearn.evaluation.gradient_check.causes import established_causes
+from metalearn.evaluation.gradient_check.differences import TOLERANCE, Differences
+from metalearn.evaluation.gradient_check.float64 import on_float64_copies, promoting
 from metalearn.evaluation.gradient_check.report import CheckReport
-from metalearn.evaluation.gradient_check.suspects import suspects
 from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.inner.context import requesting
-from metalearn.learner.algorithm import Algorithm, inside
+from metalearn.learner.algorithm import Algorithm
 
 log = logging.getLogger(__name__)
 
 _MOST_DIRECTIONS = 24
 _EXECUTION_TOLERANCE = 1e-9
+_NOT_REPEATABLE = (
+    "the objective gives another value each time for the same weights; draw its random numbers "
+    "with torch, and keep no state in it"
+)
 
 
 def check(
@@ -40,6 +46,7 @@ def check(
     """Verify the meta-gradient in float64, near the present weights. No state changes.
 
     Args:
+        algorithm: The algorithm to check.
         task: One task, or better a list of two: executions are then compared on a task other than
             the one that they traced.
         executions: Those to compare with the loop. Compiling takes most of the time.
@@ -48,11 +55,13 @@ def check(
         require_choice("An execution", execution, ("batched", "compiled"))
     tasks = _prepared(algorithm, [task] if isinstance(task, Task) else task)
     report = CheckReport()
-    with _on_float64_copies(algorithm):
+    with on_float64_copies(algorithm):
         try:
             _compare_differences(algorithm, tasks[0], report, _MOST_DIRECTIONS)
         except GradientError as error:
             return CheckReport(faults=[str(error)])
+        if report.inconclusive == _NOT_REPEATABLE:
+            return report
         report.not_adapting = _not_adapting(algorithm, tasks[0])
         with suppress(GradientError):  # a first-order method may have no second order
             orders = (_gradient(algorithm, tasks[:1], first_order=flag) for flag in (True, False))
@@ -65,12 +74,14 @@ def check_quickly(algorithm: Algorithm, task: Task, *, must_pass: bool) -> None:
     """Finite differences along a single direction."""
     report = CheckReport()
     try:
-        with _on_float64_copies(algorithm):
+        with on_float64_copies(algorithm):
             _compare_differences(algorithm, _prepared(algorithm, [task])[0], report, 1)
     except MetalearnError:
         raise
-    except (RuntimeError, TypeError) as error:
+    except Exception as error:  # the check is optional, and the user's code may raise any kind
         report.faults.append(f"The meta-gradient cannot be checked in float64: {first_line(error)}")
+    if report.inconclusive:
+        log.info("The check of the meta-gradient is inconclusive: %s.", report.inconclusive)
     for fault in report.faults:
         if must_pass:
             raise GradientError(fault)
@@ -82,22 +93,47 @@ def _compare_differences(
 ) -> None:
     differences = Differences(algorithm, task)
     names, declared = list(differences.parameters), differences.approximations
-    size = math.ceil(len(names) / directions)
-    groups = [names[start : start + size] for start in range(0, len(names), size)]
-    errors = [differences.error(group) for group in groups]
-    report.difference_error = max(errors)
+    if not math.isfinite(differences.value):
+        report.faults.append(
+            f"The objective is {differences.value}, so it has no gradient to check."
+        )
+        return
     report.declared = sorted(declared.held | declared.opaque)
     report.no_gradient = [
         n for n, g in differences.gradients.items() if g is None or not g.to_dense().any()
     ]
-    if report.difference_error > TOLERANCE and not declared.opaque:
-        wrong = [n for group, e in zip(groups, errors, strict=True) if e > TOLERANCE for n in group]
-        causes = suspects(algorithm, task) or ["a no_grad block, or a value that is not finite"]
+    if report.no_gradient == names:
         report.faults.append(
-            f"The meta-gradient{f' of {listing(wrong)}' * (directions > 1)} differs from finite "
-            f"differences by {report.difference_error:.2%}. Look at {'; '.join(causes)}. If that "
-            "is meant, use ml.nn.stop_gradient, or mark the function with ml.approximate."
+            "The meta-gradient of every parameter is zero, so the outer loop would learn nothing "
+            "from this task. The loss must change smoothly with the model's output."
         )
+        return
+    size = math.ceil(len(names) / directions)
+    groups = [names[start : start + size] for start in range(0, len(names), size)]
+    slopes = [differences.compare(group) for group in groups]
+    error = max(slope.error for slope in slopes)
+    if error > TOLERANCE and not differences.is_repeatable():
+        report.inconclusive = _NOT_REPEATABLE
+        return
+    report.difference_error = error
+    if error <= TOLERANCE or declared.opaque:
+        return
+    wrong = [
+        n for group, slope in zip(groups, slopes, strict=True) if slope.is_wrong for n in group
+    ]
+    if not wrong:
+        report.inconclusive = (
+            "the objective is too rough near these weights, from rounding or kinks"
+        )
+        return
+    causes = established_causes(algorithm, task, differences, wrong)
+    which = f" of {listing(wrong)}" if directions > 1 else ""
+    because = f"The cause is {' and '.join(causes)}." if causes else "Its cause was not found."
+    error = max(slope.error for slope in slopes if slope.is_wrong)
+    report.faults.append(
+        f"The meta-gradient{which} differs from finite differences by {error:.2%}. {because} If "
+        "that is meant, use ml.nn.stop_gradient, or mark the function with ml.approximate."
+    )
 
 
 def _compare_executions(
@@ -118,14 +154,21 @@ def _compare_executions(
             )
 
 
+class _OwnGradientsOnly(MetaGradient):
+    """A check must not add to the ``.grad`` of tensors outside the algorithm."""
+
+    def _add_outside_gradients(self, *arguments: Any) -> None:
+        pass
+
+
 def _gradient(
     algorithm: Algorithm,
     tasks: list[Task],
     execution: str = "loop",
     first_order: bool | None = None,
 ) -> Tensor:
-    with _on_float64_copies(algorithm, jitter=0), requesting(first_order=first_order):
-        MetaGradient(algorithm, execution=execution)(tasks)
+    with on_float64_copies(algorithm, jitter=0), scope_with(first_order=first_order):
+        _OwnGradientsOnly(algorithm, execution=execution)(tasks)
         parts = [p * 0 if p.grad is None else p.grad for p in algorithm.parameters()]
         return torch.cat([part.detach().flatten() for part in parts])
 
@@ -135,8 +178,8 @@ def _distance(found: Tensor, expected: Tensor) -> float:
 
 
 def _not_adapting(algorithm: Algorithm, task: Task) -> list[str]:
-    with torch.no_grad(), inside(task):
-        weights = algorithm.adapt(task.support_x, task.support_y, ways=task.ways)
+    with torch.no_grad(), promoting():
+        weights = algorithm.adapt_to(task)
     own = algorithm.model.named_parameters()
     return [f"model.{name}" for name, start in own if torch.equal(weights[name], start)]
 
@@ -144,27 +187,4 @@ def _not_adapting(algorithm: Algorithm, task: Task) -> list[str]:
 def _prepared(algorithm: Algorithm, tasks: Sequence[Task]) -> list[Task]:
     device = next(algorithm.parameters()).device
     keyed = (replace(t, key=place if t.key is None else t.key) for place, t in enumerate(tasks))
-    return [task.to(device, torch.float64) for task in keyed]
-
-
-@contextmanager
-def _on_float64_copies(algorithm: Algorithm, jitter: float = 1e-3) -> Iterator[None]:
-    """The same ``Parameter`` objects hold the copies, since a loss may close over them.
-
-    The jitter moves weights that start at exactly 0 off a ReLU's kink.
-    """
-    generator = torch.Generator().manual_seed(0)
-    saved = [(t, t.data, t.grad) for t in (*algorithm.parameters(), *algorithm.buffers())]
-    try:
-        for tensor, data, _ in saved:
-            tensor.grad = None
-            tensor.data = data.to(torch.float64 if data.is_floating_point() else None, copy=True)
-            if tensor.requires_grad:
-                tensor.data += jitter * noise_like(tensor, generator)
-        with torch.enable_grad():
-            yield
-    finally:
-        for tensor, data, gradient in saved:
-            tensor.grad = None
-            tensor.data = data
-            tensor.grad = gradient
+    return [map_task(Tensor.detach, task.to(device, torch.float64)) for task in keyed]

@@ -7,10 +7,11 @@ from metalearn.core.errors import listing
 
 @dataclass(kw_only=True)
 class CheckReport:
-    """True if there are no faults. Print it for the whole story.
+    """True if there are no faults. Print it to see all the findings.
 
     Attributes:
-        faults: What is wrong, each with its likely cause.
+        faults: What is wrong, each with its cause if the check has established one.
+        inconclusive: Why finite differences could neither confirm nor refute the gradient.
         declared: The approximations that were made on purpose.
         difference_error: The largest relative distance from finite differences.
         executions: For each, its relative distance from the loop, or why it cannot run.
@@ -20,6 +21,7 @@ class CheckReport:
     """
 
     faults: list[str] = field(default_factory=list)
+    inconclusive: str | None = None
     declared: list[str] = field(default_factory=list)
     difference_error: float | None = None
     executions: dict[str, float | str] = field(default_factory=dict)
@@ -36,13 +38,9 @@ class CheckReport:
 
     def __str__(self) -> str:
         def figure(value: float | str | None, form: str) -> str:
-            return (
-                "not compared"
-                if value is None
-                else value
-                if isinstance(value, str)
-                else form.format(value)
-            )
+            if value is None:
+                return "not compared"
+            return value if isinstance(value, str) else form.format(value)
 
         rows = {
             "Finite differences": figure(self.difference_error, "off by {:.1e}"),
@@ -56,5 +54,9 @@ class CheckReport:
             "Not adapting": listing(self.not_adapting, limit=30) or "none",
         }
         lines = [f"{label + ':':29}{text}" for label, text in rows.items()]
-        verdict = [f"FAULT: {fault}" for fault in self.faults] or ["No fault found."]
-        return "\n".join(lines * (self.difference_error is not None or self.ok) + verdict)
+        verdict = [f"FAULT: {fault}" for fault in self.faults]
+        if self.inconclusive:
+            verdict.append(f"Finite differences are inconclusive: {self.inconclusive}.")
+        if self.difference_error is None and verdict:
+            return "\n".join(verdict)
+        return "\n".join(lines + (verdict or ["No fault found."]))

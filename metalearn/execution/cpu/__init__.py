@@ -1,4 +1,4 @@
-"""Cheaper forms of standard layers, which are used while a graph is traced.
+"""Forms of standard layers that are cheaper on a CPU. They are used while a graph is traced.
 
 Each gives the same values and derivatives as the torch function that it stands in for, checks
 its own conditions, and hands any other call back to torch.
@@ -15,7 +15,7 @@ from metalearn.execution.cpu.pooling import max_pool2d
 from metalearn.nn.kernels import with_further_stand_ins
 
 
-def shortcuts() -> AbstractContextManager[None]:
+def cpu_rewrites() -> AbstractContextManager[None]:
     convolutions = {native: convolving_as(native) for native in (F.conv1d, F.conv2d, F.conv3d)}
     return with_further_stand_ins(
         {
@@ -26,3 +26,11 @@ def shortcuts() -> AbstractContextManager[None]:
             F.max_pool2d: max_pool2d,
         }
     )
+
+
+def keep_freed_memory() -> None:
+    """After it has freed a block this large, glibc keeps twice as much for reuse.
+
+    Until then it hands a chunk's memory back to the system, and the next chunk faults it in again.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)

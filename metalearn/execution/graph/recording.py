@@ -5,7 +5,7 @@ as long. Every run traces afresh, so that time would be paid at each start.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,19 +14,23 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.modes import InterceptOperators
+from metalearn.core.trees import map_tensors
 from metalearn.execution import torch_internals
 from metalearn.execution.graph.editing import Kind, aten, interpret, remove_dead
 from metalearn.execution.torch_internals import Program
 
 
-def record(function: Program, inputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+def record(
+    function: Program, inputs: Sequence[Tensor], check: Callable[[Node], None] | None = None
+) -> tuple[Graph, list[Tensor]]:
     """Run ``function``. Return its graph, and the tensors that it read without being given them.
 
     Those constants are the graph's first inputs. So they stay live, and out of compiled code.
+    ``check`` sees each operator as it runs, so that its error points to the user's line.
     """
-    recorder = _Recorder(inputs)
-    with torch_internals.intercepting_operators(recorder.call):
+    recorder = _Recorder(inputs, check)
+    with InterceptOperators(recorder.call):
         outputs = function(*inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
     return recorder.graph, recorder.constants
@@ -48,8 +52,8 @@ def purified(graph: Graph, inputs: Sequence[Tensor]) -> Graph:
 
 
 class _Recorder:
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.graph = Graph()
+    def __init__(self, inputs: Sequence[Tensor], check: Callable[[Node], None] | None) -> None:
+        self.graph, self._check = Graph(), check
         self.constants: list[Tensor] = []
         self._nodes = torch_internals.WeakTensorTable()
         for number, tensor in enumerate(inputs):
@@ -73,13 +77,16 @@ class _Recorder:
             return result
         if torch.Tag.data_dependent_output in target.tags:
             raise ExecutionError(f"the code takes a tensor's value into Python, with {target}")
-        if any(tensor.is_sparse for tensor in tensors_in(result)):
-            raise ExecutionError("the code makes a sparse tensor")
-        self._bind(result, self.graph.call_function(target, *sources))
+        node = self.graph.call_function(target, *sources)
+        if self._check is not None:
+            self._check(node)
+        self._bind(result, node)
         return result
 
     def _bind(self, value: Any, node: Node) -> None:
         if isinstance(value, Tensor):
+            if value.layout != torch.strided:
+                raise ExecutionError("the code uses a sparse tensor")
             self._nodes[value] = node
             node.meta["kind"] = Kind.of(value)
         elif isinstance(value, tuple | list):

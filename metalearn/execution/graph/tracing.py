@@ -1,39 +1,26 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
 from metalearn.core.errors import ExecutionError
+from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.weights import Weights
 from metalearn.execution import torch_internals
-from metalearn.execution.cpu import shortcuts
+from metalearn.execution.cpu import cpu_rewrites
 from metalearn.execution.graph.agreement import all_close
-from metalearn.execution.graph.editing import interpret
+from metalearn.execution.graph.editing import interpret, outputs_of
 from metalearn.execution.graph.recording import purified, record
 from metalearn.execution.graph.traceable import RefuseReads, require_static
 from metalearn.execution.module_state import ModuleState
-from metalearn.inner.context import requesting
-
-
-@dataclass(frozen=True, kw_only=True)
-class Results:
-    """Tensors by name. Over many tasks, ``summed`` ones add up and ``listed`` ones are stacked."""
-
-    summed: dict[Any, Tensor]
-    listed: dict[str, Tensor]
-
-    def tensors(self) -> list[Tensor]:
-        return [*self.summed.values(), *self.listed.values()]
-
-
-TaskFunction: TypeAlias = Callable[[Task], Results]
+from metalearn.execution.results import Results, TaskFunction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +69,8 @@ def _as_traced(state: ModuleState) -> Iterator[None]:
         # A cast weight from autocast's cache would enter the graph as a constant.
         torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False),
         state.scheduled_as_tensors(),
-        shortcuts(),
-        requesting(boundary=_mark_boundary),
+        cpu_rewrites() if device == "cpu" else nullcontext(),
+        scope_with(boundary=_mark_boundary, is_traced=True),
         # On one thread, autograd finishes each step's adjoint before it begins the next.
         torch.autograd.set_multithreading_enabled(False),
     ):
@@ -96,9 +83,13 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
+def _separate_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGraph:
     # The tracer knows tensors by identity, so two fields must not be one object.
-    task = map_task(lambda tensor: tensor.detach().clone(), task)
+    task = map_task(_separate_leaf, task)
     seen: list[Results] = []
 
     def run(*inputs: Tensor) -> list[Tensor]:
@@ -107,26 +98,31 @@ def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGr
         return seen[0].tensors()
 
     inputs = [*state.tensors, *task_tensors(task)]
-    graph, constants = record(run, inputs)
-    for node in graph.nodes:
-        require_static(node)
+    graph, constants = record(run, inputs, require_static)
+    # Any other leaf was made by the task itself, so nobody could read its gradient.
+    lasting = set(map(id, (*constants, *state.tensors)))
+    results = seen[0].with_outside(lambda key: id(key()) in lasting)
+    (output,) = graph.find_nodes(op="output")
+    nodes = zip((*seen[0].summed, *seen[0].listed), outputs_of(graph), strict=True)
+    dropped = seen[0].summed.keys() - results.summed.keys()
+    output.args = ([node for key, node in nodes if key not in dropped],)
     with torch.no_grad(), without_autocast(inputs[0].device):
         graph = purified(graph, [*constants, *inputs])
     return TaskGraph(
         graph=graph,
         constants=constants,
-        summed=list(seen[0].summed),
-        listed=list(seen[0].listed),
+        summed=list(results.summed),
+        listed=list(results.listed),
     )
 
 
 def require_agreement(
     graph: TaskGraph, function: TaskFunction, state: ModuleState, task: Task
 ) -> None:
-    """Catch what tracing baked in without a word, by running the function itself beside it."""
-    task = map_task(lambda tensor: tensor.detach().clone(), task)
+    """Run the function beside its graph, to catch a value that tracing has baked in."""
+    task = map_task(_separate_leaf, task)
     with _as_traced(state):
-        expected = function(task)
+        expected = function(task).with_outside(graph.summed.__contains__)
     with torch.no_grad(), without_autocast(state.tensors[0].device):
         actual = graph.results(
             interpret(graph.graph, *graph.shared_inputs(state), *task_tensors(task))

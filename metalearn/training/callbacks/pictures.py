@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.evaluation.estimates import Evaluation
-from metalearn.evaluation.evaluator import evaluating
-from metalearn.learner.algorithm import Algorithm, inside
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import evaluating
 
 _MOST_CLASSES, _MOST_EXAMPLES = 10, 3
 
@@ -42,7 +43,7 @@ def task_pictures(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return {}
-    with evaluating(algorithm), inside(task):
+    with evaluating(algorithm), in_task(task):
         if x.is_floating_point() and y.is_floating_point() and len(x) == x.numel() == y.numel():
             return _fit(algorithm, task)
         if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
@@ -62,7 +63,7 @@ def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
     axes = figure.add_subplot(xlabel="x", ylabel="y", title="A validation task, as it adapts")
     counts = sorted({0, min(1, last), last})
     for count, shade in zip(counts, (0.85, 0.55, 0.15)[-len(counts) :], strict=True):
-        weights = algorithm.adapt(task.support_x, task.support_y, steps=count, ways=task.ways)
+        weights = algorithm.adapt_to(task, steps=count)
         prediction = next(tensors_in(algorithm.predict(grid.view(-1, *points.shape[1:]), weights)))
         if prediction.numel() != len(grid):
             return {}
@@ -75,7 +76,7 @@ def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
 
 
 def _episode(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
-    weights = algorithm.adapt(task.support_x, task.support_y, ways=task.ways)
+    weights = algorithm.adapt_to(task)
     scores = algorithm.predict(task.query_x, weights)
     if not isinstance(scores, Tensor) or scores.ndim != 2:
         return {}

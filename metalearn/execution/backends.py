@@ -1,0 +1,149 @@
+"""The three ways to run a one-task function on many tasks, and what each costs on a device."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import torch
+
+from metalearn.core.errors import ExecutionError
+from metalearn.core.randomness import seeded_by
+from metalearn.core.task import Task, task_tensors
+from metalearn.execution.compiling import compiled, missing_compiler
+from metalearn.execution.graph.program import Finish, uncompiled
+from metalearn.execution.graph.tracing import without_autocast
+from metalearn.execution.module_state import ModuleState
+from metalearn.execution.plan import Plan
+from metalearn.execution.results import Results, TaskFunction
+
+#: Yields the results of each task or chunk, after the number of tasks that they cover.
+Parts: TypeAlias = Iterator[tuple[int, Results]]
+
+
+class Costs(NamedTuple):
+    """Seconds. ``auto`` reads no clock, so that the same run always gets the same backend."""
+
+    setup: float
+    setup_per_operator: float
+    per_operator: float
+    per_flop: float
+    per_byte: float
+
+
+class Backend(ABC):
+    """Runs tasks of one shape.
+
+    Attributes:
+        cpu_costs: Fitted to the benchmark's workloads on two cores.
+        accelerator_costs: Not measured. They assume about 10 microseconds to launch a kernel,
+            10 TFLOP/s of arithmetic and 500 GB/s of memory bandwidth.
+    """
+
+    name: ClassVar[str]
+    cpu_costs: ClassVar[Costs]
+    accelerator_costs: ClassVar[Costs]
+
+    @abstractmethod
+    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
+        """Do what must precede the batch, such as tracing, and return the function that runs it."""
+
+    def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:
+        """The time to set up, and then to run ``calls`` batches of ``tasks`` tasks."""
+        work = plan.work
+        costs = self.cpu_costs if plan.device.type == "cpu" else self.accelerator_costs
+        arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
+        dispatch = self._passes(plan, tasks) * work.operators * costs.per_operator
+        setup = costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator
+        return setup + calls * (dispatch + tasks * arithmetic)
+
+    def _passes(self, plan: Plan, tasks: int) -> int:
+        return tasks
+
+    def _operators_to_set_up(self, plan: Plan) -> float:
+        return plan.work.operators
+
+
+class Loop(Backend):
+    """One task after another: the reference for the other backends."""
+
+    name = "loop"
+    cpu_costs = Costs(0.0, 0.0, 1e-5, 1.2e-11, 2e-10)
+    accelerator_costs = Costs(0.0, 0.0, 2e-5, 1e-13, 4e-12)
+
+    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
+        return lambda: self.run(plan.function, batch)
+
+    @staticmethod
+    def run(function: TaskFunction, batch: Task) -> Parts:
+        for task in batch.unbind():
+            key = int(task.key or 0)  # integers hash faster
+            with seeded_by(key):  # for the draws that a graph cannot hold, such as randperm
+                results = function(replace(task, key=key))
+            listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
+            yield 1, Results(summed=results.summed, listed=listed)
+
+
+class Batched(Backend):
+    """Records one task as a graph, and runs that on chunks of tasks."""
+
+    name = "batched"
+    cpu_costs = Costs(0.1, 1e-3, 6e-6, 6e-12, 2.5e-10)
+    accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
+
+    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
+        graph = plan.reviewed_graph(state, batch)
+        finish, shared, tensors = self._finish(), graph.shared_inputs(state), task_tensors(batch)
+        staged = plan.staged_graph(graph, len(shared))
+        sizes = chunk_sizes(len(tensors[0]), plan.chunk_size)
+
+        def run() -> Parts:
+            chunks = (
+                zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
+            )
+            for size, chunk in zip(sizes, chunks, strict=True):
+                with torch.no_grad(), without_autocast(plan.device):
+                    inputs = [*shared, *(t.detach() if t.requires_grad else t for t in chunk)]
+                    outputs = staged.run(inputs, size, finish)
+                yield size, graph.results(outputs)
+
+        return run
+
+    def _finish(self) -> Finish:
+        return uncompiled
+
+    def _passes(self, plan: Plan, tasks: int) -> int:
+        return math.ceil(tasks / plan.chunk_size)
+
+
+class Compiled(Batched):
+    """Compiles the batched graph with torch's compiler."""
+
+    name = "compiled"
+    cpu_costs = Costs(5.0, 4e-2, 1e-6, 6e-12, 7e-11)
+    accelerator_costs = Costs(10.0, 4e-2, 4e-6, 1e-13, 1.5e-12)
+
+    def _finish(self) -> Finish:
+        if reason := missing_compiler():
+            raise ExecutionError(reason)
+        return compiled
+
+    def _operators_to_set_up(self, plan: Plan) -> float:
+        # Inner steps are compiled once, however many there are.
+        return plan.work.operators * min(1, 2 / max(plan.work.steps, 1))
+
+
+LOOP, BATCHED, COMPILED = Loop(), Batched(), Compiled()
+#: By name, from the least set-up to the most.
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (LOOP, BATCHED, COMPILED)}
+
+
+def chunk_sizes(count: int, limit: int) -> list[int]:
+    """Equal chunks where a fair size divides ``count``, since each size is compiled anew."""
+    limit = min(limit, count)
+    size = next(size for size in range(limit, 0, -1) if count % size == 0)
+    if 2 * size <= limit:
+        size = limit
+    whole, rest = divmod(count, size)
+    return [size] * whole + ([rest] if rest else [])

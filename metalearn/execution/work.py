@@ -1,0 +1,51 @@
+"""Counting the work of one task, from which backends estimate their cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from metalearn.core.scope import aliases
+from metalearn.core.trees import byte_size
+from metalearn.core.weights import Weights
+
+aten = torch.ops.aten
+
+_CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**32}
+
+
+@dataclass
+class Work:
+    """What one task takes, counted while it runs in the loop."""
+
+    operators: int = 0
+    flops: int = 0
+    bytes: int = 0
+    boundaries: int = 0
+
+    @property
+    def steps(self) -> int:
+        """An inner loop has one more boundary than it has steps."""
+        return max(self.boundaries - 1, 0)
+
+    def count_step(self, weights: Weights) -> Weights:
+        self.boundaries += 1
+        return aliases(weights)
+
+    def run_and_count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        self.operators += 1
+        if not operator.is_view:
+            self.bytes += byte_size(result)
+        packet = operator.overloadpacket
+        if packet in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+            self.flops += 2 * result.numel() * args[-1].shape[-2]
+        elif packet is aten.convolution:
+            self.flops += 2 * result.numel() * args[1][0].numel()
+        elif packet is aten.convolution_backward:
+            self.flops += 2 * args[0].numel() * args[2][0].numel() * sum(args[-1][:2])
+        return result
+
+    def chunk_limit(self, device: torch.device) -> int:
+        budget = _CHUNK_BYTES["cpu" if device.type == "cpu" else "accelerator"]
+        return max(1, budget // max(self.bytes, 1))

@@ -1,0 +1,82 @@
+"""``load``: from a run's folder to its trained algorithm."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metalearn.core.errors import InputError, require_choice
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import set_precision
+from metalearn.storage import python_runs
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.rebuilding import algorithm_from, dtype_named, import_paths, model_from
+from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.storage.targets import targets_in
+from metalearn.storage.trust import require_trust
+
+
+def load(
+    run: str | Path,
+    checkpoint: str = "best",
+    *,
+    trust_code: bool = False,
+    model: torch.nn.Module | None = None,
+    algorithm: Algorithm | None = None,
+) -> Algorithm:
+    """Return a run's algorithm with all its learnt state, on the CPU and in training mode.
+
+    Args:
+        run: The folder of a run of the train command or of ``Trainer``.
+        checkpoint: ``"best"`` on validation tasks, or ``"last"``.
+        trust_code: Allow the run to import a user's own model, algorithm or loss.
+        model: A model like the run's, to use in place of building one.
+        algorithm: An algorithm like the run's to load into, for one that the run cannot describe.
+    """
+    require_choice("checkpoint", checkpoint, ("best", "last"))
+    if model is not None and algorithm is not None:
+        raise InputError("Give model= or algorithm=, not both. An algorithm has its model already.")
+    folder = RunFolder(run)
+    if algorithm is None:
+        with torch.random.fork_rng(devices=[]):
+            algorithm = _build(folder, trust_code, model)
+    path = folder.best_checkpoint() if checkpoint == "best" else folder.last_checkpoint()
+    restore(algorithm, folder, read_checkpoint(path))
+    return algorithm
+
+
+def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: dict[str, Any]) -> None:
+    """Load the weights, and bring annealed settings to where the run's test found them."""
+    load_weights(algorithm, checkpoint, model_only=False)
+    step = max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0))
+    if step:
+        planned = folder.read_settings().get("trainer", {}).get("steps", step)
+        algorithm.set_progress(step - 1, max(planned, step))
+
+
+def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+    """The content of ``inputs.json``, with the model's description wherever the run keeps it."""
+    if (stored := folder.read_json("inputs.json")) is None:
+        raise InputError(f"{folder.path} has no inputs.json. Name the run_dir of a training run.")
+    if (description := folder.read_json(python_runs.FILE)) is not None:
+        return stored | {"model": description["model"]}
+    return stored | {"model": stored["model"] or folder.read_config().get("model")}
+
+
+def _build(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
+    if (description := folder.read_json(python_runs.FILE)) is not None:
+        return python_runs.algorithm_of(description, folder.path, trust_code, model)
+    if folder.can_resume() and not is_command_config(folder.read_settings()):
+        raise InputError(
+            f"{folder.path} does not describe its algorithm. In Python, build one as for training, "
+            "and call ml.load(run, algorithm=...). Predictor.from_algorithm takes the result."
+        )
+    config, stored = folder.read_config(), stored_inputs(folder)
+    section = config["algorithm"]
+    named = [section, stored["model"]] if model is None else [section]
+    require_trust([*targets_in(named), *import_paths(section).values()], folder.config, trust_code)
+    model = model_from(stored["model"]) if model is None else model
+    norm = config["model"].get("norm")
+    algorithm = algorithm_from(section, model, norm, has_classes=stored["has_classes"])
+    set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
+    return algorithm

@@ -1,0 +1,82 @@
+"""``Callback``: the way to add something to a training run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.learner.algorithm import Algorithm
+from metalearn.tasks import TaskSource
+
+
+class RunningTrainer(Protocol):
+    """The part of ``Trainer`` that the built-in callbacks use. ``Trainer`` documents it."""
+
+    algorithm: Algorithm
+    tasks: TaskSource
+    optimizer: torch.optim.Optimizer
+    run_dir: str | Path
+    steps: int
+    meta_batch: int
+    eval_seed: int
+    log_every: int
+    validate_every: int
+    config: Mapping[str, Any]
+    gradient_norm: float
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def best_step(self) -> int | None: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    def stop(self) -> None: ...
+
+    def forget_best(self) -> None: ...
+
+    def log(self, name: str, value: float) -> None: ...
+
+
+class Callback:
+    """Is told of each event in a training run. Override only what you need.
+
+    Under ``torchrun`` every rank calls it, so write files only where ``trainer.rank`` is 0.
+
+    >>> class PrintLoss(Callback):
+    ...     def on_step(self, trainer, step, metrics):
+    ...         print(step, metrics["loss"].item())
+    """
+
+    def on_start(self, trainer: Any) -> None:
+        """``fit`` begins, or resumes at ``trainer.step``. Any saved state is already loaded."""
+
+    def on_step(self, trainer: Any, step: int, metrics: Mapping[str, Tensor]) -> None:
+        """Outer step ``step``, counted from 1, is finished.
+
+        ``metrics`` is what ``MetaGradient`` returned, and may still be on the device.
+        """
+
+    def on_progress(self, trainer: Any, phase: str, done: int, total: int) -> None:
+        """Some tasks are scored. ``phase`` is ``"validation"``, ``"test"`` or ``"comparison"``."""
+
+    def on_validation(self, trainer: Any, step: int, evaluation: Evaluation) -> None:
+        """A validation is finished. The first one is at step 0. A checkpoint follows each."""
+
+    def on_test(self, trainer: Any, step: int, evaluation: Evaluation) -> None:
+        """The test is finished. The algorithm has the best checkpoint's weights."""
+
+    def on_end(self, trainer: Any) -> None:
+        """``fit`` ends, even after an error or a signal. Close files here."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return tensors and plain values to save in each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` returned, when a run resumes."""

@@ -1,0 +1,99 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from logging import getLogger
+
+from torch import Tensor
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.training.callback import Callback, RunningTrainer
+from metalearn.training.callbacks.recent_steps import RecentSteps
+
+_SECONDS_BETWEEN_LINES = 10
+#: Scoring that ends sooner than this gets no line of its own.
+_SECONDS_BEFORE_FIRST_LINE = 2
+
+
+class Progress(Callback):
+    """Shows the state of a run on standard error."""
+
+    def __init__(self) -> None:
+        self._recent, self._open = RecentSteps(), ExitStack()
+        self._seconds_per_step: float | None = None
+        self._next_step_line = self._next_phase_line = self._phase_started = 0.0
+        self._bar: tqdm | None = None
+        self._description = ""
+
+    def on_start(self, trainer: RunningTrainer) -> None:
+        if sys.stderr.isatty():
+            form = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = self._open.enter_context(
+                tqdm(initial=trainer.step, total=trainer.steps, bar_format=form, dynamic_ncols=True)
+            )
+            if getLogger("metalearn").handlers:
+                self._open.enter_context(logging_redirect_tqdm([getLogger("metalearn")]))
+
+    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
+        shown = {name: metrics[name].item() for name in ("loss", "accuracy") if name in metrics}
+        is_last, now = step == trainer.steps, time.perf_counter()
+        self._recent.add(step, shown, is_last=is_last)
+        # Slow steps are reported by the clock, since log_every of them may take many minutes.
+        is_overdue = 0 < self._next_step_line < now - _SECONDS_BETWEEN_LINES
+        self._next_step_line = self._next_step_line or now
+        if step % trainer.log_every and not (is_last or is_overdue):
+            return
+        means, latest = self._recent.take(step)
+        if latest is None:
+            return
+        typical = self._seconds_per_step = 0.8 * (self._seconds_per_step or latest) + 0.2 * latest
+        parts = [f"step {step}/{trainer.steps}", f"loss {means['loss']:.3f}"]
+        if "accuracy" in means:
+            parts.append(f"accuracy {means['accuracy']:.1%}")
+        parts.append(f"{trainer.meta_batch / typical:,.0f} tasks/s")
+        parts.append(f"{tqdm.format_interval((trainer.steps - step) * typical)} left")
+        self._description = ", ".join(parts)
+        if self._bar is not None:
+            self._next_step_line = now
+            self._bar.set_description_str(self._description, refresh=False)
+            self._bar.update(step - self._bar.n)
+        elif now >= self._next_step_line or is_last:
+            self._next_step_line = now + _SECONDS_BETWEEN_LINES
+            say(self._description)
+
+    def on_progress(self, trainer: object, phase: str, done: int, total: int) -> None:
+        now = time.perf_counter()
+        if done == 0:
+            self._phase_started = now
+            self._next_phase_line = max(self._next_phase_line, now + _SECONDS_BEFORE_FIRST_LINE)
+        elif done == total and self._bar is not None:
+            self._bar.set_description_str(self._description)
+        elif done < total and now >= self._next_phase_line:
+            left = tqdm.format_interval((total - done) * (now - self._phase_started) / done)
+            line = f"{phase} {done}/{total} tasks, {left} left"
+            self._next_phase_line = now + (_SECONDS_BETWEEN_LINES if self._bar is None else 0.2)
+            if self._bar is None:
+                say(line)
+            else:
+                self._bar.set_description_str(line)
+
+    def on_validation(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+        if step:
+            mark = " *" if trainer.best_step == step else ""
+            say(f"Validation at step {step}: {evaluation}{mark}")
+
+    def on_test(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+        tested_step = step if trainer.best_step is None else trainer.best_step
+        say(f"Test, with the weights of step {tested_step}: {evaluation}")
+
+    def on_end(self, trainer: RunningTrainer) -> None:
+        self._open.close()
+
+
+def say(line: str) -> None:
+    tqdm.write(line, file=sys.stderr)
+    sys.stderr.flush()

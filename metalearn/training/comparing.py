@@ -1,0 +1,43 @@
+"""The comparison with baselines that ends a run."""
+
+import logging
+from typing import Any
+
+from metalearn.evaluation.comparison import Comparison
+from metalearn.evaluation.estimates import Scores
+from metalearn.evaluation.sharing import Report
+from metalearn.execution.ranks import on_first_rank
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.run_folder import RunFolder
+from metalearn.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def compare_with_baselines(
+    settings: Settings, test: Scores, best: dict[str, Any], report: Report
+) -> dict[str, Any]:
+    """The ``comparison`` entry of the results. The algorithm has the checkpoint ``best`` loaded."""
+    algorithm, path = settings.algorithm, RunFolder(settings.run_dir).start
+    comparison = Comparison(
+        tasks=settings.tasks,
+        test_tasks=settings.test_tasks,
+        val_tasks=settings.val_tasks,
+        seed=settings.eval_seed,
+        report=report,
+    )
+    own = comparison.of_algorithm(algorithm)
+    others = comparison.of_ablations(algorithm)
+    if start := on_first_rank(lambda: read_checkpoint(path) if path.exists() else None):
+        load_weights(algorithm, start, model_only=False)
+        try:
+            others["untrained_start"] = comparison.with_best_rate(algorithm)
+        finally:
+            load_weights(algorithm, best, model_only=False)
+    others |= comparison.of_simple_learners()
+    rival: Any
+    for name, rival in settings.rivals.items():
+        log.info("Training %s, for the comparison.", name)
+        rival.fit(resume=True)
+        others[name] = comparison.with_best_rate(rival.algorithm)
+    return comparison.paired(own, others, test)

@@ -1,0 +1,93 @@
+"""Claiming a run's folder, and the files that describe the run and its results."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from metalearn.core.errors import RunError
+from metalearn.core.files import write_tensors
+from metalearn.execution.ranks import on_first_rank, rank
+from metalearn.storage import python_runs
+from metalearn.storage.checkpoints import checkpoint_of
+from metalearn.storage.describing import scalar_attributes
+from metalearn.storage.inputs import inputs_of
+from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.training.settings import Settings
+
+
+class RunFiles:
+    """Make it before the model first runs, since a description must show the model as built."""
+
+    def __init__(self, settings: Settings, *, resume: bool) -> None:
+        self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
+        on_first_rank(self._require_usable)
+        is_described = is_command_config(settings.config)
+        self._model = None if is_described else python_runs.describe_model(settings.algorithm)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder's lock, and explain a full disk."""
+        try:
+            with ExitStack() as held:
+
+                def claim() -> None:
+                    held.enter_context(self.folder.locked())
+                    self._require_usable()
+
+                on_first_rank(claim)
+                yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunError(
+                f"The disk is full ({error.strerror}). The last checkpoint in {self.folder.path} "
+                "is whole. Free some space, and resume with resume=true."
+            ) from error
+
+    def write_start(self, *, is_new: bool) -> None:
+        settings = self._settings
+        if rank():
+            return
+        if is_command_config(settings.config):  # first, so that a run that is killed now has it
+            self.folder.write_config(settings.config)
+        self.folder.write_json("split.json", settings.tasks.describe())
+        if settings.config and self._model is not None:
+            self.folder.write_config(settings.config)
+        self.folder.write_json("inputs.json", inputs_of(settings.algorithm, settings.tasks))
+        self._write_description()
+        if is_new and settings.compare:
+            write_tensors(self.folder.start, checkpoint_of(settings.algorithm, 0))
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        if rank() == 0:
+            self._write_description()  # a callback may have changed the algorithm's settings
+            self.folder.write_json("results.json", results)
+
+    def _require_usable(self) -> None:
+        self.folder.require_usable(resume=self._resume)
+        self.folder.require_split(self._settings.tasks.describe())
+
+    def _write_description(self) -> None:
+        if self._model is None:
+            return
+        own = self._settings
+        sections = python_runs.describe_settings(
+            own.algorithm, own.tasks, own.optimizer, own.eval_seed
+        )
+        trainer = {
+            name: value
+            for name, value in scalar_attributes(own).items()
+            if name in Settings.__dataclass_fields__
+            and name not in ("run_dir", "eval_seed", "callbacks")
+        }
+        sections |= {
+            "seed": trainer.pop("seed"),
+            "execution": {
+                name: trainer.pop(name) for name in ("execution", "chunk_size", "recompute")
+            },
+            "scheduler": {"_target_": own.scheduler and type(own.scheduler).__name__},
+            "trainer": trainer,
+        }
+        algorithm = python_runs.describe_algorithm(own.algorithm)
+        self.folder.write_json(python_runs.FILE, self._model | algorithm | {"settings": sections})
