@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from metalearn.core.approximations import held_constant
@@ -49,7 +50,6 @@ def unroll(
         masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
             algorithm's ``adapt``, the default is the masks of that algorithm's model.
 
-    >>> import torch
     >>> from metalearn.inner import SGD
     >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
     >>> end = unroll(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
@@ -58,7 +58,8 @@ def unroll(
     """
     options: dict[str, Any] = {"first_order": first_order, "adapt": adapt, "truncate": truncate}
     (final,) = deque(trajectory(loss_at, weights, rule, steps, masks=masks, **options), maxlen=1)
-    return final if wants_graph() else map_tensors(Tensor.detach, final)
+    # Inside an adapt that keeps no graph, a second unroll must still see which weights can adapt.
+    return final if torch.is_grad_enabled() else map_tensors(Tensor.detach, final)
 
 
 def trajectory(
@@ -76,7 +77,6 @@ def trajectory(
 
     Each step is taken when its result is asked for.
 
-    >>> import torch
     >>> from metalearn.inner import SGD
     >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
     >>> path = trajectory(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)

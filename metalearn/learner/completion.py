@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from metalearn.core.errors import InputError
 from metalearn.core.masks import masked, masks_of
 from metalearn.core.randomness import in_task
@@ -42,6 +44,8 @@ class Adaptation:
         self.options = options | {"steps": 0} if takes_no_step else options
         self._algorithm, self._task, self._masks = algorithm, task, masks_of(algorithm.model)
         self._outer, self._keep_graph = current_scope(), wants_graph()
+        # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
+        self._may_adapt_further = bool(self._outer.adapting) and torch.is_grad_enabled()
 
     @contextmanager
     def running(self, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
@@ -57,7 +61,7 @@ class Adaptation:
     def complete(self, weights: Weights, x: Any, y: Any) -> Weights:
         """Apply the masks, add support statistics, and drop a graph that nobody wants."""
         weights = with_statistics(self._algorithm, masked(dict(weights), self._masks), x, y)
-        if self._keep_graph:
+        if self._keep_graph or self._may_adapt_further:
             return weights
         # A caller outside a task may keep the result, so the next outer step must not change it.
         may_be_kept = self._outer.task is None
