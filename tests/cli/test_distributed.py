@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cli import own_loop
 from tests.support import assert_same
 
 ROOT = Path(__file__).parents[2]
@@ -83,7 +84,13 @@ def test_any_number_of_ranks_gives_the_one_process_result(start, command, tmp_pa
     assert_same_run(run, tmp_path / "one")
 
 
-def test_two_nodes_go_on_after_a_worker_is_killed(start, command, tmp_path):
+def test_a_users_own_loop_reduces_over_ranks(start, tmp_path):
+    finished(start(f"{torchrun(2)} -m tests.cli.own_loop"))
+    for rank in range(2):
+        assert_same(torch.load(tmp_path / f"rank{rank}.pt"), own_loop.train())
+
+
+def test_two_nodes_resume_after_a_worker_is_killed(start, command, tmp_path):
     command(f"train {EVENTFUL} run_dir=one")
     meeting = f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} --local-addr=127.0.0.1"
     line = f"-m torch.distributed.run --nnodes=2 {meeting} --max-restarts=3"

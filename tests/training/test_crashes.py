@@ -26,7 +26,9 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_step_and_prints_how_to_go_on(number, command, monkeypatch, tmp_path):
+def test_a_signal_finishes_the_step_and_prints_how_to_resume(
+    number, command, monkeypatch, tmp_path
+):
     command(f"{RUN} run_dir=whole")
     monkeypatch.setenv("EVENT", f"0 2 {number:d}")
     before = signal.getsignal(number)
@@ -135,8 +137,8 @@ def test_running_out_of_memory_suggests_the_mends():
         ml.MetaGradient(maml)(ml.tasks.Sinusoids().sample("train", range(2)))
 
 
-@pytest.mark.parametrize("stored", [STORED / "format1"], ids=lambda path: path.name)
-def test_what_each_format_stored_still_opens(stored, command, tmp_path):
+def test_the_first_stored_example_still_opens(command, tmp_path):
+    stored = STORED / "format1"
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     then = json.loads((stored / "run/results.json").read_text())["test"]["loss"]["by_step"]
     now = json.loads(command("evaluate run").out)["test"]["loss"]["by_step"]

@@ -10,6 +10,8 @@ import metalearn as ml
 from tests.custom_functions import Applying, KeepsIntermediate
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
 
 class Stop(Exception):
     pass
@@ -42,13 +44,6 @@ def checkpoint(folder, name="last"):
 
 def events(folder):
     return EventAccumulator(str(folder / "tensorboard")).Reload()
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr(
-        "metalearn.training.callbacks.tensorboard.TensorBoard._write_pictures", lambda *args: None
-    )
 
 
 @pytest.mark.parametrize(
