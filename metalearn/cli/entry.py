@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from metalearn.cli.launching import resume_command
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.train import train_command
 from metalearn.core.errors import MetalearnError, require_choice
+from metalearn.core.locations import users_line
 from metalearn.training.signals import Stopped
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
@@ -111,13 +111,7 @@ def _discard_unwritable_output() -> None:
 def _explanation(error: Exception) -> str:
     if isinstance(error, MetalearnError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    not_theirs = (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
-        str(Path(__file__).parents[1]),
-        "<",
-    )
-    theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs)]
-    where = f"In {theirs[-1].filename}, line {theirs[-1].lineno}. " if theirs else ""
+    line = users_line(traceback.extract_tb(error.__traceback__))
+    where = f"In {line}. " if line else ""
     message = "\n".join(str(error).strip().splitlines()[:4])
     return f"{type(error).__name__}: {message}\n{where}Add --traceback to see more."

@@ -81,8 +81,8 @@ def write_tensors(path: Path, content: dict[str, Any]) -> None:
         scratch.write_bytes(buffer.getbuffer())
 
 
-def read_tensors(path: Path, mend: str) -> dict[str, Any]:
-    """Load tensors and plain values without running code. ``mend`` is the advice on failure."""
+def read_tensors(path: Path, advice: str) -> dict[str, Any]:
+    """Load tensors and plain values without running code. ``advice`` ends the error message."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
@@ -92,4 +92,4 @@ def read_tensors(path: Path, mend: str) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises every kind
         reason = "it holds code" if "Weights only" in str(error) else first_line(error)[:80]
-        raise InputError(f"{path} is not readable ({reason}). {mend}") from error
+        raise InputError(f"{path} is not readable ({reason}). {advice}") from error

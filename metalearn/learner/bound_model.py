@@ -21,7 +21,7 @@ class BoundLayer:
     """Stands in for a submodule, and puts the fast weights in place for each use of it.
 
     They are not left in place between uses, because a loss that closes over the model itself must
-    go on reading the start weights.
+    still read the start weights.
     """
 
     def __init__(self, root: "BoundModel | None", module: Any) -> None:

@@ -42,7 +42,7 @@ class StopRequests(ExitStack):
 
     @property
     def ends_training(self) -> bool:
-        """Whether the run must go on to its test."""
+        """Whether the run must stop training and start its test."""
         return self._known()[1]
 
     def ask_to_end_training(self) -> None:

@@ -122,7 +122,7 @@ class Trainer(Settings):
         return ranks.rank()
 
     def stop(self) -> None:
-        """End the training with a validation, and go on to the test."""
+        """End the training with a validation, and then test."""
         self._requests.ask_to_end_training()
 
     def forget_best(self) -> None:
