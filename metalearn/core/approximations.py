@@ -48,6 +48,10 @@ def collecting(replay: Approximations | None = None) -> Iterator[Approximations]
         yield found
 
 
+def is_collecting() -> bool:
+    return _current.get() is not None
+
+
 def held_constant(name: str, value: Tensor) -> Tensor:
     value = value.detach()
     if (current := _current.get()) is not None:

@@ -17,7 +17,7 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import InputFormat
-from metalearn.tasks.names import label_key, label_names
+from metalearn.tasks.names import label_key, label_names, warn_of_look_alikes
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ def adapt_to_support(
     if has_classes:
         names = _matched_to_classes(label_names(y), inputs.classes)
         classes = [*inputs.classes, *sorted(set(names) - set(inputs.classes))]
+        if not inputs.classes:  # otherwise a label was joined to the trained class that it spells
+            warn_of_look_alikes(classes, "classes")
         if len(classes) < 2:
             raise InputError(
                 f"The support set has only the class {classes[0]!r}. Give two or more."

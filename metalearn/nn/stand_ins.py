@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from metalearn.core.approximations import held_constant
+from metalearn.core.approximations import held_constant, is_collecting
 from metalearn.core.scope import current_scope
 
 StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
@@ -125,7 +125,12 @@ def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     scope = current_scope()
     if scope.task is not None or scope.adapting or not weight.is_leaf:
         options["sparse"] = False
-    return F.embedding(input, weight, **options)
+    rows = F.embedding(input, weight, **options)
+    if (padding := options.get("padding_idx")) is None or not is_collecting():
+        return rows
+    # The padding row gets no gradient, so finite differences must not move it either.
+    shift = held_constant("padding_idx", weight[padding]) - weight[padding].detach()
+    return rows + (input == padding % len(weight)).unsqueeze(-1) * shift
 
 
 def _embedding_bag(
@@ -165,6 +170,13 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
+def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
+    """Torch's global pooling of a channels-last input sets strides, which cannot be traced."""
+    if output_size in (1, (1, 1), [1, 1]):
+        return input.mean((-2, -1), keepdim=True)
+    return F.adaptive_avg_pool2d(input, output_size)
+
+
 def _unfused_attention(attention: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
@@ -198,6 +210,7 @@ STAND_INS: StandIns = {
     F.embedding: _embedding,
     F.embedding_bag: _embedding_bag,
     F.hardsigmoid: _hardsigmoid,
+    F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     torch._weight_norm: _weight_norm,
     **{
         attention: _unfused_attention(attention)

@@ -92,7 +92,7 @@ class _Swap:
         # An embedding with max_norm rescales its table in place.
         is_rescaled = getattr(owner, "max_norm", None) is not None
         if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and (
-            is_rescaled or owner.scale_grad_by_freq or owner.padding_idx is not None
+            is_rescaled or owner.scale_grad_by_freq
         ):
             declare_opaque(f"the embedding options of {path or 'the model'}")
         for key, own in owner._parameters.items():

@@ -80,6 +80,10 @@ LAYERS = {
     "pruning hook": pruned,
     "tied": tied,
     "dropout": lambda: nn.Sequential(linear(), nn.Dropout(0.2)),
+    "global pooling": lambda: Calling(
+        lambda x, f: x + F.adaptive_avg_pool2d(f(x).unflatten(1, (2, 2)).movedim(3, 1), 1)[..., 0],
+        linear(),
+    ),
     "prelu": lambda: nn.PReLU(SIZE),
     "rnn": partial(recurrent, nn.RNN),
     "gru": partial(recurrent, nn.GRU, bidirectional=True),

@@ -214,3 +214,11 @@ def test_every_algorithm_gives_a_predictor_that_is_stored_whole(name, tmp_path):
     weights = algorithm.eval().adapt(task.support_x, task.support_y)
     found = ml.Predictor.load(tmp_path / "p.pt").predict(task.query_x).probabilities
     assert_same(found, algorithm.predict(task.query_x, weights).softmax(1), 1e-4)
+
+
+@pytest.mark.parametrize(("typo", "diverges"), [(1, False), (100, True)])
+def test_an_adaptation_that_diverges_is_named_with_its_inner_step(typo, diverges, caplog):
+    maml = ml.MAML(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss(), lr=0.1, steps=3)
+    x, y = torch.tensor([[0.5], [1.0], [typo]]), torch.tensor([[0.5], [1.0], [1.0]])
+    ml.Predictor.from_algorithm(maml, ml.tasks.Sinusoids(), (x, y))
+    assert ("diverged at inner step 1" in caplog.text) == diverges

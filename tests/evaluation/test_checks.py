@@ -106,3 +106,56 @@ def test_an_execution_that_cannot_run_is_no_fault_but_one_that_differs_is(monkey
         lambda self, node: self._with_axis(node).mean(0),
     )
     assert "'batched' is off the loop" in report_on(executions=["batched"]).faults[0]
+
+
+def in_float32(x):
+    return torch.softmax(x, -1, dtype=torch.float32).to(x.dtype) + x.float().square().to(x.dtype)
+
+
+def with_sample(x):
+    return x * torch.distributions.Normal(x, 1.0).sample()
+
+
+def scaled_without_grad(x):
+    with torch.no_grad():
+        scale = x.abs().mean()
+    return x / scale
+
+
+def with_harmless_cuts(x):
+    with torch.no_grad():
+        (x > 0).sum()
+    return (x - x.max().detach()).softmax(-1)
+
+
+@pytest.mark.parametrize("function", [in_float32, with_sample, with_harmless_cuts])
+def test_a_right_gradient_raises_no_alarm(function):
+    report = report_on(Applying(function))
+    assert report.ok and report.inconclusive is None and report.difference_error < 1e-4, report
+
+
+def test_only_the_cut_that_does_harm_is_named():
+    (fault, *_) = report_on(Applying(scaled_without_grad), Applying(with_harmless_cuts)).faults
+    line = scaled_without_grad.__code__.co_firstlineno + 2
+    assert f"The cause is the no_grad in {__file__}, line {line}. " in fault
+
+
+def test_a_gradient_that_is_zero_everywhere_is_a_fault():
+    maml = ml.MAML(tanh_network(), loss=lambda p, y: F.mse_loss(p.sign(), y))
+    assert "zero" in ml.check(maml, regression_tasks().unbind(), executions=[]).faults[0]
+
+
+def test_a_llama_passes_until_its_norm_is_broken(monkeypatch):
+    architectures = pytest.importorskip("benchmarks.architectures")
+    model = architectures.from_transformers("llama", num_hidden_layers=1, initializer_range=0.3)
+    x, y = torch.randint(1, 9, (2, 3, 4)), torch.arange(3)
+    x[..., 0] = 0  # padding
+    maml, task = ml.MAML(model, loss=F.cross_entropy), ml.Task(x[0], y, x[1], y)
+    assert ml.check(maml, task, executions=[]).difference_error < 1e-4
+
+    def broken(self, x):
+        return self.weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True).detach() + 1e-6)
+
+    monkeypatch.setattr(type(model.network.model.norm), "forward", broken)
+    (fault,) = ml.check(maml, task, executions=[]).faults
+    assert f".detach in {__file__}, line {broken.__code__.co_firstlineno + 1}" in fault

@@ -149,3 +149,16 @@ def test_the_first_stored_example_still_opens(command, tmp_path):
         found = command(f"predict {file} support.csv").out.split()[1:]
         assert list(map(float, found)) == pytest.approx(expected, 1e-4)
     assert "at step 2" in command("train run_dir=run resume=true trainer.steps=3").err
+
+
+def test_a_picture_that_cannot_be_drawn_does_not_end_the_run(tmp_path, caplog):
+    def goal(generator):
+        return ml.Task(*[torch.rand(2, generator=generator)] * 4)
+
+    def reach(model, x, y, extras):
+        return (model(torch.zeros(1, 2)) - x).square().sum()
+
+    maml, short = ml.MAML(ml.models.MLP(2, 2), objective=reach), {"val_tasks": 2, "test_tasks": 2}
+    optimizer, tasks = torch.optim.Adam(maml.parameters()), ml.tasks.Generated(goal)
+    ml.Trainer(maml, tasks, optimizer, run_dir=tmp_path, steps=2, execution="loop", **short).fit()
+    assert (tmp_path / "results.json").exists() and caplog.text.count("no picture") == 1

@@ -17,7 +17,6 @@ from metalearn.tasks.folders import files_in
 from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image, warn_of_lost_contrast
 from metalearn.tasks.images.layouts import find_examples
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.names import warn_of_look_alikes
 
 _IMAGES_AT_A_TIME = 64
 
@@ -64,7 +63,6 @@ class ImageFormat(ImageReader, InputFormat):
         examples = find_examples(Path(support).expanduser(), findings, as_support=True, **options)
         findings.report()
         labels = [example.label for example in examples]
-        warn_of_look_alikes(sorted(set(labels)), "classes")
         return self.read([example.source for example in examples]), labels
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing
 from metalearn.tasks.batches import as_batch, random_batch
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.names import name_key, warn_of_look_alikes
+from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import labels_in
@@ -95,8 +95,6 @@ class TableFormat(InputFormat):
         if targets[0].kind == "text":
             y = labels_in(cells, targets[0].name)
             is_whole = y != ""
-            if not self.classes:  # otherwise a label is joined to the trained class that it spells
-                warn_of_look_alikes(sorted(set(y[is_whole])), "classes")
         else:
             y = np.stack([target.raw(cells) for target in targets], 1)
             is_whole = ~np.isnan(y).any(1)
