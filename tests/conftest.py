@@ -1,3 +1,4 @@
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -25,6 +26,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("METALEARN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_warnings_are_logged():
+    """Hydra's sweepers lower the root logger's level, which would leak into later tests."""
+    logging.getLogger().setLevel(logging.WARNING)
 
 
 @pytest.fixture(autouse=True)

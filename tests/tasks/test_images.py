@@ -133,9 +133,11 @@ def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, cap
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_support_classes_that_may_be_one_are_named(tmp_path, caplog):
-    write_images(tmp_path, ["red ant", "red_ant", "bee"], count=1)
-    _, labels = ImageFormat(size=(8, 8)).read_support(tmp_path)
-    assert labels == ["bee", "red ant", "red_ant"]
+    tasks = ml.tasks.Images(write_images(tmp_path / "all", NAMES), size=8)
+    support = write_images(tmp_path / "new", ["red ant", "red_ant", "bee"], count=1)
+    protonet = ml.ProtoNet(ml.models.MLP(192, 2), loss=torch.nn.CrossEntropyLoss())
+    predictor = ml.Predictor.from_algorithm(protonet, tasks, support)
+    assert predictor.classes == ["bee", "red ant", "red_ant"]
     assert "'red ant', 'red_ant' count as different classes" in caplog.text
 
 

@@ -13,7 +13,6 @@ import torch
 from pyarrow import parquet
 
 import metalearn as ml
-from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 from tests.files import sales
 from tests.support import assert_same
@@ -273,9 +272,10 @@ def test_tasks_that_may_be_one_are_named(one, other, are_alike, caplog):
 
 
 def test_support_labels_that_may_be_one_are_named(caplog):
-    form = TableFormat.of_plain_numbers(1, None)
-    _, labels = form.read_support(pd.DataFrame({"x": [1, 2, 3], "y": ["ant", "Ant", "bee"]}))
-    assert labels.tolist() == ["ant", "Ant", "bee"]
+    tasks = ml.tasks.Labelled(torch.rand(60, 1), torch.arange(60) % 15)
+    support = pd.DataFrame({"x": [1, 2, 3], "y": ["ant", "Ant", "bee"]})
+    protonet = ml.ProtoNet(ml.models.MLP(1, 2), loss=torch.nn.CrossEntropyLoss())
+    assert ml.Predictor.from_algorithm(protonet, tasks, support).classes == ["Ant", "ant", "bee"]
     assert "'Ant', 'ant' count as different classes" in caplog.text
 
 
