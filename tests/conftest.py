@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shlex
@@ -21,6 +22,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    """Otherwise each full collection walks everything that torch and the models imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -32,6 +39,14 @@ def private_cache(tmp_path_factory):
 def only_warnings_are_logged():
     """Hydra's sweepers lower the root logger's level, which would leak into later tests."""
     logging.getLogger().setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def pictures_only_on_request(request, monkeypatch):
+    """Drawing them takes a quarter of a short run."""
+    if request.node.get_closest_marker("pictures") is None:
+        writer = "metalearn.training.callbacks.tensorboard.TensorBoard._write_pictures"
+        monkeypatch.setattr(writer, lambda *args: None)
 
 
 @pytest.fixture(autouse=True)

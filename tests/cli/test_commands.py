@@ -16,6 +16,7 @@ def read(path):
     return (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_text())
 
 
+@pytest.mark.pictures
 def test_a_run_leaves_its_files_and_plain_progress(command, tmp_path):
     output = command(f"train {QUICK}")
     (run,) = tmp_path.glob("runs/sinusoid/*")
@@ -174,6 +175,7 @@ def test_targets_may_be_the_users_own(command, tmp_path):
     )
 
 
+@pytest.mark.pictures
 def test_a_stored_split_guards_later_evaluations(command, tmp_path, small_omniglot):
     command(
         f"train {QUICK} run_dir=a experiment=omniglot_fc data.split=lake data.root={small_omniglot}"

@@ -14,7 +14,6 @@ from metalearn.training.callbacks import progress
 from tests.support import assert_same
 from tests.training.test_trainer import Stop, checkpoint, events, trainer
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 class Log(ml.Callback):

@@ -151,6 +151,7 @@ def test_the_first_stored_example_still_opens(command, tmp_path):
     assert "at step 2" in command("train run_dir=run resume=true trainer.steps=3").err
 
 
+@pytest.mark.pictures
 def test_a_picture_that_cannot_be_drawn_does_not_end_the_run(tmp_path, caplog):
     def goal(generator):
         return ml.Task(*[torch.rand(2, generator=generator)] * 4)

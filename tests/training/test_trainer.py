@@ -10,7 +10,6 @@ import metalearn as ml
 from tests.custom_functions import Applying, KeepsIntermediate
 from tests.support import assert_same
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 class Stop(Exception):
