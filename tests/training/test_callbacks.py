@@ -15,7 +15,6 @@ from tests.support import assert_same
 from tests.training.test_trainer import Stop, checkpoint, events, trainer
 
 
-
 class Log(ml.Callback):
     def __init__(self):
         self.seen = []

@@ -11,7 +11,6 @@ from tests.custom_functions import Applying, KeepsIntermediate
 from tests.support import assert_same
 
 
-
 class Stop(Exception):
     pass
 
