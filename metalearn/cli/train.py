@@ -1,5 +1,6 @@
 """``metalearn train``, which is also ``python train.py``."""
 
+import itertools
 import logging
 import os
 import sys
@@ -128,5 +129,6 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
 
 def _fresh_folder(experiment: str) -> str:
     stem = Path("runs", experiment, time.strftime("%Y-%m-%d_%H-%M-%S"))
-    # The process id keeps apart runs that start in the same second.
-    return f"{stem}_{os.getpid()}"
+    # The process id, and then a number, keep apart runs that start in the same second.
+    names = (f"{stem}_{os.getpid()}{f'_{n}' * (n > 1)}" for n in itertools.count(1))
+    return next(name for name in names if not Path(name).exists())

@@ -1,5 +1,6 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -278,3 +279,10 @@ def test_held_out_tasks_that_diverge_are_named(command):
 def test_run_dir_may_name_other_keys(command, tmp_path):
     command(f"train {QUICK} seed=3 run_dir=seed${{seed}}")
     assert read(tmp_path / "seed3/config.yaml")["run_dir"] == "seed3"
+
+
+def test_runs_that_start_in_the_same_second_get_their_own_folders(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("metalearn.cli.train.time", SimpleNamespace(strftime=lambda _: "noon"))
+    command(f"train {QUICK}")
+    command(f"train {QUICK}")
+    assert len(list(tmp_path.glob("runs/sinusoid/noon*/results.json"))) == 2
