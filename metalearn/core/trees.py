@@ -26,9 +26,12 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     """Yield the tensors in the order in which ``map_tensors`` visits them."""
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, Mapping | tuple | list):
-        for value in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from tensors_in(value)
+    elif isinstance(tree, (tuple, list, Mapping)):
+        for value in tree if isinstance(tree, (tuple, list)) else tree.values():
+            if isinstance(value, Tensor):
+                yield value
+            elif value is not None:
+                yield from tensors_in(value)
 
 
 def byte_size(tree: Any) -> int:

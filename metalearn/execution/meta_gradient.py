@@ -145,7 +145,8 @@ class MetaGradient:
         data.backward(count)
         for key, summed in outside.items():
             if (tensor := key()) is not None:
-                _accumulate(tensor, summed, count)
+                with torch.no_grad():
+                    _accumulate(tensor, summed, count)
 
     @torch.no_grad()
     def _apply(self, totals: Totals, count: int) -> dict[str, Tensor]:
@@ -241,7 +242,6 @@ def _is_counter(buffer: Tensor) -> bool:
     return not (buffer.is_floating_point() or buffer.is_complex())
 
 
-@torch.no_grad()
 def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
     if parameter.grad is None:
         # With the parameter's own strides, which fused optimizers need.

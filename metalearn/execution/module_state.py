@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN = (bool, int, float, str, type(None), FunctionType)
+_PLAIN = (type(None), str, bool, int, float, FunctionType)
 _DEFAULT = torch.empty(0)
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
 
@@ -30,8 +30,9 @@ class ModuleState:
         for owner in module.modules():
             scheduled = getattr(type(owner), "scheduled", ())
             settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
-            for name in sorted(vars(owner).keys() - _BOOKKEEPING):
-                value = vars(owner)[name]
+            attributes = vars(owner)
+            for name in sorted(attributes.keys() - _BOOKKEEPING):
+                value = attributes[name]
                 if name in scheduled and isinstance(value, int | float):
                     self._scheduled.append((owner, name))
                 elif not name.startswith("_flat_weight"):  # a recurrent layer's own cache
@@ -77,6 +78,8 @@ class ModuleState:
 def _summary(value: Any, depth: int = 3) -> Hashable:
     if isinstance(value, _PLAIN):
         return value
+    if depth and type(value) in (tuple, list):  # first, since this runs at every call
+        return tuple([_summary(item, depth - 1) for item in value])
     if isinstance(value, Tensor):
         # Hooks such as weight norm's replace their tensor at every call.
         return id(value) if value.is_leaf else None
