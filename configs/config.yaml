@@ -37,6 +37,7 @@ suggested:
   learn_scale: false
   learn_rates: false  # and these two for ProtoMAML
   adapt: null
+  views: null       # of each training image
   channels: 64      # of conv4 and conv4_embedding
 
 trainer:
@@ -54,6 +55,8 @@ trainer:
   patience: null      # stop after this many validations without improvement
   callbacks: null     # a list of import paths, or of sections with a _target_
   check: warn  # warn | error | skip
+  embed: true       # run frozen layers once for each example, and cache their outputs
+  final_fit: false  # after the test, train again on all the classes, for predictors
   compare: false           # end with a comparison against simpler means
   compare_finetune: false  # and train algorithm=finetune for it too
   device: auto

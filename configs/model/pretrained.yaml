@@ -6,3 +6,4 @@ model:
   norm: frozen
 suggested:
   adam_lr: 0.0001  # a higher one would undo the pretraining
+  views: 2  # so that the frozen layers run twice for each image, and not at every draw

@@ -43,10 +43,14 @@ log = logging.getLogger(__name__)
 
 
 def build_trainer(
-    config: Config, *, is_resumed: bool = False, tasks: TaskSource | None = None
+    config: Config,
+    *,
+    is_resumed: bool = False,
+    is_stored: bool = False,
+    tasks: TaskSource | None = None,
 ) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
-    tasks, algorithm = build_tasks_and_algorithm(config, tasks)
+    tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=is_stored)
     if config["init_from"] is not None and not is_resumed:
         # Before the pruner is made, which takes these as the values to rewind to.
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
@@ -78,10 +82,11 @@ def build_trainer(
 
 
 def build_tasks_and_algorithm(
-    config: Config, tasks: TaskSource | None = None
+    config: Config, tasks: TaskSource | None = None, *, is_stored: bool = False
 ) -> tuple[TaskSource, Algorithm]:
     device = device_named(config["trainer"]["device"])
-    _take_preprocessing(config["data"], config["model"])
+    if not is_stored:  # a stored run keeps the preprocessing that it started with
+        _take_preprocessing(config["data"], config["model"])
     tasks = tasks or _build_tasks(config["data"])
     example = tasks.task("train", 0)
     _fill_in_sizes(config, tasks, example)
@@ -174,13 +179,17 @@ def _fill_in_sizes(config: Config, tasks: TaskSource, example: Task) -> None:
 
 
 def _take_preprocessing(data: Config, model: Config) -> None:
-    """Images are sized and cropped as a pretrained model's were, unless the user says otherwise."""
-    if (model["_target_"], data["_target_"]) == (
-        "metalearn.models.Pretrained",
-        "metalearn.tasks.Images",
-    ):
+    """Inputs are prepared as a pretrained model's were, unless the user says otherwise."""
+    kinds = {"metalearn.tasks.Images": "size", "metalearn.tasks.Texts": "tokenizer"}
+    if model["_target_"] == "metalearn.models.Pretrained" and data["_target_"] in kinds:
         with blaming("model", model):
-            own = preprocessing_of(model["name"])
+            own = preprocessing_of(str(model["name"]))
+        if kinds[data["_target_"]] not in own:
+            takes, has = ("images", "text") if "size" in own else ("text", "images")
+            raise InputError(
+                f"model.name={model['name']} takes {takes}, but the data is {has}. Choose a model "
+                f"for {has}."
+            )
         data |= {key: value for key, value in own.items() if data.get(key) is None}
 
 
@@ -194,7 +203,8 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
         rival["optimizer"], rival["scheduler"] = config["optimizer"], config["scheduler"]
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
     rival["trainer"] |= {"compare": False, "compare_finetune": False, "callbacks": None}
-    return build_trainer(rival | {"init_from": None}, tasks=tasks)
+    rival["trainer"]["final_fit"] = False
+    return build_trainer(rival | {"init_from": None}, is_stored=True, tasks=tasks)
 
 
 def _build_optimizer(

@@ -10,6 +10,7 @@ from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
+from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.estimates import GROUP, Scores
 from metalearn.evaluation.evaluator import Evaluator
 from metalearn.learner.normalization import BY_STORED_STATISTICS
@@ -51,7 +52,7 @@ def evaluate_command(arguments: list[str]) -> int:
             "updated. Use model.norm=support to test it without transduction."
         )
     checkpoint = read_checkpoint(folder.best_checkpoint())
-    tasks, algorithm = build_tasks_and_algorithm(config)
+    tasks, algorithm = build_tasks_and_algorithm(config, is_stored=True)
     folder.require_split(tasks.describe())
     restore(algorithm, folder, checkpoint)
     count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
@@ -63,7 +64,13 @@ def evaluate_command(arguments: list[str]) -> int:
         expected_tasks=count,
         autocast=autocast_of(config),
     )
-    report = partial(Progress().on_progress, None, "test")
+    progress = Progress()
+    if config["trainer"].get("embed", True):
+        tasks = embedded(tasks, algorithm)
+        compute_ahead(
+            tasks, [("test", count, seed)], partial(progress.on_progress, None, "embedding")
+        )
+    report = partial(progress.on_progress, None, "test")
     scores = evaluator.scores_over_ranks(tasks, "test", count, seed, report)
     evaluation = evaluator.summary(scores, "test")
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)

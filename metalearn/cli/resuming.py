@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 _FIXED: tuple[str, ...] = ("seed", "data.", "model.", "algorithm.", "pruning.", "balancing.")
 _FIXED += ("optimizer._target_", "trainer.meta_batch")
 _FREE = ("data.root", "data.download", "data.workers", "data.memory", "algorithm.lr")
+#: Keys of data that follow from the backbone, or that recipes have gained since format 1.
+_KEPT = ("size", "crop", "stretch", "interpolation", "tokenizer", "views")
 
 
 def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> Config:
@@ -28,6 +30,10 @@ def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> C
         for key in composed["pruning"].keys() & {"start", "end"}:
             if composed["pruning"][key] is None:
                 composed["pruning"][key] = stored["pruning"].get(key)
+        for key in _KEPT if composed["data"]["_target_"] == stored["data"]["_target_"] else ():
+            if f"data.{key}" not in typed:
+                composed["data"].pop(key, None)
+                composed["data"] |= {k: v for k, v in stored["data"].items() if k == key}
         return composed
     config = stored_config(folder, job.overrides.task)
     config |= {"run_dir": str(folder.path), "resume": True}

@@ -113,7 +113,7 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
         config = on_first_rank(partial(resumed_config, folder, composed, job))
     else:
         config = checked_config(composed, job) | {"run_dir": run_dir, "resume": resume}
-    trainer = build_trainer(config, is_resumed=is_resumed)
+    trainer = build_trainer(config, is_resumed=is_resumed, is_stored=has_config)
     if has_config:
         on_first_rank(lambda: require_same_run(folder, config))
     typed = " ".join(text.lstrip("+") for text in job.overrides.task)

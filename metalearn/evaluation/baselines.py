@@ -14,6 +14,14 @@ def nearest_centroid(task: Task) -> Tensor:
     return (classes[torch.cdist(query, centres).argmin(1)] == task.query_y).double().mean()
 
 
+def logistic_regression(task: Task, inverse_penalty: float) -> Tensor:
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
+    model = LogisticRegression(C=inverse_penalty, max_iter=1000)
+    model.fit(_flat(task.support_x).numpy(), task.support_y.numpy())
+    return torch.tensor(model.score(_flat(task.query_x).numpy(), task.query_y.numpy())).double()
+
+
 def ridge(task: Task, strength: float) -> Tensor:
     return _fit(_flat(task.support_x), _flat(task.query_x), task, strength)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.evaluation import baselines
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
-from metalearn.evaluation.sharing import Report, batches_of, shared_among_ranks
+from metalearn.execution.sharing import Report, batches_of, shared_among_ranks
 from metalearn.learner.accuracy import accuracy
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
@@ -24,6 +24,8 @@ from metalearn.tasks import TaskSource
 
 _TASKS_TO_TUNE_ON = 50
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+#: scikit-learn's C, for features of length 1.
+_INVERSE_PENALTIES = (1.0, 10.0, 100.0, 1000.0)
 _RATE_FACTORS = (0.1, 1 / 3, 1.0, 3.0, 10.0)
 
 
@@ -78,6 +80,31 @@ class Comparison:
             found["straight_line"] = self._each(baselines.straight_line)
         return found
 
+    def on_frozen_features(self, algorithm: Algorithm, pool: torch.nn.Module) -> dict[str, Tensor]:
+        """Class means and logistic regression on what ``pool`` returns, scaled to length 1."""
+        if self._example().ways is None:
+            return {}
+
+        def features(x: Any) -> Tensor:
+            seen: list[Tensor] = []
+            with pool.register_forward_hook(lambda *call: seen.append(call[-1])):
+                algorithm.predict(x, dict(algorithm.model.named_parameters()))
+            return F.normalize(seen[0].flatten(1).cpu().double())
+
+        def both(task: Task, options: tuple[float, ...]) -> Tensor:
+            placed = placed_task(algorithm, task)
+            with evaluating(algorithm):
+                support, query = features(placed.support_x), features(placed.query_x)
+            task = replace(task, support_x=support, query_x=query)
+            regressions = (baselines.logistic_regression(task, option) for option in options)
+            return torch.stack([baselines.nearest_centroid(task), *regressions])
+
+        tried = self._each(partial(both, options=_INVERSE_PENALTIES), "val").mean(0)[1:]
+        means, regression = self._each(
+            partial(both, options=(_INVERSE_PENALTIES[tried.argmax()],))
+        ).T
+        return {"nearest_centroid": means, "logistic_regression": regression}
+
     def paired(self, own: Tensor, others: dict[str, Tensor], test: Scores) -> dict[str, Any]:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
         has_classes, groups = self._example().ways is not None, test.get(GROUP)
@@ -88,9 +115,14 @@ class Comparison:
             found = estimate(unit * scores.unsqueeze(1), groups)
             return {"mean": found.mean, "ci95": found.ci95}
 
+        sign, extras = 1 if has_classes else -1, self._example().extras
         return {
             "metric": "accuracy" if has_classes else "squared_error",
+            "has_shuffled_labels": isinstance(extras, dict) and "classes" in extras,
             "meta_learned": summary(own),
+            "best_other": max(
+                others, key=lambda n: (sign * others[n].mean()).nan_to_num(-math.inf).item()
+            ),
             "against": {
                 n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()
             },
@@ -158,7 +190,18 @@ def as_text(comparison: dict[str, Any]) -> str:
         "meta-learned minus this (95% interval)",
         f"{'meta-learned':<24}{figure(comparison['meta_learned'])}",
     ]
+    names = {name: name.replace("_", " ") for name in comparison["against"]}
+    if comparison.get("on_frozen_features"):
+        names["nearest_centroid"] = "class means"
     for name, other in comparison["against"].items():
-        difference = f"{figure(other['difference'], '+'):<22}{verdict(other['difference'])}"
-        lines.append(f"{name.replace('_', ' '):<24}{figure(other):<22}{difference}")
+        # A task's labels are arbitrary, so a model that has not seen them can only guess.
+        is_chance = name == "no_adaptation" and comparison["has_shuffled_labels"]
+        outcome = "this is chance" if is_chance else verdict(other["difference"])
+        difference = figure(other["difference"], "+")
+        lines.append(f"{names[name]:<24}{figure(other):<22}{difference:<22}{outcome}")
+    best = comparison["best_other"]
+    lines.append(
+        f"Against the best of the others, {names[best]}: "
+        f"{verdict(comparison['against'][best]['difference'])}."
+    )
     return "\n".join(lines)

@@ -10,14 +10,16 @@ from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.randomness import in_task
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, Tasks
+from metalearn.embedding.source import embedded
 from metalearn.evaluation.by_step import metrics_by_step
 from metalearn.evaluation.divergence import warn_of_divergence
 from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, summarised
-from metalearn.evaluation.sharing import TASKS_AT_A_TIME, Report, batches_of, shared_among_ranks
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
+from metalearn.execution.sharing import TASKS_AT_A_TIME, Report, batches_of, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import autocasting, evaluating, placed_tasks
+from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
 
 
@@ -44,7 +46,8 @@ def evaluate(
     batches: Iterable[Tasks]
     if isinstance(tasks, TaskSource):
         require_count("count", count)
-        batches = batches_of(tasks, split, range(count), seed)
+        take_preprocessing(tasks, algorithm.model)
+        batches = batches_of(embedded(tasks, algorithm), split, range(count), seed)
     else:
         batches, count = [tasks], 1
     evaluator = Evaluator(

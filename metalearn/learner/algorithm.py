@@ -55,8 +55,9 @@ class Algorithm(torch.nn.Module):
         loss: ``loss(prediction, y)``, which returns a scalar or a dict of named scalars.
         objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` has the
             current weights.
-        norm: Where batch norm's statistics come from: ``"transductive"`` (the default),
-            ``"support"``, ``"tracked"``, ``"running"`` or ``"frozen"``.
+        norm: Where batch norm's statistics come from: ``"transductive"``, ``"support"``,
+            ``"tracked"``, ``"running"`` or ``"frozen"``. The default is the first, or the last for
+            a model with a ``Pretrained`` backbone.
     """
 
     #: Attributes that hold numbers which may change in a run without a new compilation.
@@ -88,7 +89,8 @@ class Algorithm(torch.nn.Module):
                 "Give one function: loss=fn(prediction, y) or objective=fn(model, x, y, extras)."
             )
         self.model = model
-        self.norm = "transductive" if norm is None else norm
+        self.norm = normalization.default_norm(model) if norm is None else norm
+        self._is_norm_default = norm is None
         self._loss, self._objective, self._scorer = loss, objective, Scorer()
         normalization.check_norm(model, self.norm)
 

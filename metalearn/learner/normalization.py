@@ -21,6 +21,12 @@ BATCH_NORM_MODES = ("transductive", "support", *BY_STORED_STATISTICS)
 NORMS = (*BATCH_NORM_MODES, "layer", "group", "none")
 
 
+def default_norm(model: torch.nn.Module) -> str:
+    """A part of the model that has batch norm may declare its ``default_norm``."""
+    declaring = [m for m in model.modules() if hasattr(m, "default_norm") and batch_norms(m)]
+    return str(declaring[0].default_norm) if declaring else "transductive"
+
+
 def check_norm(model: torch.nn.Module, norm: str) -> None:
     require_choice("norm", norm, NORMS)
     layers = {prefix.rstrip("."): layer for prefix, layer in batch_norms(model).items()}

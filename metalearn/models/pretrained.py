@@ -1,14 +1,21 @@
 """A pretrained backbone under a new head."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import InputError, require_count
-from metalearn.models.backbones import architecture_of, backbone, tokenizer_of
+from metalearn.core.errors import InputError, require_count, require_flag
+from metalearn.core.hubs import loading_model, tokenizer_of
+from metalearn.models.backbones import architecture_of, backbone, preprocessing_of
+from metalearn.tasks import TaskSource
+
+log = logging.getLogger(__name__)
 
 # Features of this length give usable logits and inner rates, whatever the backbone.
 _SQUARED_LENGTH = 10.0
@@ -18,18 +25,23 @@ class Pretrained(nn.Module):
     """Images (N, C, H, W) from 0 to 1, or the dict from ``tokenize``, to (N, outputs).
 
     It normalises images as the backbone expects. The backbone stays in eval mode, so it has no
-    dropout; give the algorithm ``norm="frozen"`` to keep its batch statistics too.
+    dropout, and an algorithm's ``norm`` defaults to ``"frozen"`` for it.
 
     Args:
         name: ``"torchvision/resnet18"``, ``"timm/resnet18.a1_in1k"``, a Hugging Face repository
             such as ``"facebook/dinov2-small"``, or a folder with a timm or Hugging Face model.
         tune: How many of the backbone's last blocks are not frozen, or ``"all"``.
+        adapter: Put a residual linear layer between the features and the head. It starts as the
+            identity.
         weights: For torchvision, a file with the state dict, in place of the download.
         architecture: As ``description`` holds it. It builds the network with random weights.
 
     Attributes:
-        preprocessing: The ``size``, ``crop`` and ``interpolation`` to give ``tasks.Images``.
+        preprocessing: The arguments to give ``tasks.Images`` or ``tasks.Texts``. ``Trainer`` and
+            ``evaluate`` fill in those that were left open.
     """
+
+    default_norm = "frozen"
 
     def __init__(
         self,
@@ -37,30 +49,40 @@ class Pretrained(nn.Module):
         outputs: int,
         *,
         tune: int | str = 1,
+        adapter: bool = False,
         weights: str | None = None,
         architecture: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_count("outputs", outputs)
+        require_flag("adapter", adapter)
         if tune != "all":
             require_count("tune", tune, minimum=0)
         plan = dict(architecture or architecture_of(str(name)))
-        self.name, self.preprocessing = str(name), plan["preprocessing"]
+        self.name, self.preprocessing = str(name), preprocessing_of(str(name), plan)
         self.description = {
             "_target_": "metalearn.models.Pretrained",
             **{"name": self.name, "outputs": outputs, "tune": tune, "architecture": plan},
+            **({"adapter": True} if adapter else {}),
         }
         self._takes_text = "mean" not in plan
         for key in () if self._takes_text else ("mean", "std"):
             self.register_buffer(key, torch.tensor(plan[key]).view(-1, 1, 1), persistent=False)
+        # Modules of their own, so that a frozen trunk can be skipped together with them.
+        self.normalize = _Normalize(plan.get("is_bgr", False))
         self.body = backbone(plan, None if architecture else self.name, weights).eval()
+        self.pool = _Pool(plan.get("pooling", "mean"))
         if isinstance(tune, int):
             _freeze_before_last_blocks(self.body, tune)
-        with torch.no_grad():
-            self.head = nn.Linear(self._features(self._example()).shape[1], outputs)
+        with torch.no_grad(), loading_model(self.name):
+            width = self.features(self._example()).shape[1]
+        self.adapter = _Adapter(width) if adapter else torch.nn.Identity()
+        self.head = nn.Linear(width, outputs)
 
     def forward(self, x: Any, *, weights: Any = None) -> Tensor:  # type: ignore[override]
-        return self.head(self._features(x)) if weights is None else self(x, weights=weights)
+        if weights is not None:
+            return self(x, weights=weights)
+        return self.head(self.adapter(self.features(x)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -75,26 +97,80 @@ class Pretrained(nn.Module):
     def _example(self) -> Any:
         if self._takes_text:
             return {"input_ids": torch.ones(1, 2, dtype=torch.long)}
-        size = self.preprocessing["size"]
-        return torch.zeros(1, 3, *([size] * 2 if isinstance(size, int) else size))
+        return torch.zeros(1, 3, *self._example_size())
 
-    def _features(self, x: Any) -> Tensor:
+    def features(self, x: Any) -> Tensor:
+        """The backbone's pooled features, scaled to a squared length of 10."""
         if self._takes_text != isinstance(x, Mapping) or not (self._takes_text or x.ndim == 4):
-            wanted = (
-                "the dict from tokenize" if self._takes_text else "images of shape (N, C, H, W)"
-            )
+            wanted = "texts, as tokens" if self._takes_text else "images of shape (N, C, H, W)"
             raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
         if self._takes_text:
-            states = self.body(**x).last_hidden_state
-            mask = x.get("attention_mask", torch.ones_like(x["input_ids"])).unsqueeze(-1)
-            features = (states * mask).sum(1) / mask.sum(1)
+            mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
+            return self.pool(self.body(**x), mask)
+        if 2 * x.shape[2] <= self._example_size()[0]:
+            _warn_of_small_images(self.name, x.shape[2], self._example_size()[0])
+        return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
+
+    def _example_size(self) -> list[int]:
+        size = self.preprocessing["size"]
+        return [size] * 2 if isinstance(size, int) else list(size)
+
+
+def backbone_in(model: torch.nn.Module) -> Pretrained | None:
+    return next((part for part in model.modules() if isinstance(part, Pretrained)), None)
+
+
+def take_preprocessing(tasks: TaskSource, model: torch.nn.Module) -> None:
+    """Let a source prepare its inputs as the model's pretrained backbone expects."""
+    if (found := backbone_in(model)) is not None:
+        tasks.use_preprocessing(found.preprocessing)
+
+
+@cache  # to warn once
+def _warn_of_small_images(name: str, height: int, own: int) -> None:
+    log.warning(
+        "Warning: %s was trained on images %d pixels high, but gets %d, which costs much accuracy. "
+        "Leave data.size out, or in Python use tasks.Images(root, **model.preprocessing).",
+        *(name, own, height),
+    )
+
+
+class _Normalize(torch.nn.Module):
+    def __init__(self, is_bgr: bool) -> None:
+        super().__init__()
+        self._is_bgr = is_bgr
+
+    def forward(self, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return ((x.flip(1) if self._is_bgr else x) - mean) / std
+
+
+class _Pool(torch.nn.Module):
+    def __init__(self, text_pooling: str) -> None:
+        super().__init__()
+        self._text_pooling = text_pooling
+
+    def forward(self, output: Any, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            features = _image_features(output)
+        elif self._text_pooling == "first":
+            features = output.last_hidden_state[:, 0]
         else:
-            features = _pooled(self.body((x - self.get_buffer("mean")) / self.get_buffer("std")))
+            features = (output.last_hidden_state * mask.unsqueeze(-1)).sum(1) / mask.sum(1, True)
         squared_length = (features * features).sum(1, keepdim=True)
         return features * torch.rsqrt(squared_length / _SQUARED_LENGTH + 1e-12)
 
 
-def _pooled(output: Any) -> Tensor:
+class _Adapter(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(width, width))
+        self.bias = torch.nn.Parameter(torch.zeros(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + F.linear(features, self.weight, self.bias)
+
+
+def _image_features(output: Any) -> Tensor:
     if isinstance(output, Tensor):
         return output
     pooled, states = getattr(output, "pooler_output", None), output.last_hidden_state

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.nn.frozen_trunk import Embedded
 from metalearn.nn.kernels import exact_kernels
 from metalearn.nn.swapping import running_on
 
@@ -62,6 +63,9 @@ def functional(module: torch.nn.Module) -> Module:
 
 def call_model(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call a model. A dict or tuple is spread out if it holds the arguments of ``forward``."""
+    if args and isinstance(args[0], Embedded):
+        with args[0].trunk.skipped(model, args[0].features) as x:
+            return call_model(model, x)
     if len(args) == 1 and not kwargs and isinstance(args[0], Mapping | tuple | list):
         names, required = _forward_arguments(model)
         if isinstance(args[0], Mapping):

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -14,6 +13,7 @@ from metalearn.core.modes import InterceptOperators
 from metalearn.core.randomness import draws_random_numbers
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.nn.checkpointing import on_checkpoint
+from metalearn.nn.frozen_trunk import intercepting_calls
 
 #: A submodule, and how often the pass has called it.
 Call: TypeAlias = tuple[torch.nn.Module, int]
@@ -76,21 +76,18 @@ class Trunk:
         counts: Counter[torch.nn.Module] = Counter()
         is_inside = False
 
-        def forward(part: torch.nn.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def intercept(part: torch.nn.Module, call: Callable[[], Any]) -> Any:
             nonlocal is_inside
             if is_inside:
-                return own(*args, **kwargs)
+                return call()
             counts[part] += 1
             is_inside = True
             try:
-                return handler((part, counts[part]), partial(own, *args, **kwargs))
+                return handler((part, counts[part]), call)
             finally:
                 is_inside = False
 
-        with ExitStack() as restore:
-            for part in self._parts:
-                vars(part)["forward"] = partial(forward, part, part.forward)
-                restore.callback(vars(part).pop, "forward")
+        with intercepting_calls(((part, part) for part in self._parts), intercept):
             yield
 
 

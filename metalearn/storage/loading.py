@@ -28,19 +28,19 @@ def load(
 
     Args:
         run: The folder of a run of the train command or of ``Trainer``.
-        checkpoint: ``"best"`` on validation tasks, or ``"last"``.
+        checkpoint: ``"best"`` on validation tasks, ``"last"``, or ``"final"`` from a final fit.
         trust_code: Allow the run to import a user's own model, algorithm or loss.
         model: A model like the run's, to use in place of building one.
         algorithm: An algorithm like the run's to load into, for one that the run cannot describe.
     """
-    require_choice("checkpoint", checkpoint, ("best", "last"))
+    require_choice("checkpoint", checkpoint, ("best", "last", "final"))
     if model is not None and algorithm is not None:
         raise InputError("Give model= or algorithm=, not both. An algorithm has its model already.")
     folder = RunFolder(run)
     if algorithm is None:
         with torch.random.fork_rng(devices=[]):
             algorithm = _build(folder, trust_code, model)
-    path = folder.best_checkpoint() if checkpoint == "best" else folder.last_checkpoint()
+    path = getattr(folder, f"{checkpoint}_checkpoint")()
     restore(algorithm, folder, read_checkpoint(path))
     return algorithm
 

@@ -43,6 +43,7 @@ class RunFolder:
         self.previous = self.path / "checkpoints" / "previous.pt"
         self.best = self.path / "checkpoints" / "best.pt"
         self.start = self.path / "checkpoints" / "start.pt"
+        self.final = self.path / "checkpoints" / "final.pt"
 
     def require_usable(self, *, resume: bool) -> None:
         """Refuse to write over another program's files, or over a run that is not resumed."""
@@ -163,6 +164,13 @@ class RunFolder:
                     log.warning("Warning: no validation gave a best.pt, so %s is used.", path.name)
                 return path
         raise InputError(f"{self.path} has no checkpoints. Name the run_dir of a trained run.")
+
+    def final_checkpoint(self) -> Path:
+        if not self.final.exists():
+            raise InputError(
+                f"{self.final} is missing. Resume the run with trainer.final_fit=true."
+            )
+        return self.final
 
     def last_checkpoint(self) -> Path:
         if not self.last.exists():

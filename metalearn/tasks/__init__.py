@@ -8,6 +8,7 @@ from metalearn.tasks.omniglot import Omniglot
 from metalearn.tasks.oscillators import Oscillators
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.tables.source import Table
+from metalearn.tasks.text.source import Texts
 
 __all__ = [
     "Generated",
@@ -19,4 +20,5 @@ __all__ = [
     "Sinusoids",
     "Table",
     "TaskSource",
+    "Texts",
 ]

@@ -1,17 +1,17 @@
 """N-way K-shot tasks from a user's own labelled examples."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import median_low
-from typing import Any
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
-from metalearn.tasks.episodes import EpisodeSampler, labels_of, protocols
+from metalearn.tasks.episodes import EpisodeSampler, Protocol, labels_of, protocols
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
@@ -29,6 +29,7 @@ class ClassTasks(TaskSource):
         ways, shots, queries: The validation and test protocol; shots and queries are per class.
             Each defaults to 5, or to what the data allows.
         train_ways, train_shots, train_queries: The training protocol, if it is another.
+        max_ways: In place of 5. Training then takes as many ways as its own classes allow.
         held_out: The share of the classes for validation, and for the test.
     """
 
@@ -45,10 +46,13 @@ class ClassTasks(TaskSource):
         train_ways: int | None = None,
         train_shots: int | None = None,
         train_queries: int | None = None,
+        max_ways: int | None = None,
         held_out: float = 0.2,
         split_seed: int = 0,
     ) -> None:
-        self.class_names, self._findings = list(sizes), findings
+        self.class_names, self._findings, self._sizes = list(sizes), findings, dict(sizes)
+        if max_ways is not None:
+            require_count("max_ways", max_ways, minimum=2)
         warn_of_look_alikes(sizes, "classes")
         names = [name for name, size in sizes.items() if size > 1]
         findings.leave_out("classes of one example", *(n for n in sizes if sizes[n] == 1))
@@ -63,7 +67,9 @@ class ClassTasks(TaskSource):
                 split: self._large_enough(split, sizes, protocol.shots + protocol.queries)
                 for split, protocol in protocols(**counts).items()
             }
-            fewest = max(min(_USUAL_COUNT, *map(len, usable.values())), 2)
+            fewest = max(min(max_ways or _USUAL_COUNT, *map(len, usable.values())), 2)
+            if max_ways and ways is None and train_ways is None:
+                train_ways = max(min(max_ways, len(usable["train"])), 2)
             self._counts = {"ways": fewest if ways is None else ways, **counts}
             self._samplers = {
                 split: EpisodeSampler(sizes, usable[split], protocol, split)
@@ -80,17 +86,45 @@ class ClassTasks(TaskSource):
         ]
         findings.report()
 
+    # Numbered examples, whose features can be cached.
+
     @abstractmethod
+    def read_examples(self, numbers: Tensor) -> Any:
+        """The inputs with these numbers."""
+
+    def has_fixed_examples(self, split: str) -> bool:
+        """Whether every input of the split is one of the numbered examples."""
+        return True
+
+    def count_examples(self) -> int:
+        return sum(self._sizes.values())
+
+    def number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
+        """The examples that a task takes for these rows. A row may have several views."""
+        return rows
+
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
         """The inputs of one task's rows."""
+        return self.read_examples(self.number_examples(rows, split, key))
+
+    # Episodes.
+
+    def rows_of(self, split: str, keys: Tensor) -> Tensor:
+        """For each task, its support rows and then its query rows."""
+        return self._samplers[split].draw(keys).rows()
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
+        return self.build_from(self._examples, split, keys)
+
+    def build_from(
+        self, examples: Callable[[Tensor, str, int], Any], split: str, keys: Tensor
+    ) -> list[Task]:
+        """Tasks whose inputs are ``examples(rows, split, key)``."""
         episodes = self._samplers[split].draw(keys)
         support_y, query_y = labels_of(episodes.support)[0], labels_of(episodes.query)[0]
-        rows = torch.cat([episodes.support.flatten(1), episodes.query.flatten(1)], 1)
 
         def task(rows: Tensor, classes: Tensor, key: int) -> Task:
-            x, count = self._examples(rows, split, key), len(support_y)
+            x, count = examples(rows, split, key), len(support_y)
             support, query = (
                 map_tensors(cut, x) for cut in (lambda t: t[:count], lambda t: t[count:])
             )
@@ -99,7 +133,15 @@ class ClassTasks(TaskSource):
                 support, support_y, query, query_y, ways=len(classes), key=key, extras=extras
             )
 
-        return list(map(task, rows, episodes.classes, keys.tolist()))
+        return list(map(task, episodes.rows(), episodes.classes, keys.tolist()))
+
+    def with_held_out_data(self) -> Self:
+        own, pooled = self._samplers["train"], copy.copy(self)
+        protocol = Protocol(ways=own.ways, shots=own.shots, queries=own.queries)
+        names = [name for name, size in self._sizes.items() if size >= own.shots + own.queries]
+        sampler = EpisodeSampler(self._sizes, names, protocol, "train")
+        pooled._samplers = self._samplers | {"train": sampler}
+        return pooled
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}

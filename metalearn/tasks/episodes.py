@@ -44,6 +44,9 @@ class Episodes:
     support: Tensor
     query: Tensor
 
+    def rows(self) -> Tensor:
+        return torch.cat([self.support.flatten(1), self.query.flatten(1)], 1)
+
 
 class EpisodeSampler:
     """Draws episodes from a data set whose rows are sorted by class.

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.tasks.folders import files_in
 
 #: The package's own formats, by the kind that their descriptions name.
@@ -32,6 +34,7 @@ class InputFormat(ABC):
     Attributes:
         classes: The classes that mean the same in every task, in the order of their labels.
         target_scale: One unit of an encoded target, in the user's units.
+        is_calibrated: Whether predictors of new runs calibrate their probabilities by default.
     """
 
     #: The name under which one of the package's own formats is stored.
@@ -44,6 +47,7 @@ class InputFormat(ABC):
 
     classes: Sequence[str] = ()
     target_scale: float = 1.0
+    is_calibrated: ClassVar[bool] = False
 
     @abstractmethod
     def read(self, inputs: Any, **options: Any) -> Any:
@@ -73,6 +77,23 @@ class InputFormat(ABC):
         labels = [file.parent.relative_to(root).as_posix() for file in files]
         return self.read(list(map(str, files)), **options), labels
 
+    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+        """Return inputs for ``read_batches`` and their labels, if a large set can be streamed."""
+        return None
+
+    def read_class_names(self, classes: Sequence[str]) -> Any:
+        """Return a raw input for each class's name, if a name can serve as an example."""
+        return None
+
+    def with_options(self, **options: Any) -> Self:
+        """Return the format for a predictor whose support set was read with these options."""
+        return self
+
+    def in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
+        """Yield the numbers of some rows and their inputs, in the order that is fastest to run."""
+        for rows in torch.arange(len(next(tensors_in(raw)))).split(size):
+            yield rows, map_tensors(lambda tensor: tensor[rows], raw)  # noqa: B023
+
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         """Turn the paths on a command line into arguments for ``read``.
 
@@ -95,9 +116,13 @@ class InputFormat(ABC):
         """Convert regression outputs to the user's units. An export includes this too."""
         return outputs
 
-    def example_inputs(self) -> Tensor | None:
+    def example_inputs(self) -> Any:
         """Return three or more typical raw inputs to trace an export with, or ``None`` for none."""
         return None
+
+    def files_for_export(self) -> dict[str, str]:
+        """Return texts to write beside an export, by the ending of their file's name."""
+        return {}
 
     def export_warnings(self) -> list[str]:
         """Return what the user must know before they give raw inputs to an export in float32."""

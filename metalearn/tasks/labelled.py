@@ -26,7 +26,8 @@ class Labelled(ClassTasks):
     """Tasks from labelled examples. Whole classes are held out.
 
     ``ways``, ``shots`` and ``queries`` default to 5, or to what the data allows. The other options
-    are ``train_ways``, ``train_shots``, ``train_queries``, ``held_out`` and ``split_seed``.
+    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``held_out`` and
+    ``split_seed``.
 
     Args:
         data: A tensor or a dict of tensors with a row for each example, or a ``Dataset`` of
@@ -73,10 +74,16 @@ class Labelled(ClassTasks):
     def make_input_format(self) -> InputFormat | None:
         return self._declared_format
 
+    def has_fixed_examples(self, split: str) -> bool:
+        return not self._is_dataset
+
+    def read_examples(self, numbers: Tensor) -> Any:
+        return map_tensors(lambda tensor: scale_bytes(tensor[self._order[numbers]]), self._data)
+
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
-        places = self._order[rows]
         if not self._is_dataset:
-            return map_tensors(lambda tensor: scale_bytes(tensor[places]), self._data)
+            return self.read_examples(rows)
+        places = self._order[rows]
         with seeded_by(key):  # the data set may augment
             inputs = [_as_tensors(_parts(self._data[place])[0]) for place in places.tolist()]
         try:

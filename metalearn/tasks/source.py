@@ -1,7 +1,7 @@
 """The base of every source of tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import require_choice, require_count
+from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.core.hashing import fold, random_words
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.input_format import InputFormat
@@ -53,6 +53,17 @@ class TaskSource(ABC):
 
     def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
         """A hint that these tasks are sampled next. A source that reads files may start on them."""
+
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take a ``Pretrained`` model's ``preprocessing``, for the settings that were left open."""
+
+    def with_held_out_data(self) -> "TaskSource":
+        """A source whose training split also has the validation and test data, for a final fit."""
+        raise InputError(
+            f"final_fit needs a source of classes, such as Images or Texts, but this is "
+            f"{type(self).__name__}. Turn it off.",
+            argument="final_fit",
+        )
 
     def settings_chosen_from_data(self) -> dict[str, Any]:
         """The constructor's arguments that were left open, with the values that the data gave.

@@ -63,7 +63,10 @@ class Callback:
         """
 
     def on_progress(self, trainer: Any, phase: str, done: int, total: int) -> None:
-        """Some tasks are scored. ``phase`` is ``"validation"``, ``"test"`` or ``"comparison"``."""
+        """More tasks are done, or more examples in the phase ``"embedding"``.
+
+        The other phases are ``"validation"``, ``"test"``, ``"comparison"`` and ``"final fit"``.
+        """
 
     def on_validation(self, trainer: Any, step: int, evaluation: Evaluation) -> None:
         """A validation is finished. The first one is at step 0. A checkpoint follows each."""

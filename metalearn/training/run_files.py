@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from metalearn.core.errors import RunError
+from metalearn.core.errors import InputError, RunError
 from metalearn.core.files import write_tensors
 from metalearn.execution.ranks import on_first_rank, rank
 from metalearn.storage import python_runs
@@ -56,7 +56,7 @@ class RunFiles:
             self.folder.write_config(settings.config)
         self.folder.write_json("inputs.json", inputs_of(settings.algorithm, settings.tasks))
         self._write_description()
-        if is_new and settings.compare:
+        if is_new and (settings.compare or settings.final_fit):
             write_tensors(self.folder.start, checkpoint_of(settings.algorithm, 0))
 
     def write_results(self, results: dict[str, Any]) -> None:
@@ -67,6 +67,11 @@ class RunFiles:
     def _require_usable(self) -> None:
         self.folder.require_usable(resume=self._resume)
         self.folder.require_split(self._settings.tasks.describe())
+        if self._settings.final_fit and self.folder.can_resume() and not self.folder.start.exists():
+            raise InputError(
+                f"final_fit needs the run's first weights, which {self.folder.path} did not keep. "
+                "Turn it off, or start a new run."
+            )
 
     def _write_description(self) -> None:
         if self._model is None:

@@ -98,6 +98,7 @@ class RunState:
         if rank() == 0:
             # The best one first: a run that resumes from last.pt counts on it.
             if is_best:
+                folder.final.unlink(missing_ok=True)  # it repeats the run up to the best step
                 write_tensors(folder.best, checkpoint)
             write_last(folder, checkpoint)
 

@@ -57,6 +57,8 @@ class Settings:
     balance: GradNorm | None = None
     shared: str | None = None
     check: str = "warn"
+    embed: bool = True
+    final_fit: bool = False
     compare: bool = False
     rivals: Mapping[str, Self] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -76,10 +78,16 @@ class Settings:
             )
         check_settings(vars(self))
         self._check_pruning()
+        if self.final_fit:
+            self.tasks.with_held_out_data()  # refuses now, and not after the training
 
     def _check_pruning(self) -> None:
         if self.prune_at and self.pruner is None:
             raise InputError("prune_at needs a pruner. Pass pruner=Pruner(algorithm, optimizer).")
+        if self.final_fit and self.pruner is not None:
+            raise InputError(
+                "final_fit does not repeat the pruning. Turn it off.", argument="final_fit"
+            )
         for step, sparsity in self.prune_at.items():
             require_count("A step of prune_at", step, minimum=0)
             require_share("A sparsity of prune_at", sparsity)
@@ -107,7 +115,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             require_count(name, value)
         elif name in ("clip_norm", "clip_value"):
             require_number(name, value, positive=True)
-        elif name in ("progress", "recompute", "compare", "compare_finetune"):
+        elif name in ("progress", "recompute", "compare", "compare_finetune", "embed", "final_fit"):
             require_flag(name, value)
         elif name == "check":
             require_choice(name, value, ("warn", "error", "skip"))

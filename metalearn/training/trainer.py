@@ -8,20 +8,19 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from metalearn.core.errors import NotFiniteError
 from metalearn.core.task import Task
+from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.comparison import as_text
 from metalearn.evaluation.divergence import diagnose_step
 from metalearn.evaluation.estimates import Evaluation, Scores
-from metalearn.evaluation.evaluator import evaluate
-from metalearn.evaluation.gradient_check.checking import check_quickly
-from metalearn.evaluation.sharing import Interrupted
 from metalearn.execution import ranks
+from metalearn.execution.sharing import Interrupted
 from metalearn.learner.placement import autocasting, placed_task, placed_tasks
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
+from metalearn.tasks import TaskSource
 from metalearn.training.callback import Callback
 from metalearn.training.callback_list import CallbackList
 from metalearn.training.callbacks.early_stopping import EarlyStopping
@@ -30,7 +29,9 @@ from metalearn.training.callbacks.progress import Progress, say
 from metalearn.training.callbacks.pruning import PruningSchedule
 from metalearn.training.callbacks.tensorboard import TensorBoard
 from metalearn.training.comparing import compare_with_baselines
+from metalearn.training.final_fit import FinalFit
 from metalearn.training.monitor import Monitor
+from metalearn.training.preparing import announce_duration, prepared_tasks, try_out
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
 from metalearn.training.settings import Settings
@@ -64,6 +65,9 @@ class Trainer(Settings):
         pruner, prune_at: The sparsity to prune to, by the number of outer steps finished.
         check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
             meta-gradient that differs from finite differences.
+        embed: Run the model's frozen layers once for each example, and cache what they return.
+        final_fit: After the test, repeat the run up to its best step on all the classes. Predictors
+            are made from those weights.
         compare, rivals: End with a comparison against no adaptation, the untrained start, a simple
             learner, and ``rivals``: other trainers, by name, which are fitted then.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
@@ -77,6 +81,7 @@ class Trainer(Settings):
         super().__post_init__()
         self.gradient_norm = math.nan
         self._state, self._requests, self._board = RunState(self), StopRequests(), TensorBoard()
+        self._final_fit = FinalFit(self) if self.final_fit else None
 
     def fit(self, *, resume: bool = False) -> Evaluation:
         """Train, then test. The algorithm is left with the best checkpoint's weights.
@@ -87,8 +92,14 @@ class Trainer(Settings):
         with ranks.joined(on_cuda=next(self.algorithm.parameters()).is_cuda):
             self._files = RunFiles(self, resume=resume)
             ranks.take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
-            self._try_out()
+            self._source = prepared_tasks(self, self._files.folder)
+            tasks = (self._task(self._source, split) for split in ("train", "val"))
+            self._loss_names, self._example, seconds_a_task = try_out(self, *tasks)
+            self._monitor = Monitor.choose(self.monitor, self.monitor_mode, self._example)
             with self._files.claimed(), self._running():
+                if self.progress and self.rank == 0:
+                    announce_duration(self, self.step, seconds_a_task)
+                self._embed_ahead()
                 self._train()
                 return self._test()
 
@@ -98,7 +109,7 @@ class Trainer(Settings):
         self.algorithm.train()
         started = time.perf_counter() - record.seconds
         while record.step < self.steps and not requests.ends_training:
-            metrics = self._take_step()
+            metrics = self._take_step(self._source, self.step)
             record.step, record.seconds = record.step + 1, time.perf_counter() - started
             for callback in self._state.callbacks:
                 callback.on_step(self, record.step, metrics)
@@ -136,14 +147,14 @@ class Trainer(Settings):
 
     # The parts of the loop.
 
-    def _take_step(self) -> dict[str, Tensor]:
-        state, number = self._state, self.step + 1
-        self.algorithm.set_progress(self.step, self.steps)
-        numbers = range(self.step * self.meta_batch, number * self.meta_batch)
+    def _take_step(self, source: TaskSource, step: int) -> dict[str, Tensor]:
+        state, number = self._state, step + 1
+        self.algorithm.set_progress(step, self.steps)
+        numbers = range(step * self.meta_batch, number * self.meta_batch)
         tasks: Any = []
         if own := ranks.own_share(numbers):
-            tasks = placed_tasks(self.algorithm, self.tasks.sample("train", own, seed=self.seed))
-            self.tasks.prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
+            tasks = placed_tasks(self.algorithm, source.sample("train", own, seed=self.seed))
+            source.prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
 
         def meta_gradient() -> dict[str, Tensor]:
             with autocasting(self.algorithm, self.autocast), self._requests.exchanged() as flags:
@@ -152,7 +163,7 @@ class Trainer(Settings):
         try:
             metrics, self.gradient_norm = state.outer.step(meta_gradient, number)
         except NotFiniteError:
-            by_number = {each: self._task("train", each) for each in numbers}
+            by_number = {each: self._task(source, "train", each) for each in numbers}
             raise diagnose_step(self.algorithm, by_number, number) from None
         state.record.execution = state.meta_gradient.execution
         state.record.reason = state.meta_gradient.reason
@@ -217,16 +228,45 @@ class Trainer(Settings):
         if self.compare:
             load_weights(self.algorithm, best, model_only=False)  # a callback may have changed them
             report = partial(self._report, "comparison")
-            comparison = compare_with_baselines(self, scores, best, report)
+            comparison = compare_with_baselines(self, self._source, scores, best, report)
             self._files.write_results(results | {"comparison": comparison})
             if self.progress and self.rank == 0:
                 say(as_text(comparison))
+        if self._final_fit is not None:
+            self._fit_on_all_data(self._final_fit, best)
         return evaluation
+
+    def _fit_on_all_data(self, final_fit: FinalFit, best: dict[str, Any]) -> None:
+        source, steps = self._source.with_held_out_data(), best["step"]
+
+        def take_step(step: int) -> None:
+            if step == 0:
+                planned = [("train", steps * self.meta_batch, self.seed)]
+                compute_ahead(source, planned, partial(self._report, "embedding"))
+                self._report("final fit", 0, steps * self.meta_batch)
+            self._take_step(source, step)
+            for callback in self._state.callbacks:
+                done, total = (n * self.meta_batch for n in (step + 1, steps))
+                callback.on_progress(self, "final fit", done, total)
+            if self._requests.is_interrupted:
+                raise Interrupted
+
+        final_fit.run(steps, take_step, best)
+        if self.progress and self.rank == 0:
+            say(f"Final fit: {steps} steps on all the classes. Predictors use those weights.")
+
+    def _embed_ahead(self) -> None:
+        planned = [
+            ("train", self.steps * self.meta_batch * (self.step < self.steps), self.seed),
+            ("val", self.val_tasks, self.eval_seed),
+            ("test", self.test_tasks, self.eval_seed),
+        ]
+        compute_ahead(self._source, planned, partial(self._report, "embedding"))
 
     def _scores(self, split: str, count: int) -> Scores:
         report = partial(self._report, "validation" if split == "val" else split)
         evaluator = self._state.evaluator
-        return evaluator.scores_over_ranks(self.tasks, split, count, self.eval_seed, report)
+        return evaluator.scores_over_ranks(self._source, split, count, self.eval_seed, report)
 
     def _report(self, phase: str, done: int, total: int) -> None:
         for callback in self._state.callbacks:
@@ -235,19 +275,6 @@ class Trainer(Settings):
             raise Interrupted
 
     # Starting and ending.
-
-    def _try_out(self) -> None:
-        """Let data that does not fit the model or the loss fail before anything is written."""
-        task = self._task("train")
-        with torch.random.fork_rng(devices=[]):
-            self._loss_names = list(self.algorithm.train().objective(task).losses)
-            self._example = evaluate(self.algorithm, [self._task("val")], execution="loop")
-            self._monitor = Monitor.choose(self.monitor, self.monitor_mode, self._example)
-            if self.steps and self.check != "skip":
-                must_pass = self.check == "error"
-                ranks.on_first_rank(
-                    lambda: check_quickly(self.algorithm, task, must_pass=must_pass)
-                )
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -283,6 +310,6 @@ class Trainer(Settings):
         if self.patience is not None:
             yield EarlyStopping(self._monitor, self.patience, first_step=max([1, *self.prune_at]))
 
-    def _task(self, split: str, number: int = 0) -> Task:
+    def _task(self, source: TaskSource, split: str, number: int = 0) -> Task:
         seed = self.seed if split == "train" else self.eval_seed
-        return placed_task(self.algorithm, self.tasks.task(split, number, seed=seed))
+        return placed_task(self.algorithm, source.task(split, number, seed=seed))

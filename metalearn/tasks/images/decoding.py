@@ -20,6 +20,7 @@ from metalearn.core.errors import (
     listing,
     require_choice,
     require_count,
+    require_flag,
     require_share,
 )
 
@@ -88,12 +89,14 @@ class ImageReader:
         channels: 1 for grey, or 3 for colour.
         crop: Keep this share of the largest central region of ``size``'s shape. With ``None``,
             the whole image is stretched.
+        stretch: Take the crop from the stretched image, so that it has the image's own shape.
         interpolation: The name of one of Pillow's resampling filters.
     """
 
     size: tuple[int, int]
     channels: int = 3
     crop: float | None = None
+    stretch: bool = False
     interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
@@ -108,6 +111,7 @@ class ImageReader:
                 f"channels must be 1 for grey or 3 for colour, not {self.channels!r}.",
                 argument="channels",
             )
+        require_flag("stretch", self.stretch)
         if self.crop is not None:
             require_share("crop", self.crop or -1)
         require_choice(
@@ -158,10 +162,11 @@ class ImageReader:
         if image.size != (width, height):
             box = None
             if self.crop is not None:
-                zoom = self.crop * min(image.width / width, image.height / height)
+                zoom = min(image.width / width, image.height / height)
+                whole = image.size if self.stretch else (zoom * width, zoom * height)
                 left, top = (
-                    max(image.width - zoom * width, 0) / 2,
-                    max(image.height - zoom * height, 0) / 2,
+                    max(side - self.crop * kept, 0) / 2
+                    for side, kept in zip(image.size, whole, strict=True)
                 )
                 box = left, top, image.width - left, image.height - top
             image = image.resize((width, height), Image.Resampling[self.interpolation.upper()], box)

@@ -30,12 +30,16 @@ class ImageFormat(ImageReader, InputFormat):
     """
 
     _kind = "images"
+    is_calibrated = True
 
     inverted: bool = False
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         return cls(**{**settings, "size": tuple(settings["size"])})
+
+    def settings(self) -> dict[str, Any]:
+        return {k: v for k, v in super().settings().items() if k != "stretch" or v}
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
         if isinstance(inputs, Tensor | np.ndarray):
@@ -58,12 +62,17 @@ class ImageFormat(ImageReader, InputFormat):
             return torch.cat(groups), labels
         if not isinstance(support, str | Path):
             return super().read_support(support)
+        sources, labels = self.list_labelled(support, **options) or ([], [])
+        return self.read(sources), labels
+
+    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+        if not isinstance(labelled, str | Path):
+            return None
         findings = Findings()
         options.pop("decimal", None)  # a list of images has no numbers
-        examples = find_examples(Path(support).expanduser(), findings, as_support=True, **options)
+        examples = find_examples(Path(labelled).expanduser(), findings, as_support=True, **options)
         findings.report()
-        labels = [example.label for example in examples]
-        return self.read([example.source for example in examples]), labels
+        return [example.source for example in examples], [example.label for example in examples]
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         findings, images = Findings(), []

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from metalearn.tasks.images.decoding import warn_of_lost_contrast
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
 from metalearn.tasks.images.store import PixelStore
-from metalearn.tasks.source import keys_of
+from metalearn.tasks.source import keys_of, uniform
 from metalearn.tasks.splits import warn_of_copies
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
@@ -27,18 +27,23 @@ class Images(ClassTasks):
     """Tasks from image files, of shape (channels, height, width) and from 0 to 1.
 
     ``ways``, ``shots`` and ``queries`` default to 5, or to what the data allows. The other options
-    are ``train_ways``, ``train_shots``, ``train_queries``, ``held_out`` and ``split_seed``.
+    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``held_out`` and
+    ``split_seed``.
 
     Args:
         root: A folder of class folders, with or without ``train``, ``val`` and ``test`` above
             them; a table with the columns ``path`` and ``label``; or a folder in one of the
             layouts of miniImageNet and CIFAR-FS.
-        size: A side, or a height and a width. By default 32.
+        size: A side, or a height and a width. By default a ``Pretrained`` model's own, with its
+            crop and interpolation, or else 32.
         crop: Keep this share of the centre, at the shape of ``size``. By default the whole image
             is stretched. An image that has the size already is taken as it is.
+        stretch: Take the crop from the stretched image, so that it has the image's own shape.
         interpolation: One of Pillow's, by name. By default ``"bilinear"``.
         augment: For training images: ``"crop"``, ``"flip"``, ``"colour"``, or torchvision
             transforms, which get uint8 tensors and must keep their shape.
+        views: Give each training image this many fixed forms, of which the first is not augmented.
+            A frozen trunk then runs once for each. By default every draw is augmented anew.
         split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         memory: A set whose pixels take more gigabytes than this is not kept, but streamed.
         workers: Threads that read images.
@@ -52,8 +57,10 @@ class Images(ClassTasks):
         size: int | Sequence[int] | None = None,
         channels: int = 3,
         crop: float | None = None,
+        stretch: bool = False,
         interpolation: str | None = None,
         augment: Sequence[str | Transform] | Transform | None = None,
+        views: int | None = None,
         split: str = "given",
         memory: float = 2.0,
         workers: int = 4,
@@ -64,18 +71,18 @@ class Images(ClassTasks):
         require_choice("split", split, ("given", "random"))
         require_number("memory", memory)
         require_count("workers", workers)
-        sides: Any = (
-            tuple(size) if isinstance(size, list | tuple) else (32 if size is None else size,) * 2
-        )
-        self._form = ImageFormat(
-            size=sides, channels=channels, crop=crop, interpolation=interpolation or "bilinear"
-        )
-        steps = augment if isinstance(augment, list | tuple) else [augment] * (augment is not None)
-        self._augment = [_transform(step, sides) for step in steps]
+        if views is not None:
+            require_count("views", views)
+        framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}
+        self._given = {name: value for name, value in framing.items() if value}
+        self._steps = augment if isinstance(augment, list | tuple) else [augment]
+        self._channels, self._views, self._storing = channels, views, (memory, workers)
+        self._set_format(framing)
         findings = Findings()
         examples = find_examples(Path(root).expanduser(), findings, encoding=encoding, sheet=sheet)
         given = _given_splits(examples) if split == "given" else {}
-        self._store = PixelStore([e.source for e in examples], self._form, memory, workers)
+        self._sources = [example.source for example in examples]
+        self._store = PixelStore(self._sources, self._form, *self._storing)
         for example, fault in zip(examples, self._store.faults, strict=True):
             if fault:
                 findings.leave_out("unreadable images", f"{example.name} ({fault})")
@@ -99,19 +106,53 @@ class Images(ClassTasks):
 
     def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
-            episodes = self._samplers[split].draw(keys_of(split, numbers, seed))
-            rows = torch.cat([episodes.support, episodes.query], -1).flatten()
+            rows = self.rows_of(split, keys_of(split, numbers, seed)).flatten()
             self._store.prefetch(self._rows[rows].tolist())
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"content": self._digest}
 
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+        if "size" in preprocessing and "size" not in self._given:
+            before = self._form
+            self._set_format({**preprocessing, **self._given})
+            if self._form != before:
+                self._store = PixelStore(self._sources, self._form, *self._storing)
+
+    def has_fixed_examples(self, split: str) -> bool:
+        return split != "train" or not self._augment or self._views is not None
+
+    def count_examples(self) -> int:
+        return len(self._rows) * ((self._views or 1) if self._augment else 1)
+
+    def number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
+        if split != "train" or not self._augment:
+            return rows
+        views = uniform(torch.tensor([key]), 2, len(rows))[0] * (self._views or 1)
+        return rows + len(self._rows) * torch.from_numpy(views).long()
+
+    def read_examples(self, numbers: Tensor) -> Tensor:
+        rows, views = self._rows[numbers % len(self._rows)].tolist(), numbers // len(self._rows)
+        pixels = torch.from_numpy(self._store[rows])
+        for place in views.nonzero().flatten().tolist():
+            # By content, so that a view stays the same, and stays cached, as the data set grows.
+            with seeded_by(int(self._store.digests[rows[place]][:8], 16) + int(views[place])):
+                pixels[place] = self._augmented(pixels[place])
+        return pixels / 255
+
     def _examples(self, rows: Tensor, split: str, key: int) -> Tensor:
+        if self.has_fixed_examples(split):
+            return super()._examples(rows, split, key)
         pixels = torch.from_numpy(self._store[self._rows[rows].tolist()])
-        if split == "train" and self._augment:
-            with seeded_by(key):
-                pixels = torch.stack([self._augmented(image) for image in pixels])
-        return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+        with seeded_by(key):
+            return torch.stack([self._augmented(image) for image in pixels]) / 255
+
+    def _set_format(self, framing: Mapping[str, Any]) -> None:
+        size = 32 if framing["size"] is None else framing["size"]
+        sides: Any = tuple(size) if isinstance(size, list | tuple) else (size, size)
+        settings = {name: value for name, value in framing.items() if value is not None}
+        self._form = ImageFormat(**settings | {"size": sides}, channels=self._channels)
+        self._augment = [_transform(step, sides) for step in self._steps if step is not None]
 
     def _augmented(self, image: Tensor) -> Tensor:
         shape = image.shape

@@ -33,10 +33,19 @@ class Cells:
         skipped: The lines that are empty or repeat the header.
     """
 
-    def __init__(self, origin: str, columns: Any, lines: Any = None, delimiter: str = "") -> None:
+    def __init__(
+        self,
+        origin: str,
+        columns: Any,
+        lines: Any = None,
+        delimiter: str = "",
+        *,
+        of_texts: bool = False,
+    ) -> None:
         table = [(" ".join(str(title).split()), _tidied(cells)) for title, cells in columns]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
+        kept |= of_texts and len(table) == 1
         if not kept.any():
             raise InputError(f"{origin} has no rows below a header.")
         lines = np.array(lines or range(1, len(kept) + 1))

@@ -1,12 +1,14 @@
-"""From CSV, TSV, Parquet or xlsx to cells under a header.
+"""From CSV, TSV, Parquet, xlsx or JSON Lines to cells under a header.
 
 pandas and openpyxl are imported on use, to keep ``import metalearn`` quick.
 """
 
 import csv
 import io
+import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -28,13 +30,23 @@ _SET = "set data.{0} (--{0} for adapt and predict)"
 
 
 def read_table(
-    source: Any, *, expected: Collection[str], encoding: str | None = None, sheet: str | None = None
+    source: Any,
+    *,
+    expected: Collection[str],
+    encoding: str | None = None,
+    sheet: str | None = None,
+    of_texts: bool = False,
 ) -> Cells:
-    """Read a file, or take a DataFrame. The header is the row with the most ``expected`` names."""
+    """Read a file, or take a DataFrame. The header is the row with the most ``expected`` names.
+
+    With ``of_texts``, every line of a single column is one text, even an empty one.
+    """
     if not isinstance(source, str | Path):
         return _from_frame(source, "The table")
     if not (path := Path(source).expanduser()).is_file():
-        raise InputError(f"{path} is not a file. Name a CSV, TSV, Parquet or xlsx table.")
+        raise InputError(
+            f"{path} is not a file. Name a CSV, TSV, Parquet, xlsx or JSON Lines table."
+        )
     names = set(map(name_key, expected))
     try:
         with path.open("rb") as file:
@@ -42,10 +54,12 @@ def read_table(
         if start == b"PAR1":
             return _from_parquet(path)
         if start.startswith(b"PK\x03"):
-            return _from_workbook(path, names, sheet)
+            return _from_workbook(path, names, sheet, of_texts)
         if start == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path} is an old or a locked workbook. Save it as xlsx or CSV.")
-        return _from_text(path, names, encoding)
+        if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+            return _from_json_lines(path, encoding)
+        return _from_text(path, names, encoding, of_texts)
     except MetalearnError:
         raise
     except Exception as error:  # a damaged file raises every kind
@@ -54,11 +68,17 @@ def read_table(
         ) from error
 
 
-def _header_among(rows: Iterable[Sequence[Any]], names: set[str]) -> tuple[int, int, int]:
+def _header_among(
+    rows: Iterable[Sequence[Any]], names: set[str], of_texts: bool
+) -> tuple[int, int, int]:
     """Rank the likeliest row: by how many of the names it has, by its other words, and by place."""
     keys = ({name_key(cell or "") for cell in row} for row in islice(rows, 50))
     words = ({key for key in row if key in names or any(map(str.isalpha, key))} for row in keys)
-    ranks = ((len(row & names), len(row - names), -place) for place, row in enumerate(words))
+    # Every row of texts has words, so they say nothing about a row that has a name.
+    ranks = (
+        (len(row & names), 0 if of_texts and row & names else len(row - names), -place)
+        for place, row in enumerate(words)
+    )
     return max(ranks, default=(0, 0, 0))
 
 
@@ -86,7 +106,7 @@ def _from_parquet(path: Path) -> Cells:
     return _from_frame(parquet.read_table(path).to_pandas(integer_object_nulls=True), str(path))
 
 
-def _from_workbook(path: Path, names: set[str], sheet: str | None) -> Cells:
+def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> Cells:
     from openpyxl import load_workbook  # type: ignore[import-untyped]
 
     require_modest_zip(path)
@@ -101,7 +121,7 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None) -> Cells:
     for title in pages:
         for book in (values, formulas):
             book[title].reset_dimensions()  # some programs state a wrong size
-    ranks = {title: _header_among(page.values, names) for title, page in pages.items()}
+    ranks = {title: _header_among(page.values, names, of_texts) for title, page in pages.items()}
     best, *rivals = sorted(ranks, key=lambda title: -ranks[title][0])
     if rivals and ranks[rivals[0]][0] == ranks[best][0] > 0:
         fix = f"To choose one, {_SET.format('sheet')}"
@@ -121,19 +141,33 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None) -> Cells:
     while rows and all(value == "" for value in rows[-1]):
         rows.pop()
     lines = range(2 - ranks[best][2], len(rows) + 1)
-    return Cells(str(path), _columns_of(rows[-ranks[best][2] :]), lines)
+    return Cells(str(path), _columns_of(rows[-ranks[best][2] :]), lines, of_texts=of_texts)
 
 
 def _columns_of(rows: list[Any]) -> Iterator[tuple[Any, Any]]:
     return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
 
 
-def _from_text(path: Path, names: set[str], encoding: str | None) -> Cells:
+def _from_json_lines(path: Path, encoding: str | None) -> Cells:
+    rows = {}
+    for number, line in enumerate(_decoded(path, encoding).lstrip("\ufeff").split("\n"), 1):
+        if line.strip():
+            with suppress(ValueError):
+                rows[number] = json.loads(line, parse_constant=lambda _: None)
+            if not isinstance(rows.get(number), dict):
+                raise InputError(f"{path}, line {number} is not a JSON object. Write one a line.")
+    names = dict.fromkeys(chain(*rows.values()))
+    columns = ((n, ["" if (c := r.get(n)) is None else c for r in rows.values()]) for n in names)
+    return Cells(str(path), columns, list(rows), of_texts=True)
+
+
+def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool) -> Cells:
     # The last line is ours. It comes out as an empty row unless a quote is left open.
     text = [*io.StringIO(_decoded(path, encoding).replace("\ufeff", ""), newline=None), "\n"]
     csv.field_size_limit(2**31 - 1)
     rows_by = partial(csv.reader, text, skipinitialspace=True)
-    ranks = {mark: _header_among(rows_by(delimiter=mark), names) for mark in ";\t,|"}
+    marks = "\x1f;\t,|" if of_texts else ";\t,|"  # the first is for a single column
+    ranks = {mark: _header_among(rows_by(delimiter=mark), names, of_texts) for mark in marks}
     reader = rows_by(delimiter=(delimiter := max(ranks, key=ranks.__getitem__)))
     header = next(islice(reader, -ranks[delimiter][2], None))
     width, end, rows, sizes = len(header), reader.line_num, {}, {}
@@ -141,7 +175,9 @@ def _from_text(path: Path, names: set[str], encoding: str | None) -> Cells:
         start, end = end + 1, reader.line_num
         if row and end == len(text):
             raise InputError(f"{path}, line {start} opens a quote that is never closed. Fix it.")
-        if end > start and all(t.count(delimiter) >= width - 1 for t in text[start - 1 : end]):
+        lines = text[start - 1 : end]
+        are_rows = end > start and all(line.count(delimiter) >= width - 1 for line in lines)
+        if are_rows and not (of_texts and _is_well_quoted(lines, delimiter)):
             log.warning(
                 "%s: quotes join lines %d to %d into one row. Check them.", path, start, end
             )
@@ -158,7 +194,13 @@ def _from_text(path: Path, names: set[str], encoding: str | None) -> Cells:
     if odd := listing(line for line, size in sizes.items() if size != usual):
         log.warning("%s: lines %s do not have %d cells, so they may be shifted.", path, odd, usual)
     columns = _columns_of([header, *rows.values()])
-    return Cells(str(path), columns, list(rows), delimiter if width > 1 else "")
+    return Cells(str(path), columns, list(rows), delimiter if width > 1 else "", of_texts=of_texts)
+
+
+def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
+    with suppress(csv.Error):
+        return bool(list(csv.reader(lines, delimiter=delimiter, strict=True)))
+    return False
 
 
 def _decoded(path: Path, encoding: str | None) -> str:

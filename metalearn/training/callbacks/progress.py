@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from logging import getLogger
+from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
@@ -27,6 +28,7 @@ class Progress(Callback):
         self._seconds_per_step: float | None = None
         self._next_step_line = self._next_phase_line = self._phase_started = 0.0
         self._bar: tqdm | None = None
+        self._embedding: tqdm | None = None
         self._description = ""
 
     def on_start(self, trainer: RunningTrainer) -> None:
@@ -67,6 +69,8 @@ class Progress(Callback):
 
     def on_progress(self, trainer: object, phase: str, done: int, total: int) -> None:
         now = time.perf_counter()
+        if phase == "embedding" and self._shows_embedding(done, total):
+            return
         if done == 0:
             self._phase_started = now
             self._next_phase_line = max(self._next_phase_line, now + _SECONDS_BEFORE_FIRST_LINE)
@@ -74,12 +78,28 @@ class Progress(Callback):
             self._bar.set_description_str(self._description)
         elif done < total and now >= self._next_phase_line:
             left = tqdm.format_interval((total - done) * (now - self._phase_started) / done)
-            line = f"{phase} {done}/{total} tasks, {left} left"
+            unit = "examples" if phase == "embedding" else "tasks"
+            line = f"{phase} {done}/{total} {unit}, {left} left"
             self._next_phase_line = now + (_SECONDS_BETWEEN_LINES if self._bar is None else 0.2)
             if self._bar is None:
                 say(line)
             else:
                 self._bar.set_description_str(line)
+
+    def _shows_embedding(self, done: int, total: int) -> bool:
+        """On a terminal it has a bar of its own, since it may take most of the run."""
+        if done == 0 and self._embedding is None and sys.stderr.isatty():
+            options: Any = {"unit": " examples", "delay": 1, "leave": False, "smoothing": 0}
+            self._embedding = self._open.enter_context(
+                tqdm(desc="embedding", total=total, **options)
+            )
+        if (bar := self._embedding) is None:
+            return False
+        bar.update(done - bar.n)
+        if done == total:
+            bar.close()
+            self._embedding = None
+        return True
 
     def on_validation(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
         if step:

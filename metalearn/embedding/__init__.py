@@ -1,0 +1,1 @@
+"""Running the frozen part of a model once for each example, and caching what it returns."""

@@ -1,0 +1,164 @@
+"""A source whose tasks hold the cached outputs of a frozen trunk, in place of their inputs."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.task import Task
+from metalearn.core.trees import byte_size, map_tensors
+from metalearn.embedding.cache import FeatureCache, bytes_of, digest_of
+from metalearn.embedding.embedder import Embedder, are_close, embedder_for
+from metalearn.execution.sharing import Report, shared_among_ranks
+from metalearn.learner.algorithm import Algorithm
+from metalearn.nn.frozen_trunk import Embedded
+from metalearn.tasks import InputFormat, TaskSource
+from metalearn.tasks.classes import ClassTasks
+from metalearn.tasks.source import keys_of
+from metalearn.tasks.tensors import TensorFormat
+
+log = logging.getLogger(__name__)
+
+#: The inputs that are read, hashed and sorted by length together.
+_BYTES_AT_A_TIME, _MOST_AT_A_TIME = 2**25, 1024
+_TASKS_AT_A_TIME, _MOST_TASKS_AHEAD = 200, 5000
+
+
+def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
+    """The source with cached features, if that saves time. Otherwise the source itself."""
+    own = type(tasks)
+    if not isinstance(tasks, ClassTasks) or not tasks.has_fixed_examples("test"):
+        return tasks
+    if own.build is not ClassTasks.build or own.sample is not ClassTasks.sample:
+        return tasks  # a subclass may change the inputs
+    if all(parameter.requires_grad for parameter in algorithm.model.parameters()):
+        return tasks
+    inputs = tasks.make_input_format() or TensorFormat()
+    if (embedder := embedder_for(algorithm, tasks.task("val", 0), inputs)) is None:
+        return tasks
+    features = CachedFeatures(tasks, embedder)
+    folder = next(filter(lambda path: path.exists(), features.cache.path.absolute().parents))
+    if (size := tasks.count_examples() * byte_size(embedder.layout)) > shutil.disk_usage(
+        folder
+    ).free:
+        log.warning(
+            "The frozen layers run for every task, because their outputs would take %.1f GB. Set "
+            "METALEARN_CACHE to a folder with that much room.",
+            size / 1e9,
+        )
+        return tasks
+    features.drop_if_stale()
+    return EmbeddedTasks(tasks, features)
+
+
+class CachedFeatures:
+    """The features of a source's examples, by their numbers."""
+
+    def __init__(self, tasks: ClassTasks, embedder: Embedder) -> None:
+        self.embedder, self.cache = embedder, FeatureCache(embedder.digest())
+        self._read, self._keys = tasks.read_examples, dict[int, bytes]()
+        size = byte_size(self._read(torch.tensor([0])))
+        self._at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
+        self._probes = torch.linspace(0, tasks.count_examples() - 1, 3).long()
+
+    def __call__(self, numbers: Tensor) -> Embedded:
+        listed = numbers.tolist()
+        self.compute(listed)
+        stored = self.cache.read(keys := [self._keys[number] for number in listed])
+        if lost := [n for n, key in zip(listed, keys, strict=True) if key not in stored]:
+            for number in set(lost):  # the cache was emptied in the middle of the run
+                del self._keys[number]
+            return self(numbers)
+        joined = bytearray().join(stored[key] for key in keys)
+        rows = torch.frombuffer(joined, dtype=torch.uint8).view(len(keys), -1)
+        layout = self.embedder.layout
+        parts = zip(rows.split([like.nbytes for like in layout], 1), layout, strict=True)
+        features = (p.flatten().clone().view(f.dtype).view(-1, *f.shape[1:]) for p, f in parts)
+        return Embedded(tuple(features), self.embedder.trunk)
+
+    def compute(self, numbers: Iterable[int], advance: Callable[[int], None] | None = None) -> None:
+        """Make sure that the cache has these examples. ``advance`` hears how many more are done."""
+        new = torch.tensor(sorted(set(numbers) - self._keys.keys()), dtype=torch.long)
+        for group in new.split(self._at_a_time) if len(new) else ():
+            for count in self._compute_group(group):
+                if advance is not None:
+                    advance(count)
+
+    def drop_if_stale(self) -> None:
+        """The digest covers the weights, but the model's code may have changed too."""
+        x = self._read(self._probes)
+        if not are_close(self.embedder(x).features, self(self._probes).features):
+            log.info("The model's code has changed, so its cached features are computed again.")
+            self.cache.clear()
+            self._keys.clear()
+
+    def _compute_group(self, numbers: Tensor) -> Iterable[int]:
+        """Yield how many more examples are done."""
+        x, keys = self._read(numbers), [b""] * len(numbers)
+        for row, example in self.embedder.inputs.in_batches(x, 1):
+            keys[int(row)] = digest_of(example)
+        known = self.cache.known(keys)
+        missing = [row for row, key in enumerate(keys) if key not in known]
+        if missing:
+            for rows, features in self.embedder.batches(map_tensors(lambda t: t[missing], x)):
+                values = (b"".join(map(bytes_of, parts)) for parts in zip(*features, strict=True))
+                done = (keys[missing[row]] for row in rows.tolist())
+                self.cache.write(dict(zip(done, values, strict=True)))
+                yield len(rows)
+        self._keys.update(zip(numbers.tolist(), keys, strict=True))
+        yield len(keys) - len(missing)
+
+
+class EmbeddedTasks(TaskSource):
+    """The same tasks as ``tasks``, with ``Embedded`` inputs."""
+
+    def __init__(self, tasks: ClassTasks, features: CachedFeatures) -> None:
+        self._tasks, self._features = tasks, features
+
+    def build(self, split: str, keys: Tensor) -> list[Task]:
+        if not self._is_embedded(split):
+            return self._tasks.build(split, keys)
+        return self._tasks.build_from(self._examples, split, keys)
+
+    def compute_ahead(self, split_counts: Sequence[tuple[str, int, int]], report: Report) -> None:
+        """Embed what these tasks need: of each split, so many tasks of this seed."""
+        numbers: set[int] = set()
+        for split, count, seed in split_counts:
+            planned = range(min(count, _MOST_TASKS_AHEAD) if self._is_embedded(split) else 0)
+            for start in planned[::_TASKS_AT_A_TIME]:
+                keys = keys_of(split, planned[start : start + _TASKS_AT_A_TIME], seed)
+                for rows, key in zip(self._tasks.rows_of(split, keys), keys.tolist(), strict=True):
+                    numbers.update(self._tasks.number_examples(rows, split, key).tolist())
+        ordered = sorted(numbers)
+
+        def compute_share(own: range, advance: Callable[[int], None]) -> None:
+            self._features.compute((ordered[place] for place in own), advance)
+
+        # Ranks that share a cache then find each other's examples in it.
+        shared_among_ranks(compute_share, len(ordered), report)
+
+    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+        if not self._is_embedded(split):
+            self._tasks.prefetch_tasks(split, numbers, seed=seed)
+
+    def make_input_format(self) -> InputFormat | None:
+        return self._tasks.make_input_format()
+
+    def with_held_out_data(self) -> "EmbeddedTasks":
+        return EmbeddedTasks(self._tasks.with_held_out_data(), self._features)
+
+    def _is_embedded(self, split: str) -> bool:
+        return self._tasks.has_fixed_examples(split) and self._features.embedder.is_still_frozen()
+
+    def _examples(self, rows: Tensor, split: str, key: int) -> Any:
+        return self._features(self._tasks.number_examples(rows, split, key))
+
+
+def compute_ahead(
+    tasks: TaskSource, split_counts: Sequence[tuple[str, int, int]], report: Report
+) -> None:
+    if isinstance(tasks, EmbeddedTasks):
+        tasks.compute_ahead(split_counts, report)

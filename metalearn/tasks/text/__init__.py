@@ -1,0 +1,1 @@
+"""Texts: reading them from tables, tokenizing them, and drawing tasks from them."""

@@ -1,0 +1,85 @@
+"""What happens before a run's first step: fitting the data to the model, and a trial."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+from metalearn.core.task import Task
+from metalearn.embedding.source import embedded
+from metalearn.evaluation.estimates import Evaluation
+from metalearn.evaluation.evaluator import evaluate
+from metalearn.evaluation.gradient_check.checking import check_quickly
+from metalearn.execution import ranks
+from metalearn.models.pretrained import backbone_in, take_preprocessing
+from metalearn.storage.checkpoints import read_last
+from metalearn.storage.run_folder import RunFolder
+from metalearn.tasks import TaskSource
+from metalearn.training.callbacks.progress import say
+from metalearn.training.settings import Settings
+
+Result = TypeVar("Result")
+
+#: Quicker tasks gain so much from batching that their time in the loop predicts nothing.
+_LEAST_SECONDS_A_TASK = 0.1
+_LONG_RUN_SECONDS = 120
+
+
+def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
+    """The tasks as the backbone expects them, and with cached features where that is possible."""
+    algorithm = settings.algorithm
+    if (backbone := backbone_in(algorithm.model)) and ranks.on_first_rank(folder.can_resume):
+        # A run keeps what it started with, even if that was not the backbone's own.
+        stored = (ranks.on_first_rank(lambda: folder.read_json("inputs.json")) or {}).get("inputs")
+        if stored and stored["kind"] == "images":
+            keys = stored.keys() & {"size", "crop", "stretch", "interpolation"}
+            backbone.preprocessing = {key: stored[key] for key in keys}
+        if algorithm._is_norm_default and algorithm.norm == backbone.default_norm:
+            last = ranks.on_first_rank(lambda: (read_last(folder) or {})["identity"])
+            algorithm.norm = last["norm"]
+    take_preprocessing(settings.tasks, algorithm.model)
+    if not settings.embed or settings.pruner is not None:  # pruning may change frozen weights
+        return settings.tasks
+    return embedded(settings.tasks, algorithm)
+
+
+def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Evaluation, float]:
+    """Let data that does not fit the model or the loss fail before anything is written.
+
+    Returns the names of the losses, an evaluation of one task, and the seconds of one outer step.
+    """
+    algorithm = settings.algorithm
+    with torch.random.fork_rng(devices=[]):
+        names, seconds = _timed(lambda: list(algorithm.train().objective(train).losses))
+        example = evaluate(algorithm, [val], execution="loop")
+        if settings.steps and settings.check != "skip":
+            must_pass = settings.check == "error"
+            ranks.on_first_rank(lambda: check_quickly(algorithm, train, must_pass=must_pass))
+    return names, example, seconds
+
+
+def announce_duration(settings: Settings, step: int, seconds_a_task: float) -> None:
+    """``seconds_a_task`` is for the objective alone, whose backward pass takes about as long."""
+    steps = max(settings.steps - step, 0)
+    trained = (steps + settings.steps * settings.final_fit) * settings.meta_batch
+    scored = settings.val_tasks * (steps // settings.validate_every + 1)
+    scored += settings.test_tasks * (4 if settings.compare else 1)
+    training, scoring = (n * seconds_a_task / ranks.rank_count() for n in (2 * trained, scored))
+    if seconds_a_task >= _LEAST_SECONDS_A_TASK and training + scoring >= _LONG_RUN_SECONDS:
+        whole, *parts = map(tqdm.format_interval, (training + scoring, training, scoring))
+        say(
+            f"At the speed of its first task, this run takes about {whole}: {parts[0]} to train, "
+            f"and {parts[1]} to validate and test."
+        )
+
+
+def _timed(function: Callable[[], Result]) -> tuple[Result, float]:
+    """A middling time is taken again, since it may be mostly torch's start-up."""
+    for _ in range(2):
+        started = time.perf_counter()
+        result = function()
+        if not _LEAST_SECONDS_A_TASK <= (seconds := time.perf_counter() - started) <= 10:
+            break
+    return result, seconds
