@@ -1,16 +1,22 @@
-"""``metalearn adapt``, ``predict`` and ``export``."""
+"""``metalearn adapt``, ``predict``, ``score`` and ``export``."""
 
 import argparse
+import json
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from metalearn.core.files import read_tensors
+from PIL import Image
+
+from metalearn.core.errors import InputError
+from metalearn.core.files import atomic_write, read_tensors
 from metalearn.deploy.exporting import is_export
 from metalearn.deploy.predictor import Predictions, Predictor
+from metalearn.deploy.scoring import confusion_picture
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 
 log = logging.getLogger(__name__)
@@ -19,28 +25,51 @@ _TABLE_OPTIONS = {
     "decimal": "a table's decimal mark, . or ,",
     "encoding": "a table's text encoding",
     "sheet": "a workbook's sheet",
+    "text_column": "the column of texts",
+    "label_column": "the column of the texts' labels",
 }
 _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
 _EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
+_PICTURE = OutputKind("a picture of a confusion matrix", (".png",), lambda path: _is_ours(path))
+_PICTURE_MARK = {"Software": "metalearn score"}
 
 
 def adapt_command(arguments: list[str]) -> int:
-    parser = _parser("adapt", "Adapt a run's best checkpoint to a support set.", reads_tables=True)
-    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser = _parser("adapt", "Make a predictor from a few examples.", reads_tables=True)
+    parser.add_argument(
+        "start",
+        metavar="RUN|BACKBONE|PREDICTOR",
+        help="a run's folder; a pretrained model's name or folder; or a predictor to add examples to",
+    )
     parser.add_argument("support", metavar="SUPPORT", help="a folder of class folders, or a table")
     parser.add_argument("--out", metavar="PREDICTOR", required=True, help="the file to write")
     parser.add_argument("--steps", type=int, help="inner steps; by default as in the run's test")
+    parser.add_argument(
+        "--calibrate",
+        action=argparse.BooleanOptionalAction,
+        help="cross-validate a run on the support set; the default for images and texts",
+    )
+    parser.add_argument(
+        "--length", type=int, help="a backbone's most tokens a text; by default 128"
+    )
     options = _parse(parser, arguments)
     out = checked_output(options.out, _PREDICTOR, reads=[options.support])
-    predictor = Predictor.from_run(
-        Path(options.run),
-        options.support,
-        steps=options.steps,
-        trust_code=options.trust_code,
-        **_table_options(options),
-    )
+    start, tables = Path(options.start).expanduser(), _table_options(options)
+    if start.is_file():
+        _options_for("a predictor", options)
+        earlier = Predictor.load(start, trust_code=options.trust_code)
+        predictor = earlier.with_examples(options.support, **tables)
+    elif _is_backbone(options.start):
+        own = _options_for("a backbone", options, "length")
+        name = start if start.is_dir() else options.start
+        predictor = Predictor.from_backbone(name, options.support, **own, **tables)
+    else:
+        own = _options_for("a run", options, "steps", "calibrate")
+        predictor = Predictor.from_run(
+            start, options.support, trust_code=options.trust_code, **own, **tables
+        )
     predictor.save(out)
     log.info("Wrote %s", options.out)
     return 0
@@ -53,8 +82,10 @@ def predict_command(arguments: list[str]) -> int:
         "inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables"
     )
     parser.add_argument("--out", metavar="FILE", help="by default, standard output")
+    _add_novelty_options(parser, "add the columns novelty and unknown")
     options = _parse(parser, arguments)
     predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
+    novelty = _novelty_options(options)
     found = list(predictor.input_format.find_inputs(options.inputs))
     out = None
     if options.out not in (None, "-"):
@@ -63,10 +94,38 @@ def predict_command(arguments: list[str]) -> int:
         out = checked_output(options.out, kind, reads=[options.predictor, *options.inputs, *files])
     rows = []
     for inputs, columns in found:
-        answers = _rows(predictor, predictor.predict(inputs, **_table_options(options)))
+        answers = _rows(predictor, predictor.predict(inputs, **novelty, **_table_options(options)))
         for place, answer in enumerate(answers):
             rows.append({name: column[place] for name, column in columns.items()} | answer)
     write_csv(out, [list(rows[0]), *(row.values() for row in rows)])
+    return 0
+
+
+def score_command(arguments: list[str]) -> int:
+    parser = _parser("score", "Print how well a predictor does, as JSON.", reads_tables=True)
+    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
+    parser.add_argument(
+        "labelled", metavar="LABELLED", help="a folder of class folders, or a table"
+    )
+    parser.add_argument("--picture", metavar="FILE", help="draw the confusion matrix, as a PNG")
+    _add_novelty_options(parser, "also measure how well labels of other classes are found")
+    options = _parse(parser, arguments)
+    predictor, picture = Predictor.load(options.predictor, trust_code=options.trust_code), None
+    if options.picture is not None:
+        if predictor.classes is None:
+            raise InputError("--picture is for classes, but this predictor gives values.")
+        reads = [options.predictor, options.labelled]
+        picture = checked_output(options.picture, _PICTURE, reads=reads, flag="--picture")
+    scores = predictor.score(
+        options.labelled, **_novelty_options(options), **_table_options(options)
+    )
+    entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
+    print("{", ",\n".join(entries), "}", sep="\n")
+    if picture is not None:
+        with atomic_write(picture) as scratch, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+            confusion_picture(scores).savefig(scratch, format="png", metadata=_PICTURE_MARK)
+        log.info("Wrote %s", options.picture)
     return 0
 
 
@@ -87,7 +146,7 @@ def _parser(command: str, description: str, *, reads_tables: bool) -> argparse.A
         "--trust-code", action="store_true", help="import the classes that the file names"
     )
     for name, meaning in _TABLE_OPTIONS.items() if reads_tables else ():
-        parser.add_argument(f"--{name}", help=f"{meaning}, if the file leaves it unclear")
+        parser.add_argument(f"--{name.replace('_', '-')}", help=f"{meaning}, if that is unclear")
     return parser
 
 
@@ -103,12 +162,57 @@ def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _TABLE_OPTIONS if (value := getattr(options, name))}
 
 
+def _is_backbone(name: str) -> bool:
+    """A model's folder, or a hub's OWNER/MODEL that is not a mistyped path."""
+    if (path := Path(name).expanduser()).is_dir():
+        return (path / "config.json").exists() and not (path / "checkpoints").exists()
+    if re.fullmatch(r"\w[\w.-]*", name):
+        raise InputError(
+            f"There is no run, predictor or model at {name}. Name one, or a backbone with its "
+            "owner, such as timm/resnet18.a1_in1k."
+        )
+    is_library = name.startswith(("timm/", "torchvision/"))
+    return is_library or (
+        bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not path.parent.exists()
+    )
+
+
+def _options_for(start: str, options: argparse.Namespace, *allowed: str) -> dict[str, Any]:
+    given = {n: v for n in ("steps", "calibrate", "length") if (v := vars(options)[n]) is not None}
+    if others := sorted(given.keys() - allowed):
+        raise InputError(f"--{others[0]} does not apply to {start}. Leave it out.")
+    return given
+
+
+def _add_novelty_options(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--novelty", action="store_true", help=meaning)
+    parser.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        metavar="SHARE",
+        help="of known classes' inputs that are marked unknown; by default 0.05",
+    )
+
+
+def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:
+    if options.false_alarm_rate is None:
+        return {"novelty": options.novelty}
+    if not options.novelty:
+        raise InputError("--false-alarm-rate sets the threshold of --novelty. Add that.")
+    return {"novelty": True, "false_alarm_rate": options.false_alarm_rate}
+
+
+def _is_ours(picture: Path) -> bool:
+    with Image.open(picture) as image:
+        return image.info.items() >= _PICTURE_MARK.items()
+
+
 def _predictions(identifiers: Collection[str]) -> OutputKind:
     """Earlier predictions may have other classes, but no column that the user has added."""
 
     def is_own(header: list[str]) -> bool:
         others = (name for name in header if name not in identifiers)
-        pattern = re.compile(r"(?s)path|prediction(_[0-9]+)?|probability_.*")
+        pattern = re.compile(r"(?s)path|novelty|unknown|prediction(_[0-9]+)?|probability_.*")
         return "prediction" in header and all(map(pattern.fullmatch, others))
 
     return csv_output("a CSV file of predictions", is_own)
@@ -120,5 +224,9 @@ def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]
             yield {f"prediction{f'_{at + 1}' * (at > 0)}": value for at, value in enumerate(values)}
     elif answers.labels is not None and answers.probabilities is not None:
         names = [f"probability_{name}" for name in predictor.classes or ()]
-        for label, shares in zip(answers.labels, answers.probabilities.tolist(), strict=True):
-            yield {"prediction": label, **dict(zip(names, shares, strict=True))}
+        for at, shares in enumerate(answers.probabilities.tolist()):
+            row = {"prediction": answers.labels[at], **dict(zip(names, shares, strict=True))}
+            if answers.novelty is not None and answers.unknown is not None:
+                unknown = "true" if answers.unknown[at] else "false"
+                row |= {"novelty": answers.novelty[at].item(), "unknown": unknown}
+            yield row

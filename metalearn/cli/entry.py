@@ -6,11 +6,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 from metalearn.cli.check import check_command
 from metalearn.cli.compare import compare_command
-from metalearn.cli.deploying import adapt_command, export_command, predict_command
+from metalearn.cli.deploying import adapt_command, export_command, predict_command, score_command
 from metalearn.cli.evaluate import evaluate_command
 from metalearn.cli.launching import resume_command
 from metalearn.cli.logging_setup import messages_to_stderr
@@ -26,18 +27,23 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "compare": compare_command,
     "adapt": adapt_command,
     "predict": predict_command,
+    "score": score_command,
     "export": export_command,
 }
 #: These commands import from the current folder only with --trust-code.
-_NEED_TRUST = ("adapt", "predict", "export")
+_NEED_TRUST = ("adapt", "predict", "score", "export")
 _USAGE = """\
 usage: metalearn train [KEY=VALUE ...]                    meta-train, then test
        metalearn evaluate RUN [KEY=VALUE ...]             test a finished run again
        metalearn check [KEY=VALUE ...]                    verify a configuration's meta-gradient
        metalearn compare RUN...                           one table of runs, with seeds pooled
        metalearn adapt RUN SUPPORT --out PREDICTOR        adapt a run to a few examples
+       metalearn adapt BACKBONE SUPPORT --out PREDICTOR   the same from a pretrained model
+       metalearn adapt PREDICTOR SUPPORT --out PREDICTOR  add classes or examples
        metalearn predict PREDICTOR INPUT... [--out FILE]  answer for images or a table, as CSV
+       metalearn score PREDICTOR LABELLED                 accuracy, calibration and confusions
        metalearn export PREDICTOR --out FILE              write a .pt2 or an .onnx model
+       metalearn --version
 
 Add --help to a command for more, and --traceback to see where an error came from."""
 
@@ -50,6 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not given or given[0] in ("-h", "--help"):
         print(_USAGE, file=sys.stdout if given else sys.stderr)
         return 0 if given else 2
+    if given == ["--version"]:
+        print("metalearn", version("metalearn"))
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a user's letters
     try:

@@ -1,6 +1,6 @@
 """Tensors nested in dicts, tuples and lists."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -60,3 +60,16 @@ def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_nested = isinstance(value, Mapping)
         flat |= dotted(value, f"{prefix}{name}.") if is_nested else {f"{prefix}{name}": value}
     return flat
+
+
+def count_of(batch: Any) -> int:
+    return len(next(tensors_in(batch)))
+
+
+def rows_of(batch: Any, rows: Any) -> Any:
+    return map_tensors(lambda tensor: tensor[rows], batch)
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    columns = map(torch.cat, zip(*map(tensors_in, batches), strict=True))
+    return batches[0] if len(batches) == 1 else map_tensors(lambda _: next(columns), batches[0])

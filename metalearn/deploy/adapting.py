@@ -1,9 +1,8 @@
 """From a user's support set to final weights."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,51 +10,51 @@ import torch
 from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
-from metalearn.core.trees import tensors_in
 from metalearn.core.weights import Weights
+from metalearn.deploy.features import cross_validate
+from metalearn.deploy.support import read_support
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
-from metalearn.learner.placement import evaluating, placed_task
+from metalearn.learner.placement import evaluating
 from metalearn.tasks import InputFormat
-from metalearn.tasks.names import label_key, label_names, warn_of_look_alikes
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Adapted:
-    weights: Weights
-    classes: list[str] | None
 
 
 def adapt_to_support(
     algorithm: Algorithm,
     inputs: InputFormat,
-    raw: Any,
-    y: Any,
+    support: Any,
+    options: dict[str, Any],
+    *,
     has_classes: bool,
     steps: int | None,
     extras: Any,
-) -> Adapted:
-    classes = None
-    if has_classes:
-        names = _matched_to_classes(label_names(y), inputs.classes)
-        classes = [*inputs.classes, *sorted(set(names) - set(inputs.classes))]
-        if not inputs.classes:  # otherwise a label was joined to the trained class that it spells
-            warn_of_look_alikes(classes, "classes")
-        if len(classes) < 2:
-            raise InputError(
-                f"The support set has only the class {classes[0]!r}. Give two or more."
-            )
-        y = torch.tensor([classes.index(name) for name in names])
-        log.info("Support set: %s", listing((f"{c}: {n}" for c, n in Counter(names).items()), 20))
-    else:
-        y = inputs.encode_targets(torch.as_tensor(y, dtype=torch.float64))
-    x = inputs.encode(raw)
-    if (count := len(next(tensors_in(x)))) != len(y):
-        raise InputError(f"The support set has {count} inputs and {len(y)} targets.")
-    ways, extras = len(classes) if classes else None, {} if extras is None else extras
-    task = placed_task(algorithm, Task(x, y, x, y, ways=ways, key=0, extras=extras))
+    calibrate: bool | None,
+) -> tuple[dict[str, Any], Any]:
+    """A predictor's entries that depend on the support set, and a few of its raw inputs.
+
+    With ``calibrate=None``, folds are held out for the novelty threshold alone.
+    """
+    with _not_transductive(algorithm):
+        known = inputs.classes if has_classes else None
+        read = read_support(algorithm, inputs, support, options, known=known, extras=extras)
+        with evaluating(algorithm), in_task(read.task):
+            weights = _final_weights(algorithm, read.task, read.classes, steps)
+        entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
+        if has_classes and calibrate is not False:
+            entries |= cross_validate(algorithm, read, weights, steps, bool(calibrate))
+    return entries, read.sample
+
+
+def stored_weights(model: torch.nn.Module, weights: Weights) -> Weights:
+    kept = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in kept}
+    return {name: weight.detach().cpu().clone() for name, weight in (buffers | weights).items()}
+
+
+@contextmanager
+def _not_transductive(algorithm: Algorithm) -> Iterator[None]:
     norm = algorithm.norm
     if algorithm.transductive:
         log.warning(
@@ -66,23 +65,9 @@ def adapt_to_support(
         )
         algorithm.norm = "support"
     try:
-        with evaluating(algorithm), in_task(task):
-            return Adapted(_final_weights(algorithm, task, classes, steps), classes)
+        yield
     finally:
         algorithm.norm = norm
-
-
-def _matched_to_classes(labels: list[str], classes: Sequence[str]) -> list[str]:
-    """A label in another form, such as 1.0 for 1, is its trained class and not a new one."""
-    given, renamed = set(labels), {}
-    for label in sorted(given - set(classes)):
-        alike = [name for name in classes if label_key(name) == label_key(label)]
-        if len(alike) == 1 and alike[0] not in given:
-            log.warning("The label %r is taken for the trained class %r.", label, alike[0])
-            renamed[label] = alike[0]
-        elif classes:
-            log.warning("%r is a new class, beside the trained %s.", label, listing(classes))
-    return [renamed.get(label, label) for label in labels]
 
 
 def _final_weights(

@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
+from metalearn.core.trees import map_tensors
 from metalearn.tasks import InputFormat
 
 log = logging.getLogger(__name__)
@@ -33,31 +34,47 @@ def export_network(
         raise InputError(f"{path} must end in .pt2 or .onnx.")
     network = copy.deepcopy(network).float()
     examples = inputs.example_inputs()
-    if not isinstance(examples, Tensor):
+    if examples is None:
         raise InputError(
-            "An export takes one tensor, and this model's input format gives no example of one. "
-            "Use save, or write example_inputs() in an InputFormat of your own."
+            "An export needs example inputs, and this model's input format gives none. Use save, "
+            "or write example_inputs() in an InputFormat of your own."
         )
-    examples = examples.float() if examples.is_floating_point() else examples
+    examples = map_tensors(lambda t: t.float() if t.is_floating_point() else t, examples)
+    names, tensors = ["input"], [examples]
+    if isinstance(examples, Mapping):
+        names, tensors = list(examples), list(examples.values())
+        network = _WithNamedInputs(network, names)
+    beside = {path.with_suffix(f".{end}"): text for end, text in inputs.files_for_export().items()}
+    for file, text in beside.items():
+        _require_free(file, text, path)
+    shape = {axis: torch.export.Dim(name, min=1) for axis, name in enumerate(inputs.free_axes)}
     for warning in inputs.export_warnings():
         log.warning("Warning: %s", warning)
     with atomic_write(path) as scratch, _quietly(), torch.no_grad():
         try:
-            batch = ({0: torch.export.Dim("batch", min=1)},)
-            program = torch.export.export(network, (examples[:2].clone(),), dynamic_shapes=batch)
+            traced = tuple(tensor[:2].clone() for tensor in tensors)
+            shapes = torch.export.ShapesCollection()
+            for tensor in traced:
+                shapes[tensor] = shape
+            program = torch.export.export(network, traced, dynamic_shapes=shapes)
         except Exception as error:  # the exporter raises every kind
             raise InputError(
                 f"torch cannot export this model for every batch size ({first_line(error)[:160]}). "
                 "Make its forward free of branches on values and on the batch's size."
             ) from error
-        run = write(program, metadata, scratch)
-        for raw in (examples[:1], examples):
-            found, expected = run(raw), network(raw)
+        run = write(program, names, metadata, scratch)
+        for raw in (next(inputs.in_batches(examples, 1))[1], examples):
+            given = [raw] if isinstance(raw, Tensor) else list(raw.values())
+            found, expected = run(*given), network(*given)
             if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * expected.abs().max()):
                 raise InputError(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."
                 )
+    for file, text in beside.items():
+        with atomic_write(file) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+        log.info("Wrote %s", file)
 
 
 def is_export(path: Path) -> bool:
@@ -69,7 +86,26 @@ def is_export(path: Path) -> bool:
     return re.search(rb'(?s)\n\x06inputs\x12.{1,5}\{"', path.read_bytes()) is not None
 
 
-def _write_pt2(program: Any, metadata: dict[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
+class _WithNamedInputs(torch.nn.Module):
+    """Takes the tensors of a dict as separate arguments."""
+
+    def __init__(self, network: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.network, self._names = network, names
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.network(dict(zip(self._names, tensors, strict=True)))
+
+
+def _require_free(file: Path, text: str, export: Path) -> None:
+    """The file may be replaced only if it belongs to an earlier export of the same name."""
+    if file.exists() and not export.exists() and file.read_bytes() != text.encode():
+        raise InputError(f"{file} would be overwritten. Move it, or give the export another name.")
+
+
+def _write_pt2(
+    program: Any, names: list[str], metadata: dict[str, Any], path: Path
+) -> Callable[..., Tensor]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
     with path.open("wb") as file:
@@ -78,7 +114,9 @@ def _write_pt2(program: Any, metadata: dict[str, Any], path: Path) -> Callable[[
         return torch.export.load(file).module()
 
 
-def _write_onnx(program: Any, metadata: dict[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
+def _write_onnx(
+    program: Any, names: list[str], metadata: dict[str, Any], path: Path
+) -> Callable[..., Tensor]:
     try:
         onnxruntime, *_ = map(importlib.import_module, ("onnxruntime", "onnx", "onnxscript"))
     except ImportError as error:
@@ -88,7 +126,7 @@ def _write_onnx(program: Any, metadata: dict[str, Any], path: Path) -> Callable[
         ) from error
     try:
         converted: Any = torch.onnx.export(
-            program, input_names=["input"], output_names=["output"], verbose=False
+            program, input_names=names, output_names=["output"], verbose=False
         )
     except Exception as error:
         raise InputError(
@@ -101,7 +139,12 @@ def _write_onnx(program: Any, metadata: dict[str, Any], path: Path) -> Callable[
         model.metadata_props.add(key=key, value=json.dumps(value))
     path.write_bytes(model.SerializeToString())
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
+
+    def run(*tensors: Tensor) -> Tensor:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """``Predictor``: an adapted model that takes a user's files and answers in their terms."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,18 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, require_format
 from metalearn.core.files import read_tensors, write_tensors
-from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.deploy.adapting import adapt_to_support
+from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of, tensors_in
+from metalearn.deploy.adapting import adapt_to_support, stored_weights
+from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.exporting import export_network
+from metalearn.deploy.features import fit_on_frozen_features
+from metalearn.deploy.network import Network
+from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
+from metalearn.deploy.support import read_labelled, require_equal_counts
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import set_precision
+from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
-from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.inputs import input_format_from, inputs_of
 from metalearn.storage.loading import load, stored_inputs
@@ -26,7 +31,12 @@ from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.targets import built, targets_in
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
+from metalearn.tasks.images.format import ImageFormat
+from metalearn.tasks.names import label_names
 from metalearn.tasks.tensors import input_format_of
+from metalearn.tasks.text.format import TextFormat
+
+log = logging.getLogger(__name__)
 
 #: The versions of a predictor's file, and of an export's metadata.
 FORMAT, EXPORT_FORMAT = 2, 1
@@ -35,18 +45,24 @@ _INPUTS_AT_A_TIME = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Predictions:
-    """For classes, ``labels`` and ``probabilities`` (N, classes); else ``values`` (N, targets)."""
+    """For classes, ``labels`` and ``probabilities`` (N, classes); else ``values`` (N, targets).
+
+    On request, ``novelty`` (N,) is higher for an input that is like no class, and ``unknown`` (N,)
+    says whether it is above the threshold.
+    """
 
     labels: list[str] | None = None
     probabilities: Tensor | None = None
     values: Tensor | None = None
+    novelty: Tensor | None = None
+    unknown: Tensor | None = None
 
 
 class Predictor:
     """A model that is adapted to one support set, with its preprocessing and class names.
 
-    Make one with ``from_run``, ``from_algorithm`` or ``load``. Its answer for an input does not
-    depend on the other inputs.
+    Make one with ``from_backbone``, ``from_run``, ``from_algorithm`` or ``load``. Its answer for an
+    input does not depend on the other inputs.
 
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
@@ -67,7 +83,32 @@ class Predictor:
         self._dtype = next(w.dtype for w in stored["weights"].values() if w.is_floating_point())
         fixed = materialize(model, stored["weights"]).cpu().requires_grad_(False)
         set_precision(fixed, self._dtype)
-        self._network = _Network(self.input_format, fixed, self.classes is not None).eval()
+        self._network = Network(self.input_format, fixed, self._stored).eval()
+
+    @classmethod
+    def from_backbone(
+        cls, name: str | Path, support: Any, *, length: int = 128, **table_options: Any
+    ) -> "Predictor":
+        """Fit a ridge head on a pretrained model's features, with no training run.
+
+        Args:
+            name: A model of images or texts, as for ``models.Pretrained``.
+            support: As for ``from_run``.
+            length: Longer texts are truncated to this many tokens.
+        """
+        with torch.random.fork_rng(devices=[]):
+            model = Pretrained(str(name), 1, tune=0)
+        inputs = _input_format_for(model, length).with_options(**table_options)
+        stored = {
+            "format": FORMAT,
+            "kind": "predictor",
+            "model": model.description,
+            "wrapper": None,
+            "inputs": inputs.describe(),
+            "weights": stored_weights(model, dict(model.named_parameters())),
+        }
+        entries = fit_on_frozen_features(model, inputs, support, table_options, {})
+        return cls(stored | entries, model, inputs)
 
     @classmethod
     def from_run(
@@ -78,22 +119,32 @@ class Predictor:
         steps: int | None = None,
         trust_code: bool = False,
         extras: Any = None,
+        calibrate: bool | None = None,
         **table_options: Any,
     ) -> "Predictor":
-        """Adapt the best checkpoint of a run, of the train command or of ``Trainer``.
+        """Adapt a run's final fit, or else its best checkpoint.
 
         Args:
-            run: The run's folder.
-            support: A folder of class folders, or a dict from class to images; a table's file, or
-                a DataFrame; or a tuple of inputs and targets.
+            run: The folder of a run of the train command or of ``Trainer``.
+            support: A folder of class folders, or a dict from class to images or texts; a table's
+                file, or a DataFrame; or a tuple of inputs and targets.
             steps: Inner steps. Defaults to those of the run's test.
             trust_code: Allow the run to import a user's own model, algorithm, loss or format.
             extras: For an objective that reads a task's ``extras``.
-            table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``.
+            calibrate: Fit a temperature by cross-validation on the support set. That is the default
+                for images and texts, except in runs of format 1. ``False`` also skips the novelty
+                threshold, and so adapts only once.
+            table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``, and
+                ``text_column`` and ``label_column``.
         """
-        algorithm, stored = load(run, trust_code=trust_code), stored_inputs(RunFolder(run))
+        folder = RunFolder(run)
+        algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
+        stored = stored_inputs(folder)
         inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
-        return cls._from_support(algorithm, stored, inputs, support, steps, extras, table_options)
+        if calibrate is None and stored.get("calibrate"):
+            calibrate = True
+        how = {"steps": steps, "extras": extras, "calibrate": calibrate}
+        return cls._from_support(algorithm, stored, inputs, support, table_options, **how)
 
     @classmethod
     def from_algorithm(
@@ -104,11 +155,17 @@ class Predictor:
         *,
         steps: int | None = None,
         extras: Any = None,
+        calibrate: bool | None = None,
         **table_options: Any,
     ) -> "Predictor":
-        """Adapt an algorithm that was trained on ``tasks``. The rest is as in ``from_run``."""
+        """Adapt an algorithm that was trained on ``tasks``.
+
+        The rest is as in ``from_run``, but it is calibrated only with ``calibrate=True``.
+        """
+        take_preprocessing(tasks, algorithm.model)
         stored, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
-        return cls._from_support(algorithm, stored, inputs, support, steps, extras, table_options)
+        how = {"steps": steps, "extras": extras, "calibrate": calibrate}
+        return cls._from_support(algorithm, stored, inputs, support, table_options, **how)
 
     @classmethod
     def load(
@@ -138,19 +195,58 @@ class Predictor:
                 model = built("wrapper", stored["wrapper"] | {"_partial_": True})(model)
         return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
 
-    def predict(self, inputs: Any, **table_options: Any) -> Predictions:
-        """Take image files or PIL images; a table's file or a DataFrame; or a batch of tensors."""
-        batches = self.input_format.read_batches(inputs, **table_options)
-        outputs = torch.cat([self._outputs(raw) for raw in batches])
-        if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
+    def with_examples(self, support: Any, **table_options: Any) -> "Predictor":
+        """A new predictor that also knows these examples, of new classes or of its own.
+
+        It needs frozen features, and fits a ridge head on the stored ones and the new ones.
+        """
+        if not self._stored.get("support"):
             raise InputError(
-                f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
-                "for an extreme or missing value in it."
+                "This predictor keeps no frozen features of classes, so no examples can be added. "
+                "Make it again from all the examples. One from a backbone keeps them, and so does "
+                "one from a run that adapts only its head, such as experiment=photos."
             )
+        model, inputs = self._network.model, self.input_format
+        entries = fit_on_frozen_features(model, inputs, support, table_options, self._stored)
+        return type(self)(self._stored | entries, model, inputs)
+
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        novelty: bool = False,
+        false_alarm_rate: float = 0.05,
+        **table_options: Any,
+    ) -> Predictions:
+        """Take image files or PIL images; strings; a table's file or a DataFrame; or tensors.
+
+        Args:
+            novelty: Also say which inputs are like none of the classes.
+            false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
+        """
+        threshold = self._threshold(false_alarm_rate) if novelty else None
+        return self._answers(self.input_format.read_batches(inputs, **table_options), threshold)
+
+    def score(
+        self,
+        labelled: Any,
+        *,
+        novelty: bool = False,
+        false_alarm_rate: float = 0.05,
+        **table_options: Any,
+    ) -> dict[str, Any]:
+        """What the score command prints, for examples in the form of a support set."""
+        threshold = self._threshold(false_alarm_rate) if novelty else None
+        batches, y = read_labelled(self.input_format, labelled, table_options)
+        found = self._answers(batches, threshold)
+        outputs: Any = found.values if self.classes is None else found.probabilities
+        require_equal_counts("The labelled set", len(outputs), len(y))
         if self.classes is None:
-            return Predictions(values=outputs)
-        labels = [self.classes[place] for place in outputs.argmax(1).tolist()]
-        return Predictions(labels=labels, probabilities=outputs)
+            return value_scores(outputs, torch.as_tensor(y, dtype=torch.float64))
+        scores, is_known = class_scores(outputs, label_names(y), self.classes)
+        if found.novelty is not None and found.unknown is not None:
+            scores |= novelty_scores(found.novelty, found.unknown, is_known)
+        return scores
 
     def save(self, path: str | Path) -> None:
         """Write tensors and plain values, which ``load`` opens without the run or the data."""
@@ -171,41 +267,61 @@ class Predictor:
         run: Mapping[str, Any],
         inputs: InputFormat,
         support: Any,
-        steps: int | None,
-        extras: Any,
         table_options: dict[str, Any],
+        **how: Any,
     ) -> "Predictor":
-        model = algorithm.model
-        raw, y = inputs.read_support(support, **table_options)
-        result = adapt_to_support(algorithm, inputs, raw, y, run["has_classes"], steps, extras)
-        kept = model.state_dict().keys()
-        buffers = {name: buffer for name, buffer in model.named_buffers() if name in kept}
+        model, own = algorithm.model, inputs.with_options(**table_options)
+        entries, sample = adapt_to_support(
+            algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
+        )
         stored = {
             "format": FORMAT,
             "kind": "predictor",
             "model": run["model"],
             "wrapper": model.description if isinstance(model, Wrapper) else None,
-            "inputs": run["inputs"],
-            "classes": result.classes,
-            "weights": {n: w.detach().cpu().clone() for n, w in (buffers | result.weights).items()},
+            "inputs": run["inputs"] if own is inputs else own.describe(),
         }
-        predictor = cls(stored, model, inputs)
-        predictor._require_independent_answers(map_tensors(lambda tensor: tensor[:4], raw))
+        predictor = cls(stored | entries, model, own)
+        predictor._require_independent_answers(sample)
         return predictor
 
-    @torch.no_grad()
-    def _outputs(self, raw: Any) -> Tensor:
-        def part(start: int) -> Any:
-            return map_tensors(lambda t: t[start : start + _INPUTS_AT_A_TIME].cpu(), raw)
+    def _threshold(self, false_alarm_rate: float) -> float:
+        if self.classes is None:
+            raise InputError("Novelty is for classes, but this predictor gives values.")
+        if not (ridge_head := self._stored.get("ridge_head")):
+            raise InputError(
+                "This predictor has nothing to measure novelty with. Make it again with 'metalearn "
+                "adapt', without --no-calibrate. The model's head must be a Linear layer."
+            )
+        return novelty_threshold(ridge_head["held_out_novelty"], false_alarm_rate)
 
-        if not (count := len(next(tensors_in(raw)))):
+    def _answers(self, batches: Iterable[Any], threshold: float | None) -> Predictions:
+        run = self._network if threshold is None else self._network.with_novelty
+        parts = [self._outputs(raw, run) for raw in batches]
+        outputs, *novelty = tensors_in(concatenated(parts))
+        if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
+            raise InputError(
+                f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
+                "for an extreme or missing value in it."
+            )
+        if self.classes is None:
+            return Predictions(values=outputs)
+        labels = [self.classes[place] for place in outputs.argmax(1).tolist()]
+        found = Predictions(labels=labels, probabilities=outputs)
+        if threshold is None:
+            return found
+        return replace(found, novelty=novelty[0], unknown=novelty[0] > threshold)
+
+    @torch.no_grad()
+    def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
+        if not count_of(raw):
             raise InputError("There are no inputs. Give at least one.")
-        return torch.cat(
-            [self._network(part(start)) for start in range(0, count, _INPUTS_AT_A_TIME)]
-        )
+        batches = self.input_format.in_batches(map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
+        rows, parts = zip(*((rows, run(batch)) for rows, batch in batches), strict=True)
+        return rows_of(concatenated(parts), torch.cat(rows).argsort())
 
     def _require_independent_answers(self, raw: Any) -> None:
-        together, alone = self._outputs(raw)[:1], self._outputs(map_tensors(lambda t: t[:1], raw))
+        together, alone = (self._outputs(x, self._network)[:1] for x in (raw, rows_of(raw, [0])))
         if not torch.allclose(together, alone, rtol=1e-3, atol=1e-3):
             raise InputError(
                 "In eval mode, the model answers differently for an input alone than in a batch. "
@@ -213,20 +329,15 @@ class Predictor:
             )
 
 
-class _Network(torch.nn.Module):
-    """From raw inputs to probabilities, or to values in the user's units."""
+def _deployed_checkpoint(folder: RunFolder) -> str:
+    if folder.final.exists():
+        return "final"
+    if folder.can_resume() and folder.read_settings().get("trainer", {}).get("final_fit"):
+        log.warning("Warning: this run has not finished its final fit. Resume it to get that.")
+    return "best"
 
-    def __init__(self, inputs: InputFormat, model: torch.nn.Module, has_classes: bool) -> None:
-        super().__init__()
-        self.inputs, self.model, self._has_classes = inputs, model, has_classes
 
-    def forward(self, x: Any) -> Tensor:
-        dtype = next(p.dtype for p in self.model.parameters() if p.is_floating_point())
-        prepared = map_tensors(
-            lambda t: t.to(dtype) if t.is_floating_point() else t, self.inputs.encode(x)
-        )
-        outputs = scores_in(call_model(self.model, prepared))
-        if self._has_classes:
-            return outputs.softmax(1)
-        is_float = isinstance(x, Tensor) and x.is_floating_point()
-        return self.inputs.decode(outputs.to(x.dtype) if is_float else outputs)
+def _input_format_for(model: Pretrained, length: int) -> InputFormat:
+    if "tokenizer" in (settings := model.preprocessing):
+        return TextFormat.of_model(settings["tokenizer"], length)
+    return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from metalearn.core.errors import first_line
 from metalearn.core.task import Task
-from metalearn.core.trees import byte_size, map_tensors, tensors_in
+from metalearn.core.trees import byte_size, map_tensors, rows_of, tensors_in
 from metalearn.embedding.cache import digest_of
 from metalearn.embedding.recording import record_trunk
 from metalearn.learner.algorithm import Algorithm, passes_input_unchanged
@@ -67,7 +67,7 @@ class Embedder:
                 shapes = zip(features, self.layout, strict=True)
                 self._may_trim = all(new.shape[1:] == old.shape[1:] for new, old in shapes)
             if not self._may_trim:
-                features = self._features(map_tensors(partial(_at, rows), x))
+                features = self._features(rows_of(x, rows))
             yield rows, features
 
     def is_still_frozen(self) -> bool:
@@ -156,10 +156,6 @@ def _few_examples(task: Task) -> Task:
 
     names = "support_x", "support_y", "query_x", "query_y"
     return replace(task, **{name: map_tensors(some, getattr(task, name)) for name in names})
-
-
-def _at(rows: Tensor, tensor: Tensor) -> Tensor:
-    return tensor[rows]
 
 
 @contextmanager

@@ -3,15 +3,16 @@
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from metalearn.core.task import Task
-from metalearn.core.trees import byte_size, map_tensors
-from metalearn.embedding.cache import FeatureCache, bytes_of, digest_of
-from metalearn.embedding.embedder import Embedder, are_close, embedder_for
+from metalearn.core.trees import byte_size
+from metalearn.embedding.embedder import embedder_for
+from metalearn.embedding.store import Advance, FeatureStore
 from metalearn.execution.sharing import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.frozen_trunk import Embedded
@@ -39,77 +40,39 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     inputs = tasks.make_input_format() or TensorFormat()
     if (embedder := embedder_for(algorithm, tasks.task("val", 0), inputs)) is None:
         return tasks
-    features = CachedFeatures(tasks, embedder)
-    folder = next(filter(lambda path: path.exists(), features.cache.path.absolute().parents))
-    if (size := tasks.count_examples() * byte_size(embedder.layout)) > shutil.disk_usage(
-        folder
-    ).free:
+    store, count = FeatureStore(embedder), tasks.count_examples()
+    size = count * byte_size(embedder.layout)
+    folder = next(filter(Path.exists, store.cache.path.absolute().parents))
+    if size > shutil.disk_usage(folder).free:
         log.warning(
             "The frozen layers run for every task, because their outputs would take %.1f GB. Set "
             "METALEARN_CACHE to a folder with that much room.",
             size / 1e9,
         )
         return tasks
-    features.drop_if_stale()
-    return EmbeddedTasks(tasks, features)
+    store.drop_if_stale(tasks.read_examples(torch.linspace(0, count - 1, 3).long()))
+    return EmbeddedTasks(tasks, CachedFeatures(tasks, store))
 
 
 class CachedFeatures:
     """The features of a source's examples, by their numbers."""
 
-    def __init__(self, tasks: ClassTasks, embedder: Embedder) -> None:
-        self.embedder, self.cache = embedder, FeatureCache(embedder.digest())
-        self._read, self._keys = tasks.read_examples, dict[int, bytes]()
+    def __init__(self, tasks: ClassTasks, store: FeatureStore) -> None:
+        self.store, self._read, self._keys = store, tasks.read_examples, dict[int, bytes]()
         size = byte_size(self._read(torch.tensor([0])))
         self._at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
-        self._probes = torch.linspace(0, tasks.count_examples() - 1, 3).long()
 
     def __call__(self, numbers: Tensor) -> Embedded:
-        listed = numbers.tolist()
-        self.compute(listed)
-        stored = self.cache.read(keys := [self._keys[number] for number in listed])
-        if lost := [n for n, key in zip(listed, keys, strict=True) if key not in stored]:
-            for number in set(lost):  # the cache was emptied in the middle of the run
-                del self._keys[number]
-            return self(numbers)
-        joined = bytearray().join(stored[key] for key in keys)
-        rows = torch.frombuffer(joined, dtype=torch.uint8).view(len(keys), -1)
-        layout = self.embedder.layout
-        parts = zip(rows.split([like.nbytes for like in layout], 1), layout, strict=True)
-        features = (p.flatten().clone().view(f.dtype).view(-1, *f.shape[1:]) for p, f in parts)
-        return Embedded(tuple(features), self.embedder.trunk)
+        self.compute(listed := numbers.tolist())
+        found = self.store.load([self._keys[number] for number in listed])
+        return found or self.store.embed(self._read(numbers))
 
-    def compute(self, numbers: Iterable[int], advance: Callable[[int], None] | None = None) -> None:
-        """Make sure that the cache has these examples. ``advance`` hears how many more are done."""
+    def compute(self, numbers: Iterable[int], advance: Advance | None = None) -> None:
+        """Make sure that the cache has these examples."""
         new = torch.tensor(sorted(set(numbers) - self._keys.keys()), dtype=torch.long)
         for group in new.split(self._at_a_time) if len(new) else ():
-            for count in self._compute_group(group):
-                if advance is not None:
-                    advance(count)
-
-    def drop_if_stale(self) -> None:
-        """The digest covers the weights, but the model's code may have changed too."""
-        x = self._read(self._probes)
-        if not are_close(self.embedder(x).features, self(self._probes).features):
-            log.info("The model's code has changed, so its cached features are computed again.")
-            self.cache.clear()
-            self._keys.clear()
-
-    def _compute_group(self, numbers: Tensor) -> Iterable[int]:
-        """Yield how many more examples are done."""
-        x, keys = self._read(numbers), [b""] * len(numbers)
-        for row, example in self.embedder.inputs.in_batches(x, 1):
-            keys[int(row)] = digest_of(example)
-        known = self.cache.known(keys)
-        missing = [row for row, key in enumerate(keys) if key not in known]
-        if missing:
-            for rows, features in self.embedder.batches(map_tensors(lambda t: t[missing], x)):
-                values = (b"".join(map(bytes_of, parts)) for parts in zip(*features, strict=True))
-                done = (keys[missing[row]] for row in rows.tolist())
-                self.cache.write(dict(zip(done, values, strict=True)))
-                yield len(rows)
-        self._keys.update(zip(numbers.tolist(), keys, strict=True))
-        yield len(keys) - len(missing)
+            keys = self.store.compute(self._read(group), advance)
+            self._keys.update(zip(group.tolist(), keys, strict=True))
 
 
 class EmbeddedTasks(TaskSource):
@@ -151,7 +114,10 @@ class EmbeddedTasks(TaskSource):
         return EmbeddedTasks(self._tasks.with_held_out_data(), self._features)
 
     def _is_embedded(self, split: str) -> bool:
-        return self._tasks.has_fixed_examples(split) and self._features.embedder.is_still_frozen()
+        return (
+            self._tasks.has_fixed_examples(split)
+            and self._features.store.embedder.is_still_frozen()
+        )
 
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
         return self._features(self._tasks.number_examples(rows, split, key))

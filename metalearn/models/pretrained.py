@@ -76,13 +76,14 @@ class Pretrained(nn.Module):
             _freeze_before_last_blocks(self.body, tune)
         with torch.no_grad(), loading_model(self.name):
             width = self.features(self._example()).shape[1]
-        self.adapter = _Adapter(width) if adapter else torch.nn.Identity()
+        self.adapter = _Adapter(width) if adapter else None
         self.head = nn.Linear(width, outputs)
 
     def forward(self, x: Any, *, weights: Any = None) -> Tensor:  # type: ignore[override]
         if weights is not None:
             return self(x, weights=weights)
-        return self.head(self.adapter(self.features(x)))
+        features = self.features(x)
+        return self.head(features if self.adapter is None else self.adapter(features))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -97,7 +98,7 @@ class Pretrained(nn.Module):
     def _example(self) -> Any:
         if self._takes_text:
             return {"input_ids": torch.ones(1, 2, dtype=torch.long)}
-        return torch.zeros(1, 3, *self._example_size())
+        return torch.zeros(1, 3, *self.image_size())
 
     def features(self, x: Any) -> Tensor:
         """The backbone's pooled features, scaled to a squared length of 10."""
@@ -107,11 +108,12 @@ class Pretrained(nn.Module):
         if self._takes_text:
             mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
             return self.pool(self.body(**x), mask)
-        if 2 * x.shape[2] <= self._example_size()[0]:
-            _warn_of_small_images(self.name, x.shape[2], self._example_size()[0])
+        if 2 * x.shape[2] <= self.image_size()[0]:
+            _warn_of_small_images(self.name, x.shape[2], self.image_size()[0])
         return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
 
-    def _example_size(self) -> list[int]:
+    def image_size(self) -> list[int]:
+        """The height and width that an image model was trained on."""
         size = self.preprocessing["size"]
         return [size] * 2 if isinstance(size, int) else list(size)
 

@@ -16,9 +16,10 @@ from metalearn.tasks.tensors import input_format_of
 
 def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
     """The content of a run's ``inputs.json``."""
-    model = unwrapped(algorithm.model)
+    model, inputs = unwrapped(algorithm.model), input_format_of(tasks)
     return {
-        "inputs": input_format_of(tasks).describe(),
+        "inputs": inputs.describe(),
+        "calibrate": inputs.is_calibrated,
         "has_classes": tasks.task("train", 0).ways is not None,
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")

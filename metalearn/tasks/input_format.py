@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.trees import count_of, rows_of
 from metalearn.tasks.folders import files_in
 
 #: The package's own formats, by the kind that their descriptions name.
@@ -35,6 +35,7 @@ class InputFormat(ABC):
         classes: The classes that mean the same in every task, in the order of their labels.
         target_scale: One unit of an encoded target, in the user's units.
         is_calibrated: Whether predictors of new runs calibrate their probabilities by default.
+        free_axes: The names of the first axes of raw inputs, whose sizes an export leaves open.
     """
 
     #: The name under which one of the package's own formats is stored.
@@ -48,6 +49,7 @@ class InputFormat(ABC):
     classes: Sequence[str] = ()
     target_scale: float = 1.0
     is_calibrated: ClassVar[bool] = False
+    free_axes: ClassVar[tuple[str, ...]] = ("batch",)
 
     @abstractmethod
     def read(self, inputs: Any, **options: Any) -> Any:
@@ -91,8 +93,8 @@ class InputFormat(ABC):
 
     def in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
         """Yield the numbers of some rows and their inputs, in the order that is fastest to run."""
-        for rows in torch.arange(len(next(tensors_in(raw)))).split(size):
-            yield rows, map_tensors(lambda tensor: tensor[rows], raw)  # noqa: B023
+        for rows in torch.arange(count_of(raw)).split(size):
+            yield rows, rows_of(raw, rows)
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         """Turn the paths on a command line into arguments for ``read``.

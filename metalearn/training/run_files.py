@@ -54,7 +54,10 @@ class RunFiles:
         self.folder.write_json("split.json", settings.tasks.describe())
         if settings.config and self._model is not None:
             self.folder.write_config(settings.config)
-        self.folder.write_json("inputs.json", inputs_of(settings.algorithm, settings.tasks))
+        inputs = inputs_of(settings.algorithm, settings.tasks)
+        if not is_new and not (self.folder.read_json("inputs.json") or {}).get("calibrate"):
+            inputs["calibrate"] = False  # the predictors of a format 1 run answer as they did
+        self.folder.write_json("inputs.json", inputs)
         self._write_description()
         if is_new and (settings.compare or settings.final_fit):
             write_tensors(self.folder.start, checkpoint_of(settings.algorithm, 0))

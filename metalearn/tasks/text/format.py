@@ -35,6 +35,7 @@ class TextFormat(InputFormat):
 
     _kind = "text"
     is_calibrated = True
+    free_axes = ("batch", "tokens")
 
     tokenizer: str = field(repr=False)
     text_column: str = "text"
@@ -60,8 +61,9 @@ class TextFormat(InputFormat):
 
     def read_batches(self, inputs: Any, **options: Any) -> Iterator[dict[str, Tensor]]:
         tokens = self.tokens_of(self._texts_in(inputs, options))
+        longest = max(map(len, tokens))
         for start in range(0, len(tokens), _TEXTS_AT_A_TIME):
-            yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME])
+            yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME], longest)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
         texts, labels = self.list_labelled(support, **options)

@@ -1,0 +1,64 @@
+"""Temperatures and novelty thresholds, from the scores of held-out support examples."""
+
+import logging
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_BISECTIONS, _WIDEST_LOG_FACTOR = 18, 10.0
+
+
+def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
+    """The divisor of the scores that minimises the cross-entropy, and that minimum.
+
+    The labels are smoothed as Platt (1999) does, so that a few examples which are all classified
+    correctly do not give certainty.
+    """
+    doubt = 1 / (len(labels) + 2)
+    targets = torch.full_like(scores, doubt / (scores.shape[1] - 1))
+    targets.scatter_(1, labels.unsqueeze(1), 1 - doubt)
+    low, high = -_WIDEST_LOG_FACTOR, _WIDEST_LOG_FACTOR
+    for _ in range(_BISECTIONS):  # the loss is convex in the factor
+        middle = (low + high) / 2
+        slope = (((math.exp(middle) * scores).softmax(1) - targets) * scores).sum()
+        low, high = (low, middle) if slope > 0 else (middle, high)
+    return math.exp(-high), F.cross_entropy(math.exp(high) * scores, targets).item()
+
+
+def novelty_threshold(held_out: Tensor, false_alarm_rate: float) -> float:
+    """The conformal threshold, which a new input like the held-out ones exceeds at that rate.
+
+    With n held-out scores, the rate is a multiple of 1 / (n + 1), and cannot be less.
+    """
+    if not 0 < false_alarm_rate < 1:
+        raise InputError(f"The false-alarm rate must be between 0 and 1, not {false_alarm_rate}.")
+    if not (count := len(held_out)):
+        raise InputError(
+            "The novelty threshold comes from held-out examples, but every class had only one. "
+            "Make the predictor again with two or more of each."
+        )
+    above = max(math.floor(false_alarm_rate * (count + 1)), 1)
+    log.log(
+        logging.WARNING if 1 / (count + 1) > false_alarm_rate else logging.INFO,
+        "By %d held-out examples, %.1f%% of inputs like the support set's will be marked unknown. "
+        "Inputs that differ from it, as in light or in wording, will be marked more often.",
+        *(count, 100 * above / (count + 1)),
+    )
+    return held_out.topk(above).values[-1].item()
+
+
+def rank_in_class(labels: Tensor) -> Tensor:
+    """For each example, how many earlier ones have its label."""
+    ordered, order = labels.sort(stable=True)
+    return (torch.arange(len(labels)) - torch.searchsorted(ordered, ordered))[order.argsort()]
+
+
+def can_be_held_out(labels: Tensor) -> Tensor:
+    """An example can be, if its class has another."""
+    return labels.bincount()[labels] > 1
