@@ -41,7 +41,7 @@ def adapt_command(arguments: list[str]) -> int:
     parser.add_argument(
         "start",
         metavar="RUN|BACKBONE|PREDICTOR",
-        help="a run's folder; a pretrained model's name or folder; or a predictor to add examples to",
+        help="a run's folder; a pretrained model's name or folder; or a predictor to add to",
     )
     parser.add_argument("support", metavar="SUPPORT", help="a folder of class folders, or a table")
     parser.add_argument("--out", metavar="PREDICTOR", required=True, help="the file to write")

@@ -11,11 +11,12 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
-from metalearn.deploy.features import cross_validate
+from metalearn.deploy.features import adapts_only_head, cross_validate, ridge_entries
 from metalearn.deploy.support import read_support
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
 from metalearn.learner.placement import evaluating
+from metalearn.models.pretrained import backbone_in
 from metalearn.tasks import InputFormat
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,10 @@ def adapt_to_support(
         with evaluating(algorithm), in_task(read.task):
             weights = _final_weights(algorithm, read.task, read.classes, steps)
         entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
-        if has_classes and calibrate is not False:
+        is_usual = calibrate and steps is None and backbone_in(algorithm.model) is not None
+        if has_classes and is_usual and adapts_only_head(algorithm, weights):
+            entries |= ridge_entries(algorithm, inputs, read)
+        elif has_classes and calibrate is not False:
             entries |= cross_validate(algorithm, read, weights, steps, bool(calibrate))
     return entries, read.sample
 

@@ -41,13 +41,20 @@ def fit_on_frozen_features(
     """
     algorithm = _Unadapted(model, **({"norm": "frozen"} if batch_norms(model) else {}))
     read = read_support(algorithm, inputs, support, options, known=earlier.get("classes", ()))
-    classes, own, names = read.classes or [], dict(model.named_parameters()), None
+    return ridge_entries(algorithm, inputs, read, earlier.get("support"))
+
+
+def ridge_entries(
+    algorithm: Algorithm, inputs: InputFormat, read: Support, kept: dict[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """Fit a ridge head on the unadapted features of ``read``, and on those that were ``kept``."""
+    classes, own, names = read.classes or [], dict(algorithm.model.named_parameters()), None
     with evaluating(algorithm):
         features, labels = _head_inputs(algorithm, own, read.task.support_x), read.task.support_y
         if (raw := inputs.read_class_names(classes)) is not None:
             named = placed_task(algorithm, replace(read.task, support_x=inputs.encode(raw)))
             names = _head_inputs(algorithm, own, named.support_x)
-    if kept := earlier.get("support"):
+    if kept:
         features, labels = torch.cat([kept["features"], features]), torch.cat([kept["y"], labels])
     fit = fit_ridge_head(features, labels, len(classes), names)
     if names is not None:
@@ -87,21 +94,22 @@ def cross_validate(
     if not (scores.isfinite().all() and novelty.isfinite().all()):
         return _not_calibrated("adapting to a part of the support set diverged", calibrate)
     _report_held_out(scores, labels, calibrate)
-    head, own = algorithm.find_head(), algorithm.model.state_dict()
-    is_frozen = all(
-        name in head.names() or (name in own and torch.equal(weight, own[name]))
-        for name, weight in weights.items()
-    )
+    is_frozen = adapts_only_head(algorithm, weights)
     return {
         "temperature": fit_temperature(scores, labels)[0] if calibrate and len(labels) else 1.0,
         "support": {"features": features, "y": y} if is_frozen else None,
         "ridge_head": {
-            "layer": head.path,
+            "layer": algorithm.find_head().path,
             "state": dict(fit_ridge_head(features, y, task.ways or 0).head.state_dict()),
             "answers": False,
             "held_out_novelty": novelty,
         },
     }
+
+
+def adapts_only_head(algorithm: Algorithm, weights: Weights) -> bool:
+    head, own = algorithm.find_head().names(), algorithm.model.state_dict()
+    return all(n in head or (n in own and torch.equal(w, own[n])) for n, w in weights.items())
 
 
 class _Unadapted(Algorithm):

@@ -132,8 +132,9 @@ class Predictor:
             trust_code: Allow the run to import a user's own model, algorithm, loss or format.
             extras: For an objective that reads a task's ``extras``.
             calibrate: Fit a temperature by cross-validation on the support set. That is the default
-                for images and texts, except in runs of format 1. ``False`` also skips the novelty
-                threshold, and so adapts only once.
+                for images and texts, except in runs of format 1. If only the head of a pretrained
+                model adapts, it is then fitted as in ``from_backbone``. ``False`` gives the
+                algorithm's own answers, and no novelty threshold.
             table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``, and
                 ``text_column`` and ``label_column``.
         """
