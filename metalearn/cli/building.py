@@ -202,8 +202,8 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
     if config["optimizer"]["_target_"].startswith("torch.optim.Adam"):
         rival["optimizer"], rival["scheduler"] = config["optimizer"], config["scheduler"]
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
-    rival["trainer"] |= {"compare": False, "compare_finetune": False, "callbacks": None}
-    rival["trainer"]["final_fit"] = False
+    rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
+    rival["trainer"] |= {"callbacks": None}
     return build_trainer(rival | {"init_from": None}, is_stored=True, tasks=tasks)
 
 

@@ -1,11 +1,13 @@
 """The inputs of a model's head, and the entries of a predictor that are fitted on them."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
@@ -39,7 +41,9 @@ def fit_on_frozen_features(
     Args:
         earlier: A predictor's entries, whose ``classes`` and ``support`` are kept.
     """
-    algorithm = _Unadapted(model, **({"norm": "frozen"} if batch_norms(model) else {}))
+    algorithm = _Unadapted(
+        model, loss=F.cross_entropy, norm="frozen" if batch_norms(model) else None
+    )
     read = read_support(algorithm, inputs, support, options, known=earlier.get("classes", ()))
     return ridge_entries(algorithm, inputs, read, earlier.get("support"))
 
@@ -136,7 +140,7 @@ def _fold(
 
 
 @torch.no_grad()
-def _head_inputs(algorithm: Algorithm, weights: Weights, x: Any) -> Tensor:
+def _head_inputs(algorithm: Algorithm, weights: Mapping[str, Tensor], x: Any) -> Tensor:
     head, parts = algorithm.find_head(), []
     for rows in torch.arange(count_of(x)).split(_INPUTS_AT_A_TIME):
         batch = rows_of(x, rows)

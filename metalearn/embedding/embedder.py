@@ -104,8 +104,8 @@ def embedder_for(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embed
             embedder = _recorded(algorithm, task, inputs)
             if embedder is None or not embedder.is_worthwhile:
                 return None
-            features = {name: embedder(getattr(task, name)) for name in ("support_x", "query_x")}
-            embedded = placed_task(algorithm, replace(task, **features))
+            support, query = embedder(task.support_x), embedder(task.query_x)
+            embedded = placed_task(algorithm, replace(task, support_x=support, query_x=query))
             for is_training in (True, False):
                 algorithm.train(is_training)
                 if not are_close(_results(algorithm, task), _results(algorithm, embedded)):

@@ -41,7 +41,7 @@ def matching_preprocessing(
         return (ours - torch.stack(expected)).abs().mean().item()
 
     shares = [min(crop, 1.0) for crop in crops]
-    framings = [{"crop": None}, *({"crop": share} for share in shares)]
+    framings: list[dict[str, Any]] = [{"crop": None}, *({"crop": share} for share in shares)]
     framings += [{"crop": share, "stretch": True} for share in shares]
     if expected[0].shape != expected[1].shape or not (
         error_of(best := min(framings, key=error_of)) <= _TOLERANCE

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ def _split_of(file: Path) -> str | None:
 
 
 def _listed(
-    file: Path, split: str | None, findings: Findings, options: dict[str, str | None]
+    file: Path, split: str | None, findings: Findings, options: dict[str, Any]
 ) -> Iterator[Example]:
     table = read_table(file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS), **options)
     paths, labels = (

@@ -149,7 +149,7 @@ class TextFormat(InputFormat):
                     "%s has no input in lines %s, so they get no answer.", cells.origin, lines
                 )
             return cells.texts(self._column(cells, "text", options))
-        texts = [inputs] if isinstance(inputs, str | Mapping) else list(inputs)
+        texts: list[Any] = [inputs] if isinstance(inputs, str | Mapping) else list(inputs)
         if not texts:
             raise InputError("There are no texts. Give at least one.")
         for place, text in enumerate(texts, 1):

@@ -79,7 +79,7 @@ class Texts(ClassTasks):
         self._length, self._given_tokenizer = length, tokenizer
         self._columns = {"text_column": titles[0], "label_column": titles[1]}
         self._form: TextFormat | None = None
-        self._tokenizer = None
+        self._tokenizer: object = None
         if tokenizer is not None:
             self.use_preprocessing({})
 
