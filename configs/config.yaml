@@ -16,6 +16,7 @@ seed: 0          # initial weights and training tasks
 run_dir: null    # null: a new folder in runs/EXPERIMENT/
 resume: false
 init_from: null  # a run whose best weights to start from
+backbone_lr: null  # the outer rate of a pretrained model's tuned blocks; null: optimizer.lr
 
 data:
   split_seed: 0  # which classes are held out

@@ -3,9 +3,11 @@
 defaults:
   - override /data: text
   - override /model: pretrained
+  - override /optimizer: adamw
   - override /scheduler: warmup_cosine
   - override /algorithm: r2d2
 
+backbone_lr: 0.0001  # with model.tune; a higher one would undo the pretraining
 data:
   max_ways: 20
 model:
@@ -13,13 +15,15 @@ model:
   tune: 0  # 1 also trains the backbone's last block, which is far slower
   adapter: true
 suggested:
-  adam_lr: 0.002
-  meta_batch: 1
+  adam_lr: 0.003
+  weight_decay: 1.0  # draws the adapter towards the identity
+  meta_batch: 2
 trainer:
-  steps: 1000
+  steps: 400
   clip_norm: 10.0
   log_every: 10
-  validate_every: 100
+  validate_every: 50
+  monitor: loss
   checkpoint_every: 100
   val_tasks: 50
   test_tasks: 200

@@ -16,11 +16,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from metalearn.cli.composition import Config
 from metalearn.cli.controls import balancing_arguments, pruning_arguments
 from metalearn.cli.recipes import built_in_values
-from metalearn.core.errors import InputError, first_line
+from metalearn.core.errors import InputError, first_line, require_number
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import evaluating, set_precision
 from metalearn.models.backbones import preprocessing_of
+from metalearn.models.pretrained import backbone_in
 from metalearn.nn.head import misjudged_head
 from metalearn.nn.module import call_model
 from metalearn.nn.swapping import running_on
@@ -215,5 +216,12 @@ def _build_optimizer(
         with blaming(name, section):
             return locate(f"{name}._target_", section["_target_"])(first, **arguments_in(section))
 
-    optimizer = build("optimizer", list(algorithm.parameters()))
+    parameters: list[Any] = list(algorithm.parameters())
+    if (rate := config.get("backbone_lr")) is not None:
+        require_number("backbone_lr", rate, positive=True)
+        own = found.body.parameters() if (found := backbone_in(algorithm.model)) else ()
+        if tuned := {parameter: None for parameter in own if parameter.requires_grad}:
+            others = [parameter for parameter in parameters if parameter not in tuned]
+            parameters = [{"params": others}, {"params": list(tuned), "lr": rate}]
+    optimizer = build("optimizer", parameters)
     return optimizer, build("scheduler", optimizer) if config["scheduler"]["_target_"] else None

@@ -4,7 +4,9 @@ An *architecture* is plain values from which the same network is built again, wi
 """
 
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +162,8 @@ def _transformers_backbone(settings: Mapping[str, Any], name: str | None) -> tor
     transformers = model_library("transformers")
     options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
     if name is not None:
-        network = transformers.AutoModel.from_pretrained(name, **options)
+        with _without_progress_bar(transformers.logging):
+            network = transformers.AutoModel.from_pretrained(name, **options)
     else:
         config = transformers.AutoConfig.for_model(**settings)
         network = transformers.AutoModel.from_config(config, **options)
@@ -170,3 +173,16 @@ def _transformers_backbone(settings: Mapping[str, Any], name: str | None) -> tor
     if pooler is not None and any(isinstance(m, torch.nn.Linear) for m in pooler.modules()):
         network.pooler = None  # trained for another purpose, or not at all
     return network
+
+
+@contextmanager
+def _without_progress_bar(settings: Any) -> Iterator[None]:
+    """transformers draws one into log files too."""
+    is_hidden = settings.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if is_hidden:
+        settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if is_hidden:
+            settings.enable_progress_bar()

@@ -26,6 +26,7 @@ class RunningTrainer(Protocol):
     validate_every: int
     config: Mapping[str, Any]
     gradient_norm: float
+    _source: TaskSource
 
     @property
     def step(self) -> int: ...

@@ -38,8 +38,11 @@ def by_step_picture(evaluation: Evaluation) -> Figure:
     return figure
 
 
-def task_pictures(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
-    """A curve's fit or an episode of images; nothing for other kinds of task."""
+def task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
+    """A curve's fit or an episode of images; nothing for other kinds of task.
+
+    ``embedded`` is the same task, with cached features if there are any.
+    """
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return {}
@@ -47,7 +50,7 @@ def task_pictures(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
         if x.is_floating_point() and y.is_floating_point() and len(x) == x.numel() == y.numel():
             return _fit(algorithm, task)
         if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
-            return _episode(algorithm, task)
+            return _episode(algorithm, task, embedded)
     return {}
 
 
@@ -75,9 +78,8 @@ def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
     return {"fit": figure}
 
 
-def _episode(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
-    weights = algorithm.adapt_to(task)
-    scores = algorithm.predict(task.query_x, weights)
+def _episode(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
+    scores = algorithm.predict(embedded.query_x, algorithm.adapt_to(embedded))
     if not isinstance(scores, Tensor) or scores.ndim != 2:
         return {}
     labels = range(min(task.ways or 0, _MOST_CLASSES))

@@ -120,9 +120,12 @@ class TensorBoard(Callback):
         from metalearn.training.callbacks.pictures import by_step_picture, pixels_of, task_pictures
 
         def draw_task() -> dict[str, Any]:
-            task = trainer.tasks.task("val", 0, seed=trainer.eval_seed)
+            tasks = [
+                placed_task(trainer.algorithm, source.task("val", 0, seed=trainer.eval_seed))
+                for source in (trainer.tasks, trainer._source)
+            ]
             with torch.random.fork_rng(devices=[]):
-                return task_pictures(trainer.algorithm, placed_task(trainer.algorithm, task))
+                return task_pictures(trainer.algorithm, *tasks)
 
         drawings = {"the curves": lambda: {"by_inner_step": by_step_picture(evaluation)}}
         for what, draw in (drawings | {"a task": draw_task}).items():
