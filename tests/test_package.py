@@ -19,7 +19,7 @@ PUBLIC = {
     ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule trajectory unroll",
     ml.models: "Conv4 MLP Pretrained ResNet12",
     ml.tasks: """Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
-        TaskSource""",
+        TaskSource Texts""",
 }
 
 

@@ -11,7 +11,8 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
-from metalearn.deploy.features import adapts_only_head, cross_validate, ridge_entries
+from metalearn.deploy.folds import cross_validate
+from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries
 from metalearn.deploy.support import read_support
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
@@ -47,7 +48,7 @@ def adapt_to_support(
         if has_classes and is_usual and adapts_only_head(algorithm, weights):
             entries |= ridge_entries(algorithm, inputs, read)
         elif has_classes and calibrate is not False:
-            entries |= cross_validate(algorithm, read, weights, steps, bool(calibrate))
+            entries |= cross_validate(algorithm, read.task, weights, steps, bool(calibrate))
     return entries, read.sample
 
 

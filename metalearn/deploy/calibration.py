@@ -62,3 +62,17 @@ def rank_in_class(labels: Tensor) -> Tensor:
 def can_be_held_out(labels: Tensor) -> Tensor:
     """An example can be, if its class has another."""
     return labels.bincount()[labels] > 1
+
+
+def report_held_out(scores: Tensor, labels: Tensor) -> None:
+    if len(labels):
+        right = int((scores.argmax(1) == labels).sum())
+        log.info(
+            "Held out in turn, %d of %d examples are classified correctly.", right, len(labels)
+        )
+    else:
+        warn_uncalibrated("no class has a second example to hold out")
+
+
+def warn_uncalibrated(reason: str) -> None:
+    log.warning("Warning: the probabilities are not calibrated: %s.", reason.rstrip("."))

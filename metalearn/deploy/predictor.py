@@ -15,7 +15,7 @@ from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of, t
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
 from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.exporting import export_network
-from metalearn.deploy.features import fit_on_frozen_features
+from metalearn.deploy.frozen_features import fit_on_frozen_features
 from metalearn.deploy.network import Network
 from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
 from metalearn.deploy.support import read_labelled, require_equal_counts

@@ -77,6 +77,77 @@ def test_images_are_prepared_as_the_backbone_expects(name):
     ).abs().mean() < 0.02
 
 
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+PATCHES = SMALL | {"image_size": 32, "patch_size": 16}
+SQUARE, LARGER = {"height": 32, "width": 32}, {"height": 40, "width": 40}
+TWO_TOWERS = {"vision_config": PATCHES, "text_config": SMALL | {"vocab_size": 50000}}
+FAMILIES = {
+    "CLIP": (TWO_TOWERS, {"size": {"shortest_edge": 32}, "crop_size": SQUARE}),
+    "Siglip": (TWO_TOWERS, {"size": SQUARE}),
+    "Beit": (PATCHES, {"size": SQUARE, "crop_size": SQUARE}),
+    "DeiT": (PATCHES, {"size": LARGER, "crop_size": SQUARE}),
+    "MobileViT": (
+        {"image_size": 64, "hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7},
+        {"size": {"shortest_edge": 72}, "crop_size": {"height": 64, "width": 64}},
+    ),
+    "EfficientNet": (
+        {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "image_size": 64},
+        {"size": {"height": 64, "width": 64}},
+    ),
+    "ConvNext": ({"hidden_sizes": [4] * 4, "depths": [1] * 4}, {"size": {"shortest_edge": 384}}),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_backbone_gets_the_pixels_of_its_own_processor(family, tmp_path):
+    config, processing = FAMILIES[family]
+    part = lambda name: getattr(transformers, family + name)  # noqa: E731
+    part("Model")(part("Config")(**config)).save_pretrained(tmp_path / "own")
+    (processor := part("ImageProcessor")(**processing)).save_pretrained(tmp_path / "own")
+    support = write_images(tmp_path / "support", "ab", count=2)
+    ml.Predictor.from_backbone(tmp_path / "own", support).save(tmp_path / "p.pt")
+    predictor, seen = ml.Predictor.load(tmp_path / "p.pt"), []
+    predictor._network.model.body.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    ramps = Image.radial_gradient("L"), Image.linear_gradient("L"), Image.new("L", (256, 256), 40)
+    image = Image.merge("RGB", ramps).resize((500, 300))
+    predictor.predict([image])
+    expected = processor(image, return_tensors="pt")["pixel_values"]
+    assert (seen[0] - expected).abs().mean() < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize(("mode", "is_known"), [("squash", True), ("border", False)])
+def test_a_timm_crop_mode_is_followed_or_refused(mode, is_known, tmp_path):
+    original = timm.create_model("test_resnet")
+    original.pretrained_cfg |= {"crop_mode": mode, "crop_pct": 0.8}
+    timm.models.save_for_hf(original, tmp_path, safe_serialization=True)
+    if is_known:
+        found = ml.models.Pretrained(tmp_path, 2).preprocessing
+        assert (found["crop"], found["stretch"]) == (0.8, True)
+    else:
+        with pytest.raises(ml.InputError, match="own processor"):
+            ml.models.Pretrained(tmp_path, 2)
+
+
+def test_googlenet_is_rebuilt_as_its_pretrained_weights_need(tmp_path):
+    original = torchvision.models.googlenet(transform_input=True, init_weights=False).eval()
+    torch.save(original.state_dict(), tmp_path / "w.pt")
+    model = ml.models.Pretrained("torchvision/googlenet", 2, weights=str(tmp_path / "w.pt"))
+    rebuilt = ml.models.Pretrained(model.name, 2, architecture=model.description["architecture"])
+    rebuilt.load_state_dict(model.state_dict())
+    original.fc, x = torch.nn.Identity(), torch.rand(1, 3, 64, 64)
+    assert_same(rebuilt.body(x), original(x), 1e-5)
+
+
+def test_in_python_a_backbone_brings_its_size_and_its_stored_statistics(tmp_path):
+    timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "own")
+    model = ml.models.Pretrained(tmp_path / "own", 2)
+    tasks = ml.tasks.Images(write_images(tmp_path / "all", range(10), count=2))
+    protonet = ml.ProtoNet(model, loss=F.cross_entropy)
+    ml.evaluate(protonet, tasks, count=2)
+    assert protonet.norm == "frozen"
+    assert list(tasks.task("test", 0).support_x.shape[2:]) == model.image_size() != [32, 32]
+
+
 def tiny_vit():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     return transformers.ViTConfig(image_size=16, patch_size=8, num_hidden_layers=2, **sizes)

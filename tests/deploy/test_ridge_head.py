@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import confusion_matrix, roc_auc_score
+
+from metalearn.deploy import ridge_head
+from metalearn.deploy.calibration import fit_temperature, novelty_threshold
+from metalearn.deploy.ridge_head import fit_ridge_head
+from metalearn.deploy.scoring import class_scores, novelty_scores
+from tests.support import assert_same
+
+
+def clusters(means, shots, noise=1.0):
+    labels = torch.arange(len(means)).repeat(shots)
+    return means[labels] + noise * torch.randn(len(labels), means.shape[1]), labels
+
+
+def test_leave_one_out_equals_fitting_again_without_each_example():
+    x, targets = F.normalize(torch.randn(9, 4).double()), torch.randn(9, 3).double()
+    weights, curvature = torch.rand(9, 1).double() + 0.5, torch.tensor(0.5).double()
+    kernel = 0.5 * x @ x.T + 0.5 * (x @ x.T) ** 2
+
+    def predicted(rows, ridge):
+        system = F.pad(
+            kernel[rows][:, rows] + (ridge / weights[rows, 0]).diag(), (0, 1) * 2, value=1
+        )
+        system[-1, -1] = 0
+        solution = torch.linalg.solve(system, F.pad(targets[rows], (0, 0, 0, 1)))
+        return kernel[:, rows] @ solution[:-1] + solution[-1]
+
+    solutions = ridge_head._ridge_solutions(x, x, curvature, targets, weights)
+    for ridge, (coefficients, bias, left_out) in zip(ridge_head._RIDGES, solutions, strict=True):
+        assert_same(kernel @ coefficients + bias, predicted(torch.arange(9), ridge), 1e-4)
+        again = [predicted(torch.arange(9) != row, ridge)[row] for row in range(9)]
+        assert_same(left_out, torch.stack(again), 1e-4)
+
+
+def test_labels_that_mean_nothing_give_no_confidence():
+    fit = fit_ridge_head(torch.randn(60, 200), torch.arange(60) % 4, 4)
+    assert (fit.head(torch.randn(500, 200)) / fit.temperature).softmax(1).amax(1).mean() < 0.4
+
+
+def test_probabilities_are_calibrated_on_new_examples():
+    means = 0.4 * torch.randn(20, 64)
+    fit, (x, y) = fit_ridge_head(*clusters(means, 10), 20), clusters(means, 100)
+    probabilities = (fit.head(x) / fit.temperature).softmax(1)
+    scores, _ = class_scores(probabilities, list(map(str, y.tolist())), list(map(str, range(20))))
+    assert 0.4 < scores["accuracy"] < 0.9 and scores["ece"] < 0.1
+
+
+@pytest.mark.parametrize("shots", [1, 2])
+def test_names_are_used_only_if_they_help(shots):
+    means = torch.randn(12, 64)
+    x, y = clusters(means, shots, noise=1.5)
+    assert fit_ridge_head(x, y, 12, names=means).uses_names
+    assert not fit_ridge_head(x, y, 12, names=means.roll(1, 0)).uses_names
+
+
+def test_a_large_support_set_is_fitted_on_a_subset_of_centres(monkeypatch):
+    monkeypatch.setattr(ridge_head, "_MOST_CENTRES", 30)
+    means = torch.randn(5, 16)
+    fit, (x, y) = fit_ridge_head(*clusters(means, 40, 0.5), 5), clusters(means, 20, 0.5)
+    assert len(fit.head.centres) == 30 and len(fit.held_out) == 200
+    assert torch.equal(fit.head(x).argmax(1), y)
+
+
+def test_identical_examples_and_an_absent_class_give_finite_scores():
+    fit = fit_ridge_head(torch.ones(4, 3), torch.tensor([0, 0, 2, 2]), 3)
+    assert fit.head(torch.ones(1, 3)).isfinite().all()
+    assert fit.head.novelty(torch.ones(1, 3)).isfinite().all()
+
+
+def test_an_input_far_beyond_its_class_is_novel():
+    means = 3 * torch.eye(3)
+    fit = fit_ridge_head(*clusters(means, 20, 0.3), 3)
+    threshold = novelty_threshold(1 - fit.held_out.amax(1), 0.05)
+    far = means.mean(0) + 20 * (means - means.mean(0))
+    assert fit.head.novelty(means).max() < threshold < fit.head.novelty(far).min()
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    scores = 3 * torch.randn(5000, 4)
+    labels = torch.multinomial((scores / 2.5).softmax(1), 1)[:, 0]
+    assert fit_temperature(scores, labels)[0] == pytest.approx(2.5, rel=0.08)
+
+
+def test_a_few_correct_examples_do_not_give_certainty():
+    temperature, _ = fit_temperature(torch.eye(2).repeat(3, 1), torch.arange(2).repeat(3))
+    assert torch.tensor(1 / temperature).sigmoid() == pytest.approx(7 / 8, abs=1e-3)
+
+
+@pytest.mark.parametrize(("count", "rate"), [(39, 0.1), (4, 0.2)])
+def test_the_threshold_has_its_false_alarm_rate(count, rate, caplog):
+    thresholds = [novelty_threshold(torch.rand(count), 0.1) for _ in range(500)]
+    assert 1 - np.mean(thresholds) == pytest.approx(rate, abs=0.02)
+    assert ("20.0%" in caplog.text) == (count == 4)
+
+
+def test_the_scores_agree_with_scikit_learn_and_with_a_worked_example():
+    probabilities = torch.tensor([[0.95, 0.05], [0.85, 0.15], [0.15, 0.85], [0.45, 0.55]])
+    scores, is_known = class_scores(probabilities, ["a", "a", "a", "c"], ["a", "b"])
+    assert scores["confusion"] == confusion_matrix(list("aaac"), list("aabb")).tolist()
+    assert scores["ece"] == pytest.approx((0.05 + abs(1 - 1.7) + 0.55) / 4)
+    assert scores["per_class"]["b"] == {"count": 0, "accuracy": None}
+    assert (scores["accuracy"], is_known.tolist()) == (0.5, [True, True, True, False])
+    novelty, is_known = torch.randint(5, (50,)).float(), torch.rand(50) < 0.5
+    found = novelty_scores(novelty, novelty > 3, is_known)
+    assert found["novelty_auroc"] == pytest.approx(roc_auc_score(~is_known, novelty))

@@ -1,0 +1,129 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import metalearn as ml
+from metalearn.embedding.source import EmbeddedTasks, embedded
+from tests.files import write_images
+from tests.support import assert_same, meta_gradient
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("METALEARN_CACHE", str(tmp_path / "cache"))
+
+
+class Network(nn.Module):
+    """Its input also goes around the frozen trunk."""
+
+    def __init__(self, *middle):
+        super().__init__()
+        layers = nn.Linear(6, 400), *middle, nn.Tanh(), nn.Linear(400, 40), nn.Linear(40, 6)
+        self.trunk = nn.Sequential(*layers).requires_grad_(False)
+        self.block, self.head = nn.Linear(6, 6), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.head(self.block(self.trunk(x) + x).tanh())
+
+
+def labelled():
+    x = torch.randn(80, 6, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    return ml.tasks.Labelled(x, torch.arange(80) % 10, ways=2, shots=2, queries=2)
+
+
+def fit(algorithm, tasks, folder, **options):
+    optimizer = torch.optim.SGD(algorithm.parameters(), 0.1)
+    settings = {"steps": 5, "meta_batch": 2, "val_tasks": 3, "test_tasks": 3, "execution": "loop"}
+    return ml.Trainer(algorithm, tasks, optimizer, run_dir=folder, **settings | options).fit()
+
+
+@pytest.fixture
+def rows_computed(monkeypatch):
+    """The size of each batch that the widest layer really multiplies."""
+    counts, forward = [], nn.Linear.forward
+
+    def counting(self, x):
+        counts.extend([len(x)] * (self.in_features == 400))
+        return forward(self, x)
+
+    monkeypatch.setattr(nn.Linear, "forward", counting)
+    return counts
+
+
+@pytest.mark.parametrize("execution", ["loop", "batched"])
+@pytest.mark.parametrize("method", [ml.MAML, ml.ANIL, ml.ProtoMAML, ml.R2D2, ml.Reptile])
+def test_cached_features_give_the_same_meta_gradient(method, execution):
+    algorithm, tasks = method(Network().double(), loss=F.cross_entropy), labelled()
+    cached = embedded(tasks, algorithm)
+    assert isinstance(cached, EmbeddedTasks)
+    found = meta_gradient(algorithm, cached.sample("train", range(3)), execution)
+    assert_same(found, meta_gradient(algorithm, tasks.sample("train", range(3))))
+
+
+def test_the_trunk_runs_once_for_each_example_and_then_never(tmp_path, rows_computed):
+    maml, totals, losses = ml.MAML(Network().double(), loss=F.cross_entropy), [], []
+    for name, options in {"cold": {}, "warm": {}, "off": {"embed": False}}.items():
+        rows_computed.clear()
+        result = fit(copy.deepcopy(maml), labelled(), tmp_path / name, steps=30, **options)
+        totals.append(sum(rows_computed))
+        losses.append(result.loss.mean)
+    assert 0 < totals[0] - totals[1] <= 80 and totals[1] < totals[2] / 5
+    assert losses == pytest.approx([losses[2]] * 3, rel=1e-9)
+
+
+@pytest.mark.parametrize("change", ["weights", "code", "damaged file"])
+def test_stale_features_are_not_used(change, tmp_path):
+    algorithm, tasks = ml.ANIL(Network().double(), loss=F.cross_entropy), labelled()
+    embedded(tasks, algorithm).sample("train", range(3))
+    if change == "weights":
+        algorithm.model.trunk[0].bias.add_(1e-3)
+    elif change == "code":
+        algorithm.model.trunk[1] = nn.ReLU()
+    else:
+        next(tmp_path.glob("cache/features/*")).write_bytes(b"damaged" * 1000)
+    found = meta_gradient(algorithm, embedded(tasks, algorithm).sample("train", range(3)))
+    assert_same(found, meta_gradient(algorithm, tasks.sample("train", range(3))))
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(400)])
+def test_a_frozen_layer_that_is_random_or_mixes_examples_still_runs(layer):
+    algorithm, tasks = ml.MAML(Network(layer).double(), loss=F.cross_entropy), labelled()
+    found = meta_gradient(algorithm, embedded(tasks, algorithm).sample("train", range(3)))
+    assert_same(found, meta_gradient(algorithm, tasks.sample("train", range(3))))
+
+
+def test_a_trunk_that_a_callback_unfreezes_is_trained(tmp_path):
+    class Unfreeze(ml.Callback):
+        def on_step(self, trainer, step, metrics):
+            trainer.algorithm.model.requires_grad_(True)
+
+    maml = ml.MAML(Network().double(), loss=F.cross_entropy)
+    cached, plain = (
+        fit(copy.deepcopy(maml), labelled(), tmp_path / str(on), callbacks=[Unfreeze()], embed=on)
+        for on in (True, False)
+    )
+    assert cached.loss.mean == pytest.approx(plain.loss.mean, rel=1e-9)
+
+
+def test_augmentation_takes_a_fixed_number_of_views(tmp_path):
+    root = write_images(tmp_path / "all", range(10), count=2)
+    tasks = ml.tasks.Images(root, size=16, augment=["crop", "colour"], views=3)
+    drawn = torch.cat([task.support_x for task in tasks.sample("train", range(300))])
+    assert 2 * 12 < len(drawn.unique(dim=0)) <= 3 * 12
+
+
+def test_the_final_fit_sees_the_held_out_classes_and_leaves_the_test_alone(tmp_path):
+    def classes(tasks):
+        return {int(c) for task in tasks.sample("train", range(60)) for c in task.extras["classes"]}
+
+    assert (len(classes(labelled())), len(classes(labelled().with_held_out_data()))) == (6, 10)
+    maml = ml.MAML(Network().double(), loss=F.cross_entropy)
+    found, plain = (
+        fit(copy.deepcopy(maml), labelled(), tmp_path / str(on), final_fit=on)
+        for on in (True, False)
+    )
+    assert found.loss == plain.loss
+    assert (tmp_path / "True/checkpoints/final.pt").exists()
