@@ -14,6 +14,7 @@ model:
   name: sentence-transformers/all-MiniLM-L6-v2
   tune: 0  # 1 also trains the backbone's last block, which is far slower
   adapter: true
+  middle: true  # also the features of a middle layer
 suggested:
   adam_lr: 0.003
   weight_decay: 1.0  # draws the adapter towards the identity

@@ -47,7 +47,9 @@ def export_network(
     beside = {path.with_suffix(f".{end}"): text for end, text in inputs.files_for_export().items()}
     for file, text in beside.items():
         _require_free(file, text, path)
-    shape = {axis: torch.export.Dim(name, min=1) for axis, name in enumerate(inputs.free_axes)}
+    shape: dict[int, Any] = {0: torch.export.Dim("batch", min=1)}
+    if inputs.has_free_length:
+        shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
     for warning in inputs.export_warnings():
         log.warning("Warning: %s", warning)
     with atomic_write(path) as scratch, _quietly(), torch.no_grad():

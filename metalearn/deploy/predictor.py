@@ -21,6 +21,7 @@ from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
 from metalearn.deploy.support import read_labelled, require_equal_counts
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import set_precision
+from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
 from metalearn.nn.wrappers import Wrapper
@@ -96,8 +97,9 @@ class Predictor:
             support: As for ``from_run``.
             length: Longer texts are truncated to this many tokens.
         """
+        takes_text = "tokenizer" in preprocessing_of(str(name))
         with torch.random.fork_rng(devices=[]):
-            model = Pretrained(str(name), 1, tune=0)
+            model = Pretrained(str(name), 1, tune=0, middle=takes_text)
         inputs = _input_format_for(model, length).with_options(**table_options)
         stored = {
             "format": FORMAT,

@@ -17,7 +17,7 @@ from metalearn.deploy.calibration import can_be_held_out, fit_temperature, rank_
 # The candidates for each setting. The first serves if no example can be held out.
 _CURVATURES = (0.5, 0.2, 0.85)
 _RIDGES = (0.1, 0.03, 0.3, 1.0)
-_MEAN_WEIGHTS = (0.4, 0.0)
+_MEAN_WEIGHTS = (0.4, 0.0, 0.8)
 _USUAL_TEMPERATURE = 0.12
 #: A class's name counts as this many examples.
 _NAME_WEIGHT = 2.0

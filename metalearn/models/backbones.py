@@ -133,7 +133,7 @@ def _transformers_architecture(name: str) -> dict[str, Any]:
     unwanted = ("id2label", "label2id", "auto_map", "architectures", "dtype")
     settings = {k: v for k, v in settings.items() if k not in unwanted and k[0] != "_"}
     found = {"library": "transformers", "config": settings, "preprocessing": {}}
-    if "vocab_size" in settings:
+    if "vocab_size" in settings and "image_size" not in settings:  # BEiT has both
         return found | {"pooling": _text_pooling(name)}
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     own = processor.to_dict()

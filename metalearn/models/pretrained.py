@@ -33,6 +33,8 @@ class Pretrained(nn.Module):
         tune: How many of the backbone's last blocks are not frozen, or ``"all"``.
         adapter: Put a residual linear layer between the features and the head. It starts as the
             identity.
+        middle: For texts, join the mean tokens at two thirds of the depth to the last layer's
+            features. They keep more of the wording.
         weights: For torchvision, a file with the state dict, in place of the download.
         architecture: As ``description`` holds it. It builds the network with random weights.
 
@@ -50,12 +52,14 @@ class Pretrained(nn.Module):
         *,
         tune: int | str = 1,
         adapter: bool = False,
+        middle: bool = False,
         weights: str | None = None,
         architecture: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_count("outputs", outputs)
         require_flag("adapter", adapter)
+        require_flag("middle", middle)
         if tune != "all":
             require_count("tune", tune, minimum=0)
         plan = dict(architecture or architecture_of(str(name)))
@@ -63,15 +67,18 @@ class Pretrained(nn.Module):
         self.description = {
             "_target_": "metalearn.models.Pretrained",
             **{"name": self.name, "outputs": outputs, "tune": tune, "architecture": plan},
-            **({"adapter": True} if adapter else {}),
+            **{key: True for key, is_on in {"adapter": adapter, "middle": middle}.items() if is_on},
         }
         self._takes_text = "mean" not in plan
+        if middle and not self._takes_text:
+            raise InputError("middle is for text models. Turn it off.", argument="middle")
+        self._body_options = {"output_hidden_states": True} if middle else {}
         for key in () if self._takes_text else ("mean", "std"):
             self.register_buffer(key, torch.tensor(plan[key]).view(-1, 1, 1), persistent=False)
         # Modules of their own, so that a frozen trunk can be skipped together with them.
         self.normalize = _Normalize(plan.get("is_bgr", False))
         self.body = backbone(plan, None if architecture else self.name, weights).eval()
-        self.pool = _Pool(plan.get("pooling", "mean"))
+        self.pool = _Pool(plan.get("pooling", "mean"), middle)
         if isinstance(tune, int):
             _freeze_before_last_blocks(self.body, tune)
         with torch.no_grad(), loading_model(self.name):
@@ -107,7 +114,7 @@ class Pretrained(nn.Module):
             raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
         if self._takes_text:
             mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
-            return self.pool(self.body(**x), mask)
+            return self.pool(self.body(**x, **self._body_options), mask)
         if 2 * x.shape[2] <= self.image_size()[0]:
             _warn_of_small_images(self.name, x.shape[2], self.image_size()[0])
         return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
@@ -147,19 +154,19 @@ class _Normalize(torch.nn.Module):
 
 
 class _Pool(torch.nn.Module):
-    def __init__(self, text_pooling: str) -> None:
+    def __init__(self, text_pooling: str, middle: bool) -> None:
         super().__init__()
-        self._text_pooling = text_pooling
+        self._text_pooling, self._middle = text_pooling, middle
 
     def forward(self, output: Any, mask: Tensor | None) -> Tensor:
         if mask is None:
-            features = _image_features(output)
-        elif self._text_pooling == "first":
-            features = output.last_hidden_state[:, 0]
-        else:
-            features = (output.last_hidden_state * mask.unsqueeze(-1)).sum(1) / mask.sum(1, True)
-        squared_length = (features * features).sum(1, keepdim=True)
-        return features * torch.rsqrt(squared_length / _SQUARED_LENGTH + 1e-12)
+            return _scaled(_image_features(output))
+        last = output.last_hidden_state
+        features = _scaled(last[:, 0] if self._text_pooling == "first" else _mean(last, mask))
+        if not self._middle:
+            return features
+        middle = output.hidden_states[2 * (len(output.hidden_states) - 1) // 3]
+        return _scaled(torch.cat([features, _scaled(_mean(middle, mask))], 1))
 
 
 class _Adapter(torch.nn.Module):
@@ -170,6 +177,15 @@ class _Adapter(torch.nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features + F.linear(features, self.weight, self.bias)
+
+
+def _mean(tokens: Tensor, mask: Tensor) -> Tensor:
+    return (tokens * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _scaled(features: Tensor) -> Tensor:
+    squared_length = (features * features).sum(1, keepdim=True)
+    return features * torch.rsqrt(squared_length / _SQUARED_LENGTH + 1e-12)
 
 
 def _image_features(output: Any) -> Tensor:

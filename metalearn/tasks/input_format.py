@@ -35,7 +35,7 @@ class InputFormat(ABC):
         classes: The classes that mean the same in every task, in the order of their labels.
         target_scale: One unit of an encoded target, in the user's units.
         is_calibrated: Whether predictors of new runs calibrate their probabilities by default.
-        free_axes: The names of the first axes of raw inputs, whose sizes an export leaves open.
+        has_free_length: Whether an export takes any size on the second axis of raw inputs.
     """
 
     #: The name under which one of the package's own formats is stored.
@@ -49,7 +49,7 @@ class InputFormat(ABC):
     classes: Sequence[str] = ()
     target_scale: float = 1.0
     is_calibrated: ClassVar[bool] = False
-    free_axes: ClassVar[tuple[str, ...]] = ("batch",)
+    has_free_length: ClassVar[bool] = False
 
     @abstractmethod
     def read(self, inputs: Any, **options: Any) -> Any:

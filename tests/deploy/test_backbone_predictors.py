@@ -68,7 +68,7 @@ def test_the_photos_recipe_deploys_its_final_fit_and_compares_on_frozen_features
     said = command(f"{line} model.tune=1").err
     assert "this is chance" in said and "class means" in said and "logistic regression" in said
     optimizer = torch.load("run/checkpoints/last.pt")["optimizer"]
-    assert [group["initial_lr"] for group in optimizer["param_groups"]] == [0.003, 0.0001]
+    assert [group["initial_lr"] for group in optimizer["state"]["param_groups"]] == [0.003, 0.0001]
     command("adapt run support --out p.pt")
     best, final, deployed = (
         torch.load(path)["weights"]["adapter.weight"]

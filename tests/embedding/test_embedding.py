@@ -112,14 +112,14 @@ def test_augmentation_takes_a_fixed_number_of_views(tmp_path):
     root = write_images(tmp_path / "all", range(10), count=2)
     tasks = ml.tasks.Images(root, size=16, augment=["crop", "colour"], views=3)
     drawn = torch.cat([task.support_x for task in tasks.sample("train", range(300))])
-    assert 2 * 12 < len(drawn.unique(dim=0)) <= 3 * 12
+    assert len(drawn.unique(dim=0)) == 3 * 2 * len(tasks.describe()["classes"]["train"])
 
 
 def test_the_final_fit_sees_the_held_out_classes_and_leaves_the_test_alone(tmp_path):
     def classes(tasks):
         return {int(c) for task in tasks.sample("train", range(60)) for c in task.extras["classes"]}
 
-    assert (len(classes(labelled())), len(classes(labelled().with_held_out_data()))) == (6, 10)
+    assert (len(classes(labelled())), len(classes(labelled().with_held_out_data()))) == (4, 10)
     maml = ml.MAML(Network().double(), loss=F.cross_entropy)
     found, plain = (
         fit(copy.deepcopy(maml), labelled(), tmp_path / str(on), final_fit=on)

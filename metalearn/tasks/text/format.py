@@ -35,7 +35,7 @@ class TextFormat(InputFormat):
 
     _kind = "text"
     is_calibrated = True
-    free_axes = ("batch", "tokens")
+    has_free_length = True
 
     tokenizer: str = field(repr=False)
     text_column: str = "text"
