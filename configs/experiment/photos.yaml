@@ -24,7 +24,6 @@ trainer:
   clip_norm: 10.0
   log_every: 10
   validate_every: 50
-  monitor: loss
   checkpoint_every: 100
   val_tasks: 50
   test_tasks: 200

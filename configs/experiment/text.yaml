@@ -16,7 +16,7 @@ model:
   adapter: true
   middle: true  # also the features of a middle layer
 suggested:
-  adam_lr: 0.003
+  adam_lr: 0.0003
   weight_decay: 1.0  # draws the adapter towards the identity
   meta_batch: 2
 trainer:
@@ -24,7 +24,6 @@ trainer:
   clip_norm: 10.0
   log_every: 10
   validate_every: 50
-  monitor: loss
   checkpoint_every: 100
   val_tasks: 50
   test_tasks: 200

@@ -76,7 +76,8 @@ def test_the_photos_recipe_deploys_its_final_fit_and_compares_on_frozen_features
     )
     assert torch.equal(deployed, final) and not torch.equal(final, best)
     results = json.loads(Path("run/results.json").read_text())
-    assert json.loads(command("evaluate run").out)["loss"] == pytest.approx(results["test"]["loss"])
+    again = json.loads(command("evaluate run").out)
+    assert again["test"]["loss"]["mean"] == pytest.approx(results["test"]["loss"]["mean"])
     Path("run/checkpoints/final.pt").unlink()
     assert "Resume it" in command("adapt run support --out p.pt").err
     command(f"{line} model.tune=1 resume=true")
