@@ -25,6 +25,14 @@ def write_images(root, names, count=4, side=20):
     return root
 
 
+def downloaded(name):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.hf_hub_download(name, "config.json")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded here")
+
+
 def write_image_backbone(folder):
     """A tiny vision transformer with random weights, for 16 by 16 pixels."""
     transformers = pytest.importorskip("transformers")

@@ -7,14 +7,37 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import ExifTags, Image
 
 from metalearn.cli import main
+from tests.files import downloaded, messages, write_images
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"^(python train\.py|metalearn) ?(.*)", re.MULTILINE)
 QUICK = ["trainer.test_tasks=2", "trainer.val_tasks=2", "trainer.steps=2"]
+
+
+def photographs(folder):
+    downloaded("timm/resnet18.a1_in1k")
+    for part, classes in {"old": range(6), "new": "ab", "checked": "ab", "later": "c"}.items():
+        write_images(folder / part, classes, count=2)
+    for number, file in enumerate(sorted(folder.glob("checked/*/*.png"))):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 6
+        large = Image.open(file).resize((2000, 1500) if number % 2 else (300, 500))
+        large.save(file.with_suffix(".jpg"), exif=exif)
+        file.unlink()
+
+
+def texts(folder):
+    downloaded("sentence-transformers/all-MiniLM-L6-v2")
+    messages(range(6)).to_csv(folder / "old.csv", index=False)
+
+
+#: What a tutorial expects the reader to have.
+STAND_INS = {"photos": photographs, "text": texts}
 
 
 def name(page):
@@ -28,6 +51,8 @@ def test_examples_run(page, request, tmp_path, monkeypatch):
         monkeypatch.setenv("METALEARN_DATA", str(request.getfixturevalue("real_omniglot").parent))
     if page.stem == "gapminder":
         shutil.copy(request.getfixturevalue("real_gapminder"), tmp_path)
+    if page.stem in STAND_INS:
+        STAND_INS[page.stem](tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     namespace = {}

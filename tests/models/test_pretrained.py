@@ -9,7 +9,7 @@ from PIL import Image
 import metalearn as ml
 from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.tasks.images.decoding import ImageReader
-from tests.files import write_images
+from tests.files import downloaded, write_images
 from tests.support import assert_matches_loop, assert_same, meta_gradient
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
@@ -20,14 +20,6 @@ RESNET, DINO, MINILM = (
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 Y = torch.tensor([0, 1])
-
-
-def downloaded(name):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.hf_hub_download(name, "config.json")
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded here")
 
 
 @pytest.mark.parametrize("name", [RESNET, DINO, MINILM])
