@@ -41,6 +41,7 @@ def test_each_kind_of_file_gives_the_answers_of_plain_strings(kind, backbone, pr
     command(f"adapt {backbone} support.{kind} --out p.pt")
     output = command(f"predict p.pt new.{kind}")
     assert f"1 of {len(texts)} texts were truncated" in output.err
+    assert f"1 of {len(texts)} texts are empty" in output.err
     found = pd.read_csv(io.StringIO(output.out)).drop(columns="prediction")
     assert_same(
         torch.tensor(found.to_numpy()).float(), predictor.predict(texts).probabilities, 1e-4

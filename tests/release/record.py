@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 from PIL import Image
 
-from tests.files import sales, write_images
+from tests.files import messages, sales, write_images, write_text_backbone
 from tests.release import observations
 from tests.release.observations import run
 
@@ -99,10 +99,20 @@ def record_example(name):
     shutil.rmtree("run")
 
 
+def record_text_predictor():
+    """One from a backbone, which has no run."""
+    write_text_backbone("own")
+    messages(range(3)).to_csv("texts.csv", index=False)
+    run("adapt own texts.csv --out predictor.pt")
+    stored = HERE.parent / f"stored/format{torch.load('predictor.pt')['format']}"
+    shutil.copy("predictor.pt", stored / "text_predictor.pt")
+    (stored / "text_predictions.csv").write_text(run("predict predictor.pt texts.csv --novelty"))
+
+
 if __name__ == "__main__":
     if not sys.argv[1:]:  # with names, only those examples are recorded
         record_interface()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_data()
-        for example in sys.argv[1:] or EXAMPLES:
-            record_example(example)
+        for example in sys.argv[1:] or [*EXAMPLES, "text"]:
+            record_text_predictor() if example == "text" else record_example(example)

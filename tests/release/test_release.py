@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.files import messages
 from tests.release import observations
 from tests.release.record import write_data
 
@@ -82,3 +83,11 @@ def test_a_stored_run_and_its_predictor_answer_as_they_did(stored, command, tmp_
     assert "run" in command("compare run").out.splitlines()[1]
     assert "at step 2" in command(f"{started['train']} resume=true trainer.steps=3").err
     assert json.loads(Path("run/results.json").read_text())["steps"] == 3
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.parent.glob("stored/*/text_predictor.pt")))
+def test_a_stored_text_predictor_answers_as_it_did(stored, command):
+    pytest.importorskip("transformers")
+    messages(range(3)).to_csv("texts.csv", index=False)
+    found = command(f"predict {stored} texts.csv --novelty").out
+    assert_same_predictions(found, stored.with_name("text_predictions.csv").read_text())

@@ -115,6 +115,10 @@ class TextFormat(InputFormat):
                 # Some tokenizers give no token for an empty text, but a model needs one.
                 tokens.append(np.array(found.ids[: sum(found.attention_mask)] or [self._pad], "i4"))
                 truncated += bool(found.overflowing)
+        if warn and (empty := texts.count("")):
+            log.warning(
+                "Warning: %d of %d texts are empty, and count like any other.", empty, len(texts)
+            )
         if truncated and warn:
             log.warning(
                 "Warning: %d of %d texts were truncated to their first %d tokens. data.length, "

@@ -64,8 +64,6 @@ class Texts(ClassTasks):
         rows = sorted((label, text) for label, text in zip(labels, texts, strict=True) if label)
         self._texts = [text for _, text in rows]
         self._digest = hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
-        if empty := self._texts.count(""):
-            findings.lines.append(f"{empty} texts are empty, and count like any other.")
         given = (
             _splits_by_group(labels, groups[0], held_out, split_seed, findings) if groups else {}
         )

@@ -3,6 +3,7 @@ seed: 0
 run_dir: run
 resume: false
 init_from: null
+backbone_lr: null
 data:
   split_seed: 0
   eval_seed: 0
@@ -18,6 +19,7 @@ data:
   channels: 3
   augment:
   - crop
+  views: null
   split: given
   encoding: null
   held_out: 0.2
@@ -36,6 +38,8 @@ trainer:
   patience: null
   callbacks: null
   check: warn
+  embed: true
+  final_fit: false
   compare: false
   compare_finetune: false
   device: auto
