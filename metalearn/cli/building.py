@@ -19,6 +19,7 @@ from metalearn.cli.recipes import built_in_values
 from metalearn.core.errors import InputError, first_line, require_number
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.placement import evaluating, set_precision
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import backbone_in
@@ -90,6 +91,10 @@ def build_tasks_and_algorithm(
         _take_preprocessing(config["data"], config["model"])
     tasks = tasks or _build_tasks(config["data"])
     example = tasks.task("train", 0)
+    if _needs_equal_ways(config) and example.ways != (ways := tasks.task("test", 0).ways):
+        log.info("This algorithm may learn a head of one size, so it trains on %d ways too.", ways)
+        config["data"]["train_ways"] = ways
+        example = (tasks := _build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
     torch.manual_seed(config["seed"])
     model, norm = model_from(config["model"]), config["model"].get("norm")
@@ -99,6 +104,14 @@ def build_tasks_and_algorithm(
     algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=bool(example.ways))
     set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
     return tasks, algorithm.to(device)
+
+
+def _needs_equal_ways(config: Config) -> bool:
+    """``max_ways`` alone lets training take more ways than the test."""
+    if not config["data"].get("max_ways") or config["data"].get("train_ways") is not None:
+        return False
+    target = locate("algorithm._target_", config["algorithm"]["_target_"])
+    return inspect.isclass(target) and issubclass(target, GradientBased)
 
 
 def autocast_of(config: Config) -> torch.dtype | None:

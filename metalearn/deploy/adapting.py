@@ -12,7 +12,7 @@ from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.deploy.folds import cross_validate
-from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries
+from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries, steps_only_head
 from metalearn.deploy.support import read_support
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
@@ -41,10 +41,12 @@ def adapt_to_support(
     with _not_transductive(algorithm):
         known = inputs.classes if has_classes else None
         read = read_support(algorithm, inputs, support, options, known=known, extras=extras)
-        with evaluating(algorithm), in_task(read.task):
-            weights = _final_weights(algorithm, read.task, read.classes, steps)
-        entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
         is_usual = calibrate and steps is None and backbone_in(algorithm.model) is not None
+        weights: Weights = dict(algorithm.model.named_parameters())
+        if not (has_classes and is_usual and steps_only_head(algorithm)):  # of any size, then
+            with evaluating(algorithm), in_task(read.task):
+                weights = _final_weights(algorithm, read.task, read.classes, steps)
+        entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
         if has_classes and is_usual and adapts_only_head(algorithm, weights):
             entries |= ridge_entries(algorithm, inputs, read)
         elif has_classes and calibrate is not False:

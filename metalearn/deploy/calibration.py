@@ -76,3 +76,15 @@ def report_held_out(scores: Tensor, labels: Tensor) -> None:
 
 def warn_uncalibrated(reason: str) -> None:
     log.warning("Warning: the probabilities are not calibrated: %s.", reason.rstrip("."))
+
+
+def originals(features: Tensor, labels: Tensor) -> Tensor:
+    """For each example, the first that has its label and, up to rounding, its features."""
+    direction = torch.randn(features.shape[1], generator=torch.Generator().manual_seed(0))
+    order = (features.double() @ direction.double()).argsort()
+    order = order[labels[order].argsort(stable=True)]
+    x, y = features[order], labels[order]
+    is_new = (x.diff(dim=0).norm(dim=1) > 1e-4 * x[1:].norm(dim=1)) | (y.diff() != 0)
+    groups = F.pad(is_new.cumsum(0), (1, 0))
+    first = torch.zeros_like(order).scatter_reduce(0, groups, order, "amin", include_self=False)
+    return first[groups][order.argsort()]

@@ -14,6 +14,7 @@ from metalearn.core.weights import Weights
 from metalearn.deploy.calibration import (
     can_be_held_out,
     fit_temperature,
+    originals,
     rank_in_class,
     report_held_out,
     warn_uncalibrated,
@@ -46,7 +47,9 @@ def _entries(
     algorithm: Algorithm, task: Task, weights: Weights, steps: int | None, calibrate: bool
 ) -> dict[str, Any]:
     y, features = task.support_y.cpu(), head_inputs(algorithm, weights, task.support_x)
-    folds = torch.where(can_be_held_out(y), rank_in_class(y) % _FOLDS, -1)
+    # Copies share a fold, so that none stays in while another is held out.
+    first, places = originals(features, y).unique(return_inverse=True)
+    folds = torch.where(can_be_held_out(y[first]), rank_in_class(y[first]) % _FOLDS, -1)[places]
     results = [_fold(algorithm, task, folds == n, steps) for n in range(folds.max() + 1)]
     nothing = torch.empty(0, task.ways or 0), y[:0], torch.empty(0)
     scores, labels, novelty = concatenated([nothing, *results])

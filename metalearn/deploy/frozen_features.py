@@ -15,11 +15,13 @@ from metalearn.core.trees import count_of, rows_of
 from metalearn.core.weights import Weights
 from metalearn.deploy.calibration import (
     can_be_held_out,
+    originals,
     report_held_out,
 )
 from metalearn.deploy.ridge_head import fit_ridge_head
 from metalearn.deploy.support import Support, read_support
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.head import Head
@@ -62,6 +64,11 @@ def ridge_entries(
             names = head_inputs(algorithm, own, named.support_x)
     if kept:
         features, labels = torch.cat([kept["features"], features]), torch.cat([kept["y"], labels])
+    # A copy would stay in while its original is held out, and make every figure too good.
+    is_first = originals(features, labels) == torch.arange(len(labels))
+    if copies := int((~is_first).sum()):
+        log.info("%d examples repeat others, and count once.", copies)
+    features, labels = features[is_first], labels[is_first]
     fit = fit_ridge_head(features, labels, len(classes), names)
     if names is not None:
         log.info(
@@ -84,6 +91,14 @@ def ridge_entries(
 def head_path(algorithm: Algorithm) -> str:
     head = _head(algorithm)
     return next(path for path, layer in algorithm.model.named_modules() if layer is head.layer)
+
+
+def steps_only_head(algorithm: Algorithm) -> bool:
+    """Whether it is known, without adapting, that the rest of the model stays as it is."""
+    if not isinstance(algorithm, GradientBased) or algorithm.norm != "frozen":
+        return False
+    own = algorithm.adapting_parameters()
+    return bool(own) and all(name.startswith(f"{head_path(algorithm)}.") for name in own)
 
 
 def adapts_only_head(algorithm: Algorithm, weights: Weights) -> bool:

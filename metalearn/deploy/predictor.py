@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_format
+from metalearn.core.errors import InputError, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of, tensors_in
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
@@ -33,6 +33,7 @@ from metalearn.storage.targets import built, targets_in
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
+from metalearn.tasks.input_format import BUILT_IN_FORMATS
 from metalearn.tasks.names import label_names
 from metalearn.tasks.tensors import input_format_of
 from metalearn.tasks.text.format import TextFormat
@@ -88,19 +89,20 @@ class Predictor:
 
     @classmethod
     def from_backbone(
-        cls, name: str | Path, support: Any, *, length: int = 128, **table_options: Any
+        cls, name: str | Path, support: Any, *, length: int | None = None, **table_options: Any
     ) -> "Predictor":
         """Fit a ridge head on a pretrained model's features, with no training run.
 
         Args:
             name: A model of images or texts, as for ``models.Pretrained``.
             support: As for ``from_run``.
-            length: Longer texts are truncated to this many tokens.
+            length: Longer texts are truncated to this many tokens; by default 128.
         """
         takes_text = "tokenizer" in preprocessing_of(str(name))
         with torch.random.fork_rng(devices=[]):
             model = Pretrained(str(name), 1, tune=0, middle=takes_text)
-        inputs = _input_format_for(model, length).with_options(**table_options)
+        inputs = _input_format_for(model, length)
+        inputs = inputs.with_options(**_checked(inputs, table_options))
         stored = {
             "format": FORMAT,
             "kind": "predictor",
@@ -129,7 +131,7 @@ class Predictor:
         Args:
             run: The folder of a run of the train command or of ``Trainer``.
             support: A folder of class folders, or a dict from class to images or texts; a table's
-                file, or a DataFrame; or a tuple of inputs and targets.
+                file; for tables and texts, a DataFrame; or a tuple of inputs and targets.
             steps: Inner steps. Defaults to those of the run's test.
             trust_code: Allow the run to import a user's own model, algorithm, loss or format.
             extras: For an objective that reads a task's ``extras``.
@@ -210,6 +212,7 @@ class Predictor:
                 "one from a run that adapts only its head, such as experiment=photos."
             )
         model, inputs = self._network.model, self.input_format
+        _checked(inputs, table_options)
         entries = fit_on_frozen_features(model, inputs, support, table_options, self._stored)
         return type(self)(self._stored | entries, model, inputs)
 
@@ -221,12 +224,13 @@ class Predictor:
         false_alarm_rate: float = 0.05,
         **table_options: Any,
     ) -> Predictions:
-        """Take image files or PIL images; strings; a table's file or a DataFrame; or tensors.
+        """Take images, their files or folder; strings; a table's file or a DataFrame; or tensors.
 
         Args:
             novelty: Also say which inputs are like none of the classes.
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
         """
+        _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
         return self._answers(self.input_format.read_batches(inputs, **table_options), threshold)
 
@@ -239,6 +243,7 @@ class Predictor:
         **table_options: Any,
     ) -> dict[str, Any]:
         """What the score command prints, for examples in the form of a support set."""
+        _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
         batches, y = read_labelled(self.input_format, labelled, table_options)
         found = self._answers(batches, threshold)
@@ -273,7 +278,7 @@ class Predictor:
         table_options: dict[str, Any],
         **how: Any,
     ) -> "Predictor":
-        model, own = algorithm.model, inputs.with_options(**table_options)
+        model, own = algorithm.model, inputs.with_options(**_checked(inputs, table_options))
         entries, sample = adapt_to_support(
             algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
         )
@@ -332,6 +337,17 @@ class Predictor:
             )
 
 
+def _checked(inputs: InputFormat, options: dict[str, Any]) -> dict[str, Any]:
+    """A user's own format may take any option."""
+    if type(inputs) in BUILT_IN_FORMATS.values():
+        columns = ("text_column", "label_column") if isinstance(inputs, TextFormat) else ()
+        for name in options:
+            require_choice(
+                "An option of these inputs", name, ("decimal", "encoding", "sheet", *columns)
+            )
+    return options
+
+
 def _deployed_checkpoint(folder: RunFolder) -> str:
     if folder.final.exists():
         return "final"
@@ -340,7 +356,9 @@ def _deployed_checkpoint(folder: RunFolder) -> str:
     return "best"
 
 
-def _input_format_for(model: Pretrained, length: int) -> InputFormat:
+def _input_format_for(model: Pretrained, length: int | None) -> InputFormat:
     if "tokenizer" in (settings := model.preprocessing):
-        return TextFormat.of_model(settings["tokenizer"], length)
+        return TextFormat.of_model(settings["tokenizer"], 128 if length is None else length)
+    if length is not None:
+        raise InputError(f"length is for texts, but {model.name} takes images. Leave it out.")
     return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})

@@ -94,6 +94,8 @@ def _numbered(labels: list[str], known: Sequence[str]) -> tuple[list[str], Tenso
         log.warning("%r is a new class, beside the trained %s.", label, listing(known))
     if not known:  # otherwise a label was joined to the trained class that it spells
         warn_of_look_alikes(new, "classes")
+    if not labels:
+        raise InputError("The support set is empty. Give examples of two or more classes.")
     if len(classes := [*known, *new]) < 2:
         raise InputError(
             f"The support set has only the class {listing(classes)}. Give two or more."

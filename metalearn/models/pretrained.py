@@ -156,13 +156,13 @@ class _Normalize(torch.nn.Module):
 class _Pool(torch.nn.Module):
     def __init__(self, text_pooling: str, middle: bool) -> None:
         super().__init__()
-        self._text_pooling, self._middle = text_pooling, middle
+        self.text_pooling, self._middle = text_pooling, middle
 
     def forward(self, output: Any, mask: Tensor | None) -> Tensor:
         if mask is None:
             return _scaled(_image_features(output))
         last = output.last_hidden_state
-        features = _scaled(last[:, 0] if self._text_pooling == "first" else _mean(last, mask))
+        features = _scaled(last[:, 0] if self.text_pooling == "first" else _mean(last, mask))
         if not self._middle:
             return features
         middle = output.hidden_states[2 * (len(output.hidden_states) - 1) // 3]

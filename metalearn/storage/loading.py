@@ -8,6 +8,7 @@ import torch
 from metalearn.core.errors import InputError, require_choice
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import set_precision
+from metalearn.models.pretrained import backbone_in
 from metalearn.storage import python_runs
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.rebuilding import algorithm_from, dtype_named, import_paths, model_from
@@ -47,11 +48,31 @@ def load(
 
 def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: dict[str, Any]) -> None:
     """Load the weights, and bring annealed settings to where the run's test found them."""
+    keep_backbone_settings(algorithm, folder.read_json("inputs.json"), checkpoint.get("identity"))
     load_weights(algorithm, checkpoint, model_only=False)
     step = max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0))
     if step:
         planned = folder.read_settings().get("trainer", {}).get("steps", step)
         algorithm.set_progress(step - 1, max(planned, step))
+
+
+def keep_backbone_settings(
+    algorithm: Algorithm, inputs: dict[str, Any] | None, identity: dict[str, Any] | None
+) -> None:
+    """A run keeps the image size, the pooling and the norm that it started with.
+
+    In format 1 those were not always the backbone's own.
+    """
+    if (backbone := backbone_in(algorithm.model)) is None:
+        return
+    if inputs and (form := inputs["inputs"])["kind"] == "images":
+        keys = form.keys() & {"size", "crop", "stretch", "interpolation"}
+        backbone.preprocessing = {key: form[key] for key in keys}
+    if inputs and (plan := (inputs["model"] or {}).get("architecture")):
+        backbone.pool.text_pooling = plan.get("pooling", "mean")
+        backbone.description["architecture"] = plan
+    if identity and algorithm._is_norm_default and algorithm.norm == backbone.default_norm:
+        algorithm.norm = identity["norm"]
 
 
 def stored_inputs(folder: RunFolder) -> dict[str, Any]:

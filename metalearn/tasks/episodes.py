@@ -62,9 +62,15 @@ class EpisodeSampler:
         assert protocol.ways is not None
         self.ways, self.shots, self.queries = protocol.ways, protocol.shots, protocol.queries
         if len(names) < self.ways:
+            fix = "Lower the ways, or add classes."
+            if self.ways == 2:
+                fix = (
+                    "Each of the three splits needs two, so add classes. With a pretrained model, "
+                    "'metalearn adapt BACKBONE SUPPORT' needs no training run."
+                )
             raise InputError(
                 f"The {split} split has {len(names)} classes ({listing(names)}), too few for "
-                f"{self.ways} ways. Lower the ways, or add classes."
+                f"{self.ways} ways. {fix}"
             )
         needed = self.shots + self.queries
         if small := [f"{name}: {sizes[name]}" for name in names if sizes[name] < needed]:

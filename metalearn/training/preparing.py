@@ -15,6 +15,7 @@ from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.execution import ranks
 from metalearn.models.pretrained import backbone_in, take_preprocessing
 from metalearn.storage.checkpoints import read_last
+from metalearn.storage.loading import keep_backbone_settings
 from metalearn.storage.run_folder import RunFolder
 from metalearn.tasks import TaskSource
 from metalearn.training.callbacks.progress import say
@@ -30,15 +31,10 @@ _LONG_RUN_SECONDS = 120
 def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
     """The tasks as the backbone expects them, and with cached features where that is possible."""
     algorithm = settings.algorithm
-    if (backbone := backbone_in(algorithm.model)) and ranks.on_first_rank(folder.can_resume):
-        # A run keeps what it started with, even if that was not the backbone's own.
-        stored = (ranks.on_first_rank(lambda: folder.read_json("inputs.json")) or {}).get("inputs")
-        if stored and stored["kind"] == "images":
-            keys = stored.keys() & {"size", "crop", "stretch", "interpolation"}
-            backbone.preprocessing = {key: stored[key] for key in keys}
-        if algorithm._is_norm_default and algorithm.norm == backbone.default_norm:
-            last = ranks.on_first_rank(lambda: (read_last(folder) or {})["identity"])
-            algorithm.norm = last["norm"]
+    if backbone_in(algorithm.model) and ranks.on_first_rank(folder.can_resume):
+        inputs = ranks.on_first_rank(lambda: folder.read_json("inputs.json"))
+        identity = ranks.on_first_rank(lambda: (read_last(folder) or {}).get("identity"))
+        keep_backbone_settings(algorithm, inputs, identity)
     take_preprocessing(settings.tasks, algorithm.model)
     if not settings.embed or settings.pruner is not None:  # pruning may change frozen weights
         return settings.tasks

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 import metalearn as ml
@@ -58,6 +59,33 @@ def test_adding_a_class_equals_adapting_to_all_of_them(start, command, photos, t
     command("adapt p.pt more --out p.pt")
     added, whole = (table(command(f"predict {p} all --novelty")) for p in ("p.pt", "whole.pt"))
     pd.testing.assert_frame_equal(added, whole, atol=1e-4)
+    assert "32 examples repeat others" in command("adapt p.pt all --out p.pt").err
+    pd.testing.assert_frame_equal(table(command("predict p.pt all --novelty")), added)
+
+
+def test_a_learnt_head_trains_on_the_tests_ways_and_is_replaced(command, photos, tmp_path):
+    write_images(tmp_path / "old", range(20))
+    command(
+        f"train experiment=photos algorithm=anil data.root=old model.name=own run_dir=a {QUICK}"
+    )
+    assert len(ml.load("a").model.head.weight) == 5
+    assert ml.Predictor.from_run("a", "support").predict("support/b").labels == ["b"] * 8
+
+
+def test_a_stored_run_keeps_its_own_image_size_and_norm(photos, tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "net")
+
+    def protonet(**options):
+        return ml.ProtoNet(ml.models.Pretrained("net", 2), loss=F.cross_entropy, **options)
+
+    old, first = write_images(tmp_path / "old", range(10)), protonet(norm="support")
+    settings = {"run_dir": "run", "steps": 0, "val_tasks": 1, "test_tasks": 1}
+    optimizer = torch.optim.Adam(first.parameters())
+    ml.Trainer(first, ml.tasks.Images(old, size=32), optimizer, **settings).fit()
+    loaded = ml.load("run", algorithm=protonet())
+    predictor = ml.Predictor.from_algorithm(loaded, ml.tasks.Images(old), "support")
+    assert (loaded.norm, predictor.input_format.size) == ("support", (32, 32))
 
 
 def test_the_photos_recipe_deploys_its_final_fit_and_compares_on_frozen_features(
@@ -135,6 +163,8 @@ def test_values_are_scored_in_their_own_units(command):
         ("adapt all/missing support --out p.pt", "run"),
         ("adapt timm/resnet19 support --out p.pt", "resnet18"),
         ("adapt own support --out p.pt --steps 3", "--steps does not apply"),
+        ("adapt own support --out p.pt --label-column kind", "label_column"),
+        ("adapt own support --out p.pt --length 5", "for texts"),
         ("adapt own more --out p.pt", "two or more"),
     ],
 )

@@ -99,3 +99,9 @@ def test_the_text_recipe_holds_out_whole_groups_and_is_deployed(tune, backbone, 
     messages(range(25, 28)).to_csv("new.csv", index=False)
     command("adapt run new.csv --out p.pt")
     assert ml.Predictor.load("p.pt").predict(["w26 w26", "w25 w25"]).labels == ["w26", "w25"]
+
+
+def test_a_dict_of_columns_is_a_table_and_a_mistyped_option_is_refused(backbone, predictor):
+    assert predictor.score(messages(range(3)).to_dict("list"))["accuracy"] == 1
+    with pytest.raises(ml.InputError, match="text_column"):
+        predictor.predict(["w1"], txt_column="body")

@@ -44,6 +44,8 @@ class ImageFormat(ImageReader, InputFormat):
     def read(self, inputs: Any, **options: Any) -> Tensor:
         if isinstance(inputs, Tensor | np.ndarray):
             return as_batch(inputs, self.shape)
+        if hasattr(inputs, "columns"):
+            raise InputError("This model takes images. Give it the DataFrame's column of paths.")
         sources = [inputs] if isinstance(inputs, str | Path | Image.Image) else list(inputs)
         if not sources:
             raise InputError("There are no images to read. Name at least one.")
@@ -51,15 +53,20 @@ class ImageFormat(ImageReader, InputFormat):
         return batch
 
     def read_batches(self, inputs: Any, **options: Any) -> Iterator[Tensor]:
-        if isinstance(inputs, list) and inputs:
+        if isinstance(inputs := self._files_of_folder(inputs), list) and inputs:
             return self._batches(inputs, _IMAGES_AT_A_TIME)
         return super().read_batches(inputs)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
         if isinstance(support, Mapping):
-            groups = [self.read(images) for images in support.values()]
+            if not (groups := [self.read(self._files_of_folder(x)) for x in support.values()]):
+                raise InputError("The support set is empty. Give images of two or more classes.")
             labels = [label for label, group in zip(support, groups, strict=True) for _ in group]
             return torch.cat(groups), labels
+        if hasattr(support, "columns"):
+            raise InputError(
+                "For images, give a table by its file, or give (frame['path'], frame['label'])."
+            )
         if not isinstance(support, str | Path):
             return super().read_support(support)
         sources, labels = self.list_labelled(support, **options) or ([], [])
@@ -93,6 +100,11 @@ class ImageFormat(ImageReader, InputFormat):
 
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
+
+    def _files_of_folder(self, inputs: Any) -> Any:
+        if isinstance(inputs, str | Path) and (folder := Path(inputs).expanduser()).is_dir():
+            return next(self.find_inputs([str(folder)]))[0]
+        return inputs
 
     def _batches(self, sources: list[Any], size: int) -> Iterator[Tensor]:
         peaks: list[int | None] = []

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.hubs import model_library, tokenizer_of
+from metalearn.tasks.images.decoding import is_image
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.reading import read_table
@@ -72,12 +73,18 @@ class TextFormat(InputFormat):
     def list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
         if isinstance(labelled, tuple) and len(labelled) == 2:
             return self._texts_in(labelled[0], options), labelled[1]
-        if isinstance(labelled, Mapping):
+        is_mapping = isinstance(labelled, Mapping)
+        if is_mapping and not {self.text_column, self.label_column} <= labelled.keys():
             groups = {label: self._texts_in(texts, {}) for label, texts in labelled.items()}
             labels = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], labels
         cells = self.cells_of(labelled, options)
-        texts, labels = (cells.texts(self._column(cells, n, options)) for n in ("text", "label"))
+        titles = [self._column(cells, role, options) for role in ("text", "label")]
+        if titles[0] == titles[1]:
+            raise InputError(
+                f"{titles[0]!r} cannot be both the texts and the labels. Name another."
+            )
+        texts, labels = map(cells.texts, titles)
         if not any(labels):
             raise InputError(f"{cells.origin} has no row with a label. Fill some in.")
         if lines := [line for line, label in zip(cells.lines, labels, strict=True) if not label]:
@@ -135,6 +142,8 @@ class TextFormat(InputFormat):
         return {"input_ids": ids, "attention_mask": mask.long()}
 
     def cells_of(self, table: Any, options: Mapping[str, Any]) -> Cells:
+        if isinstance(table, str | Path) and (is_image(Path(table)) or Path(table).is_dir()):
+            raise InputError(f"This model takes texts, but {table} is not a table of them.")
         own = self.with_options(**options)
         how = {name: options.get(name) for name in ("encoding", "sheet")}
         return read_table(table, expected=[own.text_column, own.label_column], of_texts=True, **how)
