@@ -38,6 +38,7 @@ suggested:
   learn_scale: false
   learn_rates: false  # and these two for ProtoMAML
   adapt: null
+  skip: false       # whether the MLP's head also gets the inputs
   views: null       # of each training image
   channels: 64      # of conv4 and conv4_embedding
 

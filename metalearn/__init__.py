@@ -22,6 +22,7 @@ from metalearn.training.trainer import Trainer
 
 # isort: split
 # Last, since the methods are written with the public names above.
+from metalearn.algorithms.alpaca import ALPaCA
 from metalearn.algorithms.anil import ANIL
 from metalearn.algorithms.boil import BOIL
 from metalearn.algorithms.cavia import CAVIA
@@ -44,6 +45,7 @@ __all__ = [
     "IMAML",
     "MAML",
     "R2D2",
+    "ALPaCA",
     "Algorithm",
     "Callback",
     "FineTune",

@@ -9,7 +9,7 @@ import metalearn as ml
 ROOT = Path(__file__).parents[1]
 
 PUBLIC = {
-    ml: """ANIL Algorithm BOIL CAVIA Callback FOMAML FineTune GradNorm GradientBased IMAML
+    ml: """ALPaCA ANIL Algorithm BOIL CAVIA Callback FOMAML FineTune GradNorm GradientBased IMAML
         InputError MAML MAMLPlusPlus MetaCurvature MetaGradient MetaSGD MetalearnError Outcome
         Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile SupportSet Task Trainer WarmupCosine
         approximate backward check evaluate grad inner load models nn tasks""",
@@ -17,8 +17,8 @@ PUBLIC = {
         Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential
         WithContext capture functional materialize stop_gradient swapped""",
     ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule trajectory unroll",
-    ml.models: "Conv4 MLP Pretrained ResNet12",
-    ml.tasks: """Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
+    ml.models: "Conv4 MLP Pretrained ResNet12 SignalNet",
+    ml.tasks: """FSMol Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
         TaskSource Texts""",
 }
 

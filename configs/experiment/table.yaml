@@ -2,6 +2,7 @@
 # Your own table: data.root=FILE data.task_column=NAME data.target_column=NAME.
 defaults:
   - override /data: table
+  - override /algorithm: alpaca
   - override /scheduler: cosine
 
 suggested:
@@ -10,6 +11,7 @@ suggested:
   steps: 5
   batch_norm: support
   meta_batch: 16
+  skip: true
 trainer:
   steps: 1000
   clip_norm: 10.0
@@ -18,3 +20,4 @@ trainer:
   val_tasks: 200
   test_tasks: 500
   compare: true
+  final_fit: true

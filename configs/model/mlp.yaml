@@ -1,2 +1,3 @@
 _target_: metalearn.models.MLP
 norm: none
+skip: ${suggested.skip}

@@ -52,12 +52,19 @@ def build_trainer(
     tasks: TaskSource | None = None,
 ) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
+    if config["init_from"] is not None and not is_stored and config["model"].get("skip"):
+        # A recipe's default must not keep it from the weights of a run without that connection.
+        earlier = RunFolder(str(config["init_from"])).read_settings().get("model", {})
+        config["model"]["skip"] = earlier.get("skip", not earlier)
     tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=is_stored)
     if config["init_from"] is not None and not is_resumed:
         # Before the pruner is made, which takes these as the values to rewind to.
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
         load_weights(algorithm, checkpoint, model_only=True)
     optimizer, scheduler = _build_optimizer(config, algorithm)
+    if config["trainer"].get("final_fit") and config["pruning"]["sparsity"] is not None:
+        log.warning("A run that prunes has no final fit.")
+        config["trainer"]["final_fit"] = False
     compare, with_finetune = (config["trainer"][key] for key in ("compare", "compare_finetune"))
     return Trainer(
         algorithm,

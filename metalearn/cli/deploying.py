@@ -5,19 +5,23 @@ import json
 import logging
 import re
 import sys
-import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from metalearn.core.errors import InputError
-from metalearn.core.files import atomic_write, read_tensors
+from metalearn.core.files import read_tensors
 from metalearn.deploy.exporting import is_export
 from metalearn.deploy.predictor import Predictions, Predictor
 from metalearn.deploy.scoring import confusion_picture
-from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
+from metalearn.storage.outputs import (
+    PICTURE,
+    OutputKind,
+    checked_output,
+    csv_output,
+    write_csv,
+    write_picture,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +36,6 @@ _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
 _EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
-_PICTURE = OutputKind("a picture of a confusion matrix", (".png",), lambda path: _is_ours(path))
-_PICTURE_MARK = {"Software": "metalearn score"}
 
 
 def adapt_command(arguments: list[str]) -> int:
@@ -82,20 +84,43 @@ def predict_command(arguments: list[str]) -> int:
         "inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables"
     )
     parser.add_argument("--out", metavar="FILE", help="by default, standard output")
+    parser.add_argument(
+        "--interval",
+        type=float,
+        metavar="LEVEL",
+        help="add the columns lower and upper, as for 0.9",
+    )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy a column; may be repeated",
+    )
+    parser.add_argument("--task", metavar="NAME", help="answer as one of the predictor's tasks")
     _add_novelty_options(parser, "add the columns novelty and unknown")
     options = _parse(parser, arguments)
-    predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
+    predictor = _opened(options)
     novelty = _novelty_options(options)
     found = list(predictor.input_format.find_inputs(options.inputs))
+    if options.keep:
+        found = [_with_kept_columns(predictor, inputs, options) for inputs, _ in found]
     out = None
     if options.out not in (None, "-"):
-        files = [path for _, columns in found for path in columns.get("path", ())]
+        files = [] if options.keep else [p for _, columns in found for p in columns.get("path", ())]
         kind = _predictions({name for _, columns in found for name in columns})
         out = checked_output(options.out, kind, reads=[options.predictor, *options.inputs, *files])
     rows = []
     for inputs, columns in found:
-        answers = _rows(predictor, predictor.predict(inputs, **novelty, **_table_options(options)))
+        answers = _rows(
+            predictor,
+            predictor.predict(
+                inputs, interval=options.interval, **novelty, **_table_options(options)
+            ),
+        )
         for place, answer in enumerate(answers):
+            if clash := answer.keys() & columns.keys():
+                raise InputError(f"The output has its own column {min(clash)!r}. Rename yours.")
             rows.append({name: column[place] for name, column in columns.items()} | answer)
     write_csv(out, [list(rows[0]), *(row.values() for row in rows)])
     return 0
@@ -115,16 +140,14 @@ def score_command(arguments: list[str]) -> int:
         if predictor.classes is None:
             raise InputError("--picture is for classes, but this predictor gives values.")
         reads = [options.predictor, options.labelled]
-        picture = checked_output(options.picture, _PICTURE, reads=reads, flag="--picture")
+        picture = checked_output(options.picture, PICTURE, reads=reads, flag="--picture")
     scores = predictor.score(
         options.labelled, **_novelty_options(options), **_table_options(options)
     )
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if picture is not None:
-        with atomic_write(picture) as scratch, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-            confusion_picture(scores).savefig(scratch, format="png", metadata=_PICTURE_MARK)
+        write_picture(picture, confusion_picture(scores))
         log.info("Wrote %s", options.picture)
     return 0
 
@@ -133,9 +156,10 @@ def export_command(arguments: list[str]) -> int:
     parser = _parser("export", "Write a model that runs without metalearn.", reads_tables=False)
     parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
     parser.add_argument("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
+    parser.add_argument("--task", metavar="NAME", help="export one of the predictor's tasks")
     options = _parse(parser, arguments)
     out = checked_output(options.out, _EXPORT, reads=[options.predictor])
-    Predictor.load(options.predictor, trust_code=options.trust_code).export(out)
+    _opened(options).export(out)
     log.info("Wrote %s", options.out)
     return 0
 
@@ -160,6 +184,18 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
 
 def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _TABLE_OPTIONS if (value := getattr(options, name))}
+
+
+def _opened(options: argparse.Namespace) -> Predictor:
+    predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
+    return predictor if options.task is None else predictor.for_task(options.task)
+
+
+def _with_kept_columns(
+    predictor: Predictor, source: Any, options: argparse.Namespace
+) -> tuple[Any, dict[str, list[str]]]:
+    cells = predictor.input_format.open_table(source, **_table_options(options))
+    return cells, {cells.title(name): cells.texts(name) for name in options.keep}
 
 
 def _is_backbone(name: str) -> bool:
@@ -202,17 +238,14 @@ def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:
     return {"novelty": True, "false_alarm_rate": options.false_alarm_rate}
 
 
-def _is_ours(picture: Path) -> bool:
-    with Image.open(picture) as image:
-        return image.info.items() >= _PICTURE_MARK.items()
-
-
 def _predictions(identifiers: Collection[str]) -> OutputKind:
     """Earlier predictions may have other classes, but no column that the user has added."""
 
     def is_own(header: list[str]) -> bool:
         others = (name for name in header if name not in identifiers)
-        pattern = re.compile(r"(?s)path|novelty|unknown|prediction(_[0-9]+)?|probability_.*")
+        pattern = re.compile(
+            r"(?s)path|novelty|unknown|(prediction|lower|upper)(_[0-9]+)?|probability_.*"
+        )
         return "prediction" in header and all(map(pattern.fullmatch, others))
 
     return csv_output("a CSV file of predictions", is_own)
@@ -220,8 +253,16 @@ def _predictions(identifiers: Collection[str]) -> OutputKind:
 
 def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]]:
     if answers.values is not None:
-        for values in answers.values.flatten(1).tolist():
-            yield {f"prediction{f'_{at + 1}' * (at > 0)}": value for at, value in enumerate(values)}
+        named = {"prediction": answers.values, "lower": answers.lower, "upper": answers.upper}
+        columns = {
+            f"{name}{f'_{at + 1}' * (at > 0)}": column
+            for name, values in named.items()
+            if values is not None
+            for at, column in enumerate(values.flatten(1).T.tolist())
+        }
+        yield from (
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        )
     elif answers.labels is not None and answers.probabilities is not None:
         names = [f"probability_{name}" for name in predictor.classes or ()]
         for at, shares in enumerate(answers.probabilities.tolist()):

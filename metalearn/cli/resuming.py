@@ -34,6 +34,8 @@ def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> C
             if f"data.{key}" not in typed:
                 composed["data"].pop(key, None)
                 composed["data"] |= {k: v for k, v in stored["data"].items() if k == key}
+        if stored["data"]["_target_"] == composed["data"]["_target_"] == "metalearn.tasks.Table":
+            _keep_stored_defaults(composed, stored, typed)
         return composed
     config = stored_config(folder, job.overrides.task)
     config |= {"run_dir": str(folder.path), "resume": True}
@@ -45,6 +47,17 @@ def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> C
             config["scheduler"][key] = config["trainer"]["steps"]
     check_config(config)
     return config
+
+
+def _keep_stored_defaults(composed: Config, stored: Config, typed: list[str]) -> None:
+    """The table recipe of format 1 had another algorithm, model, sampling and outer loop."""
+    if "sampling" in stored["data"]:
+        return
+    for name in ("data", "model", "algorithm", "optimizer", "trainer"):
+        own = {key.split(".")[1] for key in typed if key.startswith(f"{name}.")}
+        if name in typed or "_target_" in own:  # only the new keys are not as they were
+            own |= composed[name].keys() & stored[name].keys()
+        composed[name] = stored[name] | {k: v for k, v in composed[name].items() if k in own}
 
 
 def require_same_run(folder: RunFolder, config: Config) -> None:

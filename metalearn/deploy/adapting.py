@@ -14,11 +14,14 @@ from metalearn.core.weights import Weights
 from metalearn.deploy.folds import cross_validate
 from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries, steps_only_head
 from metalearn.deploy.support import read_support
+from metalearn.deploy.table_tasks import adapt_to_each_task, task_entries
+from metalearn.evaluation.intervals import posterior
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import TooFewOutputs, scores_in
 from metalearn.learner.placement import evaluating
 from metalearn.models.pretrained import backbone_in
 from metalearn.tasks import InputFormat
+from metalearn.tasks.tables.format import TableFormat
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,25 @@ def adapt_to_support(
 
     With ``calibrate=None``, folds are held out for the novelty threshold alone.
     """
+    tasks = {}
+    if isinstance(inputs, TableFormat) and inputs.task_column and not isinstance(support, tuple):
+        rows = inputs.read_rows(support, options, is_labelled=True)
+        tasks = {"tasks": task_entries(rows, with_history=bool(inputs.lags))}
+        if not rows.is_usable.any():
+            raise InputError(
+                f"The first {max(inputs.lags)} rows of a task serve only as lags, so no row is "
+                "left to adapt to. Give more rows."
+            )
+        if len(rows.groups) > 1:
+            if extras is not None or calibrate:
+                raise InputError("extras and calibrate are for a support set of one task.")
+            with _not_transductive(algorithm):
+                prior, own, entries = adapt_to_each_task(algorithm, inputs, rows, steps)
+            tasks["tasks"] |= {"weights": own, "unadapted": entries.pop("unadapted")}
+            weights = {"weights": stored_weights(algorithm.model, prior)}
+            return entries | tasks | weights, rows.raw[:4]
+        support = rows.raw[rows.is_usable], rows.y[rows.is_usable]
+        inputs = _AlreadyRead(**vars(inputs))
     with _not_transductive(algorithm):
         known = inputs.classes if has_classes else None
         read = read_support(algorithm, inputs, support, options, known=known, extras=extras)
@@ -51,7 +73,17 @@ def adapt_to_support(
             entries |= ridge_entries(algorithm, inputs, read)
         elif has_classes and calibrate is not False:
             entries |= cross_validate(algorithm, read.task, weights, steps, bool(calibrate))
-    return entries, read.sample
+        elif not has_classes:
+            with evaluating(algorithm), in_task(read.task):
+                entries["posteriors"] = [posterior(algorithm, read.task, weights)]
+    return entries | tasks, read.sample
+
+
+class _AlreadyRead(TableFormat):
+    """Takes a support set that ``read_rows`` has checked."""
+
+    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+        return support
 
 
 def stored_weights(model: torch.nn.Module, weights: Weights) -> Weights:

@@ -41,7 +41,10 @@ def export_network(
         )
     examples = map_tensors(lambda t: t.float() if t.is_floating_point() else t, examples)
     names, tensors = ["input"], [examples]
-    if isinstance(examples, Mapping):
+    if "tasks" in metadata:
+        examples = {"input": examples, "task": torch.arange(len(examples)) - 1}
+        names, tensors = list(examples), list(examples.values())
+    elif isinstance(examples, Mapping):
         names, tensors = list(examples), list(examples.values())
         network = _WithNamedInputs(network, names)
     beside = {path.with_suffix(f".{end}"): text for end, text in inputs.files_for_export().items()}

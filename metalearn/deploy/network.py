@@ -1,12 +1,17 @@
 """The module that a predictor runs and exports."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from metalearn.core.errors import InputError
 from metalearn.core.trees import map_tensors
 from metalearn.deploy.ridge_head import RidgeHead
+from metalearn.evaluation.intervals import error_quantile, spread_of
 from metalearn.learner.losses import scores_in
 from metalearn.nn.module import call_model
 from metalearn.tasks import InputFormat
@@ -23,6 +28,7 @@ class Network(torch.nn.Module):
         ridge = stored.get("ridge_head") or {}
         self.ridge_head = RidgeHead(**ridge.get("state", {}))
         self._head_layer, self._ridge_head_answers = ridge.get("layer"), ridge.get("answers", False)
+        self._stored = stored
 
     def forward(self, x: Any) -> Tensor:
         if self._ridge_head_answers:
@@ -33,9 +39,39 @@ class Network(torch.nn.Module):
         is_float = isinstance(x, Tensor) and x.is_floating_point()
         return self.inputs.decode(outputs.to(x.dtype) if is_float else outputs)
 
-    def with_novelty(self, x: Any) -> tuple[Tensor, Tensor]:
-        outputs, features = self._run_with_features(x)
-        return self._probabilities(outputs, features), self.ridge_head.novelty(features)
+    def answer(
+        self, x: Any, task: int | None, *, novelty: bool = False, level: float | None = None
+    ) -> dict[str, Tensor]:
+        """``outputs``, and on request ``novelty``, or an interval's half-width as ``margin``.
+
+        Args:
+            task: The number of one of the predictor's tasks, or ``None`` for the prior.
+        """
+        tasks = self._stored.get("tasks") or {}
+        own = {} if task is None else {n: w[task] for n, w in tasks.get("weights", {}).items()}
+        if novelty:
+            outputs, features = self._run_with_features(x)
+            found = self._probabilities(outputs, features)
+            return {"outputs": found, "novelty": self.ridge_head.novelty(features)}
+        with _holding(self.model, own):
+            if level is None:
+                return {"outputs": self(x)}
+            if task is None or (own and tasks["names"][task] in tasks["unadapted"]):
+                errors, state = self._stored["intervals"]["prior"], None
+            else:
+                errors, state = (
+                    self._stored["intervals"]["adapted"],
+                    self._stored["posteriors"][task],
+                )
+            margin = error_quantile(errors, level)
+            if state is None:
+                outputs = self._run(x)
+            else:
+                outputs, features = self._run_with_features(x, self._stored["intervals"]["layer"])
+                margin = margin * spread_of(state, features)
+        middle = self.inputs.decode(outputs.double())
+        upper = self.inputs.decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
+        return {"outputs": middle, "margin": (upper - middle).abs()}
 
     def _probabilities(self, outputs: Tensor, features: Tensor | None = None) -> Tensor:
         scores = self.ridge_head(features) if self._ridge_head_answers else outputs
@@ -48,8 +84,66 @@ class Network(torch.nn.Module):
         )
         return scores_in(call_model(self.model, prepared))
 
-    def _run_with_features(self, x: Any) -> tuple[Tensor, Tensor]:
+    def _run_with_features(self, x: Any, path: str | None = None) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
-        layer = self.model.get_submodule(str(self._head_layer))
+        layer = self.model.get_submodule(path or str(self._head_layer))
         with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
             return self._run(x), seen[0]
+
+
+class TaskNetwork(torch.nn.Module):
+    """For an export: a network that takes each row's task number. Other numbers get the prior."""
+
+    def __init__(self, network: Network, by_task: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(network)
+        self._count = len(next(iter(by_task.values())))
+        self._layers = torch.nn.ModuleList()
+        for path in sorted({name.rpartition(".")[0] for name in by_task}):
+            layer = self.network.model.get_submodule(path)
+            if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
+                raise InputError(
+                    f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so they "
+                    "cannot share an export. Export one at a time, with --task NAME."
+                )
+            own = (by_task.get(f"{path}.{name}") for name in ("weight", "bias"))
+            self._layers.append(_LinearByTask(layer, *own, count=self._count))
+            self.network.model.set_submodule(path, self._layers[-1])
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        places = [torch.where((task >= 0) & (task < self._count), task, self._count)]
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hook = layer.register_forward_pre_hook(lambda _, given: (*given, *places))
+                hooks.enter_context(hook)
+            return self.network(x)
+
+
+class _LinearByTask(torch.nn.Module):
+    def __init__(self, prior: torch.nn.Linear, *own: Tensor | None, count: int) -> None:
+        super().__init__()
+        self.weight, self.bias = (
+            torch.nn.Parameter(
+                torch.cat(
+                    [usual.expand(count, *usual.shape) if mine is None else mine, usual[None]]
+                ),
+                requires_grad=False,
+            )
+            for usual, mine in zip((prior.weight, prior.bias), own, strict=True)
+        )
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        return (self.weight[task] * x.unsqueeze(1)).sum(2) + self.bias[task]
+
+
+@contextmanager
+def _holding(model: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    own = model.state_dict(keep_vars=True)
+    before = {name: own[name].data for name in weights}
+    try:
+        for name, weight in weights.items():
+            own[name].data = weight
+        yield
+    finally:
+        for name, weight in before.items():
+            own[name].data = weight

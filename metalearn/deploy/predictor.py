@@ -3,20 +3,23 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, require_format
+from metalearn.core.errors import InputError, listing, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
-from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of, tensors_in
+from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
 from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.exporting import export_network
 from metalearn.deploy.frozen_features import fit_on_frozen_features
-from metalearn.deploy.network import Network
+from metalearn.deploy.network import Network, TaskNetwork
+from metalearn.deploy.routing import routed_answers, task_number
 from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
 from metalearn.deploy.support import read_labelled, require_equal_counts
 from metalearn.learner.algorithm import Algorithm
@@ -35,6 +38,7 @@ from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.input_format import BUILT_IN_FORMATS
 from metalearn.tasks.names import label_names
+from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tensors import input_format_of
 from metalearn.tasks.text.format import TextFormat
 
@@ -50,7 +54,7 @@ class Predictions:
     """For classes, ``labels`` and ``probabilities`` (N, classes); else ``values`` (N, targets).
 
     On request, ``novelty`` (N,) is higher for an input that is like no class, and ``unknown`` (N,)
-    says whether it is above the threshold.
+    says whether it is above the threshold. ``lower`` and ``upper`` bound the values' intervals.
     """
 
     labels: list[str] | None = None
@@ -58,6 +62,8 @@ class Predictions:
     values: Tensor | None = None
     novelty: Tensor | None = None
     unknown: Tensor | None = None
+    lower: Tensor | None = None
+    upper: Tensor | None = None
 
 
 class Predictor:
@@ -68,6 +74,7 @@ class Predictor:
 
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
+        tasks: The names of a table's tasks that it was adapted to, if there were several.
         input_format: The ``InputFormat`` that reads its inputs.
     """
 
@@ -79,6 +86,8 @@ class Predictor:
     ) -> None:
         self.classes: list[str] | None = stored["classes"]
         self._stored = dict(stored)
+        names = (stored.get("tasks") or {}).get("names", ())
+        self.tasks: list[str] | None = names if len(names) > 1 else None
         self.input_format = input_format or input_format_from(
             stored["inputs"], "The predictor", False
         )
@@ -148,6 +157,7 @@ class Predictor:
         inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
         if calibrate is None and stored.get("calibrate"):
             calibrate = True
+        stored["intervals"] = folder.read_json("intervals.json")
         how = {"steps": steps, "extras": extras, "calibrate": calibrate}
         return cls._from_support(algorithm, stored, inputs, support, table_options, **how)
 
@@ -220,6 +230,7 @@ class Predictor:
         self,
         inputs: Any,
         *,
+        interval: float | None = None,
         novelty: bool = False,
         false_alarm_rate: float = 0.05,
         **table_options: Any,
@@ -227,12 +238,40 @@ class Predictor:
         """Take images, their files or folder; strings; a table's file or a DataFrame; or tensors.
 
         Args:
+            interval: In regression, also give intervals of this level, such as 0.9.
             novelty: Also say which inputs are like none of the classes.
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
         """
         _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        return self._answers(self.input_format.read_batches(inputs, **table_options), threshold)
+        if interval is not None:
+            self._require_intervals()
+        form = self.input_format
+        if isinstance(form, TableFormat) and self._stored.get("tasks"):
+            if (given := form.as_tensor(inputs)) is None:
+                inputs = form.read_rows(inputs, table_options, is_labelled=False)
+                return self._answers(inputs, threshold, interval)
+            if self.tasks:
+                raise InputError(
+                    f"This predictor serves {len(self.tasks)} tasks, so it needs a table with the "
+                    f"column {form.task_column!r}. For an array, choose one with for_task (--task)."
+                )
+            inputs = given
+        return self._answers(form.read_batches(inputs, **table_options), threshold, interval)
+
+    def for_task(self, name: str) -> "Predictor":
+        """The predictor of one of its ``tasks``."""
+        if (number := task_number(self.tasks or [], str(name))) is None:
+            raise InputError(
+                f"{name!r} is none of the predictor's tasks: {listing(self.tasks or ())}."
+            )
+        stored, tasks = dict(self._stored), self._stored["tasks"]
+        stored["weights"] = stored["weights"] | {n: w[number] for n, w in tasks["weights"].items()}
+        stored["tasks"] = {k: [tasks[k][number]] for k in ("names", "history") if k in tasks}
+        stored["posteriors"] = [stored["posteriors"][number]]
+        if tasks["names"][number] in tasks["unadapted"] and (errors := stored.get("intervals")):
+            stored["intervals"] = errors | {"adapted": errors["prior"]}
+        return type(self)(stored, self._network.model, self.input_format)
 
     def score(
         self,
@@ -245,12 +284,31 @@ class Predictor:
         """What the score command prints, for examples in the form of a support set."""
         _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        batches, y = read_labelled(self.input_format, labelled, table_options)
-        found = self._answers(batches, threshold)
-        outputs: Any = found.values if self.classes is None else found.probabilities
-        require_equal_counts("The labelled set", len(outputs), len(y))
+        form = self.input_format
+        batches: Any
+        kept: Any = slice(None)
+        if (
+            isinstance(form, TableFormat)
+            and self._stored.get("tasks")
+            and not isinstance(labelled, tuple)
+        ):
+            batches = form.read_rows(labelled, table_options, is_labelled=True)
+            y = batches.y
+            kept = (y != "") if self.classes else ~np.isnan(y).any(1)
+        elif self.tasks:
+            raise InputError(
+                "This predictor serves several tasks. Give it a table that names them."
+            )
+        else:
+            batches, y = read_labelled(form, labelled, table_options)
+        errors = (self._stored.get("intervals") or {}).get("adapted", ())
+        found = self._answers(batches, threshold, 0.9 if len(errors) >= 9 else None)
+        require_equal_counts("The labelled set", count_of(vars(found)), len(y))
+        found, y = _rows_of(found, kept), y[kept]
+        outputs: Any = found.probabilities
         if self.classes is None:
-            return value_scores(outputs, torch.as_tensor(y, dtype=torch.float64))
+            targets = torch.as_tensor(y, dtype=torch.float64)
+            return value_scores(found.values, targets, found.lower, found.upper)
         scores, is_known = class_scores(outputs, label_names(y), self.classes)
         if found.novelty is not None and found.unknown is not None:
             scores |= novelty_scores(found.novelty, found.unknown, is_known)
@@ -266,7 +324,10 @@ class Predictor:
             "format": EXPORT_FORMAT,
             **{key: self._stored[key] for key in ("classes", "inputs")},
         }
-        export_network(self._network, self.input_format, metadata, Path(path))
+        network: torch.nn.Module = self._network
+        if self.tasks and (by_task := self._stored["tasks"]["weights"]):
+            network, metadata["tasks"] = TaskNetwork(self._network, by_task), self.tasks
+        export_network(network, self.input_format, metadata, Path(path))
 
     @classmethod
     def _from_support(
@@ -289,13 +350,19 @@ class Predictor:
             "wrapper": model.description if isinstance(model, Wrapper) else None,
             "inputs": run["inputs"] if own is inputs else own.describe(),
         }
+        if errors := run.get("intervals"):
+            layer = algorithm.find_head().path if any(entries["posteriors"]) else None
+            tensors = {
+                name: torch.tensor(rows, dtype=torch.float64) for name, rows in errors.items()
+            }
+            stored["intervals"] = tensors | {"layer": layer}
         predictor = cls(stored | entries, model, own)
         predictor._require_independent_answers(sample)
         return predictor
 
     def _threshold(self, false_alarm_rate: float) -> float:
-        if self.classes is None:
-            raise InputError("Novelty is for classes, but this predictor gives values.")
+        if self.classes is None or self.tasks:
+            raise InputError("Novelty is for classes, and for a predictor that serves one task.")
         if not (ridge_head := self._stored.get("ridge_head")):
             raise InputError(
                 "This predictor has nothing to measure novelty with. Make it again with 'metalearn "
@@ -303,22 +370,41 @@ class Predictor:
             )
         return novelty_threshold(ridge_head["held_out_novelty"], false_alarm_rate)
 
-    def _answers(self, batches: Iterable[Any], threshold: float | None) -> Predictions:
-        run = self._network if threshold is None else self._network.with_novelty
-        parts = [self._outputs(raw, run) for raw in batches]
-        outputs, *novelty = tensors_in(concatenated(parts))
+    def _require_intervals(self) -> None:
+        if self.classes is not None:
+            raise InputError("Intervals are for values, but this predictor gives classes.")
+        if not self._stored.get("intervals"):
+            raise InputError(
+                "This predictor has no held-out errors to make intervals from. A run keeps them "
+                "when it finishes, so resume an older run with resume=true, and adapt it again."
+            )
+
+    def _answers(
+        self, inputs: Rows | Iterable[Any], threshold: float | None, level: float | None
+    ) -> Predictions:
+        def answer(raw: Any, task: int | None) -> dict[str, Tensor]:
+            wanted: Any = {"task": task, "novelty": threshold is not None, "level": level}
+            return self._outputs(raw, partial(self._network.answer, **wanted))
+
+        if isinstance(inputs, Rows) and isinstance(self.input_format, TableFormat):
+            answers = routed_answers(answer, self.input_format, inputs, self._stored["tasks"])
+        else:
+            answers = concatenated([answer(raw, 0) for raw in inputs])
+        outputs, novelty, margin = answers["outputs"], answers.get("novelty"), answers.get("margin")
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             raise InputError(
                 f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
                 "for an extreme or missing value in it."
             )
+        if margin is not None:
+            return Predictions(values=outputs, lower=outputs - margin, upper=outputs + margin)
         if self.classes is None:
             return Predictions(values=outputs)
         labels = [self.classes[place] for place in outputs.argmax(1).tolist()]
         found = Predictions(labels=labels, probabilities=outputs)
-        if threshold is None:
+        if novelty is None or threshold is None:
             return found
-        return replace(found, novelty=novelty[0], unknown=novelty[0] > threshold)
+        return replace(found, novelty=novelty, unknown=novelty > threshold)
 
     @torch.no_grad()
     def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
@@ -346,6 +432,12 @@ def _checked(inputs: InputFormat, options: dict[str, Any]) -> dict[str, Any]:
                 "An option of these inputs", name, ("decimal", "encoding", "sheet", *columns)
             )
     return options
+
+
+def _rows_of(found: Predictions, rows: Any) -> Any:
+    """Without the labels."""
+    tensors = {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
+    return Predictions(**rows_of(tensors, rows))
 
 
 def _deployed_checkpoint(folder: RunFolder) -> str:

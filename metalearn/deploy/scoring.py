@@ -56,16 +56,22 @@ def novelty_scores(novelty: Tensor, unknown: Tensor, is_known: Tensor) -> dict[s
     return {name: None if value.isnan() else value.item() for name, value in figures.items()}
 
 
-def value_scores(values: Tensor, targets: Tensor) -> dict[str, Any]:
+def value_scores(
+    values: Tensor, targets: Tensor, lower: Tensor | None, upper: Tensor | None
+) -> dict[str, Any]:
     if values.numel() != targets.numel():
         raise InputError(
             f"Each input has {targets[0].numel()} targets, but {values[0].numel()} are predicted."
         )
-    errors = values.double().flatten() - targets.flatten()
+    errors, coverage = values.double().flatten() - targets.flatten(), None
+    if lower is not None and upper is not None:
+        targets = targets.reshape(lower.shape)
+        coverage = ((lower <= targets) & (targets <= upper)).double().mean().item()
     return {
         "count": len(values),
         "mse": errors.square().mean().item(),
         "mae": errors.abs().mean().item(),
+        "coverage": coverage,
     }
 
 

@@ -61,7 +61,7 @@ def read_support(
     if known is None:
         classes, y = None, inputs.encode_targets(torch.as_tensor(y, dtype=torch.float64))
     else:
-        classes, y = _numbered(label_names(y), known)
+        classes, y = numbered_labels(label_names(y), known)
     raw = next(batches)
     x, ways = inputs.encode(raw), len(classes) if classes else None
     first = Task(x, y, x, y, ways=ways, key=0, extras={} if extras is None else extras)
@@ -87,7 +87,7 @@ def matched_to_classes(labels: list[str], classes: Sequence[str]) -> list[str]:
     return [renamed.get(label, label) for label in labels]
 
 
-def _numbered(labels: list[str], known: Sequence[str]) -> tuple[list[str], Tensor]:
+def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str], Tensor]:
     labels = matched_to_classes(labels, known)
     new = sorted(set(labels) - set(known))
     for label in new if known else ():

@@ -1,6 +1,6 @@
 """One task's metrics after each number of inner steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -16,7 +16,7 @@ from metalearn.learner.algorithm import (
     step_counts,
 )
 from metalearn.learner.completion import with_statistics
-from metalearn.learner.losses import as_metric
+from metalearn.learner.losses import as_metric, scores_in
 from metalearn.nn.trunk import Trunk
 
 
@@ -46,7 +46,21 @@ def _of_queries(algorithm: Algorithm, task: Task, steps: int | None) -> list[dic
                 weights = with_statistics(algorithm, weights, task.support_x, task.support_y)
                 with trunk.around(weights, is_first=not rows) if is_reusable else nullcontext():
                     rows.append(dict(algorithm.score(weights, task.query_x, task.query_y).metrics))
+                if isinstance(task.extras, Mapping) and "positive_label" in task.extras:
+                    scores = scores_in(algorithm.predict(task.query_x, weights))
+                    rows[-1]["delta_auprc"] = _delta_auprc(scores, task)
     return rows
+
+
+def _delta_auprc(scores: Tensor, task: Task) -> Tensor:
+    """The average precision minus the share of positive queries. Tied scores count together."""
+    label = task.extras["positive_label"]
+    is_positive = (task.query_y == label).to(scores.dtype)
+    is_own = torch.arange(scores.shape[1], device=scores.device) == label
+    odds = (scores * is_own).sum(1) - scores.masked_fill(is_own, -torch.inf).logsumexp(1)
+    is_above = (odds.unsqueeze(0) >= odds.unsqueeze(1)).to(scores.dtype)
+    precisions = is_above @ is_positive / is_above.sum(1)
+    return precisions @ is_positive / is_positive.sum().clamp(min=1) - is_positive.mean()
 
 
 def _of_own_objective(

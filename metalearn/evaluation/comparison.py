@@ -15,12 +15,13 @@ from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.evaluation import baselines
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
+from metalearn.evaluation.pooled import pooled_baselines
 from metalearn.execution.sharing import Report, batches_of, shared_among_ranks
 from metalearn.learner.accuracy import accuracy
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
-from metalearn.tasks import TaskSource
+from metalearn.tasks import Table, TaskSource
 
 _TASKS_TO_TUNE_ON = 50
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -47,7 +48,8 @@ class Comparison:
 
     def with_best_rate(self, algorithm: Any) -> Tensor:
         """A baseline gets the inner rate that suits it best on validation tasks."""
-        if not isinstance(getattr(algorithm, "lr", None), int | float):
+        takes_no_step = algorithm.steps == 0 and not algorithm.eval_steps
+        if takes_no_step or not isinstance(getattr(algorithm, "lr", None), int | float):
             return self.of_algorithm(algorithm)
         own = algorithm.lr
 
@@ -79,6 +81,12 @@ class Comparison:
         if isinstance(example.extras, dict) and "order" in example.extras:
             found["straight_line"] = self._each(baselines.straight_line)
         return found
+
+    def of_pooled_models(self, table: Table) -> dict[str, Tensor]:
+        def drawn(split: str, count: int) -> list[Task]:
+            return [table.task(split, number, seed=self.seed) for number in range(count)]
+
+        return pooled_baselines(table, drawn("val", self.val_tasks), drawn("test", self.test_tasks))
 
     def on_frozen_features(self, algorithm: Algorithm, pool: torch.nn.Module) -> dict[str, Tensor]:
         """Class means and logistic regression on what ``pool`` returns, scaled to length 1."""

@@ -1,8 +1,9 @@
 """The usual few-shot networks. Each is a ``body`` followed by a linear ``head``."""
 
+from metalearn.models.conv1d import SignalNet
 from metalearn.models.conv4 import Conv4
 from metalearn.models.mlp import MLP
 from metalearn.models.pretrained import Pretrained
 from metalearn.models.resnet12 import ResNet12
 
-__all__ = ["MLP", "Conv4", "Pretrained", "ResNet12"]
+__all__ = ["MLP", "Conv4", "Pretrained", "ResNet12", "SignalNet"]

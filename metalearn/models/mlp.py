@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import require_choice
+from metalearn.core.errors import require_choice, require_flag
 from metalearn.models.building_blocks import (
     BodyAndHead,
     described,
@@ -31,6 +32,7 @@ class MLP(BodyAndHead):
     Args:
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
+        skip: The head also gets the inputs themselves, so that it can extrapolate linearly.
     """
 
     @described
@@ -42,7 +44,9 @@ class MLP(BodyAndHead):
         hidden: Sequence[int] = (40, 40),
         norm: str = "none",
         activation: str = "relu",
+        skip: bool = False,
     ) -> None:
+        require_flag("skip", skip)
         require_choice("activation", activation, _ACTIVATIONS)
         features = feature_count(in_shape)
         body: list[torch.nn.Module] = [torch.nn.Flatten()]
@@ -53,4 +57,11 @@ class MLP(BodyAndHead):
                 _ACTIVATIONS[activation](),
             ]
             features = width
+        if skip:
+            body, features = [_BesideInputs(*body)], features + feature_count(in_shape)
         super().__init__(body, features, outputs)
+
+
+class _BesideInputs(torch.nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([super().forward(x), x.flatten(1)], 1)

@@ -10,9 +10,13 @@ import os
 import re
 import stat
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+from matplotlib.figure import Figure
+from PIL import Image
 
 from metalearn.core.errors import InputError
 from metalearn.core.files import atomic_write, is_stream
@@ -36,6 +40,21 @@ class OutputKind:
     name: str
     suffixes: tuple[str, ...]
     is_own: Callable[[Path], bool]
+
+
+def _is_own_picture(path: Path) -> bool:
+    with Image.open(path) as image:
+        return image.info.items() >= _PICTURE_MARK.items()
+
+
+_PICTURE_MARK = {"Software": "metalearn"}
+PICTURE = OutputKind("a picture", (".png",), _is_own_picture)
+
+
+def write_picture(path: Path, figure: Figure) -> None:
+    with atomic_write(path) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(scratch, format="png", metadata=_PICTURE_MARK)
 
 
 def csv_output(name: str, is_own_header: Callable[[list[str]], bool]) -> OutputKind:

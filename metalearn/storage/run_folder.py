@@ -27,7 +27,14 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 #: The version of ``results.json`` and of what ``evaluate`` prints, which scripts read.
 RESULTS_FORMAT = 1
-_OWN_FILES = ("results.json", "split.json", "inputs.json", "description.json", "config.yaml")
+_OWN_FILES = (
+    "results.json",
+    "intervals.json",
+    "split.json",
+    "inputs.json",
+    "description.json",
+    "config.yaml",
+)
 _OWN_FOLDERS = ("checkpoints", "tensorboard")
 _SCRATCH_FILES = f".*.{'[0-9a-f]' * 8}.part"
 

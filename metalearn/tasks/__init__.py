@@ -1,5 +1,6 @@
 """Where tasks come from."""
 
+from metalearn.tasks.fsmol import FSMol
 from metalearn.tasks.generated import Generated, Sinusoids
 from metalearn.tasks.images.source import Images
 from metalearn.tasks.input_format import InputFormat
@@ -11,6 +12,7 @@ from metalearn.tasks.tables.source import Table
 from metalearn.tasks.text.source import Texts
 
 __all__ = [
+    "FSMol",
     "Generated",
     "Images",
     "InputFormat",

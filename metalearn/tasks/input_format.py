@@ -87,6 +87,10 @@ class InputFormat(ABC):
         """Return a raw input for each class's name, if a name can serve as an example."""
         return None
 
+    def open_table(self, source: Any, **options: Any) -> Any:
+        """Return a table's ``Cells``, which ``read`` also takes, for ``predict --keep``."""
+        raise InputError("--keep copies a table's columns, but this predictor takes other files.")
+
     def with_options(self, **options: Any) -> Self:
         """Return the format for a predictor whose support set was read with these options."""
         return self

@@ -60,7 +60,7 @@ class TaskSource(ABC):
     def with_held_out_data(self) -> "TaskSource":
         """A source whose training split also has the validation and test data, for a final fit."""
         raise InputError(
-            f"final_fit needs a source of classes, such as Images or Texts, but this is "
+            f"final_fit needs a source with held-out data, such as Images or Table, but this is "
             f"{type(self).__name__}. Turn it off.",
             argument="final_fit",
         )

@@ -9,6 +9,9 @@ from metalearn.tasks.source import SPLITS
 
 log = logging.getLogger(__name__)
 
+SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+
 
 def held_out_splits(
     names: Collection[str],

@@ -12,7 +12,7 @@ from metalearn.execution.sharing import Report
 from metalearn.models.pretrained import backbone_in
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.run_folder import RunFolder
-from metalearn.tasks import TaskSource
+from metalearn.tasks import Table, TaskSource
 from metalearn.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ def compare_with_baselines(
         finally:
             load_weights(algorithm, best, model_only=False)
     others |= on_features or comparison.of_simple_learners()
+    if isinstance(table := settings.tasks, Table):
+        others |= on_first_rank(lambda: comparison.of_pooled_models(table))
     rival: Any
     for name, rival in settings.rivals.items():
         log.info("Training %s, for the comparison.", name)

@@ -99,6 +99,7 @@ class RunState:
             # The best one first: a run that resumes from last.pt counts on it.
             if is_best:
                 folder.final.unlink(missing_ok=True)  # it repeats the run up to the best step
+                (folder.path / "intervals.json").unlink(missing_ok=True)
                 write_tensors(folder.best, checkpoint)
             write_last(folder, checkpoint)
 

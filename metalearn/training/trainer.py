@@ -30,6 +30,7 @@ from metalearn.training.callbacks.pruning import PruningSchedule
 from metalearn.training.callbacks.tensorboard import TensorBoard
 from metalearn.training.comparing import compare_with_baselines
 from metalearn.training.final_fit import FinalFit
+from metalearn.training.intervals import keep_held_out_errors
 from metalearn.training.monitor import Monitor
 from metalearn.training.preparing import announce_duration, prepared_tasks, try_out
 from metalearn.training.run_files import RunFiles
@@ -66,7 +67,7 @@ class Trainer(Settings):
         check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
             meta-gradient that differs from finite differences.
         embed: Run the model's frozen layers once for each example, and cache what they return.
-        final_fit: After the test, repeat the run up to its best step on all the classes. Predictors
+        final_fit: After the test, repeat the run up to its best step on all the data. Predictors
             are made from those weights.
         compare, rivals: End with a comparison against no adaptation, the untrained start, a simple
             learner, and ``rivals``: other trainers, by name, which are fitted then.
@@ -222,6 +223,7 @@ class Trainer(Settings):
             "val": {self._monitor.name: self._monitor.signed(record.best_score)},
             "test": evaluation.as_dict(),
         }
+        results |= ranks.on_first_rank(lambda: keep_held_out_errors(self, self._source))
         self._files.write_results(results)
         for callback in state.callbacks:
             callback.on_test(self, record.step, evaluation)
@@ -232,6 +234,12 @@ class Trainer(Settings):
             self._files.write_results(results | {"comparison": comparison})
             if self.progress and self.rank == 0:
                 say(as_text(comparison))
+                if intervals := results.get("intervals"):
+                    say(
+                        "{level:.0%} intervals cover {test_coverage:.1%} of the test's queries.".format(
+                            **intervals
+                        )
+                    )
         if self._final_fit is not None:
             self._fit_on_all_data(self._final_fit, best)
         return evaluation
@@ -253,7 +261,7 @@ class Trainer(Settings):
 
         final_fit.run(steps, take_step, best)
         if self.progress and self.rank == 0:
-            say(f"Final fit: {steps} steps on all the classes. Predictors use those weights.")
+            say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")
 
     def _embed_ahead(self) -> None:
         planned = [

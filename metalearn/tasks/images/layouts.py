@@ -14,10 +14,9 @@ from metalearn.tasks.archives import read_data_pickle
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.folders import entries_of, files_in
 from metalearn.tasks.images.decoding import is_image
+from metalearn.tasks.splits import SPLIT_WORDS
 from metalearn.tasks.tables.reading import read_table
 
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name", "image")
 _LABEL_COLUMNS = ("label", "class", "category")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
@@ -75,18 +74,18 @@ def in_class_folders(root: Path, findings: Findings, split: str | None = None) -
 def _in_folder(root: Path, findings: Findings, options: dict[str, str | None]) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
-    split_folders = [folder for folder in folders if folder.name.lower() in _SPLIT_WORDS]
-    lists = [e for e in entries if e.is_file() and _is_table(e) and e.stem.lower() in _SPLIT_WORDS]
+    split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_WORDS]
+    lists = [e for e in entries if e.is_file() and _is_table(e) and e.stem.lower() in SPLIT_WORDS]
     pickles = [e for e in entries if e.suffix.lower() in (".pkl", ".pickle") and _split_of(e)]
     # A folder "train" that holds only images is a class.
-    if any(_SPLIT_WORDS[f.name.lower()] == "train" and _has_folders(f) for f in split_folders):
+    if any(SPLIT_WORDS[f.name.lower()] == "train" and _has_folders(f) for f in split_folders):
         others = (folder.name for folder in folders if folder not in split_folders)
         findings.leave_out("folders beside train, val and test", *others)
         for folder in split_folders:
-            yield from in_class_folders(folder, findings, _SPLIT_WORDS[folder.name.lower()])
+            yield from in_class_folders(folder, findings, SPLIT_WORDS[folder.name.lower()])
     elif lists:
         for table in lists:
-            yield from _listed(table, _SPLIT_WORDS[table.stem.lower()], findings, options)
+            yield from _listed(table, SPLIT_WORDS[table.stem.lower()], findings, options)
     elif pickles:
         for file in pickles:
             if re.search("train_phase_(val|test)", file.stem):
@@ -120,7 +119,7 @@ def _refuse_hidden_splits(labels: set[str]) -> None:
     seen: dict[str, str] = {}
     for label in sorted(labels):
         *above, name = label.split("/")
-        kept = [p for p in above if _SPLIT_WORDS.keys().isdisjoint(re.split("[-_ ]", p.lower()))]
+        kept = [p for p in above if SPLIT_WORDS.keys().isdisjoint(re.split("[-_ ]", p.lower()))]
         if (other := seen.setdefault("/".join([*kept, name]), label)) != label:
             raise InputError(
                 f"{other!r} and {label!r} look like one class in two splits. Name those folders "
@@ -129,7 +128,7 @@ def _refuse_hidden_splits(labels: set[str]) -> None:
 
 
 def _split_of(file: Path) -> str | None:
-    return _SPLIT_WORDS.get(re.split("[-_ ]", file.stem.lower())[-1])
+    return SPLIT_WORDS.get(re.split("[-_ ]", file.stem.lower())[-1])
 
 
 def _listed(
@@ -144,9 +143,9 @@ def _listed(
     seen: dict[str, tuple[str, str | None]] = {}
     for line, path, label, word in zip(table.lines, paths, labels, splits, strict=True):
         where, name = f"{file.name}, line {line}", PureWindowsPath(path).as_posix()
-        if word is not None and word.lower() not in _SPLIT_WORDS:
+        if word is not None and word.lower() not in SPLIT_WORDS:
             raise InputError(f"{where}: the split is {word!r}. Write train, val or test.")
-        claim = label, word and _SPLIT_WORDS[word.lower()]
+        claim = label, word and SPLIT_WORDS[word.lower()]
         if not path or not label:
             findings.leave_out("rows without a path or a label", where)
         elif name not in seen:

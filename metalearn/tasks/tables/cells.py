@@ -5,6 +5,7 @@ import unicodedata
 from bisect import bisect
 from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 
 from metalearn.core.errors import InputError, listing, require_choice, suggestion
 from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.arrays import ArrayCells, as_array_cells
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "-", "?", ".", "\u201
 SPACERS = " '\u00a0\u202f\u2019"
 #: pandas would also take a bare year or 20240131, which are numbers here.
 ISO_DATE = r"\d{4}([-/]\d\d|[-/.]\d\d?[-/.]\d\d?([T ][\d:.]+ ?(Z|[-+][\d:]+)?)?)"
+_MOST_SHOWN = 20
 _SET_DECIMAL = "set data.decimal (--decimal for adapt and predict) to . or ,"
 
 
@@ -41,8 +44,12 @@ class Cells:
         delimiter: str = "",
         *,
         of_texts: bool = False,
+        folder: Path | None = None,
     ) -> None:
-        table = [(" ".join(str(title).split()), _tidied(cells)) for title, cells in columns]
+        titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
+        found = {t: as_array_cells(cells, f"{origin}: {t!r}", folder) for t, cells in titled}
+        self._arrays = {title: cells for title, cells in found.items() if cells is not None}
+        table = [(title, _tidied(cells)) for title, cells in titled]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
         kept |= of_texts and len(table) == 1
@@ -53,6 +60,7 @@ class Cells:
         self.lines, self.skipped = lines[kept], lines[~kept]
         self.names = [title for title, _ in table if title]
         self.unnamed = [n for n, (title, c) in enumerate(table, 1) if not title and any(c != "")]
+        self._kept = kept
         self._columns = {title: cells[kept] for title, cells in table}
         self._titles: dict[str, list[str]] = {}
         for title in self.names:
@@ -80,6 +88,15 @@ class Cells:
         cells = self._columns[self.title(name)].tolist()
         return [str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in cells]
 
+    def holds_arrays(self, name: str) -> bool:
+        return self.title(name) in self._arrays
+
+    def arrays(self, name: str) -> np.ndarray:
+        """An array column, with a row for each of the table's, in its stored type."""
+        if not self.holds_arrays(name):
+            raise InputError(f"{self.where(name, 0)} is not an array. Give a list of numbers.")
+        return self._arrays[self.title(name)].rows(self._kept)
+
     def written(self, name: str) -> Any:
         """The text cells as an Arrow array, with nulls for stored numbers and missing values."""
         if (column := self._columns[self.title(name)]).dtype != object:
@@ -93,7 +110,11 @@ class Cells:
         if given is not None:
             require_choice("decimal", given, (".", ","))
         self._marks, self._trained_mark = given or ".,", trained
-        self._readings = {self.title(n): _readings(self.written(n), self._marks) for n in names}
+        self._readings = {
+            self.title(n): _readings(self.written(n), self._marks)
+            for n in names
+            if not self.holds_arrays(n)
+        }
         self._shown = {mark for r in self._readings.values() if len(r) == 1 for mark in r}
         self.mark = given or (min(self._shown) if len(self._shown) == 1 else None)
 
@@ -167,6 +188,8 @@ def _readings(texts: Any, marks: Any) -> dict[str, np.ndarray]:
 
 
 def _tidied(column: Any) -> np.ndarray:
+    if isinstance(column, ArrayCells):
+        return np.full(column.count, "[...]", object)
     is_numeric = isinstance(column, np.ndarray) and column.dtype != object
     return column if is_numeric else np.array([_tidied_cell(cell) for cell in column], object)
 
@@ -174,5 +197,7 @@ def _tidied(column: Any) -> np.ndarray:
 def _tidied_cell(cell: Any) -> Any:
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell.strip())
+    if isinstance(cell, np.ndarray) and cell.size > _MOST_SHOWN:
+        return "[...]"
     is_number = isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)
     return cell if is_number else str(cell).removesuffix(" 00:00:00")

@@ -1,14 +1,16 @@
 """Between a table's columns and a model's inputs and outputs."""
 
 import logging
+import math
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import listing
+from metalearn.core.errors import InputError, listing
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.cells import Cells
 
@@ -22,10 +24,11 @@ class Column:
     """How one column is coded.
 
     Attributes:
-        kind: ``"number"``, ``"date"`` or ``"text"``.
+        kind: ``"number"``, ``"date"``, ``"text"``, ``"array"``, or ``"lag"`` for an earlier target.
         log_unit: For a long-tailed column: ``sign(x) * log(1 + |x| / log_unit)`` is what is scaled.
         categories: Of a text column, in the order of their codes.
         limits: The lowest and the highest value in training, if they are known.
+        shape, channels: Of an array: its shape, and the mean and the scale of each first index.
     """
 
     name: str
@@ -35,6 +38,27 @@ class Column:
     log_unit: float | None = None
     categories: list[str] = field(default_factory=list)
     limits: list[float] | None = None
+    shape: list[int] | None = None
+    channels: list[list[float]] | None = None
+
+    @property
+    def width(self) -> int:
+        """How many numbers it has in a raw input."""
+        return math.prod(self.shape or ())
+
+    @staticmethod
+    def of_arrays(name: str, sample: np.ndarray) -> "Column":
+        """Sparse counts get a logarithm, and stay sparse. A matrix is scaled by row."""
+        shape, values = list(sample.shape[1:]), sample.astype(np.float64)
+        limits = [float(np.nanmin(values)), float(np.nanmax(values))]
+        whole = Column(name=name, kind="array", shape=shape, limits=limits)
+        if limits[0] >= 0 and not (values % 1).any() and (values == 0).mean() > 0.5:
+            return replace(whole, log_unit=1.0)
+        by_channel = values.reshape(len(values), shape[0] if shape[1:] else 1, -1)
+        mean, scale = np.nanmean(by_channel, (0, 2)), np.nanstd(by_channel, (0, 2))
+        return replace(
+            whole, channels=np.nan_to_num([mean, np.where(scale > 0, scale, 1)]).tolist()
+        )
 
     @staticmethod
     def fitted(name: str, kind: str, values: np.ndarray, *, may_log: bool) -> "Column":
@@ -55,6 +79,15 @@ class Column:
 
     def raw(self, cells: Cells, *, quiet: bool = False) -> np.ndarray:
         """Numbers in the user's units, or a category's code; NaN for what is missing or unknown."""
+        if self.kind == "lag":
+            return np.full(len(cells.lines), np.nan)
+        if self.kind == "array":
+            if list((found := cells.arrays(self.name)).shape[1:]) != self.shape:
+                raise InputError(
+                    f"{cells.origin}: {self.name!r} has arrays of shape {list(found.shape[1:])}, "
+                    f"but the model was trained on {self.shape}."
+                )
+            return found
         if self.kind != "text":
             return cells.numbers(self.name, self.kind)
         codes = {name_key(category): code for code, category in enumerate(self.categories)}
@@ -70,6 +103,7 @@ class Column:
         """Which values lie beyond the training range by more than twice its width."""
         if self.limits is not None:
             low, high = self.limits
+            raw = raw if raw.is_floating_point() else torch.stack(raw.aminmax(dim=1), 1).double()
             margin = 2 * ((high - low) or self.scale)
             return (raw < low - margin) | (raw > high + margin)
         # Older descriptions have only the scaling, and categories and plain numbers not even that.
@@ -80,12 +114,29 @@ class Column:
     def __str__(self) -> str:
         if self.kind == "text":
             return f"{self.name} ({len(self.categories)} categories)"
+        if self.kind == "array":
+            return f"{self.name} (arrays of {' by '.join(map(str, self.shape or ()))})"
+        if self.kind == "lag":
+            return self.name
         return f"{self.name} ({'its logarithm' if self.log_unit else self.kind})"
 
 
 def raw_columns(columns: Sequence[Column], cells: Cells, *, quiet: bool = False) -> Tensor:
-    """The raw values of each column, of shape (rows, columns)."""
-    return torch.from_numpy(np.stack([column.raw(cells, quiet=quiet) for column in columns], 1))
+    """The raw values, of shape (rows, width). A lone array column keeps its shape and type."""
+    parts = [column.raw(cells, quiet=quiet) for column in columns]
+    if is_lone_array(columns):
+        return torch.from_numpy(np.require(parts[0], requirements="W"))
+    rows = len(cells.lines)
+    flat = [np.empty((rows, 0)), *(part.reshape(rows, -1) for part in parts)]
+    return torch.from_numpy(np.concatenate(flat, 1))
+
+
+def is_lone_array(columns: Sequence[Column]) -> bool:
+    return [column.kind for column in columns] == ["array"]
+
+
+def by_column(columns: Sequence[Column], raw: Tensor) -> list[tuple[Column, Tensor]]:
+    return list(zip(columns, raw.flatten(1).split([c.width for c in columns], 1), strict=True))
 
 
 def encode_columns(columns: Sequence[Column], raw: Tensor) -> Tensor:
@@ -93,33 +144,49 @@ def encode_columns(columns: Sequence[Column], raw: Tensor) -> Tensor:
 
     A missing value becomes zero, which is the training mean, or no category.
     """
-    return torch.cat([_coded(c, raw[:, at : at + 1]) for at, c in enumerate(columns)], 1)
+    coded = torch.cat([_coded(column, x) for column, x in by_column(columns, raw)], 1)
+    return coded.unflatten(1, columns[0].shape or ()) if is_lone_array(columns) else coded
 
 
 class EncodedRows:
-    """A table's encoded rows in float32. Categories become one-hot only in the rows that are taken.
+    """A table's encoded rows in float32. Only the rows that are taken are expanded.
+
+    Args:
+        columns: With any arrays last.
+        raw: The raw values of the others.
 
     Attributes:
-        compact: One number for each cell: its scaled value, or its category's code.
+        compact: One number for each cell: its scaled value, its category's code, or its checksum.
         width: The length of an encoded row.
     """
 
-    def __init__(self, columns: Sequence[Column], raw: Tensor) -> None:
-        parts = (
-            x if c.kind == "text" else _coded(c, x) for c, x in zip(columns, raw.T, strict=True)
-        )
+    def __init__(self, columns: Sequence[Column], raw: Tensor, cells: Cells) -> None:
+        plain, self._is_lone = columns[: raw.shape[1]], is_lone_array(columns)
+        self._arrays = [(column, column.raw(cells)) for column in columns[len(plain) :]]
+        parts = [x if c.kind == "text" else _coded(c, x) for c, x in zip(plain, raw.T, strict=True)]
+        for _, array in self._arrays:
+            parts.append(torch.tensor([zlib.crc32(row.tobytes()) % 2**24 for row in array]))
         self.compact = torch.stack([part.float() for part in parts], 1)
-        self._is_text = torch.tensor([column.kind == "text" for column in columns])
-        widths = torch.tensor([len(column.categories) or 1 for column in columns])
-        self._starts, self.width = widths.cumsum(0) - widths, int(widths.sum())
+        self._is_text = torch.tensor([column.kind == "text" for column in plain], dtype=torch.bool)
+        widths = torch.tensor([len(column.categories) or 1 for column in plain], dtype=torch.long)
+        self._starts, self._plain_width = widths.cumsum(0) - widths, int(widths.sum())
+        self.width = self._plain_width + sum(column.width for column, _ in self._arrays)
+        self.has_arrays = bool(self._arrays)
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        cells = self.compact[rows]
+        taken = [(c, torch.from_numpy(array[rows])) for c, array in self._arrays]
+        if self._is_lone:
+            return encode_columns([taken[0][0]], taken[0][1]).float()
+        parts = [self._plain(rows), *(_coded(c, x.flatten(1)).float() for c, x in taken)]
+        return torch.cat(parts, 1) if taken else parts[0]
+
+    def _plain(self, rows: np.ndarray) -> Tensor:
+        cells = self.compact[rows][:, : len(self._is_text)]
         if not self._is_text.any():
             return cells
         places = self._starts + torch.where(self._is_text, cells.nan_to_num(), 0).long()
         values = torch.where(self._is_text, cells.isfinite(), cells)
-        return cells.new_zeros(len(cells), self.width).scatter_(1, places, values)
+        return cells.new_zeros(len(cells), self._plain_width).scatter_(1, places, values)
 
 
 def _has_long_tail(values: np.ndarray) -> bool:
@@ -131,6 +198,13 @@ def _has_long_tail(values: np.ndarray) -> bool:
 def _coded(column: Column, x: Tensor) -> Tensor:
     if column.kind == "text":
         return (x == torch.arange(len(column.categories), device=x.device).to(x.dtype)).to(x.dtype)
+    if column.kind == "array":
+        if x.dtype not in (torch.float32, torch.float64):
+            x = x.float()
+        if column.channels is not None:
+            mean, scale = torch.tensor(column.channels, dtype=x.dtype, device=x.device).unsqueeze(2)
+            x = ((x.unflatten(1, (len(mean), -1)) - mean) / scale).flatten(1)
+        return torch.where(x.isnan(), 0, x if column.log_unit is None else x.clamp(min=0).log1p())
     if column.log_unit is not None:
         x = x.sign() * (x.abs() / column.log_unit).log1p()
     return torch.where(x.isnan(), 0, (x - column.mean) / column.scale)

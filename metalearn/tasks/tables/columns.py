@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 TARGET_ADVICE = " If the target has classes, set data.kind=classification."
 _FEATURE_ADVICE = " If this feature has categories, list it in data.categorical."
-_MOST_CATEGORIES = 100
+_MOST_CATEGORIES, _LEAST_ROWS_FOR_AN_ID, _MOST_SAMPLED_VALUES = 100, 20, 10**7
 #: So few different numbers may be the names of classes or categories.
 _MOST_LEVELS = 10
 _DAYS_TO_YEAR_9000 = 2_567_655
@@ -107,25 +107,58 @@ def fitted_features(
     categorical: Collection[str],
     training: np.ndarray,
     findings: Findings,
+    *,
+    order: str | None,
+    may_be_none: bool,
 ) -> list[Column]:
-    """How to code each feature that has a value in the ``training`` rows."""
+    """How to code each feature that has a value in the ``training`` rows. Arrays come last."""
     columns = []
-    for name in names:
+    for name in sorted(names, key=cells.holds_arrays):
+        if cells.holds_arrays(name):
+            columns.append(_fitted_arrays(cells, name, training))
+            continue
         kind = "text" if name in categorical else kind_of(cells, name)
         if kind == "text":
             column = _fitted_categories(cells, name, training, is_declared=name in categorical)
         else:
             column = _fitted_numbers(cells, name, kind, training)
+            if kind == "number" and name != order:
+                _warn_if_identifier(name, cells.numbers(name))
         if column is None:
             findings.leave_out("columns without a value to train on", name)
         else:
             columns.append(column)
-    if not columns:
+    if not columns and not may_be_none:
         raise InputError(
             f"{cells.origin} has no feature column beside the task and the target."
             f"{findings.and_omissions()}"
         )
     return columns
+
+
+def _fitted_arrays(cells: Cells, name: str, training: np.ndarray) -> Column:
+    values = cells.arrays(name)
+    if values.dtype.kind == "f":
+        if (is_infinite := np.isinf(values).reshape(len(values), -1).any(1)).any():
+            raise InputError(
+                f"{cells.where(name, int(is_infinite.argmax()))} is not finite. Fix it."
+            )
+    every = len(training) * values[0].size // _MOST_SAMPLED_VALUES + 1
+    return Column.of_arrays(name, values[training[::every]])
+
+
+def _warn_if_identifier(name: str, values: np.ndarray) -> None:
+    """Whole numbers that never repeat, and that rise, fill their range or have an id's name."""
+    if len(values) < _LEAST_ROWS_FOR_AN_ID or (values % 1 != 0).any():
+        return
+    is_named = re.search(r"(?i:(^|[\W_])(id|index|no|key|rownames|unnamed.*))$|[a-z]I[dD]$", name)
+    is_dense, is_rising = np.ptp(values) < 1.5 * len(values), (np.diff(values) > 0).all()
+    if len(np.unique(values)) == len(values) and (is_named or is_dense or is_rising):
+        log.warning(
+            "Warning: the feature %r looks like a row counter or an id, which says nothing about "
+            "a new task. List the other columns in data.features.",
+            name,
+        )
 
 
 def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) -> Column | None:

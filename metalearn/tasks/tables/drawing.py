@@ -36,24 +36,38 @@ class RowSampler:
 
     Args:
         classes: The number of classes. With an order column, an episode has this many times the
-            protocol's shots and queries.
+            protocol's shots and queries. So it has with ``sampling`` other than ``"balanced"``.
+        may_be_short: A task with too few rows gives fewer shots, and is still usable.
     """
 
-    def __init__(self, group: Group, protocol: Protocol, classes: int) -> None:
+    def __init__(
+        self, group: Group, protocol: Protocol, classes: int, sampling: str, *, may_be_short: bool
+    ) -> None:
         self.group, self._protocol = group, protocol
-        self._shots, self._queries = protocol.shots, protocol.queries
+        self._is_by_class = group.labels is not None and group.order is None
+        self._is_by_class &= sampling == "balanced" or protocol.ways is not None
+        self._is_stratified = sampling == "stratified" and group.labels is not None
+        times = 1 if self._is_by_class else classes
+        self._shots, self._queries = times * protocol.shots, times * protocol.queries
         if group.order is not None:
-            self._shots, self._queries = classes * protocol.shots, classes * protocol.queries
             # Rows with the same order value all go to the support set, or all to the queries.
             cuts = np.flatnonzero(np.diff(group.order) > 0) + 1
+            if may_be_short and len(cuts):
+                self._shots = min(self._shots, cuts[-1])
             cuts = cuts[cuts >= self._shots]
             self._cuts = cuts[: max((cuts <= len(group.rows) - self._queries).sum(), 1)]
             self.is_usable = len(cuts) > 0
-        elif group.labels is not None:
-            self._members = {c: group.rows[group.labels == c] for c in np.unique(group.labels)}
+        elif self._is_by_class:
+            labels = np.asarray(group.labels)
+            self._members = {c: group.rows[labels == c] for c in np.unique(labels)}
+            if may_be_short and protocol.ways is None:
+                largest = max(map(len, self._members.values()), default=0)
+                self._shots = max(min(self._shots, largest - 1), 1)
             self._large = [c for c, rows in self._members.items() if len(rows) > self._shots]
             self.is_usable = len(self._large) >= (protocol.ways or 1)
         else:
+            if may_be_short and len(group.rows) <= self._shots:
+                self._shots = max(len(group.rows) // 2, 1)
             self.is_usable = len(group.rows) > self._shots
 
     def draw(self, generator: np.random.Generator) -> Draw:
@@ -61,14 +75,23 @@ class RowSampler:
         if self.group.order is not None:
             cut = generator.choice(self._cuts)
             return Draw(rows[cut - shots : cut], rows[cut : cut + self._queries])
+        if self._is_stratified:
+            return self._stratified(generator)
         classes, pools = None, [rows]
         if self._protocol.ways is not None:
             classes = generator.choice(self._large, self._protocol.ways, replace=False)
             pools = [self._members[label] for label in classes]
-        elif self.group.labels is not None:
+        elif self._is_by_class:
             pools = list(self._members.values())
         picks = [
             generator.choice(p, min(len(p), shots + self._queries), replace=False) for p in pools
         ]
         support = np.concatenate([pick[:shots] for pick in picks])
         return Draw(support, np.concatenate([pick[shots:] for pick in picks]), classes)
+
+    def _stratified(self, generator: np.random.Generator) -> Draw:
+        """Evenly spaced rows of a list that is shuffled within each class."""
+        count = len(self.group.rows)
+        rows = self.group.rows[np.lexsort((generator.random(count), np.asarray(self.group.labels)))]
+        places = ((np.arange(self._shots) + generator.random()) * count / self._shots).astype(int)
+        return Draw(rows[places], generator.permutation(np.delete(rows, places))[: self._queries])

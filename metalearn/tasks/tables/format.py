@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,20 +13,47 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing
 from metalearn.tasks.batches import as_batch, random_batch
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.arrays import for_torch, read_array
 from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.coding import Column, encode_columns, raw_columns
-from metalearn.tasks.tables.columns import labels_in
+from metalearn.tasks.tables.coding import (
+    Column,
+    by_column,
+    encode_columns,
+    is_lone_array,
+    raw_columns,
+)
+from metalearn.tasks.tables.columns import labels_in, order_in
+from metalearn.tasks.tables.grouping import rows_by_name
+from metalearn.tasks.tables.lags import in_order, lagged
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
 
 _MOST_OUTLIER_WARNINGS = 5
+_OPTIONAL_SETTINGS = ("shape", "channels", "order_column", "lags")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """A table's rows, by task.
+
+    Attributes:
+        groups: Each task's rows; with lags, in their order. Rows without a task are under ``""``.
+        y: Labels, or values of shape (rows, targets) with NaN for those that are not given.
+        is_usable: Whether a row has its target, and all its lags.
+    """
+
+    raw: Tensor
+    groups: dict[str, np.ndarray]
+    y: np.ndarray
+    times: np.ndarray
+    is_usable: np.ndarray
+    lines: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFormat(InputFormat):
-    """A table's file or a DataFrame. A raw input has one number for each feature.
+    """A table's file or a DataFrame. A raw input has the numbers of each feature in turn.
 
     Args:
         features: The input columns, in the order of a raw input.
@@ -33,6 +61,7 @@ class TableFormat(InputFormat):
             has its own.
         task_column: The column that grouped the training rows into tasks.
         decimal: The decimal mark of the training file, if it showed one.
+        order_column, lags: Of a forecast, whose features include earlier targets.
     """
 
     _kind = "table"
@@ -41,6 +70,8 @@ class TableFormat(InputFormat):
     targets: list[Column]
     task_column: str | None = None
     decimal: str | None = None
+    order_column: str | None = None
+    lags: list[int] = field(default_factory=list)
 
     @classmethod
     def of_plain_numbers(cls, features: int, targets: int | None) -> Self:
@@ -58,7 +89,10 @@ class TableFormat(InputFormat):
         return cls(**{**settings, **columns})
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self)
+        def without_unused(pairs: Any) -> dict[str, Any]:
+            return {key: value for key, value in pairs if value or key not in _OPTIONAL_SETTINGS}
+
+        return asdict(self, dict_factory=without_unused)
 
     @property
     def classes(self) -> Sequence[str]:  # type: ignore[override]
@@ -69,43 +103,82 @@ class TableFormat(InputFormat):
         return self.targets[0].scale
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
-        if isinstance(inputs, Tensor | np.ndarray):
-            raw = as_batch(inputs, [len(self.features)])
-            _warn_of_outliers(self.features, raw, lambda name, row: f"Row {row + 1}: {name!r}")
-            return raw
-        cells = self._cells(inputs, **options)
-        if len(cells.skipped):
+        if (given := self.as_tensor(inputs)) is not None:
+            _warn_of_outliers(self.features, given, lambda name, row: f"Row {row + 1}: {name!r}")
+            return given
+        return self.read_rows(inputs, options, is_labelled=False).raw
+
+    def as_tensor(self, inputs: Any) -> Tensor | None:
+        """Raw inputs from a tensor, an array or a plain ``.npy`` file; ``None`` for a table."""
+        if isinstance(inputs, str | Path) and str(inputs).lower().endswith(".npy"):
+            if (array := read_array(Path(inputs).expanduser())).dtype.names:
+                return None
+            if self.task_column is not None and self.task_column.isdecimal():
+                return None  # it was trained on such a file, as a table
+            inputs = array[None] if list(array.shape) == self._shape else array
+        if not isinstance(inputs, Tensor | np.ndarray):
+            return None
+        if any(column.kind == "array" for column in self.features):  # its bytes are counts
+            inputs = torch.as_tensor(
+                inputs if torch.is_tensor(inputs) else for_torch(inputs)
+            ).double()
+        return as_batch(inputs, self._shape)
+
+    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+        if isinstance(support, tuple):
+            return super().read_support(support, **options)
+        rows = self.read_rows(support, options, is_labelled=True)
+        if len(rows.groups) > 1:
+            raise InputError(
+                f"The support set has rows of {len(rows.groups)} tasks "
+                f"({listing(rows.groups, 3)}). Keep one's, or drop {self.task_column!r} to pool them."
+            )
+        return rows.raw[rows.is_usable], rows.y[rows.is_usable]
+
+    def read_rows(self, source: Any, options: dict[str, Any], *, is_labelled: bool) -> Rows:
+        cells = self.open_table(source, **options)
+        if len(cells.skipped) and not is_labelled:
             log.warning(
                 "%s has no input in lines %s, so they get no answer.",
                 cells.origin,
                 listing(cells.skipped.tolist()),
             )
-        return self._raw(cells)
+        count, task = len(cells.lines), self.task_column
+        groups = rows_by_name(cells.texts(task) if task and task in cells else [""] * count)
+        if "" in groups and len(groups) == 2:  # a name that is written only once
+            groups = {max(groups): np.arange(count)}
+        y, is_usable = np.full((count, 1), np.nan), np.ones(count, bool)
+        if is_labelled or (self.lags and self.targets[0].name in cells):
+            y, is_usable = self._targets(cells, is_needed=is_labelled)
+        raw, times = self._raw(cells), np.arange(count)
+        if self.order_column is not None:
+            times = order_in(cells, self.order_column, is_mark_given="decimal" in options)
+            groups = {
+                n: in_order(cells, self.order_column, own, times) for n, own in groups.items()
+            }
+            earlier = np.empty((count, len(self.lags)))
+            for own in groups.values():
+                earlier[own] = lagged(y[own, 0], self.lags)
+            raw, is_usable = self.with_lags(raw, earlier), is_usable & ~np.isnan(earlier).any(1)
+        return Rows(
+            raw=raw, groups=groups, y=y, times=times, is_usable=is_usable, lines=cells.lines
+        )
 
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        if isinstance(support, tuple):
-            return super().read_support(support, **options)
-        cells, task, targets = self._cells(support, **options), self.task_column, self.targets
-        tasks = {name_key(t): t for t in cells.texts(task) if t} if task and task in cells else {}
-        if len(tasks) > 1:
-            raise InputError(
-                f"{cells.origin} has rows of {len(tasks)} tasks ({listing(tasks.values(), 3)}), "
-                f"but a predictor serves one. Keep one's rows, or drop {task!r} to pool them."
-            )
-        if targets[0].kind == "text":
-            y = labels_in(cells, targets[0].name)
-            is_whole = y != ""
-        else:
-            y = np.stack([target.raw(cells) for target in targets], 1)
-            is_whole = ~np.isnan(y).any(1)
-            _warn_of_outliers(targets, torch.from_numpy(y), cells.where)
-        if not is_whole.any():
-            raise InputError(f"{cells.origin} has no row with a {targets[0].name!r}. Fill some in.")
-        if not is_whole.all():
-            log.warning(
-                "Left out, without a target: lines %s.", listing(cells.lines[~is_whole].tolist())
-            )
-        return self._raw(cells)[is_whole], y[is_whole]
+    def with_lags(self, raw: Tensor, earlier: np.ndarray) -> Tensor:
+        raw = raw.clone()
+        raw[:, [at for at, c in enumerate(self.features) if c.kind == "lag"]] = raw.new_tensor(
+            earlier
+        )
+        return raw
+
+    def open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
+        columns = *self.features, *self.targets
+        cells = read_table(source, expected=[column.name for column in columns], **options)
+        numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
+        if self.order_column is not None:
+            numeric.append(self.order_column)
+        cells.settle_mark(numeric, decimal, self.decimal)
+        return cells
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         return ((path, {}) for path in paths)
@@ -121,10 +194,10 @@ class TableFormat(InputFormat):
         return torch.stack([outputs[:, at] * c.scale + c.mean for at, c in columns], 1)
 
     def example_inputs(self) -> Tensor:
-        examples = random_batch([len(self.features)])
-        for place, column in enumerate(self.features):
-            typical = (column.log_unit or column.scale) * examples[:, place] + column.mean
-            examples[:, place] = 0 if column.kind == "text" else typical
+        examples = random_batch(self._shape)
+        for column, values in by_column(self.features, examples):
+            typical = (column.log_unit or column.scale) * values + column.mean
+            values.copy_(0 * values if column.kind == "text" else typical)
         return examples
 
     def export_warnings(self) -> list[str]:
@@ -140,16 +213,34 @@ class TableFormat(InputFormat):
         )
         return [warning] if coarse else []
 
-    def _cells(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
-        columns = *self.features, *self.targets
-        cells = read_table(source, expected=[column.name for column in columns], **options)
-        numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
-        cells.settle_mark(numeric, decimal, self.decimal)
-        return cells
+    @property
+    def _shape(self) -> list[int]:
+        """Of one raw input."""
+        if is_lone_array(self.features):
+            return self.features[0].shape or []
+        return [sum(column.width for column in self.features)]
+
+    def _targets(self, cells: Cells, *, is_needed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The targets, and which rows have them."""
+        name = self.targets[0].name
+        if self.targets[0].kind == "text":
+            y = labels_in(cells, name)
+            is_whole = y != ""
+        else:
+            y = np.stack([target.raw(cells) for target in self.targets], 1)
+            is_whole = ~np.isnan(y).any(1)
+            _warn_of_outliers(self.targets, torch.from_numpy(y), cells.where)
+        if is_needed and not is_whole.any():
+            raise InputError(f"{cells.origin} has no row with a {name!r}. Fill some in.")
+        if is_needed and (lines := cells.lines[~is_whole].tolist()):
+            log.warning("Left out, without a target: lines %s.", listing(lines))
+        return y, is_whole
 
     def _raw(self, cells: Cells) -> Tensor:
-        raw = raw_columns(self.features, cells)
-        if gaps := cells.lines[raw.isnan().any(1).numpy()].tolist():
+        raw, has_gap = raw_columns(self.features, cells), torch.zeros(len(cells.lines)).bool()
+        for column, values in by_column(self.features, raw):
+            has_gap |= values.isnan().any(1) & (column.kind != "lag")
+        if gaps := cells.lines[has_gap.numpy()].tolist():
             log.warning(
                 "%s lacks a feature in lines %s. It counts as the training mean, or no category.",
                 cells.origin,
@@ -162,7 +253,7 @@ class TableFormat(InputFormat):
 def _warn_of_outliers(
     columns: Sequence[Column], raw: Tensor, where: Callable[[str, int], str]
 ) -> None:
-    far = torch.stack([c.is_far_outside(x) for c, x in zip(columns, raw.T, strict=True)], 1)
+    far = torch.stack([c.is_far_outside(x).any(1) for c, x in by_column(columns, raw)], 1)
     places = far.any(0).nonzero().flatten().tolist()
     for place in places[:_MOST_OUTLIER_WARNINGS]:
         first, *others = far[:, place].nonzero().flatten().tolist()

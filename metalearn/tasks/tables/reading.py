@@ -1,4 +1,4 @@
-"""From CSV, TSV, Parquet, xlsx or JSON Lines to cells under a header.
+"""From CSV, TSV, Parquet, xlsx, JSON Lines or NumPy files to cells under a header.
 
 pandas and openpyxl are imported on use, to keep ``import metalearn`` quick.
 """
@@ -20,6 +20,12 @@ from charset_normalizer import from_bytes
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.names import name_key
+from metalearn.tasks.tables.arrays import (
+    ArrayCells,
+    is_list_of_numbers,
+    numpy_columns,
+    read_parquet_lists,
+)
 from metalearn.tasks.tables.cells import Cells
 
 log = logging.getLogger(__name__)
@@ -41,6 +47,8 @@ def read_table(
 
     With ``of_texts``, every line of a single column is one text, even an empty one.
     """
+    if isinstance(source, Cells):
+        return source
     if not isinstance(source, str | Path):
         return _from_frame(source, "The table")
     if not (path := Path(source).expanduser()).is_file():
@@ -53,6 +61,8 @@ def read_table(
             start = file.read(4)
         if start == b"PAR1":
             return _from_parquet(path)
+        if start == b"\x93NUM" or path.suffix.lower() == ".npz":
+            return Cells(str(path), numpy_columns(path, is_archive=start != b"\x93NUM"))
         if start.startswith(b"PK\x03"):
             return _from_workbook(path, names, sheet, of_texts)
         if start == b"\xd0\xcf\x11\xe0":
@@ -82,7 +92,7 @@ def _header_among(
     return max(ranks, default=(0, 0, 0))
 
 
-def _from_frame(source: Any, origin: str) -> Cells:
+def _from_frame(source: Any, origin: str, arrays: Any = (), folder: Path | None = None) -> Cells:
     import pandas as pd
 
     frame = pd.DataFrame(source)
@@ -94,7 +104,7 @@ def _from_frame(source: Any, origin: str) -> Cells:
         else (title, cells.astype(object).where(cells.notna(), "").tolist())
         for title, cells in frame.items()
     ]
-    return Cells(origin, columns)
+    return Cells(origin, [*columns, *arrays], folder=folder)
 
 
 def _from_parquet(path: Path) -> Cells:
@@ -103,7 +113,13 @@ def _from_parquet(path: Path) -> Cells:
     facts = parquet.read_metadata(path)
     if facts.num_rows * facts.num_columns > MOST_CELLS:
         raise InputError(f"{path} is above the limit of {MOST_CELLS:,} cells. Use a part of it.")
-    return _from_frame(parquet.read_table(path).to_pandas(integer_object_nulls=True), str(path))
+    fields = parquet.read_schema(path)
+    lists = [field.name for field in fields if is_list_of_numbers(field.type)]
+    table = parquet.read_table(
+        path, columns=[n for n in fields.names if n not in lists] if lists else None
+    )
+    arrays = [(n, ArrayCells(facts.num_rows, partial(read_parquet_lists, path, n))) for n in lists]
+    return _from_frame(table.to_pandas(integer_object_nulls=True), str(path), arrays, path.parent)
 
 
 def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> Cells:
@@ -141,7 +157,13 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
     while rows and all(value == "" for value in rows[-1]):
         rows.pop()
     lines = range(2 - ranks[best][2], len(rows) + 1)
-    return Cells(str(path), _columns_of(rows[-ranks[best][2] :]), lines, of_texts=of_texts)
+    return Cells(
+        str(path),
+        _columns_of(rows[-ranks[best][2] :]),
+        lines,
+        of_texts=of_texts,
+        folder=path.parent,
+    )
 
 
 def _columns_of(rows: list[Any]) -> Iterator[tuple[Any, Any]]:
@@ -158,7 +180,7 @@ def _from_json_lines(path: Path, encoding: str | None) -> Cells:
                 raise InputError(f"{path}, line {number} is not a JSON object. Write one a line.")
     names = dict.fromkeys(chain(*rows.values()))
     columns = ((n, ["" if (c := r.get(n)) is None else c for r in rows.values()]) for n in names)
-    return Cells(str(path), columns, list(rows), of_texts=True)
+    return Cells(str(path), columns, list(rows), of_texts=True, folder=path.parent)
 
 
 def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool) -> Cells:
@@ -194,7 +216,14 @@ def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool
     if odd := listing(line for line, size in sizes.items() if size != usual):
         log.warning("%s: lines %s do not have %d cells, so they may be shifted.", path, odd, usual)
     columns = _columns_of([header, *rows.values()])
-    return Cells(str(path), columns, list(rows), delimiter if width > 1 else "", of_texts=of_texts)
+    return Cells(
+        str(path),
+        columns,
+        list(rows),
+        delimiter if width > 1 else "",
+        of_texts=of_texts,
+        folder=path.parent,
+    )
 
 
 def _is_well_quoted(lines: list[str], delimiter: str) -> bool:

@@ -1,24 +1,25 @@
 """``Table``: tasks from the rows of a table."""
 
+import copy
 import hashlib
 import logging
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from statistics import median_low
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.errors import InputError, listing, require_choice, require_count
 from metalearn.core.task import Task
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.names import name_key, warn_of_look_alikes
+from metalearn.tasks.names import warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
@@ -32,11 +33,14 @@ from metalearn.tasks.tables.columns import (
 )
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
+from metalearn.tasks.tables.grouping import given_splits, rows_by_name, rows_by_task
+from metalearn.tasks.tables.lags import in_order, lag_list, lagged
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
 
 _MOST_DENSE_CELLS = 2**31
+_MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
 
 
 class Table(TaskSource):
@@ -46,10 +50,16 @@ class Table(TaskSource):
     target or order is left out; a missing feature counts as the training mean, or as no category.
 
     Args:
-        root: A CSV, TSV, Parquet or xlsx file, or a DataFrame.
+        root: A CSV, TSV, xlsx, Parquet, JSON Lines, npz or npy file, or a DataFrame. A column may
+            hold arrays: lists of numbers, or the names of npy files.
         features: By default, all columns but the task's and the target's.
         categorical: Features whose numbers are names.
         order_column: Makes the support rows a run of rows, and the queries those that follow.
+        lags: Earlier targets of the same task as further features: a list of how many rows back,
+            or a number n for 1 to n. A task's first rows then serve only as lags.
+        split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
+        sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as many
+            rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares.
         kind: ``"regression"`` or ``"classification"``. By default, a target of texts or of ten
             whole numbers at most has classes.
         ways: Draw so many of a task's classes and shuffle their labels, for classes that differ
@@ -69,6 +79,9 @@ class Table(TaskSource):
         features: Sequence[str] | None = None,
         categorical: Sequence[str] = (),
         order_column: str | None = None,
+        lags: int | Sequence[int] | None = None,
+        split_column: str | None = None,
+        sampling: str = "balanced",
         kind: str | None = None,
         ways: int | None = None,
         shots: int | None = None,
@@ -85,10 +98,12 @@ class Table(TaskSource):
         roles = [
             str(name) for name in (task_column, target_column, order_column) if name is not None
         ]
+        require_choice("sampling", sampling, ("balanced", "random", "stratified"))
         expected = [*roles, *_names(features or ())]
         cells = read_table(root, expected=expected, encoding=encoding, sheet=sheet)
         task, target, *order = map(cells.title, roles)
-        names = _feature_names(cells, features, task, target)
+        split = None if split_column is None else cells.title(str(split_column))
+        names = [name for name in _feature_names(cells, features, task, target) if name != split]
         if order and order[0] in (task, target):
             raise InputError(
                 f"order_column is {order[0]!r}, which is also the "
@@ -108,12 +123,31 @@ class Table(TaskSource):
             findings.leave_out("columns without a name", *(f"column {n}" for n in cells.unnamed))
         y = labels_in(cells, target) if is_classes else cells.numbers(target, advice=TARGET_ADVICE)
         times = order_in(cells, order[0], is_mark_given=decimal is not None) if order else None
-        rows = _rows_by_task(cells, task, y != "" if is_classes else ~np.isnan(y), times, findings)
+        is_whole, lags = y != "" if is_classes else ~np.isnan(y), lag_list(lags)
+        earlier = np.empty((len(y), 0))
+        if lags:
+            if times is None or is_classes:
+                raise InputError(
+                    "lags needs an order_column, and a target of numbers.", argument="lags"
+                )
+            earlier = _lagged_targets(cells, task, order[0], times, y, lags)
+        rows = rows_by_task(cells, task, is_whole, times, findings)
+        rows = {name: own[~np.isnan(earlier[own]).any(1)] for name, own in rows.items()}
+        findings.leave_out("tasks shorter than the lags", *(n for n in rows if len(rows[n]) < 2))
+        rows = {name: own for name, own in rows.items() if len(own) > 1}
+        if not rows:
+            raise InputError(
+                f"No task has {max(lags) + 2} rows. Use shorter lags.", argument="lags"
+            )
+        given_split = {} if split is None else given_splits(cells, split, rows)
         self._splits = held_out_splits(
-            rows, {}, share=held_out, seed=split_seed, at_least=2, what="tasks"
+            rows, given_split, share=held_out, seed=split_seed, at_least=2, what="tasks"
         )
         training = np.concatenate([rows[name] for name in self._splits["train"]])
-        columns = fitted_features(cells, names, given, training, findings)
+        time_column = order[0] if order else None
+        columns = fitted_features(
+            cells, names, given, training, findings, order=time_column, may_be_none=bool(lags)
+        )
         if is_classes:
             goal, rows = self._code_classes(
                 cells, target, y, rows, training, is_shared=ways is None
@@ -121,11 +155,21 @@ class Table(TaskSource):
         else:
             goal = Column.fitted(target, "number", y[training], may_log=False)
             self._y = encode_columns([goal], torch.from_numpy(y).unsqueeze(1)).float()
+        plain = [column for column in columns if column.kind != "array"]
+        raw = torch.cat([raw_columns(plain, cells, quiet=True), torch.from_numpy(earlier)], 1)
+        columns[len(plain) : len(plain)] = [
+            replace(goal, name=f"{target} (lag {lag})", kind="lag") for lag in lags
+        ]
         self._form = TableFormat(
-            features=columns, targets=[goal], task_column=task, decimal=cells.mark
+            features=columns,
+            targets=[goal],
+            task_column=task,
+            decimal=cells.mark,
+            order_column=time_column if lags else None,
+            lags=lags,
         )
-        raw = raw_columns(columns, cells, quiet=True)
-        self._x = EncodedRows(columns, raw)
+        self._x, self._sampling = EncodedRows(columns, raw, cells), sampling
+        self._latest_lag = len(plain) if lags else None
         warn_of_copies(self._contents(rows), "tasks")
         self._times, self._used = times, np.concatenate(list(rows.values()))
         self._classes, labels = len(goal.categories), self._y.numpy() if is_classes else None
@@ -141,11 +185,27 @@ class Table(TaskSource):
         counts = {"ways": ways, "train_ways": train_ways} if ways is not None else {}
         counts |= {"train_shots": train_shots, "train_queries": train_queries}
         self._counts = fitted_counts(self._typical(groups), shots, queries, 5 if is_classes else 10)
-        self._samplers = self._usable(groups, protocols(**counts, **self._counts))
+        self._groups, self._protocols = groups, protocols(**counts, **self._counts)
+        self._samplers = self._usable(groups, self._protocols)
         self._report(groups, int(raw.isnan()[self._used].sum()))
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         return [self._task(self._samplers[split], key) for key in keys.tolist()]
+
+    def with_held_out_data(self) -> Self:
+        pooled = copy.copy(self)
+        samplers = (self._sampler(group, "train") for group in self._groups.values())
+        pooled._samplers = self._samplers | {"train": [s for s in samplers if s.is_usable]}
+        return pooled
+
+    def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""
+        groups = [self._groups[name] for name in self._splits["train"]]
+        rows = np.concatenate([group.rows for group in groups])
+        numbers = np.concatenate([np.full(len(group.rows), group.number) for group in groups])
+        most = min(_MOST_POOLED_ROWS, _MOST_POOLED_CELLS // self._x.width)
+        kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
+        return self._x[rows[kept]].flatten(1), self._y[rows[kept]], torch.from_numpy(numbers[kept])
 
     def describe(self) -> dict[str, Any]:
         return {"tasks": self._splits, "content": self._digest}
@@ -153,7 +213,7 @@ class Table(TaskSource):
     @cached_property
     def _digest(self) -> str:
         """Runs store this, so it is of the one-hot rows wherever those could fit in memory."""
-        is_dense = len(self._used) * self._x.width <= _MOST_DENSE_CELLS
+        is_dense = len(self._used) * self._x.width <= _MOST_DENSE_CELLS and not self._x.has_arrays
         inputs, step = self._x if is_dense else self._x.compact, 2**22 // self._x.width + 1
         digest = hashlib.sha256()
         for table in (inputs, self._y):
@@ -173,6 +233,8 @@ class Table(TaskSource):
             # Counted from the last support row, because float32 would round a timestamp.
             since = self._times[rows] - self._times[draw.support[-1]]
             extras["order"] = torch.from_numpy(since).float()
+        if self._latest_lag is not None:
+            extras["latest_lag"] = self._x.compact[draw.query, self._latest_lag].unsqueeze(1)
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
             support_y, query_y = (
@@ -229,14 +291,16 @@ class Table(TaskSource):
         labels = (group.labels for group in groups.values() if group.labels is not None)
         return median_low(size for each in labels for size in Counter(each.tolist()).values())
 
+    def _sampler(self, group: Group, split: str) -> RowSampler:
+        settings = self._protocols[split], self._classes or 1, self._sampling
+        return RowSampler(group, *settings, may_be_short=split == "train")
+
     def _usable(
         self, groups: dict[str, Group], by_split: dict[str, Any]
     ) -> dict[str, list[RowSampler]]:
         usable = {}
         for split, protocol in by_split.items():
-            samplers = {
-                n: RowSampler(groups[n], protocol, self._classes or 1) for n in self._splits[split]
-            }
+            samplers = {n: self._sampler(groups[n], split) for n in self._splits[split]}
             short = [f"{n}: {len(s.group.rows)}" for n, s in samplers.items() if not s.is_usable]
             self._findings.leave_out(f"tasks with too few rows for {protocol.shots} shots", *short)
             usable[split] = [sampler for sampler in samplers.values() if sampler.is_usable]
@@ -257,9 +321,7 @@ class Table(TaskSource):
             f"Found {sum(sizes)} rows of {len(sizes)} tasks, with {spread(sizes)} each.",
             f"{aim} of {target.name}{f' ({listing(target.categories)})' * bool(self._classes)} "
             f"from {', '.join(features)}.",
-            f"Tasks to train, validate and test on: {used}. Each gives {self._counts['shots']} "
-            f"shots and up to {self._counts['queries']} queries"
-            f"{' a class' * (target.kind == 'text')}.",
+            f"Tasks to train, validate and test on: {used}. {self._describe_protocol()}",
         ]
         if gaps:
             self._findings.lines.append(
@@ -267,6 +329,15 @@ class Table(TaskSource):
                 "tasks. They count as the training mean, or as no category."
             )
         self._findings.report()
+
+    def _describe_protocol(self) -> str:
+        has_classes = self._form.targets[0].kind == "text"
+        is_by_class = has_classes and (self._sampling == "balanced" or not self._classes)
+        shots, queries = (
+            self._counts[name] * (1 if is_by_class else self._classes or 1)
+            for name in ("shots", "queries")
+        )
+        return f"Each gives {shots} shots and up to {queries} queries{' a class' * is_by_class}."
 
     def make_input_format(self) -> TableFormat:
         return self._form
@@ -295,42 +366,12 @@ def _feature_names(
     return names
 
 
-def _rows_by_task(
-    cells: Cells, column: str, has_target: np.ndarray, times: np.ndarray | None, findings: Findings
-) -> dict[str, np.ndarray]:
-    tasks = cells.texts(column)
-    is_whole = (
-        has_target & (np.array(tasks, object) != "") & (True if times is None else ~np.isnan(times))
-    )
-    why = "rows without a task, a target or an order"
-    findings.leave_out(why, *(f"line {line}" for line in cells.lines[~is_whole]))
-    # Two spellings of one task must not land on both sides of the split.
-    spellings = sorted(set(tasks), reverse=True)
-    usual = {name_key(name): name for name in spellings}
-    spelt = {name: usual[name_key(name)] for name in spellings}
-    if merged := [name for name in spellings if spelt[name] != name]:
-        findings.lines.append(
-            f"Joined to a task of the same name in another case: {listing(merged)}."
-        )
-    warn_of_look_alikes(sorted(usual.values()), "tasks")
-    if rounded := [
-        name for name in spellings if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[1-9][0-9]", name)
-    ]:
-        log.warning(
-            "Warning: %s in %r look like long ids that were rounded, so different tasks may have "
-            "merged. Export that column as text.",
-            listing(rounded, 3),
-            column,
-        )
-    rows = defaultdict(list)
-    for row in np.flatnonzero(is_whole) if times is None else np.argsort(times, kind="stable"):
-        if is_whole[row]:
-            rows[spelt[tasks[row]]].append(row)
-    # A task of one row is often a row of totals, which must not affect the split or the scaling.
-    findings.leave_out("tasks of one row", *(name for name in rows if len(rows[name]) == 1))
-    if all(len(members) == 1 for members in rows.values()):
-        raise InputError(
-            f"No value of {column!r} has two usable rows. Name the column that groups rows into "
-            f"tasks.{findings.and_omissions()}"
-        )
-    return {name: np.array(rows[name]) for name in sorted(rows) if len(rows[name]) > 1}
+def _lagged_targets(
+    cells: Cells, task: str, order: str, times: np.ndarray, y: np.ndarray, lags: list[int]
+) -> np.ndarray:
+    """Rows without a target keep their place in the series."""
+    values = np.full((len(y), len(lags)), np.nan)
+    for name, rows in rows_by_name(cells.texts(task)).items():
+        if name and len(rows := in_order(cells, order, rows[~np.isnan(times[rows])], times)):
+            values[rows] = lagged(y[rows], lags)
+    return values

@@ -78,7 +78,7 @@ class TextFormat(InputFormat):
             groups = {label: self._texts_in(texts, {}) for label, texts in labelled.items()}
             labels = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], labels
-        cells = self.cells_of(labelled, options)
+        cells = self.open_table(labelled, **options)
         titles = [self._column(cells, role, options) for role in ("text", "label")]
         if titles[0] == titles[1]:
             raise InputError(
@@ -141,12 +141,14 @@ class TextFormat(InputFormat):
         ids[mask] = torch.from_numpy(np.concatenate(tokens)).long()
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    def cells_of(self, table: Any, options: Mapping[str, Any]) -> Cells:
-        if isinstance(table, str | Path) and (is_image(Path(table)) or Path(table).is_dir()):
-            raise InputError(f"This model takes texts, but {table} is not a table of them.")
+    def open_table(self, source: Any, **options: Any) -> Cells:
+        if isinstance(source, str | Path) and (is_image(Path(source)) or Path(source).is_dir()):
+            raise InputError(f"This model takes texts, but {source} is not a table of them.")
         own = self.with_options(**options)
         how = {name: options.get(name) for name in ("encoding", "sheet")}
-        return read_table(table, expected=[own.text_column, own.label_column], of_texts=True, **how)
+        return read_table(
+            source, expected=[own.text_column, own.label_column], of_texts=True, **how
+        )
 
     def _column(self, cells: Cells, role: str, options: Mapping[str, Any]) -> str:
         stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")
@@ -155,8 +157,8 @@ class TextFormat(InputFormat):
 
     def _texts_in(self, inputs: Any, options: Mapping[str, Any]) -> list[str]:
         is_name = isinstance(inputs, str) and _TABLE_NAME.fullmatch(inputs)
-        if is_name or isinstance(inputs, Path) or hasattr(inputs, "columns"):
-            cells = self.cells_of(inputs, options)
+        if is_name or isinstance(inputs, Path | Cells) or hasattr(inputs, "columns"):
+            cells = self.open_table(inputs, **options)
             if lines := listing(cells.skipped.tolist()):
                 log.warning(
                     "%s has no input in lines %s, so they get no answer.", cells.origin, lines

@@ -1,0 +1,7 @@
+_target_: metalearn.ALPaCA
+prior_scale: 1.0
+steps: 0  # gradient steps after the closed form
+eval_steps: null
+lr: ${suggested.lr}  # of those steps
+first_order: false
+loss: null  # a function's import path; null: cross-entropy for classes, else mean squared error

@@ -1,0 +1,25 @@
+# @package _global_
+# FS-Mol from count fingerprints: data.root=FOLDER_OR_PARQUET_FILE.
+defaults:
+  - override /data: fsmol
+  - override /algorithm: alpaca
+  - override /optimizer: adamw
+  - override /scheduler: warmup_cosine
+
+model:
+  hidden: [512, 256]
+suggested:
+  skip: true
+  adam_lr: 0.001
+  weight_decay: 0.1
+  batch_norm: support
+  meta_batch: 16
+trainer:
+  steps: 4000
+  clip_norm: 10.0
+  validate_every: 500
+  checkpoint_every: 500
+  val_tasks: 200
+  test_tasks: 1570  # about ten draws from each assay
+  monitor: delta_auprc
+  monitor_mode: max

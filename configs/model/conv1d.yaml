@@ -1,0 +1,4 @@
+_target_: metalearn.models.SignalNet
+channels: [16, 32, 32]
+kernel_size: 7
+norm: none

@@ -1,0 +1,135 @@
+"""ALPaCA (Harrison, Sharma and Pavone, 2018; arXiv:1807.08912), and its form for classes."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metalearn import GradientBased, InputError, Outcome, SupportSet, Task
+
+#: The prior's scales must move by orders of magnitude at an outer rate that suits the weights.
+_SCALE_GAIN = 10.0
+_BOUND_ITERATIONS = 6
+_NOISE_MOMENTUM = 0.05
+
+
+class ALPaCA(GradientBased):
+    """A Bayesian linear head on learnt features, around a learnt mean function.
+
+    The model's own head is the mean of a Gaussian prior, which has a learnt scale for each feature.
+    Adapting replaces it by the posterior's mean in regression, and for classes by an approximate
+    mode of the softmax's posterior. Any inner steps follow that; by default there are none.
+
+    Unlike the paper, it trains on the given loss and not on the predictive likelihood.
+
+    Args:
+        prior_scale: The initial deviation of a task's head, in units of the noise.
+
+    Attributes:
+        noise: The variance of the targets' noise, a running estimate from the training queries.
+    """
+
+    noise: Tensor
+
+    def __init__(
+        self, model: torch.nn.Module, *, prior_scale: float = 1.0, steps: int = 0, **options: Any
+    ) -> None:
+        super().__init__(model, steps=steps, **options)
+        self.require_arguments("positive number", prior_scale=prior_scale)
+        self.find_head().require_linear(with_bias=True)
+        like = self.find_head().layer.weight
+        self._prior_scale = prior_scale
+        self.log_scales = torch.nn.Parameter(like.new_zeros(like.shape[1] + 1))
+        self.register_buffer("noise", like.new_ones(like.shape[0]))
+
+    def prior_scales(self) -> Tensor:
+        """The prior's deviation for each of the head's inputs, and last for its bias."""
+        width = len(self.log_scales) - 1
+        start = F.pad(torch.full_like(self.log_scales[1:], width**-0.5), (0, 1), value=1.0)
+        return self._prior_scale * start * (_SCALE_GAIN * self.log_scales).exp()
+
+    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+        if not isinstance(y := support.y, Tensor):
+            raise InputError("ALPaCA fits its head to the targets, so they must be one tensor.")
+        head, prior = self.find_head(), self._prior(support.ways)
+        with support.first_pass(prior):
+            features = head.features(lambda: self.loss(prior, support.x, y))
+        weight, bias = (prior[name].to(features.dtype) for name in head.names())
+        with torch.autocast(features.device.type, enabled=False):
+            scaled, mean = self._scaled(features), F.linear(features, weight, bias)
+            if y.is_floating_point():
+                change = _ridge_operator(scaled, 1.0) @ (y.reshape(mean.shape).to(mean) - mean)
+            else:
+                change = _softmax_mode(scaled, mean, y)
+        change = change.T * self.prior_scales()
+        fitted = head.weights(weight + change[:, :-1], bias + change[:, -1])
+        return prior | {n: w.requires_grad_() if w.is_leaf else w for n, w in fitted.items()}
+
+    def training_objective(self, task: Task) -> Outcome:
+        weights = self.adapt_to(task)
+        outcome = self.score_queries(weights, task)
+        if not task.query_y.is_floating_point() or self._loss is None:
+            return outcome
+        with torch.no_grad():
+            factor, prediction = self._variance_factor(task.query_x, task.support_x, weights)
+            seen = ((task.query_y.reshape(prediction.shape) - prediction).square() / factor).mean(0)
+            noise = self.noise.lerp(seen.to(self.noise), _NOISE_MOMENTUM)
+        return replace(outcome, buffers=outcome.buffers | {"noise": noise})
+
+    def predict_variance(self, x: Any, support_x: Any, weights: dict[str, Tensor]) -> Tensor:
+        """In regression, the variance of the targets for ``x``, after adapting to ``support_x``."""
+        return self._variance_factor(x, support_x, weights)[0] * self.noise
+
+    def ablation_weights(self, task: Task) -> dict[str, dict[str, Tensor]]:
+        found = {"no_adaptation": self._prior(task.ways)}
+        if self.default_steps():
+            found["no_inner_steps"] = self.adapt_to(task, steps=0)
+        return found
+
+    def _prior(self, ways: int | None) -> dict[str, Tensor]:
+        """A class that the head has no row for starts from zeros."""
+        head, own = self.find_head(), dict[str, Tensor](self.model.named_parameters())
+        if ways is None or not (more := ways - len(head.layer.weight)):
+            return own
+        weight, bias = F.pad(head.layer.weight, (0, 0, 0, more)), F.pad(head.layer.bias, (0, more))
+        return own | head.weights(weight, bias)
+
+    def _scaled(self, features: Tensor) -> Tensor:
+        return F.pad(features, (0, 1), value=1.0) * self.prior_scales()
+
+    def _variance_factor(
+        self, x: Any, support_x: Any, weights: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The predictive variance in units of the noise, and the head's output."""
+        head = self.find_head()
+        features = head.features(lambda: self.predict(x, weights))
+        support = self._scaled(head.features(lambda: self.predict(support_x, weights)))
+        with torch.autocast(features.device.type, enabled=False):
+            query = self._scaled(features)
+            explained = ((query @ _ridge_operator(support, 1.0)) * (query @ support.T)).sum(1)
+            output = F.linear(features, *(weights[name].to(features) for name in head.names()))
+        return 1 + (query.square().sum(1) - explained).clamp(min=0).unsqueeze(1), output
+
+
+def _ridge_operator(x: Tensor, ridge: float) -> Tensor:
+    """The matrix from targets to coefficients, by a system of the size of the smaller side.
+
+    In float64 on a CPU, since a wide prior makes the system ill-conditioned.
+    """
+    wide = x.double() if x.device.type == "cpu" else x
+    diagonal = ridge * torch.eye(min(x.shape), dtype=wide.dtype, device=x.device)
+    if len(x) <= x.shape[1]:
+        return (wide.T @ torch.linalg.inv_ex(wide @ wide.T + diagonal).inverse).to(x.dtype)
+    return (torch.linalg.inv_ex(wide.T @ wide + diagonal).inverse @ wide.T).to(x.dtype)
+
+
+def _softmax_mode(x: Tensor, prior_scores: Tensor, labels: Tensor) -> Tensor:
+    """Newton's method with the Hessian's upper bound of 1/2 (Böhning, 1992), so it never diverges."""
+    targets = F.one_hot(labels.long(), prior_scores.shape[1]).to(x.dtype)
+    operator, change = _ridge_operator(x, 2.0), torch.zeros_like(prior_scores)
+    for _ in range(_BOUND_ITERATIONS):
+        coefficients = operator @ (change + 2 * (targets - (prior_scores + change).softmax(1)))
+        change = x @ coefficients
+    return coefficients

@@ -1,0 +1,141 @@
+"""Adapting to each of the tasks in a table."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+
+from metalearn.core.errors import InputError, listing
+from metalearn.core.randomness import in_task
+from metalearn.core.task import Task
+from metalearn.core.weights import Weights
+from metalearn.deploy.support import numbered_labels
+from metalearn.evaluation.intervals import posterior, prior_weights
+from metalearn.execution.results import Results
+from metalearn.execution.runner import Runner
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.completion import with_statistics
+from metalearn.learner.losses import TooFewOutputs, scores_in
+from metalearn.learner.placement import evaluating, placed_task
+from metalearn.tasks.names import label_names
+from metalearn.tasks.tables.format import Rows, TableFormat
+
+log = logging.getLogger(__name__)
+
+_MOST_POOLED_ROWS = 2000
+
+
+def task_entries(rows: Rows, *, with_history: bool) -> dict[str, Any]:
+    """The tasks that a predictor knows, and for lags each one's times and targets."""
+    entries: dict[str, Any] = {"names": list(rows.groups), "weights": {}}
+    if with_history:
+        pairs = (np.stack([rows.times[own], rows.y[own, 0]], 1) for own in rows.groups.values())
+        entries["history"] = list(map(torch.from_numpy, pairs))
+    return entries
+
+
+def adapt_to_each_task(
+    algorithm: Algorithm, inputs: TableFormat, rows: Rows, steps: int | None
+) -> tuple[Weights, Weights, dict[str, Any]]:
+    """The prior's weights; those that differ from them, stacked by task; and further entries."""
+    usable = np.flatnonzero(rows.is_usable)
+    if inputs.targets[0].kind != "text":
+        classes, y = None, inputs.encode_targets(torch.from_numpy(rows.y))
+    elif inputs.classes:
+        classes, labels = numbered_labels(label_names(rows.y[usable]), inputs.classes)
+        y = torch.zeros(len(rows.y), dtype=torch.long).index_put((torch.tensor(usable),), labels)
+    else:
+        raise InputError(
+            f"The support set has {len(rows.groups)} tasks, but in this run each task has its own "
+            "classes, so a predictor serves one. Keep one task's rows."
+        )
+
+    def task_of(members: np.ndarray) -> Task:
+        x, ways = inputs.encode(rows.raw[members]), len(classes) if classes else None
+        return placed_task(algorithm, Task(x, y[members], x, y[members], ways=ways, key=0))
+
+    members = {name: own[rows.is_usable[own]] for name, own in rows.groups.items()}
+    tasks = {name: task_of(own) for name, own in members.items() if len(own)}
+    if empty := [name for name in members if name not in tasks]:
+        log.warning("Warning: %s have no row to adapt to, so they get the prior.", listing(empty))
+    pooled = task_of(usable[:: len(usable) // _MOST_POOLED_ROWS + 1])
+    with evaluating(algorithm):
+        prior = _prior(algorithm, pooled, classes)
+        stacked = _stacked_weights(algorithm, tasks, prior, steps)
+        own = [prior | {n: w[at] for n, w in stacked.items()} for at in range(len(tasks))]
+        adapted = dict(zip(tasks, own, strict=True))
+        if algorithm.default_steps() if steps is None else steps:
+            _warn_if_diverged(algorithm, tasks, adapted, prior)
+        states = {n: posterior(algorithm, t, adapted[n]) for n, t in tasks.items() if not classes}
+    log.info("Adapted to %d tasks, from %d rows.", len(tasks), len(usable))
+    by_task = {
+        name: torch.stack([adapted.get(task, prior)[name] for task in members]).cpu()
+        for name in stacked
+    }
+    entries = {
+        "classes": classes,
+        "posteriors": [states.get(name) for name in members],
+        "unadapted": empty,
+    }
+    return prior, by_task, entries
+
+
+def _prior(algorithm: Algorithm, pooled: Task, classes: list[str] | None) -> Weights:
+    try:
+        with in_task(pooled):
+            prior = prior_weights(algorithm, pooled)
+            prior = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
+            rows = scores_in(algorithm.predict(pooled.support_x, prior)).shape[1]
+    except TooFewOutputs as error:
+        rows = error.outputs
+    if classes is not None and rows != len(classes):
+        raise InputError(
+            f"{type(algorithm).__name__} learnt a head for {rows} classes, but there are "
+            f"{len(classes)}: {listing(classes)}. Correct the labels, or train with alpaca."
+        )
+    return prior
+
+
+def _stacked_weights(
+    algorithm: Algorithm, tasks: dict[str, Task], prior: Weights, steps: int | None
+) -> Weights:
+    """Tasks with the same number of rows are adapted as one batch."""
+    own = dict(algorithm.model.named_parameters())
+    example = algorithm.adapt_to(next(iter(tasks.values())), steps=steps)
+    may_differ = [n for n in example if n not in own or example[n].data_ptr() != own[n].data_ptr()]
+
+    def adapt(task: Task) -> Results:
+        weights = algorithm.adapt_to(task, steps=steps)
+        return Results(summed={}, listed={name: weights[name].clone() for name in may_differ})
+
+    runner = Runner(
+        adapt, algorithm, execution="auto", chunk_size=None, expected_calls=1, quiet=True
+    )
+    stacked = runner(list(tasks.values())).listed
+    is_finite = torch.stack([w.reshape(len(w), -1).isfinite().all(1) for w in stacked.values()])
+    if broken := [name for name, ok in zip(tasks, is_finite.all(0), strict=True) if not ok]:
+        raise InputError(
+            f"Adapting to {listing(broken)} gave weights that are not finite. Look for extreme "
+            "values in their rows, take fewer steps, or train with a lower algorithm.lr."
+        )
+    return {name: weights for name, weights in stacked.items() if (weights != prior[name]).any()}
+
+
+def _warn_if_diverged(
+    algorithm: Algorithm, tasks: dict[str, Task], adapted: dict[str, Weights], prior: Weights
+) -> None:
+    def has_diverged(name: str) -> bool:
+        x, y = tasks[name].support_x, tasks[name].support_y
+        with torch.enable_grad():
+            start, end = (
+                algorithm.loss(weights, x, y).item() for weights in (prior, adapted[name])
+            )
+        return not end <= start + max(abs(start), 1)
+
+    if diverged := list(filter(has_diverged, tasks)):
+        log.warning(
+            "Warning: adaptation diverged for %s, so their predictions cannot be trusted. Look for "
+            "extreme values in their rows, take fewer steps, or train with a lower algorithm.lr.",
+            listing(diverged),
+        )
