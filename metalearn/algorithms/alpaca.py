@@ -126,7 +126,7 @@ def _ridge_operator(x: Tensor, ridge: float) -> Tensor:
 
 
 def _softmax_mode(x: Tensor, prior_scores: Tensor, labels: Tensor) -> Tensor:
-    """Newton's method with the Hessian's upper bound of 1/2 (Böhning, 1992), so it never diverges."""
+    """Newton's method with the Hessian's bound of 1/2 (Böhning, 1992), so it never diverges."""
     targets = F.one_hot(labels.long(), prior_scores.shape[1]).to(x.dtype)
     operator, change = _ridge_operator(x, 2.0), torch.zeros_like(prior_scores)
     for _ in range(_BOUND_ITERATIONS):

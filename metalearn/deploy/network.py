@@ -103,8 +103,8 @@ class TaskNetwork(torch.nn.Module):
             layer = self.network.model.get_submodule(path)
             if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
                 raise InputError(
-                    f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so they "
-                    "cannot share an export. Export one at a time, with --task NAME."
+                    f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so "
+                    "they cannot share an export. Export one at a time, with --task NAME."
                 )
             own = (by_task.get(f"{path}.{name}") for name in ("weight", "bias"))
             self._layers.append(_LinearByTask(layer, *own, count=self._count))

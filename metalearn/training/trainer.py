@@ -235,11 +235,8 @@ class Trainer(Settings):
             if self.progress and self.rank == 0:
                 say(as_text(comparison))
                 if intervals := results.get("intervals"):
-                    say(
-                        "{level:.0%} intervals cover {test_coverage:.1%} of the test's queries.".format(
-                            **intervals
-                        )
-                    )
+                    level, coverage = intervals.values()
+                    say(f"{level:.0%} intervals cover {coverage:.1%} of the test's queries.")
         if self._final_fit is not None:
             self._fit_on_all_data(self._final_fit, best)
         return evaluation

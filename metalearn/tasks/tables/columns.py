@@ -138,11 +138,9 @@ def fitted_features(
 
 def _fitted_arrays(cells: Cells, name: str, training: np.ndarray) -> Column:
     values = cells.arrays(name)
-    if values.dtype.kind == "f":
-        if (is_infinite := np.isinf(values).reshape(len(values), -1).any(1)).any():
-            raise InputError(
-                f"{cells.where(name, int(is_infinite.argmax()))} is not finite. Fix it."
-            )
+    if values.dtype.kind == "f" and np.isinf(values).any():
+        row = int(np.isinf(values).reshape(len(values), -1).any(1).argmax())
+        raise InputError(f"{cells.where(name, row)} is not finite. Correct it.")
     every = len(training) * values[0].size // _MOST_SAMPLED_VALUES + 1
     return Column.of_arrays(name, values[training[::every]])
 

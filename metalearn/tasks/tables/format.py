@@ -131,7 +131,7 @@ class TableFormat(InputFormat):
         if len(rows.groups) > 1:
             raise InputError(
                 f"The support set has rows of {len(rows.groups)} tasks "
-                f"({listing(rows.groups, 3)}). Keep one's, or drop {self.task_column!r} to pool them."
+                f"({listing(rows.groups, 3)}). Keep one task's rows."
             )
         return rows.raw[rows.is_usable], rows.y[rows.is_usable]
 

@@ -58,8 +58,8 @@ class Table(TaskSource):
         lags: Earlier targets of the same task as further features: a list of how many rows back,
             or a number n for 1 to n. A task's first rows then serve only as lags.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
-        sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as many
-            rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares.
+        sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
+            many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares.
         kind: ``"regression"`` or ``"classification"``. By default, a target of texts or of ten
             whole numbers at most has classes.
         ways: Draw so many of a task's classes and shuffle their labels, for classes that differ
