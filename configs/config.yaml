@@ -39,6 +39,7 @@ suggested:
   learn_rates: false  # and these two for ProtoMAML
   adapt: null
   skip: false       # whether the MLP's head also gets the inputs
+  prior_scale: 1.0  # of ALPaCA
   views: null       # of each training image
   channels: 64      # of conv4 and conv4_embedding
 

@@ -1,5 +1,5 @@
 _target_: metalearn.ALPaCA
-prior_scale: 1.0
+prior_scale: ${suggested.prior_scale}
 steps: 0  # gradient steps after the closed form
 eval_steps: null
 lr: ${suggested.lr}  # of those steps

@@ -10,6 +10,7 @@ model:
   hidden: [512, 256]
 suggested:
   skip: true
+  prior_scale: 8.0  # few of the counts are not zero
   adam_lr: 0.001
   weight_decay: 0.1
   batch_norm: support

@@ -3,6 +3,7 @@
 defaults:
   - override /data: table
   - override /algorithm: alpaca
+  - override /optimizer: adamw
   - override /scheduler: cosine
 
 suggested:
@@ -12,6 +13,8 @@ suggested:
   batch_norm: support
   meta_batch: 16
   skip: true
+  adam_lr: 0.005
+  weight_decay: 1.0
 trainer:
   steps: 1000
   clip_norm: 10.0

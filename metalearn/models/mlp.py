@@ -32,7 +32,8 @@ class MLP(BodyAndHead):
     Args:
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
-        skip: The head also gets the inputs themselves, so that it can extrapolate linearly.
+        skip: The head also gets the inputs themselves, so that it can extrapolate linearly. It
+            then starts from zeros.
     """
 
     @described
@@ -60,6 +61,8 @@ class MLP(BodyAndHead):
         if skip:
             body, features = [_BesideInputs(*body)], features + feature_count(in_shape)
         super().__init__(body, features, outputs)
+        for parameter in self.head.parameters() if skip else ():
+            torch.nn.init.zeros_(parameter)
 
 
 class _BesideInputs(torch.nn.Sequential):
