@@ -1,0 +1,156 @@
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import metalearn as ml
+from metalearn.cli import main
+from tests.support import assert_same
+
+STORED = Path(__file__).parents[1] / "stored" / "format1"
+TABLE = "train experiment=table data.task_column=shop data.target_column=amount execution=loop"
+QUICK = "trainer.steps=2 trainer.val_tasks=4 trainer.test_tasks=2 trainer.compare=false"
+
+
+def shops(names, rows=12, seed=0):
+    """A mixed model: a shared slope, an offset for each shop, and noise of deviation 1."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"shop": np.repeat(names, rows), "week": np.tile(range(rows), len(names))})
+    frame["price"] = random.normal(size=len(frame))
+    offsets = np.repeat(3 * random.normal(size=len(names)), rows)
+    return frame.assign(amount=50 + 2 * frame.price + offsets + random.normal(size=len(frame)))
+
+
+def table(output):
+    return pd.read_csv(io.StringIO(output.out), dtype={"shop": str})
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shops")
+    shops([f"s{n}" for n in range(150)]).to_csv(folder / "all.csv", index=False)
+    line = f"{TABLE} data.root={folder}/all.csv run_dir={folder}/run data.shots=4 execution=batched"
+    short = "trainer.steps=200 trainer.validate_every=100 trainer.test_tasks=100"
+    assert main(f"{line.replace('execution=loop', '')} {short}".split()) == 0
+    return folder / "run"
+
+
+def test_the_default_matches_a_mixed_model_and_is_compared_with_one(run):
+    results = json.loads((run / "results.json").read_text())
+    comparison = results["comparison"]
+    errors = {name: other["mean"] for name, other in comparison["against"].items()}
+    assert errors["linear_with_offsets"] == pytest.approx(1.25, abs=0.25)  # noise and its mean of 4
+    assert errors["pooled_linear"] > 4 and comparison["best_other"] == min(errors, key=errors.get)
+    assert comparison["meta_learned"]["mean"] < 1.1 * errors["linear_with_offsets"]
+    assert (run / "predictions.png").exists() and (run / "checkpoints/final.pt").exists()
+
+
+def test_intervals_cover_new_tasks_and_narrow_with_more_rows(run, command):
+    new = shops([f"n{n}" for n in range(200)], seed=1)
+    widths = []
+    for shots in (1, 4):
+        new[new.week < shots].to_csv("support.csv", index=False)
+        new[new.week >= 4].to_csv("later.csv", index=False)
+        command(f"adapt {run} support.csv --out p.pt")
+        assert 0.85 < json.loads(command("score p.pt later.csv").out)["coverage"] < 0.95
+        found = table(command("predict p.pt later.csv --interval 0.9 --keep shop --keep week"))
+        assert list(found) == ["shop", "week", "prediction", "lower", "upper"]
+        widths.append((found.upper - found.lower).mean())
+    assert widths[1] < 0.9 * widths[0]
+    assert "between 0 and 1" in command("predict p.pt later.csv --interval 90", 1).err
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["alpaca", "maml", "r2d2", "cavia", "maml model.norm=support"]
+)
+def test_each_row_gets_what_its_own_tasks_predictor_gives(algorithm, command):
+    shops(list("abcdefghij")).to_csv("all.csv", index=False)
+    command(f"{TABLE} data.root=all.csv run_dir=run algorithm={algorithm} {QUICK}")
+    new = shops(["007", "x", "y"], rows=4, seed=1)[:-1]
+    asked = pd.concat([new, new[:1].assign(shop="none")]).sample(frac=1, random_state=0)
+    new.to_csv("new.csv", index=False)
+    asked.to_csv("asked.csv", index=False)
+    command("adapt run new.csv --out p.pt")
+    output = command("predict p.pt asked.csv --keep shop --interval 0.5")
+    assert "'none' had no support rows" in output.err
+    found = table(output)
+    assert list(found.shop) == list(asked.shop)
+    for name, rows in new.groupby("shop"):
+        alone = ml.Predictor.from_run("run", rows).predict(asked[asked.shop == name], interval=0.5)
+        own = torch.tensor(found[found.shop == name][["prediction", "upper"]].to_numpy())
+        assert_same(own, torch.cat([alone.values, alone.upper], 1), 1e-4)
+    new.drop(columns="shop").to_csv("nameless.csv", index=False)
+    assert "need the column 'shop'" in command("predict p.pt nameless.csv", 1).err
+    if algorithm in ("cavia", "maml model.norm=support"):
+        assert "--task" in command("export p.pt --out m.pt2", 1).err
+    elif algorithm != "r2d2":
+        suffix = "onnx" if algorithm == "alpaca" else "pt2"
+        command(f"export p.pt --out m.{suffix}")
+        numbers = [["007", "x", "y", name].index(name) for name in asked.shop]
+        feed = {"input": asked[["week", "price"]].to_numpy("f4"), "task": np.array(numbers)}
+        if suffix == "onnx":
+            (exported,) = (
+                pytest.importorskip("onnxruntime").InferenceSession("m.onnx").run(None, feed)
+            )
+        else:
+            exported = torch.export.load("m.pt2").module()(*map(torch.tensor, feed.values()))
+        assert exported[:, 0].tolist() == pytest.approx(list(found.prediction), rel=1e-4)
+    as_x = table(command("predict p.pt nameless.csv --task x")).prediction[4:8]
+    assert sorted(as_x) == pytest.approx(sorted(found[found.shop == "x"].prediction))
+
+
+def test_a_predictor_of_one_task_says_when_it_gets_another(run, caplog):
+    new = shops(["x", "y"])
+    ml.Predictor.from_run(run, new[new.shop == "x"]).predict(new)
+    assert "adapted to the task 'x', but also answers for 'y'" in caplog.text
+
+
+def test_classes_are_routed_too(command):
+    rows = shops(list("abcdefghij"))
+    rows.assign(amount=np.where(rows.amount > 50, "high", "low")).to_csv("all.csv", index=False)
+    said = command(f"{TABLE} data.root=all.csv run_dir=run {QUICK} trainer.compare=true").err
+    assert "linear with offsets" in said
+    new = shops(["x", "y"], seed=1).assign(amount=["high"] * 12 + ["low"] * 12)
+    assert ml.Predictor.from_run("run", new).score(new)["accuracy"] == 1
+
+
+def test_a_series_is_continued_from_its_support_rows(command):
+    shops(list("abcdefghij"), rows=16).to_csv("all.csv", index=False)
+    lags = "data.order_column=week data.lags=2 data.features=[price]"
+    said = command(f"{TABLE} data.root=all.csv run_dir=run {lags} {QUICK} trainer.compare=true").err
+    assert "last value" in said
+    new = shops(["x", "y"], seed=1)
+    past, future = new[new.week < 8], new[new.week >= 8][::-1]
+    predictor = ml.Predictor.from_run("run", past)
+    alone = predictor.for_task("x")
+
+    def by_hand(takes_truth):
+        series = list(past[past.shop == "x"].amount)
+        for row in future[future.shop == "x"][::-1].itertuples():
+            found = alone.predict(np.array([[row.price, series[-1], series[-2]]])).values.item()
+            series.append(row.amount if takes_truth else found)
+            yield found
+
+    forecast = predictor.predict(future.drop(columns="amount"), interval=0.5)
+    assert forecast.values.flip(0)[:4, 0].tolist() == pytest.approx(list(by_hand(False)))
+    widths = (forecast.upper - forecast.lower).flip(0)
+    assert widths[3] > 1.5 * widths[0]
+    one_step = predictor.predict(future).values.flip(0)[:4, 0]
+    assert one_step.tolist() == pytest.approx(list(by_hand(True)))
+    with pytest.raises(ml.InputError, match="twice"):
+        predictor.predict(pd.concat([future, future]))
+
+
+def test_intervals_work_for_tasks_from_no_table_and_not_for_format_1(command, tmp_path):
+    command("train trainer.steps=2 trainer.val_tasks=2 trainer.test_tasks=2 run_dir=sine")
+    pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 2.0]}).to_csv("s.csv", index=False)
+    command("adapt sine s.csv --out p.pt")
+    found = table(command("predict p.pt s.csv --interval 0.9 --keep x"))
+    assert (found.lower < found.prediction).all() and list(found.x) == [0, 1]
+    shutil.copy(STORED / "table_cavia/predictor.pt", "old.pt")
+    assert "resume=true" in command("predict old.pt s.csv --interval 0.9", 1).err
