@@ -70,18 +70,19 @@ ALGORITHMS = {
     "reptile": _five_minutes("reptile", 150, steps=1200),
     "mamlpp": _five_minutes("mamlpp", 30, steps=150),
 }
-_GAPMINDER = (
-    "experiment=table data.root=$METALEARN_DATA/gapminder.csv data.task_column=country "
-    "data.target_column=lifeExp data.order_column=year execution=batched"
-)
-GAPMINDER = {
-    **{
-        f"gapminder_seed{seed}": Entry(
-            f"{_GAPMINDER} algorithm=r2d2 trainer.compare_finetune=true seed={seed}"
-        )
-        for seed in range(3)
-    },
-    "gapminder_past": Entry(f"{_GAPMINDER} algorithm=r2d2 data.features=[continent,year]"),
-    "gapminder_maml": Entry(_GAPMINDER),
+#: ``python -m benchmarks.write_tables`` writes these files.
+_TABLES = {
+    "chem97": "data.task_column=school data.target_column=score data.kind=regression data.shots=5",
+    "cigar": "data.task_column=state data.target_column=sales data.order_column=year data.lags=2",
+    "verbagg": "data.task_column=id data.target_column=r2 data.shots=4",
+    "gapminder": "data.task_column=country data.target_column=lifeExp data.order_column=year",
+    "txhousing": (
+        "data.task_column=city data.target_column=sales data.order_column=date data.lags=[1,2,12]"
+    ),
 }
-CATALOGUE = PAPERS | QUICK | ALGORITHMS | GAPMINDER
+TABLES = {
+    name: Entry(f"experiment=table data.root=$METALEARN_DATA/{name}.csv {columns}")
+    for name, columns in _TABLES.items()
+}
+FSMOL = {"fsmol": Entry("experiment=fsmol data.root=$METALEARN_DATA/fsmol.parquet", threads=2)}
+CATALOGUE = PAPERS | QUICK | ALGORITHMS | TABLES | FSMOL

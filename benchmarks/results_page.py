@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import matplotlib.figure
 from matplotlib import colormaps
 
-from benchmarks.catalogue import ALGORITHMS, GAPMINDER, QUICK
+from benchmarks.catalogue import ALGORITHMS, QUICK, TABLES
 from benchmarks.published import FIGURES, Figure
 from benchmarks.reproduce import RECORDS
 
@@ -31,7 +31,7 @@ def filled(page: str, records: dict[str, Record]) -> str:
         "papers": _papers(records),
         "quick": _quick(among(QUICK)),
         "algorithms": _algorithms(among(ALGORITHMS)),
-        "gapminder": _gapminder(among(GAPMINDER)),
+        "tables": _tables(among(TABLES)),
     }
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
@@ -112,24 +112,29 @@ def _algorithms(records: dict[str, Record]) -> str:
     return _table(header, rows, records.values())
 
 
-def _gapminder(records: dict[str, Record]) -> str:
-    others = "straight_line", "ridge", "untrained_start", "no_adaptation", "finetune"
+def _tables(records: dict[str, Record]) -> str:
+    others = ["pooled_linear", "linear_with_offsets", "pooled_boosting", "boosting_with_offsets"]
+    others.append("last_value")
 
-    def figure(found: Record, sign: str = "") -> str:
-        return f"{found['mean']:{sign}.1f} ± {found['ci95']:.1f}"
-
-    def row(record: Record) -> list[str]:
-        comparison = record["results"]["comparison"]
-        further = record["command"].partition("execution=batched")[2].strip()
-        cells = [
-            f"{other['mean']:.1f} ({figure(other['difference'], '+')})" if other else ""
-            for other in map(comparison["against"].get, others)
+    def row(name: str, record: Record) -> list[str]:
+        comparison, intervals = (record["results"].get(key) for key in ("comparison", "intervals"))
+        form, against = (
+            ".1%" if comparison["metric"] == "accuracy" else ".4g",
+            comparison["against"],
+        )
+        difference = against[comparison["best_other"]]["difference"]
+        return [
+            name,
+            f"{comparison['meta_learned']['mean']:{form}}",
+            *(f"{against[other]['mean']:{form}}" if other in against else "" for other in others),
+            f"{difference['mean']:+{form}} ± {difference['ci95']:{form}}",
+            f"{intervals['test_coverage']:.1%}" if intervals else "",
+            _minutes(record),
         ]
-        return [f"`{further}`" if further else "none", figure(comparison["meta_learned"]), *cells]
 
     titles = "; ".join(name.replace("_", " ").capitalize() for name in others)
-    header = f"Further overrides; Meta-learned; {titles}"
-    return _table(header, map(row, records.values()), records.values())
+    header = f"Table; Meta-learned; {titles}; Minus the best other; 90% intervals cover; Minutes"
+    return _table(header, (row(*item) for item in records.items()), records.values())
 
 
 def draw_chart(records: dict[str, Record], path: Path) -> None:

@@ -56,8 +56,8 @@ def adapt_to_support(
             with _not_transductive(algorithm):
                 prior, own, entries = adapt_to_each_task(algorithm, inputs, rows, steps)
             tasks["tasks"] |= {"weights": own, "unadapted": entries.pop("unadapted")}
-            weights = {"weights": stored_weights(algorithm.model, prior)}
-            return entries | tasks | weights, rows.raw[:4]
+            entries["weights"] = stored_weights(algorithm.model, prior)
+            return entries | tasks, rows.raw[:4]
         support = rows.raw[rows.is_usable], rows.y[rows.is_usable]
         inputs = _AlreadyRead(**vars(inputs))
     with _not_transductive(algorithm):

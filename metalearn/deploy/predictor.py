@@ -1,7 +1,7 @@
 """``Predictor``: an adapted model that takes a user's files and answers in their terms."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -379,9 +379,9 @@ class Predictor:
                 "when it finishes, so resume an older run with resume=true, and adapt it again."
             )
 
-    def _answers(
-        self, inputs: Rows | Iterable[Any], threshold: float | None, level: float | None
-    ) -> Predictions:
+    def _answers(self, inputs: Any, threshold: float | None, level: float | None) -> Predictions:
+        """``inputs`` are a table's ``Rows``, or batches of raw inputs."""
+
         def answer(raw: Any, task: int | None) -> dict[str, Tensor]:
             wanted: Any = {"task": task, "novelty": threshold is not None, "level": level}
             return self._outputs(raw, partial(self._network.answer, **wanted))

@@ -58,8 +58,10 @@ def _delta_auprc(scores: Tensor, task: Task) -> Tensor:
     is_positive = (task.query_y == label).to(scores.dtype)
     is_own = torch.arange(scores.shape[1], device=scores.device) == label
     odds = (scores * is_own).sum(1) - scores.masked_fill(is_own, -torch.inf).logsumexp(1)
-    is_above = (odds.unsqueeze(0) >= odds.unsqueeze(1)).to(scores.dtype)
-    precisions = is_above @ is_positive / is_above.sum(1)
+    ordered, order = odds.sort()
+    below = torch.searchsorted(ordered, odds)
+    positive_from = is_positive[order].flip(0).cumsum(0).flip(0)
+    precisions = positive_from[below.clamp(max=len(odds) - 1)] / (len(odds) - below)
     return precisions @ is_positive / is_positive.sum().clamp(min=1) - is_positive.mean()
 
 

@@ -82,12 +82,12 @@ class Column:
         if self.kind == "lag":
             return np.full(len(cells.lines), np.nan)
         if self.kind == "array":
-            if list((found := cells.arrays(self.name)).shape[1:]) != self.shape:
+            if list((arrays := cells.arrays(self.name)).shape[1:]) != self.shape:
                 raise InputError(
-                    f"{cells.origin}: {self.name!r} has arrays of shape {list(found.shape[1:])}, "
+                    f"{cells.origin}: {self.name!r} has arrays of shape {list(arrays.shape[1:])}, "
                     f"but the model was trained on {self.shape}."
                 )
-            return found
+            return arrays
         if self.kind != "text":
             return cells.numbers(self.name, self.kind)
         codes = {name_key(category): code for code, category in enumerate(self.categories)}
