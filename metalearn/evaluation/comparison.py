@@ -193,11 +193,8 @@ def as_text(comparison: dict[str, Any]) -> str:
             f"meta-learning is {'better' if (difference['mean'] > 0) == is_accuracy else 'worse'}"
         )
 
-    lines = [
-        f"{'On the same test tasks':<24}{comparison['metric'].replace('_', ' '):<22}"
-        "meta-learned minus this (95% interval)",
-        f"{'meta-learned':<24}{figure(comparison['meta_learned'])}",
-    ]
+    metric = comparison["metric"].replace("_", " ")
+    rows = [("meta-learned", figure(comparison["meta_learned"]), "", "")]
     names = {name: name.replace("_", " ") for name in comparison["against"]}
     if comparison.get("on_frozen_features"):
         names["nearest_centroid"] = "class means"
@@ -206,7 +203,12 @@ def as_text(comparison: dict[str, Any]) -> str:
         is_chance = name == "no_adaptation" and comparison["has_shuffled_labels"]
         outcome = "this is chance" if is_chance else verdict(other["difference"])
         difference = figure(other["difference"], "+")
-        lines.append(f"{names[name]:<24}{figure(other):<22}{difference:<22}{outcome}")
+        rows.append((names[name], figure(other), difference, outcome))
+    width = max(22, *(len(cell) + 2 for row in rows for cell in row[1:3]))
+    lines = [
+        f"{'On the same test tasks':<24}{metric:<{width}}meta-learned minus this (95% interval)",
+        *(f"{a:<24}{b:<{width}}{c:<{width}}{d}".rstrip() for a, b, c, d in rows),
+    ]
     best = comparison["best_other"]
     lines.append(
         f"Against the best of the others, {names[best]}: "
