@@ -8,6 +8,7 @@ defaults:
 
 model:
   hidden: [512, 256]
+  dropout: 0.25
 suggested:
   skip: true
   prior_scale: 8.0  # few of the counts are not zero
@@ -16,11 +17,11 @@ suggested:
   batch_norm: support
   meta_batch: 16
 trainer:
-  steps: 4000
+  steps: 8000
   clip_norm: 10.0
-  validate_every: 500
+  validate_every: 4000
   checkpoint_every: 500
-  val_tasks: 200
+  val_tasks: 780
   test_tasks: 1570  # about ten draws from each assay
   monitor: delta_auprc
   monitor_mode: max

@@ -23,7 +23,7 @@ def described(init: Init) -> Init:
         init(model, *args, **kwargs)
         if type(model).__module__ == init.__module__:  # a subclass is the user's own
             _, *given = inspect.signature(init).bind(model, *args, **kwargs).arguments.items()
-            plain = {k: v if isinstance(v, int | str) else list(v) for k, v in given}
+            plain = {k: v if isinstance(v, int | float | str) else list(v) for k, v in given}
             model.description = {"_target_": f"metalearn.models.{type(model).__name__}", **plain}
 
     return cast(Init, keeping)

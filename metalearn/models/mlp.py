@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import require_choice, require_flag
+from metalearn.core.errors import require_choice, require_flag, require_share
 from metalearn.models.building_blocks import (
     BodyAndHead,
     described,
@@ -34,6 +34,7 @@ class MLP(BodyAndHead):
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
         skip: The head also gets the inputs themselves, so that it can extrapolate linearly. It
             then starts from zeros.
+        dropout: The share of each hidden layer's inputs that are dropped in training.
     """
 
     @described
@@ -46,12 +47,15 @@ class MLP(BodyAndHead):
         norm: str = "none",
         activation: str = "relu",
         skip: bool = False,
+        dropout: float = 0.0,
     ) -> None:
+        require_share("dropout", dropout)
         require_flag("skip", skip)
         require_choice("activation", activation, _ACTIVATIONS)
         features = feature_count(in_shape)
         body: list[torch.nn.Module] = [torch.nn.Flatten()]
         for width in widths("hidden", hidden):
+            body += [torch.nn.Dropout(dropout)] if dropout else []
             body += [
                 nn.Linear(features, width),
                 norm_layer(norm, width, images=False),
