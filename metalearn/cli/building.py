@@ -62,8 +62,9 @@ def build_trainer(
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
         load_weights(algorithm, checkpoint, model_only=True)
     optimizer, scheduler = _build_optimizer(config, algorithm)
-    if config["trainer"].get("final_fit") and config["pruning"]["sparsity"] is not None:
-        log.warning("A run that prunes has no final fit.")
+    cannot_pool = type(tasks).with_held_out_data is TaskSource.with_held_out_data
+    if config["trainer"].get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
+        log.warning("There is no final fit with pruning, or with a source that cannot pool splits.")
         config["trainer"]["final_fit"] = False
     compare, with_finetune = (config["trainer"][key] for key in ("compare", "compare_finetune"))
     return Trainer(

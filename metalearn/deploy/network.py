@@ -1,6 +1,7 @@
 """The module that a predictor runs and exports."""
 
 import copy
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,9 @@ from metalearn.evaluation.intervals import error_quantile, spread_of
 from metalearn.learner.losses import scores_in
 from metalearn.nn.module import call_model
 from metalearn.tasks import InputFormat
+
+#: An answer puts a task's weights and a hook into the model, which another thread must not see.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Network(torch.nn.Module):
@@ -50,7 +54,8 @@ class Network(torch.nn.Module):
         tasks = self._stored.get("tasks") or {}
         own = {} if task is None else {n: w[task] for n, w in tasks.get("weights", {}).items()}
         if novelty:
-            outputs, features = self._run_with_features(x)
+            with _holding(self.model, own):
+                outputs, features = self._run_with_features(x)
             found = self._probabilities(outputs, features)
             return {"outputs": found, "novelty": self.ridge_head.novelty(features)}
         with _holding(self.model, own):
@@ -138,12 +143,13 @@ class _LinearByTask(torch.nn.Module):
 
 @contextmanager
 def _holding(model: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    own = model.state_dict(keep_vars=True)
-    before = {name: own[name].data for name in weights}
-    try:
-        for name, weight in weights.items():
-            own[name].data = weight
-        yield
-    finally:
-        for name, weight in before.items():
-            own[name].data = weight
+    with _ONE_AT_A_TIME:
+        own = model.state_dict(keep_vars=True) if weights else {}
+        before = {name: own[name].data for name in weights}
+        try:
+            for name, weight in weights.items():
+                own[name].data = weight
+            yield
+        finally:
+            for name, weight in before.items():
+                own[name].data = weight

@@ -61,6 +61,8 @@ def _task_numbers(inputs: TableFormat, rows: Rows, names: list[str]) -> list[int
         )
     if list(rows.groups) == [""] or (names == [""] and len(rows.groups) == 1):
         return [0]
+    if len(names) == 1:
+        by_key[""] = 0
     numbers = [by_key.get(label_key(name)) for name in rows.groups]
     others = listing(n for n, number in zip(rows.groups, numbers, strict=True) if number is None)
     if others and len(names) > 1:

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -154,3 +155,19 @@ def test_intervals_work_for_tasks_from_no_table_and_not_for_format_1(command, tm
     assert (found.lower < found.prediction).all() and list(found.x) == [0, 1]
     shutil.copy(STORED / "table_cavia/predictor.pt", "old.pt")
     assert "resume=true" in command("predict old.pt s.csv --interval 0.9", 1).err
+
+
+def test_threads_do_not_see_one_anothers_tasks(run):
+    new = shops([f"n{n}" for n in range(30)], rows=3)
+    predictor = ml.Predictor.from_run(run, new)
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda _: predictor.predict(new).values, range(12)))
+    assert_same(answers, [predictor.predict(new).values] * 12)
+
+
+def test_a_row_without_its_task_gets_the_prior(run):
+    new = shops(["x", "y"], rows=3)
+    asked = pd.concat([new[:1], new[:1].assign(shop=""), new[:1].assign(shop="other")])
+    predictor = ml.Predictor.from_run(run, new)
+    own, blank = predictor.predict(asked[:2]).values
+    assert blank == predictor.predict(asked[2:]).values[0] != own

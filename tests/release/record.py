@@ -39,6 +39,10 @@ EXAMPLES = {
         "pruning=magnitude pruning.start=1 pruning.end=1",
         "shop.csv",
     ),
+    "table_alpaca": (
+        f"{TABLE} data.root=sales.csv data.order_column=week data.lags=1",
+        "sales.csv",
+    ),
     "table_classes_r2d2": (f"{TABLE} data.root=classes.csv algorithm=r2d2", "shop_classes.csv"),
 }
 

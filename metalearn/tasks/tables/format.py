@@ -145,11 +145,13 @@ class TableFormat(InputFormat):
             )
         count, task = len(cells.lines), self.task_column
         groups = rows_by_name(cells.texts(task) if task and task in cells else [""] * count)
-        if "" in groups and len(groups) == 2:  # a name that is written only once
+        if is_labelled and "" in groups and len(groups) == 2:  # a name that is written only once
             groups = {max(groups): np.arange(count)}
         y, is_usable = np.full((count, 1), np.nan), np.ones(count, bool)
         if is_labelled or (self.lags and self.targets[0].name in cells):
             y, is_usable = self._targets(cells, is_needed=is_labelled)
+        if "" in groups and len(groups) > 1:
+            is_usable[groups[""]] = False
         raw, times = self._raw(cells), np.arange(count)
         if self.order_column is not None:
             times = order_in(cells, self.order_column, is_mark_given="decimal" in options)
