@@ -3,7 +3,6 @@
 defaults:
   - override /data: fsmol
   - override /algorithm: alpaca
-  - override /optimizer: adamw
   - override /scheduler: warmup_cosine
 
 model:

@@ -3,7 +3,6 @@
 defaults:
   - override /data: table
   - override /algorithm: alpaca
-  - override /optimizer: adamw
   - override /scheduler: cosine
 
 suggested:
