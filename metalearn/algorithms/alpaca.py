@@ -41,6 +41,8 @@ class ALPaCA(GradientBased):
         self.find_head().require_linear(with_bias=True)
         like = self.find_head().layer.weight
         self._prior_scale = prior_scale
+        # An objective's targets need not be the head's outputs, so they give no noise.
+        self._has_objective = options.get("objective") is not None
         self.log_scales = torch.nn.Parameter(like.new_zeros(like.shape[1] + 1))
         self.register_buffer("noise", like.new_ones(like.shape[0]))
 
@@ -70,7 +72,7 @@ class ALPaCA(GradientBased):
     def training_objective(self, task: Task) -> Outcome:
         weights = self.adapt_to(task)
         outcome = self.score_queries(weights, task)
-        if not task.query_y.is_floating_point() or self._loss is None:
+        if not task.query_y.is_floating_point() or self._has_objective:
             return outcome
         with torch.no_grad():
             factor, prediction = self._variance_factor(task.query_x, task.support_x, weights)

@@ -46,6 +46,9 @@ def joined(*, on_cuda: bool) -> Iterator[None]:
         )
     try:
         yield
+        # Lets gloo's threads release their last tensors. Doing so while Python exits aborts it.
+        with _explained():
+            dist.barrier()
     finally:
         dist.destroy_process_group()
 

@@ -152,6 +152,8 @@ def test_values_are_scored_in_their_own_units(command):
     command("adapt run own.csv --out p.pt")
     errors = table(command("predict p.pt own.csv")).prediction - own[target].to_numpy()
     expected = {"count": len(own), "mse": (errors**2).mean(), "mae": errors.abs().mean()}
+    bounds = table(command("predict p.pt own.csv --interval 0.9"))
+    expected["coverage"] = (errors.abs() <= (bounds.upper - bounds.lower) / 2).mean()
     assert json.loads(command("score p.pt own.csv").out) == pytest.approx(expected, rel=1e-4)
     assert "for classes" in command("predict p.pt own.csv --novelty", 1).err
 

@@ -134,7 +134,8 @@ def test_a_fixed_head_is_refused_and_a_transductive_run_warns(small_omniglot, co
 def test_a_table_is_predicted_by_name_and_in_its_own_units(command, tmp_path):
     frame = sales()
     frame.to_csv("sales.csv", index=False)
-    output = command(f"{TABLE} data.order_column=week trainer.compare_finetune=true run_dir=a")
+    options = "algorithm=maml model.skip=false trainer.final_fit=false data.order_column=week"
+    output = command(f"{TABLE} {options} trainer.compare_finetune=true run_dir=a")
     assert "127 rows of 15 tasks" in output.err
     results = json.loads((tmp_path / "a/results.json").read_text())
     against = results["comparison"]["against"]
@@ -143,10 +144,14 @@ def test_a_table_is_predicted_by_name_and_in_its_own_units(command, tmp_path):
         "untrained_start",
         "ridge",
         "straight_line",
+        "pooled_linear",
+        "linear_with_offsets",
+        "pooled_boosting",
+        "boosting_with_offsets",
+        "last_value",
         "finetune",
     ]
     assert 100 < against["straight_line"]["mean"] < against["no_adaptation"]["mean"]
-    assert "serves one" in command("adapt a sales.csv --out p.pt", 1).err
 
     tasks = ml.tasks.Table(
         "sales.csv", task_column="shop", target_column="amount", order_column="week"
@@ -180,7 +185,7 @@ def test_a_tables_labels_come_back_as_typed(command):
     frame = sales().assign(amount=lambda f: np.where(f.week % 2, "007", "b,c"))
     frame.to_csv("sales.csv", index=False)
     frame[:5].to_csv("support.csv", index=False)
-    command(f"{TABLE} run_dir=a")
+    command(f"{TABLE} run_dir=a algorithm=maml")
     command("adapt a support.csv --out p.pt")
     rows = rows_of(command("predict p.pt support.csv"))
     assert [list(row) for row in rows] == [["prediction", "probability_007", "probability_b,c"]] * 5

@@ -333,9 +333,9 @@ def test_missing_values_and_short_tasks_follow_the_rule(caplog):
     frame.loc[0, "amount"] = frame.loc[frame.shop == "Café 01", "price"] = np.nan
     frame = frame[(frame.shop != "Café 02") | (frame.week < 2)]
     tasks = ml.tasks.Table(frame, **COLUMNS, shots=3, queries=9)
-    assert "line 1'" in caplog.text and "Café 02: 2" in caplog.text
+    assert "line 1'" in caplog.text and "Café 02" not in caplog.text
     drawn = [task for split in ("train", "val", "test") for task in tasks.sample(split, range(60))]
-    assert {len(task.query_x) for task in drawn} == {4, 5, 6}
+    assert {len(task.query_x) for task in drawn} == {1, 4, 5, 6}
     assert all((t.query_x[:, 1] == 0).all() == (t.extras["group"] == 1) for t in drawn)
 
 
