@@ -45,7 +45,10 @@ def test_every_released_option_gives_its_released_values(option):
     found = observations.configuration(option)
     if option == "experiment=table":  # its default method has changed, but each key remains
         assert found.keys() >= expected.keys()
-        found = observations.configuration(f"{option} algorithm=maml optimizer.lr=0.001")
+        found = observations.configuration(
+            f"{option} {observations.NEEDED[option]} algorithm=maml suggested.adam_lr=0.001 "
+            "suggested.weight_decay=0.01"
+        )
     assert {key: found.get(key, "missing") for key in expected} == expected
 
 
