@@ -97,8 +97,8 @@ def steps_only_head(algorithm: Algorithm) -> bool:
     """Whether it is known, without adapting, that the rest of the model stays as it is."""
     if not isinstance(algorithm, GradientBased) or algorithm.norm != "frozen":
         return False
-    own = algorithm.adapting_parameters()
-    return bool(own) and all(name.startswith(f"{head_path(algorithm)}.") for name in own)
+    own, head = algorithm.adapting_parameters(), f"{head_path(algorithm)}."
+    return bool(own) and all(name.startswith(head) for name in own)
 
 
 def adapts_only_head(algorithm: Algorithm, weights: Weights) -> bool:

@@ -47,8 +47,6 @@ def routed_answers(
 
 def task_number(names: list[str], name: str) -> int | None:
     keys = list(map(label_key, names))
-    if name in names:
-        return names.index(name)
     return keys.index(label_key(name)) if label_key(name) in keys else None
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
@@ -75,8 +74,10 @@ def value_scores(
     }
 
 
-def confusion_picture(scores: Mapping[str, Any]) -> Figure:
+def confusion_picture(scores: Mapping[str, Any]) -> Any:
     """Each row is shaded by its shares, so that small classes show as well as large ones."""
+    from matplotlib.figure import Figure  # slow to import
+
     counts, size = torch.tensor(scores["confusion"]), len(scores["per_class"])
     shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
     has_counts = size <= _MOST_CLASSES_WITH_COUNTS

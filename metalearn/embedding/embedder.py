@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from metalearn.core.errors import first_line
 from metalearn.core.task import Task
-from metalearn.core.trees import byte_size, map_tensors, rows_of, tensors_in
+from metalearn.core.trees import byte_size, concatenated, map_tensors, rows_of, tensors_in
 from metalearn.embedding.cache import digest_of
 from metalearn.embedding.recording import record_trunk
 from metalearn.learner.algorithm import Algorithm, passes_input_unchanged
@@ -55,8 +55,7 @@ class Embedder:
 
     def __call__(self, x: Any) -> Embedded:
         places, parts = zip(*self.batches(x), strict=True)
-        order = torch.cat(places).argsort()
-        return Embedded(tuple(torch.cat(p)[order] for p in zip(*parts, strict=True)), self.trunk)
+        return Embedded(rows_of(concatenated(parts), torch.cat(places).argsort()), self.trunk)
 
     def batches(self, x: Any) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
         """Yield some of the rows of ``x``, and their features."""

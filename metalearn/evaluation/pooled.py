@@ -1,7 +1,6 @@
 """What a statistician would try on a table: pooled models, and a shrunk offset for each task."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def pooled_baselines(table: Table, val: list[Task], test: list[Task]) -> dict[st
         models = [_fitted(kind, x, y, ways)]
         found[f"pooled_{kind}"] = _scores(test, _outputs(models[0], test), None)
         if ways is None:
-            models.append(_backfitted(partial(_fitted, kind, x, ways=None), x, y, groups))
+            models.append(_backfitted(kind, models[0], x, y, groups))
         tried = [
             (_loss(val, outputs, shrinkage), place, shrinkage)
             for place, outputs in enumerate(_outputs(model, val) for model in models)
@@ -64,12 +63,12 @@ def _fitted(kind: str, x: Tensor, y: Tensor, ways: int | None) -> Model:
     return log_probabilities
 
 
-def _backfitted(fit: Callable[[Tensor], Model], x: Tensor, y: Tensor, groups: Tensor) -> Model:
+def _backfitted(kind: str, model: Model, x: Tensor, y: Tensor, groups: Tensor) -> Model:
     """Fit the model and the training tasks' offsets in turn, as a mixed model does."""
-    model, sizes = fit(y), groups.bincount()
+    sizes = groups.bincount()
     for _ in range(_BACKFITTING_ROUNDS):
         offsets = groups.bincount((y - model(x)).flatten()) / (sizes + 1)
-        model = fit(y - offsets[groups].unsqueeze(1))
+        model = _fitted(kind, x, y - offsets[groups].unsqueeze(1), None)
     return model
 
 

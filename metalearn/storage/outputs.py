@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from matplotlib.figure import Figure
 from PIL import Image
 
 from metalearn.core.errors import InputError
@@ -51,7 +51,7 @@ _PICTURE_MARK = {"Software": "metalearn"}
 PICTURE = OutputKind("a picture", (".png",), _is_own_picture)
 
 
-def write_picture(path: Path, figure: Figure) -> None:
+def write_picture(path: Path, figure: Any) -> None:
     with atomic_write(path) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(scratch, format="png", metadata=_PICTURE_MARK)

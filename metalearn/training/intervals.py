@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
@@ -59,7 +58,7 @@ def keep_held_out_errors(settings: Settings, tasks: TaskSource) -> dict[str, Any
     return {"intervals": {"level": _LEVEL, "test_coverage": coverage}}
 
 
-def _draw(folder: RunFolder, figure: Figure) -> None:
+def _draw(folder: RunFolder, figure: Any) -> None:
     try:
         write_picture(
             checked_output(str(folder.path / "predictions.png"), PICTURE, flag=""), figure
@@ -68,7 +67,9 @@ def _draw(folder: RunFolder, figure: Figure) -> None:
         log.warning("Warning: no picture of the predictions is written.%s", error)
 
 
-def _picture(test: HeldOut, quantile: Tensor, coverage: float, inputs: InputFormat) -> Figure:
+def _picture(test: HeldOut, quantile: Tensor, coverage: float, inputs: InputFormat) -> Any:
+    from matplotlib.figure import Figure  # slow to import
+
     rows = torch.linspace(0, len(test.targets) - 1, min(len(test.targets), _MOST_POINTS)).long()
     values = test.targets, test.predictions, test.predictions + quantile * test.spreads
     truth, found, upper = (inputs.decode(value[rows])[:, 0].numpy() for value in values)
