@@ -1,5 +1,6 @@
 """Talking to the other ranks of a ``torchrun`` job. Each function also works without one."""
 
+import importlib
 import os
 import time
 import uuid
@@ -15,6 +16,12 @@ from torch import Tensor
 from metalearn.core.errors import InputError, MetalearnError, RunError, first_line
 
 Value = TypeVar("Value")
+
+if "RANK" in os.environ and dist.is_available():
+    # Its functions have the present process group as a default argument, and torch imports it with
+    # the first optimizer. A group that is held so cannot be destroyed, and its threads may abort
+    # the process as Python exits.
+    importlib.import_module("torch.distributed.nn")
 
 
 def rank() -> int:
@@ -46,9 +53,8 @@ def joined(*, on_cuda: bool) -> Iterator[None]:
         )
     try:
         yield
-        # Lets gloo's threads release their last tensors. Doing so while Python exits aborts it.
         with _explained():
-            dist.barrier()
+            dist.barrier()  # no rank closes its connections while another still reads
     finally:
         dist.destroy_process_group()
 

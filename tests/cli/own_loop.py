@@ -1,6 +1,7 @@
 """A user's own training loop, for one process or for ``torchrun``. It saves what it learnt."""
 
 import os
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -24,5 +25,7 @@ def train(rank=0, ranks=1):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    group = weakref.ref(dist.group.WORLD)
     torch.save(train(dist.get_rank(), dist.get_world_size()), f"rank{os.environ['RANK']}.pt")
     dist.destroy_process_group()
+    assert group() is None, "the group's threads may abort the process as Python exits"
