@@ -41,6 +41,8 @@ suggested:
   skip: false       # whether the MLP's head also gets the inputs
   prior_scale: 1.0  # of ALPaCA
   views: null       # of each training image
+  rollouts: 20      # episodes of a task for each inner step, in reinforcement learning
+  eval_rollouts: null
   channels: 64      # of conv4 and conv4_embedding
 
 trainer:

@@ -22,6 +22,7 @@ from metalearn.training.trainer import Trainer
 
 # isort: split
 # Last, since the methods are written with the public names above.
+from metalearn import rl
 from metalearn.algorithms.alpaca import ALPaCA
 from metalearn.algorithms.anil import ANIL
 from metalearn.algorithms.boil import BOIL
@@ -76,5 +77,6 @@ __all__ = [
     "load",
     "models",
     "nn",
+    "rl",
     "tasks",
 ]

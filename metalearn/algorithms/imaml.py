@@ -1,6 +1,6 @@
 """Implicit MAML (Rajeswaran, Finn, Kakade and Levine, 2019; arXiv:1909.04630)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn import GradientBased, Outcome, SupportSet, Task, grad
+from metalearn.inner import conjugate_gradient
 from metalearn.nn import stop_gradient
 
 Weights: TypeAlias = dict[str, Tensor]
@@ -87,33 +88,15 @@ class IMAML(GradientBased):
         found = grad(query_loss, fast, retain_graph=True, unused="none")
         target = {name: torch.zeros_like(slope[name]) for name in slope}
         target |= self.apply_masks({name: g for name, g in found.items() if g is not None})
-        solution = _conjugate_gradient(system, target, self.cg_steps, diagonal)
-        return {name: _constant(part) for name, part in solution.items()}
+        solution = conjugate_gradient(system, target, self.cg_steps)
+        # If not even one step could be taken, use the first-order answer, which has no curvature.
+        has_moved = torch.stack([part.any() for part in solution.values()]).any()
+        return {
+            name: _constant(torch.where(has_moved, part, target[name] / diagonal))
+            for name, part in solution.items()
+        }
 
 
 def _dot(first: Weights, second: Weights) -> Tensor:
     head, *rest = ((first[name].conj() * second[name]).sum().real for name in second)
     return sum(rest, head)
-
-
-def _conjugate_gradient(
-    system: Callable[[Weights], Weights], target: Weights, steps: int, diagonal: float
-) -> Weights:
-    """If not even one step can be taken, return the first-order answer, which has no curvature."""
-    solution = {name: torch.zeros_like(part) for name, part in target.items()}
-    residual, direction, size = target, target, _dot(target, target)
-    is_going = has_moved = torch.zeros_like(size, dtype=torch.bool)
-    for step in range(steps):
-        image = system(direction)
-        curvature = _dot(direction, image)
-        is_going = (curvature > 0) & is_going if step else curvature > 0
-        length = torch.where(is_going, size / curvature, 0)
-        solution = {name: solution[name] + length * direction[name] for name in target}
-        residual = {name: residual[name] - length * image[name] for name in target}
-        size, previous = _dot(residual, residual), size
-        kept = torch.where(is_going & (previous > 0), size / previous, 0)
-        direction = {name: residual[name] + kept * direction[name] for name in target}
-        has_moved = has_moved | is_going
-    return {
-        name: torch.where(has_moved, solution[name], target[name] / diagonal) for name in target
-    }

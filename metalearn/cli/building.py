@@ -56,6 +56,8 @@ def build_trainer(
         # A recipe's default must not keep it from the weights of a run without that connection.
         earlier = RunFolder(str(config["init_from"])).read_settings().get("model", {})
         config["model"]["skip"] = earlier.get("skip", not earlier)
+        if not config["model"]["skip"]:
+            log.warning("Warning: model.skip is turned off, as in the run that init_from names.")
     tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=is_stored)
     if config["init_from"] is not None and not is_resumed:
         # Before the pruner is made, which takes these as the values to rewind to.
@@ -106,7 +108,8 @@ def build_tasks_and_algorithm(
     _fill_in_sizes(config, tasks, example)
     torch.manual_seed(config["seed"])
     model, norm = model_from(config["model"]), config["model"].get("norm")
-    if not is_built_in(config["model"]) and (head := _misjudged_head(model, example.support_x)):
+    may_misjudge = not is_built_in(config["model"]) and not tasks.is_interactive
+    if may_misjudge and (head := _misjudged_head(model, example.support_x)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
     algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=bool(example.ways))
@@ -194,6 +197,7 @@ def _fill_in_sizes(config: Config, tasks: TaskSource, example: Task) -> None:
                 "or floating-point targets for regression."
             )
         sizes["outputs"] = example.ways or math.prod(y.shape[1:])
+    sizes |= tasks.model_arguments()
     classes = {"classes": len(tasks.class_names)} if hasattr(tasks, "class_names") else {}
     for name, known in (("model", sizes), ("algorithm", classes)):
         takes = parameters_of(locate(f"{name}._target_", config[name]["_target_"]))
@@ -216,13 +220,18 @@ def _take_preprocessing(data: Config, model: Config) -> None:
 
 
 def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
-    """The same run with ``algorithm=finetune``, in a folder inside this one."""
-    kept = {k: v for k, v in config["algorithm"].items() if k in ("loss", "objective", "freeze")}
+    """The same run with ordinary training in place of meta-learning, in a folder inside it."""
     rival = copy.deepcopy(config) | {"pruning": {"sparsity": None}, "balancing": {"_target_": None}}
-    rival["algorithm"] = built_in_values("algorithm", "finetune") | kept | {"lr": 0.03}
-    rival["optimizer"], rival["scheduler"] = {"_target_": "torch.optim.Adam"}, {"_target_": None}
-    if config["optimizer"]["_target_"].startswith("torch.optim.Adam"):
-        rival["optimizer"], rival["scheduler"] = config["optimizer"], config["scheduler"]
+    own = config["algorithm"]
+    if tasks.is_interactive:  # one policy for all tasks, which adapts only when it is scored
+        eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
+        rival["algorithm"] |= {"steps": 0, "eval_steps": eval_steps}
+    else:
+        kept = {k: v for k, v in own.items() if k in ("loss", "objective", "freeze")}
+        rival["algorithm"] = built_in_values("algorithm", "finetune") | kept | {"lr": 0.03}
+        if not config["optimizer"]["_target_"].startswith("torch.optim.Adam"):
+            rival["optimizer"] = {"_target_": "torch.optim.Adam"}
+            rival["scheduler"] = {"_target_": None}
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
     rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
     rival["trainer"] |= {"callbacks": None}

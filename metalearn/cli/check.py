@@ -23,7 +23,7 @@ def check_command(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     config = compose_checked([for_hydra(text) for text in options.overrides], options.config_dir)
     tasks, algorithm = build_tasks_and_algorithm(config)
-    asked = config["execution"]["name"]
+    asked, tasks = config["execution"]["name"], algorithm.bind_tasks(tasks)
     report = check(
         algorithm,
         [tasks.task("train", number, seed=config["seed"]) for number in range(2)],

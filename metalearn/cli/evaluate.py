@@ -64,7 +64,7 @@ def evaluate_command(arguments: list[str]) -> int:
         expected_tasks=count,
         autocast=autocast_of(config),
     )
-    progress = Progress()
+    progress, tasks = Progress(), algorithm.bind_tasks(tasks)
     if config["trainer"].get("embed", True):
         tasks = embedded(tasks, algorithm)
         compute_ahead(

@@ -71,7 +71,8 @@ def export_network(
         for raw in (next(inputs.in_batches(examples, 1))[1], examples):
             given = [raw] if isinstance(raw, Tensor) else list(raw.values())
             found, expected = run(*given), network(*given)
-            if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * expected.abs().max()):
+            rounding = 1e-3 * expected.abs().max().item()
+            if not torch.allclose(found.double(), expected.double(), rtol=1e-3, atol=rounding):
                 raise InputError(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."

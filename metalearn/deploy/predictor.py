@@ -339,6 +339,11 @@ class Predictor:
         table_options: dict[str, Any],
         **how: Any,
     ) -> "Predictor":
+        if run.get("is_interactive"):
+            raise InputError(
+                "A policy adapts by playing episodes, not on a support set. In Python, call "
+                "ml.load(run).adapt_to_environment(env), and export the result."
+            )
         model, own = algorithm.model, inputs.with_options(**_checked(inputs, table_options))
         entries, sample = adapt_to_support(
             algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how

@@ -62,10 +62,13 @@ class Comparison:
 
         return self._tuned_on_validation(at_rate, _RATE_FACTORS)
 
-    def of_ablations(self, algorithm: Algorithm) -> dict[str, Tensor]:
-        """The algorithm without adaptation, and without any other part that it names."""
+    def with_ablations(
+        self, algorithm: Algorithm, test: Scores
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The algorithm's scores, and those without adaptation or any other part that it names."""
+        own = self.of_algorithm(algorithm)
         rows = self._rows(partial(_scores, algorithm, algorithm.ablation_weights), "test")
-        return {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
+        return own, {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
 
     def of_simple_learners(self) -> dict[str, Tensor]:
         example = self._example()
@@ -118,23 +121,18 @@ class Comparison:
         has_classes, groups = self._example().ways is not None, test.get(GROUP)
         declared = self.tasks.make_input_format()
         unit = 1 if declared is None or has_classes else declared.target_scale**2
-
-        def summary(scores: Tensor) -> dict[str, Any]:
-            found = estimate(unit * scores.unsqueeze(1), groups)
-            return {"mean": found.mean, "ci95": found.ci95}
-
-        sign, extras = 1 if has_classes else -1, self._example().extras
+        extras, scaled = self._example().extras, {n: unit * s for n, s in others.items()}
         return {
             "metric": "accuracy" if has_classes else "squared_error",
             "has_shuffled_labels": isinstance(extras, dict) and "classes" in extras,
-            "meta_learned": summary(own),
-            "best_other": max(
-                others, key=lambda n: (sign * others[n].mean()).nan_to_num(-math.inf).item()
-            ),
-            "against": {
-                n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()
-            },
+            **paired_differences(unit * own, scaled, groups, is_higher_better=has_classes),
         }
+
+    def _is_higher_better(self) -> bool:
+        return self._example().ways is not None
+
+    def _count(self, split: str) -> int:
+        return self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
 
     def _example(self) -> Task:
         return self.tasks.task("test", 0, seed=self.seed)
@@ -142,7 +140,7 @@ class Comparison:
     def _tuned_on_validation(
         self, scores_at: Callable[[float, str], Tensor], options: tuple[float, ...]
     ) -> Tensor:
-        sign = 1 if self._example().ways is None else -1
+        sign = -1 if self._is_higher_better() else 1
         badness = [(sign * scores_at(o, "val").mean()).nan_to_num(torch.inf) for o in options]
         return scores_at(options[int(torch.stack(badness).argmin())], "test")
 
@@ -158,10 +156,25 @@ class Comparison:
                     advance(1)
             return rows
 
-        count = self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
-        return [
-            row for share in shared_among_ranks(score_share, count, self.report) for row in share
-        ]
+        shares = shared_among_ranks(score_share, self._count(split), self.report)
+        return [row for share in shares for row in share]
+
+
+def paired_differences(
+    own: Tensor, others: dict[str, Tensor], groups: Tensor | None, *, is_higher_better: bool
+) -> dict[str, Any]:
+    def summary(scores: Tensor) -> dict[str, Any]:
+        found = estimate(scores.unsqueeze(1), groups)
+        return {"mean": found.mean, "ci95": found.ci95}
+
+    sign = 1 if is_higher_better else -1
+    return {
+        "meta_learned": summary(own),
+        "best_other": max(
+            others, key=lambda n: (sign * others[n].mean()).nan_to_num(-math.inf).item()
+        ),
+        "against": {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()},
+    }
 
 
 def _scores(
@@ -177,8 +190,8 @@ def _scores(
 
 
 def as_text(comparison: dict[str, Any]) -> str:
-    is_accuracy = comparison["metric"] == "accuracy"
-    form = ".1%" if is_accuracy else ".4g"
+    is_higher_better = comparison["metric"] != "squared_error"
+    form = ".1%" if comparison["metric"] == "accuracy" else ".4g"
 
     def figure(found: dict[str, Any], sign: str = "") -> str:
         interval = "" if found["ci95"] is None else f" +/- {found['ci95']:{form.replace('4', '3')}}"
@@ -189,9 +202,8 @@ def as_text(comparison: dict[str, Any]) -> str:
             return "one of the two diverged"
         if difference["ci95"] is None or not abs(difference["mean"]) > difference["ci95"]:
             return "no clear difference"
-        return (
-            f"meta-learning is {'better' if (difference['mean'] > 0) == is_accuracy else 'worse'}"
-        )
+        is_better = (difference["mean"] > 0) == is_higher_better
+        return f"meta-learning is {'better' if is_better else 'worse'}"
 
     metric = comparison["metric"].replace("_", " ")
     rows = [("meta-learned", figure(comparison["meta_learned"]), "", "")]

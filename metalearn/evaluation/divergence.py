@@ -54,6 +54,8 @@ def warn_of_divergence(losses: Tensor, which_tasks: str) -> None:
 
 
 def _cause(algorithm: Algorithm, task: Task) -> tuple[str | None, float]:
+    if (recorded := algorithm.recorded_metrics(task, None)) and not _is_finite(recorded.values()):
+        return f"the policy diverges as it adapts. {_INNER_FIX}", 0
     if not _is_finite(task_tensors(task)):
         return "the data is not finite, before inner step 1. Remove or replace those values", 0
     objective = total(algorithm.objective(task).losses)

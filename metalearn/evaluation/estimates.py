@@ -74,7 +74,8 @@ class Evaluation:
             return f"{name} {estimate.mean:{form}}{interval} ({before})"
 
         parts = [phrase("accuracy", self.accuracy, ".2%")] if self.accuracy else []
-        parts.append(phrase("loss", self.loss, ".3f"))
+        if "return" not in self.metrics:  # the loss is then minus the return
+            parts.append(phrase("loss", self.loss, ".3f"))
         parts += [phrase(name, found, ".4g") for name, found in self._other_metrics().items()]
         if self.groups is None:
             parts.append(f"{self.tasks} tasks")

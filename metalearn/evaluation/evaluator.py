@@ -47,7 +47,8 @@ def evaluate(
     if isinstance(tasks, TaskSource):
         require_count("count", count)
         take_preprocessing(tasks, algorithm.model)
-        batches = batches_of(embedded(tasks, algorithm), split, range(count), seed)
+        source = embedded(algorithm.bind_tasks(tasks, steps=steps), algorithm)
+        batches = batches_of(source, split, range(count), seed)
     else:
         batches, count = [tasks], 1
     evaluator = Evaluator(

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +21,7 @@ from metalearn.execution.ranks import rank_count, require_joined, take_first_ran
 from metalearn.execution.reduction import Reducer
 from metalearn.execution.results import Results, WeakTensorKey
 from metalearn.execution.runner import Runner
+from metalearn.execution.task_mean import TaskMean
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import as_metric, total
 from metalearn.learner.placement import real_parameter
@@ -74,13 +76,11 @@ class MetaGradient:
         self._shared = "" if balance is None else _shared_name(algorithm.model, shared)
         self._reducer: Reducer | None = None
         self._has_warned = False
-        self._runner = Runner(
-            self._one_task,
-            algorithm if balance is None else torch.nn.ModuleList([algorithm, balance]),
-            execution=execution,
-            chunk_size=chunk_size,
-            expected_calls=expected_calls,
-        )
+        options: Any = {"execution": execution, "chunk_size": chunk_size}
+        options["expected_calls"] = expected_calls
+        module = algorithm if balance is None else torch.nn.ModuleList([algorithm, balance])
+        self._runner = Runner(self._one_task, module, **options)
+        self._means: dict[str, TaskMean] = defaultdict(partial(TaskMean, algorithm, **options))
 
     @property
     def execution(self) -> str:
@@ -117,13 +117,32 @@ class MetaGradient:
         self._add_outside_gradients(data, outside, count)
         return self._apply(totals, count)
 
+    def mean_over_tasks(
+        self, method: Callable[..., Mapping[str, Tensor]], tasks: Tasks, *arguments: Any
+    ) -> dict[str, Tensor]:
+        """Average something else than the gradient, with the same execution and the same ranks.
+
+        Args:
+            method: A method of the algorithm. ``method(task, *arguments)`` returns tensors by name.
+            tasks: As in a call.
+            arguments: Tensors, or dicts of them, that are the same for every task.
+        """
+        if getattr(method, "__self__", None) is not self.algorithm:
+            raise InputError(f"method must be a method of the algorithm, not {method!r}.")
+        mean = self._means[method.__qualname__]
+        mean.function = method
+        return mean(tasks, arguments, over_ranks=self._reducer_for_job() is not None)
+
     def state_dict(self) -> dict[str, Any]:
         """The choices of ``"auto"``, which a resumed run needs to round as an unbroken one."""
-        return self._runner.state_dict()
+        means = {name: mean.runner.state_dict() for name, mean in self._means.items()}
+        return self._runner.state_dict() | ({"means": means} if means else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what ``state_dict`` returned."""
         self._runner.load_state_dict(state)
+        for name, of_mean in state.get("means", {}).items():
+            self._means[name].runner.load_state_dict(of_mean)
 
     def _reducer_for_job(self) -> Reducer | None:
         if self._distributed:

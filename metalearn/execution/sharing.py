@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 Report: TypeAlias = Callable[[int, int], None]
 
 TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
+_ENVIRONMENTS_AT_A_TIME = 40
 
 
 class Interrupted(KeyboardInterrupt):
@@ -20,8 +21,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
-    size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
-    at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
+    at_a_time = _ENVIRONMENTS_AT_A_TIME
+    if not source.is_interactive:
+        size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
+        at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
     for start in range(0, len(numbers), at_a_time):
         yield source.sample(split, numbers[start : start + at_a_time], seed=seed)
 

@@ -20,7 +20,7 @@ from metalearn.core.scope import (
     wants_graph,
     with_extras,
 )
-from metalearn.core.task import Task
+from metalearn.core.task import Task, Tasks
 from metalearn.core.weights import Weights
 from metalearn.learner import normalization
 from metalearn.learner.completion import (
@@ -42,6 +42,7 @@ from metalearn.nn.batch_norm import batch_norms, recording_inputs
 from metalearn.nn.head import Head
 from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import unwrapped
+from metalearn.tasks import TaskSource
 
 
 class Algorithm(torch.nn.Module):
@@ -140,6 +141,45 @@ class Algorithm(torch.nn.Module):
     def ablation_weights(self, task: Task) -> dict[str, Weights]:
         """The weights with parts of the adaptation left out, by their name in a comparison."""
         return {"no_adaptation": self.adapt_to(task, steps=0)}
+
+    def take_outer_step(
+        self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
+    ) -> dict[str, Tensor]:
+        """Update the meta-parameters on one batch of tasks, and return its metrics.
+
+        Args:
+            meta_gradient: A ``MetaGradient`` of this algorithm.
+            options: Further arguments for the optimizer's ``step``.
+        """
+        attempts = []
+
+        # A closure, since L-BFGS asks for the gradient several times.
+        def closure() -> float:
+            optimizer.zero_grad()
+            attempts.append(meta_gradient(tasks))
+            return attempts[-1]["loss"].item()
+
+        optimizer.step(closure, **options)
+        return attempts[0]
+
+    def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
+        """The source of the tasks that ``objective`` takes. It is ``source`` itself by default.
+
+        A method that gathers its own data, such as rollouts, returns a source that does so.
+
+        Args:
+            steps: The inner steps to gather data for, in place of the algorithm's own.
+        """
+        if source.is_interactive:
+            raise InputError(
+                f"{type(self).__name__} learns from examples, but these tasks are environments. "
+                "Use a method of ml.rl: algorithm=maml_trpo, maml_vpg or promp."
+            )
+        return source
+
+    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor] | None:
+        """Each metric after 0, 1, ... inner steps, if gathering the task's data has measured it."""
+        return None
 
     # Running it.
 

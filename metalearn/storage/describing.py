@@ -18,7 +18,7 @@ from torch import Tensor
 
 _PUBLIC_MODULES = (
     *("metalearn", "metalearn.nn", "metalearn.inner", "metalearn.models", "metalearn.tasks"),
-    *("torch.nn", "torch.nn.functional", "torch.optim"),
+    *("metalearn.rl", "torch.nn", "torch.nn.functional", "torch.optim"),
 )
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_VALUES = 10_000

@@ -24,6 +24,7 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")
         else None,
+        **({"is_interactive": True} if tasks.is_interactive else {}),
         **tasks.findings_in_data(),
     }
 

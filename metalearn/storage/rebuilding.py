@@ -80,10 +80,15 @@ def algorithm_from(
     for key, path in import_paths(section).items():
         found = locate(f"algorithm.{key}", path)
         arguments[key] = found() if inspect.isclass(found) and key != "rule" else found
-    if "objective" not in arguments:
-        arguments.setdefault("loss", _cross_entropy if has_classes else _squared_error)
     target = locate("algorithm._target_", section["_target_"])
-    if "norm" in parameters_of(target):
+    refused = {
+        name
+        for base in getattr(target, "__mro__", ())
+        for name in vars(base).get("unsupported_arguments", ())
+    }
+    if "objective" not in arguments and "loss" not in refused:
+        arguments.setdefault("loss", _cross_entropy if has_classes else _squared_error)
+    if "norm" in parameters_of(target) and "norm" not in refused:
         arguments["norm"] = norm
     with blaming("algorithm", section):
         algorithm = target(model, **arguments)

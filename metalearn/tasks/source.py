@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ class TaskSource(ABC):
     Task number *i* of a split depends only on (seed, split, *i*). A subclass writes ``build``.
     The other methods are optional.
     """
+
+    #: Whether the tasks are environments, whose data comes from playing them.
+    is_interactive: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, split: str, keys: Tensor) -> Tasks:
@@ -50,6 +53,14 @@ class TaskSource(ABC):
     def make_input_format(self) -> InputFormat | None:
         """How a user's files become this source's inputs. With ``None``, they are plain tensors."""
         return None
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Sizes for a model's constructor, where a task's tensors do not show them."""
+        return {}
+
+    def pictures_of(self, task: Task) -> dict[str, Any]:
+        """Matplotlib figures of one validation task, by name, for TensorBoard."""
+        return {}
 
     def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
         """A hint that these tasks are sampled next. A source that reads files may start on them."""

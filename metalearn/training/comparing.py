@@ -7,6 +7,7 @@ from torch import Tensor
 
 from metalearn.evaluation.comparison import Comparison
 from metalearn.evaluation.estimates import Scores
+from metalearn.evaluation.returns import ReturnComparison
 from metalearn.execution.ranks import on_first_rank
 from metalearn.execution.sharing import Report
 from metalearn.models.pretrained import backbone_in
@@ -23,15 +24,15 @@ def compare_with_baselines(
 ) -> dict[str, Any]:
     """The ``comparison`` entry of the results. The algorithm has the checkpoint ``best`` loaded."""
     algorithm, path = settings.algorithm, RunFolder(settings.run_dir).start
-    comparison = Comparison(
-        tasks=tasks,
+    kind = ReturnComparison if tasks.is_interactive else Comparison
+    comparison = kind(
+        tasks=settings.tasks if tasks.is_interactive else tasks,
         test_tasks=settings.test_tasks,
         val_tasks=settings.val_tasks,
         seed=settings.eval_seed,
         report=report,
     )
-    own = comparison.of_algorithm(algorithm)
-    others = comparison.of_ablations(algorithm)
+    own, others = comparison.with_ablations(algorithm, test)
     on_features: dict[str, Tensor] = {}
     if start := on_first_rank(lambda: read_checkpoint(path) if path.exists() else None):
         load_weights(algorithm, start, model_only=False)

@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from metalearn.core.errors import InputError, NotFiniteError
+from metalearn.core.task import Tasks
+from metalearn.execution.meta_gradient import MetaGradient
+from metalearn.learner.algorithm import Algorithm
 
 log = logging.getLogger(__name__)
 
@@ -48,23 +52,11 @@ class OuterUpdate:
         self._first_settings = self._settings()
 
     def step(
-        self, meta_gradient: Callable[[], dict[str, Tensor]], number: int
-    ) -> tuple[dict[str, Tensor], float]:
-        """Take outer step ``number``. Return its metrics, and the gradient's norm."""
-        attempts: list[tuple[dict[str, Tensor], float]] = []
-
-        # A closure, since L-BFGS asks for the gradient several times.
-        def closure() -> float:
-            for parameter in self.parameters:
-                parameter.grad = None
-            metrics = meta_gradient()
-            loss = metrics["loss"].item()
-            attempts.append((metrics, self._clip(loss, number)))
-            return loss
-
-        self.optimizer.step(closure)
+        self, algorithm: Algorithm, tasks: Tasks, meta_gradient: "CheckedGradient"
+    ) -> dict[str, Tensor]:
+        metrics = algorithm.take_outer_step(tasks, meta_gradient, self.optimizer)
         self._advance_schedule()
-        return attempts[0]
+        return metrics
 
     def after_validation(self, loss: float) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -110,7 +102,7 @@ class OuterUpdate:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
 
-    def _clip(self, loss: float, number: int) -> float:
+    def clip(self, loss: float, number: int) -> float:
         """Return the norm from before clipping."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
@@ -121,3 +113,31 @@ class OuterUpdate:
         if self._clip_value is not None:
             torch.nn.utils.clip_grad_value_(self.parameters, self._clip_value)
         return norm.item()
+
+
+class CheckedGradient:
+    """The ``MetaGradient`` of outer step ``number``, which also clips and refuses NaN.
+
+    Attributes:
+        norms: The norm of each gradient so far, before clipping.
+    """
+
+    def __init__(
+        self,
+        meta_gradient: MetaGradient,
+        outer: OuterUpdate,
+        number: int,
+        around: Callable[[], AbstractContextManager[Tensor | None]],
+    ) -> None:
+        self._meta_gradient, self._outer = meta_gradient, outer
+        self._number, self._around = number, around
+        self.mean_over_tasks = meta_gradient.mean_over_tasks
+        self.norms: list[float] = []
+
+    def __call__(self, tasks: Tasks) -> dict[str, Tensor]:
+        for parameter in self._outer.parameters:
+            parameter.grad = None
+        with self._around() as flags:
+            metrics = self._meta_gradient(tasks, also_sum=flags)
+        self.norms.append(self._outer.clip(metrics["loss"].item(), self._number))
+        return metrics

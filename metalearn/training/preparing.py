@@ -36,9 +36,10 @@ def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
         identity = ranks.on_first_rank(lambda: (read_last(folder) or {}).get("identity"))
         keep_backbone_settings(algorithm, inputs, identity)
     take_preprocessing(settings.tasks, algorithm.model)
+    tasks = algorithm.bind_tasks(settings.tasks)
     if not settings.embed or settings.pruner is not None:  # pruning may change frozen weights
-        return settings.tasks
-    return embedded(settings.tasks, algorithm)
+        return tasks
+    return embedded(tasks, algorithm)
 
 
 def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Evaluation, float]:

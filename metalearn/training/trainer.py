@@ -32,6 +32,7 @@ from metalearn.training.comparing import compare_with_baselines
 from metalearn.training.final_fit import FinalFit
 from metalearn.training.intervals import keep_held_out_errors
 from metalearn.training.monitor import Monitor
+from metalearn.training.outer_update import CheckedGradient
 from metalearn.training.preparing import announce_duration, prepared_tasks, try_out
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
@@ -157,15 +158,18 @@ class Trainer(Settings):
             tasks = placed_tasks(self.algorithm, source.sample("train", own, seed=self.seed))
             source.prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
 
-        def meta_gradient() -> dict[str, Tensor]:
+        @contextmanager
+        def around_gradient() -> Iterator[Tensor | None]:
             with autocasting(self.algorithm, self.autocast), self._requests.exchanged() as flags:
-                return state.meta_gradient(tasks, also_sum=flags)
+                yield flags
 
+        gradient = CheckedGradient(state.meta_gradient, state.outer, number, around_gradient)
         try:
-            metrics, self.gradient_norm = state.outer.step(meta_gradient, number)
+            metrics = state.outer.step(self.algorithm, tasks, gradient)
         except NotFiniteError:
             by_number = {each: self._task(source, "train", each) for each in numbers}
             raise diagnose_step(self.algorithm, by_number, number) from None
+        self.gradient_norm = next(iter(gradient.norms), math.nan)
         state.record.execution = state.meta_gradient.execution
         state.record.reason = state.meta_gradient.reason
         return metrics

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -72,9 +73,9 @@ def rows_by_task(
     return {name: np.array(rows[name]) for name in sorted(rows) if len(rows[name]) > 1}
 
 
-def rows_by_name(names: list[str]) -> dict[str, np.ndarray]:
-    """The rows of each task, under its first spelling."""
-    keys = {name: label_key(name) for name in set(names)}
+def rows_by_name(names: list[str], key: Callable[[str], str] = label_key) -> dict[str, np.ndarray]:
+    """The rows of each task, under its first spelling. Names with one ``key`` are one task."""
+    keys = {name: key(name) for name in set(names)}
     rows, spelt = defaultdict(list), dict[str, str]()
     for row, name in enumerate(names):
         rows[spelt.setdefault(keys[name], name)].append(row)

@@ -19,7 +19,7 @@ from metalearn.core.task import Task
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.names import warn_of_look_alikes
+from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
@@ -99,6 +99,12 @@ class Table(TaskSource):
             str(name) for name in (task_column, target_column, order_column) if name is not None
         ]
         require_choice("sampling", sampling, ("balanced", "random", "stratified"))
+        if sampling == "stratified" and (ways is not None or train_ways is not None):
+            raise InputError(
+                "sampling cannot be 'stratified' with ways, which draws the same number of rows "
+                "from each class. Leave one of the two out.",
+                argument="sampling",
+            )
         expected = [*roles, *_names(features or ())]
         cells = read_table(root, expected=expected, encoding=encoding, sheet=sheet)
         task, target, *order = map(cells.title, roles)
@@ -371,7 +377,7 @@ def _lagged_targets(
 ) -> np.ndarray:
     """Rows without a target keep their place in the series."""
     values = np.full((len(y), len(lags)), np.nan)
-    for name, rows in rows_by_name(cells.texts(task)).items():
+    for name, rows in rows_by_name(cells.texts(task), name_key).items():
         if name and len(rows := in_order(cells, order, rows[~np.isnan(times[rows])], times)):
             values[rows] = lagged(y[rows], lags)
     return values

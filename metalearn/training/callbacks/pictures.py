@@ -28,6 +28,8 @@ def pixels_of(figure: Figure) -> np.ndarray:
 
 def by_step_picture(evaluation: Evaluation) -> Figure:
     curves = {"query loss": evaluation.loss, "query accuracy": evaluation.accuracy}
+    if "return" in evaluation.metrics:
+        curves = {"return": evaluation.metrics["return"]}
     shown = {name: estimate for name, estimate in curves.items() if estimate is not None}
     figure = Figure(figsize=(4.5 * len(shown), 3.4), layout="constrained")
     for place, (name, estimate) in enumerate(shown.items(), start=1):

@@ -41,7 +41,7 @@ class Progress(Callback):
                 self._open.enter_context(logging_redirect_tqdm([getLogger("metalearn")]))
 
     def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
-        shown = {name: metrics[name].item() for name in ("loss", "accuracy") if name in metrics}
+        shown = {n: metrics[n].item() for n in ("loss", "accuracy", "return") if n in metrics}
         is_last, now = step == trainer.steps, time.perf_counter()
         self._recent.add(step, shown, is_last=is_last)
         # Slow steps are reported by the clock, since log_every of them may take many minutes.
@@ -53,7 +53,8 @@ class Progress(Callback):
         if latest is None:
             return
         typical = self._seconds_per_step = 0.8 * (self._seconds_per_step or latest) + 0.2 * latest
-        parts = [f"step {step}/{trainer.steps}", f"loss {means['loss']:.3f}"]
+        main = "return" if "return" in means else "loss"
+        parts = [f"step {step}/{trainer.steps}", f"{main} {means[main]:.3f}"]
         if "accuracy" in means:
             parts.append(f"accuracy {means['accuracy']:.1%}")
         parts.append(f"{trainer.meta_batch / typical:,.0f} tasks/s")

@@ -115,6 +115,8 @@ class TensorBoard(Callback):
         for name, estimate in evaluation.metrics.items():
             self.write(f"{split}/{name}", estimate.mean, step)
             self.write(f"{split}/{name}_before", estimate.by_step[0], step)
+            for count, value in enumerate(estimate.by_step if name == "return" else ()):
+                self.write(f"{split}/return_step_{count}", value, step)
 
     def _write_pictures(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
         from metalearn.training.callbacks.pictures import by_step_picture, pixels_of, task_pictures
@@ -125,7 +127,8 @@ class TensorBoard(Callback):
                 for source in (trainer.tasks, trainer._source)
             ]
             with torch.random.fork_rng(devices=[]):
-                return task_pictures(trainer.algorithm, *tasks)
+                own = trainer._source.pictures_of(tasks[1])
+                return own or task_pictures(trainer.algorithm, *tasks)
 
         drawings = {"the curves": lambda: {"by_inner_step": by_step_picture(evaluation)}}
         for what, draw in (drawings | {"a task": draw_task}).items():

@@ -1,0 +1,11 @@
+_target_: metalearn.rl.MAMLVPG
+lr: ${suggested.lr}
+steps: ${suggested.steps}
+eval_steps: ${suggested.eval_steps}
+rollouts: ${suggested.rollouts}
+eval_rollouts: ${suggested.eval_rollouts}
+estimator: score  # score | ratio | dice
+e_maml: 0.0
+learn_rates: false
+discount: 0.99
+gae_lambda: 1.0

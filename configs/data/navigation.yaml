@@ -1,0 +1,2 @@
+_target_: metalearn.rl.Navigation
+horizon: 100

@@ -1,0 +1,20 @@
+# @package _global_
+# A five-armed bandit: 20 pulls, one inner step, and then the best arm as often as possible.
+defaults:
+  - override /data: bandit
+  - override /model: policy
+  - override /algorithm: maml_trpo
+
+model:
+  hidden: [32, 32]
+suggested:
+  lr: 0.5
+  meta_batch: 40
+  rollouts: 20
+trainer:
+  steps: 100
+  log_every: 1
+  validate_every: 20
+  checkpoint_every: 20
+  monitor: return
+  compare_finetune: true

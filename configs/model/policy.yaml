@@ -1,0 +1,3 @@
+_target_: metalearn.models.Policy
+hidden: [100, 100]
+activation: relu

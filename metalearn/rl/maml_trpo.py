@@ -1,0 +1,68 @@
+"""MAML with TRPO in the outer loop (Finn, Abbeel and Levine, 2017; arXiv:1703.03400)."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.core.gradients import grad
+from metalearn.core.masks import masked, masks_of
+from metalearn.core.task import Task, Tasks
+from metalearn.core.weights import Weights
+from metalearn.inner.solvers import dot
+from metalearn.rl.policy_gradient import PolicyGradient
+from metalearn.rl.trust_region import TrustRegion
+
+
+class MAMLTRPO(PolicyGradient):
+    """Takes the best outer step that keeps the adapted policies within a mean KL divergence.
+
+    Its optimizer must be a ``TrustRegion``. The metric ``"kl"`` is the divergence of each step.
+    """
+
+    def take_outer_step(
+        self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
+    ) -> dict[str, Tensor]:
+        if not isinstance(optimizer, TrustRegion):
+            raise InputError(
+                f"MAMLTRPO steps with ml.rl.TrustRegion, not {type(optimizer).__name__}. Choose "
+                "optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp."
+            )
+        names = {parameter: name for name, parameter in self.named_parameters()}
+
+        def fisher_product(vector: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+            named = {names[parameter]: part for parameter, part in vector.items()}
+            product = meta_gradient.mean_over_tasks(self.fisher_product, tasks, named)
+            return {parameter: product[names[parameter]] for parameter in vector}
+
+        loss_and_kl = partial(meta_gradient.mean_over_tasks, self.loss_and_kl, tasks)
+        metrics = super().take_outer_step(
+            tasks, meta_gradient, optimizer, fisher_product=fisher_product, loss_and_kl=loss_and_kl
+        )
+        return metrics | {"kl": optimizer.latest_kl}
+
+    def fisher_product(self, task: Task, vector: Weights) -> Weights:
+        """The Hessian of the adapted policy's KL divergence, times a vector.
+
+        The divergence and its gradient are zero at the present parameters. So the Hessian is
+        ``J.T @ F @ J``, where ``J`` is the Jacobian of the adapted policy's outputs and ``F`` is
+        the Fisher matrix of its distributions. No third derivative is needed.
+        """
+        query, own = task.query_x, {name: self.get_parameter(name) for name in vector}
+        outputs = self.policy_on(query, self.adapted_path(task)[-1]).parameters
+        # J.T @ seed is linear in the seed, and differentiating by that gives J @ vector.
+        seed = torch.zeros_like(outputs, requires_grad=True)
+        pulled = grad(outputs, own, seed, create_graph=True, unused="zeros")
+        change = grad(dot(pulled, vector), seed, retain_graph=True)
+        shares = (query.episodes.mask / query.episodes.mask.sum()).unsqueeze(-1)
+        curved = shares * query.behaviour().fisher_product(change)
+        return masked(grad(outputs, own, curved, unused="zeros"), masks_of(self))
+
+    @torch.no_grad()
+    def loss_and_kl(self, task: Task) -> dict[str, Tensor]:
+        """For the line search: the surrogate loss, and the adapted policy's divergence."""
+        path = self.adapted_path(task)
+        kl = task.query_x.kl(self.policy_on(task.query_x, path[-1]))
+        return {"loss": self.outer_loss(path, task) + self.e_maml_loss(path, task), "kl": kl}

@@ -1,0 +1,253 @@
+"""``PolicyGradient``: the base of the methods that adapt a policy on its own rollouts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, NotFiniteError, listing, require_choice
+from metalearn.core.task import Task
+from metalearn.core.weights import Weights
+from metalearn.learner.gradient_based import GradientBased
+from metalearn.learner.outcome import Outcome
+from metalearn.learner.support_set import SupportSet
+from metalearn.models import Policy
+from metalearn.nn.batch_norm import batch_norms
+from metalearn.rl.adapted_policy import AdaptedPolicy
+from metalearn.rl.collecting import CollectedTasks
+from metalearn.rl.distributions import Distribution, distribution_from
+from metalearn.rl.environments import Environments
+from metalearn.rl.gymnasium_tasks import GymnasiumTasks
+from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
+from metalearn.tasks import TaskSource
+
+
+class PolicyGradient(GradientBased):
+    """Adapts a policy by policy-gradient steps, each on fresh rollouts of the policy so far.
+
+    A method overrides ``outer_loss`` and ``take_outer_step``. In the tasks of ``bind_tasks``,
+    ``support_x`` lists the rollouts for each inner step, and ``query_x`` holds those of the adapted
+    policy. The metric ``"return"`` is an episode's mean undiscounted return, and ``"loss"`` is
+    minus that.
+
+    Args:
+        model: The policy. From observations of shape (N, size), it gives logits for discrete
+            actions, or the pair ``(mean, log_std)`` for continuous ones.
+        rollouts: Episodes of a task for each inner step, and for scoring the result.
+        eval_rollouts: The same in validation and the test. Defaults to ``rollouts``.
+        extra_step_scale: Multiplies the inner loss at steps beyond those of training.
+        estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
+            log probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"``
+            is unbiased but noisier. All give the same inner step.
+        e_maml: The weight of E-MAML's term, which credits the actions before adaptation with the
+            return after it. With the estimator ``"score"``, 1 makes the meta-gradient unbiased.
+        discount, gae_lambda: The gamma and lambda of generalised advantage estimation.
+        baseline: Subtract a linear estimate of the value, fitted to each set of rollouts.
+        bootstrap: Continue a truncated episode with that estimate. A terminated one never is.
+        normalize: Give the advantages of each set of rollouts mean 0 and deviation 1, and take the
+            mean over its steps. The inner rate then does not depend on the size of the rewards.
+    """
+
+    unsupported_arguments: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(
+            ("loss", "objective", "support_loss", "support_objective"), "it maximises the return"
+        ),
+        "batch_size": "each inner step has its own rollouts",
+        "norm": "a policy has no batch norm",
+    }
+    usual_return: Tensor
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        lr: float | Tensor = 0.5,
+        rollouts: int = 20,
+        eval_rollouts: int | None = None,
+        extra_step_scale: float = 0.5,
+        estimator: str = "score",
+        e_maml: float = 0.0,
+        discount: float = 0.99,
+        gae_lambda: float = 1.0,
+        baseline: bool = True,
+        bootstrap: bool = True,
+        normalize: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, objective=_surrogate_loss, lr=lr, **options)
+        e_maml = float(e_maml) if isinstance(e_maml, bool) else e_maml
+        self.require_arguments("positive count", rollouts=rollouts)
+        if eval_rollouts is not None:
+            self.require_arguments("positive count", eval_rollouts=eval_rollouts)
+        self.require_arguments("number", extra_step_scale=extra_step_scale, e_maml=e_maml)
+        self.require_arguments("share", discount=discount, gae_lambda=gae_lambda)
+        self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
+        require_choice("estimator", estimator, ("score", "ratio", "dice"))
+        if e_maml and estimator != "score":
+            raise InputError(
+                f"e_maml needs estimator='score'. The estimator {estimator!r} already credits the "
+                "actions before adaptation, so they would count twice.",
+                argument="e_maml",
+            )
+        _require_deterministic(model)
+        self.rollouts, self.eval_rollouts = rollouts, eval_rollouts
+        self.extra_step_scale, self.estimator, self.e_maml = extra_step_scale, estimator, e_maml
+        self.discount, self.gae_lambda = discount, gae_lambda
+        self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
+        if e_maml:  # the baseline of its term: the mean over the previous outer step's tasks
+            self.register_buffer("usual_return", next(model.parameters()).new_zeros(()))
+
+    # What a method overrides.
+
+    def outer_loss(self, path: list[Weights], task: Task) -> Tensor:
+        """The surrogate of minus the return. ``path`` has the weights after 0, 1, ... steps."""
+        ratios = task.query_x.log_ratios(self.policy_on(task.query_x, path[-1])).exp()
+        return -(ratios * task.query_x.advantages).sum()
+
+    # Parts for a method.
+
+    def policy_on(self, rollouts: Rollouts, weights: Weights) -> Distribution:
+        """The distribution of actions at each step of the rollouts, with these weights."""
+        return _policy_on(rollouts, lambda x: self.predict(x, weights))
+
+    def adapted_path(self, task: Task) -> list[Weights]:
+        """The weights after 0, 1, ... inner steps, for all the steps that the task was played."""
+        return list(self.weights_by_step(task, steps=len(_played(task)) - 1))
+
+    def e_maml_loss(self, path: list[Weights], task: Task) -> Tensor | float:
+        """The log probability of the episodes before adaptation, weighed by the return after it."""
+        if not self.e_maml:
+            return 0.0
+        gain = task.query_x.mean_return(self.discount) - task.extras["usual_return"]
+        explored = sum(
+            rollouts.log_ratios(self.policy_on(rollouts, weights)).sum()
+            for rollouts, weights in zip(task.support_x or (), path, strict=False)
+        )
+        return -self.e_maml * gain * task.query_x.scale * explored
+
+    def kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:
+        """How far the policy has moved from the one that played the task's first rollouts."""
+        first = (task.support_x or [task.query_x])[0]
+        return {"kl": first.kl(self.policy_on(first, dict(self.model.named_parameters())))}
+
+    # For users.
+
+    def adapt_to_environment(
+        self, env: Any, *, steps: int | None = None, rollouts: int | None = None, seed: int = 0
+    ) -> AdaptedPolicy:
+        """Play in a new environment, take the inner steps, and return a plain policy.
+
+        Args:
+            env: A ``gymnasium.Env`` with a time limit, or a source with one task, such as
+                ``Navigation(goal=(0.3, 0.2))``. It is left open.
+            steps, rollouts: Inner steps, and episodes for each. They default to the test's.
+            seed: Decides the actions, and seeds the environment.
+        """
+        if rollouts is not None:
+            self.require_arguments("positive count", rollouts=rollouts)
+        source = env if isinstance(env, Environments) else GymnasiumTasks.of_one(env)
+        task = CollectedTasks(self, source, steps, rollouts).task("test", 0, seed=seed)
+        with torch.no_grad():
+            *_, weights = self.adapted_path(task)
+        returns = self.recorded_metrics(task, None)["return"].tolist()
+        if not all(map(math.isfinite, returns)):
+            raise NotFiniteError("The policy diverged as it adapted. Lower the algorithm's lr.")
+        return AdaptedPolicy(self.model, weights, source.spaces, returns, seed)
+
+    # What the framework calls.
+
+    def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
+        if not isinstance(source, Environments):
+            raise InputError(
+                f"{type(self).__name__} learns from environments, but the tasks are "
+                f"{type(source).__name__}. Use Navigation, Bandit or GymnasiumTasks from ml.rl; "
+                "their recipes are navigation, bandit and gymnasium."
+            )
+        is_new = isinstance(self.model, Policy) and not self.model.is_scaled
+        if is_new and (bounds := source.observation_range()) is not None:
+            self.model.scale_observations(*bounds)  # type: ignore[operator]
+        return CollectedTasks(self, source, steps)
+
+    def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
+        rollouts = support.x[step]
+        log_ratios = rollouts.log_ratios(self.policy_on(rollouts, weights))
+        if self.estimator == "score":
+            credit = log_ratios
+        elif self.estimator == "ratio":
+            credit = log_ratios.exp()
+        else:  # an action also changes how likely every later step is
+            so_far = log_ratios.cumsum(1)
+            credit = so_far.exp() - (so_far - log_ratios).exp()
+        loss = -(credit * rollouts.advantages).sum()
+        return loss if step < max(self.steps or 0, 1) else self.extra_step_scale * loss
+
+    def training_objective(self, task: Task) -> Outcome:
+        path = self.adapted_path(task)
+        loss = self.outer_loss(path, task) + self.e_maml_loss(path, task)
+        buffers = {"usual_return": task.query_x.mean_return(self.discount)} if self.e_maml else {}
+        recorded = self.recorded_metrics(task, None)
+        metrics = {name: values[-1] for name, values in recorded.items()}
+        metrics |= {f"return_step_{n}": value for n, value in enumerate(recorded["return"])}
+        metrics["entropy_before"] = recorded["entropy"][0]
+        return Outcome(losses={"loss": loss}, metrics=metrics, buffers=buffers)
+
+    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
+        played = _played(task)
+        if steps is not None and steps >= len(played):
+            raise InputError(
+                f"This task has rollouts for {len(played) - 1} inner steps, not {steps}. Collect "
+                f"them with bind_tasks(source, steps={steps})."
+            )
+        played = played if steps is None else played[: steps + 1]
+        returns = torch.stack([rollouts.mean_return() for rollouts in played])
+        entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
+        return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
+
+    def protocol(self, *, is_training: bool) -> tuple[int, int]:
+        """The inner steps, and the episodes for each."""
+        steps = self.steps if is_training or self.eval_steps is None else self.eval_steps
+        return steps or 0, self.rollouts if is_training else self.eval_rollouts or self.rollouts
+
+    def with_advantages(self, episodes: Episodes) -> Rollouts:
+        """Add the advantages to the episodes of a batch of tasks."""
+        names = "discount", "gae_lambda", "baseline", "bootstrap", "normalize"
+        return with_advantages(episodes, **{name: getattr(self, name) for name in names})
+
+    def task_extras(self) -> dict[str, Tensor]:
+        """Numbers that must stay as they were when a task's rollouts were collected."""
+        return {"usual_return": self.usual_return.clone()} if self.e_maml else {}
+
+
+def _played(task: Task) -> list[Rollouts]:
+    if not isinstance(task.query_x, Rollouts):
+        raise InputError(
+            "This task has no rollouts. Draw it from algorithm.bind_tasks(environments), which "
+            "plays the episodes."
+        )
+    return [*(task.support_x or ()), task.query_x]
+
+
+def _policy_on(rollouts: Rollouts, model: Any) -> Distribution:
+    observations = rollouts.episodes.observations
+    if torch.is_autocast_enabled(observations.device.type):
+        raise InputError("Likelihood ratios are too coarse in bfloat16. Use float32 or float64.")
+    policy = distribution_from(model(observations.flatten(0, 1)))
+    return type(policy)(policy.parameters.unflatten(0, observations.shape[:2]))
+
+
+def _surrogate_loss(model: Any, x: Any, y: None, extras: Any) -> Tensor:
+    """For ``loss`` and ``score``. Of a support set, it takes the first rollouts."""
+    rollouts = x if isinstance(x, Rollouts) else x[0]
+    return -(rollouts.log_ratios(_policy_on(rollouts, model)).exp() * rollouts.advantages).sum()
+
+
+def _require_deterministic(model: torch.nn.Module) -> None:
+    layers = [prefix.rstrip(".") for prefix in batch_norms(model)]
+    layers += [n for n, m in model.named_modules() if "Dropout" in type(m).__name__ and m.p]
+    if layers:
+        raise InputError(
+            f"With {listing(layers)}, the policy that learns would differ from the one that acted. "
+            "Remove dropout and batch norm from a policy; a layer norm is fine."
+        )

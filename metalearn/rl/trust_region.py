@@ -1,0 +1,94 @@
+"""TRPO's update (Schulman, Levine, Moritz, Jordan and Abbeel, 2015; arXiv:1502.05477)."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, require_count, require_number, require_share
+from metalearn.inner.solvers import conjugate_gradient, dot
+
+
+class TrustRegion(torch.optim.Optimizer):
+    """The optimizer of ``MAMLTRPO``: a natural-gradient step, shortened by a line search.
+
+    Args:
+        params: The algorithm's parameters.
+        max_kl: The most mean KL divergence for one step. A scheduler treats it as the rate.
+        cg_steps: Conjugate-gradient steps towards the natural gradient.
+        damping: Added to the Fisher matrix's diagonal.
+        backtrack, tries: The line search multiplies the step by ``backtrack`` until the loss falls
+            and the divergence is within its bound. After ``tries`` steps, it takes none.
+
+    Attributes:
+        latest_kl: The divergence of the latest step, which is 0 if none was taken.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        max_kl: float = 0.01,
+        cg_steps: int = 10,
+        damping: float = 1e-5,
+        backtrack: float = 0.8,
+        tries: int = 15,
+    ) -> None:
+        require_number("max_kl", max_kl, positive=True)
+        require_number("damping", damping)
+        require_share("backtrack", backtrack)
+        require_count("cg_steps", cg_steps)
+        require_count("tries", tries)
+        settings = {"cg_steps": cg_steps, "damping": damping, "backtrack": backtrack}
+        super().__init__(params, {"lr": max_kl, "tries": tries, **settings})
+        if len(self.param_groups) > 1:
+            raise InputError("TrustRegion bounds the whole step, so it takes one parameter group.")
+        self.latest_kl = torch.zeros(())
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], float],
+        *,
+        fisher_product: Callable[[Any], Any] | None = None,
+        loss_and_kl: Callable[[], dict[str, Tensor]] | None = None,
+    ) -> float:
+        """Take one step.
+
+        Args:
+            closure: Sets the gradients, and returns the loss.
+            fisher_product: Multiplies by the Fisher matrix a dict from parameters to tensors.
+            loss_and_kl: Returns the present ``"loss"``, and the ``"kl"`` since the step began.
+        """
+        if fisher_product is None or loss_and_kl is None:
+            raise InputError(
+                "TrustRegion works only with algorithm=maml_trpo. Choose another optimizer."
+            )
+        reported, (group,) = closure(), self.param_groups
+        gradient: Any = {p: p.grad for p in group["params"] if p.grad is not None}
+
+        def system(vector: Any) -> Any:
+            return {p: f + group["damping"] * vector[p] for p, f in fisher_product(vector).items()}
+
+        direction: Any = conjugate_gradient(system, gradient, group["cg_steps"])
+        # A conjugate-gradient solution x of F x = g has x.F.x = x.g, at every step.
+        curvature, self.latest_kl = dot(direction, gradient).item(), torch.zeros(())
+        if curvature > 0:
+            self._search(direction, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
+        return reported
+
+    def _search(self, direction: Any, length: float, loss_and_kl: Callable[[], Any]) -> None:
+        (group,), before = self.param_groups, loss_and_kl()["loss"]
+        start = {parameter: parameter.detach().clone() for parameter in direction}
+
+        def move(distance: float) -> None:
+            with torch.no_grad():
+                for parameter, part in direction.items():
+                    parameter.copy_(start[parameter] - distance * part)
+
+        for attempt in range(group["tries"]):
+            move(length * group["backtrack"] ** attempt)
+            after = loss_and_kl()
+            if after["loss"] < before and after["kl"] <= group["lr"]:
+                self.latest_kl = after["kl"]
+                return
+        move(0)
