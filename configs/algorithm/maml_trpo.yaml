@@ -14,3 +14,4 @@ algorithm:
   learn_rates: false
   discount: 0.99
   gae_lambda: 1.0
+  fisher_stride: 1

@@ -1,5 +1,6 @@
 """MAML with TRPO in the outer loop (Finn, Abbeel and Levine, 2017; arXiv:1703.03400)."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,16 @@ class MAMLTRPO(PolicyGradient):
     """Takes the best outer step that keeps the adapted policies within a mean KL divergence.
 
     Its optimizer must be a ``TrustRegion``. The metric ``"kl"`` is the divergence of each step.
+
+    Args:
+        fisher_stride: Estimate the Fisher matrix from every n-th step of each episode. The gradient
+            and the line search always use all of them.
     """
+
+    def __init__(self, model: torch.nn.Module, *, fisher_stride: int = 1, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.require_arguments("positive count", fisher_stride=fisher_stride)
+        self.fisher_stride = fisher_stride
 
     def take_outer_step(
         self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
@@ -31,10 +41,11 @@ class MAMLTRPO(PolicyGradient):
                 "optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp."
             )
         names = {parameter: name for name, parameter in self.named_parameters()}
+        sample = self._thinned(tasks) if isinstance(tasks, Task) else tasks
 
         def fisher_product(vector: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
             named = {names[parameter]: part for parameter, part in vector.items()}
-            product = meta_gradient.mean_over_tasks(self.fisher_product, tasks, named)
+            product = meta_gradient.mean_over_tasks(self.fisher_product, sample, named)
             return {parameter: product[names[parameter]] for parameter in vector}
 
         loss_and_kl = partial(meta_gradient.mean_over_tasks, self.loss_and_kl, tasks)
@@ -66,3 +77,10 @@ class MAMLTRPO(PolicyGradient):
         path = self.adapted_path(task)
         kl = task.query_x.kl(self.policy_on(task.query_x, path[-1]))
         return {"loss": self.outer_loss(path, task) + self.e_maml_loss(path, task), "kl": kl}
+
+    def _thinned(self, batch: Task) -> Task:
+        stride = self.fisher_stride
+        # DiCE links each step to all the earlier ones.
+        of_support = 1 if self.estimator == "dice" else stride
+        support = batch.support_x and [each.thinned(of_support) for each in batch.support_x]
+        return replace(batch, support_x=support, query_x=batch.query_x.thinned(stride))
