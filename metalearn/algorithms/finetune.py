@@ -25,7 +25,8 @@ class FineTune(GradientBased):
     """
 
     unsupported_arguments: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("first_order", "truncate", "learn_rates"), "it does not differentiate through the steps"
+        ("first_order", "truncate", "learn_rates", "learn_options"),
+        "it does not differentiate through the steps",
     )
 
     def __init__(

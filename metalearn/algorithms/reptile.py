@@ -22,7 +22,7 @@ class Reptile(GradientBased):
 
     unsupported_arguments: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
-            ("first_order", "truncate", "learn_rates"),
+            ("first_order", "truncate", "learn_rates", "learn_options"),
             "it does not differentiate through the steps",
         ),
         "adapt": "it learns only the weights that adapt; freeze keeps weights out of both loops",

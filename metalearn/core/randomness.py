@@ -4,17 +4,20 @@ The global generator would give each execution other dropout masks, since they v
 different orders.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from metalearn.core.hashing import fold, random_words
+from metalearn.core.hashing import fold
+from metalearn.core.keyed_operators import DRAW, FOLD, UNIFORM
 from metalearn.core.modes import InterceptOperators, active_mode
 from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
 from metalearn.core.task import Task
@@ -27,26 +30,11 @@ _MAY_DRAW = frozenset({
     "alpha_dropout", "feature_alpha_dropout", "multi_head_attention_forward",
     "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
     "bernoulli", "bernoulli_", "rand", "rand_like", "uniform_", "randn", "randn_like", "normal_",
+    "normal", "randint", "randint_like", "random_", "randperm", "multinomial", "gumbel_softmax",
+    "exponential_", "cauchy_", "geometric_", "log_normal_", "poisson", "binomial",
+    "_standard_gamma", "_sample_dirichlet",
 })
 # fmt: on
-
-
-def _uniform_numbers(keys: Tensor, count: int) -> Tensor:
-    """Numbers strictly between 0 and 1 that float32 holds exactly: ``count`` for each key."""
-    words = random_words(keys.unsqueeze(-1), torch.arange(count, device=keys.device))
-    return ((words >> 9).to(torch.float32) + 0.5) / 2**23
-
-
-def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
-    """Register a hash as one operator. Inlining its arithmetic makes compiling very slow."""
-    torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
-    torch.library.impl(f"metalearn::{name}", "default", function)
-    torch.library.register_fake(f"metalearn::{name}", function)
-    return getattr(torch.ops.metalearn, name).default
-
-
-#: Both take any number of keys at once.
-FOLD, UNIFORM = _operator("fold", fold), _operator("uniform", _uniform_numbers)
 
 
 def subkey(key: Key, number: int) -> Key:
@@ -121,11 +109,13 @@ def _draw_by_key(operator: Any, args: Any, kwargs: Any) -> Any:
     draw = _DRAWS.get(operator.overloadpacket.__name__)
     if draw is None or kwargs.get("generator") is not None:
         return operator(*args, **kwargs)
-    return draw(*args, **{name: v for name, v in kwargs.items() if name != "generator"})
+    drawn = draw(*args, **{n: v for n, v in kwargs.items() if n not in ("generator", "out")})
+    out = kwargs.get("out")
+    return drawn if out is None else out.resize_(drawn.shape).copy_(drawn)
 
 
 def draws_random_numbers(operator: Any) -> bool:
-    return operator is UNIFORM or torch.Tag.nondeterministic_seeded in operator.tags
+    return operator in (UNIFORM, DRAW) or torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _uniform(like: Tensor) -> Tensor:
@@ -152,7 +142,57 @@ def _fused_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def _normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    if size is None:
+        like = torch.broadcast_tensors(*(p for p in (mean, std) if isinstance(p, Tensor)))[0]
+    else:
+        like = torch.empty(size, **options)
+    return mean + std * _normal_like(like)
+
+
+def _sampled(name: str, like: Tensor, parameters: list[Tensor], *numbers: Any) -> Tensor:
+    """What torch's sampler ``name`` gives, in the shape and the type of ``like``."""
+    key = torch.as_tensor(next_key(), device=like.device)
+    return DRAW(key, parameters, json.dumps([name, *numbers]), list(like.shape), like.dtype)
+
+
+def _fill(name: str, x: Tensor, *numbers: Any) -> Tensor:
+    return x.copy_(_sampled(name, x, [], *numbers))
+
+
+def _elementwise(name: str, *parameters: Tensor) -> Tensor:
+    return _sampled(name, parameters[0], list(parameters))
+
+
+def _randint(*args: Any, **options: Any) -> Tensor:
+    like = torch.empty(args[-1], **options | {"dtype": options.get("dtype") or torch.long})
+    return _sampled("random_", like, [], *args[:-1])
+
+
+def _randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
+    return _sampled("random_", torch.empty_like(x, **options), [], *map(int, bounds))
+
+
+def _randperm(count: int, **options: Any) -> Tensor:
+    like = torch.empty(count, **options | {"dtype": options.get("dtype") or torch.long})
+    return _sampled("randperm", like, [], count)
+
+
+def _multinomial(shares: Tensor, count: int, replacement: bool = False) -> Tensor:
+    like = torch.empty((*shares.shape[:-1], count), dtype=torch.long, device=shares.device)
+    return _sampled("multinomial", like, [shares], count, replacement)
+
+
+_FILLS = ("random_", "exponential_", "cauchy_", "geometric_", "log_normal_")
+_ELEMENTWISE = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
 _DRAWS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_fill, name) for name in _FILLS},
+    **{name: partial(_elementwise, name) for name in _ELEMENTWISE},
+    "normal": _normal,
+    "randint": _randint,
+    "randint_like": _randint_like,
+    "randperm": _randperm,
+    "multinomial": _multinomial,
     "bernoulli": _bernoulli,
     "bernoulli_": lambda x, p=0.5: x.copy_(_bernoulli(x, p)),
     "native_dropout": _fused_dropout,

@@ -66,6 +66,10 @@ class Scope:
         recompute: Inner steps drop their activations and compute them again when needed.
         first_order: Overrides each inner loop's own setting, so that a check can compare both.
         boundary: Receives the adapting weights between inner steps, and returns aliases of them.
+        long_loop: Takes many inner steps at once, in place of the inner loop.
+        is_in_inner_step: An enclosing inner loop will differentiate what is computed twice.
+        diagnostics: Collects values to warn of, once the task has run.
+        ways: The number of classes that a model with more outputs is scored on.
         is_traced: The code is being recorded as a graph, so it must not read a tensor's values.
         replays: Contexts that a checkpointed part of a model must re-enter when it runs again.
         on_checkpoint: Is called when a part of a model is checkpointed.
@@ -82,6 +86,10 @@ class Scope:
     recompute: bool = False
     first_order: bool | None = None
     boundary: Callable[[Weights], Weights] = aliases
+    long_loop: Callable[[Any], Any] | None = None
+    is_in_inner_step: bool = False
+    diagnostics: dict[Any, Tensor] | None = None
+    ways: int | None = None
     is_traced: bool = False
     replays: tuple[Callable[[], AbstractContextManager[Any]], ...] = ()
     on_checkpoint: Callable[[], None] | None = None

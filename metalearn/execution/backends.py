@@ -56,7 +56,7 @@ class Backend(ABC):
         arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
         dispatch = self._passes(plan, tasks) * work.operators * costs.per_operator
         setup = costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator
-        return setup + calls * (dispatch + tasks * arithmetic)
+        return setup + calls * work.repeats * (dispatch + tasks * arithmetic)
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return tasks
@@ -79,7 +79,7 @@ class Loop(Backend):
     def run(function: TaskFunction, batch: Task) -> Parts:
         for task in batch.unbind():
             key = int(task.key or 0)  # integers hash faster
-            with seeded_by(key):  # for the draws that a graph cannot hold, such as randperm
+            with seeded_by(key):  # for the draws that a graph cannot hold, such as rrelu's
                 results = function(replace(task, key=key))
             listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
             yield 1, Results(summed=results.summed, listed=listed)

@@ -5,7 +5,7 @@ from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors
 from metalearn.execution.cpu import keep_freed_memory
 from metalearn.execution.graph.program import StagedGraph
-from metalearn.execution.graph.tracing import TaskGraph, require_agreement, trace_task
+from metalearn.execution.graph.tracing import TaskGraph, checked_trace, require_agreement
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import TaskFunction
 from metalearn.execution.work import Work
@@ -23,7 +23,8 @@ class Plan:
         self.calls = 0
         self.work = Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
-        with InterceptOperators(self.work.run_and_count), scope_with(boundary=self.work.count_step):
+        counting = scope_with(boundary=self.work.count_step, long_loop=self.work.skip_steps)
+        with InterceptOperators(self.work.run_and_count), counting:
             function(_task_at(batch, 0))
         self.chunk_size = chunk_size or self.work.chunk_limit(self.device)
         self._graph: TaskGraph | None = None
@@ -34,8 +35,10 @@ class Plan:
         graph = self._graph
         if graph is None or self.is_due_for_review():
             self._graph = None
-            graph = graph or trace_task(self.function, state, _task_at(batch, 0))
-            require_agreement(graph, self.function, state, _task_at(batch, -1))
+            if graph is None:
+                graph = checked_trace(self.function, state, *(_task_at(batch, n) for n in (0, -1)))
+            else:
+                require_agreement(graph, self.function, state, _task_at(batch, -1))
             self._graph = graph
         return graph
 
@@ -43,7 +46,9 @@ class Plan:
         if self._staged is None:
             if self.device.type == "cpu":
                 keep_freed_memory()
-            self._staged = StagedGraph(graph.graph, shared_inputs, len(graph.summed))
+            count = len(graph.graph.find_nodes(op="placeholder"))
+            axes = [place >= shared_inputs for place in range(count)]
+            self._staged = StagedGraph(graph.graph, axes, len(graph.summed))
         return self._staged
 
     def has_sound_graph(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.diagnostics import Diagnostic
 from metalearn.core.errors import (
     ExecutionError,
     RunError,
@@ -19,6 +20,7 @@ from metalearn.core.errors import (
 )
 from metalearn.core.hashing import fold
 from metalearn.core.locations import users_line
+from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
 from metalearn.execution.grouping import group_by_shape, in_given_order
@@ -62,7 +64,8 @@ class Runner:
             if count is not None:
                 require_count(name, count)
         self.execution, self.reason = execution, "asked for by name"
-        self._function, self._module, self._asked = function, module, execution
+        self._function, self._module = _with_diagnostics(function), module
+        self._asked = execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
         self.on_progress: Callable[[int], None] | None = None
         self._quiet, self._retracing = quiet, RetraceWatch()
@@ -120,6 +123,8 @@ class Runner:
     def _collect(self, parts: Parts) -> Results:
         results = ResultSum()
         for count, part in parts:
+            for key in [key for key in part.listed if isinstance(key, Diagnostic)]:
+                key.warn_of(part.listed.pop(key))
             results.add(part)
             if self.on_progress is not None:
                 self.on_progress(count)
@@ -189,6 +194,17 @@ class Runner:
         if execution != self.execution and not self._quiet:
             log.log(level, "Execution: %s (%s)", execution, reason)
         self.execution, self.reason = execution, reason
+
+
+def _with_diagnostics(function: TaskFunction) -> TaskFunction:
+    def run(task: Task) -> Results:
+        collected: dict[Any, Tensor] = {}
+        with scope_with(diagnostics=collected):
+            results = function(task)
+        results.listed.update(collected)
+        return results
+
+    return run
 
 
 def _cut_from_its_graph(tensor: Tensor) -> Tensor:

@@ -41,6 +41,18 @@ def untraced() -> Any:
     return _disable_current_modes()
 
 
+@contextmanager
+def libraries_told_of_tracing() -> Iterator[None]:
+    """Transformers and ``torch.distributions`` then skip their branches on a tensor's values."""
+    base = torch.distributions.Distribution
+    before = torch.compiler._is_compiling_flag, base._validate_args
+    torch.compiler._is_compiling_flag, base._validate_args = True, False
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, base._validate_args = before
+
+
 def writes_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 

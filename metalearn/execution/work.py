@@ -8,6 +8,7 @@ import torch
 from metalearn.core.scope import aliases
 from metalearn.core.trees import byte_size
 from metalearn.core.weights import Weights
+from metalearn.inner.long_loop import CHECKPOINTS, LongLoop
 
 aten = torch.ops.aten
 
@@ -16,17 +17,35 @@ _CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**32}
 
 @dataclass
 class Work:
-    """What one task takes, counted while it runs in the loop."""
+    """What one task takes, counted while it runs in the loop.
+
+    Attributes:
+        skipped_steps: The steps of long inner loops, which are not run or counted.
+        state_bytes: The memory for the states of those steps.
+    """
 
     operators: int = 0
     flops: int = 0
     bytes: int = 0
     boundaries: int = 0
+    skipped_steps: int = 0
+    state_bytes: int = 0
 
     @property
     def steps(self) -> int:
         """An inner loop has one more boundary than it has steps."""
         return max(self.boundaries - 1, 0)
+
+    @property
+    def repeats(self) -> float:
+        """How many times the counted work the whole task is."""
+        return 1 + self.skipped_steps / max(self.steps - 1, 1)
+
+    def skip_steps(self, loop: LongLoop) -> Any:
+        self.skipped_steps += len(loop.steps)
+        kept = min(len(loop.steps), 3 * CHECKPOINTS) if loop.recompute else len(loop.steps)
+        self.state_bytes += kept * byte_size(loop.start) * loop.keep_graph
+        return loop.start
 
     def count_step(self, weights: Weights) -> Weights:
         self.boundaries += 1
@@ -48,4 +67,4 @@ class Work:
 
     def chunk_limit(self, device: torch.device) -> int:
         budget = _CHUNK_BYTES["cpu" if device.type == "cpu" else "accelerator"]
-        return max(1, budget // max(self.bytes, 1))
+        return max(1, budget // max(self.bytes + self.state_bytes, 1))

@@ -1,18 +1,23 @@
-"""The inner loop and its update rules."""
+"""The inner loop, its update rules, and implicit gradients."""
 
 from metalearn.inner.clipping import Clipped
+from metalearn.inner.implicit_gradient import implicit
 from metalearn.inner.loop import trajectory, unroll
-from metalearn.inner.rules import SGD, Adam, AdamW, RMSprop, UpdateRule
+from metalearn.inner.rules import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop, UpdateRule
 from metalearn.inner.solvers import conjugate_gradient
 
 __all__ = [
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "Clipped",
     "RMSprop",
     "UpdateRule",
     "conjugate_gradient",
+    "implicit",
     "trajectory",
     "unroll",
 ]

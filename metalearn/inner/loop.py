@@ -1,16 +1,15 @@
 """The differentiable inner loop."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from metalearn.core.approximations import held_constant
-from metalearn.core.errors import GradientError, require_count
+from metalearn.core.errors import GradientError, require_count, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.masks import masked
 from metalearn.core.patterns import matching
@@ -18,9 +17,12 @@ from metalearn.core.randomness import Key, keyed, next_key, resumed, subkey
 from metalearn.core.scope import Scope, autograd_enabled, current_scope, wants_graph
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
+from metalearn.inner.long_loop import FEWEST_STEPS, LongLoop, with_nested_checkpoints
 from metalearn.inner.recompute import recomputed
 from metalearn.inner.rules import UpdateRule
 from metalearn.inner.second_order import require_second_derivative
+
+_FIRST_STEPS = 2
 
 
 def unroll(
@@ -33,6 +35,7 @@ def unroll(
     adapt: Iterable[str] | None = None,
     truncate: int | None = None,
     masks: Mapping[str, Tensor] | None = None,
+    recompute: bool = False,
 ) -> Weights:
     """Take differentiable gradient steps on a loss, and return the final weights.
 
@@ -49,6 +52,8 @@ def unroll(
         truncate: Differentiate through only this many last steps. Earlier ones are first order.
         masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
             algorithm's ``adapt``, the default is the masks of that algorithm's model.
+        recompute: Keep no step's activations, and compute them again on the way back. From 32 steps
+            on, keep only a few steps' weights too: memory then grows with the steps' logarithm.
 
     >>> from metalearn.inner import SGD
     >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
@@ -56,8 +61,11 @@ def unroll(
     >>> end["w"].item(), grad(end["w"], start["w"]).item()
     (0.25, 0.25)
     """
-    options: dict[str, Any] = {"first_order": first_order, "adapt": adapt, "truncate": truncate}
-    (final,) = deque(trajectory(loss_at, weights, rule, steps, masks=masks, **options), maxlen=1)
+    require_flag("recompute", recompute)
+    loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
+    if recompute:
+        loop = replace(loop, scope=replace(loop.scope, recompute=True))
+    final = loop.finish(dict(weights), steps, next_key())
     # Inside an adapt that keeps no graph, a second unroll must still see which weights can adapt.
     return final if torch.is_grad_enabled() else map_tensors(Tensor.detach, final)
 
@@ -73,7 +81,7 @@ def trajectory(
     truncate: int | None = None,
     masks: Mapping[str, Tensor] | None = None,
 ) -> Iterator[Weights]:
-    """Like ``unroll``, with the same arguments, but yield the weights after 0, 1, 2, ... steps.
+    """Like ``unroll``, but yield the weights after 0, 1, 2, ... steps. It has no ``recompute``.
 
     Each step is taken when its result is asked for.
 
@@ -83,6 +91,20 @@ def trajectory(
     >>> [weights["w"].item() for weights in path]
     [1.0, 0.5, 0.25]
     """
+    loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
+    return loop.run(dict(weights), steps, next_key())
+
+
+def _inner_loop(
+    loss_at: Callable[[Weights, int], Tensor],
+    weights: Mapping[str, Tensor],
+    rule: UpdateRule,
+    steps: int,
+    first_order: bool,
+    adapt: Iterable[str] | None,
+    truncate: int | None,
+    masks: Mapping[str, Tensor] | None,
+) -> "_InnerLoop":
     require_count("steps", steps, minimum=0)
     if truncate is not None:
         require_count("truncate", truncate, minimum=0)
@@ -98,8 +120,7 @@ def trajectory(
     else:
         first_exact_step, approximation = 0 if truncate is None else steps - truncate, "truncation"
     masks = scope.masks if masks is None else masks
-    loop = _InnerLoop(loss_at, rule, adapting, masks, first_exact_step, approximation, scope)
-    return loop.run(dict(weights), steps, next_key())
+    return _InnerLoop(loss_at, rule, adapting, masks, first_exact_step, approximation, scope)
 
 
 def inner_gradients(loss: Tensor, weights: Weights, *, second_order: bool) -> Weights:
@@ -134,37 +155,82 @@ class _InnerLoop:
     scope: Scope
 
     def run(self, weights: Weights, steps: int, key: Key | None) -> Iterator[Weights]:
-        with autograd_enabled(), resumed(self.scope):
-            state = self.rule.init(self._adapting_among(weights))
-            if steps:
-                weights = self._past_boundary(weights)
+        weights, state = self._start(weights, steps)
         yield weights
         for step in range(steps):
-            with autograd_enabled():
-                key = None if key is None else subkey(key, 0)
-                take_step = partial(self._step, weights, state, step, key)
-                is_recomputed = self.scope.recompute and self._is_second_order(step)
-                moved = recomputed(take_step) if is_recomputed else take_step()
-                weights, state = weights | moved["weights"], moved["state"]
-                if not self.scope.keep_graph:
-                    weights |= {n: weights[n].detach().requires_grad_() for n in self.adapting}
-                    state = map_tensors(Tensor.detach, state)
-                weights = self._past_boundary(weights)
+            weights, state, key = self._advance(weights, state, key, step)
             yield weights
 
-    def _step(self, weights: Weights, state: Any, step: int, key: Key | None) -> dict[str, Any]:
+    def finish(self, weights: Weights, steps: int, key: Key | None) -> Weights:
+        """Only the last weights, so that many steps can be taken at once."""
+        start, (weights, state) = weights, self._start(weights, steps)
+        take_at_once = self.scope.long_loop
+        if take_at_once is None and self.scope.recompute and self.scope.keep_graph:
+            take_at_once = with_nested_checkpoints
+        cut = min(max(self.first_exact_step, 0), steps)
+        for part in (range(cut), range(cut, steps)):
+            is_long = len(part) >= FEWEST_STEPS and not self.scope.is_in_inner_step
+            # The first steps differ from the others: they fill the rule's state, and caches.
+            singly = part[:_FIRST_STEPS] if is_long and take_at_once else part
+            for step in singly:
+                weights, state, key = self._advance(weights, state, key, step)
+            if take_at_once and (rest := part[len(singly) :]):
+                moving = {name: w for name, w in weights.items() if w is not start.get(name)}
+                take_step = partial(self._step_of_many, weights)
+                options = self.scope.keep_graph, self.scope.recompute
+                with autograd_enabled():
+                    loop = LongLoop(take_step, (moving, state, key), rest, *options)
+                    moving, state, key = take_at_once(loop)
+                    weights, state = self._handed_on(weights | moving, state)
+        return weights
+
+    def _start(self, weights: Weights, steps: int) -> tuple[Weights, Any]:
+        with autograd_enabled(), resumed(self.scope):
+            state = self.rule.init(self._adapting_among(weights))
+            return self._past_boundary(weights) if steps else weights, state
+
+    def _advance(
+        self, weights: Weights, state: Any, key: Key | None, step: int
+    ) -> tuple[Weights, Any, Key | None]:
+        with autograd_enabled():
+            key = None if key is None else subkey(key, 0)
+            take_step = partial(self._step, weights, state, step, key, self.scope.keep_graph)
+            is_second_order = self.scope.keep_graph and step >= self.first_exact_step
+            is_recomputed = self.scope.recompute and is_second_order
+            moved = recomputed(take_step) if is_recomputed else take_step()
+            return *self._handed_on(weights | moved["weights"], moved["state"]), key
+
+    def _handed_on(self, weights: Weights, state: Any) -> tuple[Weights, Any]:
+        if not self.scope.keep_graph:
+            weights |= {n: weights[n].detach().requires_grad_() for n in self.adapting}
+            state = map_tensors(Tensor.detach, state)
+        return self._past_boundary(weights), state
+
+    def _step_of_many(
+        self, fixed: Weights, carried: Any, step: Any, with_graph: bool
+    ) -> tuple[Any, Tensor]:
+        moving, state, key = carried
+        key = None if key is None else subkey(key, 0)
+        moved = self._step(fixed | moving, state, step, key, with_graph)
+        return (moving | moved["weights"], moved["state"], key), moved["loss"]
+
+    def _step(
+        self, weights: Weights, state: Any, step: int, key: Key | None, with_graph: bool
+    ) -> dict[str, Any]:
         current = self._adapting_among(weights)
-        with resumed(self.scope), keyed(key):
+        with resumed(self._step_scope), keyed(key):
             loss = self.loss_at(weights, step)
-            found = inner_gradients(loss, current, second_order=self._is_second_order(step))
+            is_second_order = with_graph and step >= self.first_exact_step
+            found = inner_gradients(loss, current, second_order=is_second_order)
             gradients = masked(found, self.masks)
             if step < self.first_exact_step:
                 gradients = map_tensors(partial(held_constant, self.approximation), gradients)
             moved = self.rule.update(current, gradients, state, step)
         return moved | {"weights": masked(moved["weights"], self.masks), "loss": loss}
 
-    def _is_second_order(self, step: int) -> bool:
-        return self.scope.keep_graph and step >= self.first_exact_step
+    @cached_property
+    def _step_scope(self) -> Scope:
+        return replace(self.scope, is_in_inner_step=True)
 
     def _adapting_among(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self.adapting}

@@ -3,8 +3,8 @@
 import contextvars
 import ctypes
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,32 @@ from metalearn.core.scope import current_scope
 #: Takes one inner step, and returns its results with its loss under the key "loss".
 Step = Callable[[], dict[str, Any]]
 
+NOT_REPEATABLE = (
+    "An inner step gave another result when it was recomputed, so its gradient would be wrong. "
+    "Draw random numbers with torch, not with NumPy, Python or a generator of your own, and keep "
+    "no state in the loss. Or turn recompute off."
+)
 _LARGE_VALUES = 2**20
+
+
+class Surroundings:
+    """The precision and the random state of now, which a second run must meet again."""
+
+    def __init__(self) -> None:
+        self.is_traced, self._random_state = current_scope().is_traced, torch.get_rng_state()
+        self._autocast = {
+            device: torch.get_autocast_dtype(device)
+            for device in ("cpu", "cuda")
+            if torch.is_autocast_enabled(device)
+        }
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]), ExitStack() as precision:
+            torch.set_rng_state(self._random_state)
+            for device, dtype in self._autocast.items():
+                precision.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            yield
 
 
 def recomputed(step: Step) -> dict[str, Any]:
@@ -47,16 +72,8 @@ class _Saved:
         self.is_large = False
         self._step = step
         self._first_run: tuple[list[torch.Size], Tensor] | None = None
-        self._is_traced = current_scope().is_traced
         self._is_running = False
-        # The second run must meet the same task, precision and random numbers as the first.
-        self._context = contextvars.copy_context()
-        self._random_state = torch.get_rng_state()
-        self._autocast = {
-            device: torch.get_autocast_dtype(device)
-            for device in ("cpu", "cuda")
-            if torch.is_autocast_enabled(device)
-        }
+        self._context, self._surroundings = contextvars.copy_context(), Surroundings()
 
     def run(self) -> dict[str, Any]:
         self.tensors, self._is_running = {}, True
@@ -76,13 +93,10 @@ class _Saved:
         first_shapes, first_loss = self._first_run
         rounding = torch.finfo(loss.dtype).eps ** 0.75
         if shapes != first_shapes or not (
-            self._is_traced or torch.allclose(loss, first_loss, rounding, 0, equal_nan=True)
+            self._surroundings.is_traced
+            or torch.allclose(loss, first_loss, rounding, 0, equal_nan=True)
         ):
-            raise GradientError(
-                "An inner step gave another result when it was recomputed, so its gradient would "
-                "be wrong. Draw random numbers with torch, not with NumPy, Python or a generator "
-                "of your own, and keep no state in the loss. Or turn recompute off."
-            )
+            raise GradientError(NOT_REPEATABLE)
 
     def _pack(self, tensor: Tensor) -> int:
         self.tensors[len(self.tensors)] = tensor.detach()
@@ -98,10 +112,5 @@ class _Saved:
     def _run_again(self) -> None:
         if self.is_large:
             _return_freed_pages()
-        with ExitStack() as surroundings:
-            surroundings.enter_context(torch.enable_grad())
-            surroundings.enter_context(torch.random.fork_rng(devices=[]))
-            torch.set_rng_state(self._random_state)
-            for device, dtype in self._autocast.items():
-                surroundings.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with self._surroundings.restored():
             self.run()

@@ -1,4 +1,7 @@
-"""Differentiable update rules. Each equals its namesake in ``torch.optim``, step for step."""
+"""Differentiable update rules. Each equals its namesake in ``torch.optim``, step for step.
+
+Any numeric setting may be a tensor, which then gets a meta-gradient.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -12,6 +15,11 @@ from metalearn.core.errors import InputError, require_flag, require_number
 from metalearn.core.weights import Weights
 
 Rate: TypeAlias = float | Tensor
+
+_NUMBERS = (
+    *("weight_decay", "momentum", "dampening", "eps", "alpha", "rho", "lr_decay"),
+    "initial_accumulator_value",
+)
 
 
 class UpdateRule(Protocol):
@@ -39,49 +47,86 @@ def by_component(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _TensorByTensor:
-    lr: Rate | Mapping[str, Rate]
+class TensorByTensor:
+    """The base of the built-in rules."""
+
+    lr: Rate | Mapping[str, Rate] | Sequence[Any] | Callable[[int], Any]
     _: KW_ONLY
-    weight_decay: float = 0.0
+    weight_decay: Rate = 0.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lr, Tensor | Mapping):
+        if not (isinstance(self.lr, Tensor | Mapping) or _is_list(self.lr) or callable(self.lr)):
             require_number("lr", self.lr)
         for name, value in vars(self).items():
-            if name in ("weight_decay", "momentum", "dampening", "eps", "alpha"):
-                require_number(name, value)
-            elif name in ("nesterov", "centered"):
+            if name in ("nesterov", "centered"):
                 require_flag(name, value)
+            elif name == "betas":
+                _require_betas(value)
+            elif name in _NUMBERS and not isinstance(value, Tensor):
+                require_number(name, value)
 
     def init(self, weights: Weights) -> dict[str, Weights]:
         return {name: {} for name in weights}
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
-        moved, state = {}, dict(state)
+        moved, state, rates = {}, dict(state), self._rates_at(step)
         for name, gradient in gradients.items():
-            if isinstance(self.lr, Mapping) and name not in self.lr:
+            if isinstance(rates, Mapping) and name not in rates:
                 raise InputError(f"lr has no rate for {name!r}. Give one for each adapting weight.")
-            lr = self.lr[name] if isinstance(self.lr, Mapping) else self.lr
+            lr = rates[name] if isinstance(rates, Mapping) else rates
             state[name] = dict(state[name])
             direction = partial(self._direction, memory=state[name])
             moved[name] = weights[name] - lr * by_component(direction, weights[name], gradient)
+            if moved[name].shape != weights[name].shape:
+                raise InputError(
+                    f"A tensor among the rule's settings changes the shape of {name!r}. Use "
+                    "scalars, or tensors of the weight's shape. For a rate at each step, give "
+                    "lr=list(rates)."
+                )
         return {"weights": moved, "state": state}
+
+    def _rates_at(self, step: int) -> Any:
+        rates: Any = self.lr
+        if _is_list(rates):
+            return rates[min(step, len(rates) - 1)]
+        return rates(step) if callable(rates) and not isinstance(rates, Mapping) else rates
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         """What the rate multiplies. It updates ``memory``, which is this step's own copy."""
         raise NotImplementedError
 
     def _decayed(self, direction: Tensor, weight: Tensor) -> Tensor:
-        return direction + self.weight_decay * weight if self.weight_decay else direction
+        return direction + self.weight_decay * weight if _is_on(self.weight_decay) else direction
 
 
-def _average(memory: Weights, name: str, value: Tensor, kept: float) -> Tensor:
+def _is_list(rates: Any) -> bool:
+    return isinstance(rates, list | tuple | torch.nn.ParameterList) and len(rates) > 0
+
+
+def _is_on(setting: Rate) -> bool:
+    """A tensor counts even at 0, where it still has a gradient."""
+    return isinstance(setting, Tensor) or setting != 0
+
+
+def _require_betas(betas: Any) -> None:
+    is_pair = (
+        betas.shape == (2,) if isinstance(betas, Tensor) else _is_list(betas) and len(betas) == 2
+    )
+    if not is_pair or not all(
+        isinstance(b, Tensor) or (isinstance(b, int | float) and 0 <= b < 1) for b in betas
+    ):
+        raise InputError(
+            f"betas must be two numbers from 0 to below 1, not {betas!r}.", argument="betas"
+        )
+
+
+def _average(memory: Weights, name: str, value: Tensor, kept: Rate) -> Tensor:
     fresh = (1 - kept) * value
     memory[name] = kept * memory[name] + fresh if name in memory else fresh
     return memory[name]
 
 
-def _velocity(memory: Weights, push: Tensor, momentum: float, dampening: float = 0) -> Tensor:
+def _velocity(memory: Weights, push: Tensor, momentum: Rate, dampening: Rate = 0) -> Tensor:
     if "velocity" in memory:
         push = momentum * memory["velocity"] + (1 - dampening) * push
     memory["velocity"] = push
@@ -89,72 +134,120 @@ def _velocity(memory: Weights, push: Tensor, momentum: float, dampening: float =
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGD(_TensorByTensor):
-    """Gradient descent. ``lr`` is one rate, or one for each name; a tensor can be meta-learned."""
+class SGD(TensorByTensor):
+    """Gradient descent. Any number among its settings may be a tensor, and so be meta-learned.
 
-    momentum: float = 0.0
-    dampening: float = 0.0
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        momentum, dampening: The share of the velocity that is kept, and that of each new gradient
+            that is left out.
+        nesterov: Use Nesterov's momentum.
+    """
+
+    momentum: Rate = 0.0
+    dampening: Rate = 0.0
     nesterov: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nesterov and (not self.momentum or self.dampening):
+        if self.nesterov and (not _is_on(self.momentum) or _is_on(self.dampening)):
             raise InputError(
                 "nesterov needs a momentum above 0, and no dampening.", argument="nesterov"
             )
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         gradient = self._decayed(gradient, weight)
-        if not self.momentum:
+        if not _is_on(self.momentum):
             return gradient
         velocity = _velocity(memory, gradient, self.momentum, self.dampening)
         return gradient + self.momentum * velocity if self.nesterov else velocity
 
 
+def _unbiased(memory: Weights, name: str, correction: str, value: Tensor, kept: Rate) -> Tensor:
+    # The bias correction is a tensor, so that every step is the same compiled code.
+    mean = _average(memory, name, value, kept)
+    return mean / _average(memory, correction, value.new_ones(()), kept)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Adam(_TensorByTensor):
-    """Adam, whose meta-gradient stays finite where a gradient is exactly 0."""
+class Adam(TensorByTensor):
+    """Adam, whose meta-gradient stays finite where a gradient is exactly 0.
 
-    betas: Sequence[float] = (0.9, 0.999)
-    eps: float = 1e-8
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        betas: The shares that are kept of the mean gradient, and of its mean square.
+        eps: Added to the denominator.
+    """
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        betas = self.betas if isinstance(self.betas, Sequence) else ()
-        if len(betas) != 2 or not all(isinstance(b, int | float) and 0 <= b < 1 for b in betas):
-            raise InputError(
-                f"betas must be two numbers from 0 to below 1, not {self.betas!r}.",
-                argument="betas",
-            )
+    betas: Sequence[Rate] | Tensor = (0.9, 0.999)
+    eps: Rate = 1e-8
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         return self._scaled(self._decayed(gradient, weight), memory)
 
     def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
-        # The bias corrections are tensors, so that every step is the same compiled code.
-        (first, second), one = self.betas, gradient.new_ones(())
-        mean = _average(memory, "mean", gradient, first) / _average(memory, "first", one, first)
-        square = _average(memory, "square", gradient * gradient, second)
-        return mean / (safe_sqrt(square / _average(memory, "second", one, second)) + self.eps)
+        first, second = self.betas
+        mean = _unbiased(memory, "mean", "first", gradient, first)
+        square = _unbiased(memory, "square", "second", gradient * gradient, second)
+        return mean / (safe_sqrt(square) + self.eps)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay.
 
-    weight_decay: float = 0.01
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Each step also subtracts this multiple of the weights, times the rate.
+        betas, eps: As in ``Adam``.
+    """
+
+    weight_decay: Rate = 0.01
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
         return self._decayed(self._scaled(gradient, memory), weight)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RMSprop(_TensorByTensor):
-    """RMSprop, whose meta-gradient stays finite where a gradient is exactly 0."""
+class Adamax(Adam):
+    """Adam with a decaying maximum of the gradient's size in place of its root mean square.
 
-    alpha: float = 0.99
-    eps: float = 1e-8
-    momentum: float = 0.0
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        betas: The shares that are kept of the mean gradient, and of that maximum.
+        eps: Added to the gradient's size.
+    """
+
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
+        (first, second), size = self.betas, gradient.abs() + self.eps
+        memory["size"] = size.maximum(second * memory["size"]) if "size" in memory else size
+        return _unbiased(memory, "mean", "first", gradient, first) / memory["size"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSprop(TensorByTensor):
+    """RMSprop, whose meta-gradient stays finite where a gradient is exactly 0.
+
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        alpha: The share that is kept of the gradient's mean square.
+        eps: Added to the denominator.
+        momentum: The share of the velocity that is kept.
+        centered: Divide by the gradient's standard deviation, not by its root mean square.
+    """
+
+    alpha: Rate = 0.99
+    eps: Rate = 1e-8
+    momentum: Rate = 0.0
     centered: bool = False
 
     def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
@@ -163,4 +256,54 @@ class RMSprop(_TensorByTensor):
         if self.centered:
             square = square - _average(memory, "mean", gradient, self.alpha) ** 2
         scaled = gradient / (safe_sqrt(square) + self.eps)
-        return _velocity(memory, scaled, self.momentum) if self.momentum else scaled
+        return _velocity(memory, scaled, self.momentum) if _is_on(self.momentum) else scaled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(TensorByTensor):
+    """Divides each entry's gradient by the root of the sum of its squares so far.
+
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        lr_decay: After n steps, the rate is divided by ``1 + n * lr_decay``.
+        initial_accumulator_value: Where the sum starts.
+        eps: Added to the denominator.
+    """
+
+    lr_decay: Rate = 0.0
+    initial_accumulator_value: Rate = 0.0
+    eps: Rate = 1e-10
+
+    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
+        gradient = self._decayed(gradient, weight)
+        memory["sum"] = gradient * gradient + memory.get("sum", self.initial_accumulator_value)
+        scaled = gradient / (safe_sqrt(memory["sum"]) + self.eps)
+        if not _is_on(self.lr_decay):
+            return scaled
+        memory["steps"] = memory["steps"] + 1 if "steps" in memory else gradient.new_zeros(())
+        return scaled / (1 + memory["steps"] * self.lr_decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adadelta(TensorByTensor):
+    """Scales the gradient by the ratio of the recent steps' size to the recent gradients'.
+
+    Args:
+        lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
+            such entry for each step, whose last entry repeats, or a function of the step.
+        weight_decay: Adds this multiple of the weights to the gradient.
+        rho: The share that is kept of both mean squares.
+        eps: Added to both, under their roots.
+    """
+
+    rho: Rate = 0.9
+    eps: Rate = 1e-6
+
+    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
+        gradient = self._decayed(gradient, weight)
+        square = _average(memory, "square", gradient * gradient, self.rho)
+        change = gradient * safe_sqrt((memory.get("change", 0) + self.eps) / (square + self.eps))
+        _average(memory, "change", change * change, self.rho)
+        return change

@@ -6,9 +6,14 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from metalearn.core.errors import InputError
+from metalearn.core.scope import current_scope
 from metalearn.core.weights import Weights
 
 System: TypeAlias = Callable[[Weights], Weights]
+
+_POWER_STEPS = 15
+_MOST_UNKNOWNS = 10_000
 
 
 def dot(first: Weights, second: Weights) -> Tensor:
@@ -20,7 +25,7 @@ def dot(first: Weights, second: Weights) -> Tensor:
 def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
     """Solve ``system(x) = target`` for a symmetric positive definite system, starting at zero.
 
-    It reads no tensor's value, so it can be traced. It stays where it is once it meets curvature
+    It can be traced. It stays where it is once it meets curvature
     that is not positive, or once the residual is no more than rounding.
 
     >>> target = {"x": torch.tensor([2.0, 6.0])}
@@ -36,7 +41,9 @@ def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
     residual, direction, size = target, target, dot(target, target)
     is_going, rounding = size > 0, size * torch.finfo(size.dtype).eps ** 2
     for _ in range(steps):
-        image = system(direction)
+        if size.is_cpu and not current_scope().is_traced and not is_going:
+            break
+        image = _image(system, direction)
         curvature = dot(direction, image)
         is_going = is_going & (curvature > 0) & (size > rounding)
         length = torch.where(is_going, size / curvature, 0)
@@ -46,3 +53,59 @@ def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
         kept = torch.where(is_going, size / previous, 0)
         direction = {name: residual[name] + kept * direction[name] for name in target}
     return solution
+
+
+def neumann_series(system: System, target: Weights, steps: int) -> Weights:
+    """Sum ``steps`` terms of the series for the inverse, with a step size that converges."""
+    rate = 1 / _largest_eigenvalue(system, target)
+    solution = term = {name: rate * part for name, part in target.items()}
+    for _ in range(steps):
+        image = _image(system, term)
+        term = {name: term[name] - rate * image[name] for name in target}
+        solution = {name: solution[name] + term[name] for name in target}
+    return solution
+
+
+def dense_solution(system: System, target: Weights) -> tuple[Weights, Tensor]:
+    """Form the matrix and solve. Also return whether the matrix is positive definite."""
+    flat, sizes = _flattened(target), [part.numel() for part in target.values()]
+    if len(flat) > _MOST_UNKNOWNS or flat.is_complex():
+        raise InputError(
+            f"solver='exact' takes up to {_MOST_UNKNOWNS:,} real weights, but there are "
+            f"{len(flat):,} of type {flat.dtype}. Use solver='cg'."
+        )
+
+    def by_name(vector: Tensor) -> Weights:
+        parts = zip(target.items(), vector.split(sizes), strict=True)
+        return {name: part.reshape(like.shape).to(like.dtype) for (name, like), part in parts}
+
+    basis = torch.eye(len(flat), dtype=flat.dtype, device=flat.device)
+    matrix = torch.stack([_flattened(_image(system, by_name(row.clone()))) for row in basis])
+    solution = torch.linalg.solve_ex(matrix, flat).result
+    return by_name(solution), torch.linalg.cholesky_ex(matrix).info == 0
+
+
+def _image(system: System, vector: Weights) -> Weights:
+    """Each product is marked like an inner step, so that it is compiled only once."""
+    return system(current_scope().boundary(vector))
+
+
+def _flattened(parts: Weights) -> Tensor:
+    return torch.cat([part.reshape(-1) for part in parts.values()])
+
+
+def _largest_eigenvalue(system: System, like: Weights) -> Tensor:
+    """By power iteration. The series converges if this is at least half the true value."""
+    # An irregular start has a share of every eigenvector, which the right-hand side may not.
+    vector = {
+        name: (torch.arange(part.numel(), device=part.device) ** 2 % 10_007 + place + 1.0)
+        .sin()
+        .reshape(part.shape)
+        .to(part.dtype)
+        for place, (name, part) in enumerate(like.items())
+    }
+    length = dot(vector, vector).sqrt()
+    for _ in range(_POWER_STEPS):
+        vector = _image(system, {name: part / length for name, part in vector.items()})
+        length = dot(vector, vector).sqrt()
+    return length

@@ -1,6 +1,5 @@
 """``GradientBased``: the base of the methods that adapt by gradient steps."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -15,12 +14,13 @@ from metalearn.core.randomness import in_task
 from metalearn.core.scope import autograd_enabled, scope_with, wants_graph
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
-from metalearn.inner import Clipped, UpdateRule, trajectory
+from metalearn.inner import Clipped, UpdateRule, trajectory, unroll
 from metalearn.inner.rules import Rate
 from metalearn.learner.algorithm import Algorithm, overrides, passes_input_unchanged
 from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.rates import RateGroups
-from metalearn.learner.rule_choice import is_finished_rule, rule_maker
+from metalearn.learner.rule_choice import default_options, is_finished_rule, rule_maker
+from metalearn.learner.rule_options import LearntOptions, parameters_among
 from metalearn.learner.support_set import SupportSet
 from metalearn.nn.trunk import Trunk
 
@@ -43,10 +43,14 @@ class GradientBased(Algorithm):
         eval_steps: Inner steps in eval mode. Defaults to ``steps``.
         first_order: Treat the inner gradients as constants.
         truncate: Differentiate through only this many last steps. Earlier ones are first order.
-        rule: ``"sgd"``, ``"adam"``, ``"adamw"`` or ``"rmsprop"``; a function from the rates by name
-            to an ``UpdateRule``; or an ``UpdateRule`` itself, which has its own rate. If it is a
-            module, its parameters are meta-learned.
-        rule_options: The rule's further arguments, such as ``{"momentum": 0.9}``.
+        rule: ``"sgd"``, ``"adam"``, ``"adamw"``, ``"adamax"``, ``"rmsprop"``, ``"adagrad"`` or
+            ``"adadelta"``; a function from the rates by name to an ``UpdateRule``; or an
+            ``UpdateRule`` itself, which has its own rate. If it is a module, its parameters are
+            meta-learned.
+        rule_options: The rule's further arguments, such as ``{"momentum": 0.9}``. A ``Parameter``
+            among them is meta-learned as it is.
+        learn_options: Those of the rule's arguments to meta-learn within their range, such as
+            ``["momentum"]``.
         clip_norm, clip_value: Bounds on each inner gradient's norm and on its entries.
         rates: Other rates than ``lr``, by name pattern. The first pattern that matches counts.
         learn_rates: Meta-learn the rate of each group, or of those listed: a pattern of
@@ -84,6 +88,7 @@ class GradientBased(Algorithm):
         support_loss: Loss | None = None,
         support_objective: Objective | None = None,
         batch_size: int | None = None,
+        learn_options: Sequence[str] = (),
     ) -> None:
         super().__init__(model, loss=loss, objective=objective, norm=norm)
         self.require_arguments("number", lr=0 if isinstance(lr, Tensor) else lr)
@@ -108,13 +113,19 @@ class GradientBased(Algorithm):
                 "reach it. Pass a function from the rates to the rule.",
                 argument="rule",
             )
-        self._clipped(self.rule_with_rates({}))  # refuses bad options now
         parameters = dict(model.named_parameters())
         if not parameters:
             raise InputError("The model has no parameters to adapt.")
         allowed = list(parameters) if adapt is None else matching(parameters, adapt, "adapt")
         self._chosen = list(self.choose_adapting(allowed))
         like = next(iter(parameters.values())).real
+        self.learnt_options: Any = None
+        self._clipped(self.rule_with_rates({}))  # refuses bad options now
+        if learn_options:
+            settings = default_options(rule) | self._rule_options
+            self.learnt_options = LearntOptions(learn_options, settings, like)
+        if held := parameters_among(rule, self._rule_options):
+            self.rule_parameters = torch.nn.ParameterList(held)
         self.rate_groups = RateGroups(self._chosen, rates or {}, learn_rates, like)
         self.freeze_parameters(freeze)
 
@@ -149,7 +160,8 @@ class GradientBased(Algorithm):
         """The rule that ``rule`` and ``rule_options`` describe, with these rates."""
         if self.finished_rule is not None:
             return self.finished_rule
-        return self._make_rule(rates, **self._rule_options)
+        learnt = {} if self.learnt_options is None else self.learnt_options()
+        return self._make_rule(rates, **self._rule_options | learnt)
 
     def adapting_parameters(self) -> Weights:
         """The model's parameters that adapt and are not frozen, by name."""
@@ -176,18 +188,19 @@ class GradientBased(Algorithm):
     def adapt(
         self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
-        (final,) = deque(self._trajectory(x, y, steps, ways), maxlen=1)
-        return final
+        return self._inner_loop(unroll, x, y, steps, ways)
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         if overrides(self, GradientBased, "adapt"):  # which may do more than take the steps
             return super().weights_by_step(task, steps=steps)
         with scope_with(keep_graph=wants_graph()), autograd_enabled(), in_task(task):
-            return self._trajectory(task.support_x, task.support_y, steps, task.ways)
+            return self._inner_loop(trajectory, task.support_x, task.support_y, steps, task.ways)
 
-    def _trajectory(self, x: Any, y: Any, steps: int | None, ways: int | None) -> Iterator[Weights]:
+    def _inner_loop(
+        self, loop: Callable[..., Any], x: Any, y: Any, steps: int | None, ways: int | None
+    ) -> Any:
         support = self.make_support_set(x, y, steps=steps, ways=ways)
-        return trajectory(
+        return loop(
             partial(self.loss_at_step, support),
             self.starting_weights(support),
             self._clipped(self.make_update_rule()),

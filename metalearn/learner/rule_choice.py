@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from metalearn.core.errors import InputError, listing, require_choice
-from metalearn.inner import SGD, Adam, AdamW, RMSprop, UpdateRule
+from metalearn.inner import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop, UpdateRule
 
-_RULES: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "rmsprop": RMSprop}
+_RULES: dict[str, Any] = {
+    rule.__name__.lower(): rule for rule in (SGD, Adam, AdamW, RMSprop, Adagrad, Adadelta, Adamax)
+}
 
 
 def is_finished_rule(rule: Any) -> bool:
@@ -35,3 +37,9 @@ def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]
     for option in options:
         require_choice(f"An option of the rule {rule!r}", option, valid)
     return _RULES[rule]
+
+
+def default_options(rule: Any) -> dict[str, Any]:
+    """The settings of a rule that is given by name."""
+    fields = dataclasses.fields(_RULES[rule]) if isinstance(rule, str) else ()
+    return {field.name: field.default for field in fields if field.name != "lr"}

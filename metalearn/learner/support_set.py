@@ -1,5 +1,6 @@
 """``SupportSet``: the data of one adaptation, and the inner loss on it."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.randomness import keyed, next_key
+from metalearn.core.keyed_operators import FOLDS, UNIFORM
+from metalearn.core.randomness import next_key
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.core.weights import Weights
+from metalearn.inner.long_loop import FEWEST_STEPS
 from metalearn.inner.loop import inner_gradients
 from metalearn.nn.trunk import Trunk
 
@@ -47,7 +50,8 @@ class SupportSet:
         if step is None:
             return self._loss(weights, self.x, self.y)
         if (batches := self._batches) is not None:
-            return self._loss(weights, *map_tensors(lambda t: t[batches[step]], (self.x, self.y)))
+            rows = batches[step]
+            return self._loss(weights, *map_tensors(lambda t: t[rows], (self.x, self.y)))
         if self._trunk is None or (self.steps < 2 and not self._has_run):
             return self._loss(weights, self.x, self.y)
         with self._trunk.around(weights, is_first=step == 0 and not self._has_run):
@@ -65,11 +69,10 @@ class SupportSet:
         return self._trunk.around(weights, is_first=True)
 
 
-def _batches(examples: Any, size: int, steps: int) -> list[Tensor] | None:
+def _batches(examples: Any, size: int, steps: int) -> Any:
     """Indices for each step, drawn without replacement; ``None`` if one batch holds everything."""
     first, *rest = tensors_in(examples)
-    count, batches = len(first), list[Tensor]()
-    if size >= count:
+    if size >= (count := len(first)):
         return None
     if any(tensor.shape[:1] != (count,) for tensor in rest):
         raise InputError(
@@ -78,10 +81,10 @@ def _batches(examples: Any, size: int, steps: int) -> list[Tensor] | None:
             "examples share into the task's extras.",
             argument="batch_size",
         )
-    key = next_key()
-    with keyed(0 if key is None else key):
-        while len(batches) < steps:
-            order = torch.rand(count, device=first.device).argsort(stable=True)
-            # Copies, since a view would carry its place into each step's compiled code.
-            batches += [batch.clone() for batch in order.split(size)[: count // size]]
-    return batches
+    key, in_a_pass = next_key(), count // size
+    passes = max(math.ceil(steps / in_a_pass), 1)
+    keys = FOLDS(torch.as_tensor(0 if key is None else key, device=first.device), passes)
+    orders = UNIFORM(keys, count).argsort(stable=True)
+    batches = orders[:, : in_a_pass * size].reshape(-1, size)[:steps]
+    # Copies, since a view would carry its place into each step's compiled code.
+    return batches if steps >= FEWEST_STEPS else [batch.clone() for batch in batches.unbind()]

@@ -58,7 +58,9 @@ class Rollouts(NamedTuple):
         """One step in ``stride`` of a batch of tasks. Each episode starts at another offset."""
         _, count, length = self.advantages.shape
         episode = torch.arange(count, device=self.scale.device).unsqueeze(1)
-        time = torch.arange(0, length, stride, device=episode.device) + episode % min(stride, length)
+        time = torch.arange(0, length, stride, device=episode.device) + episode % min(
+            stride, length
+        )
         is_inside, time = time < length, time.clamp(max=length - 1)
         *by_step, mask = (values[:, episode, time] for values in self.episodes[:5])
         episodes = Episodes._make([*by_step, mask * is_inside, *self.episodes[5:]])

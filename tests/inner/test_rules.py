@@ -18,6 +18,9 @@ RULES = [
     ("Adam", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
     ("Adam", {"betas": (0.0, 0.999), "eps": 1e-3}),
     ("AdamW", {}),
+    ("Adamax", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.2, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "eps": 1e-3, "weight_decay": 0.1}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
 ]
@@ -65,7 +68,7 @@ def test_the_meta_gradient_goes_through_a_rule_and_its_clipping(kind, options):
     assert_matches_loop(maml, tasks, recompute=True)
 
 
-@pytest.mark.parametrize("rule", ["adam", "adamw", "rmsprop"])
+@pytest.mark.parametrize("rule", ["adam", "adamw", "rmsprop", "adagrad", "adadelta"])
 def test_a_gradient_of_exactly_zero_leaves_the_meta_gradient_finite(rule):
     maml = ml.MAML(tanh_network(), loss=F.mse_loss, steps=2, rule=rule, clip_norm=1.0)
     tasks = regression_tasks()
@@ -87,3 +90,41 @@ def test_truncation_keeps_the_last_steps_second_order(truncate, slope):
     rule = ml.inner.SGD(0.25)
     end = ml.inner.unroll(lambda w, step: w["w"] ** 2, start, rule, 3, truncate=truncate)
     assert (end["w"].item(), ml.grad(end["w"], start["w"]).item()) == (0.125, slope)
+
+
+@pytest.mark.parametrize(("kind", "options"), RULES)
+def test_every_setting_may_be_a_tensor_with_a_gradient(kind, options):
+    numbers = {name: value for name, value in options.items() if not isinstance(value, bool)}
+    start = {"w": torch.tensor([1.0, -2.0], dtype=torch.float64, requires_grad=True)}
+
+    def end(rates, *values):
+        settings = options | dict(zip(numbers, values, strict=True))
+        rule = getattr(ml.inner, kind)(list(rates), **settings)
+        return ml.inner.unroll(lambda w, step: w["w"].pow(4).sum(), start, rule, 4)["w"]
+
+    plain = [[0.01, 0.02, 0.03], *numbers.values()]
+    tensors = [torch.tensor(value, dtype=torch.float64, requires_grad=True) for value in plain]
+    assert_same(end(*tensors), end(*plain))
+    assert torch.autograd.gradcheck(end, tensors)
+
+
+def test_a_schedule_gives_each_step_its_rate():
+    start = {"w": torch.tensor(0.0, requires_grad=True)}
+    for lr in ([1.0, 2.0], lambda step: min(step + 1.0, 2.0), [{"w": 1.0}, {"w": 2.0}]):
+        assert ml.inner.unroll(lambda w, step: -w["w"], start, ml.inner.SGD(lr), 3)["w"] == 5
+    with pytest.raises(ml.InputError, match=r"list\(rates\)"):
+        ml.inner.unroll(lambda w, step: -w["w"], start, ml.inner.SGD(torch.ones(3)), 3)
+
+
+def test_an_algorithm_learns_its_rules_settings():
+    decay = torch.nn.Parameter(torch.tensor(0.0))
+    options = {"rule_options": {"momentum": 0.7, "weight_decay": decay}, "steps": 3}
+    maml = ml.MAML(tanh_network(), loss=F.mse_loss, learn_options=["momentum"], **options).double()
+    assert maml.make_update_rule().momentum.item() == pytest.approx(0.7)
+    assert any(parameter is decay for parameter in maml.parameters())
+    tasks = regression_tasks()
+    assert_matches_finite_differences(maml, tasks.unbind()[0], entries=1)
+    assert decay.grad != 0 and maml.learnt_options.momentum.grad != 0
+    assert_matches_loop(maml, tasks)
+    with pytest.raises(ml.InputError, match="above 0"):
+        ml.MAML(tanh_network(), loss=F.mse_loss, learn_options=["momentum"])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from metalearn.core.randomness import FOLD, UNIFORM
+from metalearn.core.keyed_operators import FOLD, FOLDS, UNIFORM
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.execution.graph.editing import aten, call, kind_of, outputs_of
 from metalearn.execution.torch_internals import SUM_ROWS
@@ -60,7 +60,7 @@ class Batched:
         args: Any = node.args
         if target in (aten.convolution.default, aten.convolution_backward.default):
             return self._convolution(node)
-        if node not in self._per_task or target in (operator.getitem, FOLD, UNIFORM):
+        if node not in self._per_task or target in (operator.getitem, FOLD, FOLDS, UNIFORM):
             return call(node, self._values)
         if target is SUM_ROWS and len(args) == 3 and self._per_task.isdisjoint(args[1:]):
             return self._sum_rows(*args)

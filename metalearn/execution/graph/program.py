@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from metalearn.execution.graph.batching import Batched, per_task_nodes
 from metalearn.execution.graph.editing import outputs_of
 from metalearn.execution.graph.low_rank import keep_factored
 from metalearn.execution.graph.recording import purified, record
+from metalearn.execution.graph.repetition import REPETITIONS
 from metalearn.execution.graph.simplify import simplify
 from metalearn.execution.graph.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.torch_internals import Program
@@ -29,18 +32,19 @@ def uncompiled(
 class StagedGraph:
     """A one-task graph, simplified and cut into stages.
 
-    Its first ``shared`` inputs are the same for all tasks, and its first ``summed`` outputs are
-    to be added up over them.
+    ``axes`` says which inputs have a task axis. Its first ``summed`` outputs are to be added up
+    over the tasks.
     """
 
-    def __init__(self, graph: Graph, shared: int, summed: int) -> None:
+    def __init__(self, graph: Graph, axes: Sequence[bool], summed: int) -> None:
         graph = copy.deepcopy(graph)
         simplify(graph)
         keep_factored(graph, summed)
         self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         self._stages = cut_into_stages(graph, summed)
         self._programs: dict[Hashable, Program] = {}
-        self._per_task = set(self._inputs[shared:])
+        self._per_task = set(compress(self._inputs, axes))
+        self._steps: dict[Graph, StagedGraph] = {}
         self._axes: dict[Routine, list[bool]] = {}
         # An input with a task axis in one call of a routine gets one in all, and that can spread.
         while sum([self._follow_task_axis(stage) for stage in self._stages]):
@@ -60,7 +64,9 @@ class StagedGraph:
         before = self._axes.get(routine, [False] * len(stage.inputs))
         axes = [a or name in self._per_task for a, name in zip(before, stage.inputs, strict=True)]
         self._axes[routine] = axes
-        if routine.summed is None:
+        if routine.long_loop:
+            self._per_task.update(stage.outputs)
+        elif routine.summed is None:
             nodes = per_task_nodes(routine.module.graph, axes)
             outputs = zip(stage.outputs, outputs_of(routine.module.graph), strict=True)
             self._per_task.update(name for name, node in outputs if node in nodes)
@@ -73,6 +79,8 @@ class StagedGraph:
         if not inputs:  # it only makes constants
             return routine.module()
         axes = self._axes[routine]
+        if routine.long_loop:
+            return self._run_long_loop(routine, inputs, tasks, finish)
         if routine.is_repeated:
             for place, name in enumerate(stage.inputs):
                 if axes[place] and name not in self._per_task:
@@ -80,12 +88,42 @@ class StagedGraph:
         key = routine, tasks, finish
         if key not in self._programs:
             # Copies have no overlaps or gaps, so later inputs can be copied into their layout.
-            inputs = [tensor.clone() for tensor in inputs]
+            # A frozen model's weights are dense already, and too large to copy.
+            inputs = [t.detach() if _is_large_and_dense(t) else t.clone() for t in inputs]
             description = repr((routine.module.code, axes, tasks, routine.summed))
             build = partial(_batched_graph, routine, axes, tasks, inputs)
             program = finish(description, build, inputs)
             self._programs[key] = _with_strides(program, inputs)
         return self._programs[key](*inputs)
+
+    def _run_long_loop(
+        self, routine: Routine, inputs: list[Tensor], tasks: int, finish: Finish
+    ) -> list[Tensor]:
+        call: Any = routine.long_loop
+        own, graph = REPETITIONS[call.args[0]], routine.module.graph
+        places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
+        tensors = [inputs[places[node]] for node in call.args[1]]
+        axes = [self._axes[routine][places[node]] for node in call.args[1]]
+        for place in range(sum(own.constants), len(tensors)):
+            if not axes[place]:
+                tensors[place] = _for_each_task(tensors[place], tasks)
+
+        def evaluate(step: Graph, constants: range, state: Sequence[Tensor]) -> Sequence[Tensor]:
+            if step not in self._steps:
+                step_axes = [axes[place] for place in constants] + [True] * len(state)
+                self._steps[step] = StagedGraph(step, step_axes, 0)
+            return self._steps[step].run([*(tensors[p] for p in constants), *state], tasks, finish)
+
+        results = own.run(tensors, evaluate, [tasks])
+        outputs: Any = outputs_of(graph)
+        return [results[node.args[1]] for node in outputs]
+
+
+def _is_large_and_dense(tensor: Tensor) -> bool:
+    if tensor.numel() < 2**16:
+        return False
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
 
 
 def _for_each_task(shared: Tensor, tasks: int) -> Tensor:

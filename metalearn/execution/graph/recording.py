@@ -44,11 +44,17 @@ def purified(graph: Graph, inputs: Sequence[Tensor]) -> Graph:
 
     if writes(graph):
         pure = torch.func.functionalize(partial(interpret, graph))
-        graph, constants = record(pure, [tensor.detach().clone() for tensor in inputs])
+        graph, constants = record(pure, list(map(_scratch_copy, inputs)))
         if constants or writes(graph):
             raise ExecutionError("the code writes in place to a parameter, a buffer or the task")
     remove_dead(graph)
     return graph
+
+
+def _scratch_copy(tensor: Tensor) -> Tensor:
+    """A frozen model may be too large to copy."""
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return tensor.detach() if is_frozen else tensor.detach().clone()
 
 
 class _Recorder:

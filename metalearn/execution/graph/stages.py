@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from metalearn.execution.graph.editing import is_view, kind_of, outputs_of, remove_dead
+from metalearn.execution.graph.repetition import REPEAT, repetition_of
 from metalearn.execution.torch_internals import BOUNDARY
 
 # A shorter stretch takes less to compile again than a stage of its own does.
@@ -26,6 +28,11 @@ class Routine:
     module: GraphModule
     summed: int | None
     is_repeated: bool
+
+    @cached_property
+    def long_loop(self) -> Node | None:
+        """The operator that runs a long inner loop, if that is all that the code does."""
+        return next(iter(self.module.graph.find_nodes(op="call_function", target=REPEAT)), None)
 
 
 @dataclass(frozen=True)
@@ -86,13 +93,13 @@ def _repeat_views_in_each_step(graph: Graph) -> None:
 def _stretches(graph: Graph) -> list[list[Node]]:
     """Each step that repeats, and what lies between them. The last one is never repeated."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    groups = groupby(calls, key=lambda node: node.target is BOUNDARY)
-    steps = [list(nodes) for is_boundary, nodes in groups if not is_boundary]
+    groups = groupby(calls, key=lambda node: node.target is BOUNDARY or repetition_of(node))
+    steps = [list(nodes) for kind, nodes in groups if kind is not True]
     codes = [_code(step) for step in steps]
     counts = Counter(codes)
     stretches: list[list[Node]] = [[]]
     for step, code in zip(steps, codes, strict=True):
-        if counts[code] > 1 and len(step) >= _FEWEST_OPERATORS:
+        if repetition_of(step[0]) or (counts[code] > 1 and len(step) >= _FEWEST_OPERATORS):
             stretches += [step, []]
         else:
             stretches[-1] += step

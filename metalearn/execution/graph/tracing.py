@@ -1,5 +1,6 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from metalearn.core.errors import ExecutionError
+from metalearn.core.errors import ExecutionError, first_line
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.weights import Weights
@@ -18,9 +19,12 @@ from metalearn.execution.cpu import cpu_rewrites
 from metalearn.execution.graph.agreement import all_close
 from metalearn.execution.graph.editing import interpret, outputs_of
 from metalearn.execution.graph.recording import purified, record
+from metalearn.execution.graph.repetition import LoopTracer, Repetition
 from metalearn.execution.graph.traceable import RefuseReads, require_static
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import Results, TaskFunction
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,7 @@ class TaskGraph:
     constants: list[Tensor]
     summed: list[Any]
     listed: list[str]
+    repetitions: list[Repetition]
 
     def shared_inputs(self, state: ModuleState) -> list[Tensor]:
         return [*self.constants, *state.tensors]
@@ -87,13 +92,35 @@ def _separate_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGraph:
+def checked_trace(function: TaskFunction, state: ModuleState, task: Task, other: Task) -> TaskGraph:
+    """Trace on one task, and compare on another. A long loop is unrolled only if it must be."""
+    tracer = LoopTracer()
+    try:
+        graph = _trace(function, state, task, tracer)
+        require_agreement(graph, function, state, other)
+    except Exception as error:  # the user's code may raise any kind when it uses the step's number
+        if not tracer.has_met_loop:
+            raise
+        log.info("Tracing every inner step, since one cannot stand for all: %s", first_line(error))
+        graph = _trace(function, state, task, None)
+        require_agreement(graph, function, state, other)
+    return graph
+
+
+def _trace(
+    function: TaskFunction, state: ModuleState, task: Task, tracer: LoopTracer | None
+) -> TaskGraph:
     # The tracer knows tensors by identity, so two fields must not be one object.
     task = map_task(_separate_leaf, task)
     seen: list[Results] = []
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        with _as_traced(state), RefuseReads():
+        with (
+            scope_with(long_loop=tracer),
+            _as_traced(state),
+            torch_internals.libraries_told_of_tracing(),
+            RefuseReads(),
+        ):
             seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
         return seen[0].tensors()
 
@@ -108,11 +135,14 @@ def trace_task(function: TaskFunction, state: ModuleState, task: Task) -> TaskGr
     output.args = ([node for key, node in nodes if key not in dropped],)
     with torch.no_grad(), without_autocast(inputs[0].device):
         graph = purified(graph, [*constants, *inputs])
+        if tracer is not None:
+            tracer.finish()
     return TaskGraph(
         graph=graph,
         constants=constants,
         summed=list(results.summed),
         listed=list(results.listed),
+        repetitions=tracer.repetitions if tracer else [],
     )
 
 

@@ -1,0 +1,79 @@
+"""Random numbers as pure operators of a key, which graphs can hold. All take any number of keys."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.hashing import fold, random_words
+
+
+def _uniform_numbers(keys: Tensor, count: int) -> Tensor:
+    """Numbers strictly between 0 and 1 that float32 holds exactly: ``count`` for each key."""
+    words = random_words(keys.unsqueeze(-1), torch.arange(count, device=keys.device))
+    return ((words >> 9).to(torch.float32) + 0.5) / 2**23
+
+
+def _first_folds(keys: Tensor, count: int) -> Tensor:
+    return fold(keys.unsqueeze(-1), torch.arange(1, count + 1, device=keys.device))
+
+
+def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
+    """Register a hash as one operator. Inlining its arithmetic makes compiling very slow."""
+    torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
+    torch.library.impl(f"metalearn::{name}", "default", function)
+    torch.library.register_fake(f"metalearn::{name}", function)
+    return getattr(torch.ops.metalearn, name).default
+
+
+FOLD, FOLDS = _operator("fold", fold), _operator("folds", _first_folds)
+UNIFORM = _operator("uniform", _uniform_numbers)
+
+
+def _blank(
+    keys: Tensor, parameters: list[Tensor], call: str, size: list[int], dtype: torch.dtype
+) -> Tensor:
+    return keys.new_empty((*keys.shape, *size), dtype=dtype)
+
+
+def _draw(
+    keys: Tensor, parameters: list[Tensor], call: str, size: list[int], dtype: torch.dtype
+) -> Tensor:
+    """For each key, call one of torch's samplers on the CPU, with a generator seeded by it.
+
+    ``call`` is a JSON list of the sampler's name and its arguments after ``parameters``.
+    """
+    (name, *numbers), generator, rows = json.loads(call), torch.Generator(), []
+    tables = [each.cpu().reshape(keys.numel(), *each.shape[keys.ndim :]) for each in parameters]
+    for key, *own in zip(keys.flatten().tolist(), *tables, strict=True):
+        generator.manual_seed(key)
+        if name.endswith("_"):  # it fills a tensor
+            rows.append(
+                getattr(torch.empty(size, dtype=dtype), name)(*numbers, generator=generator)
+            )
+        else:
+            rows.append(getattr(torch, name)(*own, *numbers, generator=generator))
+    return torch.stack(rows).reshape((*keys.shape, *size)).to(keys.device, dtype)
+
+
+def _draw_for_each_task(info: Any, axes: Any, keys: Tensor, parameters: Any, *rest: Any) -> Any:
+    def by_task(tensor: Tensor, axis: int | None) -> Tensor:
+        return (
+            tensor.expand(info.batch_size, *tensor.shape)
+            if axis is None
+            else tensor.movedim(axis, 0)
+        )
+
+    return DRAW(by_task(keys, axes[0]), list(map(by_task, parameters, axes[1] or ())), *rest), 0
+
+
+torch.library.define(
+    "metalearn::draw",
+    "(Tensor keys, Tensor[] parameters, str call, int[] size, ScalarType dtype) -> Tensor",
+)
+torch.library.impl("metalearn::draw", "default", _draw)
+torch.library.register_fake("metalearn::draw", _blank)
+torch.library.register_vmap("metalearn::draw", _draw_for_each_task)
+DRAW = torch.ops.metalearn.draw.default
