@@ -61,6 +61,8 @@ trainer:
   callbacks: null     # a list of import paths, or of sections with a _target_
   check: warn  # warn | error | skip
   embed: true       # run frozen layers once for each example, and cache their outputs
+  store_frozen: true  # false: checkpoints hold only a checksum of each frozen weight
+  test_on: null     # further data to test on: for each name, a section like data
   final_fit: false  # after the test, train again on all the classes, for predictors
   compare: false           # end with a comparison against simpler means
   compare_finetune: false  # and train algorithm=finetune for it too

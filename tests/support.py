@@ -6,6 +6,7 @@ from PIL import Image
 from torch.func import functional_call
 
 import metalearn as ml
+from metalearn.cli.composition import CONFIGS
 
 
 def regression_tasks(count=3, features=2, shots=4, queries=3, outputs=1):
@@ -119,3 +120,9 @@ class Clusters(ml.tasks.TaskSource):
         x[:, 2:] *= 2
         (support, query), (y, _) = x.chunk(2), self.labels.chunk(2)
         return ml.Task(support, y, query, y, ways=ways, key=key, extras={"classes": classes})
+
+
+def supervised_algorithms():
+    """The options of ``algorithm=`` that learn from examples. ``tests/rl`` covers the others."""
+    files = sorted(CONFIGS.glob("algorithm/*.yaml"))
+    return [path.stem for path in files if "metalearn.rl." not in path.read_text("utf-8")]

@@ -12,14 +12,17 @@ PUBLIC = {
     ml: """ALPaCA ANIL Algorithm BOIL CAVIA Callback FOMAML FineTune GradNorm GradientBased IMAML
         InputError MAML MAMLPlusPlus MetaCurvature MetaGradient MetaSGD MetalearnError Outcome
         Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile SupportSet Task Trainer WarmupCosine
-        approximate backward check evaluate grad inner load models nn tasks""",
+        approximate backward check evaluate grad inner load models nn rl tasks""",
     ml.nn: """BatchNorm1d BatchNorm2d BatchNorm3d Bilinear Conv1d Conv2d Conv3d ConvTranspose2d
         Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential
         WithContext capture functional materialize stop_gradient swapped""",
-    ml.inner: "Adam AdamW Clipped RMSprop SGD UpdateRule trajectory unroll",
-    ml.models: "Conv4 MLP Pretrained ResNet12 SignalNet",
-    ml.tasks: """FSMol Generated Images InputFormat Labelled Omniglot Oscillators Sinusoids Table
-        TaskSource Texts""",
+    ml.inner: """Adadelta Adagrad Adam AdamW Adamax Clipped RMSprop SGD UpdateRule
+        conjugate_gradient implicit trajectory unroll""",
+    ml.models: "Conv4 MLP Policy Pretrained ResNet12 SignalNet",
+    ml.rl: """Bandit GymnasiumTasks MAMLTRPO MAMLVPG Navigation PolicyGradient ProMP TrustRegion
+        cheetah_direction""",
+    ml.tasks: """FSMol Fixed Generated Images InputFormat Labelled Mixed Omniglot Oscillators
+        Sinusoids Table TaskSource Texts""",
 }
 
 

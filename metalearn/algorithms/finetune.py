@@ -55,10 +55,12 @@ class FineTune(GradientBased):
             tuned = self.adapt_to(task)
         weights: dict[str, Tensor] = dict(self.model.named_parameters())
         ids = self._class_ids(task)
+        options: dict[str, Any] = {}
         if self.classifier is not None:
+            options["ways"] = self.classifier.out_features
             weights |= self.find_head().weights(*self.classifier.parameters())
         support, query = (
-            self.score(weights, x, y if ids is None else ids[y]).losses
+            self.score(weights, x, y if ids is None else ids[y], **options).losses
             for x, y in ((task.support_x, task.support_y), (task.query_x, task.query_y))
         )
         return Outcome(

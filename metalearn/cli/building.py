@@ -60,6 +60,11 @@ def build_trainer(
             log.warning("Warning: model.skip is turned off, as in the run that init_from names.")
     tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=is_stored)
     if config["init_from"] is not None and not is_resumed:
+        if not config["trainer"].get("store_frozen", True):
+            raise InputError(
+                "With init_from, frozen weights cannot be built again from the configuration. "
+                "Leave trainer.store_frozen at true."
+            )
         # Before the pruner is made, which takes these as the values to rewind to.
         checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
         load_weights(algorithm, checkpoint, model_only=True)
@@ -85,8 +90,15 @@ def build_trainer(
         **pruning_arguments(config, algorithm, optimizer),
         **balancing_arguments(config["balancing"], algorithm, tasks),
         **arguments_in(
-            config["trainer"], "device", "dtype", "compare_finetune", "compare", "callbacks"
+            config["trainer"],
+            "device",
+            "dtype",
+            "compare_finetune",
+            "compare",
+            "callbacks",
+            "test_on",
         ),
+        test_on=_build_other_tests(config),
         callbacks=_build_callbacks(config["trainer"].get("callbacks")),
         compare=compare or with_finetune,
         rivals={"finetune": _build_finetune_rival(config, tasks)} if with_finetune else {},
@@ -96,29 +108,36 @@ def build_trainer(
 def build_tasks_and_algorithm(
     config: Config, tasks: TaskSource | None = None, *, is_stored: bool = False
 ) -> tuple[TaskSource, Algorithm]:
-    device = device_named(config["trainer"]["device"])
+    device_named(config["trainer"]["device"])  # refuses before the data is read
     if not is_stored:  # a stored run keeps the preprocessing that it started with
         _take_preprocessing(config["data"], config["model"])
-    tasks = tasks or _build_tasks(config["data"])
+    tasks = tasks or build_tasks(config["data"])
     example = tasks.task("train", 0)
     if _needs_equal_ways(config) and example.ways != (ways := tasks.task("test", 0).ways):
         log.info("This algorithm may learn a head of one size, so it trains on %d ways too.", ways)
         config["data"]["train_ways"] = ways
-        example = (tasks := _build_tasks(config["data"])).task("train", 0)
+        example = (tasks := build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
+    x = None if tasks.is_interactive else example.support_x
+    return tasks, build_algorithm(config, bool(example.ways), x)
+
+
+def build_algorithm(config: Config, has_classes: bool, example_x: Any = None) -> Algorithm:
     torch.manual_seed(config["seed"])
     model, norm = model_from(config["model"]), config["model"].get("norm")
-    may_misjudge = not is_built_in(config["model"]) and not tasks.is_interactive
-    if may_misjudge and (head := _misjudged_head(model, example.support_x)):
+    may_misjudge = example_x is not None and not is_built_in(config["model"])
+    if may_misjudge and (head := _misjudged_head(model, example_x)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
-    algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=bool(example.ways))
+    algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=has_classes)
     set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
-    return tasks, algorithm.to(device)
+    return algorithm.to(device_named(config["trainer"]["device"]))
 
 
 def _needs_equal_ways(config: Config) -> bool:
     """``max_ways`` alone lets training take more ways than the test."""
+    if config["data"].get("variable"):
+        return False
     if not config["data"].get("max_ways") or config["data"].get("train_ways") is not None:
         return False
     target = locate("algorithm._target_", config["algorithm"]["_target_"])
@@ -164,7 +183,22 @@ def _build_callbacks(listed: Any) -> list[Callback]:
     return [built("trainer.callbacks", section) for section in sections if section is not None]
 
 
-def _build_tasks(section: Config) -> TaskSource:
+def _build_other_tests(config: Config) -> dict[str, TaskSource]:
+    """A section without a ``_target_`` lists its differences from the run's own data."""
+    sections = config["trainer"].get("test_on") or {}
+    if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
+        raise InputError(
+            "trainer.test_on must have a section for each name, as in "
+            "trainer.test_on.birds.root=FOLDER."
+        )
+    own = {key: value for key, value in config["data"].items() if not key.startswith("train_")}
+    return {
+        name: build_tasks(dict(section) if "_target_" in section else own | section)
+        for name, section in sections.items()
+    }
+
+
+def build_tasks(section: Config) -> TaskSource:
     target = locate("data._target_", section["_target_"])
     if isinstance(section.get("root"), str):
         section["root"] = str(Path(section["root"]).expanduser().absolute())
@@ -234,7 +268,7 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
             rival["scheduler"] = {"_target_": None}
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
     rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
-    rival["trainer"] |= {"callbacks": None}
+    rival["trainer"] |= {"callbacks": None, "test_on": None}
     return build_trainer(rival | {"init_from": None}, is_stored=True, tasks=tasks)
 
 

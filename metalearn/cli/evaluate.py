@@ -2,27 +2,33 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from metalearn.cli.building import autocast_of, build_tasks_and_algorithm
+from metalearn.cli.building import autocast_of, build_algorithm, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
+from metalearn.cli.other_data import check_other_data, data_section, without_data_group
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
+from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.estimates import GROUP, Scores
 from metalearn.evaluation.evaluator import Evaluator
+from metalearn.execution.sharing import batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
-from metalearn.storage.loading import restore
-from metalearn.storage.outputs import checked_output, csv_output, write_csv
+from metalearn.storage.loading import restore, stored_inputs
+from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
+from metalearn.tasks import Fixed, TaskSource
 from metalearn.training.callbacks.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0"} <= set(header))
+_TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(path)))
 
 
 def evaluate_command(arguments: list[str]) -> int:
@@ -36,14 +42,22 @@ def evaluate_command(arguments: list[str]) -> int:
         "overrides",
         metavar="KEY=VALUE",
         nargs="*",
-        help="such as data.shots=5, algorithm.eval_steps=10 or trainer.test_tasks=5000",
+        help="such as data.shots=5 or algorithm.eval_steps=10; data=NAME tests on other data",
     )
     parser.add_argument("--per-task", metavar="FILE", help="also write each task's scores as CSV")
+    parser.add_argument("--save-tasks", metavar="FILE", help="also save the test tasks")
+    parser.add_argument("--tasks", metavar="FILE", help="test on all the tasks of such a file")
     options = parser.parse_intermixed_args(arguments)
     folder, per_task = RunFolder(options.run), None
     if options.per_task is not None:
         per_task = checked_output(options.per_task, _PER_TASK, flag="--per-task")
-    config = stored_config(folder, options.overrides)
+    saved = options.save_tasks
+    if saved is not None:
+        saved = checked_output(saved, _TASKS, flag="--save-tasks")
+    other_data, overrides = without_data_group(options.overrides)
+    config = stored_config(folder, overrides)
+    if other_data is not None:
+        config["data"] = data_section(other_data, folder, config["data"], overrides)
     check_config(config)
     norm, trained = (each["model"].get("norm") for each in (config, stored_config(folder)))
     if norm in BY_STORED_STATISTICS and trained not in BY_STORED_STATISTICS:
@@ -52,10 +66,16 @@ def evaluate_command(arguments: list[str]) -> int:
             "updated. Use model.norm=support to test it without transduction."
         )
     checkpoint = read_checkpoint(folder.best_checkpoint())
-    tasks, algorithm = build_tasks_and_algorithm(config, is_stored=True)
-    folder.require_split(tasks.describe())
-    restore(algorithm, folder, checkpoint)
     count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
+    if options.tasks is None:
+        tasks, algorithm = build_tasks_and_algorithm(config, is_stored=True)
+        check_other_data(folder, tasks, is_named=other_data is not None)
+    else:
+        tasks, algorithm = Fixed.load(options.tasks), build_algorithm(config, _has_classes(folder))
+        count = tasks.count_tasks("test", sys.maxsize)
+    restore(algorithm, folder, checkpoint)
+    if saved is not None:
+        _test_tasks(tasks, count, seed).save(saved)
     evaluator = Evaluator(
         algorithm,
         steps=None,
@@ -78,6 +98,19 @@ def evaluate_command(arguments: list[str]) -> int:
         write_csv(per_task, _per_task_rows(scores))
     print(as_json({"best_step": checkpoint["step"], "test": evaluation.as_dict()}))
     return 0
+
+
+def _has_classes(folder: RunFolder) -> bool:
+    return bool(stored_inputs(folder)["has_classes"])
+
+
+def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
+    if tasks.is_interactive:
+        raise InputError(
+            "Environments cannot be saved. The same data.eval_seed gives the same ones."
+        )
+    batches = batches_of(tasks, "test", range(tasks.count_tasks("test", count)), seed)
+    return Fixed(test=(task for batch in batches for task in listed(batch)))
 
 
 def _per_task_rows(scores: Scores) -> Iterator[Sequence[object]]:

@@ -20,7 +20,7 @@ from metalearn.core.hashing import fold
 from metalearn.core.keyed_operators import DRAW, FOLD, UNIFORM
 from metalearn.core.modes import InterceptOperators, active_mode
 from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
-from metalearn.core.task import Task
+from metalearn.core.task import Task, are_labels
 
 Key: TypeAlias = int | Tensor
 
@@ -64,7 +64,8 @@ def in_task(task: Task | None) -> AbstractContextManager[None]:
         return nullcontext()
     stream = scope.stream if task.key is None else RandomStream(task.key)
     extras = Scope().extras if isinstance(task.extras, dict) and not task.extras else task.extras
-    return resumed(replace(scope, task=task, extras=extras, stream=stream))
+    ways = task.ways if are_labels(task.support_y) else None
+    return resumed(replace(scope, task=task, extras=extras, stream=stream, ways=ways))
 
 
 @contextmanager
@@ -164,8 +165,13 @@ def _elementwise(name: str, *parameters: Tensor) -> Tensor:
     return _sampled(name, parameters[0], list(parameters))
 
 
+def _whole_numbers(size: Any, options: Any) -> Tensor:
+    options["dtype"] = options.get("dtype") or torch.long
+    return torch.empty(size, **options)
+
+
 def _randint(*args: Any, **options: Any) -> Tensor:
-    like = torch.empty(args[-1], **options | {"dtype": options.get("dtype") or torch.long})
+    like = _whole_numbers(args[-1], options)
     return _sampled("random_", like, [], *args[:-1])
 
 
@@ -174,7 +180,7 @@ def _randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
 
 
 def _randperm(count: int, **options: Any) -> Tensor:
-    like = torch.empty(count, **options | {"dtype": options.get("dtype") or torch.long})
+    like = _whole_numbers(count, options)
     return _sampled("randperm", like, [], count)
 
 

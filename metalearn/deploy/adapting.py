@@ -9,6 +9,7 @@ import torch
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
+from metalearn.core.scope import scope_with
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.deploy.folds import cross_validate
@@ -33,6 +34,7 @@ def adapt_to_support(
     options: dict[str, Any],
     *,
     has_classes: bool,
+    has_variable_ways: bool,
     steps: int | None,
     extras: Any,
     calibrate: bool | None,
@@ -67,7 +69,9 @@ def adapt_to_support(
         weights: Weights = dict(algorithm.model.named_parameters())
         if not (has_classes and is_usual and steps_only_head(algorithm)):  # of any size, then
             with evaluating(algorithm), in_task(read.task):
-                weights = _final_weights(algorithm, read.task, read.classes, steps)
+                weights = _final_weights(
+                    algorithm, read.task, read.classes, steps, has_variable_ways
+                )
         entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
         if has_classes and is_usual and adapts_only_head(algorithm, weights):
             entries |= ridge_entries(algorithm, inputs, read)
@@ -110,12 +114,16 @@ def _not_transductive(algorithm: Algorithm) -> Iterator[None]:
 
 
 def _final_weights(
-    algorithm: Algorithm, task: Task, classes: list[str] | None, steps: int | None
+    algorithm: Algorithm, task: Task, classes: list[str] | None, steps: int | None, may_cut: bool
 ) -> Weights:
     try:
         weights = algorithm.adapt_to(task, steps=steps)
         if classes is not None:
-            rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
+            with scope_with(ways=None):
+                rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
+            if may_cut and rows > len(classes):
+                rows = len(classes)
+                weights |= {name: weights[name][:rows] for name in algorithm.find_head().names()}
     except TooFewOutputs as error:
         raise _wrong_head(algorithm, error.outputs, classes or []) from None
     if classes is not None and rows != len(classes):

@@ -345,6 +345,7 @@ class Predictor:
                 "ml.load(run).adapt_to_environment(env), and export the result."
             )
         model, own = algorithm.model, inputs.with_options(**_checked(inputs, table_options))
+        how["has_variable_ways"] = run.get("has_variable_ways", False)
         entries, sample = adapt_to_support(
             algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
         )

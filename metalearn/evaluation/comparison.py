@@ -132,7 +132,8 @@ class Comparison:
         return self._example().ways is not None
 
     def _count(self, split: str) -> int:
-        return self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
+        wanted = self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
+        return self.tasks.count_tasks(split, wanted)
 
     def _example(self) -> Task:
         return self.tasks.task("test", 0, seed=self.seed)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import torch
+from torch.utils.data import DataLoader
 
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.randomness import in_task
@@ -21,11 +22,12 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import autocasting, evaluating, placed_tasks
 from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
+from metalearn.tasks.fixed import as_source
 
 
 def evaluate(
     algorithm: Algorithm,
-    tasks: TaskSource | Tasks,
+    tasks: TaskSource | Tasks | DataLoader,
     *,
     count: int = 1000,
     split: str = "test",
@@ -38,17 +40,19 @@ def evaluate(
 
     Args:
         algorithm: The algorithm to score.
-        tasks: A batch or list of tasks, or a source.
+        tasks: A batch or list of tasks, a ``DataLoader`` of them, or a source.
         count, split, seed: Which tasks to draw from a source.
         steps: Inner steps. Defaults to the algorithm's ``eval_steps``.
         execution, chunk_size: As in ``MetaGradient``.
     """
     batches: Iterable[Tasks]
+    if isinstance(tasks, DataLoader):
+        tasks = as_source(tasks, split)
     if isinstance(tasks, TaskSource):
         require_count("count", count)
         take_preprocessing(tasks, algorithm.model)
         source = embedded(algorithm.bind_tasks(tasks, steps=steps), algorithm)
-        batches = batches_of(source, split, range(count), seed)
+        batches = batches_of(source, split, range(tasks.count_tasks(split, count)), seed)
     else:
         batches, count = [tasks], 1
     evaluator = Evaluator(
@@ -99,6 +103,7 @@ class Evaluator:
             self.runner.on_progress = advance
             return self.scores(batches_of(source, split, numbers, seed))
 
+        count = source.count_tasks(split, count)
         return _joined([share for share in shared_among_ranks(score_share, count, report) if share])
 
     def summary(self, scores: Scores, which_tasks: str) -> Evaluation:

@@ -22,7 +22,9 @@ def dot(first: Weights, second: Weights) -> Tensor:
     return sum(rest, head)
 
 
-def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
+def conjugate_gradient(
+    system: System, target: Weights, steps: int, *, orthogonalize: bool = False
+) -> Weights:
     """Solve ``system(x) = target`` for a symmetric positive definite system, starting at zero.
 
     It can be traced. It stays where it is once it meets curvature
@@ -36,10 +38,13 @@ def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
         system: Multiplies the matrix by a dict of tensors.
         target: The right-hand side.
         steps: The number of steps, each of which calls ``system`` once.
+        orthogonalize: Keep every residual, and make each new one orthogonal to them. Otherwise
+            rounding errors grow quickly in an ill-conditioned system.
     """
     solution = {name: torch.zeros_like(part) for name, part in target.items()}
     residual, direction, size = target, target, dot(target, target)
     is_going, rounding = size > 0, size * torch.finfo(size.dtype).eps ** 2
+    earlier: list[tuple[Weights, Tensor]] = []
     for _ in range(steps):
         if size.is_cpu and not current_scope().is_traced and not is_going:
             break
@@ -48,7 +53,12 @@ def conjugate_gradient(system: System, target: Weights, steps: int) -> Weights:
         is_going = is_going & (curvature > 0) & (size > rounding)
         length = torch.where(is_going, size / curvature, 0)
         solution = {name: solution[name] + length * direction[name] for name in target}
+        if orthogonalize:
+            earlier.append((residual, size))
         residual = {name: residual[name] - length * image[name] for name in target}
+        for other, its_size in earlier:
+            share = torch.where(its_size > 0, dot(other, residual) / its_size, 0)
+            residual = {name: residual[name] - share * other[name] for name in target}
         size, previous = dot(residual, residual), size
         kept = torch.where(is_going, size / previous, 0)
         direction = {name: residual[name] + kept * direction[name] for name in target}

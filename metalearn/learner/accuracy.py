@@ -13,6 +13,7 @@ class Classification(NamedTuple):
     scores: Tensor
     labels: Tensor
     ignore_index: int
+    is_reduced: bool
 
 
 def accuracy(prediction: Any, y: Any, seen: Sequence[Classification] = ()) -> Tensor | None:
@@ -22,7 +23,16 @@ def accuracy(prediction: Any, y: Any, seen: Sequence[Classification] = ()) -> Te
         seen: The classification losses that were computed from them. They tell which labels are
             ignored and, for sequences and images, which axis holds the classes.
     """
-    if not (isinstance(prediction, Tensor) and isinstance(y, Tensor)) or y.is_floating_point():
+    if not isinstance(y, Tensor) or y.is_floating_point():
+        return None
+    if y.ndim > 1 and len(seen) == 1:
+        # A language model's loss shifts the labels, so only its own arguments line up. Without a
+        # reduction, a mask that is not seen here may leave some of them out.
+        scores, labels, ignore_index, is_reduced = seen[0]
+        is_per_label = labels.numel() > len(y) and scores.ndim > 1
+        if is_per_label and is_reduced:
+            return _share_right(scores, labels, {ignore_index})
+    if not isinstance(prediction, Tensor):
         return None
     if prediction.ndim < 2:
         return None
@@ -32,7 +42,7 @@ def accuracy(prediction: Any, y: Any, seen: Sequence[Classification] = ()) -> Te
     if axes == {1}:
         return _share_right(prediction, y, {call.ignore_index for call in on_all_labels})
     if axes and len(on_all_labels) == 1:
-        scores, labels, ignore_index = on_all_labels[0]
+        scores, labels, ignore_index, _ = on_all_labels[0]
         return _share_right(scores, labels, {ignore_index})
     return None
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from metalearn.core.patterns import freeze_matching
 from metalearn.core.randomness import in_task, rewinding
 from metalearn.core.scope import (
     current_scope,
+    scope_with,
     wants_graph,
     with_extras,
 )
@@ -29,7 +31,7 @@ from metalearn.learner.completion import (
     complete_objective,
     with_statistics,
 )
-from metalearn.learner.losses import Loss, Objective, total
+from metalearn.learner.losses import Loss, Objective, for_own_classes, total
 from metalearn.learner.outcome import Outcome
 from metalearn.learner.scoring import Scorer
 from metalearn.learner.subclassing import (
@@ -220,7 +222,8 @@ class Algorithm(torch.nn.Module):
     def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
         """The model's output for ``x``, with adapted weights."""
         call = partial(call_model, self.model, x)
-        return normalization.run_with_weights(self.model, self.norm, weights, call)
+        output = normalization.run_with_weights(self.model, self.norm, weights, call)
+        return for_own_classes(output, self.model, weights)
 
     def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
         """The loss of the model with ``weights``; the sum, if there are several."""
@@ -228,10 +231,21 @@ class Algorithm(torch.nn.Module):
             return total(self.score(weights, x, y).losses)
 
     def score(
-        self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None
+        self,
+        weights: Mapping[str, Tensor],
+        x: Any,
+        y: Any,
+        *,
+        extras: Any = None,
+        ways: int | None = None,
     ) -> Outcome:
-        """The named losses of the model with ``weights``, and its metrics."""
-        with with_extras(extras):
+        """The named losses of the model with ``weights``, and its metrics.
+
+        Args:
+            extras: For the objective. They default to those of the task in hand.
+            ways: Score only the first so many outputs. It defaults to the task's number of classes.
+        """
+        with with_extras(extras), nullcontext() if ways is None else scope_with(ways=ways):
             functions = self._loss, self._objective
             return self._scorer.score(self.model, self.norm, functions, weights, x, y)
 

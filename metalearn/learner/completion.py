@@ -23,7 +23,7 @@ from metalearn.core.scope import (
     wants_graph,
     with_extras,
 )
-from metalearn.core.task import Task
+from metalearn.core.task import Task, are_labels
 from metalearn.core.trees import map_tensors
 from metalearn.core.weights import Weights
 from metalearn.learner.layer_state import advanced_buffers
@@ -51,10 +51,12 @@ class Adaptation:
     def running(self, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
         """Turn autograd on, enter the task, and yield the support set in a form that it can use."""
         adapting = *self._outer.adapting, self._algorithm
+        ways = self.options.get("ways") if are_labels(y) else None
+        changes = {"adapting": adapting, "masks": self._masks, "keep_graph": self._keep_graph}
         with (
             autograd_enabled(),
             in_task(self._task),
-            scope_with(adapting=adapting, masks=self._masks, keep_graph=self._keep_graph),
+            scope_with(ways=ways, **changes),
         ):
             yield map_tensors(usable_by_autograd, (x, y))
 
@@ -65,7 +67,8 @@ class Adaptation:
             return weights
         # A caller outside a task may keep the result, so the next outer step must not change it.
         may_be_kept = self._outer.task is None
-        own = {p.data_ptr() for p in self._algorithm.parameters()} if may_be_kept else set()
+        trained = (p for p in self._algorithm.parameters() if p.requires_grad)
+        own = {parameter.data_ptr() for parameter in trained} if may_be_kept else set()
         return {
             name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
             for name, weight in weights.items()

@@ -41,7 +41,8 @@ class LossWatcher(TorchFunctionMode):
                 self._check(name, *sorted(operands, key=lambda operand: not operand.requires_grad))
         elif func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
             # Torch hands these on with two positional arguments, and the rest by name.
-            self.classifications.append(Classification(args[0], args[1], kwargs["ignore_index"]))
+            how = kwargs["ignore_index"], kwargs["reduction"] != "none"
+            self.classifications.append(Classification(args[0], args[1], *how))
         result = func(*args, **kwargs)
         if self.replaced:
             used = [

@@ -61,7 +61,7 @@ class TensorEnvironments(Environments):
     def _run(self, tasks: Task, act: Act, count: int, keys: Tensor) -> Episodes:
         like = next(iter(tasks.extras.values()))
         observations = like.new_zeros(len(keys), count, self.spaces.observations.size)
-        is_running, rows = torch.ones_like(observations[..., 0], dtype=torch.bool), []
+        is_running, rows = torch.ones_like(observations[..., 0], dtype=torch.bool), list[Any]()
         while len(rows) < self.horizon and is_running.any():
             actions, policy = act(observations)
             taken = self.spaces.actions.from_policy(actions)

@@ -58,7 +58,7 @@ def play(
     """Each environment plays its ``count`` episodes one after another."""
     members = [_Counted(env, key, count) for env, key in zip(envs, keys.tolist(), strict=True)]
     vector = SyncVectorEnv(
-        [lambda member=member: member for member in members],  # type: ignore[misc]
+        [lambda member=member: member for member in members],
         observation_mode="different",
         autoreset_mode=AutoresetMode.DISABLED,
     )

@@ -40,7 +40,7 @@ class MAMLTRPO(PolicyGradient):
                 f"MAMLTRPO steps with ml.rl.TrustRegion, not {type(optimizer).__name__}. Choose "
                 "optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp."
             )
-        names = {parameter: name for name, parameter in self.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.named_parameters()}
         sample = self._thinned(tasks) if isinstance(tasks, Task) else tasks
 
         def fisher_product(vector: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:

@@ -38,7 +38,7 @@ class Episodes(NamedTuple):
             shape = *values.shape[:2], length - values.shape[2], *values.shape[3:]
             return torch.cat([values, values.new_zeros(shape)], 2)
 
-        return self._make([*map(padded, self[:5]), *self[5:]])
+        return Episodes._make([*map(padded, self[:5]), *self[5:]])
 
 
 class Rollouts(NamedTuple):

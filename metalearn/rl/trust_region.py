@@ -69,7 +69,7 @@ class TrustRegion(torch.optim.Optimizer):
         def system(vector: Any) -> Any:
             return {p: f + group["damping"] * vector[p] for p, f in fisher_product(vector).items()}
 
-        direction: Any = conjugate_gradient(system, gradient, group["cg_steps"])
+        direction: Any = conjugate_gradient(system, gradient, group["cg_steps"], orthogonalize=True)
         # A conjugate-gradient solution x of F x = g has x.F.x = x.g, at every step.
         curvature, self.latest_kl = dot(direction, gradient).item(), torch.zeros(())
         if curvature > 0:

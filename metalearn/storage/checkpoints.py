@@ -4,16 +4,20 @@ import logging
 import os
 import platform
 import shutil
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_format
 from metalearn.core.files import atomic_write, read_tensors, write_tensors
 from metalearn.core.masks import masks_of, set_mask
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import in_precision
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.run_folder import FORMAT, RunFolder
 
@@ -22,9 +26,31 @@ log = logging.getLogger(__name__)
 _FIX = "Put a copy of another of the run's checkpoints in its place."
 
 
-def checkpoint_of(algorithm: Algorithm, step: int, **rest: Any) -> dict[str, Any]:
+def frozen_digests(model: torch.nn.Module) -> dict[str, str]:
+    """A checksum of each frozen parameter, under every name that a state dict has for it."""
+    named, known = model.named_parameters(remove_duplicate=False), dict[Tensor, str]()
+    return {
+        n: known.get(p) or known.setdefault(p, _digest(p)) for n, p in named if not p.requires_grad
+    }
+
+
+def _digest(tensor: Tensor) -> str:
+    """Of its values in single precision, since a run may be opened in another."""
+    values = in_precision(tensor.detach(), torch.float32).cpu().contiguous()
+    return f"{zlib.crc32(values.reshape(-1).view(torch.uint8).numpy().data):08x}"
+
+
+def checkpoint_of(
+    algorithm: Algorithm, step: int, *, as_built: Mapping[str, str] | None = None, **rest: Any
+) -> dict[str, Any]:
+    """Frozen weights that still have their checksum in ``as_built`` are stored as that alone."""
+    now = frozen_digests(algorithm.model) if as_built else {}
+    left_out = dict(now.items() & (as_built or {}).items())
     state = algorithm.state_dict()
-    if broken := [name for name, p in algorithm.named_parameters() if not p.isfinite().all()]:
+    kept = (
+        (n, p) for n, p in algorithm.named_parameters() if n.removeprefix("model.") not in left_out
+    )
+    if broken := [name for name, parameter in kept if not parameter.isfinite().all()]:
         raise NotFiniteError(
             f"After outer step {step}, {listing(broken, 3)} are not finite, so no checkpoint was "
             "written. Lower the optimizer's rate, and resume with resume=true."
@@ -32,7 +58,8 @@ def checkpoint_of(algorithm: Algorithm, step: int, **rest: Any) -> dict[str, Any
     return {
         "format": FORMAT,
         "step": step,
-        "weights": dict(algorithm.model.state_dict()),
+        "weights": {n: w for n, w in algorithm.model.state_dict().items() if n not in left_out},
+        **({"left_out": dict(sorted(left_out.items()))} if left_out else {}),
         "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
         "masks": masks_of(algorithm.model),
         **rest,
@@ -100,13 +127,14 @@ def describe_changes(then: dict[str, Any], now: dict[str, Any]) -> str:
 
 def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only: bool) -> None:
     """``model_only`` leaves out the masks and the algorithm's other state, for a new start."""
-    stored = {f"model.{name}": value for name, value in checkpoint["weights"].items()}
+    weights = checkpoint["weights"] | _left_out_weights(algorithm.model, checkpoint)
+    stored = {f"model.{name}": value for name, value in weights.items()}
     own = algorithm.state_dict()
     others = {name: value for name, value in own.items() if not name.startswith("model.")}
     stored |= others if model_only else checkpoint["algorithm"]
     is_bare = not any(name.startswith("model.network.") for name in stored)
     if model_only and isinstance(algorithm.model, Wrapper) and is_bare:
-        network = {f"model.network.{name}": w for name, w in checkpoint["weights"].items()}
+        network = {f"model.network.{name}": w for name, w in weights.items()}
         stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
 
     def shape(state: dict[str, Any], name: str) -> Any:
@@ -126,3 +154,15 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
     algorithm.load_state_dict(stored)
     for name, mask in () if model_only else checkpoint["masks"].items():
         set_mask(algorithm.model, name, mask)
+
+
+def _left_out_weights(model: torch.nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    """The model's own values of the frozen weights, if they are those that the run had."""
+    own, left_out = model.state_dict(), checkpoint.get("left_out", {})
+    if other := [n for n, digest in left_out.items() if n not in own or _digest(own[n]) != digest]:
+        raise InputError(
+            f"This run did not store its frozen weights, and the model has other values than the "
+            f"run's for {listing(other, 3)}. Build the model from the same pretrained weights or "
+            "the same seed; in Python, pass it to ml.load as model=."
+        )
+    return {name: own[name] for name in left_out}

@@ -25,6 +25,7 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
         if type(model).__module__.startswith("metalearn.")
         else None,
         **({"is_interactive": True} if tasks.is_interactive else {}),
+        **({"has_variable_ways": True} if tasks.has_variable_ways else {}),
         **tasks.findings_in_data(),
     }
 

@@ -96,6 +96,7 @@ def _build(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -
     section = config["algorithm"]
     named = [section, stored["model"]] if model is None else [section]
     require_trust([*targets_in(named), *import_paths(section).values()], folder.config, trust_code)
+    torch.default_generator.manual_seed(config["seed"])  # for frozen weights that were not stored
     model = model_from(stored["model"]) if model is None else model
     norm = config["model"].get("norm")
     algorithm = algorithm_from(section, model, norm, has_classes=stored["has_classes"])

@@ -9,7 +9,7 @@ import torch
 
 from metalearn.core.errors import InputError, listing
 
-_PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models))?)\.(\w+)")
+_PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models|rl))?)\.(\w+)")
 _HARMLESS = re.compile(
     r"metalearn\.tasks\.Oscillators\.objective|collections\.OrderedDict|torch\.tensor"
     r"|torch\.nn\.([A-Z]\w*|functional\.([a-z]\w*_loss|\w*cross_entropy\w*|kl_div))"

@@ -8,10 +8,17 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count
+from metalearn.core.errors import InputError, require_count, require_flag
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
-from metalearn.tasks.episodes import EpisodeSampler, Protocol, labels_of, protocols
+from metalearn.tasks.episodes import (
+    MOST_WAYS,
+    Episode,
+    EpisodeSampler,
+    Protocol,
+    VariableSampler,
+    protocols,
+)
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import warn_of_look_alikes
 from metalearn.tasks.source import TaskSource
@@ -30,6 +37,8 @@ class ClassTasks(TaskSource):
             Each defaults to 5, or to what the data allows.
         train_ways, train_shots, train_queries: The training protocol, if it is another.
         max_ways: In place of 5. Training then takes as many ways as its own classes allow.
+        variable: Draw the ways and each class's shots anew for every task, as in Meta-Dataset: 5 to
+            ``max_ways`` classes, 50 by default. The other counts then have no effect.
         held_out: The share of the classes for validation, and for the test.
     """
 
@@ -47,12 +56,17 @@ class ClassTasks(TaskSource):
         train_shots: int | None = None,
         train_queries: int | None = None,
         max_ways: int | None = None,
+        variable: bool = False,
         held_out: float = 0.2,
         split_seed: int = 0,
     ) -> None:
         self.class_names, self._findings, self._sizes = list(sizes), findings, dict(sizes)
         if max_ways is not None:
             require_count("max_ways", max_ways, minimum=2)
+        require_flag("variable", variable)
+        self.has_variable_ways, self._most_ways = variable, max_ways or MOST_WAYS
+        if variable:
+            ways, train_ways, train_shots, train_queries, shots, queries = *[None] * 4, 1, 1
         warn_of_look_alikes(sizes, "classes")
         names = [name for name, size in sizes.items() if size > 1]
         findings.leave_out("classes of one example", *(n for n in sizes if sizes[n] == 1))
@@ -72,17 +86,19 @@ class ClassTasks(TaskSource):
                 train_ways = max(min(max_ways, len(usable["train"])), 2)
             self._counts = {"ways": fewest if ways is None else ways, **counts}
             self._samplers = {
-                split: EpisodeSampler(sizes, usable[split], protocol, split)
+                split: self._sampler(usable[split], protocol, split)
                 for split, protocol in protocols(train_ways=train_ways, **self._counts).items()
             }
         except InputError as error:
             raise InputError(f"{error}{findings.and_omissions()}") from None
         used = ", ".join(str(len(members)) for members in usable.values())
+        size = "A task has {ways} ways, {shots} shots and {queries} queries.".format(**self._counts)
+        if variable:
+            size = f"A task has up to {self.model_arguments()['outputs']} ways, and variable shots."
         findings.lines += [
             f"Found {sum(sizes.values())} examples of {len(sizes)} classes, with "
             f"{spread(sizes.values())} each.",
-            f"Classes to train, validate and test on: {used}. "
-            "A task has {ways} ways, {shots} shots and {queries} queries.".format(**self._counts),
+            f"Classes to train, validate and test on: {used}. {size}",
         ]
         findings.report()
 
@@ -109,9 +125,9 @@ class ClassTasks(TaskSource):
 
     # Episodes.
 
-    def rows_of(self, split: str, keys: Tensor) -> Tensor:
+    def rows_of(self, split: str, keys: Tensor) -> list[Tensor]:
         """For each task, its support rows and then its query rows."""
-        return self._samplers[split].draw(keys).rows()
+        return [episode.rows for episode in self._samplers[split].draw_each(keys)]
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         return self.build_from(self._examples, split, keys)
@@ -120,10 +136,9 @@ class ClassTasks(TaskSource):
         self, examples: Callable[[Tensor, str, int], Any], split: str, keys: Tensor
     ) -> list[Task]:
         """Tasks whose inputs are ``examples(rows, split, key)``."""
-        episodes = self._samplers[split].draw(keys)
-        support_y, query_y = labels_of(episodes.support)[0], labels_of(episodes.query)[0]
 
-        def task(rows: Tensor, classes: Tensor, key: int) -> Task:
+        def task(episode: Episode, key: int) -> Task:
+            classes, rows, support_y, query_y = episode
             x, count = examples(rows, split, key), len(support_y)
             support, query = (
                 map_tensors(cut, x) for cut in (lambda t: t[:count], lambda t: t[count:])
@@ -133,13 +148,13 @@ class ClassTasks(TaskSource):
                 support, support_y, query, query_y, ways=len(classes), key=key, extras=extras
             )
 
-        return list(map(task, episodes.rows(), episodes.classes, keys.tolist()))
+        return list(map(task, self._samplers[split].draw_each(keys), keys.tolist()))
 
     def with_held_out_data(self) -> Self:
         own, pooled = self._samplers["train"], copy.copy(self)
         protocol = Protocol(ways=own.ways, shots=own.shots, queries=own.queries)
         names = [name for name, size in self._sizes.items() if size >= own.shots + own.queries]
-        sampler = EpisodeSampler(self._sizes, names, protocol, "train")
+        sampler = self._sampler(names, protocol, "train", own.ways)
         pooled._samplers = self._samplers | {"train": sampler}
         return pooled
 
@@ -150,7 +165,19 @@ class ClassTasks(TaskSource):
         return self._findings.as_dict()
 
     def settings_chosen_from_data(self) -> dict[str, Any]:
-        return {name: self._counts[name] for name in ("ways", "shots", "queries")}
+        names = () if self.has_variable_ways else ("ways", "shots", "queries")
+        return {name: self._counts[name] for name in names}
+
+    def model_arguments(self) -> dict[str, Any]:
+        most = max(sampler.ways for sampler in self._samplers.values())
+        return {"outputs": most} if self.has_variable_ways else {}
+
+    def _sampler(
+        self, names: list[str], protocol: Protocol, split: str, most_ways: int | None = None
+    ) -> EpisodeSampler:
+        if self.has_variable_ways:
+            return VariableSampler(self._sizes, names, most_ways or self._most_ways, split)
+        return EpisodeSampler(self._sizes, names, protocol, split)
 
     def _large_enough(self, split: str, sizes: Mapping[str, int], needed: int) -> list[str]:
         small = [f"{name}: {sizes[name]}" for name in self._splits[split] if sizes[name] < needed]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.tasks.source import SPLITS, uniform
+
+#: In Meta-Dataset's episodes.
+MOST_WAYS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,15 @@ class Episodes:
 
     def rows(self) -> Tensor:
         return torch.cat([self.support.flatten(1), self.query.flatten(1)], 1)
+
+
+class Episode(NamedTuple):
+    """One task: its classes, its support rows and then its query rows, and their labels."""
+
+    classes: Tensor
+    rows: Tensor
+    support_y: Tensor
+    query_y: Tensor
 
 
 class EpisodeSampler:
@@ -91,6 +104,45 @@ class EpisodeSampler:
         rows = self.starts[classes][..., None] + _distinct(numbers, self.sizes[classes])
         support, query = torch.from_numpy(rows).split([self.shots, self.queries], dim=-1)
         return Episodes(classes=torch.from_numpy(classes), support=support, query=query)
+
+    def draw_each(self, keys: Tensor) -> list[Episode]:
+        drawn = self.draw(keys)
+        labels = labels_of(drawn.support)[0], labels_of(drawn.query)[0]
+        return [Episode(*pair, *labels) for pair in zip(drawn.classes, drawn.rows(), strict=True)]
+
+
+class VariableSampler(EpisodeSampler):
+    """Meta-Dataset's episodes (Triantafillou and others, 2020; arXiv:1903.03096).
+
+    ``ways`` is the most classes of a task. A class needs two examples.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], names: Sequence[str], most_ways: int, split: str
+    ) -> None:
+        ways = max(min(most_ways, len(names)), 2)
+        super().__init__(sizes, names, Protocol(ways=ways, shots=1, queries=1), split)
+
+    def draw_each(self, keys: Tensor) -> list[Episode]:
+        return [self._episode(np.random.default_rng(key)) for key in keys.tolist()]
+
+    def _episode(self, generator: np.random.Generator) -> Episode:
+        ways = generator.integers(min(5, self.ways), self.ways + 1)
+        classes = generator.choice(self.classes, ways, replace=False)
+        sizes = self.sizes[classes]
+        queries = min(10, (sizes // 2).min())
+        left = sizes - queries
+        support = min(500, np.floor(generator.random() * np.minimum(100, left) + 1).sum())
+        shares = sizes * np.exp(generator.uniform(np.log(0.5), np.log(2), ways))
+        spare = np.floor(shares / shares.sum() * max(support - ways, 0)).astype(np.int64)
+        shots = np.minimum(spare + 1, left)
+        picks = [
+            start + generator.choice(size, count + queries, replace=False)
+            for start, size, count in zip(self.starts[classes], sizes, shots, strict=True)
+        ]
+        rows = np.concatenate([*(p[queries:] for p in picks), *(p[:queries] for p in picks)])
+        labels = (np.repeat(np.arange(ways), counts) for counts in (shots, queries))
+        return Episode(*map(torch.from_numpy, (classes, rows, *labels)))
 
 
 def labels_of(rows: Tensor) -> Tensor:

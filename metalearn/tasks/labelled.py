@@ -26,8 +26,8 @@ class Labelled(ClassTasks):
     """Tasks from labelled examples. Whole classes are held out.
 
     ``ways``, ``shots`` and ``queries`` default to 5, or to what the data allows. The other options
-    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``held_out`` and
-    ``split_seed``.
+    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``variable``,
+    ``held_out`` and ``split_seed``.
 
     Args:
         data: A tensor or a dict of tensors with a row for each example, or a ``Dataset`` of

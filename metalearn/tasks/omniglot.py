@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,15 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import require_choice, require_count, require_flag, require_number
-from metalearn.core.task import Task
-from metalearn.tasks.episodes import EpisodeSampler, labels_of, protocols
+from metalearn.core.task import Task, Tasks
+from metalearn.tasks.episodes import (
+    MOST_WAYS,
+    Episode,
+    EpisodeSampler,
+    VariableSampler,
+    labels_of,
+    protocols,
+)
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
 from metalearn.tasks.omniglot_files import FORMAT, load_characters
@@ -37,6 +45,8 @@ class Omniglot(TaskSource):
         mirror: In training, mirror half of a task's characters, which makes new classes.
         jitter: In training, turn, stretch, shear and shift each drawing at random. At 1, by up to
             15 degrees, 15%, 0.2 and two pixels.
+        variable: Draw 5 to 50 ways and each class's shots anew for every task, as in Meta-Dataset
+            but across alphabets. The other counts then have no effect.
         download: Fetch the data set if ``root`` lacks it.
     """
 
@@ -55,6 +65,7 @@ class Omniglot(TaskSource):
         rotations: bool = True,
         mirror: bool = False,
         jitter: float = 0.0,
+        variable: bool = False,
         download: bool = True,
     ) -> None:
         require_choice("split", split, SPLIT_KINDS)
@@ -63,7 +74,8 @@ class Omniglot(TaskSource):
         require_flag("mirror", mirror)
         require_number("jitter", jitter)
         require_flag("download", download)
-        self._mirror, self._jitter = mirror, jitter
+        require_flag("variable", variable)
+        self._mirror, self._jitter, self.has_variable_ways = mirror, jitter, variable
         by_split = protocols(
             ways=ways,
             shots=shots,
@@ -86,38 +98,51 @@ class Omniglot(TaskSource):
         self.class_names = list(characters.sizes)
         self._splits = split_characters(characters, split, split_seed)
         self._samplers = {
-            name: EpisodeSampler(characters.sizes, members, by_split[name], name)
+            name: VariableSampler(characters.sizes, members, MOST_WAYS, name)
+            if variable
+            else EpisodeSampler(characters.sizes, members, by_split[name], name)
             for name, members in self._splits.items()
         }
         upright = torch.from_numpy(characters.images).unsqueeze(1)
         turns = range(4 if rotations else 1)
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
 
-    def build(self, split: str, keys: Tensor) -> Task:
+    def build(self, split: str, keys: Tensor) -> Tasks:
+        if self.has_variable_ways:
+            drawn = zip(self._samplers[split].draw_each(keys), keys.split(1), strict=True)
+            return [self._of_one(split, *pair) for pair in drawn]
         episodes = self._samplers[split].draw(keys)
-        ways = episodes.classes.shape[1]
-        turn_count, drawing_count = self._images.shape[:2]
-        turns = torch.from_numpy(uniform(keys, 2, ways, 1) * turn_count).long()
-        is_training = split == "train"
+        support, query = ((r.flatten(1), labels_of(r)) for r in (episodes.support, episodes.query))
+        return self._batch(split, keys, episodes.classes, support, query)
 
-        def examples(rows: Tensor, purpose: int) -> tuple[Tensor, Tensor]:
-            turned = (rows + turns * drawing_count).flatten()
+    def model_arguments(self) -> dict[str, Any]:
+        most = max(sampler.ways for sampler in self._samplers.values())
+        return {"outputs": most} if self.has_variable_ways else {}
+
+    def _of_one(self, split: str, episode: Episode, key: Tensor) -> Task:
+        classes, rows, *labels = (part.unsqueeze(0) for part in episode)
+        parts = zip(rows.split([y.shape[1] for y in labels], 1), labels, strict=True)
+        return replace(self._batch(split, key, classes, *parts).unbind()[0], key=int(key))
+
+    def _batch(self, split: str, keys: Tensor, classes: Tensor, support: Any, query: Any) -> Task:
+        """``support`` and ``query`` each hold the rows and the labels of every task."""
+        ways, is_training = classes.shape[1], split == "train"
+        turn_count, drawing_count = self._images.shape[:2]
+        turns = torch.from_numpy(uniform(keys, 2, ways) * turn_count).long()
+
+        def examples(rows: Tensor, labels: Tensor, purpose: int) -> tuple[Tensor, Tensor]:
+            turned = (rows + turns.gather(1, labels) * drawing_count).flatten()
             pixels = self._images.flatten(0, 1).index_select(0, turned).float().div_(255)
             if is_training and self._mirror:
-                is_mirrored = torch.from_numpy(uniform(keys, 3, ways, 1) < 0.5).expand_as(rows)
+                is_mirrored = torch.from_numpy(uniform(keys, 3, ways) < 0.5).gather(1, labels)
                 pixels = torch.where(is_mirrored.reshape(-1, 1, 1, 1), pixels.flip(-1), pixels)
             if is_training and self._jitter:
-                numbers = uniform(keys, purpose, rows[0].numel(), NUMBERS_PER_IMAGE)
+                numbers = uniform(keys, purpose, rows.shape[1], NUMBERS_PER_IMAGE)
                 pixels = jittered(pixels, torch.from_numpy(numbers).flatten(0, 1), self._jitter)
-            return pixels.unflatten(0, (len(keys), -1)), labels_of(rows)
+            return pixels.unflatten(0, (len(keys), -1)), labels
 
-        return Task(
-            *examples(episodes.support, 4),
-            *examples(episodes.query, 5),
-            ways=ways,
-            key=keys,
-            extras={"classes": episodes.classes},
-        )
+        fields = *examples(support[0], support[1], 4), *examples(query[0], query[1], 5)
+        return Task(*fields, ways=ways, key=keys, extras={"classes": classes})
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}

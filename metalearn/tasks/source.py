@@ -26,6 +26,8 @@ class TaskSource(ABC):
 
     #: Whether the tasks are environments, whose data comes from playing them.
     is_interactive: ClassVar[bool] = False
+    #: Whether the number of classes changes from task to task.
+    has_variable_ways = False
 
     @abstractmethod
     def build(self, split: str, keys: Tensor) -> Tasks:
@@ -45,6 +47,10 @@ class TaskSource(ABC):
         """One task, without a task axis."""
         tasks = self.sample(split, [number], seed=seed)
         return tasks.unbind()[0] if isinstance(tasks, Task) else tasks[0]
+
+    def count_tasks(self, split: str, wanted: int) -> int:
+        """How many of ``wanted`` tasks can be scored. A finite source must not repeat any."""
+        return wanted
 
     def describe(self) -> dict[str, Any]:
         """Plain values that say what each split holds, to be stored with a run."""

@@ -8,7 +8,7 @@ import torch
 
 from metalearn.core.files import write_tensors
 from metalearn.execution.ranks import on_first_rank, rank
-from metalearn.storage.checkpoints import checkpoint_of, load_weights, read_checkpoint
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.run_folder import RunFolder
 from metalearn.training.settings import Settings
 
@@ -37,7 +37,7 @@ class FinalFit:
                 for step in range(steps):
                     take_step(step)
             if rank() == 0:
-                write_tensors(folder.final, checkpoint_of(algorithm, steps))
+                write_tensors(folder.final, self._settings._checkpoint(steps))
         finally:
             _restore(ends)
             load_weights(algorithm, best, model_only=False)

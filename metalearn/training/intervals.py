@@ -32,7 +32,7 @@ def keep_held_out_errors(settings: Settings, tasks: TaskSource) -> dict[str, Any
         return {}
 
     def drawn(split: str, count: int) -> Iterator[Task]:
-        numbers = range(min(count, _MOST_TASKS))
+        numbers = range(tasks.count_tasks(split, min(count, _MOST_TASKS)))
         return (tasks.task(split, number, seed=settings.eval_seed) for number in numbers)
 
     try:

@@ -1,5 +1,6 @@
 """What happens before a run's first step: fitting the data to the model, and a trial."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,7 +8,9 @@ from typing import TypeVar
 import torch
 from tqdm import tqdm
 
+from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
+from metalearn.core.trees import byte_size
 from metalearn.embedding.source import embedded
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.evaluation.evaluator import evaluate
@@ -21,11 +24,14 @@ from metalearn.tasks import TaskSource
 from metalearn.training.callbacks.progress import say
 from metalearn.training.settings import Settings
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 #: Quicker tasks gain so much from batching that their time in the loop predicts nothing.
 _LEAST_SECONDS_A_TASK = 0.1
 _LONG_RUN_SECONDS = 120
+_MOST_FROZEN_BYTES = 2**26
 
 
 def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
@@ -42,6 +48,23 @@ def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
     return embedded(tasks, algorithm)
 
 
+def other_test_sources(settings: Settings) -> dict[str, TaskSource]:
+    """Those of ``test_on``. One that does not fit the model fails now, and not after training."""
+    algorithm, sources = settings.algorithm, {}
+    for name, tasks in settings.test_on.items():
+        take_preprocessing(tasks, algorithm.model)
+        sources[name] = algorithm.bind_tasks(tasks)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                evaluate(algorithm, [sources[name].task("test", 0)], execution="loop")
+        except (RuntimeError, InputError) as error:
+            raise InputError(
+                f"The tasks of {name!r} in test_on do not fit the model ({first_line(error)}). "
+                "Give their inputs the same form as in training."
+            ) from error
+    return sources
+
+
 def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Evaluation, float]:
     """Let data that does not fit the model or the loss fail before anything is written.
 
@@ -51,7 +74,10 @@ def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Eval
     with torch.random.fork_rng(devices=[]):
         names, seconds = _timed(lambda: list(algorithm.train().objective(train).losses))
         example = evaluate(algorithm, [val], execution="loop")
-        if settings.steps and settings.check != "skip":
+        frozen = byte_size([p for p in algorithm.parameters() if not p.requires_grad])
+        if settings.check == "warn" and frozen > _MOST_FROZEN_BYTES:
+            log.info("The meta-gradient is not checked, which would copy the frozen weights.")
+        elif settings.steps and settings.check != "skip":
             must_pass = settings.check == "error"
             ranks.on_first_rank(lambda: check_quickly(algorithm, train, must_pass=must_pass))
     return names, example, seconds

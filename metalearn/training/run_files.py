@@ -9,7 +9,6 @@ from metalearn.core.errors import InputError, RunError
 from metalearn.core.files import write_tensors
 from metalearn.execution.ranks import on_first_rank, rank
 from metalearn.storage import python_runs
-from metalearn.storage.checkpoints import checkpoint_of
 from metalearn.storage.describing import scalar_attributes
 from metalearn.storage.inputs import inputs_of
 from metalearn.storage.run_folder import RunFolder, is_command_config
@@ -60,7 +59,7 @@ class RunFiles:
         self.folder.write_json("inputs.json", inputs)
         self._write_description()
         if is_new and (settings.compare or settings.final_fit):
-            write_tensors(self.folder.start, checkpoint_of(settings.algorithm, 0))
+            write_tensors(self.folder.start, settings._checkpoint(0))
 
     def write_results(self, results: dict[str, Any]) -> None:
         if rank() == 0:

@@ -13,7 +13,6 @@ from metalearn.evaluation.evaluator import Evaluator
 from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.execution.ranks import from_every_rank, rank
 from metalearn.storage.checkpoints import (
-    checkpoint_of,
     describe_changes,
     environment_of,
     load_weights,
@@ -83,8 +82,7 @@ class RunState:
     def save(self, folder: RunFolder, *, is_best: bool = False) -> None:
         algorithm = self._settings.algorithm
         runners = self.meta_gradient, self.evaluator.runner
-        checkpoint = checkpoint_of(
-            algorithm,
+        checkpoint = self._settings._checkpoint(
             self.record.step,
             optimizer=self.outer.state_dict(),
             controls={name: part.state_dict() for name, part in self._controls().items()},

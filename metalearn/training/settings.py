@@ -19,8 +19,21 @@ from metalearn.core.errors import (
     require_share,
 )
 from metalearn.learner.algorithm import Algorithm
+from metalearn.storage.checkpoints import checkpoint_of, frozen_digests
 from metalearn.tasks import TaskSource
+from metalearn.tasks.fixed import as_source
+from metalearn.tasks.mixed import require_same_encoding
 from metalearn.training.callback import Callback
+
+_FLAGS = (
+    "progress",
+    "recompute",
+    "compare",
+    "compare_finetune",
+    "embed",
+    "final_fit",
+    "store_frozen",
+)
 
 
 @dataclass(eq=False)
@@ -58,6 +71,8 @@ class Settings:
     shared: str | None = None
     check: str = "warn"
     embed: bool = True
+    store_frozen: bool = True
+    test_on: Mapping[str, Any] = field(default_factory=dict)
     final_fit: bool = False
     compare: bool = False
     rivals: Mapping[str, Self] = field(default_factory=dict)
@@ -65,11 +80,13 @@ class Settings:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tasks, TaskSource):
-            raise InputError(
-                f"tasks must be a TaskSource, not a {type(self.tasks).__name__}. A function from "
-                "a generator to a task becomes one with metalearn.tasks.Generated(function)."
-            )
+        self.tasks = as_source(self.tasks)
+        if not isinstance(self.test_on, Mapping):
+            raise InputError("test_on must map names to sources of tasks.", argument="test_on")
+        self.test_on = {name: as_source(tasks, "test") for name, tasks in self.test_on.items()}
+        for name, tasks in self.test_on.items():
+            require_same_encoding(self.tasks.make_input_format(), tasks.make_input_format(), name)
+        self._as_built = {} if self.store_frozen else frozen_digests(self.algorithm.model)
         is_list = isinstance(self.callbacks, Sequence)
         if not is_list or not all(isinstance(each, Callback) for each in self.callbacks):
             raise InputError(
@@ -80,6 +97,9 @@ class Settings:
         self._check_pruning()
         if self.final_fit:
             self.tasks.with_held_out_data()  # refuses now, and not after the training
+
+    def _checkpoint(self, step: int, **rest: Any) -> dict[str, Any]:
+        return checkpoint_of(self.algorithm, step, as_built=self._as_built, **rest)
 
     def _check_pruning(self) -> None:
         if self.prune_at and self.pruner is None:
@@ -115,7 +135,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             require_count(name, value)
         elif name in ("clip_norm", "clip_value"):
             require_number(name, value, positive=True)
-        elif name in ("progress", "recompute", "compare", "compare_finetune", "embed", "final_fit"):
+        elif name in _FLAGS:
             require_flag(name, value)
         elif name == "check":
             require_choice(name, value, ("warn", "error", "skip"))

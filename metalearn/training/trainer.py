@@ -33,7 +33,12 @@ from metalearn.training.final_fit import FinalFit
 from metalearn.training.intervals import keep_held_out_errors
 from metalearn.training.monitor import Monitor
 from metalearn.training.outer_update import CheckedGradient
-from metalearn.training.preparing import announce_duration, prepared_tasks, try_out
+from metalearn.training.preparing import (
+    announce_duration,
+    other_test_sources,
+    prepared_tasks,
+    try_out,
+)
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
 from metalearn.training.settings import Settings
@@ -48,7 +53,10 @@ class Trainer(Settings):
     the tasks of each step and each evaluation.
 
     Args:
-        algorithm, tasks, optimizer: What is trained, its source of tasks, and the outer optimizer.
+        algorithm, optimizer: What is trained, and the outer optimizer.
+        tasks: A ``TaskSource``; or what ``tasks.Fixed`` takes, such as a list or a ``DataLoader``,
+            or a dict of those by split.
+        test_on: Further sources by name, whose test splits are scored after the run's own.
         run_dir: The folder for checkpoints, TensorBoard's files and the results.
         steps: Outer steps in all, those before a resume included.
         scheduler: Stepped after each outer step; ``ReduceLROnPlateau`` after each validation.
@@ -68,6 +76,8 @@ class Trainer(Settings):
         check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
             meta-gradient that differs from finite differences.
         embed: Run the model's frozen layers once for each example, and cache what they return.
+        store_frozen: With ``False``, checkpoints hold only a checksum of each frozen weight.
+            Loading them then needs the same pretrained weights.
         final_fit: After the test, repeat the run up to its best step on all the data. Predictors
             are made from those weights.
         compare, rivals: End with a comparison against no adaptation, the untrained start, a simple
@@ -97,6 +107,7 @@ class Trainer(Settings):
             self._source = prepared_tasks(self, self._files.folder)
             tasks = (self._task(self._source, split) for split in ("train", "val"))
             self._loss_names, self._example, seconds_a_task = try_out(self, *tasks)
+            self._other_sources = other_test_sources(self)
             self._monitor = Monitor.choose(self.monitor, self.monitor_mode, self._example)
             with self._files.claimed(), self._running():
                 if self.progress and self.rank == 0:
@@ -229,6 +240,9 @@ class Trainer(Settings):
         }
         results |= ranks.on_first_rank(lambda: keep_held_out_errors(self, self._source))
         self._files.write_results(results)
+        if self.test_on:
+            results["test_on"] = {name: self._test_on(name) for name in self.test_on}
+            self._files.write_results(results)
         for callback in state.callbacks:
             callback.on_test(self, record.step, evaluation)
         if self.compare:
@@ -244,6 +258,14 @@ class Trainer(Settings):
         if self._final_fit is not None:
             self._fit_on_all_data(self._final_fit, best)
         return evaluation
+
+    def _test_on(self, name: str) -> dict[str, Any]:
+        evaluator, source = self._state.evaluator, self._other_sources[name]
+        plan = "test", self.test_tasks, self.eval_seed, partial(self._report, "test")
+        evaluation = evaluator.summary(evaluator.scores_over_ranks(source, *plan), name)
+        if self.progress and self.rank == 0:
+            say(f"Test on {name}: {evaluation}")
+        return evaluation.as_dict()
 
     def _fit_on_all_data(self, final_fit: FinalFit, best: dict[str, Any]) -> None:
         source, steps = self._source.with_held_out_data(), best["step"]

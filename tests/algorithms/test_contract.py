@@ -7,7 +7,7 @@ import torch
 
 import metalearn as ml
 from metalearn.cli.building import build_trainer
-from metalearn.cli.composition import CONFIGS, for_hydra
+from metalearn.cli.composition import for_hydra
 from metalearn.cli.validation import compose_checked
 from tests.algorithms.references import BY_CONFIG
 from tests.support import (
@@ -15,9 +15,10 @@ from tests.support import (
     assert_matches_loop,
     assert_same,
     meta_gradient,
+    supervised_algorithms,
 )
 
-NAMES = sorted(path.stem for path in CONFIGS.glob("algorithm/*.yaml"))
+NAMES = supervised_algorithms()
 COMPILED = ("r2d2", "mamlpp")
 TINY = """experiment=omniglot_5w1s model=mlp model.hidden=[8] model.activation=tanh
     data._target_=tests.support.Clusters data.ways=3 trainer.dtype=float64 execution=loop

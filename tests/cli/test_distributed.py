@@ -84,6 +84,19 @@ def test_any_number_of_ranks_gives_the_one_process_result(start, command, tmp_pa
     assert_same_run(run, tmp_path / "one")
 
 
+def test_two_ranks_play_the_same_episodes_and_take_the_same_trust_region_steps(
+    start, command, tmp_path
+):
+    recipe = """experiment=gymnasium data.make_env=tests.rl.environments.corridor model.hidden=[4]
+        trainer.meta_batch=3 trainer.steps=2 trainer.val_tasks=1 trainer.test_tasks=3
+        trainer.dtype=float64 trainer.compare_finetune=false trainer.device=cpu"""
+    command(f"train {recipe} run_dir=one")
+    finished(start(f"{torchrun(2)} {ROOT}/train.py {recipe} run_dir=two"))
+    runs = tmp_path / "one", tmp_path / "two"
+    assert_same(*(torch.load(run / "checkpoints/last.pt")["weights"] for run in runs), 1e-6)
+    assert_same(*(json.loads((run / "results.json").read_text())["test"] for run in runs), 1e-6)
+
+
 def test_a_users_own_loop_reduces_over_ranks(start, tmp_path):
     finished(start(f"{torchrun(2)} -m tests.cli.own_loop"))
     for rank in range(2):

@@ -17,7 +17,7 @@ from metalearn.cli.composition import CONFIGS
 from metalearn.cli.recipes import built_in_values
 from metalearn.storage.trust import require_trust
 from tests.files import sales, write_images
-from tests.support import assert_same
+from tests.support import assert_same, supervised_algorithms
 
 QUICK = (
     "trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=4 trainer.test_tasks=20 execution=loop"
@@ -206,7 +206,7 @@ def test_a_users_own_class_needs_trust(command, tmp_path):
             require_trust([path], "file", False)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("algorithm/*")))
+@pytest.mark.parametrize("name", supervised_algorithms())
 def test_every_algorithm_gives_a_predictor_that_is_stored_whole(name, tmp_path):
     target = built_in_values("algorithm", name)["_target_"]
     require_trust([target], "file", False)

@@ -43,7 +43,9 @@ def on_float64_copies(algorithm: Algorithm, jitter: float = 1e-3) -> Iterator[No
     try:
         for tensor, data, _ in saved:
             tensor.grad = None
-            tensor.data = in_precision(data, torch.float64).clone()
+            is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+            precise = in_precision(data, torch.float64)
+            tensor.data = precise if is_frozen else precise.clone()
             if tensor.requires_grad:
                 tensor.data += jitter * noise_like(tensor, generator)
         vars(algorithm)["objective"] = replaced or promoted_objective

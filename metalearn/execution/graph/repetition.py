@@ -174,7 +174,8 @@ def _adjoint(
     step: Callable[..., Any], size: int, places: list[int], outside: list[Tensor], *tensors: Tensor
 ) -> list[Tensor]:
     seeds, sums = dict(zip(places, tensors[size:], strict=False)), tensors[size + len(places) :]
-    found = pull_back(*step(*tensors[:size]), [seeds.get(at) for at in range(size)], outside)
+    before, after = step(*tensors[:size])
+    found = pull_back(before, after, [seeds.get(at) for at in range(size)], outside)
     of_state = [torch.zeros_like(seeds[at]) if found[at] is None else found[at] for at in places]
     parts = zip(sums, found[size:], strict=True)
     return [*of_state, *(total if part is None else total + part for total, part in parts)]  # type: ignore[list-item]

@@ -106,7 +106,7 @@ class Images(ClassTasks):
 
     def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
-            rows = self.rows_of(split, keys_of(split, numbers, seed)).flatten()
+            rows = torch.cat(self.rows_of(split, keys_of(split, numbers, seed)))
             self._store.prefetch(self._rows[rows].tolist())
 
     def describe(self) -> dict[str, Any]:

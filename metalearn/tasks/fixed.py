@@ -1,0 +1,166 @@
+"""A source of given tasks: from a list, a ``DataLoader`` or a file."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from metalearn.core.errors import InputError, require_choice, require_format
+from metalearn.core.files import read_tensors, write_tensors
+from metalearn.core.task import Task, task_tensors
+from metalearn.core.trees import byte_size, map_tensors
+from metalearn.tasks.loaders import TaskStream, one_pass, tasks_in
+from metalearn.tasks.source import SPLITS, TaskSource, keys_of
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+_MOST_TASKS, _MOST_BYTES = 100_000, 2**32
+
+
+class Fixed(TaskSource):
+    """Given tasks. Training takes them in a new order in each pass, and a test takes each once.
+
+    Each argument is a list or a ``Dataset`` of tasks, one ``Task`` with a task axis, or a
+    ``DataLoader``. A task may also be the tuple (support_x, support_y, query_x, query_y).
+
+    >>> from metalearn.tasks import Sinusoids
+    >>> Fixed(Sinusoids().sample("train", range(50))).count_tasks("test", 1000)
+    10
+
+    Args:
+        train: If it is the only argument, its last fifth is held out for the test, and the fifth
+            before that for validation. Otherwise a ``DataLoader`` here is read as training goes.
+        val, test: These are read at once, up to 100,000 tasks or 4 GB.
+    """
+
+    def __init__(self, train: Any = None, *, val: Any = None, test: Any = None) -> None:
+        given = {"train": train, "val": val, "test": test}
+        is_alone = val is None and test is None
+        is_streamed = isinstance(train, DataLoader) and not is_alone
+        self._stream = TaskStream(given.pop("train")) if is_streamed else None
+        self._tasks = {split: _read(tasks) for split, tasks in given.items() if tasks is not None}
+        if is_alone:
+            tasks = self._tasks.get("train", [])
+            if len(tasks) < 3:
+                raise InputError(f"Three splits need three tasks or more, not {len(tasks)}.")
+            fifth = max(len(tasks) // 5, 1)
+            parts = tasks[: -2 * fifth], tasks[-2 * fifth : -fifth], tasks[-fifth:]
+            self._tasks = dict(zip(SPLITS, parts, strict=True))
+            log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
+        self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
+        self.has_variable_ways = len(self._ways) > 1
+
+    @staticmethod
+    def load(path: str | Path) -> "Fixed":
+        """Open a file that ``save`` or ``metalearn evaluate --save-tasks`` wrote."""
+        stored = read_tensors(Path(path).expanduser(), "Save the tasks again.")
+        if stored.get("kind") != "tasks":
+            raise InputError(f"{path} holds no tasks. Write one with evaluate --save-tasks.")
+        require_format(stored, _FORMAT, path)
+        return Fixed(
+            **{s: [Task(**each) for each in tasks] for s, tasks in stored["splits"].items()}
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write the tasks with their keys, so that a later test is exactly the same."""
+        if self._stream is not None:
+            raise InputError("A DataLoader for training cannot be saved. Give a list of its tasks.")
+        # Copies, since a view would be stored with all of its base.
+        splits = {
+            split: [map_tensors(lambda t: t.detach().clone(), vars(task)) for task in tasks]
+            for split, tasks in self._tasks.items()
+        }
+        write_tensors(
+            Path(path).expanduser(), {"format": _FORMAT, "kind": "tasks", "splits": splits}
+        )
+
+    def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> list[Task]:
+        keys = keys_of(split, numbers, seed).tolist()
+        if split == "train":  # a task gets other dropout masks in each pass
+            tasks = [self._training_task(number, seed) for number in numbers]
+            return [replace(task, key=key) for task, key in zip(tasks, keys, strict=True)]
+        own = self._of(split)
+        pairs = zip((own[number % len(own)] for number in numbers), keys, strict=True)
+        return [replace(task, key=key) if task.key is None else task for task, key in pairs]
+
+    def build(self, split: str, keys: Tensor) -> list[Task]:
+        if split == "train" and self._stream is not None:
+            raise InputError("A DataLoader cannot be mixed with other sources. Give a list.")
+        own = self._of(split)
+        return [replace(own[key % len(own)], key=key) for key in keys.tolist()]
+
+    def count_tasks(self, split: str, wanted: int) -> int:
+        is_streamed = split == "train" and self._stream is not None
+        return wanted if is_streamed else min(wanted, len(self._of(split)))
+
+    def describe(self) -> dict[str, Any]:
+        return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {"outputs": max(ways or 0 for ways in self._ways)} if self.has_variable_ways else {}
+
+    def _training_task(self, number: int, seed: int) -> Task:
+        if self._stream is not None:
+            return self._stream.task(number, int(keys_of("train", [0], seed)))
+        own = self._of("train")
+        return own[_order(seed, number // len(own), len(own))[number % len(own)]]
+
+    def _of(self, split: str) -> list[Task]:
+        if not self._tasks.get(split):
+            raise InputError(
+                f"There are no {split} tasks. Give some, as Fixed(..., {split}=tasks)."
+            )
+        return self._tasks[split]
+
+
+def as_source(tasks: Any, split: str | None = None) -> TaskSource:
+    """``split`` says what plain tasks are for. Without it, they are divided among the three."""
+    if isinstance(tasks, TaskSource):
+        return tasks
+    if isinstance(tasks, Mapping):
+        for name in tasks:
+            require_choice("A split of the tasks", name, SPLITS)
+        return Fixed(**tasks)
+    if isinstance(tasks, Task | list | tuple | DataLoader | Dataset):
+        return Fixed(tasks) if split is None else Fixed(**{"val": [], split: tasks})
+    raise InputError(
+        f"tasks must be a TaskSource, a list of tasks or a DataLoader, not a "
+        f"{type(tasks).__name__}. A function from a generator to a task becomes a source with "
+        "metalearn.tasks.Generated(function)."
+    )
+
+
+@lru_cache(4)
+def _order(seed: int, number: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, number]).permutation(count)
+
+
+def _read(given: Any) -> list[Task]:
+    found: Iterable[Task]
+    if isinstance(given, DataLoader):
+        found = one_pass(given, 0)
+    elif isinstance(given, Task):
+        found = given.unbind()
+    else:
+        is_indexed = isinstance(given, Dataset) and hasattr(given, "__len__")
+        items = (given[place] for place in range(len(given))) if is_indexed else given
+        found = (task for item in items for task in tasks_in(item, is_batch=False))
+    tasks, size = [], 0
+    for task in found:
+        tasks.append(task)
+        size += byte_size(task_tensors(task))
+        if not isinstance(given, list | tuple | Task) and (
+            len(tasks) > _MOST_TASKS or size > _MOST_BYTES
+        ):
+            raise InputError(
+                f"More than {_MOST_TASKS:,} tasks or 4 GB would have to be kept in memory. Take "
+                "fewer. A DataLoader for training is streamed if val and test are given too."
+            )
+    return tasks

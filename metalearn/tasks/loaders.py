@@ -1,0 +1,93 @@
+"""Reading tasks from a ``DataLoader``."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from metalearn.core.errors import InputError
+from metalearn.core.hashing import fold
+from metalearn.core.randomness import seeded_by
+from metalearn.core.task import Task, are_labels
+
+# Torch's documented way to let a DataLoader batch another type.
+default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(batch)
+
+
+def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
+    """A ``Task``, a list of them, its four fields in order, or a dict as Torchmeta gives it."""
+    if isinstance(item, Sequence) and item and all(isinstance(part, Task) for part in item):
+        return list(item)
+    if isinstance(item, Task):
+        return item.unbind() if is_batch else [item]
+    if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
+        item = *item["train"], *item["test"]
+    if not isinstance(item, tuple | list) or len(item) != 4:
+        raise InputError(
+            f"An item of the tasks is a {type(item).__name__}. Give each as an ml.Task, or as the "
+            "tuple (support_x, support_y, query_x, query_y). For examples with labels, use "
+            "ml.tasks.Labelled."
+        )
+    return [
+        replace(task, ways=int(task.support_y.max()) + 1) if are_labels(task.support_y) else task
+        for task in tasks_in(Task(*item), is_batch=is_batch)
+    ]
+
+
+def one_pass(loader: DataLoader, key: int) -> Iterator[Task]:
+    """Its shuffling and its random transforms depend on ``key`` alone."""
+    is_batch = loader.batch_sampler is not None and _holds_tasks(loader)
+    if loader.generator is not None:
+        loader.generator.manual_seed(key)
+    with seeded_by(key):
+        items = iter(loader)
+    for number in range(2**62):
+        with seeded_by(fold(key, number)):
+            item = next(items, None)
+        if item is None:
+            return
+        yield from tasks_in(item, is_batch=is_batch)
+
+
+def _holds_tasks(loader: DataLoader) -> bool:
+    """Otherwise its data set holds examples, and each of its batches makes one task."""
+    if loader.collate_fn in (default_collate, Task.stack):
+        return True
+    data: Any = loader.dataset
+    with seeded_by(0):
+        first = next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
+    return isinstance(first, Task) or (isinstance(first, Mapping) and "train" in first)
+
+
+class TaskStream:
+    """Task number *i* of one pass after another. Going back starts that pass again."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader, self._key, self._starts = loader, -1, [0]
+        self._tasks: Iterator[Task] = iter(())
+        self._next = self._pass = 0
+
+    def task(self, number: int, key: int) -> Task:
+        if key != self._key:
+            self._key, self._starts = key, [0]
+            self._begin(0)
+        elif number < self._next:
+            self._begin(sum(start <= number for start in self._starts) - 1)
+        while True:
+            if (task := next(self._tasks, None)) is None:
+                if self._next == self._starts[self._pass]:
+                    raise InputError(
+                        "The DataLoader gives no task. It must give some in each pass."
+                    )
+                self._starts[self._pass + 1 :] = [self._next]
+                self._begin(self._pass + 1)
+                continue
+            self._next += 1
+            if self._next > number:
+                return task
+
+    def _begin(self, number: int) -> None:
+        self._pass, self._next = number, self._starts[number]
+        self._tasks = one_pass(self._loader, fold(self._key, number))

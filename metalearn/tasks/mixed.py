@@ -1,0 +1,120 @@
+"""Several sources as one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, require_choice, require_number
+from metalearn.core.task import Task, listed
+from metalearn.tasks.fixed import as_source
+from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.source import SPLITS, TaskSource, uniform
+
+_PURPOSE = 2**20  # apart from the streams that the sources use
+
+
+class Mixed(TaskSource):
+    """Draws each task from one of several sources, at random by their weights.
+
+    >>> from metalearn.tasks import Sinusoids
+    >>> mixed = Mixed([Sinusoids(shots=5), Sinusoids(shots=20)], {"train": [3, 1], "test": [0, 1]})
+    >>> len(mixed.task("test", 0).support_x)
+    20
+
+    Args:
+        sources: Their tasks must all fit the same model. A predictor reads files as the first does.
+        weights: One for each source; or a dict of such lists by split, to train on some sources and
+            test on others. The default, also for a split that is left out, is equal weights.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[TaskSource],
+        weights: Sequence[float] | Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        if not isinstance(sources, Sequence) or not sources:
+            raise InputError("sources must be a list of one or more sources.", argument="sources")
+        self._sources = [as_source(source) for source in sources]
+        if any(source.is_interactive for source in self._sources):
+            raise InputError("To mix environments, choose among them in one make_env function.")
+        by_split = weights if isinstance(weights, Mapping) else dict.fromkeys(SPLITS, weights)
+        for split in by_split:
+            require_choice("A split of weights", split, SPLITS)
+        self._bounds = {split: self._cumulative(by_split.get(split)) for split in SPLITS}
+        for other in self._sources[1:]:
+            require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
+        ways = {source.task("train", 0).ways for source in self._sources}
+        self.has_variable_ways = len(ways) > 1 or any(s.has_variable_ways for s in self._sources)
+
+    def build(self, split: str, keys: Tensor) -> list[Task]:
+        picks = np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
+        tasks: dict[int, Task] = {}
+        for pick in np.unique(picks).tolist():
+            places = np.flatnonzero(picks == pick)
+            built = listed(self._sources[pick].build(split, keys[torch.from_numpy(places)]))
+            tasks |= zip(places.tolist(), (self._regrouped(t, pick) for t in built), strict=True)
+        return [tasks[place] for place in range(len(keys))]
+
+    def count_tasks(self, split: str, wanted: int) -> int:
+        shares = np.diff(self._bounds[split], prepend=0)
+        pairs = zip(self._sources, shares, strict=True)
+        return min(sum(s.count_tasks(split, wanted) for s, share in pairs if share), wanted)
+
+    def describe(self) -> dict[str, Any]:
+        return {"sources": [source.describe() for source in self._sources]}
+
+    def make_input_format(self) -> InputFormat | None:
+        return self._sources[0].make_input_format()
+
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+        for source in self._sources:
+            source.use_preprocessing(preprocessing)
+
+    def model_arguments(self) -> dict[str, Any]:
+        most = max(
+            source.model_arguments().get("outputs") or source.task(split, 0).ways or 0
+            for source in self._sources
+            for split in ("train", "test")
+        )
+        return {"outputs": most} if most else {}
+
+    def _cumulative(self, weights: Any) -> np.ndarray:
+        weights = [1] * len(self._sources) if weights is None else weights
+        is_list = isinstance(weights, Sequence) and len(weights) == len(self._sources)
+        for weight in weights if is_list else ():
+            require_number("Each of weights", weight)
+        if not is_list or not any(weights):
+            raise InputError(
+                f"weights must have one number for each of the {len(self._sources)} sources, and "
+                f"not all 0, but is {weights!r}.",
+                argument="weights",
+            )
+        totals = np.cumsum(weights, dtype=np.float64)
+        return totals / totals[-1]
+
+    def _regrouped(self, task: Task, source: int) -> Task:
+        """Two sources' groups may have the same number."""
+        if not isinstance(task.extras, Mapping) or "group" not in task.extras:
+            return task
+        group = task.extras["group"] * len(self._sources) + source
+        return replace(task, extras={**task.extras, "group": group})
+
+
+def require_same_encoding(first: InputFormat | None, other: InputFormat | None, name: str) -> None:
+    """Refuse two tables, each of which scales and codes its columns by its own rows."""
+    if (
+        first is None
+        or other is None
+        or not all(getattr(f, "task_column", 0) for f in (first, other))
+    ):
+        return
+    if first.describe() != other.describe():
+        raise InputError(
+            f"The table of {name} would be scaled and coded by its own rows, so the model cannot "
+            "read it. Join the tables into one file and divide it with split_column, or use the "
+            "adapt and score commands."
+        )
