@@ -27,7 +27,7 @@ def exact_kernels(displaced: Mapping[int, str] | None = None) -> Iterator[None]:
         displaced: The names of the parameters that fast weights have replaced, by their ``id``.
             Computing with one of them is an error.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         yield
     elif (mode := active_mode(_ExactKernels)) is None:
         with replayable(partial(_ExactKernels, _table.get() or STAND_INS, displaced or {})):

@@ -38,6 +38,8 @@ class PolicyGradient(GradientBased):
         rollouts: Episodes of a task for each inner step, and for scoring the result.
         eval_rollouts: The same in validation and the test. Defaults to ``rollouts``.
         extra_step_scale: Multiplies the inner loss at steps beyond those of training.
+        entropy_penalty: Adds this multiple of the policy's mean entropy to the inner loss, so that
+            a policy can explore widely before adaptation and act precisely after it.
         estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
             log probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"``
             is unbiased but noisier. All give the same inner step.
@@ -67,6 +69,7 @@ class PolicyGradient(GradientBased):
         rollouts: int = 20,
         eval_rollouts: int | None = None,
         extra_step_scale: float = 0.5,
+        entropy_penalty: float = 0.0,
         estimator: str = "score",
         e_maml: float = 0.0,
         discount: float = 0.99,
@@ -84,6 +87,7 @@ class PolicyGradient(GradientBased):
         self.require_arguments("number", extra_step_scale=extra_step_scale, e_maml=e_maml)
         self.require_arguments("share", discount=discount, gae_lambda=gae_lambda)
         self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
+        self.require_arguments("number", entropy_penalty=entropy_penalty)
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
             raise InputError(
@@ -94,7 +98,7 @@ class PolicyGradient(GradientBased):
         _require_deterministic(model)
         self.rollouts, self.eval_rollouts = rollouts, eval_rollouts
         self.extra_step_scale, self.estimator, self.e_maml = extra_step_scale, estimator, e_maml
-        self.discount, self.gae_lambda = discount, gae_lambda
+        self.discount, self.gae_lambda, self.entropy_penalty = discount, gae_lambda, entropy_penalty
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
         if e_maml:  # the baseline of its term: the mean over the previous outer step's tasks
             self.register_buffer("usual_return", next(model.parameters()).new_zeros(()))
@@ -172,7 +176,8 @@ class PolicyGradient(GradientBased):
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         rollouts = support.x[step]
-        log_ratios = rollouts.log_ratios(self.policy_on(rollouts, weights))
+        policy = self.policy_on(rollouts, weights)
+        log_ratios = rollouts.log_ratios(policy)
         if self.estimator == "score":
             credit = log_ratios
         elif self.estimator == "ratio":
@@ -181,6 +186,8 @@ class PolicyGradient(GradientBased):
             so_far = log_ratios.cumsum(1)
             credit = so_far.exp() - (so_far - log_ratios).exp()
         loss = -(credit * rollouts.advantages).sum()
+        if self.entropy_penalty:
+            loss = loss + self.entropy_penalty * rollouts.mean(policy.entropy())
         return loss if step < max(self.steps or 0, 1) else self.extra_step_scale * loss
 
     def training_objective(self, task: Task) -> Outcome:
