@@ -85,4 +85,15 @@ TABLES = {
     for name, columns in _TABLES.items()
 }
 FSMOL = {"fsmol": Entry("experiment=fsmol data.root=$METALEARN_DATA/fsmol.parquet", threads=2)}
-CATALOGUE = PAPERS | QUICK | ALGORITHMS | TABLES | FSMOL
+_ALONE = "trainer.compare_finetune=false"
+RETURNS = {
+    "navigation_seed0": Entry("experiment=navigation"),
+    **{f"navigation_seed{n}": Entry(f"experiment=navigation seed={n} {_ALONE}") for n in (1, 2)},
+    **{
+        f"navigation_{name}": Entry(f"experiment=navigation algorithm={name} {_ALONE}")
+        for name in ("maml_vpg", "promp")
+    },
+    "bandit": Entry("experiment=bandit"),
+    "cheetah_direction": Entry("experiment=cheetah_direction"),
+}
+CATALOGUE = PAPERS | QUICK | ALGORITHMS | TABLES | FSMOL | RETURNS

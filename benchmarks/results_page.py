@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import matplotlib.figure
 from matplotlib import colormaps
 
-from benchmarks.catalogue import ALGORITHMS, QUICK, TABLES
+from benchmarks.catalogue import ALGORITHMS, QUICK, RETURNS, TABLES
 from benchmarks.published import FIGURES, Figure
 from benchmarks.reproduce import RECORDS
 
@@ -32,6 +32,7 @@ def filled(page: str, records: dict[str, Record]) -> str:
         "quick": _quick(among(QUICK)),
         "algorithms": _algorithms(among(ALGORITHMS)),
         "tables": _tables(among(TABLES)),
+        "returns": _returns(among(RETURNS)),
     }
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
@@ -135,6 +136,23 @@ def _tables(records: dict[str, Record]) -> str:
     titles = "; ".join(name.replace("_", " ").capitalize() for name in others)
     header = f"Table; Meta-learned; {titles}; Minus the best other; 90% intervals cover; Minutes"
     return _table(header, (row(*item) for item in records.items()), records.values())
+
+
+def _returns(records: dict[str, Record]) -> str:
+    def row(record: Record) -> list[str]:
+        test, comparison = (record["results"].get(key) for key in ("test", "comparison"))
+        rival = comparison and comparison["against"]["finetune"]
+        by_step = ", ".join(f"{value:.2f}" for value in test["return"]["by_step"])
+        return [
+            _overrides(record),
+            f"{by_step} ± {test['return']['ci95']:.2f}",
+            f"{rival['mean']:.2f} ± {rival['ci95']:.2f}" if rival else "",
+            str(test["tasks"]),
+            _minutes(record),
+        ]
+
+    header = "Overrides; After 0, 1, ... steps; Ordinary policy, fine-tuned; Test tasks; Minutes"
+    return _table(header, map(row, records.values()), records.values())
 
 
 def draw_chart(records: dict[str, Record], path: Path) -> None:

@@ -41,9 +41,17 @@ suggested:
   skip: false       # whether the MLP's head also gets the inputs
   prior_scale: 1.0  # of ALPaCA
   views: null       # of each training image
-  rollouts: 20      # episodes of a task for each inner step, in reinforcement learning
-  eval_rollouts: null
   channels: 64      # of conv4 and conv4_embedding
+  rollouts: 20      # the rest are for reinforcement learning; see ml.rl.PolicyGradient
+  eval_rollouts: null
+  estimator: score
+  discount: 0.99
+  bootstrap: true
+  entropy_penalty: 0.0
+  extra_step_scale: 0.5
+  extra_step_decay: 1.0
+  max_kl: 0.01
+  fisher_stride: 1
 
 trainer:
   steps: 10000

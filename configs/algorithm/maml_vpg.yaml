@@ -4,8 +4,12 @@ steps: ${suggested.steps}
 eval_steps: ${suggested.eval_steps}
 rollouts: ${suggested.rollouts}
 eval_rollouts: ${suggested.eval_rollouts}
-estimator: score  # score | ratio | dice
+estimator: ${suggested.estimator}
+discount: ${suggested.discount}
+bootstrap: ${suggested.bootstrap}
+entropy_penalty: ${suggested.entropy_penalty}
+extra_step_scale: ${suggested.extra_step_scale}
+extra_step_decay: ${suggested.extra_step_decay}
+gae_lambda: 1.0
 e_maml: 0.0
 learn_rates: false
-discount: 0.99
-gae_lambda: 1.0

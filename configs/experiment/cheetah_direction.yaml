@@ -8,12 +8,16 @@ data:
   make_env: metalearn.rl.cheetah_direction
   horizon: 100
 suggested:
-  lr: 0.1
+  lr: 0.2
   meta_batch: 20
   rollouts: 10
+  estimator: ratio
+  discount: 0.95
+  max_kl: 0.02
+  fisher_stride: 5
 trainer:
-  steps: 300
-  validate_every: 25
-  checkpoint_every: 25
-  val_tasks: 20
+  steps: 150
+  validate_every: 30
+  checkpoint_every: 10
+  val_tasks: 16
   test_tasks: 40

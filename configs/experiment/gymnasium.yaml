@@ -3,6 +3,7 @@
 defaults:
   - override /data: gymnasium
   - override /model: policy
+  - override /scheduler: cosine
   - override /algorithm: maml_trpo
 
 model:

@@ -1,5 +1,5 @@
 # For algorithm=maml_trpo.
 _target_: metalearn.rl.TrustRegion
-max_kl: 0.01
+max_kl: ${suggested.max_kl}
 cg_steps: 10
 damping: 1.0e-5

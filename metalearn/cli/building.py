@@ -259,7 +259,11 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
     own = config["algorithm"]
     if tasks.is_interactive:  # one policy for all tasks, which adapts only when it is scored
         eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
+        # These suit only a policy that was meta-learned with them.
+        tuned = "entropy_penalty", "extra_step_scale", "extra_step_decay"
+        rival["algorithm"] = {key: value for key, value in own.items() if key not in tuned}
         rival["algorithm"] |= {"steps": 0, "eval_steps": eval_steps}
+        rival["trainer"]["test_tasks"] = rival["trainer"]["val_tasks"]  # the comparison tests it
     else:
         kept = {k: v for k, v in own.items() if k in ("loss", "objective", "freeze")}
         rival["algorithm"] = built_in_values("algorithm", "finetune") | kept | {"lr": 0.03}

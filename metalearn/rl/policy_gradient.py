@@ -37,7 +37,8 @@ class PolicyGradient(GradientBased):
             actions, or the pair ``(mean, log_std)`` for continuous ones.
         rollouts: Episodes of a task for each inner step, and for scoring the result.
         eval_rollouts: The same in validation and the test. Defaults to ``rollouts``.
-        extra_step_scale: Multiplies the inner loss at steps beyond those of training.
+        extra_step_scale, extra_step_decay: The first multiplies the inner loss at the steps beyond
+            those of training, and the second does so again at each further one.
         entropy_penalty: Adds this multiple of the policy's mean entropy to the inner loss, so that
             a policy can explore widely before adaptation and act precisely after it.
         estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
@@ -69,6 +70,7 @@ class PolicyGradient(GradientBased):
         rollouts: int = 20,
         eval_rollouts: int | None = None,
         extra_step_scale: float = 0.5,
+        extra_step_decay: float = 1.0,
         entropy_penalty: float = 0.0,
         estimator: str = "score",
         e_maml: float = 0.0,
@@ -88,6 +90,7 @@ class PolicyGradient(GradientBased):
         self.require_arguments("share", discount=discount, gae_lambda=gae_lambda)
         self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
         self.require_arguments("number", entropy_penalty=entropy_penalty)
+        self.require_arguments("share", extra_step_decay=extra_step_decay)
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
             raise InputError(
@@ -97,7 +100,8 @@ class PolicyGradient(GradientBased):
             )
         _require_deterministic(model)
         self.rollouts, self.eval_rollouts = rollouts, eval_rollouts
-        self.extra_step_scale, self.estimator, self.e_maml = extra_step_scale, estimator, e_maml
+        self.extra_step_scale, self.extra_step_decay = extra_step_scale, extra_step_decay
+        self.estimator, self.e_maml = estimator, e_maml
         self.discount, self.gae_lambda, self.entropy_penalty = discount, gae_lambda, entropy_penalty
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
         if e_maml:  # the baseline of its term: the mean over the previous outer step's tasks
@@ -188,7 +192,9 @@ class PolicyGradient(GradientBased):
         loss = -(credit * rollouts.advantages).sum()
         if self.entropy_penalty:
             loss = loss + self.entropy_penalty * rollouts.mean(policy.entropy())
-        return loss if step < max(self.steps or 0, 1) else self.extra_step_scale * loss
+        if (extra := step - max(self.steps or 0, 1)) < 0:
+            return loss
+        return self.extra_step_scale * self.extra_step_decay**extra * loss
 
     def training_objective(self, task: Task) -> Outcome:
         path = self.adapted_path(task)

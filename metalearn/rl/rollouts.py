@@ -64,7 +64,7 @@ class Rollouts(NamedTuple):
         is_inside, time = time < length, time.clamp(max=length - 1)
         *by_step, mask = (values[:, episode, time] for values in self.episodes[:5])
         episodes = Episodes._make([*by_step, mask * is_inside, *self.episodes[5:]])
-        advantages = self.advantages[:, episode, time] * is_inside * min(stride, length)
+        advantages = self.advantages[:, episode, time] * is_inside * stride
         return Rollouts(episodes, advantages, self.scale)
 
     def behaviour(self) -> Distribution:
