@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from benchmarks import report
+from benchmarks.long_loops import measure_long_loops
+from benchmarks.navigation import measure_navigation
 from benchmarks.precision import measure_precision
 from benchmarks.scaling import measure_scaling
 from benchmarks.speed import compare
@@ -20,6 +22,8 @@ _OTHER_PARTS = {
     "scaling": measure_scaling,
     "step": measure_training_step,
     "precision": measure_precision,
+    "navigation": measure_navigation,
+    "long_loops": measure_long_loops,
 }
 
 
@@ -49,6 +53,10 @@ def main() -> None:
         report.draw_chart(speeds, options.out / "speed.png")
     if "scaling" in results:
         print(f"\n{report.scaling_table(results['scaling'])}")
+    if "long_loops" in results:
+        print(f"\n{report.long_loop_table(results['long_loops'])}")
+    for name, seconds in results.get("navigation", {}).items():
+        print(f"A navigation iteration takes {seconds:.2f} s: {name}.")
     if "step" in results:
         bare, whole = results["step"].values()
         print(f"\nA whole training step takes {whole:.0f} ms, and its meta-gradient {bare:.0f} ms.")

@@ -68,6 +68,12 @@ def scaling_table(rows: list[dict[str, Any]]) -> str:
     return _table(header, cells)
 
 
+def long_loop_table(rows: list[dict[str, Any]]) -> str:
+    header = ["Execution", "`recompute`", "Tasks", "Inner steps", "Tracing (s)", "First call (s)"]
+    cells = [[_number(v) if isinstance(v, float) else str(v) for v in row.values()] for row in rows]
+    return _table([*header, "Later call (s)", "Its memory (MB)"], cells)
+
+
 def draw_chart(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(2.2 * len(results) + 1, 2.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]

@@ -17,6 +17,7 @@ LABELS = torch.arange(10)
 def trained_on(images: Tensor, rate: Tensor | float, steps: int, x: Tensor) -> Tensor:
     """The scores for ``x`` of a network that starts at random and sees only the ten images."""
     model = ml.models.MLP(784, 10, hidden=[128])
+    torch.nn.init.zeros_(model.head.weight)
 
     def loss_at(weights: dict[str, Tensor], step: int) -> Tensor:
         return F.cross_entropy(model(images, weights=weights), LABELS)
@@ -43,8 +44,11 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     (x, y), (test_x, test_y) = (fashion_mnist.read(options.data, p) for p in ("train", "t10k"))
     x, test_x = x - (mean := x.mean(0)), test_x - mean
     real = torch.stack([x[y == label][torch.randint((y == label).sum(), ())] for label in LABELS])
-    images, log_rate = real.clone().requires_grad_(), torch.tensor(-2.0, requires_grad=True)
-    optimizer = torch.optim.Adam([images, log_rate], 0.02)
+    images, log_rate = (
+        (0.1 * torch.randn_like(real)).requires_grad_(),
+        torch.tensor(-3.0, requires_grad=True),
+    )
+    optimizer = torch.optim.Adam([{"params": [images]}, {"params": [log_rate], "lr": 0.003}], 0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
     for _ in range(options.steps):
         rows = torch.randint(len(y), [512])

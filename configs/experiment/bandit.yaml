@@ -11,6 +11,7 @@ suggested:
   lr: 0.5
   meta_batch: 40
   rollouts: 20
+  estimator: ratio
 trainer:
   steps: 100
   log_every: 1

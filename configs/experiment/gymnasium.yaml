@@ -13,6 +13,8 @@ suggested:
   lr: 0.5
   meta_batch: 16
   rollouts: 10
+  estimator: ratio
+  max_kl: 0.02
 trainer:
   steps: 100
   log_every: 1

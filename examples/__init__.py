@@ -1,0 +1,1 @@
+"""Short programs that use the library. Run one as ``python -m examples.NAME``."""
