@@ -48,6 +48,7 @@ suggested:
   discount: 0.99
   bootstrap: true
   entropy_penalty: 0.0
+  start_weight: 0.0
   extra_step_scale: 0.5
   extra_step_decay: 1.0
   max_kl: 0.01

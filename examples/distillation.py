@@ -48,7 +48,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         (0.1 * torch.randn_like(real)).requires_grad_(),
         torch.tensor(-3.0, requires_grad=True),
     )
-    optimizer = torch.optim.Adam([{"params": [images]}, {"params": [log_rate], "lr": 0.003}], 0.02)
+    optimizer = torch.optim.Adam([images], 0.02)
+    optimizer.add_param_group({"params": [log_rate], "lr": 0.003})
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
     for _ in range(options.steps):
         rows = torch.randint(len(y), [512])
@@ -61,8 +62,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     def best_accuracy(given: Tensor) -> float:
         """Each baseline gets the rate and the steps that suit it best on training images."""
         tried = [(rate, steps) for rate in (0.03, 0.1, 0.3, 1.0) for steps in (10, 50)]
-        best = max(tried, key=lambda pair: accuracy(given, *pair, x[:2000], y[:2000]))
-        return accuracy(given, *best, test_x, test_y)
+        rate, steps = max(tried, key=lambda p: accuracy(given, p[0], p[1], x[:2000], y[:2000]))
+        return accuracy(given, rate, steps, test_x, test_y)
 
     means = torch.stack([x[y == label].mean(0) for label in LABELS])
     results = {

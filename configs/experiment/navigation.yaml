@@ -15,6 +15,7 @@ suggested:
   estimator: ratio
   bootstrap: false
   entropy_penalty: 2.5
+  start_weight: 0.3
   extra_step_scale: 0.15
   extra_step_decay: 0.3
   max_kl: 0.03

@@ -57,7 +57,8 @@ class FineTune(GradientBased):
         ids = self._class_ids(task)
         options: dict[str, Any] = {}
         if self.classifier is not None:
-            options["ways"] = self.classifier.out_features
+            if self.classifier.weight.shape == self.find_head().layer.weight.shape:
+                options["ways"] = self.classifier.out_features  # or it passes for the fixed head
             weights |= self.find_head().weights(*self.classifier.parameters())
         support, query = (
             self.score(weights, x, y if ids is None else ids[y], **options).losses

@@ -192,10 +192,21 @@ def _build_other_tests(config: Config) -> dict[str, TaskSource]:
             "trainer.test_on.birds.root=FOLDER."
         )
     own = {key: value for key, value in config["data"].items() if not key.startswith("train_")}
+    merged = {name: dict(s) if "_target_" in s else own | s for name, s in sections.items()}
     return {
-        name: build_tasks(dict(section) if "_target_" in section else own | section)
-        for name, section in sections.items()
+        name: build_tasks(
+            section if section.get("root") == own.get("root") else for_test_only(section)
+        )
+        for name, section in merged.items()
     }
+
+
+def for_test_only(section: Config) -> Config:
+    """A ``data`` section whose classes are all test classes, if its source can do that."""
+    takes = parameters_of(locate("data._target_", section["_target_"]))
+    if "test_only" not in takes:
+        return section
+    return {"test_only": True} | {k: v for k, v in section.items() if not k.startswith("train_")}
 
 
 def build_tasks(section: Config) -> TaskSource:

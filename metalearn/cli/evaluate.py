@@ -9,7 +9,13 @@ from typing import Any
 
 from metalearn.cli.building import autocast_of, build_algorithm, build_tasks_and_algorithm
 from metalearn.cli.composition import stored_config
-from metalearn.cli.other_data import check_other_data, data_section, without_data_group
+from metalearn.cli.other_data import (
+    data_section,
+    saved_tasks,
+    table_encoding,
+    tasks_to_test,
+    without_data_group,
+)
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
 from metalearn.core.task import listed
@@ -68,14 +74,17 @@ def evaluate_command(arguments: list[str]) -> int:
     checkpoint = read_checkpoint(folder.best_checkpoint())
     count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
     if options.tasks is None:
-        tasks, algorithm = build_tasks_and_algorithm(config, is_stored=True)
-        check_other_data(folder, tasks, is_named=other_data is not None)
+        tasks = tasks_to_test(folder, config["data"], is_named=other_data is not None)
+        tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=True)
     else:
-        tasks, algorithm = Fixed.load(options.tasks), build_algorithm(config, _has_classes(folder))
+        tasks = saved_tasks(options.tasks, folder, options.overrides)
+        algorithm = build_algorithm(config, _has_classes(folder))
         count = tasks.count_tasks("test", sys.maxsize)
     restore(algorithm, folder, checkpoint)
     if saved is not None:
-        _test_tasks(tasks, count, seed).save(saved)
+        fixed = _test_tasks(tasks, count, seed)
+        fixed._table = table_encoding(folder)
+        fixed.save(saved)
     evaluator = Evaluator(
         algorithm,
         steps=None,

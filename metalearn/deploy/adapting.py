@@ -9,7 +9,6 @@ import torch
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
-from metalearn.core.scope import scope_with
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
 from metalearn.deploy.folds import cross_validate
@@ -119,8 +118,7 @@ def _final_weights(
     try:
         weights = algorithm.adapt_to(task, steps=steps)
         if classes is not None:
-            with scope_with(ways=None):
-                rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
+            rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
             if may_cut and rows > len(classes):
                 rows = len(classes)
                 weights |= {name: weights[name][:rows] for name in algorithm.find_head().names()}

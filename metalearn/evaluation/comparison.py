@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.randomness import in_task
-from metalearn.core.task import Task
+from metalearn.core.task import Task, are_labels
 from metalearn.core.weights import Weights
 from metalearn.evaluation import baselines
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
@@ -185,6 +185,8 @@ def _scores(
     with evaluating(algorithm), in_task(task):
         for name, weights in named_weights(task).items():
             prediction = scores_in(algorithm.predict(task.query_x, weights))
+            if task.ways and are_labels(task.query_y) and task.support_y.max() < task.ways:
+                prediction = prediction[:, : task.ways]
             share = accuracy(prediction, task.query_y)
             scores[name] = (F.mse_loss(prediction, task.query_y) if share is None else share).cpu()
     return scores

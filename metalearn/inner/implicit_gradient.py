@@ -1,7 +1,7 @@
 """Differentiating a minimum by the implicit function theorem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -117,7 +117,7 @@ class _Problem:
         if self.tolerance is None:
             return
         slope = {name: part.detach() for name, part in self.slope.items()}
-        step = conjugate_gradient(self.hessian_product, slope, _NEWTON_STEPS)
+        step = conjugate_gradient(replace(self, damping=0).hessian_product, slope, _NEWTON_STEPS)
         distance = _length(step) / _length(self.weights).clamp(min=1e-3)
         # A slope that gave no step has no positive curvature along it.
         distance = distance.where((distance > 0) | (_length(slope) == 0), torch.inf)

@@ -1,11 +1,13 @@
 """Many inner steps as one node of autograd's graph, in memory that grows with their logarithm."""
 
 import contextvars
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -84,6 +86,10 @@ def pull_back(
         # One of these may have been computed from another, which autograd follows afterwards.
         for node in {tensor.grad_fn for tensor in outside if tensor.grad_fn is not None}:
             hooks.enter_context(node.register_prehook(lambda found: (None,) * len(found)))
+        for tensor in outside:  # and then it calls their hooks, once
+            if own := tensor._backward_hooks:
+                hooks.callback(own.update, dict(own))
+                own.clear()
         results, seeds = zip(*seeded, strict=True)
         live = [tensor for tensor in inputs if tensor.requires_grad]
         found = iter(torch.autograd.grad(results, live, seeds, True, allow_unused=True))
@@ -105,6 +111,14 @@ def with_nested_checkpoints(loop: LongLoop) -> Any:
     return refilled(end, _Checkpointed.apply(replay, end, *tensors_in(loop.start), *outside))
 
 
+def _refuse_kept_graph(gradient: Tensor | None = None) -> NoReturn:
+    raise GradientError(
+        f"The inner loss keeps tensors from its steps, which have no exact graph in a recomputed "
+        f"loop of {FEWEST_STEPS} steps or more. Detach what you keep, use trajectory for the "
+        "weights at each step, or turn recompute off."
+    )
+
+
 class _Replay:
     def __init__(self, loop: LongLoop) -> None:
         self._loop, self._surroundings = loop, Surroundings()
@@ -113,13 +127,24 @@ class _Replay:
     def first_pass(self) -> tuple[Any, list[Tensor]]:
         """The last state, and the other tensors that the steps used and that require grad."""
         state, steps = self._loop.start, self._loop.steps
+        kept: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
         for place, step in enumerate(steps):
             state = as_leaves(state)
+            leaves = [tensor for tensor in tensors_in(state) if tensor.requires_grad]
             with self._noting_outside_tensors(state):
                 state, loss = self._loop.take_step(state, step, False)
             if place == 0:
                 self._losses = loss.new_empty(len(steps))
             self._losses[place] = loss.detach().reshape(())
+            if step == steps[-1]:  # a layer may well keep its latest output
+                for leaf in leaves:
+                    leaf.register_hook(_refuse_kept_graph)
+            else:
+                kept.update(((step, at), leaf) for at, leaf in enumerate(leaves))
+        if kept:
+            gc.collect()
+        if kept:
+            _refuse_kept_graph()
         return map_tensors(Tensor.detach, state), list(self._outside.values())
 
     def gradients(self, of_end: Sequence[Tensor | None]) -> list[Tensor | None]:

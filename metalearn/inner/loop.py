@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -171,10 +172,15 @@ class _InnerLoop:
         for part in (range(cut), range(cut, steps)):
             is_long = len(part) >= FEWEST_STEPS and not self.scope.is_in_inner_step
             # The first steps differ from the others: they fill the rule's state, and caches.
-            singly = part[:_FIRST_STEPS] if is_long and take_at_once else part
-            for step in singly:
+            first = part[:_FIRST_STEPS] if is_long and take_at_once else part
+            for step in first:
                 weights, state, key = self._advance(weights, state, key, step)
-            if take_at_once and (rest := part[len(singly) :]):
+            rest = part[len(first) :]
+            # Whoever keeps the steps' losses may differentiate them, which takes their graphs.
+            if rest and self.scope.recompute and self._kept_losses:
+                for step in rest:
+                    weights, state, key = self._advance(weights, state, key, step)
+            elif take_at_once and rest:
                 moving = {name: w for name, w in weights.items() if w is not start.get(name)}
                 take_step = partial(self._step_of_many, weights)
                 options = self.scope.keep_graph, self.scope.recompute
@@ -198,6 +204,7 @@ class _InnerLoop:
             is_second_order = self.scope.keep_graph and step >= self.first_exact_step
             is_recomputed = self.scope.recompute and is_second_order
             moved = recomputed(take_step) if is_recomputed else take_step()
+            self._kept_losses[step] = moved["loss"]
             return *self._handed_on(weights | moved["weights"], moved["state"]), key
 
     def _handed_on(self, weights: Weights, state: Any) -> tuple[Weights, Any]:
@@ -227,6 +234,10 @@ class _InnerLoop:
                 gradients = map_tensors(partial(held_constant, self.approximation), gradients)
             moved = self.rule.update(current, gradients, state, step)
         return moved | {"weights": masked(moved["weights"], self.masks), "loss": loss}
+
+    @cached_property
+    def _kept_losses(self) -> "WeakValueDictionary[int, Tensor]":
+        return WeakValueDictionary()
 
     @cached_property
     def _step_scope(self) -> Scope:

@@ -25,25 +25,19 @@ def accuracy(prediction: Any, y: Any, seen: Sequence[Classification] = ()) -> Te
     """
     if not isinstance(y, Tensor) or y.is_floating_point():
         return None
-    if y.ndim > 1 and len(seen) == 1:
-        # A language model's loss shifts the labels, so only its own arguments line up. Without a
-        # reduction, a mask that is not seen here may leave some of them out.
-        scores, labels, ignore_index, is_reduced = seen[0]
-        is_per_label = labels.numel() > len(y) and scores.ndim > 1
-        if is_per_label and is_reduced:
-            return _share_right(scores, labels, {ignore_index})
-    if not isinstance(prediction, Tensor):
-        return None
-    if prediction.ndim < 2:
-        return None
-    shape, last = prediction.shape, prediction.ndim - 1
-    axes = {a for a in (1, last) if shape[a] > 1 and shape[:a] + shape[a + 1 :] == y.shape}
+    axes = set()
+    if isinstance(prediction, Tensor) and prediction.ndim > 1:
+        shape, last = prediction.shape, prediction.ndim - 1
+        axes = {a for a in (1, last) if shape[a] > 1 and shape[:a] + shape[a + 1 :] == y.shape}
     on_all_labels = [call for call in seen if call.labels.numel() == y.numel()]
     if axes == {1}:
         return _share_right(prediction, y, {call.ignore_index for call in on_all_labels})
-    if axes and len(on_all_labels) == 1:
-        scores, labels, ignore_index, _ = on_all_labels[0]
-        return _share_right(scores, labels, {ignore_index})
+    # A language model's loss shifts the labels, so only its own arguments line up.
+    is_per_token = y.ndim > 1 and len(seen) == 1 and seen[0].labels.numel() > len(y)
+    if is_per_token or (axes and len(on_all_labels) == 1):
+        scores, labels, ignore_index, is_reduced = (seen if is_per_token else on_all_labels)[0]
+        # Without a reduction, a mask that is not seen here may leave some of the labels out.
+        return _share_right(scores, labels, {ignore_index}) if is_reduced else None
     return None
 
 

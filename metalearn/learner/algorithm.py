@@ -31,7 +31,7 @@ from metalearn.learner.completion import (
     complete_objective,
     with_statistics,
 )
-from metalearn.learner.losses import Loss, Objective, for_own_classes, total
+from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.outcome import Outcome
 from metalearn.learner.scoring import Scorer
 from metalearn.learner.subclassing import (
@@ -222,8 +222,7 @@ class Algorithm(torch.nn.Module):
     def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
         """The model's output for ``x``, with adapted weights."""
         call = partial(call_model, self.model, x)
-        output = normalization.run_with_weights(self.model, self.norm, weights, call)
-        return for_own_classes(output, self.model, weights)
+        return normalization.run_with_weights(self.model, self.norm, weights, call)
 
     def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
         """The loss of the model with ``weights``; the sum, if there are several."""
@@ -243,7 +242,8 @@ class Algorithm(torch.nn.Module):
 
         Args:
             extras: For the objective. They default to those of the task in hand.
-            ways: Score only the first so many outputs. It defaults to the task's number of classes.
+            ways: The number of classes, if it is not the task's. A cross-entropy leaves out any
+                further outputs.
         """
         with with_extras(extras), nullcontext() if ways is None else scope_with(ways=ways):
             functions = self._loss, self._objective

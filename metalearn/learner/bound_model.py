@@ -10,7 +10,6 @@ from torch import Tensor
 
 from metalearn.core.errors import GradientError
 from metalearn.core.trees import tensors_in
-from metalearn.learner.losses import for_own_classes
 from metalearn.learner.normalization import run_with_weights, uses_batch_statistics
 from metalearn.nn.checkpointing import replayable
 from metalearn.nn.head import Head
@@ -116,7 +115,6 @@ class BoundModel(BoundLayer):
         call = partial(call_model, self._model, *args, **kwargs)
         with head.confirming(self._model) if head and not head.is_confirmed else nullcontext():
             output = run_with_weights(self._model, self._norm, self.weights, call)
-        output = for_own_classes(output, self._model, self.weights)
         if args and args[0] is self._x:
             self.prediction = output
         return output

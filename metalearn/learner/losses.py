@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.scope import current_scope
-from metalearn.core.trees import map_tensors
 
 Losses: TypeAlias = Tensor | Mapping[str, Tensor]
 #: ``loss(prediction, y)``
@@ -48,23 +46,6 @@ def scores_in(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output.get("logits", output)
     return getattr(output, "logits", output)
-
-
-def for_own_classes(output: Any, model: torch.nn.Module, weights: Mapping[str, Tensor]) -> Any:
-    """Drop the scores that a fixed head has beyond the classes of the task in hand."""
-    ways, scores = current_scope().ways, scores_in(output)
-    if (
-        ways is None
-        or not isinstance(scores, Tensor)
-        or scores.ndim != 2
-        or scores.shape[1] <= ways
-    ):
-        return output
-    if any(weights[name].shape != own.shape for name, own in model.named_parameters()):
-        return output  # the algorithm has made a head for a purpose of its own
-    if isinstance(output, Tensor | Mapping):
-        return map_tensors(lambda tensor: tensor[:, :ways] if tensor is scores else tensor, output)
-    return output
 
 
 def require_score_for_each_class(prediction: Any, ways: int | None) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from metalearn.core.errors import listing
 from metalearn.core.scope import current_scope
+from metalearn.core.task import Task, are_labels
 from metalearn.core.trees import map_tensors
 from metalearn.learner.accuracy import accuracy
 from metalearn.learner.bound_model import BoundModel
@@ -54,6 +56,8 @@ class Scorer:
         (loss, objective), scope = functions, current_scope()
         watcher = LossWatcher(y, {} if self._has_warned else _replaced(model, weights))
         with BoundModel(model, norm, weights, x, self.head) as bound:
+            if scope.ways is not None and are_labels(y):
+                watcher.own_classes = partial(_own_classes, model, bound, y, scope.ways)
             if loss is not None:
                 prediction = bound(x)
                 ways = None if scope.task is None else scope.task.ways
@@ -68,7 +72,10 @@ class Scorer:
         losses = named_losses(result)
         metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
         metrics["loss"] = total(losses)
-        if (share := accuracy(scores_in(bound.prediction), y, watcher.classifications)) is not None:
+        scores = scores_in(bound.prediction)
+        if watcher.own_classes and watcher.classifications and getattr(scores, "ndim", 0) == 2:
+            scores = scores[:, : watcher.own_classes(scores, y)]
+        if (share := accuracy(scores, y, watcher.classifications)) is not None:
             metrics["accuracy"] = share
         return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))
 
@@ -81,6 +88,28 @@ class Scorer:
             "proximal term, use model.start_weights there.",
             listing(names),
         )
+
+
+def _own_classes(
+    model: torch.nn.Module, bound: BoundModel, y: Tensor, ways: int, scores: Tensor, labels: Tensor
+) -> int:
+    """The columns that count: the task's own, if these are the scores of a wider fixed head."""
+    prediction, width = scores_in(bound.prediction), scores.shape[1]
+    if width <= ways or (getattr(prediction, "shape", None), y.shape) != (
+        scores.shape,
+        labels.shape,
+    ):
+        return width
+    if any(bound.weights[name].shape != own.shape for name, own in model.named_parameters()):
+        return width  # the algorithm has made a head for a purpose of its own
+    scope = current_scope()
+    known = torch.cat([y, *(t for t in _targets(scope.task) if are_labels(t))])
+    # Labels beyond the ways number the classes of a whole data set. A trace fails on those.
+    return ways if scope.is_traced or known.max() < ways else width
+
+
+def _targets(task: Task | None) -> tuple[Any, ...]:
+    return () if task is None else (task.support_y, task.query_y)
 
 
 def _replaced(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> dict[int, str]:

@@ -21,6 +21,7 @@ class LossWatcher(TorchFunctionMode):
     Attributes:
         replaced: The names of the parameters that have fast weights, by their ``id``.
         read: The names of those that the loss computed with all the same.
+        own_classes: If set, maps a classification's scores and labels to its number of classes.
         classifications: The calls of torch's classification losses.
     """
 
@@ -28,6 +29,7 @@ class LossWatcher(TorchFunctionMode):
         super().__init__()
         self.replaced = replaced
         self.read: dict[str, None] = {}
+        self.own_classes: Callable[[Tensor, Tensor], int] | None = None
         self.classifications: list[Classification] = []
         self._target_shapes = {target.shape for target in tensors_in(targets)}
 
@@ -40,6 +42,14 @@ class LossWatcher(TorchFunctionMode):
             if len(operands) == 2 and operands[0].shape != operands[1].shape:
                 self._check(name, *sorted(operands, key=lambda operand: not operand.requires_grad))
         elif func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
+            if (
+                self.own_classes
+                and args[0].ndim == 2
+                and (ways := self.own_classes(*args)) < args[0].shape[1]
+            ):
+                scores = args[0][:, :ways]
+                args = scores.log_softmax(1) if func is F.nll_loss else scores, args[1]
+                kwargs["weight"] = None if kwargs["weight"] is None else kwargs["weight"][:ways]
             # Torch hands these on with two positional arguments, and the rest by name.
             how = kwargs["ignore_index"], kwargs["reduction"] != "none"
             self.classifications.append(Classification(args[0], args[1], *how))

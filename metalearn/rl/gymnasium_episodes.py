@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
@@ -28,11 +29,15 @@ class _Counted(LeftOpen):
         super().__init__(env)
         self._key, self._count, self._started = key, count, 0
         self._observation: Any = None
+        self._space: Any = env.observation_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._started += 1
         if self._started <= self._count:
-            self._observation, _ = self.env.reset(seed=fold(self._key, self._started) % 2**32)
+            result = self.env.reset(seed=fold(self._key, self._started) % 2**32)
+            if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
+                raise InputError("The environment's reset must return (observation, info).")
+            self._observation = self._checked(result[0])
         return self._observation, {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -44,7 +49,25 @@ class _Counted(LeftOpen):
                 f"The environment's step returned {len(result)} values. Return (observation, "
                 "reward, terminated, truncated, info), as Gymnasium does."
             )
-        return *result[:4], {}  # merging the infos would take as long as a small step
+        observation, reward, has_terminated, is_truncated, _ = result
+        if not isinstance(reward, float | int) and np.size(reward) != 1:
+            raise InputError(f"The environment's reward must be one number, not {reward!r:.60}.")
+        reward = reward if isinstance(reward, float | int) else np.asarray(reward).item()
+        # Merging the infos would take as long as a small step.
+        return self._checked(observation), reward, has_terminated, is_truncated, {}
+
+    def _checked(self, observation: Any) -> Any:
+        """A box's bounds are not checked, since many environments pass their own."""
+        space = self._space
+        fits = np.shape(observation) == space.shape
+        if not fits or not (
+            space.shape or isinstance(space, Box) or 0 <= observation - space.start < space.n
+        ):
+            raise InputError(
+                f"The environment returned the observation {observation!r:.60}, which does not fit "
+                f"its observation space {space}."
+            )
+        return observation
 
 
 def play(

@@ -44,18 +44,18 @@ class GymnasiumTasks(Environments):
         _require("gymnasium", "gymnasium", "gymnasium")
         if horizon is not None:
             require_count("horizon", horizon)
-        self._make_env, self._limit = _function_at(make_env), horizon
+        self._make_env, self.given_horizon = _function_at(make_env), horizon
         with self._made(int(keys_of("train", [0], 0))) as env:
             self.spaces, self.horizon = _spaces_of(env), _time_limit(env)
 
     @staticmethod
-    def of_one(env: Any) -> "GymnasiumTasks":
+    def of_one(env: Any, horizon: int | None) -> "GymnasiumTasks":
         """A source that plays in this environment, and leaves it open."""
         if not isinstance(env, _require("gymnasium", "gymnasium", "gymnasium").Env):
             raise InputError(f"env must be a gymnasium.Env, not a {type(env).__name__}.")
         from metalearn.rl.gymnasium_episodes import LeftOpen  # it imports gymnasium
 
-        return GymnasiumTasks(lambda rng: LeftOpen(env))
+        return GymnasiumTasks(lambda rng: LeftOpen(env), horizon=horizon)
 
     def build(self, split: str, keys: Tensor) -> Task:
         return Task(None, None, None, None, key=keys)
@@ -119,7 +119,11 @@ class GymnasiumTasks(Environments):
                 "one task."
             )
         try:
-            yield env if self._limit is None else gymnasium.wrappers.TimeLimit(env, self._limit)
+            yield (
+                env
+                if self.given_horizon is None
+                else gymnasium.wrappers.TimeLimit(env, self.given_horizon)
+            )
         finally:
             env.close()
 

@@ -76,7 +76,7 @@ class MAMLTRPO(PolicyGradient):
         """For the line search: the surrogate loss, and the adapted policy's divergence."""
         path = self.adapted_path(task)
         kl = task.query_x.kl(self.policy_on(task.query_x, path[-1]))
-        return {"loss": self.outer_loss(path, task) + self.e_maml_loss(path, task), "kl": kl}
+        return {"loss": self.whole_loss(path, task), "kl": kl}
 
     def _thinned(self, batch: Task) -> Task:
         stride = self.fisher_stride

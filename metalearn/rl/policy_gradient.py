@@ -41,6 +41,8 @@ class PolicyGradient(GradientBased):
             those of training, and the second does so again at each further one.
         entropy_penalty: Adds this multiple of the policy's mean entropy to the inner loss, so that
             a policy can explore widely before adaptation and act precisely after it.
+        start_weight: The outer loop also raises the return before adaptation, with this weight.
+            That keeps the unadapted policy from drifting to where its episodes say little.
         estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
             log probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"``
             is unbiased but noisier. All give the same inner step.
@@ -61,6 +63,7 @@ class PolicyGradient(GradientBased):
         "norm": "a policy has no batch norm",
     }
     usual_return: Tensor
+    horizon: Tensor
 
     def __init__(
         self,
@@ -72,6 +75,7 @@ class PolicyGradient(GradientBased):
         extra_step_scale: float = 0.5,
         extra_step_decay: float = 1.0,
         entropy_penalty: float = 0.0,
+        start_weight: float = 0.0,
         estimator: str = "score",
         e_maml: float = 0.0,
         discount: float = 0.99,
@@ -89,7 +93,7 @@ class PolicyGradient(GradientBased):
         self.require_arguments("number", extra_step_scale=extra_step_scale, e_maml=e_maml)
         self.require_arguments("share", discount=discount, gae_lambda=gae_lambda)
         self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
-        self.require_arguments("number", entropy_penalty=entropy_penalty)
+        self.require_arguments("number", entropy_penalty=entropy_penalty, start_weight=start_weight)
         self.require_arguments("share", extra_step_decay=extra_step_decay)
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
@@ -101,9 +105,11 @@ class PolicyGradient(GradientBased):
         _require_deterministic(model)
         self.rollouts, self.eval_rollouts = rollouts, eval_rollouts
         self.extra_step_scale, self.extra_step_decay = extra_step_scale, extra_step_decay
-        self.estimator, self.e_maml = estimator, e_maml
+        self.estimator, self.e_maml, self.start_weight = estimator, e_maml, start_weight
         self.discount, self.gae_lambda, self.entropy_penalty = discount, gae_lambda, entropy_penalty
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
+        # The limit that training put on top of the environments' own, or 0.
+        self.register_buffer("horizon", torch.tensor(0, device=next(model.parameters()).device))
         if e_maml:  # the baseline of its term: the mean over the previous outer step's tasks
             self.register_buffer("usual_return", next(model.parameters()).new_zeros(()))
 
@@ -124,10 +130,15 @@ class PolicyGradient(GradientBased):
         """The weights after 0, 1, ... inner steps, for all the steps that the task was played."""
         return list(self.weights_by_step(task, steps=len(_played(task)) - 1))
 
-    def e_maml_loss(self, path: list[Weights], task: Task) -> Tensor | float:
+    def whole_loss(self, path: list[Weights], task: Task) -> Tensor:
+        """``outer_loss``, with the terms that ``start_weight`` and ``e_maml`` ask for."""
+        loss = self.outer_loss(path, task)
+        if self.start_weight and task.support_x:
+            loss = loss + self.start_weight * self.loss(path[0], task.support_x, None)
+        return loss + self._e_maml_loss(path, task) if self.e_maml else loss
+
+    def _e_maml_loss(self, path: list[Weights], task: Task) -> Tensor:
         """The log probability of the episodes before adaptation, weighed by the return after it."""
-        if not self.e_maml:
-            return 0.0
         gain = task.query_x.mean_return(self.discount) - task.extras["usual_return"]
         explored = sum(
             rollouts.log_ratios(self.policy_on(rollouts, weights)).sum()
@@ -143,7 +154,13 @@ class PolicyGradient(GradientBased):
     # For users.
 
     def adapt_to_environment(
-        self, env: Any, *, steps: int | None = None, rollouts: int | None = None, seed: int = 0
+        self,
+        env: Any,
+        *,
+        steps: int | None = None,
+        rollouts: int | None = None,
+        horizon: int | None = None,
+        seed: int = 0,
     ) -> AdaptedPolicy:
         """Play in a new environment, take the inner steps, and return a plain policy.
 
@@ -151,11 +168,13 @@ class PolicyGradient(GradientBased):
             env: A ``gymnasium.Env`` with a time limit, or a source with one task, such as
                 ``Navigation(goal=(0.3, 0.2))``. It is left open.
             steps, rollouts: Inner steps, and episodes for each. They default to the test's.
+            horizon: Truncate a Gymnasium episode after this many steps. It defaults to training's.
             seed: Decides the actions, and seeds the environment.
         """
         if rollouts is not None:
             self.require_arguments("positive count", rollouts=rollouts)
-        source = env if isinstance(env, Environments) else GymnasiumTasks.of_one(env)
+        horizon = (int(self.horizon) or None) if horizon is None else horizon
+        source = env if isinstance(env, Environments) else GymnasiumTasks.of_one(env, horizon)
         task = CollectedTasks(self, source, steps, rollouts).task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self.adapted_path(task)
@@ -173,6 +192,8 @@ class PolicyGradient(GradientBased):
                 f"{type(source).__name__}. Use Navigation, Bandit or GymnasiumTasks from ml.rl; "
                 "their recipes are navigation, bandit and gymnasium."
             )
+        if isinstance(source, GymnasiumTasks) and source.given_horizon and not self.horizon:
+            self.horizon.fill_(source.given_horizon)
         is_new = isinstance(self.model, Policy) and not self.model.is_scaled
         if is_new and (bounds := source.observation_range()) is not None:
             self.model.scale_observations(*bounds)  # type: ignore[operator]
@@ -198,7 +219,7 @@ class PolicyGradient(GradientBased):
 
     def training_objective(self, task: Task) -> Outcome:
         path = self.adapted_path(task)
-        loss = self.outer_loss(path, task) + self.e_maml_loss(path, task)
+        loss = self.whole_loss(path, task)
         buffers = {"usual_return": task.query_x.mean_return(self.discount)} if self.e_maml else {}
         recorded = self.recorded_metrics(task, None)
         metrics = {name: values[-1] for name, values in recorded.items()}
@@ -243,7 +264,9 @@ def _played(task: Task) -> list[Rollouts]:
 
 
 def _policy_on(rollouts: Rollouts, model: Any) -> Distribution:
-    observations = rollouts.episodes.observations
+    # Past an episode's end the policy gets its first observation, on which it is surely defined.
+    seen, is_taken = rollouts.episodes.observations, rollouts.episodes.mask.unsqueeze(2) > 0
+    observations = seen.where(is_taken, seen[:1, :1])
     if torch.is_autocast_enabled(observations.device.type):
         raise InputError("Likelihood ratios are too coarse in bfloat16. Use float32 or float64.")
     policy = distribution_from(model(observations.flatten(0, 1)))

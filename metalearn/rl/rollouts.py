@@ -7,8 +7,7 @@ from torch import Tensor
 
 from metalearn.rl.distributions import Categorical, Distribution, Gaussian
 
-#: With more values in an observation than this, the baseline uses the time alone.
-_MOST_BASELINE_INPUTS = 256
+_MOST_FEATURES, _STEPS_FOR_A_FEATURE = 600, 5
 _RIDGE = 1e-5
 
 
@@ -163,8 +162,9 @@ def _linear_baseline(episodes: Episodes, returns: Tensor) -> tuple[Tensor, Tenso
 
 
 def _features(observations: Tensor, time: Tensor, finals: int) -> Tensor:
-    if observations.shape[1] > _MOST_BASELINE_INPUTS:
-        observations = observations[:, :0]
+    """With too many features for its steps, a baseline would also explain the actions' effect."""
+    most = min((len(time) - finals) // _STEPS_FOR_A_FEATURE, _MOST_FEATURES)
     centred = observations - observations[:-finals].mean(0)
     scaled = centred / (centred[:-finals].square().mean(0).sqrt() + 1e-6)
-    return torch.cat([scaled, scaled.square(), time, time**2, time**3, torch.ones_like(time)], 1)
+    powers = [scaled**power for power in (1, 2) if power * scaled.shape[1] + 4 <= most]
+    return torch.cat([*powers, time, time**2, time**3, torch.ones_like(time)], 1)

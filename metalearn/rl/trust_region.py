@@ -1,12 +1,19 @@
 """TRPO's update (Schulman, Levine, Moritz, Jordan and Abbeel, 2015; arXiv:1502.05477)."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count, require_number, require_share
+from metalearn.core.errors import (
+    InputError,
+    NotFiniteError,
+    require_count,
+    require_number,
+    require_share,
+)
 from metalearn.inner.solvers import conjugate_gradient, dot
 
 
@@ -72,6 +79,8 @@ class TrustRegion(torch.optim.Optimizer):
         direction: Any = conjugate_gradient(system, gradient, group["cg_steps"], orthogonalize=True)
         # A conjugate-gradient solution x of F x = g has x.F.x = x.g, at every step.
         curvature, self.latest_kl = dot(direction, gradient).item(), torch.zeros(())
+        if not math.isfinite(curvature + dot(gradient, gradient).item()):
+            raise NotFiniteError("The meta-gradient is not finite, so no step was taken.")
         if curvature > 0:
             self._search(direction, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
         return reported

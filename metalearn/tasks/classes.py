@@ -21,7 +21,7 @@ from metalearn.tasks.episodes import (
 )
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import warn_of_look_alikes
-from metalearn.tasks.source import TaskSource
+from metalearn.tasks.source import SPLITS, TaskSource
 from metalearn.tasks.splits import held_out_splits
 
 _USUAL_COUNT = 5
@@ -39,6 +39,8 @@ class ClassTasks(TaskSource):
         max_ways: In place of 5. Training then takes as many ways as its own classes allow.
         variable: Draw the ways and each class's shots anew for every task, as in Meta-Dataset: 5 to
             ``max_ways`` classes, 50 by default. The other counts then have no effect.
+        test_only: The data only tests a model from other data, so all its classes are test classes,
+            unless it names some.
         held_out: The share of the classes for validation, and for the test.
     """
 
@@ -57,6 +59,7 @@ class ClassTasks(TaskSource):
         train_queries: int | None = None,
         max_ways: int | None = None,
         variable: bool = False,
+        test_only: bool = False,
         held_out: float = 0.2,
         split_seed: int = 0,
     ) -> None:
@@ -64,6 +67,8 @@ class ClassTasks(TaskSource):
         if max_ways is not None:
             require_count("max_ways", max_ways, minimum=2)
         require_flag("variable", variable)
+        require_flag("test_only", test_only)
+        self.is_test_only = test_only
         self.has_variable_ways, self._most_ways = variable, max_ways or MOST_WAYS
         if variable:
             ways, train_ways, train_shots, train_queries, shots, queries = *[None] * 4, 1, 1
@@ -72,9 +77,13 @@ class ClassTasks(TaskSource):
         findings.leave_out("classes of one example", *(n for n in sizes if sizes[n] == 1))
         try:
             # The split comes first, so that the number of shots never changes what is held out.
-            self._splits = held_out_splits(
-                names, given, share=held_out, seed=split_seed, at_least=5, what="classes"
-            )
+            if test_only:
+                named = [name for name in names if given.get(name) == "test"]
+                self._splits = dict.fromkeys(SPLITS, named or names)
+            else:
+                self._splits = held_out_splits(
+                    names, given, share=held_out, seed=split_seed, at_least=5, what="classes"
+                )
             counts = fitted_counts(median_low(sizes[name] for name in names), shots, queries)
             counts |= {"train_shots": train_shots, "train_queries": train_queries}
             usable = {
@@ -98,7 +107,9 @@ class ClassTasks(TaskSource):
         findings.lines += [
             f"Found {sum(sizes.values())} examples of {len(sizes)} classes, with "
             f"{spread(sizes.values())} each.",
-            f"Classes to train, validate and test on: {used}. {size}",
+            f"Classes to test on: {len(usable['test'])}. {size}"
+            if test_only
+            else f"Classes to train, validate and test on: {used}. {size}",
         ]
         findings.report()
 

@@ -54,6 +54,7 @@ class Fixed(TaskSource):
             parts = tasks[: -2 * fifth], tasks[-2 * fifth : -fifth], tasks[-fifth:]
             self._tasks = dict(zip(SPLITS, parts, strict=True))
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
+        self._table: dict[str, Any] | None = None  # how a table's rows were scaled and coded
         self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
         self.has_variable_ways = len(self._ways) > 1
 
@@ -64,9 +65,10 @@ class Fixed(TaskSource):
         if stored.get("kind") != "tasks":
             raise InputError(f"{path} holds no tasks. Write one with evaluate --save-tasks.")
         require_format(stored, _FORMAT, path)
-        return Fixed(
-            **{s: [Task(**each) for each in tasks] for s, tasks in stored["splits"].items()}
-        )
+        splits = stored["splits"].items()
+        fixed = Fixed(**{split: [Task(**each) for each in tasks] for split, tasks in splits})
+        fixed._table = stored.get("table")
+        return fixed
 
     def save(self, path: str | Path) -> None:
         """Write the tasks with their keys, so that a later test is exactly the same."""
@@ -78,7 +80,8 @@ class Fixed(TaskSource):
             for split, tasks in self._tasks.items()
         }
         write_tensors(
-            Path(path).expanduser(), {"format": _FORMAT, "kind": "tasks", "splits": splits}
+            Path(path).expanduser(),
+            {"format": _FORMAT, "kind": "tasks", "splits": splits, "table": self._table},
         )
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> list[Task]:

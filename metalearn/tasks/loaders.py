@@ -18,22 +18,31 @@ default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(bat
 
 def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
     """A ``Task``, a list of them, its four fields in order, or a dict as Torchmeta gives it."""
-    if isinstance(item, Sequence) and item and all(isinstance(part, Task) for part in item):
-        return list(item)
     if isinstance(item, Task):
-        return item.unbind() if is_batch else [item]
+        return item.unbind() if is_batch or getattr(item.key, "ndim", 0) else [item]
     if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
-        item = *item["train"], *item["test"]
+        return [
+            replace(task, ways=int(task.support_y.max()) + 1)
+            if are_labels(task.support_y)
+            else task
+            for task in tasks_in((*item["train"], *item["test"]), is_batch=is_batch)
+        ]
+    if isinstance(item, Sequence) and item and all(map(_is_one_task, item)):
+        return [task for part in item for task in tasks_in(part, is_batch=False)]
     if not isinstance(item, tuple | list) or len(item) != 4:
         raise InputError(
             f"An item of the tasks is a {type(item).__name__}. Give each as an ml.Task, or as the "
             "tuple (support_x, support_y, query_x, query_y). For examples with labels, use "
             "ml.tasks.Labelled."
         )
-    return [
-        replace(task, ways=int(task.support_y.max()) + 1) if are_labels(task.support_y) else task
-        for task in tasks_in(Task(*item), is_batch=is_batch)
-    ]
+    return tasks_in(Task(*item), is_batch=is_batch)
+
+
+def _is_one_task(item: Any) -> bool:
+    is_four_fields = isinstance(item, tuple | list) and len(item) == 4
+    return (
+        isinstance(item, Task) or is_four_fields or (isinstance(item, Mapping) and "train" in item)
+    )
 
 
 def one_pass(loader: DataLoader, key: int) -> Iterator[Task]:
@@ -58,7 +67,7 @@ def _holds_tasks(loader: DataLoader) -> bool:
     data: Any = loader.dataset
     with seeded_by(0):
         first = next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
-    return isinstance(first, Task) or (isinstance(first, Mapping) and "train" in first)
+    return _is_one_task(first)
 
 
 class TaskStream:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, require_number
-from metalearn.core.task import Task, listed
+from metalearn.core.task import Task, Tasks, listed
 from metalearn.tasks.fixed import as_source
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.source import SPLITS, TaskSource, uniform
+from metalearn.tasks.source import SPLITS, TaskSource, keys_of, uniform
 
 _PURPOSE = 2**20  # apart from the streams that the sources use
 
@@ -47,12 +47,22 @@ class Mixed(TaskSource):
         self._bounds = {split: self._cumulative(by_split.get(split)) for split in SPLITS}
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
-        ways = {source.task("train", 0).ways for source in self._sources}
+        ways = {example.ways for _, example in self._examples()}
         self.has_variable_ways = len(ways) > 1 or any(s.has_variable_ways for s in self._sources)
 
+    def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
+        if split == "train":
+            return super().sample(split, numbers, seed=seed)
+        # Each source gives its tasks in order, so that a finite one repeats none.
+        picks = self._picks(split, keys_of(split, range(max(numbers) + 1), 0))
+        places = ((picks[:, None] == range(len(self._sources))).cumsum(0) - 1).tolist()
+        return [
+            self._regrouped(self._sources[pick].task(split, places[number][pick], seed=seed), pick)
+            for number, pick in zip(numbers, picks[list(numbers)].tolist(), strict=True)
+        ]
+
     def build(self, split: str, keys: Tensor) -> list[Task]:
-        picks = np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
-        tasks: dict[int, Task] = {}
+        picks, tasks = self._picks(split, keys), dict[int, Task]()
         for pick in np.unique(picks).tolist():
             places = np.flatnonzero(picks == pick)
             built = listed(self._sources[pick].build(split, keys[torch.from_numpy(places)]))
@@ -60,9 +70,13 @@ class Mixed(TaskSource):
         return [tasks[place] for place in range(len(keys))]
 
     def count_tasks(self, split: str, wanted: int) -> int:
-        shares = np.diff(self._bounds[split], prepend=0)
-        pairs = zip(self._sources, shares, strict=True)
-        return min(sum(s.count_tasks(split, wanted) for s, share in pairs if share), wanted)
+        """Up to where the first finite source runs out, which keeps the shares right."""
+        picks = self._picks(split, keys_of(split, range(wanted), 0))
+        ends = [
+            np.flatnonzero(picks == pick)[self._sources[pick].count_tasks(split, wanted) :][:1]
+            for pick in np.unique(picks)
+        ]
+        return int(min([wanted, *np.concatenate(ends)]))
 
     def describe(self) -> dict[str, Any]:
         return {"sources": [source.describe() for source in self._sources]}
@@ -75,12 +89,25 @@ class Mixed(TaskSource):
             source.use_preprocessing(preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
-        most = max(
-            source.model_arguments().get("outputs") or source.task(split, 0).ways or 0
-            for source in self._sources
-            for split in ("train", "test")
+        sizes = (
+            s.model_arguments().get("outputs") or task.ways or 0 for s, task in self._examples()
         )
+        most = max(sizes)
         return {"outputs": most} if most else {}
+
+    def _picks(self, split: str, keys: Tensor) -> np.ndarray:
+        return np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
+
+    def _examples(self) -> list[tuple[TaskSource, Task]]:
+        """A task of each source for each split that it serves."""
+        return [
+            (source, source.task(split, 0))
+            for split in SPLITS
+            for source, share in zip(
+                self._sources, np.diff(self._bounds[split], prepend=0), strict=True
+            )
+            if share
+        ]
 
     def _cumulative(self, weights: Any) -> np.ndarray:
         weights = [1] * len(self._sources) if weights is None else weights

@@ -86,6 +86,7 @@ def test_tensors_that_the_loss_closes_over_get_their_gradient_once():
             torch.rand(n, dtype=torch.float64).requires_grad_() for n in (3, 3, 50)
         )
         first = raw.exp()
+        first.register_hook(lambda gradient: 3 * gradient)
         second = first.sin()  # made from the first, and both are used
 
         def loss_at(weights, step):
@@ -130,3 +131,26 @@ def test_a_recomputed_loop_keeps_no_graph_for_each_step():
         return len(list(ml.inner.second_order.nodes_behind(end["w"].grad_fn, ())))
 
     assert nodes(40) == nodes(400)
+
+
+@pytest.mark.parametrize("keeps_weights", [False, True])
+def test_what_the_loss_keeps_has_an_exact_graph_or_is_refused(keeps_weights):
+    def gradient(recompute):
+        rate, kept = torch.tensor(0.01, requires_grad=True), []
+        scale = 2 * torch.tensor(1.0, requires_grad=True) + rate
+        scale.register_hook(lambda gradient: 3 * gradient)
+
+        def loss_at(weights, step):
+            loss = scale * weights["w"].square().sum()
+            kept.append(weights["w"].sum() if keeps_weights else loss)
+            return loss
+
+        start = {"w": torch.ones(2, requires_grad=True)}
+        ml.inner.unroll(loss_at, start, ml.inner.SGD(rate), 40, recompute=recompute)
+        return ml.grad(sum(kept), rate)
+
+    if keeps_weights:
+        with pytest.raises(ml.MetalearnError, match="keeps tensors"):
+            gradient(True)
+    else:
+        assert_same(gradient(True), gradient(False), 1e-5)

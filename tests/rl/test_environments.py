@@ -103,6 +103,13 @@ SHARED = thermostat(np.random.default_rng(0))
         ),
         (changed(reset=lambda **_: (np.full((2, 1), np.inf), {})), "observation.*not finite"),
         (lambda rng: (corridor if rng.random() < 0.5 else thermostat)(rng), "same spaces"),
+        (changed(reset=lambda **_: np.zeros((2, 1))), "reset must return"),
+        (changed(reset=lambda **_: (np.zeros(3), {})), "does not fit"),
+        (
+            lambda rng: wrappers.TransformObservation(corridor(rng), lambda o: 9, None),
+            "does not fit",
+        ),
+        (lambda rng: wrappers.TransformReward(corridor(rng), lambda r: [r, r]), "one number"),
         (lambda rng: SHARED, "same environment"),
         (lambda rng: None, "returned a NoneType"),
         ("tests.rl.environments.missing", "cannot be imported"),
@@ -114,7 +121,8 @@ def test_a_faulty_environment_is_named(make, message):
 
 
 def test_a_horizon_stands_in_for_a_time_limit():
-    _, tasks = learner(ml.rl.GymnasiumTasks(lambda rng: Thermostat(20), horizon=6))
+    algorithm, tasks = learner(ml.rl.GymnasiumTasks(lambda rng: Corridor(9), horizon=6))
+    assert algorithm.adapt_to_environment(Corridor(9)).returns == [-6, -6]
     assert tasks.task("test", 0).query_x.episodes.mask.sum() == 30
 
 

@@ -50,7 +50,7 @@ def test_the_manual_shows_each_estimators_bias():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (ml.rl.MAMLVPG, {"steps": 2, "e_maml": 0.5}),
+        (ml.rl.MAMLVPG, {"steps": 2, "e_maml": 0.5, "start_weight": 0.3}),
         (ml.rl.MAMLTRPO, {"estimator": "dice", "learn_rates": True}),
         (ml.rl.ProMP, {"kl_penalty": 1.0}),
     ],
@@ -148,7 +148,7 @@ def test_gae_continues_a_truncated_episode_but_not_a_terminated_one(gae_lambda, 
 
 
 def test_the_baseline_explains_a_return_that_follows_from_the_observation():
-    episodes = episodes_of([1] * 30, [False] * 30)
+    episodes = episodes_of([1] * 40, [False] * 40)
     episodes = episodes._replace(rewards=3 + episodes.observations[..., 0] ** 2)
     assert with_advantages(episodes, **PLAIN).advantages.abs().max() < 1e-4
 
@@ -160,3 +160,21 @@ def test_normalised_advantages_ignore_the_rewards_size_and_the_padding():
     assert_same(with_advantages(scaled, **options).advantages[..., :5], expected)
     nothing = episodes._replace(rewards=0 * episodes.rewards)
     assert not with_advantages(nothing, **options).advantages.any()
+
+
+def test_a_baseline_does_not_explain_away_a_few_short_episodes():
+    episodes = episodes_of([1] * 10, [False] * 10)
+    wide = torch.randn(1, 10, 1, 8).double()
+    found = with_advantages(
+        episodes._replace(observations=wide, final_observations=wide[:, :, 0]), **PLAIN
+    )
+    assert_same(10 * found.advantages, episodes.rewards - episodes.rewards.mean(), 1e-4)
+
+
+def test_padding_never_reaches_the_policy():
+    algorithm, tasks = small(ml.rl.MAMLVPG)
+    task, seen = tasks.unbind()[0], []
+    episodes = task.query_x.episodes
+    episodes.mask[:, -1], episodes.observations[:, -1] = 0, torch.nan
+    algorithm.model.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    assert algorithm(task).isfinite() and all(x.isfinite().all() for x in seen)

@@ -108,6 +108,12 @@ def test_a_list_is_divided_and_no_test_task_counts_twice(tmp_path):
     "loader",
     [
         lambda tasks: DataLoader(tasks, batch_size=2, shuffle=True),
+        lambda tasks: DataLoader([task_tensors(t)[:4] for t in tasks], 2, collate_fn=list),
+        lambda tasks: DataLoader(
+            [task_tensors(t)[:4] for t in tasks],
+            2,
+            collate_fn=lambda b: [*map(torch.stack, zip(*b, strict=True))],
+        ),
         lambda tasks: DataLoader(tasks, batch_size=None, shuffle=True),
         lambda tasks: DataLoader(tasks, batch_size=4, collate_fn=list, shuffle=True),
         lambda tasks: DataLoader([task_tensors(t)[:4] for t in tasks], batch_size=3, shuffle=True),
@@ -152,8 +158,8 @@ def test_saved_test_tasks_give_the_same_result(command):
 
 
 def test_a_run_is_tested_on_other_data(command, small_omniglot, tmp_path):
-    for folder in ("old", "new"):
-        write_images(tmp_path / folder, [f"{folder}{number}" for number in range(15)], count=4)
+    for folder, count in (("old", 15), ("new", 6)):  # all of the new classes are test classes
+        write_images(tmp_path / folder, [f"{folder}{number}" for number in range(count)], count=4)
     recipe = f"experiment=images data.root=old data.size=28 data.channels=1 {QUICK}"
     recipe += " trainer.compare=false"
     command(f"train {recipe} trainer.test_on.new.root=new run_dir=a")
@@ -168,3 +174,38 @@ def test_a_run_is_tested_on_other_data(command, small_omniglot, tmp_path):
     assert (
         "do not fit" in command(f"train {recipe} trainer.test_on.new.channels=3 run_dir=b", 1).err
     )
+
+
+def test_outputs_that_are_not_the_tasks_class_scores_stay_whole():
+    model, widths = torch.nn.Linear(4, 10).double(), set()
+    task = class_tasks((4,)).unbind()[0]
+    ml.MAML(model, loss=lambda output, y: widths.add(output.shape[1]) or output.square().mean())(
+        task
+    )
+    assert widths == {10}
+    task.support_y, task.query_y = task.support_y + 5, task.query_y + 5  # a data set's own labels
+    assert_same(
+        ml.MAML(model, loss=F.cross_entropy, steps=0)(task),
+        F.cross_entropy(model(task.query_x), task.query_y),
+    )
+
+
+def test_a_mixture_takes_each_fixed_test_task_once():
+    first, second = (ml.tasks.Fixed(test=sinusoids(10, split)) for split in ("val", "test"))
+    weights = {"train": [1, 0, 0], "val": [1, 0, 0], "test": [0, 1, 1]}
+    mixed = ml.tasks.Mixed([ml.tasks.Sinusoids(), first, second], weights)
+    count = mixed.count_tasks("test", 1000)
+    assert 10 <= count == len({id(task.support_x) for task in mixed.sample("test", range(count))})
+
+
+def test_another_tables_tasks_are_refused(command):
+    for name, scale in (("a", 1), ("b", 100)):
+        rows = "".join(f"t{n // 20},{n % 7},{scale * (n % 5 + n / 301)}\n" for n in range(300))
+        Path(f"{name}.csv").write_text(f"task,x,y\n{rows}")
+        table = f"data.root={name}.csv data.task_column=task data.target_column=y"
+        command(f"train experiment=table {table} {QUICK} trainer.compare=false run_dir={name}")
+    command("evaluate b --save-tasks b.pt")
+    command("evaluate b --tasks b.pt")
+    for line in ("evaluate a --tasks b.pt", f"evaluate a data=table {table}"):
+        assert "its own rows" in command(line, 1).err
+    assert "data.shots" in command("evaluate b --tasks b.pt data.shots=3", 1).err
