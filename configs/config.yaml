@@ -49,9 +49,11 @@ suggested:
   bootstrap: true
   entropy_penalty: 0.0
   start_weight: 0.0
+  entropy_bonus: 0.0
   extra_step_scale: 0.5
   extra_step_decay: 1.0
   max_kl: 0.01
+  fisher_damping: 1.0e-5
   fisher_stride: 1
 
 trainer:

@@ -11,6 +11,7 @@ entropy_penalty: ${suggested.entropy_penalty}
 extra_step_scale: ${suggested.extra_step_scale}
 extra_step_decay: ${suggested.extra_step_decay}
 start_weight: ${suggested.start_weight}
+entropy_bonus: ${suggested.entropy_bonus}
 gae_lambda: 1.0
 e_maml: 0.0
 learn_rates: false

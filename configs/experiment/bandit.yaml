@@ -12,6 +12,8 @@ suggested:
   meta_batch: 40
   rollouts: 20
   estimator: ratio
+  entropy_bonus: 0.1
+  fisher_damping: 0.01
 trainer:
   steps: 100
   log_every: 1

@@ -14,6 +14,8 @@ suggested:
   estimator: ratio
   discount: 0.95
   max_kl: 0.02
+  eval_rollouts: null
+  fisher_damping: 1.0e-5
   fisher_stride: 5
 trainer:
   steps: 150

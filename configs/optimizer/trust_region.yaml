@@ -2,4 +2,4 @@
 _target_: metalearn.rl.TrustRegion
 max_kl: ${suggested.max_kl}
 cg_steps: 10
-damping: 1.0e-5
+damping: ${suggested.fisher_damping}

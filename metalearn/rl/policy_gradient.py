@@ -43,6 +43,8 @@ class PolicyGradient(GradientBased):
             a policy can explore widely before adaptation and act precisely after it.
         start_weight: The outer loop also raises the return before adaptation, with this weight.
             That keeps the unadapted policy from drifting to where its episodes say little.
+        entropy_bonus: With discrete actions, the outer loop also raises the entropy before
+            adaptation, with this weight. A policy that is sure of its actions cannot adapt.
         estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
             log probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"``
             is unbiased but noisier. All give the same inner step.
@@ -76,6 +78,7 @@ class PolicyGradient(GradientBased):
         extra_step_decay: float = 1.0,
         entropy_penalty: float = 0.0,
         start_weight: float = 0.0,
+        entropy_bonus: float = 0.0,
         estimator: str = "score",
         e_maml: float = 0.0,
         discount: float = 0.99,
@@ -95,6 +98,7 @@ class PolicyGradient(GradientBased):
         self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
         self.require_arguments("number", entropy_penalty=entropy_penalty, start_weight=start_weight)
         self.require_arguments("share", extra_step_decay=extra_step_decay)
+        self.require_arguments("number", entropy_bonus=entropy_bonus)
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
             raise InputError(
@@ -107,6 +111,7 @@ class PolicyGradient(GradientBased):
         self.extra_step_scale, self.extra_step_decay = extra_step_scale, extra_step_decay
         self.estimator, self.e_maml, self.start_weight = estimator, e_maml, start_weight
         self.discount, self.gae_lambda, self.entropy_penalty = discount, gae_lambda, entropy_penalty
+        self.entropy_bonus = entropy_bonus
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
         # The limit that training put on top of the environments' own, or 0.
         self.register_buffer("horizon", torch.tensor(0, device=next(model.parameters()).device))
@@ -131,10 +136,13 @@ class PolicyGradient(GradientBased):
         return list(self.weights_by_step(task, steps=len(_played(task)) - 1))
 
     def whole_loss(self, path: list[Weights], task: Task) -> Tensor:
-        """``outer_loss``, with the terms that ``start_weight`` and ``e_maml`` ask for."""
+        """``outer_loss``, and what ``start_weight``, ``entropy_bonus`` and ``e_maml`` add."""
         loss = self.outer_loss(path, task)
         if self.start_weight and task.support_x:
             loss = loss + self.start_weight * self.loss(path[0], task.support_x, None)
+        first = _played(task)[0]
+        if self.entropy_bonus and not first.episodes.actions.is_floating_point():
+            loss = loss - self.entropy_bonus * first.mean(self.policy_on(first, path[0]).entropy())
         return loss + self._e_maml_loss(path, task) if self.e_maml else loss
 
     def _e_maml_loss(self, path: list[Weights], task: Task) -> Tensor:

@@ -52,7 +52,7 @@ def test_the_manual_shows_each_estimators_bias():
     [
         (ml.rl.MAMLVPG, {"steps": 2, "e_maml": 0.5, "start_weight": 0.3}),
         (ml.rl.MAMLTRPO, {"estimator": "dice", "learn_rates": True}),
-        (ml.rl.ProMP, {"kl_penalty": 1.0}),
+        (ml.rl.ProMP, {"kl_penalty": 1.0, "entropy_bonus": 0.1}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Calling an algorithm")
