@@ -16,6 +16,7 @@ from benchmarks.precision import measure_precision
 from benchmarks.scaling import measure_scaling
 from benchmarks.speed import compare
 from benchmarks.training_step import measure_training_step
+from benchmarks.user_workloads import measure_user_workloads
 from benchmarks.workloads import WORKLOADS
 
 _OTHER_PARTS = {
@@ -28,29 +29,35 @@ _OTHER_PARTS = {
 
 
 def main() -> None:
-    everything = [*WORKLOADS, *_OTHER_PARTS]
+    everything = [*WORKLOADS, "users", *_OTHER_PARTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--device", default="cpu", help="for the five workloads")
+    parser.add_argument("--device", default="cpu", help="for the workloads")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     machine = (
         f"{platform.machine()}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     )
+    if options.device.startswith("cuda"):
+        machine += f", {torch.cuda.get_device_name(options.device)}"
     results: dict[str, Any] = {"machine": machine, "torch": torch.__version__}
     print(f"{machine}, torch {torch.__version__}, device {options.device}\n")
     for part in options.only:
         print(f"Measuring {part}", flush=True)
         if part in WORKLOADS:
             results[part] = compare(part, options.rounds, options.device)
+        elif part == "users":
+            results[part] = measure_user_workloads(options.rounds, options.device)
         else:
             results[part] = _OTHER_PARTS[part]()
         (options.out / "results.json").write_text(json.dumps(results, indent=2))
     if speeds := {name: results[name] for name in WORKLOADS if name in results}:
         print(f"\n{report.speed_tables(speeds)}")
         report.draw_chart(speeds, options.out / "speed.png")
+    if "users" in results:
+        print(f"\n{report.user_table(results['users'])}")
     if "scaling" in results:
         print(f"\n{report.scaling_table(results['scaling'])}")
     if "long_loops" in results:

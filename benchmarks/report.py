@@ -68,6 +68,12 @@ def scaling_table(rows: list[dict[str, Any]]) -> str:
     return _table(header, cells)
 
 
+def user_table(rows: list[dict[str, Any]]) -> str:
+    header = ["Workload", "Execution", "Plain loop (ms)", "metalearn (ms)", "Times as fast"]
+    cells = [[_number(v) if isinstance(v, float) else v for v in row.values()] for row in rows]
+    return _table([*header, "First call, nothing cached (s)"], cells)
+
+
 def long_loop_table(rows: list[dict[str, Any]]) -> str:
     header = ["Execution", "`recompute`", "Tasks", "Inner steps", "Tracing (s)", "First call (s)"]
     cells = [[_number(v) if isinstance(v, float) else str(v) for v in row.values()] for row in rows]

@@ -78,6 +78,7 @@ trainer:
   compare: false           # end with a comparison against simpler means
   compare_finetune: false  # and train algorithm=finetune for it too
   device: auto
+  deterministic: false  # on a GPU, only kernels that give the same result each time
   dtype: float32  # float32 | float64 | bfloat16 (autocast)
 
 hydra:

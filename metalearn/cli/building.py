@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from metalearn.cli.composition import Config
 from metalearn.cli.controls import balancing_arguments, pruning_arguments
 from metalearn.cli.recipes import built_in_values
-from metalearn.core.errors import InputError, first_line, require_number
+from metalearn.core.devices import device_named, random_state_kept
+from metalearn.core.errors import InputError, require_number
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.gradient_based import GradientBased
@@ -108,7 +109,7 @@ def build_trainer(
 def build_tasks_and_algorithm(
     config: Config, tasks: TaskSource | None = None, *, is_stored: bool = False
 ) -> tuple[TaskSource, Algorithm]:
-    device_named(config["trainer"]["device"])  # refuses before the data is read
+    device_of(config)  # refuses before the data is read
     if not is_stored:  # a stored run keeps the preprocessing that it started with
         _take_preprocessing(config["data"], config["model"])
     tasks = tasks or build_tasks(config["data"])
@@ -131,7 +132,7 @@ def build_algorithm(config: Config, has_classes: bool, example_x: Any = None) ->
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
     algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=has_classes)
     set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
-    return algorithm.to(device_named(config["trainer"]["device"]))
+    return algorithm.to(device_of(config))
 
 
 def _needs_equal_ways(config: Config) -> bool:
@@ -148,17 +149,8 @@ def autocast_of(config: Config) -> torch.dtype | None:
     return torch.bfloat16 if config["trainer"]["dtype"] == "bfloat16" else None
 
 
-def device_named(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.empty(0, device=name)
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(
-            f"trainer.device={name} cannot be used here ({first_line(error)[:90]}). Choose "
-            "'auto', 'cpu' or 'cuda'."
-        ) from error
-    return torch.device(name)  # "cuda" keeps no number, so that each rank takes its own
+def device_of(config: Config) -> torch.device:
+    return device_named(config["trainer"]["device"], "trainer.device")
 
 
 def _misjudged_head(model: Any, x: Any) -> str | None:
@@ -168,7 +160,7 @@ def _misjudged_head(model: Any, x: Any) -> str | None:
         if any(map(is_lazy, model.parameters())):
             return None
         weights = dict(model.named_parameters())
-        with evaluating(model), torch.random.fork_rng(devices=[]), running_on(model, weights):
+        with evaluating(model), random_state_kept(), running_on(model, weights):
             return misjudged_head(model, lambda: call_model(model, x))
     except Exception:  # an objective may prepare the input; a real fault shows in the first task
         return None

@@ -61,16 +61,23 @@ def adapt_command(arguments: list[str]) -> int:
     start, tables = Path(options.start).expanduser(), _table_options(options)
     if start.is_file():
         _options_for("a predictor", options)
-        earlier = Predictor.load(start, trust_code=options.trust_code)
+        earlier = Predictor.load(start, trust_code=options.trust_code).to(options.device)
         predictor = earlier.with_examples(options.support, **tables)
     elif _is_backbone(options.start):
         own = _options_for("a backbone", options, "length")
         name = start if start.is_dir() else options.start
-        predictor = Predictor.from_backbone(name, options.support, **own, **tables)
+        predictor = Predictor.from_backbone(
+            name, options.support, device=options.device, **own, **tables
+        )
     else:
         own = _options_for("a run", options, "steps", "calibrate")
         predictor = Predictor.from_run(
-            start, options.support, trust_code=options.trust_code, **own, **tables
+            start,
+            options.support,
+            trust_code=options.trust_code,
+            device=options.device,
+            **own,
+            **tables,
         )
     predictor.save(out)
     log.info("Wrote %s", options.out)
@@ -100,7 +107,7 @@ def predict_command(arguments: list[str]) -> int:
     parser.add_argument("--task", metavar="NAME", help="answer as one of the predictor's tasks")
     _add_novelty_options(parser, "add the columns novelty and unknown")
     options = _parse(parser, arguments)
-    predictor = _opened(options)
+    predictor = _opened(options).to(options.device)
     novelty = _novelty_options(options)
     found = list(predictor.input_format.find_inputs(options.inputs))
     if options.keep:
@@ -135,7 +142,10 @@ def score_command(arguments: list[str]) -> int:
     parser.add_argument("--picture", metavar="FILE", help="draw the confusion matrix, as a PNG")
     _add_novelty_options(parser, "also measure how well labels of other classes are found")
     options = _parse(parser, arguments)
-    predictor, picture = Predictor.load(options.predictor, trust_code=options.trust_code), None
+    predictor, picture = (
+        Predictor.load(options.predictor, trust_code=options.trust_code).to(options.device),
+        None,
+    )
     if options.picture is not None:
         if predictor.classes is None:
             raise InputError("--picture is for classes, but this predictor gives values.")
@@ -169,6 +179,8 @@ def _parser(command: str, description: str, *, reads_tables: bool) -> argparse.A
     parser.add_argument(
         "--trust-code", action="store_true", help="import the classes that the file names"
     )
+    if reads_tables:
+        parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or auto")
     for name, meaning in _TABLE_OPTIONS.items() if reads_tables else ():
         parser.add_argument(f"--{name.replace('_', '-')}", help=f"{meaning}, if that is unclear")
     return parser

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Transformer
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from metalearn.cli.building import build_trainer, device_named
+from metalearn.cli.building import build_trainer
 from metalearn.cli.composition import (
     for_hydra,
     hydra_errors_explained,
@@ -25,6 +25,7 @@ from metalearn.cli.launching import note_for_restart, restarted_run, sweep_score
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.cli.resuming import require_same_run, resumed_config
 from metalearn.cli.validation import checked_config, compose_checked
+from metalearn.core.devices import device_named
 from metalearn.core.errors import InputError, NotFiniteError, require_flag
 from metalearn.execution.ranks import joined, on_first_rank
 from metalearn.storage.run_folder import RunFolder
@@ -63,7 +64,7 @@ def _sweep_folder(text: str) -> str:
 
 def _check_sweep(overrides: list[str], config_dir: str | None) -> None:
     """Try each swept value once, so that a typo does not wait for its job's turn."""
-    values = []
+    values, is_submitted = [], any("launcher=submitit" in text for text in overrides)
     for text, override in zip(overrides, map(parse_override, overrides), strict=True):
         if not override.is_sweep_override():
             values.append([text])
@@ -72,7 +73,10 @@ def _check_sweep(overrides: list[str], config_dir: str | None) -> None:
             values.append([f"{override.get_key_element()}={value}" for value in swept])
     for place in range(max(map(len, values), default=1)):
         job = [options[min(place, len(options) - 1)] for options in values]
-        build_trainer(compose_checked(job, config_dir))
+        config = compose_checked(job, config_dir)
+        if is_submitted:  # the jobs run elsewhere, and a login node may have no GPU
+            config["trainer"]["device"] = "cpu"
+        build_trainer(config)
 
 
 def _run_job(composed: DictConfig) -> float:
@@ -80,7 +84,9 @@ def _run_job(composed: DictConfig) -> float:
     job = HydraConfig.get()
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    device = device_named(OmegaConf.select(composed, "trainer.device", default="auto"))
+    device = device_named(
+        OmegaConf.select(composed, "trainer.device", default="auto"), "trainer.device"
+    )
     with messages_to_stderr(), joined(on_cuda=device.type == "cuda"):
         try:
             folder = _train(composed, job)

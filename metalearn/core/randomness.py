@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from metalearn.core.devices import random_state_kept, seed_generators
 from metalearn.core.hashing import fold
 from metalearn.core.keyed_operators import DRAW, FOLD, UNIFORM
 from metalearn.core.modes import InterceptOperators, active_mode
@@ -87,9 +88,9 @@ def rewinding() -> Iterator[None]:
 
 @contextmanager
 def seeded_by(key: int) -> Iterator[None]:
-    """Make torch's global generator depend on a task's key alone, for the length of the block."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(fold(key, 2**31))
+    """Make torch's global generators depend on a task's key alone, for the length of the block."""
+    with random_state_kept():
+        seed_generators(fold(key, 2**31))
         yield
 
 

@@ -69,6 +69,7 @@ class Scope:
         long_loop: Takes many inner steps at once, in place of the inner loop.
         is_in_inner_step: An enclosing inner loop will differentiate what is computed twice.
         diagnostics: Collects values to warn of, once the task has run.
+        real_rows: In a padded task, which rows are examples, by the ``id`` of their targets.
         ways: The number of classes that a model with more outputs is scored on.
         is_traced: The code is being recorded as a graph, so it must not read a tensor's values.
         replays: Contexts that a checkpointed part of a model must re-enter when it runs again.
@@ -89,6 +90,7 @@ class Scope:
     long_loop: Callable[[Any], Any] | None = None
     is_in_inner_step: bool = False
     diagnostics: dict[Any, Tensor] | None = None
+    real_rows: Mapping[int, Tensor] | None = None
     ways: int | None = None
     is_traced: bool = False
     replays: tuple[Callable[[], AbstractContextManager[Any]], ...] = ()

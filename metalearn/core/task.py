@@ -62,7 +62,7 @@ class Task:
     @staticmethod
     def stack(tasks: "Sequence[Task]") -> "Task":
         """Join tasks of one shape into a batch."""
-        keyed = [_with_tensor_key(task) for task in tasks]
+        keyed = [with_tensor_key(task) for task in tasks]
         if len({task_layout(task) for task in keyed}) != 1:
             raise InputError(
                 "Task.stack needs one or more tasks of the same shapes. "
@@ -93,7 +93,7 @@ def _contents(task: Task) -> tuple[Any, ...]:
     return task.support_x, task.support_y, task.query_x, task.query_y, task.key, task.extras
 
 
-def _with_tensor_key(task: Task) -> Task:
+def with_tensor_key(task: Task) -> Task:
     if not isinstance(task.key, int):
         return task
     *data, _, extras = _contents(task)

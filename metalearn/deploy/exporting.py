@@ -32,7 +32,7 @@ def export_network(
     write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"{path} must end in .pt2 or .onnx.")
-    network = copy.deepcopy(network).float()
+    network = copy.deepcopy(network).cpu().float()
     examples = inputs.example_inputs()
     if examples is None:
         raise InputError(

@@ -58,7 +58,10 @@ def ridge_entries(
     """Fit a ridge head on the unadapted features of ``read``, and on those that were ``kept``."""
     classes, own, names = read.classes or [], dict(algorithm.model.named_parameters()), None
     with evaluating(algorithm):
-        features, labels = head_inputs(algorithm, own, read.task.support_x), read.task.support_y
+        features, labels = (
+            head_inputs(algorithm, own, read.task.support_x),
+            read.task.support_y.cpu(),
+        )
         if (raw := inputs.read_class_names(classes)) is not None:
             named = placed_task(algorithm, replace(read.task, support_x=inputs.encode(raw)))
             names = head_inputs(algorithm, own, named.support_x)
@@ -104,7 +107,10 @@ def steps_only_head(algorithm: Algorithm) -> bool:
 def adapts_only_head(algorithm: Algorithm, weights: Weights) -> bool:
     head, own = f"{head_path(algorithm)}.".lstrip("."), algorithm.model.state_dict()
     others = {name: weight for name, weight in weights.items() if not name.startswith(head)}
-    return all(name in own and torch.equal(weight, own[name]) for name, weight in others.items())
+    return all(
+        name in own and torch.equal(weight, own[name].to(weight.device))
+        for name, weight in others.items()
+    )
 
 
 @torch.no_grad()

@@ -83,17 +83,21 @@ class Network(torch.nn.Module):
         return (scores / self._temperature).softmax(1)
 
     def _run(self, x: Any) -> Tensor:
-        dtype = next(p.dtype for p in self.model.parameters() if p.is_floating_point())
+        like = next(p for p in self.model.parameters() if p.is_floating_point())
         prepared = map_tensors(
-            lambda t: t.to(dtype) if t.is_floating_point() else t, self.inputs.encode(x)
+            lambda t: t.to(like.dtype) if t.is_floating_point() else t, self.inputs.encode(x)
         )
-        return scores_in(call_model(self.model, prepared))
+        if like.is_cpu:  # an export must not name a device
+            return scores_in(call_model(self.model, prepared))
+        prepared = map_tensors(lambda tensor: tensor.to(like.device), prepared)
+        return scores_in(call_model(self.model, prepared)).cpu()
 
     def _run_with_features(self, x: Any, path: str | None = None) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
         layer = self.model.get_submodule(path or str(self._head_layer))
         with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-            return self._run(x), seen[0]
+            outputs = self._run(x)
+        return outputs, seen[0] if seen[0].is_cpu else seen[0].cpu()
 
 
 class TaskNetwork(torch.nn.Module):
@@ -148,7 +152,7 @@ def _holding(model: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[Non
         before = {name: own[name].data for name in weights}
         try:
             for name, weight in weights.items():
-                own[name].data = weight
+                own[name].data = weight.to(own[name].device)
             yield
         finally:
             for name, weight in before.items():

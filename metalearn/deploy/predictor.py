@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, listing, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of
@@ -23,7 +24,7 @@ from metalearn.deploy.routing import routed_answers, task_number
 from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
 from metalearn.deploy.support import read_labelled, require_equal_counts
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.placement import set_precision
+from metalearn.learner.placement import real_parameter, set_precision
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
@@ -98,7 +99,13 @@ class Predictor:
 
     @classmethod
     def from_backbone(
-        cls, name: str | Path, support: Any, *, length: int | None = None, **table_options: Any
+        cls,
+        name: str | Path,
+        support: Any,
+        *,
+        length: int | None = None,
+        device: str = "cpu",
+        **table_options: Any,
     ) -> "Predictor":
         """Fit a ridge head on a pretrained model's features, with no training run.
 
@@ -106,10 +113,11 @@ class Predictor:
             name: A model of images or texts, as for ``models.Pretrained``.
             support: As for ``from_run``.
             length: Longer texts are truncated to this many tokens; by default 128.
+            device: Where the model runs, now and in the predictor.
         """
         takes_text = "tokenizer" in preprocessing_of(str(name))
-        with torch.random.fork_rng(devices=[]):
-            model = Pretrained(str(name), 1, tune=0, middle=takes_text)
+        with random_state_kept():
+            model = Pretrained(str(name), 1, tune=0, middle=takes_text).to(device_named(device))
         inputs = _input_format_for(model, length)
         inputs = inputs.with_options(**_checked(inputs, table_options))
         stored = {
@@ -121,7 +129,7 @@ class Predictor:
             "weights": stored_weights(model, dict(model.named_parameters())),
         }
         entries = fit_on_frozen_features(model, inputs, support, table_options, {})
-        return cls(stored | entries, model, inputs)
+        return cls(stored | entries, model, inputs).to(device)
 
     @classmethod
     def from_run(
@@ -133,6 +141,7 @@ class Predictor:
         trust_code: bool = False,
         extras: Any = None,
         calibrate: bool | None = None,
+        device: str = "cpu",
         **table_options: Any,
     ) -> "Predictor":
         """Adapt a run's final fit, or else its best checkpoint.
@@ -148,18 +157,21 @@ class Predictor:
                 for images and texts, except in runs of format 1. If only the head of a pretrained
                 model adapts, it is then fitted as in ``from_backbone``. ``False`` gives the
                 algorithm's own answers, and no novelty threshold.
+            device: Where the model runs, now and in the predictor.
             table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``, and
                 ``text_column`` and ``label_column``.
         """
         folder = RunFolder(run)
         algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
-        stored = stored_inputs(folder)
+        algorithm, stored = algorithm.to(device_named(device)), stored_inputs(folder)
         inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
         if calibrate is None and stored.get("calibrate"):
             calibrate = True
         stored["intervals"] = folder.read_json("intervals.json")
         how = {"steps": steps, "extras": extras, "calibrate": calibrate}
-        return cls._from_support(algorithm, stored, inputs, support, table_options, **how)
+        return cls._from_support(algorithm, stored, inputs, support, table_options, **how).to(
+            device
+        )
 
     @classmethod
     def from_algorithm(
@@ -202,11 +214,11 @@ class Predictor:
                     "Predictor.load(path, model=an_instance)."
                 )
             require_trust(targets_in(stored["model"]), path, trust_code)
-            with torch.random.fork_rng(devices=[]):
+            with random_state_kept():
                 model = model_from(stored["model"])
         if stored["wrapper"]:
             require_trust(targets_in(stored["wrapper"]), path, trust_code)
-            with torch.random.fork_rng(devices=[]):
+            with random_state_kept():
                 model = built("wrapper", stored["wrapper"] | {"_partial_": True})(model)
         return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
 
@@ -224,7 +236,7 @@ class Predictor:
         model, inputs = self._network.model, self.input_format
         _checked(inputs, table_options)
         entries = fit_on_frozen_features(model, inputs, support, table_options, self._stored)
-        return type(self)(self._stored | entries, model, inputs)
+        return self._with(self._stored | entries)
 
     def predict(
         self,
@@ -259,6 +271,11 @@ class Predictor:
             inputs = given
         return self._answers(form.read_batches(inputs, **table_options), threshold, interval)
 
+    def to(self, device: str | torch.device) -> "Predictor":
+        """Run the model on this device from now on. Inputs and answers stay on the CPU."""
+        self._network.model.to(device_named(device))
+        return self
+
     def for_task(self, name: str) -> "Predictor":
         """The predictor of one of its ``tasks``."""
         if (number := task_number(self.tasks or [], str(name))) is None:
@@ -271,7 +288,7 @@ class Predictor:
         stored["posteriors"] = [stored["posteriors"][number]]
         if tasks["names"][number] in tasks["unadapted"] and (errors := stored.get("intervals")):
             stored["intervals"] = errors | {"adapted": errors["prior"]}
-        return type(self)(stored, self._network.model, self.input_format)
+        return self._with(stored)
 
     def score(
         self,
@@ -365,6 +382,10 @@ class Predictor:
         predictor = cls(stored | entries, model, own)
         predictor._require_independent_answers(sample)
         return predictor
+
+    def _with(self, stored: dict[str, Any]) -> "Predictor":
+        model = self._network.model
+        return type(self)(stored, model, self.input_format).to(real_parameter(model).device)
 
     def _threshold(self, false_alarm_rate: float) -> float:
         if self.classes is None or self.tasks:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from metalearn.core.devices import random_state_kept, seed_generators
 from metalearn.core.errors import first_line
 from metalearn.core.task import Task
 from metalearn.core.trees import byte_size, concatenated, map_tensors, rows_of, tensors_in
@@ -141,7 +142,7 @@ def _recorded(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder
 
 def _results(algorithm: Algorithm, task: Task) -> list[Any]:
     """The objective, and in training mode its gradient."""
-    torch.default_generator.manual_seed(0)
+    seed_generators(0)
     loss = torch.stack(list(algorithm.objective(task).losses.values())).sum()
     if not (algorithm.training and loss.requires_grad):
         return [loss]
@@ -160,5 +161,5 @@ def _few_examples(task: Task) -> Task:
 @contextmanager
 def _sandbox(algorithm: Algorithm) -> Iterator[None]:
     """Autograd is on, and the modules' modes and the random state return afterwards."""
-    with evaluating(algorithm), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+    with evaluating(algorithm), torch.enable_grad(), random_state_kept():
         yield

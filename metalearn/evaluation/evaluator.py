@@ -11,6 +11,7 @@ from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.randomness import in_task
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, Tasks
+from metalearn.embedding.once import EmbedOnce
 from metalearn.embedding.source import embedded
 from metalearn.evaluation.by_step import metrics_by_step
 from metalearn.evaluation.divergence import warn_of_divergence
@@ -77,6 +78,7 @@ class Evaluator:
         if steps is not None:
             require_count("steps", steps, minimum=0)
         self._algorithm, self._steps, self._autocast = algorithm, steps, autocast
+        self._embed_once = EmbedOnce(algorithm)
         self.runner = Runner(
             self._one_task,
             algorithm,
@@ -88,8 +90,10 @@ class Evaluator:
 
     def scores(self, batches: Iterable[Tasks]) -> Scores:
         parts = []
+        self._embed_once.forget()
         with evaluating(self._algorithm), autocasting(self._algorithm, self._autocast):
             for tasks in batches:
+                tasks = tasks if self._autocast else self._embed_once(tasks)
                 listed = self.runner(placed_tasks(self._algorithm, tasks)).listed
                 parts.append({name: rows.cpu().double() for name, rows in listed.items()})
         return _joined(parts)

@@ -49,10 +49,12 @@ class Backend(ABC):
     def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
         """Do what must precede the batch, such as tracing, and return the function that runs it."""
 
+    def costs_on(self, device: torch.device) -> Costs:
+        return self.cpu_costs if device.type == "cpu" else self.accelerator_costs
+
     def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:
         """The time to set up, and then to run ``calls`` batches of ``tasks`` tasks."""
-        work = plan.work
-        costs = self.cpu_costs if plan.device.type == "cpu" else self.accelerator_costs
+        work, costs = plan.work, self.costs_on(plan.device)
         arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
         dispatch = self._passes(plan, tasks) * work.operators * costs.per_operator
         setup = costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator

@@ -1,4 +1,4 @@
-"""Sorting tasks into batches of one shape. They are never padded, which would change results."""
+"""Sorting tasks into batches of one shape."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -33,7 +33,9 @@ def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
         raise InputError("Give a Task with a leading task axis, or a list of one or more Tasks.")
     alike: dict[Hashable, dict[int, Task]] = defaultdict(dict)
     for place, task in enumerate(tasks):
-        key = fold(fallback_key, 0) // 2 + place if task.key is None else int(task.key)
+        key = fold(fallback_key, 0) // 2 + place if task.key is None else task.key
+        if isinstance(key, torch.Tensor):  # reading it would wait for the device
+            key = key.reshape(()).to(task_tensors(task)[0].device, torch.long)
         alike[task_layout(replace(task, key=None))][place] = replace(task, key=key)
     return [Group(Task.stack(list(same.values())), list(same)) for same in alike.values()]
 

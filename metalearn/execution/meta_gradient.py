@@ -17,6 +17,7 @@ from metalearn.core.masks import masked, masks_of
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks
 from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names
+from metalearn.execution.padding import Padding, minding_padding
 from metalearn.execution.ranks import rank_count, require_joined, take_first_ranks
 from metalearn.execution.reduction import Reducer
 from metalearn.execution.results import Results, WeakTensorKey
@@ -79,7 +80,9 @@ class MetaGradient:
         options: Any = {"execution": execution, "chunk_size": chunk_size}
         options["expected_calls"] = expected_calls
         module = algorithm if balance is None else torch.nn.ModuleList([algorithm, balance])
-        self._runner = Runner(self._one_task, module, **options)
+        one_task = minding_padding(self._one_task)
+        self._runner = Runner(one_task, module, **options)
+        self._padding = None if execution == "loop" else Padding(one_task)
         self._means: dict[str, TaskMean] = defaultdict(partial(TaskMean, algorithm, **options))
 
     @property
@@ -136,11 +139,14 @@ class MetaGradient:
     def state_dict(self) -> dict[str, Any]:
         """The choices of ``"auto"``, which a resumed run needs to round as an unbroken one."""
         means = {name: mean.runner.state_dict() for name, mean in self._means.items()}
-        return self._runner.state_dict() | ({"means": means} if means else {})
+        padding = self._padding and dict(self._padding.state)
+        return self._runner.state_dict() | {"means": means, "padding": padding}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what ``state_dict`` returned."""
         self._runner.load_state_dict(state)
+        if self._padding is not None:
+            self._padding.state |= state.get("padding") or {}
         for name, of_mean in state.get("means", {}).items():
             self._means[name].runner.load_state_dict(of_mean)
 
@@ -156,6 +162,7 @@ class MetaGradient:
 
     def _sum_over_tasks(self, tasks: Tasks, data: DataGradients) -> Totals:
         with torch.enable_grad():
+            tasks = tasks if self._padding is None else self._padding(tasks)
             results = self._runner(tasks, after_group=data.take_from)
         metrics = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
         return metrics | results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
@@ -176,14 +183,16 @@ class MetaGradient:
         for name, summed in masked(sums["gradient"], masks_of(self.algorithm)).items():
             _accumulate(parameters[name], summed, count)
         state = [*sums["buffer"].values(), *sums["loss"].values(), *sums["shared"].values()]
-        if self.algorithm.training and all(summed.isfinite().all() for summed in state):
-            if self._balance is not None:
+        if self.algorithm.training and state:
+            is_finite = torch.stack([summed.isfinite().all() for summed in state]).all()
+            if self._balance is not None and is_finite:
                 losses = {name: summed / count for name, summed in sums["loss"].items()}
                 norms = {name: summed.norm() / count for name, summed in sums["shared"].items()}
                 self._balance.update(losses, norms)
             for name, summed in sums["buffer"].items():
                 buffer = self.algorithm.get_buffer(name)
-                buffer.copy_(buffer + summed // count if _is_counter(buffer) else summed / count)
+                new = buffer + summed // count if _is_counter(buffer) else summed / count
+                buffer.copy_(torch.where(is_finite, new, buffer))
         return {name: summed / count for name, summed in sums["metric"].items()}
 
     def _one_task(self, task: Task) -> Results:

@@ -39,7 +39,7 @@ def joined(*, on_cuda: bool) -> Iterator[None]:
         yield
         return
     if on_cuda:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(own_gpu())
     timeout = timedelta(seconds=float(os.environ.get("METALEARN_RANK_TIMEOUT", 900)))
     with _explained():
         store, number, count = next(dist.rendezvous("env://", timeout=timeout))
@@ -57,6 +57,19 @@ def joined(*, on_cuda: bool) -> Iterator[None]:
             dist.barrier()  # no rank closes its connections while another still reads
     finally:
         dist.destroy_process_group()
+
+
+def own_gpu() -> int:
+    """The number of this rank's GPU."""
+    count, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if count == 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == 1:
+        return 0
+    if local >= count:
+        raise InputError(
+            f"This is process {local + 1} on its machine, which has {count} GPUs. Start one for "
+            f"each GPU, with --nproc-per-node={count}, or train on the CPU."
+        )
+    return local
 
 
 def _fresh_name(store: Any, number: int, count: int, timeout: timedelta) -> str:
@@ -83,6 +96,13 @@ def own_share(numbers: range) -> range:
     """This rank's run of ``numbers``. The runs differ in length by one at most."""
     start, stop = (-(-len(numbers) * r // rank_count()) for r in (rank(), rank() + 1))
     return numbers[start:stop]
+
+
+def move_to_own_gpu(module: torch.nn.Module) -> None:
+    """A script's ``.cuda()`` ran before each rank had chosen its GPU, and so took the first."""
+    devices = {parameter.device for parameter in module.parameters()}
+    if rank_count() > 1 and devices == {torch.device("cuda", 0)}:
+        module.cuda(torch.cuda.current_device())
 
 
 def require_joined() -> None:
@@ -143,6 +163,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "nccl" in str(error).lower() and "timeout" not in str(error).lower():
+            raise RunError(f"NCCL failed: {error}\nNCCL_DEBUG=INFO shows more.") from error
         raise RunError(
             f"Rank {os.environ.get('RANK', rank())} lost another rank, which has died or does not "
             f"answer ({first_line(error).rpartition('] ')[2][:70]}). Look for that rank's own "

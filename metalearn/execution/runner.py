@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.diagnostics import Diagnostic
 from metalearn.core.errors import (
     ExecutionError,
@@ -32,6 +33,7 @@ from metalearn.execution.retracing import RetraceWatch
 log = logging.getLogger(__name__)
 
 _MOST_PLANS = 256
+_FEWEST_TASKS = 16
 # An algorithm may change its control flow a few times in a run, as MAML++ does.
 _MOST_PHASES = 3
 
@@ -80,7 +82,7 @@ class Runner:
         """``after_group`` sees each batch of one shape with its results, before they are merged."""
         self._calls += 1
         # How often a graph is traced or reviewed must not show in the global generator.
-        with _out_of_memory_explained(), torch.random.fork_rng(devices=[]):
+        with _out_of_memory_explained(), random_state_kept():
             groups = group_by_shape(tasks, fallback_key=fold(self._seed, self._calls))
             state, results = self._state_to_trace(), ResultSum()
             for group in groups:
@@ -131,10 +133,19 @@ class Runner:
         return results.total()
 
     def _run(self, state: ModuleState, batch: Task, *, is_ragged: bool) -> Results:
-        name, plan = self._plan(state, batch)
+        key, name = self._identify(state, batch)
         if name not in self._history and len(self._history) >= _MOST_PLANS:
             del self._history[next(iter(self._history))]
         calls, latest = self._history.setdefault(name, (0, LOOP.name))
+        is_rare = (
+            is_ragged and latest == LOOP.name and (calls + 1) * batch_size(batch) < _FEWEST_TASKS
+        )
+        if self._asked == "auto" and is_rare:  # measuring it would take longer than running it
+            self._history[name] = calls + 1, latest
+            if self.execution == "auto":
+                self._announce(LOOP.name, "few tasks have the same shape")
+            return self._collect(LOOP.run(self._function, batch))
+        plan = self._plan(key, batch)
         plan.calls, backend = calls + 1, BACKENDS.get(self._asked, BACKENDS[latest])
         if self._asked == "auto" and plan.is_due_for_review():
             # Only tasks that have always looked the same can be counted on to come again.
@@ -151,20 +162,22 @@ class Runner:
                     raise
                 backend = self._step_down(backend, plan, error)
 
-    def _plan(self, state: ModuleState, batch: Task) -> tuple[str, Plan]:
-        """The plan, and a name for it that is the same in every process."""
-        differentiable = tuple(tensor.requires_grad for tensor in task_tensors(batch))
+    def _identify(self, state: ModuleState, batch: Task) -> tuple[Hashable, str]:
+        """The key of the batch's plan, and a name for it that is the same in every process."""
+        tensors = task_tensors(batch)
+        differentiable = tuple(tensor.requires_grad for tensor in tensors)
         key = state.signature, task_layout(batch, is_batch=True), differentiable
-        if key not in self._plans:
+        if (known := self._plans.get(key)) is not None:
+            return key, known[0]
+        return key, _name_of(state.signature, batch)
+
+    def _plan(self, key: Any, batch: Task) -> Plan:
+        if (known := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            shapes = batch.ways, [tensor.shape[1:] for tensor in task_tensors(batch)]
-            flags = [value for value in state.signature if isinstance(value, bool | float)]
-            name = ":".join(
-                hashlib.sha256(repr(p).encode()).hexdigest()[:12] for p in (shapes, flags)
-            )
-            self._plans[key] = name, Plan(self._function, batch, self._chunk_size)
-        return self._plans[key]
+            plan = Plan(self._function, batch, self._chunk_size)
+            known = self._plans[key] = _name_of(key[0], batch), plan
+        return known[1]
 
     def _choose(self, current: Backend, plan: Plan, tasks: int, calls: int) -> Backend:
         """The cheapest backend for the calls to come. It never moves down."""
@@ -194,6 +207,12 @@ class Runner:
         if execution != self.execution and not self._quiet:
             log.log(level, "Execution: %s (%s)", execution, reason)
         self.execution, self.reason = execution, reason
+
+
+def _name_of(signature: tuple[Hashable, ...], batch: Task) -> str:
+    shapes = batch.ways, [tensor.shape[1:] for tensor in task_tensors(batch)]
+    flags = [value for value in signature if isinstance(value, bool | float)]
+    return ":".join(hashlib.sha256(repr(p).encode()).hexdigest()[:12] for p in (shapes, flags))
 
 
 def _with_diagnostics(function: TaskFunction) -> TaskFunction:

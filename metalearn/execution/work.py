@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from metalearn.core.devices import free_bytes
 from metalearn.core.scope import aliases
 from metalearn.core.trees import byte_size
 from metalearn.core.weights import Weights
@@ -12,7 +13,7 @@ from metalearn.inner.long_loop import CHECKPOINTS, LongLoop
 
 aten = torch.ops.aten
 
-_CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**32}
+_CPU_CHUNK_BYTES, _USUAL_DEVICE_BYTES = 2**27, 2**33
 
 
 @dataclass
@@ -66,5 +67,9 @@ class Work:
         return result
 
     def chunk_limit(self, device: torch.device) -> int:
-        budget = _CHUNK_BYTES["cpu" if device.type == "cpu" else "accelerator"]
+        """On an accelerator, a chunk may write up to half of the free memory."""
+        budget = _CPU_CHUNK_BYTES
+        if device.type != "cpu":
+            # A power of two, so that a resumed run most likely gets the same chunks.
+            budget = 1 << max((free_bytes(device) or _USUAL_DEVICE_BYTES).bit_length() - 2, 0)
         return max(1, budget // max(self.bytes + self.state_bytes, 1))

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import random_state, set_random_state
 from metalearn.core.errors import GradientError
 from metalearn.core.modes import InterceptOperators
 from metalearn.core.trees import map_tensors, tensors_in
@@ -152,13 +153,13 @@ class _Replay:
             return self._context.run(self._gradients, of_end)
 
     def _gradients(self, of_state: Sequence[Tensor | None]) -> list[Tensor | None]:
-        outside, start = list(self._outside.values()), (self._loop.start, torch.get_rng_state())
+        outside, start = list(self._outside.values()), (self._loop.start, random_state())
         totals: list[Tensor | None] = [None] * len(outside)
         losses = torch.empty_like(self._losses)
-        for step, (state, random_state) in last_to_first(
+        for step, (state, generators) in last_to_first(
             start, self._loop.steps, self._advance, CHECKPOINTS
         ):
-            torch.set_rng_state(random_state)
+            set_random_state(generators)
             after, loss = self._loop.take_step(before := as_leaves(state), step, True)
             losses[step - self._loop.steps[0]] = loss.detach().reshape(())
             found = pull_back(before, after, of_state, outside)
@@ -170,10 +171,10 @@ class _Replay:
         self._require_same(losses)
         return [*of_state, *totals]
 
-    def _advance(self, saved: tuple[Any, Tensor], step: int) -> tuple[Any, Tensor]:
-        torch.set_rng_state(saved[1])
+    def _advance(self, saved: tuple[Any, Any], step: int) -> tuple[Any, Any]:
+        set_random_state(saved[1])
         state, _ = self._loop.take_step(as_leaves(saved[0]), step, False)
-        return map_tensors(Tensor.detach, state), torch.get_rng_state()
+        return map_tensors(Tensor.detach, state), random_state()
 
     def _require_same(self, losses: Tensor) -> None:
         if self._surroundings.is_traced:

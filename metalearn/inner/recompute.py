@@ -11,6 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from metalearn.core.devices import (
+    accelerator_types,
+    random_state,
+    random_state_kept,
+    set_random_state,
+)
 from metalearn.core.errors import GradientError
 from metalearn.core.scope import current_scope
 
@@ -29,17 +35,17 @@ class Surroundings:
     """The precision and the random state of now, which a second run must meet again."""
 
     def __init__(self) -> None:
-        self.is_traced, self._random_state = current_scope().is_traced, torch.get_rng_state()
+        self.is_traced, self._random_state = current_scope().is_traced, random_state()
         self._autocast = {
             device: torch.get_autocast_dtype(device)
-            for device in ("cpu", "cuda")
+            for device in ("cpu", *accelerator_types())
             if torch.is_autocast_enabled(device)
         }
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]), ExitStack() as precision:
-            torch.set_rng_state(self._random_state)
+        with torch.enable_grad(), random_state_kept(), ExitStack() as precision:
+            set_random_state(self._random_state)
             for device, dtype in self._autocast.items():
                 precision.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield

@@ -156,10 +156,10 @@ class Algorithm(torch.nn.Module):
         attempts = []
 
         # A closure, since L-BFGS asks for the gradient several times.
-        def closure() -> float:
+        def closure() -> Any:
             optimizer.zero_grad()
             attempts.append(meta_gradient(tasks))
-            return attempts[-1]["loss"].item()
+            return attempts[-1]["loss"]
 
         optimizer.step(closure, **options)
         return attempts[0]
@@ -227,7 +227,10 @@ class Algorithm(torch.nn.Module):
     def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
         """The loss of the model with ``weights``; the sum, if there are several."""
         with with_extras(extras):
-            return total(self.score(weights, x, y).losses)
+            if overrides(self, Algorithm, "score"):
+                return total(self.score(weights, x, y).losses)
+            arguments = self.model, self.norm, (self._loss, self._objective), weights, x, y
+            return total(self._scorer.score(*arguments, with_accuracy=False).losses)
 
     def score(
         self,

@@ -1,5 +1,6 @@
 """Putting an algorithm and its tasks on one device, in one precision and in one mode."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.scope import usable_by_autograd
-from metalearn.core.task import Task, Tasks, map_task
+from metalearn.core.task import Task, Tasks, map_task, task_tensors, with_tensor_key
 
 
 def real_parameter(module: torch.nn.Module) -> Tensor:
@@ -31,13 +32,37 @@ def set_precision(module: torch.nn.Module, dtype: torch.dtype) -> None:
 def placed_task(algorithm: torch.nn.Module, task: Task) -> Task:
     """The task on the algorithm's device and in its precision."""
     like = real_parameter(algorithm)
-    return map_task(usable_by_autograd, task.to(like.device, like.dtype))
+
+    def placed(tensor: Tensor) -> Tensor:
+        dtype = like.dtype if tensor.is_floating_point() else None
+        # An upload need not wait for the device's earlier work, but a download must.
+        return usable_by_autograd(tensor.to(like.device, dtype, non_blocking=tensor.is_cpu))
+
+    return map_task(placed, task)
 
 
 def placed_tasks(algorithm: torch.nn.Module, tasks: Tasks) -> Tasks:
     if isinstance(tasks, Task):
         return placed_task(algorithm, tasks)
-    return [placed_task(algorithm, task) for task in tasks]
+    like = real_parameter(algorithm)
+    if like.is_cpu or not all(
+        t.is_cpu and _is_plain(t) for task in tasks for t in task_tensors(task)
+    ):
+        return [placed_task(algorithm, task) for task in tasks]
+    # Each upload has a fixed cost, so all the tensors of one type travel together.
+    tasks = [with_tensor_key(task.to(dtype=like.dtype)) for task in tasks]
+    by_type = defaultdict(list)
+    for tensor in (tensor for task in tasks for tensor in task_tensors(task)):
+        by_type[tensor.dtype].append(tensor.reshape(-1))
+    parts = {
+        dtype: iter(torch.cat(flat).to(like.device, non_blocking=True).split(list(map(len, flat))))
+        for dtype, flat in by_type.items()
+    }
+    return [map_task(lambda t: next(parts[t.dtype]).view(t.shape), task) for task in tasks]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.requires_grad and not tensor.is_inference()
 
 
 def autocasting(module: torch.nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[Any]:

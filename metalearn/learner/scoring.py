@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from metalearn.learner.losses import (
     total,
 )
 from metalearn.learner.outcome import Outcome
+from metalearn.learner.padded_losses import WithoutPadding, by_row
 from metalearn.learner.watching import LossWatcher
 from metalearn.nn.head import Head
 
@@ -51,9 +53,12 @@ class Scorer:
         weights: Mapping[str, Tensor],
         x: Any,
         y: Any,
+        *,
+        with_accuracy: bool = True,
     ) -> Outcome:
         """``functions`` holds a loss or an objective, and ``None`` for the other."""
         (loss, objective), scope = functions, current_scope()
+        is_real = (scope.real_rows or {}).get(id(y))
         watcher = LossWatcher(y, {} if self._has_warned else _replaced(model, weights))
         with BoundModel(model, norm, weights, x, self.head) as bound:
             if scope.ways is not None and are_labels(y):
@@ -62,7 +67,7 @@ class Scorer:
                 prediction = bound(x)
                 ways = None if scope.task is None else scope.task.ways
                 require_score_for_each_class(scores_in(prediction), ways)
-                with watcher:
+                with watcher, nullcontext() if is_real is None else WithoutPadding(is_real):
                     result = loss(prediction, y)
             elif objective is not None:
                 with watcher:
@@ -72,9 +77,13 @@ class Scorer:
         losses = named_losses(result)
         metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
         metrics["loss"] = total(losses)
+        if not with_accuracy:
+            return Outcome(losses=losses, metrics={})
         scores = scores_in(bound.prediction)
         if watcher.own_classes and watcher.classifications and getattr(scores, "ndim", 0) == 2:
             scores = scores[:, : watcher.own_classes(scores, y)]
+        if is_real is not None and not y.is_floating_point():
+            y = y.long().where(by_row(is_real, y), -1)
         if (share := accuracy(scores, y, watcher.classifications)) is not None:
             metrics["accuracy"] = share
         return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))

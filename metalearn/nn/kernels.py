@@ -44,7 +44,7 @@ def exact_kernels(displaced: Mapping[int, str] | None = None) -> Iterator[None]:
 
 def with_further_stand_ins(stand_ins: StandIns) -> AbstractContextManager[None]:
     """Make ``exact_kernels`` replace these torch functions too."""
-    return setting(_table, STAND_INS | stand_ins)
+    return setting(_table, (_table.get() or STAND_INS) | stand_ins)
 
 
 class _ExactKernels(TorchFunctionMode):

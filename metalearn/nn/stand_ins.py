@@ -177,6 +177,18 @@ def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
     return F.adaptive_avg_pool2d(input, output_size)
 
 
+def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Apple's kernel has no second derivative."""
+    if not input.is_mps or kwargs.get("return_indices"):
+        return F.max_pool2d(input, *args, **kwargs)
+    return gathered_maxima(input, *args, **kwargs)
+
+
+def gathered_maxima(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _, places = F.max_pool2d(input.detach(), *args, **kwargs | {"return_indices": True})
+    return input.flatten(-2).gather(-1, places.flatten(-2)).view_as(places)
+
+
 def _unfused_attention(attention: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
@@ -211,6 +223,7 @@ STAND_INS: StandIns = {
     F.embedding_bag: _embedding_bag,
     F.hardsigmoid: _hardsigmoid,
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
+    F.max_pool2d: _max_pool2d,
     torch._weight_norm: _weight_norm,
     **{
         attention: _unfused_attention(attention)

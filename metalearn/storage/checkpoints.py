@@ -112,8 +112,9 @@ def environment_of(algorithm: Algorithm) -> dict[str, Any]:
     """The hardware and software that decide how numbers are rounded."""
     device = next(algorithm.parameters()).device
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    hardware = processor if device.type == "cpu" else device.type
     return {
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
         "threads": torch.get_num_threads(),
         "ranks": rank_count(),
         "torch": str(torch.__version__),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, require_choice
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import set_precision
@@ -39,7 +40,7 @@ def load(
         raise InputError("Give model= or algorithm=, not both. An algorithm has its model already.")
     folder = RunFolder(run)
     if algorithm is None:
-        with torch.random.fork_rng(devices=[]):
+        with random_state_kept():
             algorithm = _build(folder, trust_code, model)
     path = getattr(folder, f"{checkpoint}_checkpoint")()
     restore(algorithm, folder, read_checkpoint(path))

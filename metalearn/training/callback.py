@@ -25,7 +25,7 @@ class RunningTrainer(Protocol):
     log_every: int
     validate_every: int
     config: Mapping[str, Any]
-    gradient_norm: float
+    _gradient_norm: Tensor | float
     _source: TaskSource
 
     @property

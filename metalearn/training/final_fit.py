@@ -4,8 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from metalearn.core.devices import random_state_kept
 from metalearn.core.files import write_tensors
 from metalearn.execution.ranks import on_first_rank, rank
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
@@ -33,7 +32,7 @@ class FinalFit:
         _restore(self._starts)
         try:
             algorithm.train()
-            with torch.random.fork_rng(devices=[]):
+            with random_state_kept():
                 for step in range(steps):
                     take_step(step)
             if rank() == 0:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.evaluation.intervals import HeldOut, error_quantile, held_out_predictions, thinned
@@ -36,7 +37,7 @@ def keep_held_out_errors(settings: Settings, tasks: TaskSource) -> dict[str, Any
         return (tasks.task(split, number, seed=settings.eval_seed) for number in numbers)
 
     try:
-        with torch.random.fork_rng(devices=[]):
+        with random_state_kept():
             val = held_out_predictions(settings.algorithm, drawn("val", settings.val_tasks))
             test = held_out_predictions(settings.algorithm, drawn("test", settings.test_tasks))
     except Exception as error:  # an objective's targets need not be what the model returns

@@ -50,6 +50,7 @@ class OuterUpdate:
         )
         self._clip_norm, self._clip_value = clip_norm, clip_value
         self._first_settings = self._settings()
+        self._first_bad_step: Tensor | None = None
 
     def step(
         self, algorithm: Algorithm, tasks: Tasks, meta_gradient: "CheckedGradient"
@@ -102,17 +103,30 @@ class OuterUpdate:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
 
-    def clip(self, loss: float, number: int) -> float:
-        """Return the norm from before clipping."""
+    def first_bad_step(self) -> int:
+        """The number of the first step on an accelerator that was not finite, or else 0."""
+        found, self._first_bad_step = self._first_bad_step, None
+        return 0 if found is None else int(found)
+
+    def clip(self, loss: Tensor, number: int) -> Tensor:
+        """Return the norm from before clipping. A gradient that is not finite is never applied."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        if not math.isfinite(loss + norm.item()):
-            raise NotFiniteError(f"Outer step {number} is not finite.")
+        if norm.is_cpu:
+            if not math.isfinite(loss.item() + norm.item()):
+                raise NotFiniteError(f"Outer step {number} is not finite.")
+        else:
+            is_bad, before = ~(loss + norm).isfinite(), self._first_bad_step
+            now = is_bad * number
+            self._first_bad_step = now if before is None else before.where(before > 0, now)
+            norm = norm.masked_fill(is_bad, 0)
+            for gradient in gradients:
+                gradient.masked_fill_(is_bad, 0)
         if self._clip_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self._clip_norm, norm)
         if self._clip_value is not None:
             torch.nn.utils.clip_grad_value_(self.parameters, self._clip_value)
-        return norm.item()
+        return norm
 
 
 class CheckedGradient:
@@ -132,12 +146,12 @@ class CheckedGradient:
         self._meta_gradient, self._outer = meta_gradient, outer
         self._number, self._around = number, around
         self.mean_over_tasks = meta_gradient.mean_over_tasks
-        self.norms: list[float] = []
+        self.norms: list[Tensor] = []
 
     def __call__(self, tasks: Tasks) -> dict[str, Tensor]:
         for parameter in self._outer.parameters:
             parameter.grad = None
         with self._around() as flags:
             metrics = self._meta_gradient(tasks, also_sum=flags)
-        self.norms.append(self._outer.clip(metrics["loss"].item(), self._number))
+        self.norms.append(self._outer.clip(metrics["loss"], self._number))
         return metrics

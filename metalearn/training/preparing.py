@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 from tqdm import tqdm
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.core.trees import byte_size
@@ -16,6 +16,7 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.evaluation.evaluator import evaluate
 from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.execution import ranks
+from metalearn.learner.placement import real_parameter
 from metalearn.models.pretrained import backbone_in, take_preprocessing
 from metalearn.storage.checkpoints import read_last
 from metalearn.storage.loading import keep_backbone_settings
@@ -55,7 +56,7 @@ def other_test_sources(settings: Settings) -> dict[str, TaskSource]:
         take_preprocessing(tasks, algorithm.model)
         sources[name] = algorithm.bind_tasks(tasks)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with random_state_kept():
                 evaluate(algorithm, [sources[name].task("test", 0)], execution="loop")
         except (RuntimeError, InputError) as error:
             raise InputError(
@@ -71,11 +72,13 @@ def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Eval
     Returns the names of the losses, an evaluation of one task, and the seconds of one outer step.
     """
     algorithm = settings.algorithm
-    with torch.random.fork_rng(devices=[]):
+    with random_state_kept():
         names, seconds = _timed(lambda: list(algorithm.train().objective(train).losses))
         example = evaluate(algorithm, [val], execution="loop")
         frozen = byte_size([p for p in algorithm.parameters() if not p.requires_grad])
-        if settings.check == "warn" and frozen > _MOST_FROZEN_BYTES:
+        if settings.check == "warn" and real_parameter(algorithm).is_mps:
+            log.info("The meta-gradient is not checked, since this device has no float64.")
+        elif settings.check == "warn" and frozen > _MOST_FROZEN_BYTES:
             log.info("The meta-gradient is not checked, which would copy the frozen weights.")
         elif settings.steps and settings.check != "skip":
             must_pass = settings.check == "error"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from metalearn.core.devices import random_state, set_random_state
 from metalearn.core.errors import InputError
 from metalearn.core.files import write_tensors
 from metalearn.evaluation.evaluator import Evaluator
@@ -88,6 +89,7 @@ class RunState:
             controls={name: part.state_dict() for name, part in self._controls().items()},
             trainer=vars(self.record),
             random_state=torch.get_rng_state(),
+            device_random_states=random_state()[1:],
             identity=self._identity(),
             surroundings=environment_of(algorithm),
             executions=from_every_rank([runner.state_dict() for runner in runners]),
@@ -134,7 +136,9 @@ class RunState:
             of_training, of_evaluation = checkpoint["executions"][rank()]
             self.meta_gradient.load_state_dict(of_training)
             self.evaluator.runner.load_state_dict(of_evaluation)
-        torch.set_rng_state(checkpoint["random_state"])
+        is_same_device = checkpoint["surroundings"]["hardware"] == environment["hardware"]
+        of_devices = checkpoint.get("device_random_states", []) if is_same_device else []
+        set_random_state([checkpoint["random_state"], *of_devices])
         log.info("Resuming %s at step %d", folder.path, record.step)
 
     def _identity(self) -> dict[str, Any]:

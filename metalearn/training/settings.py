@@ -33,6 +33,7 @@ _FLAGS = (
     "embed",
     "final_fit",
     "store_frozen",
+    "deterministic",
 )
 
 
@@ -52,6 +53,7 @@ class Settings:
     chunk_size: int | None = None
     recompute: bool = False
     autocast: torch.dtype | None = None
+    deterministic: bool = False
     seed: int = 0
     eval_seed: int = 0
     clip_norm: float | None = None

@@ -68,6 +68,9 @@ class StopRequests(ExitStack):
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
+                # SLURM sends SIGTERM before a preemption. Submitit ignores it, and then requeues.
+                if getattr(signal.getsignal(number), "__module__", "").startswith("submitit."):
+                    continue
                 before = signal.signal(number, self._note)
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         return self

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from metalearn.core.devices import deterministic_kernels
 from metalearn.core.errors import NotFiniteError
 from metalearn.core.task import Task
 from metalearn.embedding.source import compute_ahead
@@ -63,6 +64,8 @@ class Trainer(Settings):
         meta_batch: Tasks in an outer step.
         execution, chunk_size, recompute, balance, shared: As in ``MetaGradient``.
         autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
+        deterministic: Use only kernels that give the same result each time, which a GPU needs to
+            resume bit for bit. They may be slower.
         seed, eval_seed: Choose the training tasks, and the validation and test tasks.
         clip_norm, clip_value: Bounds on the meta-gradient's norm and on its entries.
         log_every, validate_every, checkpoint_every: Intervals, in outer steps.
@@ -84,14 +87,11 @@ class Trainer(Settings):
             learner, and ``rivals``: other trainers, by name, which are fitted then.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
         progress: Show progress on standard error.
-
-    Attributes:
-        gradient_norm: The norm of the latest meta-gradient, before clipping.
     """
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.gradient_norm = math.nan
+        self._gradient_norm: Tensor | float = math.nan
         self._state, self._requests, self._board = RunState(self), StopRequests(), TensorBoard()
         self._final_fit = FinalFit(self) if self.final_fit else None
 
@@ -101,7 +101,9 @@ class Trainer(Settings):
         With ``resume``, continue from the last checkpoint in ``run_dir``, if there is one. SIGTERM
         and Ctrl-C finish the step or the task in hand, save, and raise ``KeyboardInterrupt``.
         """
-        with ranks.joined(on_cuda=next(self.algorithm.parameters()).is_cuda):
+        kernels = deterministic_kernels() if self.deterministic else nullcontext()
+        with ranks.joined(on_cuda=next(self.algorithm.parameters()).is_cuda), kernels:
+            ranks.move_to_own_gpu(self.algorithm)
             self._files = RunFiles(self, resume=resume)
             ranks.take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
             self._source = prepared_tasks(self, self._files.folder)
@@ -134,6 +136,11 @@ class Trainer(Settings):
     def step(self) -> int:
         """The number of outer steps that are finished."""
         return self._state.record.step
+
+    @property
+    def gradient_norm(self) -> float:
+        """The norm of the latest meta-gradient, before clipping. It waits for the device."""
+        return float(self._gradient_norm)
 
     @property
     def best_step(self) -> int | None:
@@ -178,17 +185,29 @@ class Trainer(Settings):
         try:
             metrics = state.outer.step(self.algorithm, tasks, gradient)
         except NotFiniteError:
-            by_number = {each: self._task(source, "train", each) for each in numbers}
-            raise diagnose_step(self.algorithm, by_number, number) from None
-        self.gradient_norm = next(iter(gradient.norms), math.nan)
+            raise self._diagnosis(source, number) from None
+        self._gradient_norm = next(iter(gradient.norms), math.nan)
         state.record.execution = state.meta_gradient.execution
         state.record.reason = state.meta_gradient.reason
         return metrics
+
+    def _require_finite_steps(self, source: TaskSource) -> None:
+        """On an accelerator this is known only on request, since asking waits for the device."""
+        if number := self._state.outer.first_bad_step():
+            raise self._diagnosis(source, number)
+
+    def _diagnosis(self, source: TaskSource, number: int) -> NotFiniteError:
+        numbers = range((number - 1) * self.meta_batch, number * self.meta_batch)
+        by_number = {each: self._task(source, "train", each) for each in numbers}
+        return diagnose_step(self.algorithm, by_number, number)
 
     def _validate_and_save(self, *, is_saved: bool) -> None:
         """Do what is due after this step. A validation that a signal cuts short stays due."""
         state, requests, step = self._state, self._requests, self.step
         is_due = step % self.validate_every == 0 or step == self.steps or requests.ends_training
+        is_saving = step % self.checkpoint_every == 0 or requests.is_interrupted
+        if is_due or is_saving or step % self.log_every == 0:
+            self._require_finite_steps(self._source)
         if is_due and step not in state.record.validation:
             before = state.evaluator.runner.state_dict()
             try:
@@ -198,7 +217,7 @@ class Trainer(Settings):
                 state.save(self._files.folder)
                 raise
             state.save(self._files.folder, is_best=is_best)
-        elif not is_saved and (step % self.checkpoint_every == 0 or requests.is_interrupted):
+        elif is_saving and not is_saved:
             state.save(self._files.folder)
         if requests.is_interrupted:
             raise Interrupted
@@ -276,6 +295,8 @@ class Trainer(Settings):
                 compute_ahead(source, planned, partial(self._report, "embedding"))
                 self._report("final fit", 0, steps * self.meta_batch)
             self._take_step(source, step)
+            if step + 1 == steps:
+                self._require_finite_steps(source)
             for callback in self._state.callbacks:
                 done, total = (n * self.meta_batch for n in (step + 1, steps))
                 callback.on_progress(self, "final fit", done, total)

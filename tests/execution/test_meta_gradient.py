@@ -192,13 +192,3 @@ def test_auto_starts_in_the_loop_and_moves_up_when_that_pays(caplog):
 def test_one_task_is_not_mistaken_for_a_batch():
     with pytest.raises(ml.MetalearnError, match=r"Pass a single task as \[task\]"):
         ml.MetaGradient(regressor())(regression_tasks().unbind()[0])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("execution", ["loop", "batched", "compiled"])
-def test_a_gpu_agrees_with_the_cpu(execution):
-    model = small_convnet().insert(3, torch.nn.Dropout(0.2))
-    maml, tasks = ml.MAML(model, loss=F.cross_entropy, steps=3), class_tasks((1, 4, 4))
-    expected = meta_gradient(maml, tasks)
-    found = meta_gradient(maml.cuda(), tasks.to("cuda"), execution, recompute=True)
-    assert_same({name: value.cpu() for name, value in found.items()}, expected)

@@ -32,7 +32,7 @@ def test_checkpoints_and_one_traced_step_give_the_plain_loops_gradient(options, 
     expected = meta_gradient(maml, tasks)
     for execution, recompute in (("loop", True), ("batched", False), ("batched", True)):
         assert_same(meta_gradient(maml, tasks, execution, recompute=recompute), expected)
-    assert "Tracing every inner step" not in caplog.text
+    assert "Tracing every step" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", [ml.MetaSGD, ml.Reptile, ml.IMAML, ml.CAVIA, ml.MAMLPlusPlus])

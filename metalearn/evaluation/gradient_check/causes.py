@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.task import Task
 from metalearn.evaluation.gradient_check.differences import Differences
 from metalearn.inner.second_order import nodes_behind
@@ -69,7 +70,7 @@ def _as_leaf(value: Any) -> Any:
 def _is_wrong(function: Any, inputs: tuple[Any, ...]) -> bool:
     options: dict[str, Any] = {"raise_exception": False, "fast_mode": True}
     options["check_undefined_grad"] = False
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+    with warnings.catch_warnings(action="ignore"), random_state_kept():
         try:
             return not (
                 torch.autograd.gradcheck(function.apply, inputs, **options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.approximations import collecting
+from metalearn.core.devices import random_state_kept
 from metalearn.core.gradients import grad
 from metalearn.core.task import Task
 from metalearn.evaluation.gradient_check.cuts import HoldCuts
@@ -109,7 +110,7 @@ def _same_random_numbers() -> Iterator[None]:
     """Rewind the global generators of torch, NumPy and Python after the block."""
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with random_state_kept():
             yield
     finally:
         np.random.set_state(of_numpy)

@@ -1,5 +1,6 @@
 """Whether two ways to compute something gave the same, but for rounding."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,15 +10,23 @@ from torch import Tensor
 from metalearn.core.trees import layout_of
 
 
-def all_close(actual: Mapping[Any, Tensor], expected: Mapping[Any, Tensor]) -> bool:
-    """On one scale for all, since a gradient that should be zero is all rounding error."""
+def distance(actual: Mapping[Any, Tensor], expected: Mapping[Any, Tensor]) -> float:
+    """The largest difference, where 1 is what rounding may cause.
+
+    It is on one scale for all, since a gradient that should be zero is all rounding error.
+    """
     if layout_of(actual) != layout_of(expected):
-        return False
+        return math.inf
     expected = {name: value for name, value in expected.items() if value.is_floating_point()}
-    scale = max(map(_largest, expected.values()), default=0.0)
-    return not any(
-        ((actual[name] - value).abs() > 10 * torch.finfo(value.dtype).eps ** 0.5 * scale).any()
-        for name, value in expected.items()
+    scale = max([1e-300, *map(_largest, expected.values())])
+    return max(
+        (
+            (actual[name] - value).abs().nan_to_num().max().item()
+            / (10 * torch.finfo(value.dtype).eps ** 0.5 * scale)
+            for name, value in expected.items()
+            if value.numel()
+        ),
+        default=0.0,
     )
 
 

@@ -13,8 +13,9 @@ from torch.fx import Graph, GraphModule
 from metalearn.execution.graph.batching import Batched, per_task_nodes
 from metalearn.execution.graph.editing import outputs_of
 from metalearn.execution.graph.low_rank import keep_factored
+from metalearn.execution.graph.numbers import lift_numbers
 from metalearn.execution.graph.recording import purified, record
-from metalearn.execution.graph.repetition import REPETITIONS
+from metalearn.execution.graph.repetition import OPERATORS
 from metalearn.execution.graph.simplify import simplify
 from metalearn.execution.graph.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.torch_internals import Program
@@ -40,6 +41,7 @@ class StagedGraph:
         graph = copy.deepcopy(graph)
         simplify(graph)
         keep_factored(graph, summed)
+        self._numbers = lift_numbers(graph)
         self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         self._stages = cut_into_stages(graph, summed)
         self._programs: dict[Hashable, Program] = {}
@@ -51,7 +53,7 @@ class StagedGraph:
             pass
 
     def run(self, inputs: Sequence[Tensor], tasks: int, finish: Finish) -> Sequence[Tensor]:
-        values = dict(zip(self._inputs, inputs, strict=True))
+        values = dict(zip(self._inputs, (*inputs, *self._numbers), strict=True))
         for stage in self._stages[:-1]:
             values.update(zip(stage.outputs, self._call(stage, values, tasks, finish), strict=True))
             for name in stage.last_uses:
@@ -100,11 +102,11 @@ class StagedGraph:
         self, routine: Routine, inputs: list[Tensor], tasks: int, finish: Finish
     ) -> list[Tensor]:
         call: Any = routine.long_loop
-        own, graph = REPETITIONS[call.args[0]], routine.module.graph
+        own, graph = OPERATORS[call.args[0]], routine.module.graph
         places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
         tensors = [inputs[places[node]] for node in call.args[1]]
         axes = [self._axes[routine][places[node]] for node in call.args[1]]
-        for place in range(sum(own.constants), len(tensors)):
+        for place in range(own.shared, len(tensors)):
             if not axes[place]:
                 tensors[place] = _for_each_task(tensors[place], tasks)
 

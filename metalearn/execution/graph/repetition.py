@@ -32,54 +32,62 @@ from metalearn.inner.long_loop import (
 Evaluate: TypeAlias = Callable[[Graph, range, Sequence[Tensor]], Sequence[Tensor]]
 
 _numbers = itertools.count()
-REPETITIONS: "WeakValueDictionary[int, Repetition]" = WeakValueDictionary()
+OPERATORS: "WeakValueDictionary[int, LoopOperator]" = WeakValueDictionary()
 
 
-@dataclass(eq=False)
-class Repetition:
-    """One operator of a graph, which runs all the steps, or all their adjoints.
-
-    Its inputs are the constants of ``step``, those of ``adjoint``, the first state, and then the
-    last state's gradients. Its results are the last state, or the gradients of the first one and of
-    the constants that need one.
+@dataclass(eq=False, kw_only=True)
+class LoopOperator:
+    """One operator of a graph, which runs other graphs many times.
 
     Attributes:
-        step: From its constants and a state to the next state.
-        adjoint: From its constants, a state, the next one's gradients and the constants' gradients
-            so far, to the new values of both.
-        constants: How many each of the two graphs has.
+        shared: How many of its first inputs need not have a task axis.
         examples: Tensors like the results. They stand in for them until the trace is finished.
     """
 
-    step: Graph
-    adjoint: Graph | None
-    constants: tuple[int, int]
-    state_size: int
-    steps: int
-    recompute: bool
+    graphs: list[Graph]
+    shared: int
     examples: list[Tensor]
     is_finished: bool = False
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        REPETITIONS[number := next(_numbers)] = self
+        OPERATORS[number := next(_numbers)] = self
         return REPEAT(number, list(inputs))
 
     def run(self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]) -> Any:
-        """``lead`` is the shape of the task axis, which all but the constants have."""
-        first, count = self.constants[0], sum(self.constants)
+        """``lead`` is the shape of the task axis, which all the other inputs have."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False, kw_only=True)
+class _Repetition(LoopOperator):
+    """All the steps of an inner loop or, with a second graph, all their adjoints.
+
+    The first graph maps its constants and a state to the next state. The second maps its own
+    constants, a state, the next one's gradients and the constants' gradients so far, to the new
+    values of the last two. The operator's inputs are the constants of both graphs, the first state,
+    and then the last state's gradients.
+    """
+
+    step_constants: int
+    state_size: int
+    steps: int
+    recompute: bool
+
+    def run(self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]) -> Any:
+        first, count = self.step_constants, self.shared
         state, gradients = inputs[count:][: self.state_size], inputs[count + self.state_size :]
 
         def advance(state: Sequence[Tensor], step: int) -> Sequence[Tensor]:
-            return evaluate(self.step, range(first), state)
+            return evaluate(self.graphs[0], range(first), state)
 
-        if self.adjoint is None:
+        if len(self.graphs) == 1:
             for step in range(self.steps):
                 state = advance(state, step)
             return state
         sums = [like.new_zeros((*lead, *like.shape)) for like in self.examples[len(gradients) :]]
         found, width = [*gradients, *sums], CHECKPOINTS if self.recompute else self.steps
         for _, before in last_to_first(state, range(self.steps), advance, width):
-            found = list(evaluate(self.adjoint, range(first, count), [*before, *found]))
+            found = list(evaluate(self.graphs[1], range(first, count), [*before, *found]))
         return found
 
 
@@ -87,9 +95,9 @@ def _run_for_one_task(number: int, inputs: list[Tensor]) -> list[Tensor]:
     def evaluate(graph: Graph, places: range, tensors: Sequence[Tensor]) -> list[Tensor]:
         return interpret(graph, *(inputs[place] for place in places), *tensors)
 
-    own = REPETITIONS[number]
+    own = OPERATORS[number]
     found = own.run(inputs, evaluate, ()) if own.is_finished else own.examples
-    return [tensor.clone() for tensor in found]
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found]
 
 
 torch.library.define("metalearn::repeat", "(int number, Tensor[] inputs) -> Tensor[]")
@@ -104,19 +112,18 @@ def repetition_of(node: Node) -> Node | None:
 
 
 class LoopTracer:
-    """A scope's ``long_loop`` while a task is traced.
+    """Records the loops of a task that is traced. It serves as the scope's ``long_loop``.
 
     Attributes:
-        repetitions: Those that the graph calls. Whoever keeps the graph must keep these.
+        operators: Those that the graph calls. Whoever keeps the graph must keep these.
     """
 
     def __init__(self) -> None:
-        self.repetitions: list[Repetition] = []
+        self.operators: list[LoopOperator] = []
         self.has_met_loop = False
         self._inputs: dict[Graph, list[Tensor]] = {}
 
     def __call__(self, loop: LongLoop) -> Any:
-        self.has_met_loop = True
         like = next(tensors_in(loop.start))
         start = loop.start, torch.full((), loop.steps[0], device=like.device)
         state = list(tensors_in(start))
@@ -128,22 +135,25 @@ class LoopTracer:
                 raise ExecutionError("the state of the update rule changes its form")
             return before, after
 
-        graph, constants = self._record(lambda *t: list(tensors_in(step(False, *t)[1])), state)
-        options = len(state), len(loop.steps), loop.recompute
-        forward = Repetition(graph, None, (len(constants), 0), *options, _copies(state))
-        self.repetitions.append(forward)
+        graph, constants = self.record(lambda *t: list(tensors_in(step(False, *t)[1])), state)
+        options: Any = {"step_constants": len(constants), "state_size": len(state)}
+        options |= {"steps": len(loop.steps), "recompute": loop.recompute}
+        forward = _Repetition(
+            graphs=[graph], shared=len(constants), examples=_copies(state), **options
+        )
+        self.operators.append(forward)
         if not loop.keep_graph:
             with torch.no_grad():
                 return refilled(start, forward([*constants, *state]))[0]
         outside = [tensor for tensor in constants if tensor.requires_grad]
         places = [place for place, t in enumerate(as_leaves(state)) if t.requires_grad]
         targets = [*(state[place] for place in places), *outside]
-        graph, read = self._record(
+        graph, read = self.record(
             partial(_adjoint, partial(step, True), len(state), places, outside), [*state, *targets]
         )
-        counts = len(constants), len(read)
-        backward = Repetition(forward.step, graph, counts, *options, _copies(targets))
-        self.repetitions.append(backward)
+        options |= {"graphs": [*forward.graphs, graph], "shared": len(constants) + len(read)}
+        backward = _Repetition(examples=_copies(targets), **options)
+        self.operators.append(backward)
         run_forward = partial(forward, [*constants, *state])
 
         def run_backward(gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -154,12 +164,11 @@ class LoopTracer:
     def finish(self) -> None:
         """Call it after the trace, which would otherwise record this work too."""
         pure = {graph: purified(graph, inputs) for graph, inputs in self._inputs.items()}
-        for repetition in self.repetitions:
-            repetition.step = pure[repetition.step]
-            repetition.adjoint = repetition.adjoint and pure[repetition.adjoint]
-            repetition.is_finished = True
+        for each in self.operators:
+            each.graphs, each.is_finished = [pure[graph] for graph in each.graphs], True
 
-    def _record(self, function: Any, inputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+    def record(self, function: Any, inputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+        self.has_met_loop = True
         inputs = _copies(inputs)
         graph, constants = record(function, inputs, require_static)
         self._inputs[graph] = [*constants, *inputs]

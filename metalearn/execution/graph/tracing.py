@@ -1,8 +1,9 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +11,27 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from metalearn.core.devices import deterministic_kernels
 from metalearn.core.errors import ExecutionError, first_line
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.weights import Weights
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import cpu_rewrites
-from metalearn.execution.graph.agreement import all_close
+from metalearn.execution.graph.agreement import distance
 from metalearn.execution.graph.editing import interpret, outputs_of
 from metalearn.execution.graph.recording import purified, record
-from metalearn.execution.graph.repetition import LoopTracer, Repetition
+from metalearn.execution.graph.recurrence import scanned_recurrences
+from metalearn.execution.graph.repetition import LoopOperator, LoopTracer
 from metalearn.execution.graph.traceable import RefuseReads, require_static
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import Results, TaskFunction
+from metalearn.nn.kernels import with_further_stand_ins
 
 log = logging.getLogger(__name__)
+
+#: In multiples of the allowance for rounding. More than this is not put down to the device.
+_MOST_NOISE = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +42,7 @@ class TaskGraph:
     constants: list[Tensor]
     summed: list[Any]
     listed: list[str]
-    repetitions: list[Repetition]
+    loops: list[LoopOperator]
 
     def shared_inputs(self, state: ModuleState) -> list[Tensor]:
         return [*self.constants, *state.tensors]
@@ -101,7 +108,9 @@ def checked_trace(function: TaskFunction, state: ModuleState, task: Task, other:
     except Exception as error:  # the user's code may raise any kind when it uses the step's number
         if not tracer.has_met_loop:
             raise
-        log.info("Tracing every inner step, since one cannot stand for all: %s", first_line(error))
+        log.info(
+            "Tracing every step of a loop, since one cannot stand for all: %s", first_line(error)
+        )
         graph = _trace(function, state, task, None)
         require_agreement(graph, function, state, other)
     return graph
@@ -118,6 +127,7 @@ def _trace(
         with (
             scope_with(long_loop=tracer),
             _as_traced(state),
+            with_further_stand_ins(scanned_recurrences(tracer) if tracer else {}),
             torch_internals.libraries_told_of_tracing(),
             RefuseReads(),
         ):
@@ -142,7 +152,7 @@ def _trace(
         constants=constants,
         summed=list(results.summed),
         listed=list(results.listed),
-        repetitions=tracer.repetitions if tracer else [],
+        loops=tracer.operators if tracer else [],
     )
 
 
@@ -150,17 +160,37 @@ def require_agreement(
     graph: TaskGraph, function: TaskFunction, state: ModuleState, task: Task
 ) -> None:
     """Run the function beside its graph, to catch a value that tracing has baked in."""
-    task = map_task(_separate_leaf, task)
-    with _as_traced(state):
-        expected = function(task).with_outside(graph.summed.__contains__)
-    with torch.no_grad(), without_autocast(state.tensors[0].device):
-        actual = graph.results(
-            interpret(graph.graph, *graph.shared_inputs(state), *task_tensors(task))
-        )
-    if not (
-        all_close(actual.summed, expected.summed) and all_close(actual.listed, expected.listed)
-    ):
+    task, device = map_task(_separate_leaf, task), state.tensors[0].device
+
+    def run_code() -> Results:
+        with _as_traced(state):
+            return function(task).with_outside(graph.summed.__contains__)
+
+    with _repeatable(device):
+        expected = run_code()
+        with torch.no_grad(), without_autocast(device):
+            actual = graph.results(
+                interpret(graph.graph, *graph.shared_inputs(state), *task_tensors(task))
+            )
+        error = _distance(actual, expected)
+        # Some kernels of an accelerator have no deterministic form, so the code may differ too.
+        noise = _distance(run_code(), expected) if error > 1 and device.type != "cpu" else 0
+    if error > max(1, min(10 * noise, _MOST_NOISE)):
         raise ExecutionError(
             "the traced graph disagrees with the loop, so the code reads a Python value that "
             "changes between tasks or steps; keep that value in a tensor, such as a buffer"
         )
+
+
+@contextmanager
+def _repeatable(device: torch.device) -> Iterator[None]:
+    with ExitStack() as settings:
+        if device.type != "cpu":
+            settings.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*deterministic")
+            settings.enter_context(deterministic_kernels(full_precision=True))
+        yield
+
+
+def _distance(actual: Results, expected: Results) -> float:
+    return max(distance(actual.summed, expected.summed), distance(actual.listed, expected.listed))

@@ -41,7 +41,7 @@ class Progress(Callback):
                 self._open.enter_context(logging_redirect_tqdm([getLogger("metalearn")]))
 
     def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
-        shown = {n: metrics[n].item() for n in ("loss", "accuracy", "return") if n in metrics}
+        shown = {n: metrics[n] for n in ("loss", "accuracy", "return") if n in metrics}
         is_last, now = step == trainer.steps, time.perf_counter()
         self._recent.add(step, shown, is_last=is_last)
         # Slow steps are reported by the clock, since log_every of them may take many minutes.

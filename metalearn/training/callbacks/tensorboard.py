@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import first_line
 from metalearn.core.trees import dotted
 from metalearn.evaluation.estimates import Evaluation
@@ -61,8 +62,10 @@ class TensorBoard(Callback):
         self._writer._get_file_writer().add_summary(start)
 
     def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
-        values, is_last = {n: value.item() for n, value in metrics.items()}, step == trainer.steps
-        self._recent.add(step, values | {"gradient_norm": trainer.gradient_norm}, is_last=is_last)
+        is_last = step == trainer.steps
+        self._recent.add(
+            step, {**metrics, "gradient_norm": trainer._gradient_norm}, is_last=is_last
+        )
         if step % trainer.log_every == 0 or is_last:
             self._write_training(trainer, step)
         if step % trainer.validate_every == 0 or is_last:
@@ -89,7 +92,11 @@ class TensorBoard(Callback):
     def state_dict(self) -> dict[str, Any]:
         self._writer.flush()
         sizes = {file.name: file.stat().st_size for file in self._folder.glob(_EVENTS)}
-        return {"events": sizes, "unlogged": self._recent.rows, "pictured": self._pictured_step}
+        return {
+            "events": sizes,
+            "unlogged": self._recent.as_numbers(),
+            "pictured": self._pictured_step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept_bytes, self._recent.rows = state["events"], state["unlogged"]
@@ -126,7 +133,7 @@ class TensorBoard(Callback):
                 placed_task(trainer.algorithm, source.task("val", 0, seed=trainer.eval_seed))
                 for source in (trainer.tasks, trainer._source)
             ]
-            with torch.random.fork_rng(devices=[]):
+            with random_state_kept():
                 own = trainer._source.pictures_of(tasks[1])
                 return own or task_pictures(trainer.algorithm, *tasks)
 

@@ -1,0 +1,109 @@
+"""What differs between the CPU and an accelerator: generators, memory and determinism."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, first_line
+
+
+def device_named(name: str | torch.device, key: str = "device") -> torch.device:
+    """``"auto"`` is CUDA if there is one. ``key`` names the setting in an error."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(
+            f"{key}={name} cannot be used here ({first_line(error)[:90]}). Choose 'auto', 'cpu' or "
+            "'cuda'."
+        ) from error
+    return torch.device(name)  # "cuda" keeps no number, so that each rank takes its own
+
+
+def accelerator_types() -> list[str]:
+    """The kinds of accelerator that this process has begun to use."""
+    return [kind for kind in ("cuda", "xpu", "mps", _custom_type()) if _is_in_use(kind)]
+
+
+def _custom_type() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def _is_in_use(kind: str) -> bool:
+    if kind == "mps":  # it cannot say whether it is initialised
+        return _has_mps()
+    return hasattr(torch, kind) and getattr(torch, kind).is_initialized()
+
+
+@functools.cache
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
+
+
+def _generators() -> list[tuple[Any, int]]:
+    modules = [getattr(torch, kind) for kind in accelerator_types()]
+    return [(module, index) for module in modules for index in range(module.device_count())]
+
+
+def random_state() -> list[Tensor]:
+    """The state of the CPU's generator, and then that of each accelerator in use."""
+    return [torch.get_rng_state(), *(module.get_rng_state(at) for module, at in _generators())]
+
+
+def set_random_state(states: list[Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    for (module, index), state in zip(_generators(), states[1:], strict=False):
+        module.set_rng_state(state, index)
+
+
+def seed_generators(seed: int) -> None:
+    """Unlike ``torch.manual_seed``, it queues nothing for an accelerator that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    for module in (getattr(torch, kind) for kind in accelerator_types()):
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Whatever the block draws, all generators continue as if it had drawn nothing."""
+    states = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(states)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What torch could still allocate there, if the device can say."""
+    module = getattr(torch, device.type)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return module.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def deterministic_kernels(*, full_precision: bool = False) -> Iterator[None]:
+    """Ask for kernels that give the same result each time, and on request for no TF32."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    settings: list[tuple[Any, str, Any]] = [(cudnn, "benchmark", False)]
+    if full_precision:
+        settings += [(each, "fp32_precision", "ieee") for each in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
+    mode = torch.get_deterministic_debug_mode()
+    try:
+        for setting in settings:
+            setattr(*setting)
+        torch.set_deterministic_debug_mode(max(mode, 1))  # 1 warns where there is no such kernel
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        for setting in before:
+            setattr(*setting)
