@@ -83,8 +83,8 @@ CASES = {
 
 def _plain_step(case: Case, model: nn.Module, batches: Iterator[Any]) -> None:
     tasks = next(batches)
-    # The fused kernels of attention and of recurrent layers have no second derivative.
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
+    # Fused attention and cuDNN's recurrent layers have no second derivative.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
         for task in tasks:
             weights: dict[str, Tensor] = dict(model.named_parameters())
             for _ in range(case.steps):
@@ -122,6 +122,7 @@ def contender(name: str, execution: str | None, device: str) -> Callable[[], Ten
 
 
 def _measure(name: str, rounds: int, device: str, cache: str) -> list[dict[str, Any]]:
+    torch.backends.mkldnn.enabled = name != "lstm"  # type: ignore[assignment]  # its fused LSTM is slower here
     os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     steps = {each: contender(name, each, device) for each in (None, *CASES[name].executions)}
     gradients: dict[Any, Tensor] = {}

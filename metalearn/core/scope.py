@@ -131,7 +131,9 @@ def wants_graph() -> bool:
 @contextmanager
 def autograd_enabled() -> Iterator[None]:
     """Turn autograd on, even in inference mode."""
-    with torch.inference_mode(False), torch.enable_grad():
+    # Only if need be, since it also sends backward passes back to the device's own thread.
+    is_inference = torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if is_inference else nullcontext(), torch.enable_grad():
         yield
 
 
