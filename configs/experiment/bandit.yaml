@@ -7,6 +7,7 @@ defaults:
 
 model:
   hidden: [32, 32]
+  activation: tanh  # the observation is 0, where a ReLU without a bias is dead
 suggested:
   lr: 0.5
   meta_batch: 40
@@ -15,7 +16,7 @@ suggested:
   entropy_bonus: 0.1
   fisher_damping: 0.01
 trainer:
-  steps: 100
+  steps: 60
   log_every: 1
   validate_every: 20
   checkpoint_every: 20

@@ -19,7 +19,7 @@ suggested:
   max_kl: 0.02
   fisher_damping: 0.01  # a confident policy's KL no longer bounds the step
 trainer:
-  steps: 100
+  steps: 60
   log_every: 1
   validate_every: 20
   checkpoint_every: 10
