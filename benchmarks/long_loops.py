@@ -10,7 +10,7 @@ from metalearn.execution.graph import tracing
 
 #: (execution, recompute, tasks, inner steps)
 CASES = [
-    *(("loop", recompute, 1, steps) for recompute in (False, True) for steps in (100, 4000)),
+    *(("loop", recompute, 1, steps) for recompute in (False, True) for steps in (200, 2000)),
     *(("batched", recompute, 25, steps) for recompute in (False, True) for steps in (100, 1000)),
 ]
 

@@ -21,7 +21,7 @@ from metalearn.core.weights import Weights
 from metalearn.inner.long_loop import FEWEST_STEPS, LongLoop, with_nested_checkpoints
 from metalearn.inner.recompute import recomputed
 from metalearn.inner.rules import UpdateRule
-from metalearn.inner.second_order import require_second_derivative
+from metalearn.inner.second_order import GraphAnchors, require_second_derivative
 
 _FIRST_STEPS = 2
 
@@ -156,16 +156,16 @@ class _InnerLoop:
     scope: Scope
 
     def run(self, weights: Weights, steps: int, key: Key | None) -> Iterator[Weights]:
-        weights, state = self._start(weights, steps)
+        (weights, state), anchors = self._start(weights, steps), GraphAnchors()
         yield weights
         for step in range(steps):
-            weights, state, key = self._advance(weights, state, key, step)
+            weights, state, key = self._advance(weights, state, key, step, anchors)
             yield weights
 
     def finish(self, weights: Weights, steps: int, key: Key | None) -> Weights:
         """Only the last weights, so that many steps can be taken at once."""
         start, (weights, state) = weights, self._start(weights, steps)
-        take_at_once = self.scope.long_loop
+        take_at_once, anchors = self.scope.long_loop, GraphAnchors()
         if take_at_once is None and self.scope.recompute and self.scope.keep_graph:
             take_at_once = with_nested_checkpoints
         cut = min(max(self.first_exact_step, 0), steps)
@@ -174,12 +174,12 @@ class _InnerLoop:
             # The first steps differ from the others: they fill the rule's state, and caches.
             first = part[:_FIRST_STEPS] if is_long and take_at_once else part
             for step in first:
-                weights, state, key = self._advance(weights, state, key, step)
+                weights, state, key = self._advance(weights, state, key, step, anchors)
             rest = part[len(first) :]
             # Whoever keeps the steps' losses may differentiate them, which takes their graphs.
             if rest and self.scope.recompute and self._kept_losses:
                 for step in rest:
-                    weights, state, key = self._advance(weights, state, key, step)
+                    weights, state, key = self._advance(weights, state, key, step, anchors)
             elif take_at_once and rest:
                 moving = {name: w for name, w in weights.items() if w is not start.get(name)}
                 take_step = partial(self._step_of_many, weights)
@@ -196,7 +196,7 @@ class _InnerLoop:
             return self._past_boundary(weights) if steps else weights, state
 
     def _advance(
-        self, weights: Weights, state: Any, key: Key | None, step: int
+        self, weights: Weights, state: Any, key: Key | None, step: int, anchors: GraphAnchors
     ) -> tuple[Weights, Any, Key | None]:
         with autograd_enabled():
             key = None if key is None else subkey(key, 0)
@@ -205,7 +205,9 @@ class _InnerLoop:
             is_recomputed = self.scope.recompute and is_second_order
             moved = recomputed(take_step) if is_recomputed else take_step()
             self._kept_losses[step] = moved["loss"]
-            return *self._handed_on(weights | moved["weights"], moved["state"]), key
+            weights, state = self._handed_on(weights | moved["weights"], moved["state"])
+        anchors.after_step(step, (self._adapting_among(weights), state))
+        return weights, state, key
 
     def _handed_on(self, weights: Weights, state: Any) -> tuple[Weights, Any]:
         if not self.scope.keep_graph:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from metalearn.core.errors import GradientError
+from metalearn.core.trees import tensors_in
 
 # Every function that the decorator returns shares one code object.
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
@@ -47,3 +48,21 @@ def _fault(function: Any) -> str | None:
             "be lost. Write it with differentiable operations and remove the decorator"
         )
     return None
+
+
+class GraphAnchors:
+    """Keeps the graph of thousands of steps from overflowing the stack when it is freed.
+
+    Torch frees a node recursively once Python has looked at it, as ``nodes_behind`` does. So every
+    hundredth step holds all the earlier ones of those, and lets them go one at a time.
+    """
+
+    def __init__(self) -> None:
+        self._nodes: list[Any] = []
+
+    def after_step(self, step: int, results: Any) -> None:
+        if step % 100 == 99:
+            earlier, nodes = list(self._nodes), {t.grad_fn for t in tensors_in(results)} - {None}
+            for node in (fresh := nodes.difference(earlier)):
+                node.metadata["earlier steps"] = earlier  # type: ignore[union-attr]
+            self._nodes += fresh

@@ -1,5 +1,8 @@
 import logging
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,3 +157,19 @@ def test_what_the_loss_keeps_has_an_exact_graph_or_is_refused(keeps_weights):
             gradient(True)
     else:
         assert_same(gradient(True), gradient(False), 1e-5)
+
+
+def test_the_graph_of_thousands_of_steps_is_freed_without_a_crash():
+    """On a small stack, which stands for a far longer loop on the usual one."""
+    script = """if True:
+        import threading, torch, metalearn as ml
+        options = {"steps": 1500, "rule_options": {"momentum": 0.5}, "lr": 0.001}
+        maml = ml.MAML(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss(), **options)
+        tasks = ml.tasks.Sinusoids().sample("train", [0])
+        threading.stack_size(2**19)
+        gradient = ml.MetaGradient(maml, execution="loop")
+        threading.Thread(target=lambda: print(gradient(tasks))).start()
+    """
+    assert b"loss" in subprocess.check_output(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2]
+    )
