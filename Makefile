@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint benchmark install
+.PHONY: train test lint benchmark gpu install
 
 train: install
 	$(BIN)/python train.py $(ARGS)
@@ -19,6 +19,10 @@ lint: install
 benchmark: install
 	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: install
+	$(BIN)/python -m pytest tests/devices tests/cli/test_distributed.py
+	$(BIN)/python -m benchmarks --device cuda --out runs/gpu --only sine fc conv5 conv20 mini users
 
 install: $(VENV)/installed
 

@@ -98,7 +98,7 @@ class Batched(Backend):
         graph = plan.reviewed_graph(state, batch)
         finish, shared, tensors = self._finish(), graph.shared_inputs(state), task_tensors(batch)
         staged = plan.staged_graph(graph, len(shared))
-        sizes = chunk_sizes(len(tensors[0]), plan.chunk_size)
+        sizes = chunk_sizes(len(tensors[0]), plan.chunk_size_for(graph))
 
         def run() -> Parts:
             chunks = (

@@ -27,6 +27,7 @@ class Plan:
         with InterceptOperators(self.work.run_and_count), counting:
             function(_task_at(batch, 0))
         self.chunk_size = chunk_size or self.work.chunk_limit(self.device)
+        self._is_size_given = chunk_size is not None
         self._graph: TaskGraph | None = None
         self._staged: StagedGraph | None = None
 
@@ -41,6 +42,12 @@ class Plan:
                 require_agreement(graph, self.function, state, _task_at(batch, -1))
             self._graph = graph
         return graph
+
+    def chunk_size_for(self, graph: TaskGraph) -> int:
+        """A recurrent layer writes far less as one operator than it did step by step."""
+        if self._is_size_given or not graph.loops or self.work.skipped_steps:
+            return self.chunk_size
+        return max(self.chunk_size, Work(bytes=graph.bytes_written).chunk_limit(self.device))
 
     def staged_graph(self, graph: TaskGraph, shared_inputs: int) -> StagedGraph:
         if self._staged is None:

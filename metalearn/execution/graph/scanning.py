@@ -39,8 +39,7 @@ class _Scan(LoopOperator):
 
     def run(self, inputs: Tensors, evaluate: Evaluate, lead: Sequence[int]) -> Any:
         (_, state, sequences), axis = _divided(inputs, self.sizes), len(lead)
-        # With time outermost, each row is one block of memory.
-        rows = list(zip(*(each.movedim(axis, 0).contiguous() for each in sequences), strict=True))
+        rows = list(zip(*(each.unbind(axis) for each in sequences), strict=True))
         stacked, sums = [], None
         for row in reversed(rows) if self.reverse else rows:
             found = evaluate(self.graphs[0], range(self.shared), [*state, *row])

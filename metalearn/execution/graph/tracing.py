@@ -1,10 +1,12 @@
 """Recording what a function does for one task as a graph of low-level operators."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from metalearn.core.weights import Weights
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import cpu_rewrites
 from metalearn.execution.graph.agreement import distance
-from metalearn.execution.graph.editing import interpret, outputs_of
+from metalearn.execution.graph.editing import interpret, is_view, kind_of, outputs_of
 from metalearn.execution.graph.recording import purified, record
 from metalearn.execution.graph.recurrence import scanned_recurrences
 from metalearn.execution.graph.repetition import LoopOperator, LoopTracer
@@ -43,6 +45,11 @@ class TaskGraph:
     summed: list[Any]
     listed: list[str]
     loops: list[LoopOperator]
+
+    @cached_property
+    def bytes_written(self) -> int:
+        made = (n for n in self.graph.nodes if n.op == "call_function" and not is_view(n))
+        return sum(math.prod(k.shape) * k.dtype.itemsize for k in map(kind_of, made) if k)
 
     def shared_inputs(self, state: ModuleState) -> list[Tensor]:
         return [*self.constants, *state.tensors]
