@@ -101,7 +101,7 @@ def contender(name: str, execution: str | None, device: str) -> Callable[[], Ten
     torch.manual_seed(0)
     case = CASES[name]
     model: Any = case.model().to(device)
-    batches = (
+    batches: Iterator[Any] = (
         each.to(device) if isinstance(each, ml.Task) else [task.to(device) for task in each]
         for each in case.batches()
     )

@@ -43,9 +43,10 @@ def _draw(
 ) -> Tensor:
     """For each key, call one of torch's samplers on the CPU, with a generator seeded by it.
 
-    ``call`` is a JSON list of the sampler's name and its arguments after ``parameters``.
+    ``call`` is the sampler's name, a space, and a JSON list of its arguments after ``parameters``.
     """
-    (name, *numbers), generator, rows = json.loads(call), torch.Generator(), []
+    name, _, arguments = call.partition(" ")
+    numbers, generator, rows = json.loads(arguments), torch.Generator(), []
     tables = [each.cpu().reshape(keys.numel(), *each.shape[keys.ndim :]) for each in parameters]
     for key, *own in zip(keys.flatten().tolist(), *tables, strict=True):
         generator.manual_seed(key)

@@ -155,7 +155,8 @@ def _normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tens
 def _sampled(name: str, like: Tensor, parameters: list[Tensor], *numbers: Any) -> Tensor:
     """What torch's sampler ``name`` gives, in the shape and the type of ``like``."""
     key = torch.as_tensor(next_key(), device=like.device)
-    return DRAW(key, parameters, json.dumps([name, *numbers]), list(like.shape), like.dtype)
+    # Inductor puts strings into C++ unescaped, so this one has no double quotes.
+    return DRAW(key, parameters, f"{name} {json.dumps(numbers)}", list(like.shape), like.dtype)
 
 
 def _fill(name: str, x: Tensor, *numbers: Any) -> Tensor:

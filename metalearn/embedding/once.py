@@ -71,7 +71,7 @@ class EmbedOnce:
         if new := {key: row for row, key in enumerate(keys) if key not in self._features}:
             found = self._embedder(x[list(new.values())]).features
             self._features.update(zip(new, zip(*found, strict=True), strict=True))
-        return list(map(torch.stack, zip(*map(self._features.get, keys), strict=True)))  # type: ignore[arg-type]
+        return list(map(torch.stack, zip(*map(self._features.get, keys), strict=True)))
 
 
 def _are_rows_like(x: object, first: Tensor) -> bool:

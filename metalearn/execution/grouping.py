@@ -22,6 +22,7 @@ class Group:
 
 def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
     """A task without a key gets one from ``fallback_key`` and its place."""
+    key: int | torch.Tensor
     if isinstance(tasks, Task):
         places = range(batch_size(tasks))
         if not isinstance(tasks.key, torch.Tensor):

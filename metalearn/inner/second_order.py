@@ -64,5 +64,5 @@ class GraphAnchors:
         if step % 100 == 99:
             earlier, nodes = list(self._nodes), {t.grad_fn for t in tensors_in(results)} - {None}
             for node in (fresh := nodes.difference(earlier)):
-                node.metadata["earlier steps"] = earlier  # type: ignore[union-attr]
+                node.metadata["earlier steps"] = earlier  # type: ignore[union-attr,index]
             self._nodes += fresh

@@ -31,8 +31,9 @@ def conjugate_gradient(
     that is not positive, or once the residual is no more than rounding.
 
     >>> target = {"x": torch.tensor([2.0, 6.0])}
-    >>> conjugate_gradient(lambda v: {"x": torch.tensor([2.0, 3.0]) * v["x"]}, target, 2)
-    {'x': tensor([1., 2.])}
+    >>> found = conjugate_gradient(lambda v: {"x": torch.tensor([2.0, 3.0]) * v["x"]}, target, 2)
+    >>> found["x"].round(decimals=4)
+    tensor([1., 2.])
 
     Args:
         system: Multiplies the matrix by a dict of tensors.

@@ -50,7 +50,7 @@ class _Counted(LeftOpen):
                 "reward, terminated, truncated, info), as Gymnasium does."
             )
         observation, reward, has_terminated, is_truncated, _ = result
-        if not isinstance(reward, float | int) and np.size(reward) != 1:
+        if not isinstance(reward, float | int) and np.asarray(reward).size != 1:
             raise InputError(f"The environment's reward must be one number, not {reward!r:.60}.")
         reward = reward if isinstance(reward, float | int) else np.asarray(reward).item()
         # Merging the infos would take as long as a small step.

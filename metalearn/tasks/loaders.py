@@ -19,7 +19,7 @@ default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(bat
 def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
     """A ``Task``, a list of them, its four fields in order, or a dict as Torchmeta gives it."""
     if isinstance(item, Task):
-        return item.unbind() if is_batch or getattr(item.key, "ndim", 0) else [item]
+        return item.unbind() if is_batch or getattr(item.key, "ndim", 0) > 0 else [item]
     if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
         return [
             replace(task, ways=int(task.support_y.max()) + 1)

@@ -24,7 +24,7 @@ def results(run):
     [
         (NAVIGATION, "maml_trpo"),
         (NAVIGATION, "promp"),
-        (f"{CORRIDOR} {SMALL}", "maml_vpg algorithm.e_maml=0.1"),
+        (f"{CORRIDOR} {SMALL}", "maml_vpg algorithm.estimator=score algorithm.e_maml=0.1"),
     ],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(recipe, algorithm, command):

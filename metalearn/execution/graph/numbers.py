@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from metalearn.execution.graph.editing import Kind, aten, emit, kind_of
 
-_PACKETS = (aten.mul, aten.div, aten.add, aten.sub, aten.ge, aten.le, aten.clamp)
+_PACKETS = (aten.mul, aten.div, aten.add, aten.sub, aten.clamp, aten.ge, aten.gt, aten.le, aten.lt)
 #: For each operator that takes numbers after its first argument, its form for tensors.
 _TENSOR_FORMS = {
     getattr(packet, form): packet.Tensor
