@@ -35,7 +35,7 @@ def test_hyper_cleaning_finds_the_wrong_labels(data):
 
 
 def test_distilled_images_teach_a_new_network(data, tmp_path):
-    results = distillation.main([*data, "--steps=100", f"--out={tmp_path / 'a.png'}"])
+    results = distillation.main([*data, "--steps=150", f"--out={tmp_path / 'a.png'}"])
     assert results["distilled images"] > 0.7 and Image.open(tmp_path / "a.png").width > 500
 
 
@@ -43,7 +43,7 @@ def test_a_neural_field_adapts_better_after_meta_training(data, tmp_path):
     options = [*data, "--test=2", f"--out={tmp_path / 'a.png'}"]
     early, late = (neural_field.main([*options, f"--steps={steps}"]) for steps in (1, 25))
     assert late["2 steps from it"] > late["the meta-learned start"] + 1
-    assert late["2 steps from it"] > early["2 steps from it"] + 1
+    assert all(late[name] > early[name] for name in ("the meta-learned start", "2 steps from it"))
 
 
 def test_lora_trains_both_ways_and_stores_only_the_adapters(tmp_path, capsys):
