@@ -34,6 +34,7 @@ def test_the_results_page_shows_the_records_of_the_catalogues_runs():
         assert record["command"].startswith(f"python train.py {CATALOGUE[name].overrides}")
 
 
+@pytest.mark.slow
 def test_a_run_that_is_cut_by_the_clock_is_tested_and_recorded(tmp_path):
     entry = Entry(
         "execution=loop trainer.check=skip trainer.val_tasks=2 trainer.test_tasks=2", seconds=1

@@ -180,5 +180,6 @@ def test_every_execution_agrees_with_finite_differences(seed, names):
     assert_exact(*composed(seed, names), ["loop", "batched"])
 
 
+@pytest.mark.slow
 def test_the_compiled_execution_agrees_too():
     assert_exact(*composed(0, ["layer norm"]), ["compiled"], recomputes=[False])

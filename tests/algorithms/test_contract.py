@@ -69,6 +69,7 @@ def test_executions_agree(build, norm):
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.slow
 def test_compiled_code_agrees(build):
     assert_matches_loop(*parts(build("model.norm=none")), execution="compiled")
 

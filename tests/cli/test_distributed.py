@@ -103,6 +103,7 @@ def test_a_users_own_loop_reduces_over_ranks(start, tmp_path):
         assert_same(torch.load(tmp_path / f"rank{rank}.pt"), own_loop.train())
 
 
+@pytest.mark.slow
 def test_two_nodes_resume_after_a_worker_is_killed(start, command, tmp_path):
     command(f"train {EVENTFUL} run_dir=one")
     meeting = f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} --local-addr=127.0.0.1"

@@ -12,6 +12,7 @@ def results(run):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.slow
 def test_a_launcher_gives_the_result_of_a_plain_run(launcher, command, tmp_path):
     pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
     command(f"train {QUICK} seed=1 run_dir=plain")

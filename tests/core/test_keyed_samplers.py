@@ -50,7 +50,11 @@ def noisy_maml(names):
 
 
 @pytest.mark.parametrize(
-    ("execution", "names"), [("batched", SAMPLERS), ("compiled", ["randint", "Categorical"])]
+    ("execution", "names"),
+    [
+        ("batched", SAMPLERS),
+        pytest.param("compiled", ["randint", "Categorical"], marks=pytest.mark.slow),
+    ],
 )
 def test_samplers_batch_and_recompute_exactly(execution, names):
     maml, tasks = noisy_maml(names), regression_tasks()

@@ -34,6 +34,7 @@ def test_a_custom_function_is_honoured(custom, native, execution):
     assert_same(gradient_with([custom], execution), gradient_with([native], "loop"))
 
 
+@pytest.mark.slow
 def test_they_all_compile():
     custom, native = zip(*PAIRS.values(), strict=True)
     assert_same(gradient_with(custom, "compiled"), gradient_with(native, "loop"))

@@ -120,6 +120,7 @@ def test_a_recurrent_layers_graph_does_not_grow_with_the_sequence():
     assert operators(10) == operators(40)
 
 
+@pytest.mark.slow
 def test_other_float_settings_reuse_the_compiled_code(monkeypatch):
     compiled, compile_graph, tasks = [], torch_internals.compile_graph, regression_tasks()
     monkeypatch.setattr(

@@ -104,9 +104,14 @@ class ProximalRidge(ml.Algorithm):
         return ml.inner.implicit(loss_at, {"weight": closed.detach()}, **self.options)
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("execution", ["loop", "batched"])
-def test_it_works_in_a_loop_and_traced(solver, execution):
+@pytest.mark.parametrize(
+    ("solver", "execution"),
+    [
+        *((s, e) for s in SOLVERS for e in ("loop", "batched")),
+        pytest.param("cg", "compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_it_works_in_every_execution(solver, execution):
     model, tasks = torch.nn.Linear(2, 1, bias=False).double(), regression_tasks(shots=30)
     expected = meta_gradient(ProximalRidge(model), tasks)
     algorithm = ProximalRidge(model, solver=solver, steps=60 if solver == "neumann" else 3)

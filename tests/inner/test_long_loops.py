@@ -44,6 +44,7 @@ def test_other_methods_agree_over_long_loops(kind):
     assert_same(meta_gradient(algorithm, tasks, "batched"), meta_gradient(algorithm, tasks))
 
 
+@pytest.mark.slow
 def test_a_long_loop_compiles():
     maml, tasks = long_maml(dropout=0), regression_tasks(2)
     assert_same(meta_gradient(maml, tasks, "compiled"), meta_gradient(maml, tasks))
