@@ -1,6 +1,6 @@
 """Tensors nested in dicts, tuples and lists."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -32,6 +32,12 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
                 yield value
             elif value is not None:
                 yield from tensors_in(value)
+
+
+def refilled(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """The same tree with these tensors, in the order of ``tensors_in``."""
+    supply = iter(tensors)
+    return map_tensors(lambda _: next(supply), tree)
 
 
 def byte_size(tree: Any) -> int:
@@ -72,4 +78,4 @@ def rows_of(batch: Any, rows: Any) -> Any:
 
 def concatenated(batches: Sequence[Any]) -> Any:
     columns = map(torch.cat, zip(*map(tensors_in, batches), strict=True))
-    return batches[0] if len(batches) == 1 else map_tensors(lambda _: next(columns), batches[0])
+    return batches[0] if len(batches) == 1 else refilled(batches[0], columns)

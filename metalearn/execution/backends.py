@@ -17,6 +17,7 @@ from metalearn.execution.graph.tracing import without_autocast
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan
 from metalearn.execution.results import Results, TaskFunction
+from metalearn.execution.work import Work
 
 #: Yields the results of each task or chunk, after the number of tasks that they cover.
 Parts: TypeAlias = Iterator[tuple[int, Results]]
@@ -30,6 +31,9 @@ class Costs(NamedTuple):
     per_operator: float
     per_flop: float
     per_byte: float
+
+    def arithmetic_seconds(self, work: Work) -> float:
+        return work.flops * self.per_flop + work.bytes * self.per_byte
 
 
 class Backend(ABC):
@@ -55,7 +59,7 @@ class Backend(ABC):
     def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:
         """The time to set up, and then to run ``calls`` batches of ``tasks`` tasks."""
         work, costs = plan.work, self.costs_on(plan.device)
-        arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
+        arithmetic = costs.arithmetic_seconds(work)
         dispatch = self._passes(plan, tasks) * work.operators * costs.per_operator
         setup = costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator
         return setup + calls * work.repeats * (dispatch + tasks * arithmetic)

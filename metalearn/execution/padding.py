@@ -13,7 +13,7 @@ from metalearn.core.errors import first_line
 from metalearn.core.modes import InterceptOperators
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, task_tensors
-from metalearn.core.trees import layout_of, map_tensors, tensors_in
+from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.backends import LOOP
 from metalearn.execution.results import Results, TaskFunction
 from metalearn.execution.work import Work
@@ -87,7 +87,7 @@ class Padding:
             log.info("Tasks of different sizes are not padded: %s.", first_line(error).rstrip("."))
             return 0
         costs = LOOP.costs_on(task_tensors(task)[0].device)
-        arithmetic = work.flops * costs.per_flop + work.bytes * costs.per_byte
+        arithmetic = costs.arithmetic_seconds(work)
         return int(sum(_sizes(task)) * work.operators * costs.per_operator / arithmetic)
 
 
@@ -133,7 +133,7 @@ def _padded(tasks: Sequence[Task], sizes: Sequence[int], *, is_noisy: bool = Fal
                 padding.copy_(_noise_like(values)[0, :3] if is_real_valued else padding.roll(1))
         fields += [x, y]
     columns = map(torch.stack, zip(*(tensors_in(task.extras) for task in tasks), strict=True))
-    extras = map_tensors(lambda _: next(columns), tasks[0].extras)
+    extras = refilled(tasks[0].extras, columns)
     keys: Any = [task.key for task in tasks]
     if isinstance(keys[0], int):
         keys = torch.tensor([key % 2**63 for key in keys], device=device)

@@ -15,7 +15,7 @@ from torch import Tensor
 from metalearn.core.devices import random_state, set_random_state
 from metalearn.core.errors import GradientError
 from metalearn.core.modes import InterceptOperators
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.trees import map_tensors, refilled, tensors_in
 from metalearn.inner.recompute import NOT_REPEATABLE, Surroundings
 
 State = TypeVar("State")
@@ -49,11 +49,6 @@ def as_leaves(state: Any) -> Any:
     return map_tensors(
         lambda t: t.detach().requires_grad_(t.is_floating_point() or t.is_complex()), state
     )
-
-
-def refilled(state: Any, tensors: Sequence[Tensor]) -> Any:
-    supply = iter(tensors)
-    return map_tensors(lambda _: next(supply), state)
 
 
 def last_to_first(

@@ -156,7 +156,7 @@ class PolicyGradient(GradientBased):
 
     def kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:
         """How far the policy has moved from the one that played the task's first rollouts."""
-        first = (task.support_x or [task.query_x])[0]
+        first = _played(task)[0]
         return {"kl": first.kl(self.policy_on(first, dict(self.model.named_parameters())))}
 
     # For users.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.trees import layout_of, tensors_in
+from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.graph.any_step import AnyStep
 from metalearn.execution.graph.editing import interpret
 from metalearn.execution.graph.recording import purified, record
@@ -24,7 +24,6 @@ from metalearn.inner.long_loop import (
     as_leaves,
     last_to_first,
     pull_back,
-    refilled,
     require_first_derivative,
 )
 
