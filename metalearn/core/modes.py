@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,11 @@ def active_mode(kind: type[Mode]) -> Mode | None:
     """The active function mode of this class. Torch suspends them all in a backward pass."""
     stack = _get_current_function_mode_stack()
     return next((mode for mode in stack if isinstance(mode, kind)), None)
+
+
+def without_function_modes() -> Any:
+    """A context for the package's own checks. A mode slows down even reading a shape."""
+    return torch._C.DisableTorchFunction()
 
 
 class InterceptOperators(TorchDispatchMode):

@@ -273,6 +273,6 @@ def _is_counter(buffer: Tensor) -> bool:
 def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
     if parameter.grad is None:
         # With the parameter's own strides, which fused optimizers need.
-        parameter.grad = torch.div(summed, count, out=torch.empty_like(parameter))
+        parameter.grad = torch.div(summed, float(count), out=torch.empty_like(parameter))
     else:
         parameter.grad.add_(summed, alpha=1 / count)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,11 +31,11 @@ class ModuleState:
             scheduled = getattr(type(owner), "scheduled", ())
             settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
             attributes = vars(owner)
-            for name in sorted(attributes.keys() - _BOOKKEEPING):
+            for name in _setting_names(tuple(attributes)):
                 value = attributes[name]
                 if name in scheduled and isinstance(value, int | float):
                     self._scheduled.append((owner, name))
-                elif not name.startswith("_flat_weight"):  # a recurrent layer's own cache
+                else:
                     self._attributes.append((owner, name, len(settings)))
                     settings.append(value if isinstance(value, _PLAIN) else _summary(value))
             for tensor in (*owner._parameters.values(), *owner._buffers.values()):
@@ -75,11 +75,17 @@ class ModuleState:
             yield
 
 
+@lru_cache(maxsize=1024)
+def _setting_names(attributes: tuple[str, ...]) -> list[str]:
+    """Without torch's bookkeeping, and without a recurrent layer's cache of its weights."""
+    return sorted(n for n in set(attributes) - _BOOKKEEPING if not n.startswith("_flat_weight"))
+
+
 def _summary(value: Any, depth: int = 3) -> Hashable:
     if isinstance(value, _PLAIN):
         return value
     if depth and type(value) in (tuple, list):  # first, since this runs at every call
-        return tuple([_summary(item, depth - 1) for item in value])
+        return tuple([v if isinstance(v, _PLAIN) else _summary(v, depth - 1) for v in value])
     if isinstance(value, Tensor):
         # Hooks such as weight norm's replace their tensor at every call.
         return id(value) if value.is_leaf else None

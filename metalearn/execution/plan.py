@@ -3,7 +3,6 @@
 from metalearn.core.modes import InterceptOperators
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors
-from metalearn.execution.cpu import keep_freed_memory
 from metalearn.execution.graph.program import StagedGraph
 from metalearn.execution.graph.tracing import TaskGraph, checked_trace, require_agreement
 from metalearn.execution.module_state import ModuleState
@@ -51,8 +50,6 @@ class Plan:
 
     def staged_graph(self, graph: TaskGraph, shared_inputs: int) -> StagedGraph:
         if self._staged is None:
-            if self.device.type == "cpu":
-                keep_freed_memory()
             count = len(graph.graph.find_nodes(op="placeholder"))
             axes = [place >= shared_inputs for place in range(count)]
             self._staged = StagedGraph(graph.graph, axes, len(graph.summed))

@@ -24,6 +24,7 @@ from metalearn.core.locations import users_line
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
+from metalearn.execution.cpu import keep_freed_memory
 from metalearn.execution.grouping import group_by_shape, in_given_order
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan
@@ -75,6 +76,7 @@ class Runner:
         self._refusals: dict[str, str] = {}
         self._history: dict[str, tuple[int, str]] = {}
         self._seed, self._calls = torch.initial_seed(), 0
+        keep_freed_memory()
 
     def __call__(
         self, tasks: Tasks, after_group: Callable[[Task, Results], None] | None = None

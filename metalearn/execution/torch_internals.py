@@ -68,8 +68,13 @@ def compiler_version() -> str:
 def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import standalone_compile
 
-    # On a CPU, one C++ file for the whole graph builds in half the time of one for each kernel.
-    settings = {"cpp_wrapper": inputs[0].device.type == "cpu", "layout_optimization": False}
+    settings: dict[str, Any] = {"layout_optimization": False}
+    if inputs[0].device.type == "cpu":
+        # One C++ file for all kernels builds in half the time of one for each. The code that
+        # calls them does no arithmetic, and optimising it would take longer than the kernels.
+        settings |= {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
+        settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
+        settings["cpp.min_chunk_size"] = 16384  # a smaller loop is not worth a second thread
     with _without_cuda_notice():
         return standalone_compile(
             graph,

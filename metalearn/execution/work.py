@@ -13,7 +13,11 @@ from metalearn.inner.long_loop import CHECKPOINTS, LongLoop
 
 aten = torch.ops.aten
 
-_CPU_CHUNK_BYTES, _USUAL_DEVICE_BYTES = 2**27, 2**33
+#: What a chunk's tasks may write in all on a CPU. Most of it is freed again at once.
+_CPU_CHUNK_BYTES, _MOST_CPU_CHUNK_BYTES = 2**27, 2**31
+#: An operator that writes less than this spends much of its time starting and joining threads.
+_BYTES_FOR_THREADS = 2**20
+_USUAL_DEVICE_BYTES = 2**33
 
 
 @dataclass
@@ -69,6 +73,8 @@ class Work:
     def chunk_limit(self, device: torch.device) -> int:
         """On an accelerator, a chunk may write up to half of the free memory."""
         budget = _CPU_CHUNK_BYTES
+        if not self.state_bytes:
+            budget = min(max(budget, self.operators * _BYTES_FOR_THREADS), _MOST_CPU_CHUNK_BYTES)
         if device.type != "cpu":
             # A power of two, so that a resumed run most likely gets the same chunks.
             budget = 1 << max((free_bytes(device) or _USUAL_DEVICE_BYTES).bit_length() - 2, 0)

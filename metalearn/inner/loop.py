@@ -13,6 +13,7 @@ from metalearn.core.approximations import held_constant
 from metalearn.core.errors import GradientError, require_count, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.masks import masked
+from metalearn.core.modes import without_function_modes
 from metalearn.core.patterns import matching
 from metalearn.core.randomness import Key, keyed, next_key, resumed, subkey
 from metalearn.core.scope import Scope, autograd_enabled, current_scope, wants_graph
@@ -131,7 +132,8 @@ def inner_gradients(loss: Tensor, weights: Weights, *, second_order: bool) -> We
     found = {}
     if loss.requires_grad:
         if second_order:
-            require_second_derivative(loss, weights.values())
+            with without_function_modes():
+                require_second_derivative(loss, weights.values())
         # Even at first order, the loss may share a graph with the weights it starts from.
         found = grad(loss, weights, create_graph=second_order, retain_graph=True, unused="none")
     gradients = {name: gradient for name, gradient in found.items() if gradient is not None}

@@ -75,9 +75,13 @@ class TensorByTensor:
                 raise InputError(f"lr has no rate for {name!r}. Give one for each adapting weight.")
             lr = rates[name] if isinstance(rates, Mapping) else rates
             state[name] = dict(state[name])
-            direction = partial(self._direction, memory=state[name])
-            moved[name] = weights[name] - lr * by_component(direction, weights[name], gradient)
-            if moved[name].shape != weights[name].shape:
+            weight = weights[name]
+            direction = by_component(partial(self._direction, memory=state[name]), weight, gradient)
+            if isinstance(lr, Tensor):
+                moved[name] = weight - lr * direction
+            else:  # one pass over the weight, forwards and backwards
+                moved[name] = weight.add(direction, alpha=-lr)
+            if moved[name].shape != weight.shape:
                 raise InputError(
                     f"A tensor among the rule's settings changes the shape of {name!r}. Use "
                     "scalars, or tensors of the weight's shape. For a rate at each step, give "

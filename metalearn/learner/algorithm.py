@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
 from metalearn.core.masks import masked, masks_of
+from metalearn.core.modes import without_function_modes
 from metalearn.core.patterns import freeze_matching
 from metalearn.core.randomness import in_task, rewinding
 from metalearn.core.scope import (
@@ -208,7 +209,8 @@ class Algorithm(torch.nn.Module):
         with adaptation.running(task.support_x, task.support_y) as (x, y):
             weights = adaptation.complete(self.adapt(x, y, **adaptation.options), x, y)
         if wants_graph() and not current_scope().is_traced:
-            self._require_connected(weights)
+            with without_function_modes():
+                self._require_connected(weights)
         return weights
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import GradientError
+from metalearn.core.modes import without_function_modes
 from metalearn.core.trees import tensors_in
 from metalearn.learner.normalization import run_with_weights, uses_batch_statistics
 from metalearn.nn.checkpointing import replayable
@@ -122,7 +123,7 @@ class BoundModel(BoundLayer):
     def __getattr__(self, name: str) -> Any:
         if name == "start_weights":
             # Without the watcher, since reading the parameters through this name is deliberate.
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 return {n: p.view_as(p) for n, p in self._model.named_parameters()}
         return super().__getattr__(name)
 

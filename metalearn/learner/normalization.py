@@ -44,12 +44,16 @@ def check_norm(model: torch.nn.Module, norm: str) -> None:
 
 
 def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]) -> bool:
+    return _by_batch(batch_norms(model), norm, weights, model.training)
+
+
+def _by_batch(
+    layers: Mapping[str, Any], norm: str, weights: Mapping[str, Tensor], is_training: bool
+) -> bool:
     if norm == "support":
         # The statistics join the weights when adaptation ends; until then the batch is the support.
-        layers = batch_norms(model)
         return bool(layers) and not any(f"{prefix}running_mean" in weights for prefix in layers)
-    by_batch = norm == "transductive" or (norm == "tracked" and model.training)
-    return by_batch and bool(batch_norms(model))
+    return bool(layers) and (norm == "transductive" or (norm == "tracked" and is_training))
 
 
 def run_with_weights(
@@ -62,8 +66,9 @@ def run_with_weights(
             call()
         return written
 
-    by_batch = uses_batch_statistics(model, norm, weights)
-    normalized = partial(replayable, partial(normalizing, batch_norms(model), by_batch=by_batch))
+    layers = batch_norms(model)
+    by_batch = _by_batch(layers, norm, weights, model.training)
+    normalized = partial(replayable, partial(normalizing, layers, by_batch=by_batch))
     with normalized(), running_on(model, weights) as written:
         output = call()
     note_stateful_call(model, written, repeat_with_own_weights)

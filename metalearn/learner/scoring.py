@@ -59,7 +59,7 @@ class Scorer:
         """``functions`` holds a loss or an objective, and ``None`` for the other."""
         (loss, objective), scope = functions, current_scope()
         is_real = (scope.real_rows or {}).get(id(y))
-        watcher = LossWatcher(y, {} if self._has_warned else _replaced(model, weights))
+        watcher = LossWatcher(y)
         with BoundModel(model, norm, weights, x, self.head) as bound:
             if scope.ways is not None and are_labels(y):
                 watcher.own_classes = partial(_own_classes, model, bound, y, scope.ways)
@@ -72,8 +72,8 @@ class Scorer:
             elif objective is not None:
                 with watcher:
                     result = objective(bound, x, y, scope.extras)
-        if watcher.read:
-            self._warn_of_start_weights(list(watcher.read))
+        if watcher.read and not self._has_warned:
+            self._warn_of_start_weights(_replaced(model, weights, watcher.read))
         losses = named_losses(result)
         metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
         metrics["loss"] = total(losses)
@@ -89,6 +89,8 @@ class Scorer:
         return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))
 
     def _warn_of_start_weights(self, names: list[str]) -> None:
+        if not names:
+            return
         self._has_warned = True
         log.warning(
             "Warning: the loss reads %s from the original model, so it sees the start weights and "
@@ -121,12 +123,10 @@ def _targets(task: Task | None) -> tuple[Any, ...]:
     return () if task is None else (task.support_y, task.query_y)
 
 
-def _replaced(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> dict[int, str]:
-    return {
-        id(own): name
+def _replaced(model: torch.nn.Module, weights: Mapping[str, Tensor], read: set[int]) -> list[str]:
+    """Of the parameters with these ids, the names of those that have fast weights."""
+    return [
+        name
         for name, own in model.named_parameters()
-        if isinstance(weights, Mapping)
-        and isinstance(fast := weights.get(name), Tensor)
-        and fast is not own
-        and fast.requires_grad
-    }
+        if id(own) in read and (fast := weights.get(name, own)) is not own and fast.requires_grad
+    ]

@@ -1,10 +1,11 @@
 """Watching a user's loss as it runs, for the ways in which it can be wrong without an error."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import InputError
@@ -19,16 +20,14 @@ class LossWatcher(TorchFunctionMode):
     """Stops (n, 1) predictions from meeting (n,) targets, and notes what the loss reads.
 
     Attributes:
-        replaced: The names of the parameters that have fast weights, by their ``id``.
-        read: The names of those that the loss computed with all the same.
+        read: The ``id`` of each ``Parameter`` that the loss computed with.
         own_classes: If set, maps a classification's scores and labels to its number of classes.
         classifications: The calls of torch's classification losses.
     """
 
-    def __init__(self, targets: Any, replaced: Mapping[int, str]) -> None:
+    def __init__(self, targets: Any) -> None:
         super().__init__()
-        self.replaced = replaced
-        self.read: dict[str, None] = {}
+        self.read: set[int] = set()
         self.own_classes: Callable[[Tensor, Tensor], int] | None = None
         self.classifications: list[Classification] = []
         self._target_shapes = {target.shape for target in tensors_in(targets)}
@@ -54,13 +53,9 @@ class LossWatcher(TorchFunctionMode):
             how = kwargs["ignore_index"], kwargs["reduction"] != "none"
             self.classifications.append(Classification(args[0], args[1], *how))
         result = func(*args, **kwargs)
-        if self.replaced:
-            used = [
-                self.replaced[id(t)] for t in tensors_in((args, kwargs)) if id(t) in self.replaced
-            ]
-            # Reading a parameter's shape, dtype or device is harmless.
-            if used and isinstance(result, Tensor) and not name.endswith("_like"):
-                self.read |= dict.fromkeys(used)
+        # Reading a parameter's shape, dtype or device is harmless.
+        if isinstance(result, Tensor) and not name.endswith("_like"):
+            self.read.update(id(t) for t in tensors_in((args, kwargs)) if isinstance(t, Parameter))
         return result
 
     def _check(self, name: str, prediction: Tensor, target: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.approximations import declare_opaque
+from metalearn.core.modes import without_function_modes
 from metalearn.core.weights import Weights
 from metalearn.nn.checkpointing import replayable
 from metalearn.nn.kernels import exact_kernels
@@ -54,17 +55,20 @@ class _Slot(NamedTuple):
 
 class _Swap:
     def __init__(self, module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
-        check_weights(module, weights)
-        parameters = dict(module.named_parameters())
+        owners = dict(module.named_modules())  # one walk, since this runs at every forward pass
+        parameters, buffers = (_named(owners, table) for table in ("_parameters", "_buffers"))
+        with without_function_modes():
+            if not _fit_exactly(weights, parameters):
+                check_weights(module, weights)
         given = set(map(id, weights.values()))
         self.displaced = {id(own): name for name, own in parameters.items() if id(own) not in given}
         # By identity, so that every use of a tied tensor gets its replacement.
         self._replacements = {id(own): weights[name] for name, own in parameters.items()}
-        self._replacements |= {id(own): weights.get(n, own) for n, own in module.named_buffers()}
+        self._replacements |= {id(own): weights.get(n, own) for n, own in buffers.items()}
         self._slots: list[_Slot] = []
         self._persistent_buffers: dict[str, _Slot] = {}
         self._caching_modules: list[torch.nn.Module] = []
-        for path, owner in module.named_modules():
+        for path, owner in owners.items():
             require_swappable(owner, path)
             self._add_slots(owner, path, weights)
 
@@ -105,6 +109,22 @@ class _Swap:
                 self._slots.append(_Slot(owner._buffers, key, new, is_copied=True))
                 if key not in owner._non_persistent_buffers_set:
                     self._persistent_buffers[name] = self._slots[-1]
+
+
+def _named(owners: Mapping[str, torch.nn.Module], table: str) -> Weights:
+    """What ``named_parameters`` or ``named_buffers`` gives: each tensor under its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, owner in owners.items():
+        for key, tensor in getattr(owner, table).items():
+            if tensor is not None and id(tensor) not in found:
+                found[id(tensor)] = f"{path}.{key}" if path else key, tensor
+    return dict(found.values())
+
+
+def _fit_exactly(weights: Any, parameters: Weights) -> bool:
+    if not isinstance(weights, dict) or weights.keys() != parameters.keys():
+        return False
+    return all(isinstance(w, Tensor) and w.shape == parameters[n].shape for n, w in weights.items())
 
 
 def _was_written(buffer: Tensor | None, installed: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Each fast path against the loop, which runs torch's own kernels."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,8 @@ import metalearn as ml
 from metalearn.core.modes import InterceptOperators
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import convolution, cpu_rewrites
+from metalearn.execution.cpu.native import building, operators, tables
+from metalearn.nn.kernels import exact_kernels
 from tests.custom_functions import Applying
 from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
 
@@ -22,8 +26,9 @@ def classifier(*body, shape, **options):
 
 
 @st.composite
-def convolutions(draw):
-    axes, groups = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([1, 1, 2]))
+def convolutions(draw, groups=(1, 1, 2), channels=None):
+    axes, groups = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from(groups))
+    inputs, outputs = (2, 4) if channels is None else (min(draw(channels), 13), draw(channels))
 
     def for_each_axis(low, high):
         return draw(st.tuples(*[st.integers(low, high)] * axes))
@@ -31,9 +36,16 @@ def convolutions(draw):
     stride = for_each_axis(1, 3)
     padding = draw(st.sampled_from([for_each_axis(0, 2), "same" if max(stride) == 1 else "valid"]))
     layer = getattr(nn, f"Conv{axes}d")(
-        2, 4, for_each_axis(1, 3), stride, padding, for_each_axis(1, 2), groups, draw(st.booleans())
+        inputs,
+        outputs,
+        for_each_axis(1, 3),
+        stride,
+        padding,
+        for_each_axis(1, 2),
+        groups,
+        draw(st.booleans()),
     )
-    return layer, (2, *for_each_axis(5, 7))
+    return layer, (inputs, *for_each_axis(5, 7))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -47,6 +59,96 @@ def test_convolutions(as_patches, case, steps, chunk_size):
         patch.setattr(convolution, "_FEW_VALUES", 0)
         maml = classifier(lead, nn.Tanh(), layer, nn.Tanh(), shape=shape, steps=steps)
         assert_matches_loop(maml, class_tasks(shape, count=2, shots=1), chunk_size=chunk_size)
+
+
+CAPABILITIES = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(
+    torch.backends.cpu.get_cpu_capability(), []
+)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@given(
+    case=convolutions(groups=[1], channels=st.sampled_from([1, 3, 8, 13, 16, 56])),
+    steps=st.integers(1, 2),
+    chunk_size=st.integers(1, 3),
+    threads=st.integers(1, 3),
+    slab_rows=st.sampled_from([7, 384]),
+)
+def test_the_native_convolution(capability, case, steps, chunk_size, threads, slab_rows):
+    layer, shape = case
+    calls, before, call = [], torch.get_num_threads(), operators._call
+    operators._table_for.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        patch.setattr(operators, "_capability", lambda: capability)
+        patch.setattr(operators, "_FEWEST_PRODUCTS", 0)
+        patch.setattr(operators, "_call", lambda *args: calls.append(call(*args)))
+        patch.setattr(convolution, "_MOST_EXPANSION", 10**6)
+        patch.setattr(tables, "_SLAB_ROWS", slab_rows)
+        lead = type(layer)(shape[0], shape[0], 1)
+        maml = classifier(lead, nn.Tanh(), layer, nn.Tanh(), shape=shape, steps=steps)
+        torch.set_num_threads(threads)
+        try:
+            assert_matches_loop(maml, class_tasks(shape, count=3, shots=1), chunk_size=chunk_size)
+        finally:
+            torch.set_num_threads(before)
+    assert calls
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_native_convolution_in_float32(capability, monkeypatch):
+    monkeypatch.setattr(operators, "_capability", lambda: capability)
+    x, weight = torch.randn(5, 20, 9, 9), torch.randn(115, 20, 3, 3)
+    found = []
+    for context in (cpu_rewrites(), nullcontext()):
+        leaves = [x.clone().requires_grad_(), weight.clone().requires_grad_()]
+        with context, exact_kernels():
+            output = F.conv2d(*leaves, stride=2, padding=1)
+        found.append([output, *ml.grad(output.square().mean(), leaves)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_without_a_compiler_torch_convolves(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    monkeypatch.setattr(building, "built_kernel", building.built_kernel.__wrapped__)
+    monkeypatch.setattr(operators, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.delattr(operators, "_call")
+    maml = classifier(nn.Conv2d(1, 2, 2), nn.Tanh(), shape=(1, 4, 4))
+    assert_matches_loop(maml, class_tasks((1, 4, 4)))
+
+
+def test_operands_that_do_not_fit_never_reach_the_native_kernel():
+    with cpu_rewrites(), exact_kernels(), pytest.raises(RuntimeError, match="channels"):
+        F.conv2d(torch.randn(5, 8, 9, 9), torch.randn(64, 16, 3, 3), stride=2)
+
+
+@given(
+    width=st.sampled_from([4, 6]),
+    norm_first=st.booleans(),
+    bias=st.booleans(),
+    dropout=st.sampled_from([0.0, 0.2]),
+    steps=st.integers(1, 3),
+)
+def test_layer_norm_and_attention(width, norm_first, bias, dropout, steps):
+    layer = nn.TransformerEncoderLayer(
+        width, 2, 5, dropout, "gelu", batch_first=True, norm_first=norm_first, bias=bias
+    )
+    ending = nn.LayerNorm(width, elementwise_affine=False), nn.ReLU(inplace=True)
+    maml = classifier(layer, *ending, shape=(3, width), steps=steps)
+    assert_matches_loop(maml, class_tasks((3, width), count=2))
+
+
+@pytest.mark.parametrize("picks", [(0, 1, 2), (2, 0, 1), (0, 0, 2), (0, 1), (0, -2, -1)])
+def test_selections_along_one_axis(picks):
+    mix = Applying(lambda x: sum((x[:, at] * (2 + n)).sin() for n, at in enumerate(picks)))
+    maml = classifier(nn.Linear(4, 4), mix, shape=(3, 4), steps=2)
+    assert_matches_loop(maml, class_tasks((3, 4), count=2))
+
+
+def test_batch_norm_over_many_rows():
+    body = nn.Conv2d(1, 2, 1), nn.Tanh(), nn.BatchNorm2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
+    assert_matches_loop(classifier(*body, shape=(1, 40, 40)), class_tasks((1, 40, 40), count=2))
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2])

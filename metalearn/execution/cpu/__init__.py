@@ -4,15 +4,23 @@ Each gives the same values and derivatives as the torch function that it stands 
 its own conditions, and hands any other call back to torch.
 """
 
+import ctypes
+import functools
+import os
+import platform
 from contextlib import AbstractContextManager
 
 import torch
 import torch.nn.functional as F
 
 from metalearn.execution.cpu.convolution import convolving_as
+from metalearn.execution.cpu.layer_norm import layer_norm
 from metalearn.execution.cpu.normalization import batch_norm, relu
 from metalearn.execution.cpu.pooling import max_pool2d
 from metalearn.nn.kernels import with_further_stand_ins
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_ALLOCATOR_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 
 
 def cpu_rewrites() -> AbstractContextManager[None]:
@@ -21,6 +29,7 @@ def cpu_rewrites() -> AbstractContextManager[None]:
         {
             **convolutions,
             F.batch_norm: batch_norm,
+            F.layer_norm: layer_norm,
             F.relu: relu,
             torch.relu: relu,
             F.max_pool2d: max_pool2d,
@@ -28,9 +37,14 @@ def cpu_rewrites() -> AbstractContextManager[None]:
     )
 
 
+@functools.cache
 def keep_freed_memory() -> None:
-    """After it has freed a block this large, glibc keeps twice as much for reuse.
+    """Make glibc keep up to 1 GB of freed memory for reuse.
 
-    Until then it hands a chunk's memory back to the system, and the next chunk faults it in again.
+    Otherwise it hands a chunk's memory back to the system, and the next chunk faults it in again.
     """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+    if platform.libc_ver()[0] == "glibc" and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
+        mallopt = ctypes.CDLL(None).mallopt
+        # Before version 2.35, it accepts no more than 32 MB.
+        if mallopt(_M_MMAP_THRESHOLD, 2**28) or mallopt(_M_MMAP_THRESHOLD, 2**25):
+            mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from metalearn.execution.cpu.fusion_tags import Biased, channels_second, tag_for_fusion
-from metalearn.execution.cpu.patches import Geometry, convolve_patches
+from metalearn.execution.cpu.native.operators import (
+    CONVOLVE,
+    INPUT,
+    OUTPUT,
+    WEIGHT,
+    geometry_number,
+    suits_kernel,
+)
+from metalearn.execution.cpu.patches import Geometry, convolve_patches, pixel_rows, weight_matrix
 
 aten = torch.ops.aten
 
-# Patches win while copying them is cheap: they are few times the input, or fit in the cache.
+# Torch's kernels are as fast as ours on large images with a stride of 1. Ours win where the patches
+# are few times the input, or fit in the cache.
 _MOST_EXPANSION = 4
 _FEW_VALUES = 2**18
 
@@ -25,28 +35,36 @@ class _Bilinear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, wanted: int, shapes: Any, options: Any, *given: Tensor) -> Tensor:
+    def forward(ctx: Any, wanted: int, compute: Callable[..., Tensor], *given: Tensor) -> Tensor:
         ctx.save_for_backward(*given)
-        ctx.settings = wanted, shapes, options
-        if wanted == 0:
-            return aten.convolution(*given, None, *options)
-        # The kernel reads nothing but the shape of the operand that it differentiates by.
-        output, *operands = _with(given, wanted, given[0].new_empty(shapes[wanted]))
-        mask = [wanted == 1, wanted == 2, False]
-        return aten.convolution_backward(output, *operands, None, *options, mask)[wanted - 1]
+        ctx.settings = wanted, compute
+        return compute(wanted, *given)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted, shapes, options = ctx.settings
+        wanted, compute = ctx.settings
         three = _with(ctx.saved_tensors, wanted, gradient)
         places = [place for place in range(3) if place != wanted]
         gradients = [
-            _Bilinear.apply(place, shapes, options, *three[:place], *three[place + 1 :])
+            _Bilinear.apply(place, compute, *three[:place], *three[place + 1 :])
             if is_needed
             else None
-            for place, is_needed in zip(places, ctx.needs_input_grad[3:], strict=True)
+            for place, is_needed in zip(places, ctx.needs_input_grad[2:], strict=True)
         ]
-        return None, None, None, *gradients
+        return None, None, *gradients
+
+
+def _by_torch(shapes: Any, options: Any, wanted: int, *given: Tensor) -> Tensor:
+    if wanted == OUTPUT:
+        return aten.convolution(*given, None, *options)
+    # The kernel reads nothing but the shape of the operand that it differentiates by.
+    output, *operands = _with(given, wanted, given[0].new_empty(shapes[wanted]))
+    mask = [wanted == INPUT, wanted == WEIGHT, False]
+    return aten.convolution_backward(output, *operands, None, *options, mask)[wanted - 1]
+
+
+def _by_native_kernel(geometry: int, wanted: int, *given: Tensor) -> Tensor:
+    return CONVOLVE(wanted, *given, geometry, False)
 
 
 def _with(two: tuple[Tensor, ...], place: int, third: Tensor) -> list[Tensor]:
@@ -64,22 +82,13 @@ def convolving_as(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
         groups: int = 1,
     ) -> Tensor:
         geometry = _geometry(input, weight, stride, padding, dilation)
-        if geometry is None or not input.is_floating_point():
+        if geometry is None or not input.is_floating_point() or not _fits(input, weight, groups):
             return native(input, weight, bias, stride, padding, dilation, groups)
         if torch.is_autocast_enabled(input.device.type) and input.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(input.device.type)
             input, weight = input.to(dtype), weight.to(dtype)
         count, channels = len(input), len(weight)
-        patch_values = count * math.prod(geometry.output) * math.prod(weight.shape[1:])
-        if groups == 1 and patch_values <= max(_MOST_EXPANSION * input.numel(), _FEW_VALUES):
-            rows = convolve_patches(input, weight, geometry)
-        else:
-            if input.shape[1] == 1 and groups == 1:
-                input, weight = _with_blank_channel(input), _with_blank_channel(weight)
-            shapes = (count, channels, *geometry.output), input.shape, weight.shape
-            zeros = [0] * len(geometry.size)
-            options = geometry.stride, geometry.padding, geometry.dilation, False, zeros, groups
-            rows = _Bilinear.apply(0, shapes, options, input, weight).movedim(1, -1).flatten(0, -2)
+        rows = _output_rows(input, weight, geometry, groups)
         output = rows if bias is None else rows + bias.to(rows.dtype)
         output = channels_second(output.reshape(count, *geometry.output, channels))
         return output if bias is None else tag_for_fusion(output, Biased(rows, bias))
@@ -87,10 +96,35 @@ def convolving_as(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
+def _output_rows(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """The convolution without its bias, as (N * positions, O)."""
+    patch_values = len(x) * math.prod(geometry.output) * math.prod(weight.shape[1:])
+    if groups == 1 and patch_values <= max(_MOST_EXPANSION * x.numel(), _FEW_VALUES):
+        if not suits_kernel(x, patch_values * len(weight), weight.numel()):
+            return convolve_patches(x, weight, geometry)
+        compute = partial(_by_native_kernel, geometry_number(geometry, len(x)))
+        return _Bilinear.apply(OUTPUT, compute, pixel_rows(x), weight_matrix(weight))
+    if x.shape[1] == 1 and groups == 1:
+        x, weight = _with_blank_channel(x), _with_blank_channel(weight)
+    shapes = (len(x), len(weight), *geometry.output), x.shape, weight.shape
+    zeros = [0] * len(geometry.size)
+    options = geometry.stride, geometry.padding, geometry.dilation, False, zeros, groups
+    return pixel_rows(_Bilinear.apply(OUTPUT, partial(_by_torch, shapes, options), x, weight))
+
+
 def _with_blank_channel(x: Tensor) -> Tensor:
     """One channel has no layout of its own, so the kernel would put its output's channels first."""
     last = x.movedim(1, -1)
     return torch.cat([last, torch.zeros_like(last)], -1).movedim(-1, 1)
+
+
+def _fits(x: Tensor, weight: Tensor, groups: int) -> bool:
+    """Whether torch would accept these operands. The C++ kernel checks nothing itself."""
+    is_cast = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (
+        x.dtype,
+        weight.dtype,
+    )
+    return x.shape[1] == groups * weight.shape[1] and (x.dtype == weight.dtype or is_cast)
 
 
 def _geometry(

@@ -53,10 +53,20 @@ class _Gather(torch.autograd.Function):
         return _Gather.apply(gradient, *ctx.tables), None, None
 
 
+def pixel_rows(x: Tensor) -> Tensor:
+    """(N, C, *size) to (N * pixels, C)."""
+    return x.movedim(1, -1).flatten(0, -2)
+
+
+def weight_matrix(weight: Tensor) -> Tensor:
+    """(O, C, *kernel) to (taps * C, O)."""
+    return weight.permute(*range(2, weight.ndim), 1, 0).flatten(0, -2)
+
+
 def convolve_patches(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """(N, C, *size) and (O, C, *kernel) to (N * positions, O)."""
-    patches = _Gather.apply(x.movedim(1, -1).flatten(0, -2), *_tables(geometry, len(x), x.device))
-    matrix = weight.permute(*range(2, weight.ndim), 1, 0).flatten(0, -2)
+    patches = _Gather.apply(pixel_rows(x), *_tables(geometry, len(x), x.device))
+    matrix = weight_matrix(weight)
     return patches.reshape(-1, len(matrix)).mm(matrix)
 
 
@@ -68,13 +78,13 @@ def _tables(geometry: Geometry, count: int, device: torch.device) -> tuple[_Tabl
         with torch_internals.untraced():
             return _Table(*(torch.from_numpy(a).to(device) for a in (sources[order], starts)))
 
-    pixels = _pixels_read(geometry, count)
+    pixels = pixels_read(geometry, count)
     taps = np.flatnonzero(pixels >= 0)
     pixel_count = count * math.prod(geometry.size)
     return table(taps, pixels[taps], len(pixels)), table(pixels[taps], taps, pixel_count)
 
 
-def _pixels_read(geometry: Geometry, count: int) -> np.ndarray:
+def pixels_read(geometry: Geometry, count: int) -> np.ndarray:
     """For each (example, output position, kernel tap) the pixel it reads, or -1 for padding."""
     pixels = np.arange(count * math.prod(geometry.size)).reshape(count, *geometry.size)
     padded = np.pad(pixels, [(p, p) for p in (0, *geometry.padding)], constant_values=-1)

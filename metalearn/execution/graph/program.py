@@ -14,6 +14,7 @@ from metalearn.execution.graph.batching import Batched, per_task_nodes
 from metalearn.execution.graph.editing import outputs_of
 from metalearn.execution.graph.low_rank import keep_factored
 from metalearn.execution.graph.numbers import lift_numbers
+from metalearn.execution.graph.peepholes import shorten_patterns
 from metalearn.execution.graph.recording import purified, record
 from metalearn.execution.graph.repetition import OPERATORS
 from metalearn.execution.graph.simplify import simplify
@@ -41,6 +42,7 @@ class StagedGraph:
         graph = copy.deepcopy(graph)
         simplify(graph)
         keep_factored(graph, summed)
+        shorten_patterns(graph)
         self._numbers = lift_numbers(graph)
         self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         self._stages = cut_into_stages(graph, summed)

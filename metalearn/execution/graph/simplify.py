@@ -1,6 +1,5 @@
 """Removing from a pure graph what has no effect on its values."""
 
-import math
 from typing import Any
 
 import torch
@@ -26,13 +25,14 @@ _SAME_IF_SAME_KIND = (
     aten.slice.Tensor,
     aten.slice_backward.default,
 )
-_LARGE_VALUES, _BLOCK_VALUES = 2**21, 2**16
+_MANY_ROWS, _BLOCK_VALUES, _FEWEST_BLOCK_ROWS = 4096, 2**14, 8
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 
 
 def simplify(graph: Graph) -> None:
     """Afterwards no operator depends on strides, so any tensor may be laid out anew."""
     remove_dead(graph)
+    _spell_out_factors(graph)
     zeros: set[Node] = set()
     seen: dict[str, Node] = {}
     for node in list(graph.nodes):
@@ -52,8 +52,19 @@ def simplify(graph: Graph) -> None:
     _sum_in_blocks(graph)
 
 
+def _spell_out_factors(graph: Graph) -> None:
+    """Write ``a + alpha * b`` as two operators, which is the form that the other passes know."""
+    for node in graph.nodes:
+        if node.target in (aten.add.Tensor, aten.sub.Tensor) and "alpha" in node.kwargs:
+            first, second = node.args
+            if kind_of(second) == kind_of(node):
+                with graph.inserting_before(node):
+                    second = emit(graph, aten.mul.Tensor, second, node.kwargs["alpha"])
+                node.args, node.kwargs = (first, second), {}
+
+
 def _normalize(node: Node) -> None:
-    """Spell every reshape and every transpose one way, and join those that follow each other."""
+    """Spell each reshape, transpose and product one way, and join views that follow each other."""
     source: Any = node.args[0] if node.args else None
     if node.target in _RESHAPES:
         source = source.args[0] if source.target is aten.reshape.default else source
@@ -66,6 +77,8 @@ def _normalize(node: Node) -> None:
         # Free of their argument, which then need not be kept or even computed.
         target = aten.ones.default if node.target is aten.ones_like.default else aten.zeros.default
         _make_factory(node, target)
+    elif node.target is aten.mul.Scalar:
+        node.target = aten.mul.Tensor
     elif node.target is aten.new_empty.default:
         _make_factory(node, aten.empty.memory_format)
 
@@ -145,14 +158,18 @@ def _order_wanted(user: Node, kernel: Node) -> list[int] | None:
 
 
 def _sum_in_blocks(graph: Graph) -> None:
-    """The compiler sums a few columns at a time, which reads a large matrix from memory anew."""
+    """The compiler sums a few columns at a time, which reads a large matrix from memory anew.
+
+    For many rows it also writes a cascaded sum, which is slow to compile.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         matrix, axes, *keepdim = node.args
         shape = shape_of(matrix)
-        if len(shape) == 2 and axes == [0] and math.prod(shape) > _LARGE_VALUES and not node.kwargs:
-            rows, columns = shape
-            most = max(1, _BLOCK_VALUES // columns)
-            size = next(size for size in range(most, 0, -1) if rows % size == 0)
+        if len(shape) != 2 or axes != [0] or shape[0] <= _MANY_ROWS or node.kwargs:
+            continue
+        rows, columns = shape
+        sizes = range(min(_BLOCK_VALUES // max(columns, 1), 1024), _FEWEST_BLOCK_ROWS - 1, -1)
+        if size := next((size for size in sizes if rows % size == 0), None):
             with graph.inserting_before(node):
                 blocks = emit(graph, aten.reshape.default, matrix, [rows // size, size, columns])
                 node.args = (emit(graph, aten.sum.dim_IntList, blocks, [1]), axes, *keepdim)

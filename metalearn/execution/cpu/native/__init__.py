@@ -1,0 +1,1 @@
+"""A C++ kernel for convolutions over many tasks. It is built when it is first needed."""
