@@ -47,19 +47,12 @@ PAPERS = {
     "omniglot_5w1s": Entry(_ANNEALED_MAML),
     "omniglot_protonet": Entry("experiment=omniglot_protonet", retests=TWENTY_WAY),
 }
+_HARDER = TWENTY_WAY | {"within alphabet": "data.ways=20 data.within_alphabet=true"}
 QUICK = {
-    **{
-        f"quick_seed{seed}": Entry(f"experiment=omniglot_quick seed={seed}", 2, TWENTY_WAY)
-        for seed in range(3)
-    },
-    "quick_no_steps": Entry("experiment=omniglot_quick algorithm.steps=0", retests=TWENTY_WAY),
-    "quick_hour": Entry(
-        "experiment=omniglot_quick model.channels=96 trainer.steps=12000 "
-        "trainer.validate_every=12000",
-        threads=2,
-        retests=TWENTY_WAY,
-    ),
+    f"quick_seed{seed}": Entry(f"experiment=omniglot_quick seed={seed}", 2, _HARDER)
+    for seed in range(2)
 }
+
 ALGORITHMS = {
     **{
         name: _five_minutes(name, 100)

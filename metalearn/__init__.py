@@ -17,6 +17,7 @@ from metalearn.learner.outcome import Outcome
 from metalearn.learner.support_set import SupportSet
 from metalearn.storage.loading import load
 from metalearn.training.callback import Callback
+from metalearn.training.muon import Muon
 from metalearn.training.schedules import WarmupCosine
 from metalearn.training.trainer import Trainer
 
@@ -58,6 +59,7 @@ __all__ = [
     "MetaGradient",
     "MetaSGD",
     "MetalearnError",
+    "Muon",
     "Outcome",
     "Predictor",
     "ProtoMAML",

@@ -10,9 +10,9 @@ ROOT = Path(__file__).parents[1]
 
 PUBLIC = {
     ml: """ALPaCA ANIL Algorithm BOIL CAVIA Callback FOMAML FineTune GradNorm GradientBased IMAML
-        InputError MAML MAMLPlusPlus MetaCurvature MetaGradient MetaSGD MetalearnError Outcome
-        Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile SupportSet Task Trainer WarmupCosine
-        approximate backward check evaluate grad inner load models nn rl tasks""",
+        InputError MAML MAMLPlusPlus MetaCurvature MetaGradient MetaSGD MetalearnError Muon
+        Outcome Predictor ProtoMAML ProtoNet Pruner R2D2 Reptile SupportSet Task Trainer
+        WarmupCosine approximate backward check evaluate grad inner load models nn rl tasks""",
     ml.nn: """BatchNorm1d BatchNorm2d BatchNorm3d Bilinear Conv1d Conv2d Conv3d ConvTranspose2d
         Embedding GroupNorm LayerNorm Linear Module MultiheadAttention Quantizer Sequential
         WithContext capture functional materialize stop_gradient swapped""",

@@ -1,18 +1,18 @@
 # @package _global_
-# Omniglot, 5-way 1-shot, in about ten minutes on two cores, and not transductive: second-order
-# ProtoMAML on large augmented episodes.
+# Omniglot, 5-way 1-shot, within ten minutes on two cores, and not transductive: second-order
+# ProtoMAML on large augmented episodes whose classes are hard to tell apart.
 defaults:
   - override /data: omniglot
-  - override /model: conv4_embedding
-  - override /optimizer: adamw
+  - override /model: conv4_drawings
+  - override /optimizer: muon
   - override /scheduler: warmup_cosine
   - override /algorithm: protomaml
   - override /execution: loop  # one large task a step: compiling would not pay
-
 data:
   ways: 5
   shots: 1
   train_ways: 64
+  train_group_size: 16
   mirror: true
   jitter: 0.7
 suggested:
@@ -20,16 +20,17 @@ suggested:
   gentle_lr: 0.01
   context_lr: 40.0
   meta_batch: 1
-  adam_lr: 0.01
+  adam_lr: 0.02
   weight_decay: 0.05
   batch_norm: tracked
-  distance_scale: 0.1
+  channels: [32, 64, 128, 128]
+  distance_scale: 0.0125
   learn_scale: true
   learn_rates: true
   adapt: [body.3.*, head.*]  # the three blocks before then run once, and need no second derivative
 trainer:
-  steps: 4000
+  steps: 3000
   clip_norm: 10.0
-  validate_every: 4000  # near 99%, noise would pick an earlier and worse checkpoint
+  validate_every: 3000  # near 99%, noise would pick an earlier and worse checkpoint
   val_tasks: 500
   test_tasks: 5000

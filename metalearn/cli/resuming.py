@@ -18,26 +18,17 @@ _FIXED: tuple[str, ...] = ("seed", "data.", "model.", "algorithm.", "pruning.", 
 _FIXED += ("optimizer._target_", "trainer.meta_batch")
 _FREE = ("data.root", "data.download", "data.workers", "data.memory", "algorithm.lr")
 #: Keys of data that follow from the backbone, or that recipes have gained since format 1.
-_KEPT = ("size", "crop", "stretch", "interpolation", "tokenizer", "views")
+_KEPT: tuple[str, ...] = ("size", "crop", "stretch", "interpolation", "tokenizer", "views")
+_KEPT += ("within_alphabet", "train_group_size")
 
 
 def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> Config:
+    """The stored configuration, with what the command changes."""
     stored, typed = stored_config(folder), typed_keys(job)
     if any(key.startswith("suggested.") or (key in GROUPS and key != "execution") for key in typed):
-        composed = checked_config(as_typed, job)
-        composed.update(run_dir=str(folder.path), resume=True)
-        # The defaults of these follow the run's length, which may have grown.
-        for key in composed["pruning"].keys() & {"start", "end"}:
-            if composed["pruning"][key] is None:
-                composed["pruning"][key] = stored["pruning"].get(key)
-        for key in _KEPT if composed["data"]["_target_"] == stored["data"]["_target_"] else ():
-            if f"data.{key}" not in typed:
-                composed["data"].pop(key, None)
-                composed["data"] |= {k: v for k, v in stored["data"].items() if k == key}
-        if stored["data"]["_target_"] == composed["data"]["_target_"] == "metalearn.tasks.Table":
-            _keep_stored_defaults(composed, stored, typed)
-        return composed
-    config = stored_config(folder, job.overrides.task)
+        config = _with_stored_defaults(checked_config(as_typed, job), stored, typed)
+    else:
+        config = stored_config(folder, job.overrides.task)
     config |= {"run_dir": str(folder.path), "resume": True}
     for key in config["scheduler"].keys() & {"T_max", "total_steps", "total_iters"}:
         if (
@@ -49,15 +40,32 @@ def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> C
     return config
 
 
-def _keep_stored_defaults(composed: Config, stored: Config, typed: list[str]) -> None:
-    """The table recipe of format 1 had another algorithm, model, sampling and outer loop."""
-    if "sampling" in stored["data"]:
-        return
-    for name in ("data", "model", "algorithm", "optimizer", "trainer"):
-        own = {key.split(".")[1] for key in typed if key.startswith(f"{name}.")}
-        if name in typed or "_target_" in own:  # only the new keys are not as they were
-            own |= composed[name].keys() & stored[name].keys()
-        composed[name] = stored[name] | {k: v for k, v in composed[name].items() if k in own}
+def _with_stored_defaults(composed: Config, stored: Config, typed: list[str]) -> Config:
+    """Where today's recipe has other defaults than the run started with, the run's own count."""
+    # The defaults of these follow the run's length, which may have grown.
+    for key in composed["pruning"].keys() & {"start", "end"}:
+        if composed["pruning"][key] is None:
+            composed["pruning"][key] = stored["pruning"].get(key)
+    if composed["data"]["_target_"] != stored["data"]["_target_"]:
+        return composed
+    if _predates_its_recipe(composed["data"], stored["data"]):
+        for name in ("data", "model", "algorithm", "optimizer", "scheduler", "trainer"):
+            own = {key.split(".")[1] for key in typed if key.startswith(f"{name}.")}
+            if name in typed:  # another choice than the run's is then refused
+                own.add("_target_")
+            composed[name] = stored[name] | {k: v for k, v in composed[name].items() if k in own}
+    for key in _KEPT:
+        if f"data.{key}" not in typed:
+            composed["data"].pop(key, None)
+            composed["data"] |= {k: v for k, v in stored["data"].items() if k == key}
+    return composed
+
+
+def _predates_its_recipe(composed: Config, stored: Config) -> bool:
+    """``table`` and ``omniglot_quick`` have changed since format 1. Each sets a new key of data."""
+    if stored["_target_"] == "metalearn.tasks.Table":
+        return "sampling" not in stored
+    return composed.get("train_group_size", 1) > 1 and "train_group_size" not in stored
 
 
 def require_same_run(folder: RunFolder, config: Config) -> None:

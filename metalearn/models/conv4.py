@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import require_choice, require_count, require_flag
+from metalearn.core.errors import InputError, require_choice, require_count, require_flag
 from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
@@ -21,6 +23,9 @@ class Conv4(BodyAndHead):
     """Four blocks of 3x3 convolution, norm and ReLU: (N, C, H, W) to (N, outputs).
 
     Args:
+        in_shape: An image's (channels, height, width).
+        outputs: The number of classes, or of values to predict.
+        channels: The width of every block, or a list with one for each of the four.
         downsample: ``"stride"`` takes strides of 2 and ends in a spatial mean, as the MAML paper
             does on Omniglot. ``"pool"`` takes 2x2 maxima and flattens, as it does on miniImageNet.
             ``"pool_first"`` takes them before the norm, which is cheaper, and keeps the last row
@@ -28,6 +33,9 @@ class Conv4(BodyAndHead):
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
         final_relu: Whether the last block has its ReLU. Methods that compare features by their
             distance do better without.
+        final_pool: Whether the last block halves its input too.
+        centre: First move each image's centre of brightness to the middle, and scale its spread to
+            a fixed size. It suits light drawings on black, and not photographs.
     """
 
     @described
@@ -36,41 +44,74 @@ class Conv4(BodyAndHead):
         in_shape: Sequence[int],
         outputs: int,
         *,
-        channels: int = 64,
+        channels: int | Sequence[int] = 64,
         downsample: str = "pool",
         norm: str = "batch",
         final_relu: bool = True,
+        final_pool: bool = True,
+        centre: bool = False,
     ) -> None:
-        require_count("channels", channels)
+        sizes = list(channels) if isinstance(channels, list | tuple) else [channels] * 4
+        for size in sizes:
+            require_count("channels", size)
+        if len(sizes) != 4:
+            raise InputError(
+                f"channels must be one width or a list of four, not {sizes}.", argument="channels"
+            )
         require_choice("downsample", downsample, ("pool", "pool_first", "stride"))
         require_flag("final_relu", final_relu)
+        require_flag("final_pool", final_pool)
+        require_flag("centre", centre)
         colours, *sides = image_shape("Conv4", in_shape, smallest=16 if downsample == "pool" else 1)
-        blocks = [
-            _block(inputs, channels, downsample, norm) for inputs in (colours, *[channels] * 3)
-        ]
+        ways_down = [downsample] * 3 + [downsample if final_pool else None]
+        blocks = list(map(partial(_block, norm=norm), (colours, *sizes), sizes, ways_down))
         if downsample == "pool_first":
             blocks[0].insert(0, _ChannelsLast())
+        if centre:
+            blocks[0].insert(0, _Centred())
         if not final_relu:
             blocks[-1].pop()
         ending = SpatialMean() if downsample == "stride" else torch.nn.Flatten()
         rounded = math.floor if downsample == "pool" else math.ceil
-        positions = 1 if downsample == "stride" else math.prod(rounded(n / 16) for n in sides)
+        grid = [rounded(side / (16 if final_pool else 8)) for side in sides]
+        positions = 1 if downsample == "stride" else math.prod(grid)
         body = [*(nn.Sequential(*layers) for layers in blocks), ending]
-        super().__init__(body, channels * positions, outputs)
+        super().__init__(body, sizes[-1] * positions, outputs)
 
 
-def _block(inputs: int, channels: int, downsample: str, norm: str) -> list[torch.nn.Module]:
+def _block(inputs: int, channels: int, downsample: str | None, norm: str) -> list[torch.nn.Module]:
     convolution = nn.Conv2d(
         inputs, channels, 3, stride=2 if downsample == "stride" else 1, padding=1
     )
     normalization = norm_layer(norm, channels, images=True)
     # Pooling commutes with ReLU, and leaves it a quarter of the values.
-    between: dict[str, list[torch.nn.Module]] = {
+    between: dict[str | None, list[torch.nn.Module]] = {
+        None: [normalization],
         "stride": [normalization],
         "pool": [normalization, torch.nn.MaxPool2d(2)],
         "pool_first": [torch.nn.MaxPool2d(2, ceil_mode=True), normalization],
     }
     return [convolution, *between[downsample], torch.nn.ReLU()]
+
+
+class _Centred(torch.nn.Module):
+    """Shifts and scales each image by its first two moments."""
+
+    #: The root mean square distance of the ink from its centre afterwards, in half-widths.
+    _SPREAD = 0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        ink = x.abs().sum(1) + 1e-6  # so that a blank image has moments
+        places, means, variances = [], [], []
+        for profile in (ink.sum(1), ink.sum(2)):
+            side, shares = profile.shape[1], profile / profile.sum(1, keepdim=True)
+            places.append((2 * torch.arange(side, dtype=x.dtype, device=x.device) + 1) / side - 1)
+            means.append((shares * places[-1]).sum(1, keepdim=True))
+            variances.append((shares * (places[-1] - means[-1]) ** 2).sum(1, keepdim=True))
+        zoom = (variances[0] + variances[1]).sqrt() / self._SPREAD
+        across, down = (mean + zoom * at for mean, at in zip(means, places, strict=True))
+        grid = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), -1)
+        return F.grid_sample(x, grid, align_corners=False)
 
 
 class _ChannelsLast(torch.nn.Module):

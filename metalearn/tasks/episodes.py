@@ -98,8 +98,7 @@ class EpisodeSampler:
         self.starts = np.cumsum(self.sizes) - self.sizes
 
     def draw(self, keys: Tensor) -> Episodes:
-        chosen = _distinct(uniform(keys, 0, self.ways, 2), len(self.classes))
-        classes = self.classes[chosen]
+        classes = self._draw_classes(keys)
         numbers = uniform(keys, 1, self.ways, self.shots + self.queries, 2)
         rows = self.starts[classes][..., None] + _distinct(numbers, self.sizes[classes])
         support, query = torch.from_numpy(rows).split([self.shots, self.queries], dim=-1)
@@ -109,6 +108,42 @@ class EpisodeSampler:
         drawn = self.draw(keys)
         labels = labels_of(drawn.support)[0], labels_of(drawn.query)[0]
         return [Episode(*pair, *labels) for pair in zip(drawn.classes, drawn.rows(), strict=True)]
+
+    def _draw_classes(self, keys: Tensor) -> np.ndarray:
+        return self.classes[_distinct(uniform(keys, 0, self.ways, 2), len(self.classes))]
+
+
+class GroupedSampler(EpisodeSampler):
+    """Takes an episode's classes from a few families, which makes them harder to tell apart.
+
+    Families come in random order, the larger ones more often first. Each gives ``group_size``
+    classes, or all that it has, until the episode is full.
+
+    Args:
+        families: The names of the split's classes, family by family.
+    """
+
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        families: Sequence[Sequence[str]],
+        protocol: Protocol,
+        split: str,
+        group_size: int,
+    ) -> None:
+        super().__init__(sizes, [name for family in families for name in family], protocol, split)
+        self._group_size, self._counts = group_size, np.array(list(map(len, families)))
+        self._family_of = np.repeat(np.arange(len(families)), self._counts)
+        self._place_in_family = np.concatenate(list(map(np.arange, self._counts)))
+
+    def _draw_classes(self, keys: Tensor) -> np.ndarray:
+        numbers = uniform(keys, 0, len(self.classes) + len(self._counts))
+        of_classes, of_families = np.split(numbers, [len(self.classes)], axis=1)
+        shuffled = self.classes[np.argsort(self._family_of + of_classes / 2, axis=1, kind="stable")]
+        order = (1 - of_families) ** (1 / self._counts)
+        # A family gives a second group only when all have given their first.
+        turn = self._place_in_family // self._group_size - order[:, self._family_of] / 2
+        return np.take_along_axis(shuffled, np.argsort(turn, kind="stable")[:, : self.ways], 1)
 
 
 class VariableSampler(EpisodeSampler):

@@ -3,18 +3,27 @@
 import logging
 import os
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import require_choice, require_count, require_flag, require_number
+from metalearn.core.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.episodes import (
     MOST_WAYS,
     Episode,
     EpisodeSampler,
+    GroupedSampler,
     VariableSampler,
     labels_of,
     protocols,
@@ -23,7 +32,7 @@ from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
 from metalearn.tasks.omniglot_files import FORMAT, load_characters
 from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
-from metalearn.tasks.source import TaskSource, uniform
+from metalearn.tasks.source import SPLITS, TaskSource, uniform
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +48,10 @@ class Omniglot(TaskSource):
             ``data/omniglot``.
         ways, shots, queries: The validation and test protocol; shots and queries are per class.
         train_ways, train_shots, train_queries: The training protocol, if it is another.
+        within_alphabet: Take all the characters of a validation or test task from one alphabet,
+            and turn them alike. That is much harder than the usual protocol.
+        train_group_size: In a training task, this many characters come from one alphabet, and are
+            turned and mirrored alike. The next ones come from another.
         split: ``"vinyals"``, ``"lake"`` or ``"random"``.
         split_seed: Chooses the ``"random"`` split, and the validation alphabets of ``"lake"``.
         rotations: Turn each character of a task by a random multiple of 90 degrees.
@@ -60,6 +73,8 @@ class Omniglot(TaskSource):
         train_ways: int | None = None,
         train_shots: int | None = None,
         train_queries: int | None = None,
+        within_alphabet: bool = False,
+        train_group_size: int = 1,
         split: str = "vinyals",
         split_seed: int = 0,
         rotations: bool = True,
@@ -75,6 +90,13 @@ class Omniglot(TaskSource):
         require_number("jitter", jitter)
         require_flag("download", download)
         require_flag("variable", variable)
+        require_flag("within_alphabet", within_alphabet)
+        require_count("train_group_size", train_group_size)
+        if variable and within_alphabet:
+            raise InputError(
+                "within_alphabet needs a fixed number of ways. Turn it or variable off.",
+                argument="within_alphabet",
+            )
         self._mirror, self._jitter, self.has_variable_ways = mirror, jitter, variable
         by_split = protocols(
             ways=ways,
@@ -103,6 +125,15 @@ class Omniglot(TaskSource):
             else EpisodeSampler(characters.sizes, members, by_split[name], name)
             for name, members in self._splits.items()
         }
+        alphabets = [_alphabet(name) for name in self.class_names]
+        self._alphabets = torch.from_numpy(np.unique(alphabets, return_inverse=True)[1])
+        for name in () if variable else SPLITS:
+            size = train_group_size if name == "train" else ways if within_alphabet else 1
+            if size > 1:
+                families = _by_alphabet(self._splits[name], 1 if name == "train" else size, name)
+                self._samplers[name] = GroupedSampler(
+                    characters.sizes, families, by_split[name], name, size
+                )
         upright = torch.from_numpy(characters.images).unsqueeze(1)
         turns = range(4 if rotations else 1)
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
@@ -128,13 +159,13 @@ class Omniglot(TaskSource):
         """``support`` and ``query`` each hold the rows and the labels of every task."""
         ways, is_training = classes.shape[1], split == "train"
         turn_count, drawing_count = self._images.shape[:2]
-        turns = torch.from_numpy(uniform(keys, 2, ways) * turn_count).long()
+        turns = (self._for_each_class(split, keys, classes, 2) * turn_count).long()
 
         def examples(rows: Tensor, labels: Tensor, purpose: int) -> tuple[Tensor, Tensor]:
             turned = (rows + turns.gather(1, labels) * drawing_count).flatten()
             pixels = self._images.flatten(0, 1).index_select(0, turned).float().div_(255)
             if is_training and self._mirror:
-                is_mirrored = torch.from_numpy(uniform(keys, 3, ways) < 0.5).gather(1, labels)
+                is_mirrored = self._for_each_class(split, keys, classes, 3).gather(1, labels) < 0.5
                 pixels = torch.where(is_mirrored.reshape(-1, 1, 1, 1), pixels.flip(-1), pixels)
             if is_training and self._jitter:
                 numbers = uniform(keys, purpose, rows.shape[1], NUMBERS_PER_IMAGE)
@@ -144,8 +175,31 @@ class Omniglot(TaskSource):
         fields = *examples(support[0], support[1], 4), *examples(query[0], query[1], 5)
         return Task(*fields, ways=ways, key=keys, extras={"classes": classes})
 
+    def _for_each_class(self, split: str, keys: Tensor, classes: Tensor, purpose: int) -> Tensor:
+        """Uniform numbers. Characters that were drawn as one alphabet's share theirs."""
+        if not isinstance(self._samplers[split], GroupedSampler):
+            return torch.from_numpy(uniform(keys, purpose, classes.shape[1]))
+        numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
+        return torch.from_numpy(numbers).gather(1, self._alphabets[classes])
+
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}
 
     def make_input_format(self) -> InputFormat:
         return FORMAT
+
+
+def _alphabet(character: str) -> str:
+    return character.partition("/")[0]
+
+
+def _by_alphabet(characters: list[str], fewest: int, split: str) -> list[list[str]]:
+    """The characters of each alphabet that has enough of them."""
+    alphabets = [list(group) for _, group in groupby(sorted(characters), _alphabet)]
+    if (most := max(map(len, alphabets))) < fewest:
+        raise InputError(
+            f"No alphabet of the {split} split has {fewest} characters. With within_alphabet, use "
+            f"at most {most} ways.",
+            argument="ways",
+        )
+    return [alphabet for alphabet in alphabets if len(alphabet) >= fewest]

@@ -1,0 +1,3 @@
+_target_: metalearn.Muon
+lr: ${suggested.adam_lr}
+weight_decay: ${suggested.weight_decay}

@@ -1,0 +1,92 @@
+"""Muon (Jordan and others, 2024), an outer optimizer that also takes convolution kernels."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, require_number
+
+#: A thinner matrix, such as an input layer or a small head, is left to Adam.
+_FEWEST_DIRECTIONS = 16
+#: The polynomial that pushes all singular values towards 1, and how often it is applied.
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+#: About the size of an entry of Adam's step, so that one rate serves both.
+_STEP_SIZE = 0.2
+
+
+class Muon(torch.optim.Optimizer):
+    """Moves each weight matrix along its orthogonalised momentum, and all else as AdamW does.
+
+    It often needs fewer outer steps than AdamW. Unlike ``torch.optim.Muon``, it takes all of a
+    model's parameters. A convolution kernel counts as a matrix with a row for each output channel.
+
+    Args:
+        params: The parameters to train, or groups of them, as for any torch optimizer.
+        lr: The learning rate.
+        weight_decay: Each step also subtracts this multiple of the weights, times the rate.
+        betas: The shares that are kept of the mean gradient and, for AdamW, of its mean square.
+        eps: Added to the denominators.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        *,
+        lr: float = 0.001,
+        weight_decay: float = 0.01,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
+            require_number(name, value)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise InputError(
+                f"betas must be two numbers from 0 to below 1, not {betas!r}.", argument="betas"
+            )
+        settings = {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
+        super().__init__(params, settings)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters, and return what the closure returned.
+
+        Args:
+            closure: A function that computes the gradients. Without it, they must be there.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        direction = self._direction(parameter, group)
+                        parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                        parameter.sub_(direction, alpha=group["lr"])
+        return loss
+
+    def _direction(self, parameter: Any, group: dict[str, Any]) -> Tensor:
+        state, gradient, (first, second) = self.state[parameter], parameter.grad, group["betas"]
+        if not state:
+            state |= {"step": 0, "exp_avg": torch.zeros_like(parameter)}
+        state["step"] += 1
+        mean = state["exp_avg"].lerp_(gradient, 1 - first)
+        if parameter.ndim >= 2 and min(parameter.flatten(1).shape) >= _FEWEST_DIRECTIONS:
+            matrix = _orthogonalised(gradient.lerp(mean, first).flatten(1), group["eps"])
+            return matrix.reshape(parameter.shape) * (_STEP_SIZE * math.sqrt(max(matrix.shape)))
+        square = state.setdefault("exp_avg_sq", torch.zeros_like(parameter))
+        square.lerp_(gradient * gradient.conj(), 1 - second)
+        spread = (square / (1 - second ** state["step"])).sqrt() + group["eps"]
+        return mean / (1 - first ** state["step"]) / spread
+
+
+def _orthogonalised(matrix: Tensor, eps: float) -> Tensor:
+    """Newton-Schulz steps, which keep the singular vectors and leave singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.mH, eps).mH
+    (a, b, c), matrix = _COEFFICIENTS, matrix / (matrix.norm() + eps)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.mH
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
