@@ -3,9 +3,10 @@
 A contender returns one or more ways to compute it. The benchmark keeps the fastest.
 """
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,15 @@ from benchmarks.workloads import INNER_RATE, Workload
 
 #: Returns the gradient of the mean query loss, in the order of ``model.parameters()``.
 Step: TypeAlias = Callable[[], Sequence[Any]]
+Tasks: TypeAlias = ml.Task | list[ml.Task]
+
+
+class InnerLoop(Protocol):
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def loss(self) -> Callable[..., Tensor]: ...
 
 
 def _gradients(model: nn.Module, backward: Callable[[], object]) -> list[Any]:
@@ -24,10 +34,8 @@ def _gradients(model: nn.Module, backward: Callable[[], object]) -> list[Any]:
     return [parameter.grad for parameter in model.parameters()]
 
 
-def _task_by_task(
-    model: nn.Module, batch: ml.Task, query_loss: Callable[[ml.Task], Tensor]
-) -> Step:
-    tasks = batch.unbind()
+def _task_by_task(model: nn.Module, batch: Tasks, query_loss: Callable[[ml.Task], Tensor]) -> Step:
+    tasks = batch.unbind() if isinstance(batch, ml.Task) else batch
 
     def backward() -> None:
         for task in tasks:
@@ -43,7 +51,11 @@ def ours(work: Workload, model: nn.Sequential, batch: ml.Task, **options: Any) -
     return [partial(_gradients, model, lambda: meta_gradient(batch))]
 
 
-def _forward(model: nn.Sequential, weights: Sequence[Tensor], x: Tensor) -> Tensor:
+def _forward(model: nn.Module, weights: Sequence[Tensor], x: Tensor) -> Tensor:
+    """A ``Sequential`` is written out by hand, which is faster than ``functional_call``."""
+    if not isinstance(model, nn.Sequential):
+        names = (name for name, _ in model.named_parameters())
+        return torch.func.functional_call(model, dict(zip(names, weights, strict=True)), x)
     supply = iter(weights)
     for layer in model:
         if isinstance(layer, nn.Linear):
@@ -57,7 +69,7 @@ def _forward(model: nn.Sequential, weights: Sequence[Tensor], x: Tensor) -> Tens
     return x
 
 
-def plain_loop(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]:
+def plain_loop(work: InnerLoop, model: nn.Module, batch: Tasks) -> list[Step]:
     def query_loss(task: ml.Task) -> Tensor:
         weights: list[Tensor] = list(model.parameters())
         for _ in range(work.steps):
@@ -69,7 +81,7 @@ def plain_loop(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Ste
     return [_task_by_task(model, batch, query_loss)]
 
 
-def with_higher(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]:
+def with_higher(work: InnerLoop, model: nn.Module, batch: Tasks) -> list[Step]:
     import higher
 
     inner = torch.optim.SGD(model.parameters(), lr=INNER_RATE)
@@ -83,7 +95,7 @@ def with_higher(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[St
     return [_task_by_task(model, batch, query_loss)]
 
 
-def with_torchopt(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]:
+def with_torchopt(work: InnerLoop, model: nn.Module, batch: Tasks) -> list[Step]:
     import torchopt
 
     inner = torchopt.MetaSGD(model, lr=INNER_RATE)
@@ -100,7 +112,9 @@ def with_torchopt(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[
     return [_task_by_task(model, batch, query_loss)]
 
 
-def with_vmap(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]:
+def with_vmap(work: InnerLoop, model: nn.Module, tasks: Tasks) -> list[Step]:
+    batch = tasks if isinstance(tasks, ml.Task) else ml.Task.stack(tasks)
+
     def loss(weights: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         return work.loss(_forward(model, weights, x), y)
 
@@ -117,7 +131,8 @@ def with_vmap(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step
         found = mapped(weights, batch.support_x, batch.support_y, batch.query_x, batch.query_y)
         return [gradient.mean(0) for gradient in found]
 
-    return [partial(step, size) for size in (work.tasks, max(work.tasks // 4, 1))]
+    count = len(batch.support_x)
+    return [partial(step, size) for size in (count, max(count // 4, 1))]
 
 
 def with_jax(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]:
@@ -135,4 +150,8 @@ CONTENDERS: dict[str, Callable[..., list[Step]]] = {
     "JAX": with_jax,
 }
 #: The package that each optional contender needs.
-PACKAGES = {"higher": "higher", "TorchOpt": "torchopt", "JAX": "jax"}
+_PACKAGES = {"higher": "higher", "TorchOpt": "torchopt", "JAX": "jax"}
+
+
+def is_installed(contender: str) -> bool:
+    return importlib.util.find_spec(_PACKAGES.get(contender, "torch")) is not None

@@ -96,7 +96,7 @@ def rollouts_of(algorithm: Any, paths: list[Path], logits: Tensor) -> Rollouts:
         final_observations=torch.zeros(1, len(paths), 2).double(),
         truncated=torch.zeros(1, len(paths), dtype=torch.bool),
     )
-    return map_tensors(lambda tensor: tensor[0], algorithm.with_advantages(episodes))
+    return map_tensors(lambda tensor: tensor[0], algorithm._with_advantages(episodes))
 
 
 def expected_rollouts(algorithm: Any, logits: Tensor) -> Rollouts:

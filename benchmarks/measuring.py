@@ -2,8 +2,11 @@
 
 import ctypes
 import gc
+import importlib
 import multiprocessing
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,11 +17,27 @@ import torch
 _STATUS = Path("/proc/self/status")
 
 
-def fresh_process() -> ProcessPoolExecutor:
-    """Heaps, thread pools and compilers then do not carry over from one contender to the next."""
+def fresh_process(other_release: Path | None = None) -> ProcessPoolExecutor:
+    """Heaps, thread pools and compilers then do not carry over from one contender to the next.
+
+    With ``other_release``, the process imports metalearn from that folder.
+    """
+    if other_release is not None:
+        spawning = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(1, spawning, _import_metalearn_from, (other_release,))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.contenders"])
     return ProcessPoolExecutor(1, context)
+
+
+def _import_metalearn_from(folder: Path) -> None:
+    sys.path.insert(0, str(folder))
+    if not Path(importlib.import_module("metalearn").__path__[0]).is_relative_to(folder):
+        raise RuntimeError("This process has imported the present metalearn already.")
+
+
+def use_cache(folder: str) -> None:
+    os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
 
 
 def median_seconds(function: Callable[[], object], at_least: float = 0.0) -> float:

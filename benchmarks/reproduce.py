@@ -47,7 +47,7 @@ def recorded(entry: Entry, folder: Path) -> dict[str, Any]:
         }
     return {
         "command": f"python train.py {overrides}",
-        "processor": _processor(),
+        "processor": processor(),
         "threads": entry.threads,
         "torch": version("torch"),
         "whole_seconds": None if is_resumed else round(seconds),
@@ -90,7 +90,7 @@ def _validation_curve(folder: Path) -> list[dict[str, float]]:
     ]
 
 
-def _processor() -> str:
+def processor() -> str:
     """With its family, since a virtual machine gives several generations one name."""
     path = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"(.*?)\s*: (.*)", path.read_text())) if path.exists() else {}

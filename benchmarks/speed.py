@@ -1,36 +1,44 @@
 """Timing every contender on one workload, in turns."""
 
-import importlib.util
-import os
+import shutil
 import statistics
+import subprocess
 import tempfile
 import time
+from concurrent.futures import Executor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.contenders import CONTENDERS, PACKAGES, Step
-from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes
+from benchmarks.contenders import CONTENDERS, Step, is_installed
+from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes, use_cache
 from benchmarks.workloads import WORKLOADS
 
 _SECONDS_IN_A_TURN = 0.7
 _step: list[Step] = []  # in a contender's process, its fastest way
 
 
-def compare(name: str, rounds: int, device: str) -> dict[str, Any]:
-    installed = [c for c in CONTENDERS if importlib.util.find_spec(PACKAGES.get(c, "torch"))]
-    installed = [c for c in installed if c != "JAX" or device == "cpu"]
+def compare(name: str, rounds: int, device: str, against: str | None = None) -> dict[str, Any]:
+    """``against`` is a git revision, whose metalearn is then one more contender."""
+    names = [c for c in CONTENDERS if is_installed(c) and (c != "JAX" or device == "cpu")]
     with ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory())
-        processes = {contender: stack.enter_context(fresh_process()) for contender in installed}
-        rows = {
-            contender: process.submit(_prepare, contender, name, device, cache).result()
-            for contender, process in processes.items()
-        }
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        processes = {contender: stack.enter_context(fresh_process()) for contender in names}
+        if against is not None:
+            release = _checked_out(against, scratch / "release")
+            processes[against] = stack.enter_context(fresh_process(release))
+
+        def prepared(contender: str, process: Executor) -> dict[str, Any]:
+            library = "metalearn" if contender == against else contender
+            cache = str(scratch / "caches" / contender)
+            return process.submit(_prepare, library, name, device, cache).result()
+
+        rows = {contender: prepared(contender, each) for contender, each in processes.items()}
         with fresh_process() as again:
-            cached = again.submit(_prepare, "metalearn", name, device, cache).result()
+            cached = prepared("metalearn", again)
         rows["metalearn"]["first_call_cached_seconds"] = cached["first_call_seconds"]
         _require_agreement(name, rows)
         turns: dict[str, list[float]] = {contender: [] for contender in processes}
@@ -48,6 +56,14 @@ def compare(name: str, rounds: int, device: str) -> dict[str, Any]:
     return {"contenders": rows, "convolution_gigaflops": ceiling}
 
 
+def _checked_out(revision: str, folder: Path) -> Path:
+    archive = folder.with_suffix(".zip")
+    command = ["git", "archive", f"--output={archive}", revision, "metalearn"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    shutil.unpack_archive(archive, folder)
+    return folder
+
+
 def _require_agreement(name: str, rows: dict[str, Any]) -> None:
     gradients = {contender: row.pop("gradient") for contender, row in rows.items()}
     expected = gradients["plain loop"]
@@ -61,7 +77,7 @@ def _require_agreement(name: str, rows: dict[str, Any]) -> None:
 
 
 def _prepare(contender: str, name: str, device: str, cache: str) -> dict[str, Any]:
-    os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    use_cache(cache)
     work = WORKLOADS[name]
     ways = CONTENDERS[contender](work, work.model().to(device), work.batch().to(device))
     first_calls = {way: median_seconds(way) for way in ways}

@@ -1,10 +1,10 @@
 """Workloads like those that users bring, against the plain loop that they would write."""
 
 import itertools
-import os
+import math
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import metalearn as ml
-from benchmarks.contenders import plain_loop
-from benchmarks.measuring import fresh_process, median_seconds
+from benchmarks.contenders import CONTENDERS, is_installed
+from benchmarks.measuring import fresh_process, median_seconds, use_cache
 from benchmarks.workloads import INNER_RATE, WORKLOADS
 
 
@@ -56,103 +55,126 @@ def _ragged() -> Iterator[list[ml.Task]]:
 
 @dataclass(frozen=True)
 class Case:
+    """``vmap`` has no rule for an LSTM, and cannot take tasks of different sizes."""
+
     model: Callable[[], nn.Module]
     batches: Callable[[], Iterator[Any]]
     steps: int
     executions: tuple[str, ...]
+    peers: tuple[str, ...] = ()
     loss: Callable[..., Tensor] = F.cross_entropy
 
 
 def _in_the_loop(name: str) -> Case:
     work = WORKLOADS[name]
+    executions = ("loop",) if name in ("sine", "fc", "conv5") else ()
     return Case(
-        work.model, lambda: itertools.repeat(work.batch()), work.steps, ("loop",), work.loss
+        work.model, lambda: itertools.repeat(work.batch()), work.steps, executions, loss=work.loss
     )
 
 
-_TRACED = ("batched", "compiled")
+_TRACED, _LOOPS = ("batched", "compiled"), ("higher", "TorchOpt")
 CASES = {
     "transformer": Case(
-        Transformer, lambda: _sequences(torch.randint(1000, (16, 2, 10, 16))), 2, _TRACED
+        Transformer,
+        lambda: _sequences(torch.randint(1000, (16, 2, 10, 16))),
+        2,
+        _TRACED,
+        (*_LOOPS, "vmap"),
     ),
-    "lstm": Case(Recurrent, lambda: _sequences(torch.randn(16, 2, 10, 24, 4)), 2, _TRACED),
-    "ragged": Case(WORKLOADS["sine"].model, _ragged, 3, ("auto",), F.mse_loss),
-    **{name: _in_the_loop(name) for name in ("sine", "fc", "conv5")},
+    "lstm": Case(Recurrent, lambda: _sequences(torch.randn(16, 2, 10, 24, 4)), 2, _TRACED, _LOOPS),
+    "ragged": Case(WORKLOADS["sine"].model, _ragged, 3, ("auto",), _LOOPS, F.mse_loss),
+    **{name: _in_the_loop(name) for name in WORKLOADS},
 }
+_PLAIN = "plain loop"
+#: A short run is the hard case for ``auto``, since it leaves little time to repay any set-up.
+_SECONDS_OF_A_RUN = 15
 
 
-def _plain_step(case: Case, model: nn.Module, batches: Iterator[Any]) -> None:
-    tasks = next(batches)
-    # Fused attention and cuDNN's recurrent layers have no second derivative.
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-        for task in tasks:
-            weights: dict[str, Tensor] = dict(model.named_parameters())
-            for _ in range(case.steps):
-                loss = case.loss(functional_call(model, weights, task.support_x), task.support_y)
-                found = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
-                pairs = zip(weights.items(), found, strict=True)
-                weights = {name: weight.sub(g, alpha=INNER_RATE) for (name, weight), g in pairs}
-            prediction = functional_call(model, weights, task.query_x)
-            (case.loss(prediction, task.query_y) / len(tasks)).backward()
-
-
-def contender(name: str, execution: str | None, device: str) -> Callable[[], Tensor]:
-    """A function that returns the next batch's meta-gradient. ``None`` is the plain loop."""
+def contender(name: str, who: str, device: str, **options: Any) -> Callable[[], Tensor]:
+    """A function that returns the next batch's meta-gradient, by an execution or by a peer."""
     torch.manual_seed(0)
     case = CASES[name]
-    model: Any = case.model().to(device)
-    batches: Iterator[Any] = (
+    model = case.model().to(device)
+    batches = (
         each.to(device) if isinstance(each, ml.Task) else [task.to(device) for task in each]
         for each in case.batches()
     )
-    run: Callable[[], object] = partial(_plain_step, case, model, batches)
-    if execution is not None:
-        maml = ml.MAML(model, loss=case.loss, lr=INNER_RATE, steps=case.steps)
-        gradient = ml.MetaGradient(maml, execution=execution)
-        run = lambda: gradient(next(batches))  # noqa: E731
-    elif name in WORKLOADS:
-        (run,) = plain_loop(WORKLOADS[name], model, next(batches))
+    maml = ml.MAML(model, loss=case.loss, lr=INNER_RATE, steps=case.steps)
+    meta_gradient = None if who in CONTENDERS else ml.MetaGradient(maml, execution=who, **options)
 
     def step() -> Tensor:
-        model.zero_grad()
-        run()
-        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        if meta_gradient is not None:
+            model.zero_grad()
+            meta_gradient(next(batches))
+            gradients: Any = [parameter.grad for parameter in model.parameters()]
+        else:  # fused attention and cuDNN's recurrent layers have no second derivative
+            with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+                gradients = CONTENDERS[who](case, model, next(batches))[0]()
+        return torch.cat([gradient.flatten() for gradient in gradients])
 
     return step
 
 
-def _measure(name: str, rounds: int, device: str, cache: str) -> list[dict[str, Any]]:
-    torch.backends.mkldnn.enabled = name != "lstm"  # type: ignore[assignment]  # its fused LSTM is slower here
-    os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    steps = {each: contender(name, each, device) for each in (None, *CASES[name].executions)}
-    gradients: dict[Any, Tensor] = {}
+def _start(name: str, cache: str) -> None:
+    use_cache(cache)
+    # Its fused LSTM would slow the plain loop down.
+    torch.backends.mkldnn.enabled = name != "lstm"  # type: ignore[assignment]
 
-    def first_call(execution: str | None) -> None:
-        gradients[execution] = steps[execution]()
 
-    first = {each: median_seconds(partial(first_call, each)) for each in steps}
-    for _ in range(19 if "auto" in steps else 1):  # so that auto has made its choice
-        for execution in CASES[name].executions:
-            steps[execution]()
-    turns = [
-        {each: median_seconds(step, 0.5) for each, step in steps.items()} for _ in range(rounds)
-    ]
-    rows = []
-    for execution in CASES[name].executions:
-        error = float((gradients[execution] - gradients[None]).norm() / gradients[None].norm())
+def _steady_state(name: str, cache: str, device: str, rounds: int) -> list[dict[str, Any]]:
+    _start(name, cache)
+    case, gradients = CASES[name], {}
+    others = [_PLAIN, *filter(is_installed, case.peers)]
+    steps = {who: contender(name, who, device) for who in (*others, *case.executions)}
+
+    def first_call(who: str) -> None:
+        gradients[who] = steps[who]()
+
+    first = {who: median_seconds(partial(first_call, who)) for who in steps}
+    for who, gradient in gradients.items():
+        error = float((gradient - gradients[_PLAIN]).norm() / gradients[_PLAIN].norm())
         if not error < 5e-3:
-            raise SystemExit(f"On {name}, the gradient of {execution} is off by {error:.2%}.")
-        plain, own = (
-            1000 * statistics.median(t[each] for t in turns) for each in (None, execution)
-        )
-        times = {"plain_milliseconds": plain, "milliseconds": own, "speed": plain / own}
-        rows.append({"workload": name, "execution": execution, **times, "first": first[execution]})
-    return rows
+            raise SystemExit(f"On {name}, the gradient of {who} is off by {error:.2%}.")
+    for _ in range(19 if "auto" in steps else 1):  # so that auto has made its choice
+        for execution in case.executions:
+            steps[execution]()
+    turns = [{who: median_seconds(step, 0.5) for who, step in steps.items()} for _ in range(rounds)]
+    times = {who: 1000 * statistics.median(turn[who] for turn in turns) for who in steps}
+    shared = {"workload": name, "others": {who: times[who] for who in others}}
+    return [
+        shared | {"execution": who, "milliseconds": times[who], "first_call_seconds": first[who]}
+        for who in case.executions
+    ]
 
 
-def measure_user_workloads(rounds: int, device: str, names: Any = CASES) -> list[dict[str, Any]]:
+def _whole_run(name: str, cache: str, device: str) -> list[dict[str, Any]]:
+    _start(name, cache)
+    plain = contender(name, _PLAIN, device)
+    plain()
+    before = median_seconds(plain, 1.0)
+    calls = math.ceil(_SECONDS_OF_A_RUN / before)
+    step = contender(name, "auto", device, expected_calls=calls)
+    seconds = sum(median_seconds(step) for _ in range(calls))
+    plain_seconds = calls * (before + median_seconds(plain, 1.0)) / 2
+    return [{"workload": name, "calls": calls, "plain_seconds": plain_seconds, "seconds": seconds}]
+
+
+def _each_in_a_fresh_process(
+    measure: Callable[..., list[dict[str, Any]]], names: Iterable[str], *arguments: Any
+) -> list[dict[str, Any]]:
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as cache, fresh_process() as process:
-            rows += process.submit(_measure, name, rounds, device, cache).result()
+            rows += process.submit(measure, name, cache, *arguments).result()
     return rows
+
+
+def measure_user_workloads(rounds: int, device: str) -> list[dict[str, Any]]:
+    names = [name for name, case in CASES.items() if case.executions]
+    return _each_in_a_fresh_process(_steady_state, names, device, rounds)
+
+
+def measure_whole_runs(device: str) -> list[dict[str, Any]]:
+    """``auto`` from its first call on, with an empty cache."""
+    return _each_in_a_fresh_process(_whole_run, CASES, device)

@@ -1,4 +1,3 @@
-import importlib.util
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 
 from benchmarks import results_page
 from benchmarks.catalogue import CATALOGUE, Entry
-from benchmarks.contenders import CONTENDERS, PACKAGES
+from benchmarks.contenders import CONTENDERS
 from benchmarks.reproduce import recorded
 from benchmarks.workloads import WORKLOADS
 
@@ -15,9 +14,6 @@ SMALL = replace(WORKLOADS["mini"], widths=(2,) * 4, in_shape=(3, 32, 32), tasks=
 
 @pytest.mark.parametrize("name", [name for name in CONTENDERS if name != "plain loop"])
 def test_each_contender_computes_the_plain_loops_gradient(name):
-    if not importlib.util.find_spec(PACKAGES.get(name, "torch")):
-        pytest.skip("needs the benchmark extra")
-
     def gradients(contender, **options):
         ways = CONTENDERS[contender](SMALL, SMALL.model(), SMALL.batch(), **options)
         return [np.concatenate([np.ravel(part) for part in way()]) for way in ways]

@@ -1,8 +1,12 @@
+import inspect
 import os
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import torch
 
 import metalearn as ml
 
@@ -32,6 +36,76 @@ def test_the_public_names_are_the_promised_ones():
         assert all(getattr(module, name).__doc__ for name in module.__all__)
 
 
+def documented_callables():
+    """Each public name, and each public method where it is first defined."""
+    for module in PUBLIC:
+        for name in module.__all__:
+            if not callable(value := getattr(module, name)) or value is ml.MetalearnError:
+                continue
+            yield name, value
+            owners = [c for c in getattr(value, "__mro__", ()) if "metalearn" in c.__module__]
+            for owner in owners:
+                for member in vars(owner):
+                    is_new = not any(hasattr(base, member) for base in owner.__mro__[1:])
+                    if is_new and not member.startswith("_") and callable(getattr(owner, member)):
+                        yield f"{name}.{member}", getattr(owner, member)
+
+
+def test_every_public_docstring_explains_each_argument():
+    missing = []
+    for name, value in documented_callables():
+        if name.endswith((".init", ".update")) and name.partition(".")[0] in ml.inner.__all__:
+            value = getattr(ml.inner.UpdateRule, name.partition(".")[2])  # a protocol
+        listed = re.findall(r"^ +(\w+): \S", value.__doc__ or "", re.MULTILINE)
+        missing += [
+            f"{name}({argument})"
+            for argument, parameter in inspect.signature(value).parameters.items()
+            if argument not in ("self", *listed)
+            and not argument.startswith("_")
+            and not (parameter.kind.name.startswith("VAR") and argument in ("args", "kwargs"))
+        ]
+    assert not missing
+
+
+def test_public_objects_say_what_they_hold(tmp_path):
+    sinusoids, model = ml.tasks.Sinusoids(shots=5), ml.models.MLP(1, 1)
+    maml, task = ml.MAML(model, loss=torch.nn.MSELoss(), lr=0.5), sinusoids.task("test", 0)
+    optimizer = torch.optim.Adam(maml.parameters())
+    labelled = ml.tasks.Labelled(torch.randn(200, 2), torch.arange(200) % 25, shots=2)
+    support = task.support_x, task.support_y
+    for value, expected in [
+        (sinusoids, "Sinusoids(shots=5, queries=10)"),
+        (labelled, "classes={'train': 15, 'val': 5, 'test': 5}"),
+        (ml.tasks.Mixed([sinusoids]), "Mixed(sources=[Sinusoids(shots=5"),
+        (ml.tasks.Fixed(test=[task]), "Fixed(test=1)"),
+        (ml.rl.Navigation(horizon=7), "horizon=7"),
+        (task, "Task(support_x=float32[5, 1], "),
+        (maml, "lr=0.5, steps=1, norm='transductive'"),
+        (maml.make_support_set(*support), "SupportSet(x=float32[5, 1], y=float32[5, 1], steps=1)"),
+        (ml.MetaGradient(maml), "algorithm='MAML', execution='auto'"),
+        (ml.Trainer(maml, sinusoids, optimizer, run_dir=tmp_path, steps=3), "step=0, steps=3)"),
+        (ml.Predictor.from_algorithm(maml, sinusoids, support), "Predictor(model='MLP'"),
+        (ml.Pruner(model, optimizer), "Pruner(sparsity=0.0"),
+        (ml.GradNorm(2), "GradNorm(weights=[1.0, 1.0])"),
+        (ml.WarmupCosine(optimizer, total_steps=9), "WarmupCosine(total_steps=9, warmup=0.05)"),
+    ]:
+        assert expected in repr(value) and " at 0x" not in repr(value)
+
+
+def test_help_and_the_version_do_not_import_torch():
+    script = """if True:
+        import contextlib, sys
+        from metalearn.cli import main
+        names = "train evaluate check compare adapt predict score export".split()
+        for line in ["--help", "--version", *(f"{name} --help" for name in names)]:
+            with contextlib.suppress(SystemExit):
+                assert main(line.split()) == 0
+        assert "torch" not in sys.modules
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert "== Groups ==" in output and "usage: metalearn export" in output
+
+
 def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
@@ -47,3 +121,4 @@ def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_p
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert Path(output.decode().strip()) == tmp_path / "site/metalearn/configs"
     assert (tmp_path / "a/results.json").exists()
+    assert (tmp_path / "site/metalearn/execution/cpu/native/kernel.cpp").exists()

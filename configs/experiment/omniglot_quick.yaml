@@ -7,7 +7,7 @@ defaults:
   - override /optimizer: muon
   - override /scheduler: warmup_cosine
   - override /algorithm: protomaml
-  - override /execution: loop  # one large task a step: compiling would not pay
+
 data:
   ways: 5
   shots: 1
@@ -29,8 +29,8 @@ suggested:
   learn_rates: true
   adapt: [body.3.*, head.*]  # the three blocks before then run once, and need no second derivative
 trainer:
-  steps: 3000
+  steps: 4000
   clip_norm: 10.0
-  validate_every: 3000  # near 99%, noise would pick an earlier and worse checkpoint
+  validate_every: 4000  # near 99%, noise would pick an earlier and worse checkpoint
   val_tasks: 500
   test_tasks: 5000

@@ -81,7 +81,13 @@ class ALPaCA(GradientBased):
         return replace(outcome, buffers=outcome.buffers | {"noise": noise})
 
     def predict_variance(self, x: Any, support_x: Any, weights: dict[str, Tensor]) -> Tensor:
-        """In regression, the variance of the targets for ``x``, after adapting to ``support_x``."""
+        """In regression, return the predictive variance of each target.
+
+        Args:
+            x: The inputs to predict for.
+            support_x: The inputs of the support set.
+            weights: What ``adapt`` returned for that support set.
+        """
         return self._variance_factor(x, support_x, weights)[0] * self.noise
 
     def ablation_weights(self, task: Task) -> dict[str, dict[str, Tensor]]:

@@ -75,8 +75,8 @@ class FineTune(GradientBased):
         has_labels = isinstance(task.support_y, Tensor) and not task.support_y.is_floating_point()
         if self.classifier is None and ids is not None and has_labels:
             raise InputError(
-                "These tasks shuffle their labels, so ordinary training needs the data set's own. "
-                "Give FineTune classes=, the number of classes in the data set."
+                "These tasks shuffle their labels, so ordinary training needs the data set's "
+                "own. Set FineTune's argument classes to the number of classes in the data set."
             )
         if self.classifier is not None and ids is None:
             raise InputError(

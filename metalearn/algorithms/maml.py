@@ -12,18 +12,19 @@ from metalearn import GradientBased, Outcome, SupportSet, Task
 class MAML(GradientBased):
     """Learns initial weights from which a few gradient steps fit a new task.
 
-    The inner loop starts at the model's parameters, and repeats
-    ``weights = weights - lr * gradient of the support loss``. The outer loop minimises the query
-    loss at the result, and differentiates through those steps. With one step:
+    The inner loop starts at the model's parameters, and repeats ``weights = weights - lr *
+    gradient``. The outer loop minimises the query loss at the result, and differentiates through
+    those steps. The example computes one step by hand.
 
-    >>> import torch.nn.functional as F
-    >>> model, x, y = torch.nn.Linear(2, 1, bias=False), torch.randn(8, 2), torch.randn(8, 1)
-    >>> support_loss = F.mse_loss(x[:4] @ model.weight.T, y[:4])
-    >>> (gradient,) = torch.autograd.grad(support_loss, model.weight, create_graph=True)
-    >>> query_loss = F.mse_loss(x[4:] @ (model.weight - 0.1 * gradient).T, y[4:])
-    >>> maml = MAML(model, loss=F.mse_loss, lr=0.1)
-    >>> torch.allclose(maml(Task(x[:4], y[:4], x[4:], y[4:])), query_loss)
-    True
+    Examples:
+        >>> import torch.nn.functional as F
+        >>> model, x, y = torch.nn.Linear(2, 1, bias=False), torch.randn(8, 2), torch.randn(8, 1)
+        >>> support_loss = F.mse_loss(x[:4] @ model.weight.T, y[:4])
+        >>> (gradient,) = torch.autograd.grad(support_loss, model.weight, create_graph=True)
+        >>> query_loss = F.mse_loss(x[4:] @ (model.weight - 0.1 * gradient).T, y[4:])
+        >>> maml = MAML(model, loss=F.mse_loss, lr=0.1)
+        >>> torch.allclose(maml(Task(x[:4], y[:4], x[4:], y[4:])), query_loss)
+        True
     """
 
     def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:

@@ -44,18 +44,8 @@ class _Finished:
     is_complete: bool
 
 
-def compare_command(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="metalearn compare",
-        description="Print one table of test results. Runs that differ only in their seed share a "
-        "row, whose 95% interval is over the seeds; that of a single run is over its tasks.",
-    )
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or one above runs")
-    paths = {
-        found.resolve(): found
-        for given in parser.parse_args(arguments).runs
-        for found in _runs_in(Path(given))
-    }
+def compare_command(options: argparse.Namespace) -> int:
+    paths = {found.resolve(): found for given in options.runs for found in _runs_in(Path(given))}
     runs = [run for path in paths.values() if (run := _read(path))]
     if not runs:
         raise InputError("None of these runs has finished. Resume them with resume=true.")

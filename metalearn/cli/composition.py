@@ -1,7 +1,7 @@
 """From a command line to one resolved configuration, through Hydra."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from metalearn.core.errors import InputError, first_line, suggestion
-from metalearn.storage.run_folder import RunFolder
 
 Config: TypeAlias = dict[str, Any]
 
@@ -72,24 +71,6 @@ def resolved(config: DictConfig) -> Config:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     return dict(values)
-
-
-def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """A run's own configuration, with ``KEY=VALUE`` overrides applied."""
-    if (folder.path / "description.json").exists():
-        raise InputError(
-            f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
-            "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
-        )
-    config = OmegaConf.create(folder.read_config())
-    for override in map(parse_override, map(for_hydra, overrides)):
-        key = "execution.name" if override.key_or_group == "execution" else override.key_or_group
-        if key in GROUPS or override.is_sweep_override() or override.is_delete():
-            raise InputError(
-                f"A stored run takes only single values, such as data.shots=5, and not {key}."
-            )
-        OmegaConf.update(config, key, override.value())
-    return resolved(config)
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import argparse
 import json
 import logging
 import re
-import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.core.errors import InputError
 from metalearn.core.files import read_tensors
 from metalearn.deploy.exporting import is_export
@@ -25,38 +25,13 @@ from metalearn.storage.outputs import (
 
 log = logging.getLogger(__name__)
 
-_TABLE_OPTIONS = {
-    "decimal": "a table's decimal mark, . or ,",
-    "encoding": "a table's text encoding",
-    "sheet": "a workbook's sheet",
-    "text_column": "the column of texts",
-    "label_column": "the column of the texts' labels",
-}
 _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
 _EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
 
 
-def adapt_command(arguments: list[str]) -> int:
-    parser = _parser("adapt", "Make a predictor from a few examples.", reads_tables=True)
-    parser.add_argument(
-        "start",
-        metavar="RUN|BACKBONE|PREDICTOR",
-        help="a run's folder; a pretrained model's name or folder; or a predictor to add to",
-    )
-    parser.add_argument("support", metavar="SUPPORT", help="a folder of class folders, or a table")
-    parser.add_argument("--out", metavar="PREDICTOR", required=True, help="the file to write")
-    parser.add_argument("--steps", type=int, help="inner steps; by default as in the run's test")
-    parser.add_argument(
-        "--calibrate",
-        action=argparse.BooleanOptionalAction,
-        help="cross-validate a run on the support set; the default for images and texts",
-    )
-    parser.add_argument(
-        "--length", type=int, help="a backbone's most tokens a text; by default 128"
-    )
-    options = _parse(parser, arguments)
+def adapt_command(options: argparse.Namespace) -> int:
     out = checked_output(options.out, _PREDICTOR, reads=[options.support])
     start, tables = Path(options.start).expanduser(), _table_options(options)
     if start.is_file():
@@ -84,29 +59,7 @@ def adapt_command(arguments: list[str]) -> int:
     return 0
 
 
-def predict_command(arguments: list[str]) -> int:
-    parser = _parser("predict", "Write a CSV row for each input, in order.", reads_tables=True)
-    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
-    parser.add_argument(
-        "inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables"
-    )
-    parser.add_argument("--out", metavar="FILE", help="by default, standard output")
-    parser.add_argument(
-        "--interval",
-        type=float,
-        metavar="LEVEL",
-        help="add the columns lower and upper, as for 0.9",
-    )
-    parser.add_argument(
-        "--keep",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="copy a column; may be repeated",
-    )
-    parser.add_argument("--task", metavar="NAME", help="answer as one of the predictor's tasks")
-    _add_novelty_options(parser, "add the columns novelty and unknown")
-    options = _parse(parser, arguments)
+def predict_command(options: argparse.Namespace) -> int:
     predictor = _opened(options).to(options.device)
     novelty = _novelty_options(options)
     found = list(predictor.input_format.find_inputs(options.inputs))
@@ -133,19 +86,9 @@ def predict_command(arguments: list[str]) -> int:
     return 0
 
 
-def score_command(arguments: list[str]) -> int:
-    parser = _parser("score", "Print how well a predictor does, as JSON.", reads_tables=True)
-    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
-    parser.add_argument(
-        "labelled", metavar="LABELLED", help="a folder of class folders, or a table"
-    )
-    parser.add_argument("--picture", metavar="FILE", help="draw the confusion matrix, as a PNG")
-    _add_novelty_options(parser, "also measure how well labels of other classes are found")
-    options = _parse(parser, arguments)
-    predictor, picture = (
-        Predictor.load(options.predictor, trust_code=options.trust_code).to(options.device),
-        None,
-    )
+def score_command(options: argparse.Namespace) -> int:
+    predictor = Predictor.load(options.predictor, trust_code=options.trust_code).to(options.device)
+    picture = None
     if options.picture is not None:
         if predictor.classes is None:
             raise InputError("--picture is for classes, but this predictor gives values.")
@@ -162,40 +105,15 @@ def score_command(arguments: list[str]) -> int:
     return 0
 
 
-def export_command(arguments: list[str]) -> int:
-    parser = _parser("export", "Write a model that runs without metalearn.", reads_tables=False)
-    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
-    parser.add_argument("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
-    parser.add_argument("--task", metavar="NAME", help="export one of the predictor's tasks")
-    options = _parse(parser, arguments)
+def export_command(options: argparse.Namespace) -> int:
     out = checked_output(options.out, _EXPORT, reads=[options.predictor])
     _opened(options).export(out)
     log.info("Wrote %s", options.out)
     return 0
 
 
-def _parser(command: str, description: str, *, reads_tables: bool) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"metalearn {command}", description=description)
-    parser.add_argument(
-        "--trust-code", action="store_true", help="import the classes that the file names"
-    )
-    if reads_tables:
-        parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or auto")
-    for name, meaning in _TABLE_OPTIONS.items() if reads_tables else ():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=f"{meaning}, if that is unclear")
-    return parser
-
-
-def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """Parse the arguments, and let imports find the current folder if they allow it."""
-    options = parser.parse_intermixed_args(arguments)
-    if options.trust_code:
-        sys.path.append(str(Path.cwd()))
-    return options
-
-
 def _table_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _TABLE_OPTIONS if (value := getattr(options, name))}
+    return {name: value for name in TABLE_OPTIONS if (value := getattr(options, name))}
 
 
 def _opened(options: argparse.Namespace) -> Predictor:
@@ -206,7 +124,7 @@ def _opened(options: argparse.Namespace) -> Predictor:
 def _with_kept_columns(
     predictor: Predictor, source: Any, options: argparse.Namespace
 ) -> tuple[Any, dict[str, list[str]]]:
-    cells = predictor.input_format.open_table(source, **_table_options(options))
+    cells = predictor.input_format._open_table(source, **_table_options(options))
     return cells, {cells.title(name): cells.texts(name) for name in options.keep}
 
 
@@ -230,16 +148,6 @@ def _options_for(start: str, options: argparse.Namespace, *allowed: str) -> dict
     if others := sorted(given.keys() - allowed):
         raise InputError(f"--{others[0]} does not apply to {start}. Leave it out.")
     return given
-
-
-def _add_novelty_options(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument("--novelty", action="store_true", help=meaning)
-    parser.add_argument(
-        "--false-alarm-rate",
-        type=float,
-        metavar="SHARE",
-        help="of known classes' inputs that are marked unknown; by default 0.05",
-    )
 
 
 def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:

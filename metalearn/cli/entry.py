@@ -2,36 +2,28 @@
 
 import io
 import os
+import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 
-from metalearn.cli.check import check_command
-from metalearn.cli.compare import compare_command
-from metalearn.cli.deploying import adapt_command, export_command, predict_command, score_command
-from metalearn.cli.evaluate import evaluate_command
-from metalearn.cli.launching import resume_command
+from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.cli.logging_setup import messages_to_stderr
-from metalearn.cli.train import train_command
-from metalearn.core.errors import MetalearnError, require_choice
+from metalearn.core.errors import MetalearnError, Stopped, require_choice
 from metalearn.core.locations import users_line
-from metalearn.training.signals import Stopped
+from metalearn.core.wording import for_a_command
 
-_COMMANDS: dict[str, Callable[[list[str]], int]] = {
-    "train": train_command,
-    "evaluate": evaluate_command,
-    "check": check_command,
-    "compare": compare_command,
-    "adapt": adapt_command,
-    "predict": predict_command,
-    "score": score_command,
-    "export": export_command,
+#: The modules of each command's NAME_parser and NAME_command. The second imports torch, which
+#: takes seconds, so it is imported only after the arguments are parsed.
+_COMMANDS = {
+    "train": ("hydra_app", "train"),
+    **{name: ("arguments", name) for name in ("evaluate", "check", "compare")},
+    **dict.fromkeys(("adapt", "predict", "score", "export"), ("arguments", "deploying")),
 }
-#: These commands import from the current folder only with --trust-code.
-_NEED_TRUST = ("adapt", "predict", "score", "export")
 _USAGE = """\
 usage: metalearn train [KEY=VALUE ...]                    meta-train, then test
        metalearn evaluate RUN [KEY=VALUE ...]             test a finished run again
@@ -63,8 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a user's letters
     try:
         require_choice("The command", given[0], _COMMANDS)
-        with messages_to_stderr(), _import_path_for(given[0]):
-            status = _COMMANDS[given[0]](given[1:])
+        status = _run_command(given[0], given[1:])
         print(end="", flush=True)  # so that a failed write is reported here and not at exit
         return status
     except BrokenPipeError:
@@ -75,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141  # as a shell reports SIGPIPE
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
-            print(f"{stop} Resume with:\n  {resume_command(stop.folder)}", file=sys.stderr)
+            print(f"{stop} Resume with:\n  {_resume_command(stop.folder)}", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -88,25 +79,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _run_command(name: str, arguments: list[str]) -> int:
+    of_parser, of_command = _COMMANDS[name]
+    parser = resolve_name(f"metalearn.cli.{of_parser}:{name}_parser")()
+    options = parser.parse_intermixed_args(arguments)
+    flags = [f"data.{option}" for option in TABLE_OPTIONS if option in options]
+    with messages_to_stderr(), for_a_command(flags), _import_path(vars(options).get("trust_code")):
+        return resolve_name(f"metalearn.cli.{of_command}:{name}_command")(options)
+
+
 @contextmanager
-def _import_path_for(command: str) -> Iterator[None]:
-    """Let ``_target_`` find the user's modules, or keep a command that needs trust from them.
+def _import_path(trust_code: bool | None) -> Iterator[None]:
+    """Let ``_target_`` find the user's modules, unless the command has ``--trust-code`` turned off.
 
     Libraries try optional imports, so any file in a searched folder might run.
     """
-    here = os.path.realpath(Path.cwd())
-    if command not in _NEED_TRUST:
+    here, before = os.path.realpath(Path.cwd()), list(sys.path)
+    if trust_code is not False:
         if here not in sys.path:
             sys.path.append(here)
-        yield
-        return
-    before = list(sys.path)
-    if Path(here) != Path(__file__).resolve().parents[2]:  # our dependencies may be beside us
+    elif Path(here) != Path(__file__).resolve().parents[2]:  # our dependencies may be beside us
         sys.path[:] = [entry for entry in before if os.path.realpath(entry) != here]
     try:
         yield
     finally:
-        sys.path[:] = before
+        if trust_code is not None:
+            sys.path[:] = before
+
+
+def _resume_command(folder: Path) -> str:
+    is_script = Path(sys.argv[0]).name == "train.py"
+    words = ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        words = ["torchrun", f"--nproc-per-node={per_node}", "-m", "metalearn", "train"]
+        if (nodes := int(os.environ["WORLD_SIZE"]) // per_node) > 1:
+            words[1:1] = f"--nnodes={nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=HOST:PORT"
+    return shlex.join([*words, f"run_dir={folder}", "resume=true"])
 
 
 def _discard_unwritable_output() -> None:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from metalearn.cli.building import autocast_of, build_algorithm, build_tasks_and_algorithm
-from metalearn.cli.composition import stored_config
 from metalearn.cli.other_data import (
     data_section,
     saved_tasks,
@@ -16,6 +15,7 @@ from metalearn.cli.other_data import (
     tasks_to_test,
     without_data_group,
 )
+from metalearn.cli.resuming import stored_config
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
 from metalearn.core.task import listed
@@ -37,23 +37,7 @@ _PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0
 _TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(path)))
 
 
-def evaluate_command(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="metalearn evaluate",
-        description="Test a run's best checkpoint again, and print the results as JSON. "
-        "The run's folder is left as it is.",
-    )
-    parser.add_argument("run", metavar="RUN", help="the run's folder")
-    parser.add_argument(
-        "overrides",
-        metavar="KEY=VALUE",
-        nargs="*",
-        help="such as data.shots=5 or algorithm.eval_steps=10; data=NAME tests on other data",
-    )
-    parser.add_argument("--per-task", metavar="FILE", help="also write each task's scores as CSV")
-    parser.add_argument("--save-tasks", metavar="FILE", help="also save the test tasks")
-    parser.add_argument("--tasks", metavar="FILE", help="test on all the tasks of such a file")
-    options = parser.parse_intermixed_args(arguments)
+def evaluate_command(options: argparse.Namespace) -> int:
     folder, per_task = RunFolder(options.run), None
     if options.per_task is not None:
         per_task = checked_output(options.per_task, _PER_TASK, flag="--per-task")
@@ -114,7 +98,7 @@ def _has_classes(folder: RunFolder) -> bool:
 
 
 def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
-    if tasks.is_interactive:
+    if tasks._is_interactive:
         raise InputError(
             "Environments cannot be saved. The same data.eval_seed gives the same ones."
         )

@@ -24,7 +24,7 @@ from metalearn.core.errors import InputError
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
-def hydra_parser() -> argparse.ArgumentParser:
+def train_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="metalearn train", add_help=False)
     add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("overrides", metavar="KEY=VALUE", nargs="*", help="set a key, or choose from a group")
@@ -56,9 +56,9 @@ def run_hydra(options: argparse.Namespace, job: Callable[[DictConfig], Any]) -> 
     app, name, overrides = _application(options), options.config_name, options.overrides
     try:
         if options.help:
-            app.app_help(name, hydra_parser(), options)
+            app.app_help(name, train_parser(), options)
         elif options.hydra_help:
-            app.hydra_help(name, hydra_parser(), options)
+            app.hydra_help(name, train_parser(), options)
         elif options.cfg:
             app.show_cfg(name, overrides, options.cfg, options.package, options.resolve)
         elif options.info:

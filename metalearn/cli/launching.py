@@ -1,9 +1,7 @@
-"""What the train command does for ``torchrun``, for sweepers, and for a user who stops it."""
+"""What the train command does for ``torchrun`` and for sweepers."""
 
 import math
 import os
-import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +28,6 @@ def _agents_note() -> Path | None:
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     is_there = len(error_file.parents) > 3 and error_file.parents[2].is_dir()
     return error_file.parents[2] / "metalearn_run.txt" if is_there else None
-
-
-def resume_command(folder: Path) -> str:
-    is_script = Path(sys.argv[0]).name == "train.py"
-    words = ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        words = ["torchrun", f"--nproc-per-node={per_node}", "-m", "metalearn", "train"]
-        if (nodes := int(os.environ["WORLD_SIZE"]) // per_node) > 1:
-            words[1:1] = f"--nnodes={nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=HOST:PORT"
-    return shlex.join([*words, f"run_dir={folder}", "resume=true"])
 
 
 def sweep_score(job: HydraConf, folder: RunFolder | None) -> float:

@@ -1,11 +1,12 @@
-"""The configuration with which a run resumes."""
+"""A stored run's configuration, and the one with which it resumes."""
 
 import logging
+from collections.abc import Sequence
 
 from hydra.conf import HydraConf
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from metalearn.cli.composition import GROUPS, Config, stored_config
+from metalearn.cli.composition import GROUPS, Config, for_hydra, parse_override, resolved
 from metalearn.cli.validation import check_config, checked_config, typed_keys
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
@@ -20,6 +21,24 @@ _FREE = ("data.root", "data.download", "data.workers", "data.memory", "algorithm
 #: Keys of data that follow from the backbone, or that recipes have gained since format 1.
 _KEPT: tuple[str, ...] = ("size", "crop", "stretch", "interpolation", "tokenizer", "views")
 _KEPT += ("within_alphabet", "train_group_size")
+
+
+def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
+    """A run's own configuration, with ``KEY=VALUE`` overrides applied."""
+    if (folder.path / "description.json").exists():
+        raise InputError(
+            f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
+            "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
+        )
+    config = OmegaConf.create(folder.read_config())
+    for override in map(parse_override, map(for_hydra, overrides)):
+        key = "execution.name" if override.key_or_group == "execution" else override.key_or_group
+        if key in GROUPS or override.is_sweep_override() or override.is_delete():
+            raise InputError(
+                f"A stored run takes only single values, such as data.shots=5, and not {key}."
+            )
+        OmegaConf.update(config, key, override.value())
+    return resolved(config)
 
 
 def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> Config:
@@ -54,6 +73,8 @@ def _with_stored_defaults(composed: Config, stored: Config, typed: list[str]) ->
             if name in typed:  # another choice than the run's is then refused
                 own.add("_target_")
             composed[name] = stored[name] | {k: v for k, v in composed[name].items() if k in own}
+        if not {"execution", "execution.name"} & set(typed):
+            composed["execution"]["name"] = stored["execution"]["name"]
     for key in _KEPT:
         if f"data.{key}" not in typed:
             composed["data"].pop(key, None)

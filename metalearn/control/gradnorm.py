@@ -22,6 +22,7 @@ class GradNorm(torch.nn.Module):
     times (its loss / its initial loss, relative to the others') ** ``alpha``.
 
     Args:
+        n_losses: The number of losses.
         alpha: How hard a loss that lags behind is pushed. 0 just evens out the norms.
         lr: The rate of the weights' own Adam.
         weights: Where the weights start, in proportion. By default they are equal.
@@ -29,6 +30,12 @@ class GradNorm(torch.nn.Module):
 
     Attributes:
         weights: A buffer of positive numbers that sum to ``n_losses``.
+
+    Examples:
+        >>> shared, balance = torch.ones(3, requires_grad=True), GradNorm(2)
+        >>> balance([shared.sum(), 100 * shared.sum()], shared).backward()
+        >>> bool(balance.weights[0] > balance.weights[1])
+        True
     """
 
     weights: Tensor
@@ -65,23 +72,29 @@ class GradNorm(torch.nn.Module):
         """The weighted sum, with the weights as they were. In training mode they then take a step.
 
         Args:
+            losses: One scalar for each loss.
             shared: One or more parameters or activations that every loss depends on.
         """
         labelled = self._labelled("loss", losses)
-        total = self.weighted_sum(labelled)
+        total = self._weighted_sum(labelled)
         if self.training:
             inputs = [shared] if isinstance(shared, Tensor) else list(shared)
             self.update(labelled, [_norm(label, loss, inputs) for label, loss in labelled.items()])
         return total
 
-    def weighted_sum(self, losses: Values) -> Tensor:
+    def _weighted_sum(self, losses: Values) -> Tensor:
         """The sum of the losses with the present weights, which take no step."""
         values = torch.stack(list(self._labelled("loss", losses).values()))
         return (self.weights.to(values, copy=True) * values).sum()
 
     @torch.no_grad()
     def update(self, loss_values: Values, grad_norms: Values) -> None:
-        """One step, from the unweighted losses and the norms of their unweighted gradients."""
+        """Take one step of the weights, where there is no graph to differentiate.
+
+        Args:
+            loss_values: The unweighted losses.
+            grad_norms: The norms of their unweighted gradients at the shared layer.
+        """
         if not self.training:
             return
         is_first = not self.initial_losses.any()
@@ -97,6 +110,9 @@ class GradNorm(torch.nn.Module):
         targets = weighted.mean() * rates**self.alpha
         # The derivative of sum |weighted - targets| by the weights, with the targets constant.
         self._set_weights(self.weights - self._adam_step((weighted - targets).sign() * norms))
+
+    def extra_repr(self) -> str:
+        return f"weights={[round(weight, 3) for weight in self.weights.tolist()]}"
 
     def reset(self) -> None:
         """Take the initial losses anew at the next call. The weights stay."""

@@ -17,6 +17,7 @@ from metalearn.core.errors import (
     require_format,
     require_share,
 )
+from metalearn.core.introspection import repr_of
 from metalearn.core.masks import mask_of, masks_of, set_mask
 from metalearn.core.patterns import matching
 from metalearn.learner.algorithm import Algorithm
@@ -29,10 +30,18 @@ class Pruner:
 
     Args:
         module: A model, or an algorithm, whose model is then pruned.
-        include: Shell patterns over the model's parameter names. By default, every parameter of
-            two or more dimensions.
+        optimizer: The optimizer that trains it.
+        include: Shell patterns over the model's parameter names. By default, every parameter of two
+            or more dimensions.
         scope: ``"global"`` ranks all included entries together, ``"tensor"`` each tensor alone.
         rewind: At each pruning, return the survivors to the values that they have now.
+
+    Examples:
+        >>> model = torch.nn.Linear(10, 10)
+        >>> pruner = Pruner(model, torch.optim.Adam(model.parameters()))
+        >>> pruner.prune(0.8)
+        >>> int(model.weight.count_nonzero())
+        20
     """
 
     def __init__(
@@ -65,6 +74,10 @@ class Pruner:
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._zero_weights)
 
+    def __repr__(self) -> str:
+        include = list(self._included)
+        return repr_of(self, sparsity=round(self.sparsity, 4), scope=self._scope, include=include)
+
     @property
     def masks(self) -> dict[str, Tensor]:
         """For each included parameter, ``True`` where an entry survives."""
@@ -79,7 +92,13 @@ class Pruner:
 
     @torch.no_grad()
     def prune(self, share: float, *, of: str = "all") -> None:
-        """Make ``share`` of the included entries zero in all, or prune it ``of="remaining"``."""
+        """Set the smallest of the included entries to zero.
+
+        Args:
+            share: A number from 0 to 1.
+            of: With ``"all"``, that share is zero afterwards. With ``"remaining"``, that share of
+                the survivors is pruned.
+        """
         require_share("The share to prune", share)
         require_choice("of", of, ("all", "remaining"))
         self._require_same_parameters()
@@ -94,9 +113,15 @@ class Pruner:
         self._enforce(forget_survivors=bool(self._initial))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the masks, and the values to rewind to."""
         return {"format": 1, "masks": self.masks, "initial": dict(self._initial)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the masks, and apply them.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
         require_format(state, 1, "This pruner's state")
         if _shapes(state["masks"]) != _shapes(self._included) or (
             state["initial"].keys() != self._initial.keys()

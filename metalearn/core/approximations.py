@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from metalearn.core.context_variables import setting
+from metalearn.core.context_variables import with_value
 from metalearn.core.errors import InputError
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
@@ -44,7 +44,7 @@ _current: ContextVar[Approximations | None] = ContextVar("approximations", defau
 def collecting(replay: Approximations | None = None) -> Iterator[Approximations]:
     """Note each approximation. With ``replay``, the constants are those of that earlier pass."""
     found = Approximations(replay=None if replay is None else iter(replay.values))
-    with setting(_current, found):
+    with with_value(_current, found):
         yield found
 
 
@@ -83,7 +83,11 @@ def is_declared_constant(tensor: Tensor) -> bool:
 
 
 def approximate(function: Function) -> Function:
-    """Mark a ``torch.autograd.Function`` whose backward is not the true derivative on purpose."""
+    """Mark a ``torch.autograd.Function`` whose backward is not the true derivative on purpose.
+
+    Args:
+        function: The subclass. Use ``approximate`` as its decorator.
+    """
     if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
         raise InputError(f"approximate marks a subclass of autograd.Function, not {function!r}.")
     apply = function.apply

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 
 
 class MetalearnError(Exception):
@@ -42,6 +43,14 @@ class NotFiniteError(GradientError):
 
 class RunError(MetalearnError, RuntimeError):
     """A run cannot continue because of a full disk, a lost rank or too little memory."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after a checkpoint was written."""
+
+    def __init__(self, folder: Path, step: int, number: int) -> None:
+        super().__init__(f"Stopped after outer step {step}, which is saved in {folder}.")
+        self.folder, self.number = folder, number
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import GradientError, InputError, listing, require_choice
+from metalearn.core.wording import setting
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 Seeds: TypeAlias = Tensor | Sequence[Tensor | None] | Mapping[str, Tensor | None] | None
@@ -33,9 +34,10 @@ def grad(
         retain_graph: Keep the graph for another call. Defaults to ``create_graph``.
         unused: What an input gets when it is detached or the outputs do not depend on it.
 
-    >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
-    >>> grad(x**2, {"x": x})
-    {'x': tensor([2., 4.])}
+    Examples:
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> grad(x**2, {"x": x})
+        {'x': tensor([2., 4.])}
     """
     require_choice("unused", unused, ("error", "zeros", "none"))
     roots, seeds = _seeded(outputs, grad_outputs)
@@ -72,7 +74,13 @@ def grad(
 def backward(
     outputs: Tensors, grad_outputs: Seeds = None, *, retain_graph: bool | None = None
 ) -> None:
-    """Add the gradient of ``outputs`` to each leaf's ``.grad``. The arguments are ``grad``'s."""
+    """Add the gradient of ``outputs`` to each leaf's ``.grad``.
+
+    Args:
+        outputs: A tensor, or a sequence or dict of tensors.
+        grad_outputs: A starting gradient for each output. ``None`` means ones, for any shape.
+        retain_graph: Keep the graph for another call.
+    """
     roots, seeds = _seeded(outputs, grad_outputs)
     with _plain_autograd_errors():
         torch.autograd.backward(roots, seeds, retain_graph=retain_graph)
@@ -135,8 +143,9 @@ def _plain_autograd_errors() -> Iterator[None]:
         if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
             raise GradientError(
                 f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
-                "second derivative, use a method that needs none: first_order=True, FOMAML or "
-                "Reptile. Or write that operation with simpler ones."
+                "second derivative, use a method that needs none: "
+                f"{setting('algorithm.first_order', True)}, FOMAML or Reptile. Or write that "
+                "operation with simpler ones."
             ) from error
         if "backward through the graph a second time" not in str(error):
             raise

@@ -1,13 +1,14 @@
 """Finding the line of a user's code that a message should point to."""
 
+import importlib.util
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary
+from typing import Any
 
-import torch
-
-PACKAGE, TORCH = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
+_torch: Any = importlib.util.find_spec("torch")  # the command line starts without importing it
+PACKAGE, TORCH = f"{Path(__file__).parents[1]}/", f"{Path(_torch.origin).parent}/"
 _INSTALLED, _STANDARD = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 
 

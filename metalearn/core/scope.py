@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.core.context_variables import setting
+from metalearn.core.context_variables import with_value
 from metalearn.core.errors import InputError
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors, tensors_in
@@ -105,7 +105,7 @@ def current_scope() -> Scope:
 
 
 def in_scope(scope: Scope) -> AbstractContextManager[None]:
-    return setting(_scope, scope)
+    return with_value(_scope, scope)
 
 
 def scope_with(**changes: Any) -> AbstractContextManager[None]:

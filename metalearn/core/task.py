@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count
-from metalearn.core.trees import layout_of, map_tensors, tensors_in
+from metalearn.core.introspection import repr_of
+from metalearn.core.trees import layout_of, map_tensors, outline, tensors_in
 
 _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
 
@@ -16,15 +17,25 @@ _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
 # Not frozen, because Lightning assigns to a batch's fields when it casts them.
 @dataclass(eq=False)
 class Task:
-    """The data to adapt on (support) and to be judged on (query).
+    """One few-shot problem: a support set to adapt on, and a query set to score the result.
 
-    Each data field is a tensor, or dicts and tuples of tensors. With one more leading axis on
-    every tensor, the same class holds a batch of tasks.
+    Each of the four data fields is a tensor, or dicts and tuples of tensors. With one more leading
+    axis on every tensor, the same class holds a batch of tasks.
 
-    Attributes:
+    Args:
+        support_x: The inputs to adapt on, with a row for each example.
+        support_y: Their labels, counted from 0, or their target values.
+        query_x: The inputs that score the adapted model.
+        query_y: Their labels or target values.
         ways: The number of classes, or ``None`` in regression.
         key: An integer that fixes the task's dropout masks; in a batch, one for each task.
         extras: Anything else that the objective needs, such as an equation's coefficients.
+
+    Examples:
+        >>> x, y = torch.randn(10, 3), torch.arange(10) % 5
+        >>> task = Task(x[:5], y[:5], x[5:], y[5:], ways=5)
+        >>> Task.stack([task, task]).support_x.shape
+        torch.Size([2, 5, 3])
     """
 
     support_x: Any
@@ -48,10 +59,18 @@ class Task:
                     "holds tensors, such as a graph, put its tensors in a dict."
                 )
 
+    def __repr__(self) -> str:
+        return repr_of(self, **outline(vars(self)))
+
     def to(
         self, device: torch.device | str | None = None, dtype: torch.dtype | None = None
     ) -> "Task":
-        """Move the task; ``dtype`` applies to its floating-point tensors only."""
+        """Return the task on another device, or in another precision.
+
+        Args:
+            device: Where all its tensors go.
+            dtype: The type of its floating-point tensors. Labels keep theirs.
+        """
         return map_task(lambda t: t.to(device, dtype if t.is_floating_point() else None), self)
 
     def unbind(self) -> "list[Task]":
@@ -61,7 +80,11 @@ class Task:
 
     @staticmethod
     def stack(tasks: "Sequence[Task]") -> "Task":
-        """Join tasks of one shape into a batch."""
+        """Join tasks of one shape into a batch.
+
+        Args:
+            tasks: Their tensors must have the same shapes.
+        """
         keyed = [with_tensor_key(task) for task in tasks]
         if len({task_layout(task) for task in keyed}) != 1:
             raise InputError(

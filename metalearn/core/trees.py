@@ -79,3 +79,16 @@ def rows_of(batch: Any, rows: Any) -> Any:
 def concatenated(batches: Sequence[Any]) -> Any:
     columns = map(torch.cat, zip(*map(tensors_in, batches), strict=True))
     return batches[0] if len(batches) == 1 else refilled(batches[0], columns)
+
+
+def outline(tree: Any) -> Any:
+    """For a ``repr``: the tree with each tensor shown as its type and shape."""
+    return map_tensors(_Outline, tree)
+
+
+class _Outline:
+    def __init__(self, tensor: Tensor) -> None:
+        self._text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+    def __repr__(self) -> str:
+        return self._text

@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from metalearn.core.errors import InputError, listing
+from metalearn.core.errors import InputError
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.core.wording import setting, worded
+from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
 from metalearn.deploy.folds import cross_validate
 from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries, steps_only_head
 from metalearn.deploy.support import read_support
@@ -102,8 +105,12 @@ def _not_transductive(algorithm: Algorithm) -> Iterator[None]:
         log.warning(
             "Warning: this run is transductive: its test normalised each task's queries together. "
             "A predictor answers for one input alone, by the support set's statistics, which "
-            "usually costs accuracy, most with few shots. Measure it with 'metalearn evaluate RUN "
-            "model.norm=support', or train with model.norm=support."
+            "usually costs accuracy, most with few shots. Measure it with %s, or train with %s.",
+            worded(
+                python="ml.evaluate after setting algorithm.norm = 'support'",
+                command="'metalearn evaluate RUN model.norm=support'",
+            ),
+            setting("model.norm", "support"),
         )
         algorithm.norm = "support"
     try:
@@ -123,43 +130,24 @@ def _final_weights(
                 rows = len(classes)
                 weights |= {name: weights[name][:rows] for name in algorithm.find_head().names()}
     except TooFewOutputs as error:
-        raise _wrong_head(algorithm, error.outputs, classes or []) from None
+        raise wrong_head(algorithm, error.outputs, classes or []) from None
     if classes is not None and rows != len(classes):
-        raise _wrong_head(algorithm, rows, classes)
+        raise wrong_head(algorithm, rows, classes)
     if not all(weight.isfinite().all() for weight in weights.values()):
-        raise InputError(
-            "Adapting gave weights that are not finite. Look for extreme values in the support "
-            "set, take fewer steps, or train with a lower algorithm.lr."
-        )
+        raise InputError(f"Adapting gave weights that are not finite. {divergence_fix()}")
     if algorithm.steps is not None:
         _warn_if_diverged(algorithm, task, weights, steps)
     return weights
 
 
-def _wrong_head(algorithm: Algorithm, rows: int, classes: list[str]) -> InputError:
-    return InputError(
-        f"{type(algorithm).__name__} learnt a head for {rows} classes, but there are "
-        f"{len(classes)}: {listing(classes)}. Give it {rows}, or train with "
-        "algorithm=protomaml, protonet or r2d2, whose heads take any number."
-    )
-
-
 def _warn_if_diverged(algorithm: Algorithm, task: Task, final: Weights, steps: int | None) -> None:
-    """Adaptation minimises the support loss, so one that has doubled shows divergence."""
-
-    def support_loss(weights: Weights) -> float:
-        with torch.enable_grad():  # an objective may differentiate the model by its input
-            return algorithm.loss(weights, task.support_x, task.support_y).item()
-
-    start, end = support_loss(algorithm.adapt_to(task, steps=0)), support_loss(final)
-    limit = start + max(abs(start), 1)
-    if end <= limit:
-        return
-    path = map(support_loss, algorithm.weights_by_step(task, steps=steps))
-    step = next((step for step, loss in enumerate(path) if not loss <= limit), steps)
-    log.warning(
-        "Warning: adaptation diverged at inner step %s. The support loss rose from %.3g to %.3g, "
-        "so the predictions cannot be trusted. Look for a mistyped or extreme value in the support "
-        "set, take fewer steps, or train with a lower algorithm.lr.",
-        *(step, start, end),
-    )
+    loss_at = partial(support_loss, algorithm, task)
+    start, end = loss_at(algorithm.adapt_to(task, steps=0)), loss_at(final)
+    if has_diverged(start, end):
+        path = map(loss_at, algorithm.weights_by_step(task, steps=steps))
+        step = next((step for step, loss in enumerate(path) if has_diverged(start, loss)), steps)
+        log.warning(
+            "Warning: adaptation diverged at inner step %s. The support loss rose from %.3g to "
+            "%.3g, so the predictions cannot be trusted. %s",
+            *(step, start, end, divergence_fix()),
+        )

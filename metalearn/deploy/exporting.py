@@ -47,13 +47,13 @@ def export_network(
     elif isinstance(examples, Mapping):
         names, tensors = list(examples), list(examples.values())
         network = _WithNamedInputs(network, names)
-    beside = {path.with_suffix(f".{end}"): text for end, text in inputs.files_for_export().items()}
+    beside = {path.with_suffix(f".{end}"): text for end, text in inputs._files_for_export().items()}
     for file, text in beside.items():
         _require_free(file, text, path)
     shape: dict[int, Any] = {0: torch.export.Dim("batch", min=1)}
-    if inputs.has_free_length:
+    if inputs._has_free_length:
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
-    for warning in inputs.export_warnings():
+    for warning in inputs._export_warnings():
         log.warning("Warning: %s", warning)
     with atomic_write(path) as scratch, _quietly(), torch.no_grad():
         try:
@@ -68,7 +68,7 @@ def export_network(
                 "Make its forward free of branches on values and on the batch's size."
             ) from error
         run = write(program, names, metadata, scratch)
-        for raw in (next(inputs.in_batches(examples, 1))[1], examples):
+        for raw in (next(inputs._in_batches(examples, 1))[1], examples):
             given = [raw] if isinstance(raw, Tensor) else list(raw.values())
             found, expected = run(*given), network(*given)
             rounding = 1e-3 * expected.abs().max().item()

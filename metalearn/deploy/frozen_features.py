@@ -62,7 +62,7 @@ def ridge_entries(
             head_inputs(algorithm, own, read.task.support_x),
             read.task.support_y.cpu(),
         )
-        if (raw := inputs.read_class_names(classes)) is not None:
+        if (raw := inputs._read_class_names(classes)) is not None:
             named = placed_task(algorithm, replace(read.task, support_x=inputs.encode(raw)))
             names = head_inputs(algorithm, own, named.support_x)
     if kept:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.trees import map_tensors
+from metalearn.core.wording import worded
 from metalearn.deploy.ridge_head import RidgeHead
 from metalearn.evaluation.intervals import error_quantile, spread_of
 from metalearn.learner.losses import scores_in
@@ -113,7 +114,8 @@ class TaskNetwork(torch.nn.Module):
             if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
                 raise InputError(
                     f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so "
-                    "they cannot share an export. Export one at a time, with --task NAME."
+                    "they cannot share an export. Export one at a time, with "
+                    f"{worded(python='for_task(name)', command='--task NAME')}."
                 )
             own = (by_task.get(f"{path}.{name}") for name in ("weight", "bias"))
             self._layers.append(_LinearByTask(layer, *own, count=self._count))

@@ -14,7 +14,9 @@ from torch import Tensor
 from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, listing, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
+from metalearn.core.introspection import repr_of
 from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of
+from metalearn.core.wording import setting, worded
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
 from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.exporting import export_network
@@ -52,10 +54,16 @@ _INPUTS_AT_A_TIME = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Predictions:
-    """For classes, ``labels`` and ``probabilities`` (N, classes); else ``values`` (N, targets).
+    """What ``Predictor.predict`` returns. A field that does not apply is ``None``.
 
-    On request, ``novelty`` (N,) is higher for an input that is like no class, and ``unknown`` (N,)
-    says whether it is above the threshold. ``lower`` and ``upper`` bound the values' intervals.
+    Attributes:
+        labels: The likeliest class of each input.
+        probabilities: A tensor of shape (inputs, classes).
+        values: In regression, a tensor of shape (inputs, targets), in the user's units.
+        novelty: For each input, a score that is higher if it is like no class.
+        unknown: Whether that score is above the threshold.
+        lower: The lower end of each value's interval.
+        upper: The upper end.
     """
 
     labels: list[str] | None = None
@@ -73,10 +81,23 @@ class Predictor:
     Make one with ``from_backbone``, ``from_run``, ``from_algorithm`` or ``load``. Its answer for an
     input does not depend on the other inputs.
 
+    Args:
+        stored: The contents of a predictor's file. The class methods supply these three.
+        model: The network that takes its weights.
+        input_format: How inputs are read. By default, as ``stored`` describes.
+
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
         tasks: The names of a table's tasks that it was adapted to, if there were several.
         input_format: The ``InputFormat`` that reads its inputs.
+
+    Examples:
+        >>> import metalearn as ml
+        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> sinusoids, x = ml.tasks.Sinusoids(), torch.linspace(-5, 5, 10).unsqueeze(1)
+        >>> predictor = Predictor.from_algorithm(maml, sinusoids, (x, x.sin()))
+        >>> predictor.predict(x[:3]).values.shape
+        torch.Size([3, 1])
     """
 
     def __init__(
@@ -97,6 +118,13 @@ class Predictor:
         set_precision(fixed, self._dtype)
         self._network = Network(self.input_format, fixed, self._stored).eval()
 
+    def __repr__(self) -> str:
+        model = self._network.model
+        name = model.name if isinstance(model, Pretrained) else type(model).__name__
+        return repr_of(
+            self, model=name, classes=self.classes, tasks=self.tasks, input_format=self.input_format
+        )
+
     @classmethod
     def from_backbone(
         cls,
@@ -111,15 +139,19 @@ class Predictor:
 
         Args:
             name: A model of images or texts, as for ``models.Pretrained``.
-            support: As for ``from_run``.
+            support: A folder of class folders, a table of texts, or a dict from class to images or
+                texts.
             length: Longer texts are truncated to this many tokens; by default 128.
             device: Where the model runs, now and in the predictor.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
         """
         takes_text = "tokenizer" in preprocessing_of(str(name))
         with random_state_kept():
             model = Pretrained(str(name), 1, tune=0, middle=takes_text).to(device_named(device))
         inputs = _input_format_for(model, length)
-        inputs = inputs.with_options(**_checked(inputs, table_options))
+        inputs = inputs._with_options(**_checked(inputs, table_options))
         stored = {
             "format": FORMAT,
             "kind": "predictor",
@@ -158,8 +190,9 @@ class Predictor:
                 model adapts, it is then fitted as in ``from_backbone``. ``False`` gives the
                 algorithm's own answers, and no novelty threshold.
             device: Where the model runs, now and in the predictor.
-            table_options: ``decimal``, ``encoding`` and ``sheet``, as for ``tasks.Table``, and
-                ``text_column`` and ``label_column``.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
         """
         folder = RunFolder(run)
         algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
@@ -185,9 +218,19 @@ class Predictor:
         calibrate: bool | None = None,
         **table_options: Any,
     ) -> "Predictor":
-        """Adapt an algorithm that was trained on ``tasks``.
+        """Adapt an algorithm that is already in memory.
 
-        The rest is as in ``from_run``, but it is calibrated only with ``calibrate=True``.
+        Args:
+            algorithm: The trained algorithm.
+            tasks: The source that it was trained on, which says how inputs are prepared.
+            support: A folder of class folders, or a dict from class to images or texts; a table's
+                file; for tables and texts, a DataFrame; or a tuple of inputs and targets.
+            steps: Inner steps. Defaults to those of eval mode.
+            extras: For an objective that reads a task's ``extras``.
+            calibrate: With ``True``, fit a temperature by cross-validation on the support set.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
         """
         take_preprocessing(tasks, algorithm.model)
         stored, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
@@ -198,11 +241,17 @@ class Predictor:
     def load(
         cls, path: str | Path, *, trust_code: bool = False, model: torch.nn.Module | None = None
     ) -> "Predictor":
-        """Open a saved predictor. ``model`` stands in for the one that the file describes."""
-        stored = read_tensors(Path(path), "Make it again with the adapt command.")
+        """Open a saved predictor.
+
+        Args:
+            path: A file from ``save`` or from ``metalearn adapt``.
+            trust_code: Allow the file to import a user's own model or input format.
+            model: A model to use in place of building the one that the file describes.
+        """
+        stored = read_tensors(Path(path), f"Make it again with {_maker()}.")
         require_format(stored, FORMAT, path)
         if stored.get("kind") != "predictor":
-            raise InputError(f"{path} is not a predictor. Make one with the adapt command.")
+            raise InputError(f"{path} is not a predictor. Make one with {_maker()}.")
         if stored["format"] == 1:  # its only wrapper had a key of its own
             context = stored.pop("context")
             wrapper = context and {"_target_": "metalearn.nn.WithContext", **context}
@@ -226,12 +275,20 @@ class Predictor:
         """A new predictor that also knows these examples, of new classes or of its own.
 
         It needs frozen features, and fits a ridge head on the stored ones and the new ones.
+
+        Args:
+            support: A folder of class folders, or a dict from class to images or texts; a table's
+                file; for tables and texts, a DataFrame; or a tuple of inputs and targets.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
         """
         if not self._stored.get("support"):
             raise InputError(
-                "This predictor keeps no frozen features of classes, so no examples can be added. "
-                "Make it again from all the examples. One from a backbone keeps them, and so does "
-                "one from a run that adapts only its head, such as experiment=photos."
+                "This predictor keeps no frozen features of classes, so no examples can be "
+                "added. Make it again from all the examples. One from a backbone keeps them, and "
+                "so does one from a run that adapts only its head, as the recipe for photographs "
+                "does."
             )
         model, inputs = self._network.model, self.input_format
         _checked(inputs, table_options)
@@ -247,12 +304,17 @@ class Predictor:
         false_alarm_rate: float = 0.05,
         **table_options: Any,
     ) -> Predictions:
-        """Take images, their files or folder; strings; a table's file or a DataFrame; or tensors.
+        """Answer for each input, in order.
 
         Args:
+            inputs: Images, a list of their files, or a folder of them; strings; a table's file or a
+                DataFrame; or tensors.
             interval: In regression, also give intervals of this level, such as 0.9.
             novelty: Also say which inputs are like none of the classes.
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
         """
         _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
@@ -266,18 +328,27 @@ class Predictor:
             if self.tasks:
                 raise InputError(
                     f"This predictor serves {len(self.tasks)} tasks, so it needs a table with the "
-                    f"column {form.task_column!r}. For an array, choose one with for_task (--task)."
+                    f"column {form.task_column!r}. For an array, choose one with "
+                    f"{worded(python='for_task', command='--task')}."
                 )
             inputs = given
         return self._answers(form.read_batches(inputs, **table_options), threshold, interval)
 
     def to(self, device: str | torch.device) -> "Predictor":
-        """Run the model on this device from now on. Inputs and answers stay on the CPU."""
+        """Run the model on this device from now on. Inputs and answers stay on the CPU.
+
+        Args:
+            device: Such as ``"cpu"``, ``"cuda"`` or ``"auto"``.
+        """
         self._network.model.to(device_named(device))
         return self
 
     def for_task(self, name: str) -> "Predictor":
-        """The predictor of one of its ``tasks``."""
+        """The predictor of one of its ``tasks``.
+
+        Args:
+            name: A value of the table's task column.
+        """
         if (number := task_number(self.tasks or [], str(name))) is None:
             raise InputError(
                 f"{name!r} is none of the predictor's tasks: {listing(self.tasks or ())}."
@@ -298,7 +369,16 @@ class Predictor:
         false_alarm_rate: float = 0.05,
         **table_options: Any,
     ) -> dict[str, Any]:
-        """What the score command prints, for examples in the form of a support set."""
+        """Measure the predictor, and return what ``metalearn score`` prints.
+
+        Args:
+            labelled: Examples with their answers, in any form that a support set can have.
+            novelty: Also measure how well labels of other classes are detected.
+            false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
+            table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
+                file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
+                texts.
+        """
         _checked(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
         form = self.input_format
@@ -332,11 +412,19 @@ class Predictor:
         return scores
 
     def save(self, path: str | Path) -> None:
-        """Write tensors and plain values, which ``load`` opens without the run or the data."""
+        """Write tensors and plain values, which ``load`` opens without the run or the data.
+
+        Args:
+            path: The file to write, or to replace.
+        """
         write_tensors(Path(path), self._stored)
 
     def export(self, path: str | Path) -> None:
-        """Write a ``.pt2`` or an ``.onnx`` file that runs without this package."""
+        """Write a ``.pt2`` or an ``.onnx`` file that runs without this package.
+
+        Args:
+            path: The file to write. Its ending chooses the format.
+        """
         metadata = {
             "format": EXPORT_FORMAT,
             **{key: self._stored[key] for key in ("classes", "inputs")},
@@ -361,7 +449,7 @@ class Predictor:
                 "A policy adapts by playing episodes, not on a support set. In Python, call "
                 "ml.load(run).adapt_to_environment(env), and export the result."
             )
-        model, own = algorithm.model, inputs.with_options(**_checked(inputs, table_options))
+        model, own = algorithm.model, inputs._with_options(**_checked(inputs, table_options))
         how["has_variable_ways"] = run.get("has_variable_ways", False)
         entries, sample = adapt_to_support(
             algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
@@ -392,8 +480,10 @@ class Predictor:
             raise InputError("Novelty is for classes, and for a predictor that serves one task.")
         if not (ridge_head := self._stored.get("ridge_head")):
             raise InputError(
-                "This predictor has nothing to measure novelty with. Make it again with 'metalearn "
-                "adapt', without --no-calibrate. The model's head must be a Linear layer."
+                "This predictor has nothing to measure novelty with. Make it again with "
+                f"{_maker()}, without "
+                f"{worded(python='calibrate=False', command='--no-calibrate')}. The model's head "
+                "must be a Linear layer."
             )
         return novelty_threshold(ridge_head["held_out_novelty"], false_alarm_rate)
 
@@ -403,7 +493,8 @@ class Predictor:
         if not self._stored.get("intervals"):
             raise InputError(
                 "This predictor has no held-out errors to make intervals from. A run keeps them "
-                "when it finishes, so resume an older run with resume=true, and adapt it again."
+                f"when it finishes, so resume an older run with {setting('resume', True)}, and "
+                "adapt it again."
             )
 
     def _answers(self, inputs: Any, threshold: float | None, level: float | None) -> Predictions:
@@ -437,7 +528,7 @@ class Predictor:
     def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
         if not count_of(raw):
             raise InputError("There are no inputs. Give at least one.")
-        batches = self.input_format.in_batches(map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
+        batches = self.input_format._in_batches(map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
         rows, parts = zip(*((rows, run(batch)) for rows, batch in batches), strict=True)
         return rows_of(concatenated(parts), torch.cat(rows).argsort())
 
@@ -480,4 +571,8 @@ def _input_format_for(model: Pretrained, length: int | None) -> InputFormat:
         return TextFormat.of_model(settings["tokenizer"], 128 if length is None else length)
     if length is not None:
         raise InputError(f"length is for texts, but {model.name} takes images. Leave it out.")
-    return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})
+    return ImageFormat.from_settings(settings | {"size": model._image_size(), "channels": 3})
+
+
+def _maker() -> str:
+    return worded(python="Predictor.from_run", command="'metalearn adapt'")

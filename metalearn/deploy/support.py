@@ -41,7 +41,7 @@ def read_labelled(
     inputs: InputFormat, labelled: Any, options: dict[str, Any]
 ) -> tuple[Iterator[Any], Any]:
     """Raw inputs in batches, and all the labels or targets."""
-    if (listed := inputs.list_labelled(labelled, **options)) is not None:
+    if (listed := inputs._list_labelled(labelled, **options)) is not None:
         return inputs.read_batches(listed[0]), listed[1]
     raw, y = inputs.read_support(labelled, **options)
     return iter([raw]), y

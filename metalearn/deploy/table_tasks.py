@@ -10,6 +10,7 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
 from metalearn.deploy.support import numbered_labels
 from metalearn.evaluation.intervals import posterior, prior_weights
 from metalearn.execution.results import Results
@@ -90,10 +91,7 @@ def _prior(algorithm: Algorithm, pooled: Task, classes: list[str] | None) -> Wei
     except TooFewOutputs as error:
         rows = error.outputs
     if classes is not None and rows != len(classes):
-        raise InputError(
-            f"{type(algorithm).__name__} learnt a head for {rows} classes, but there are "
-            f"{len(classes)}: {listing(classes)}. Correct the labels, or train with alpaca."
-        )
+        raise wrong_head(algorithm, rows, classes)
     return prior
 
 
@@ -116,8 +114,7 @@ def _stacked_weights(
     is_finite = torch.stack([w.reshape(len(w), -1).isfinite().all(1) for w in stacked.values()])
     if broken := [name for name, ok in zip(tasks, is_finite.all(0), strict=True) if not ok]:
         raise InputError(
-            f"Adapting to {listing(broken)} gave weights that are not finite. Look for extreme "
-            "values in their rows, take fewer steps, or train with a lower algorithm.lr."
+            f"Adapting to {listing(broken)} gave weights that are not finite. {divergence_fix()}"
         )
     return {name: weights for name, weights in stacked.items() if (weights != prior[name]).any()}
 
@@ -125,17 +122,13 @@ def _stacked_weights(
 def _warn_if_diverged(
     algorithm: Algorithm, tasks: dict[str, Task], adapted: dict[str, Weights], prior: Weights
 ) -> None:
-    def has_diverged(name: str) -> bool:
-        x, y = tasks[name].support_x, tasks[name].support_y
-        with torch.enable_grad():
-            start, end = (
-                algorithm.loss(weights, x, y).item() for weights in (prior, adapted[name])
-            )
-        return not end <= start + max(abs(start), 1)
-
-    if diverged := list(filter(has_diverged, tasks)):
+    diverged = [
+        name
+        for name, task in tasks.items()
+        if has_diverged(*(support_loss(algorithm, task, each) for each in (prior, adapted[name])))
+    ]
+    if diverged:
         log.warning(
-            "Warning: adaptation diverged for %s, so their predictions cannot be trusted. Look for "
-            "extreme values in their rows, take fewer steps, or train with a lower algorithm.lr.",
-            listing(diverged),
+            "Warning: adaptation diverged for %s, so their predictions cannot be trusted. %s",
+            *(listing(diverged), divergence_fix()),
         )

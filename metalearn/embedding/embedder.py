@@ -60,7 +60,7 @@ class Embedder:
 
     def batches(self, x: Any) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
         """Yield some of the rows of ``x``, and their features."""
-        for rows, batch in self.inputs.in_batches(x, _EXAMPLES_AT_A_TIME):
+        for rows, batch in self.inputs._in_batches(x, _EXAMPLES_AT_A_TIME):
             if self._may_trim:
                 features = self._features(batch)
                 # Features for each token need the padding that the format has trimmed.

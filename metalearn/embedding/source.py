@@ -31,7 +31,7 @@ _TASKS_AT_A_TIME, _MOST_TASKS_AHEAD = 200, 5000
 def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     """The source with cached features, if that saves time. Otherwise the source itself."""
     own = type(tasks)
-    if not isinstance(tasks, ClassTasks) or not tasks.has_fixed_examples("test"):
+    if not isinstance(tasks, ClassTasks) or not tasks._has_fixed_examples("test"):
         return tasks
     if own.build is not ClassTasks.build or own.sample is not ClassTasks.sample:
         return tasks  # a subclass may change the inputs
@@ -40,7 +40,7 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     inputs = tasks.make_input_format() or TensorFormat()
     if (embedder := embedder_for(algorithm, tasks.task("val", 0), inputs)) is None:
         return tasks
-    store, count = FeatureStore(embedder), tasks.count_examples()
+    store, count = FeatureStore(embedder), tasks._count_examples()
     size = count * byte_size(embedder.layout)
     folder = next(filter(Path.exists, store.cache.path.absolute().parents))
     if size > shutil.disk_usage(folder).free:
@@ -50,7 +50,7 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
             size / 1e9,
         )
         return tasks
-    store.drop_if_stale(tasks.read_examples(torch.linspace(0, count - 1, 3).long()))
+    store.drop_if_stale(tasks._read_examples(torch.linspace(0, count - 1, 3).long()))
     return EmbeddedTasks(tasks, CachedFeatures(tasks, store))
 
 
@@ -58,7 +58,7 @@ class CachedFeatures:
     """The features of a source's examples, by their numbers."""
 
     def __init__(self, tasks: ClassTasks, store: FeatureStore) -> None:
-        self.store, self._read, self._keys = store, tasks.read_examples, dict[int, bytes]()
+        self.store, self._read, self._keys = store, tasks._read_examples, dict[int, bytes]()
         size = byte_size(self._read(torch.tensor([0])))
         self._at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
 
@@ -84,7 +84,7 @@ class EmbeddedTasks(TaskSource):
     def build(self, split: str, keys: Tensor) -> list[Task]:
         if not self._is_embedded(split):
             return self._tasks.build(split, keys)
-        return self._tasks.build_from(self._examples, split, keys)
+        return self._tasks._build_from(self._examples, split, keys)
 
     def compute_ahead(self, split_counts: Sequence[tuple[str, int, int]], report: Report) -> None:
         """Embed what these tasks need: of each split, so many tasks of this seed."""
@@ -93,8 +93,8 @@ class EmbeddedTasks(TaskSource):
             planned = range(min(count, _MOST_TASKS_AHEAD) if self._is_embedded(split) else 0)
             for start in planned[::_TASKS_AT_A_TIME]:
                 keys = keys_of(split, planned[start : start + _TASKS_AT_A_TIME], seed)
-                for rows, key in zip(self._tasks.rows_of(split, keys), keys.tolist(), strict=True):
-                    numbers.update(self._tasks.number_examples(rows, split, key).tolist())
+                for rows, key in zip(self._tasks._rows_of(split, keys), keys.tolist(), strict=True):
+                    numbers.update(self._tasks._number_examples(rows, split, key).tolist())
         ordered = sorted(numbers)
 
         def compute_share(own: range, advance: Callable[[int], None]) -> None:
@@ -103,9 +103,9 @@ class EmbeddedTasks(TaskSource):
         # Ranks that share a cache then find each other's examples in it.
         shared_among_ranks(compute_share, len(ordered), report)
 
-    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if not self._is_embedded(split):
-            self._tasks.prefetch_tasks(split, numbers, seed=seed)
+            self._tasks._prefetch_tasks(split, numbers, seed=seed)
 
     def make_input_format(self) -> InputFormat | None:
         return self._tasks.make_input_format()
@@ -115,12 +115,12 @@ class EmbeddedTasks(TaskSource):
 
     def _is_embedded(self, split: str) -> bool:
         return (
-            self._tasks.has_fixed_examples(split)
+            self._tasks._has_fixed_examples(split)
             and self._features.store.embedder.is_still_frozen()
         )
 
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
-        return self._features(self._tasks.number_examples(rows, split, key))
+        return self._features(self._tasks._number_examples(rows, split, key))
 
 
 def compute_ahead(

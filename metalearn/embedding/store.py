@@ -29,7 +29,7 @@ class FeatureStore:
     def compute(self, x: Any, advance: Advance | None = None) -> list[bytes]:
         """Make sure that the cache has these examples, and return their keys."""
         keys = [b""] * count_of(x)
-        for row, example in self.embedder.inputs.in_batches(x, 1):
+        for row, example in self.embedder.inputs._in_batches(x, 1):
             keys[int(row)] = digest_of(example)
         known = self.cache.known(keys)
         missing = [row for row, key in enumerate(keys) if key not in known]

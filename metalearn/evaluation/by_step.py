@@ -22,7 +22,7 @@ from metalearn.nn.trunk import Trunk
 
 def metrics_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> dict[str, Tensor]:
     """Each scalar metric of the last step, with one entry for each step. Missing ones are NaN."""
-    if (recorded := algorithm.recorded_metrics(task, steps)) is not None:
+    if (recorded := algorithm._recorded_metrics(task, steps)) is not None:
         return recorded
     # With autograd on, since an objective may differentiate the model by its input.
     with in_task(task), scope_with(is_evaluating=True), torch.enable_grad():

@@ -120,7 +120,7 @@ class Comparison:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
         has_classes, groups = self._example().ways is not None, test.get(GROUP)
         declared = self.tasks.make_input_format()
-        unit = 1 if declared is None or has_classes else declared.target_scale**2
+        unit = 1 if declared is None or has_classes else declared._target_scale**2
         extras, scaled = self._example().extras, {n: unit * s for n, s in others.items()}
         return {
             "metric": "accuracy" if has_classes else "squared_error",

@@ -32,14 +32,16 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """Query scores.
+    """What ``evaluate`` and ``Trainer.fit`` return: the scores on the tasks' query sets.
 
     Attributes:
         tasks: How many tasks were scored.
         groups: For a table, how many of its held-out tasks these were drawn from. Means and
             intervals are then over those.
         transductive: Whether a task's queries were normalised together.
-        loss, accuracy, named_losses: Short cuts to entries of ``metrics``.
+        loss: The same as ``metrics["loss"]``.
+        accuracy: The same as ``metrics["accuracy"]``, or ``None`` without classes.
+        named_losses: Each loss by name, if the objective names several.
         metrics: Every metric of the algorithm, by name.
         per_task: For each metric, a tensor of shape (tasks, inner steps + 1).
     """

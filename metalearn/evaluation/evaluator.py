@@ -42,9 +42,21 @@ def evaluate(
     Args:
         algorithm: The algorithm to score.
         tasks: A batch or list of tasks, a ``DataLoader`` of them, or a source.
-        count, split, seed: Which tasks to draw from a source.
+        count: The number of tasks to draw from a source.
+        split: The source's ``"train"``, ``"val"`` or ``"test"``.
+        seed: Another seed draws other tasks of that split.
         steps: Inner steps. Defaults to the algorithm's ``eval_steps``.
-        execution, chunk_size: As in ``MetaGradient``.
+        execution: ``"loop"``, ``"batched"``, ``"compiled"`` or ``"auto"``. They give the same
+            answer.
+        chunk_size: The most tasks that run together. By default it follows from a task's size.
+
+    Examples:
+        >>> import torch
+        >>> import metalearn as ml
+        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> result = evaluate(maml, ml.tasks.Sinusoids(), count=4, steps=2)
+        >>> len(result.loss.by_step), result.per_task["loss"].shape
+        (3, torch.Size([4, 3]))
     """
     batches: Iterable[Tasks]
     if isinstance(tasks, DataLoader):

@@ -17,6 +17,7 @@ from metalearn.core.errors import InputError
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.core.wording import setting
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
@@ -94,7 +95,7 @@ def error_quantile(ordered: Tensor, level: float) -> Tensor:
     if (rank := math.ceil(level * (len(ordered) + 1) - 1e-9)) > len(ordered):
         raise InputError(
             f"The run kept {len(ordered)} held-out errors, too few for an interval of {level:g}. "
-            "Ask for a lower level, or train with more trainer.val_tasks."
+            f"Ask for a lower level, or train with a higher {setting('trainer.val_tasks')}."
         )
     return ordered[rank - 1]
 

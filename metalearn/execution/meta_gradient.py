@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
+from metalearn.core.introspection import repr_of
 from metalearn.core.masks import masked, masks_of
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks
@@ -50,11 +51,19 @@ class MetaGradient:
             Without it, ``"auto"`` moves up once the calls so far would have paid for it.
         balance: Weighs the objective's named losses, and takes a step at each call. Its norms are
             those of each loss's gradient averaged over all the tasks.
-        shared: The model's parameter at which they are taken. By default the last trainable
-            matrix but one, which is the one before the head.
+        shared: The model's parameter at which they are taken. By default the last trainable matrix
+            but one, which is the one before the head.
         distributed: Take the mean over the tasks of all ranks of ``torch.distributed``. Every rank
-            must then make each call, with its own tasks or an empty list. The first call copies
-            the first rank's parameters and buffers to the others.
+            must then make each call, with its own tasks or an empty list. The first call copies the
+            first rank's parameters and buffers to the others.
+
+    Examples:
+        >>> import torch
+        >>> import metalearn as ml
+        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> metrics = MetaGradient(maml)(ml.tasks.Sinusoids().sample("train", range(4)))
+        >>> list(metrics), maml.model.head.weight.grad.shape
+        (['loss'], torch.Size([1, 40]))
     """
 
     def __init__(
@@ -84,6 +93,10 @@ class MetaGradient:
         self._runner = Runner(one_task, module, **options)
         self._padding = None if execution == "loop" else Padding(one_task)
         self._means: dict[str, TaskMean] = defaultdict(partial(TaskMean, algorithm, **options))
+
+    def __repr__(self) -> str:
+        name = type(self.algorithm).__name__
+        return repr_of(self, algorithm=name, execution=self.execution, recompute=self._recompute)
 
     @property
     def execution(self) -> str:
@@ -143,7 +156,11 @@ class MetaGradient:
         return self._runner.state_dict() | {"means": means, "padding": padding}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what ``state_dict`` returned."""
+        """Restore the choices of ``"auto"``.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
         self._runner.load_state_dict(state)
         if self._padding is not None:
             self._padding.state |= state.get("padding") or {}
@@ -204,7 +221,7 @@ class MetaGradient:
         if self._balance is None:
             objective = total(outcome.losses)
         else:
-            objective = self._balance.weighted_sum(outcome.losses)
+            objective = self._balance._weighted_sum(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
         inputs: Totals = {("gradient", name): p for name, p in trainable.items()} | data
         inputs |= {WeakTensorKey(t): t for t in search.other_leaves(objective, inputs.values())}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from metalearn.core.errors import InputError, MetalearnError, RunError, first_line
+from metalearn.core.wording import setting
 
 Value = TypeVar("Value")
 
@@ -168,5 +169,6 @@ def _explained() -> Iterator[None]:
         raise RunError(
             f"Rank {os.environ.get('RANK', rank())} lost another rank, which has died or does not "
             f"answer ({first_line(error).rpartition('] ')[2][:70]}). Look for that rank's own "
-            "message. Resume with resume=true, or let torchrun do so with --max-restarts."
+            f"message. Resume with {setting('resume', True)}, or let torchrun do so with "
+            "--max-restarts."
         ) from error

@@ -23,6 +23,7 @@ from metalearn.core.hashing import fold
 from metalearn.core.locations import users_line
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
+from metalearn.core.wording import setting
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
 from metalearn.execution.cpu import keep_freed_memory
 from metalearn.execution.grouping import group_by_shape, in_given_order
@@ -241,9 +242,8 @@ def _out_of_memory_explained() -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         raise OutOfMemory(
-            "Out of memory. Run fewer tasks together with execution.chunk_size=1, or keep no "
-            "inner step's activations with execution.recompute=true; in Python these are "
-            "chunk_size and recompute."
+            f"Out of memory. Run fewer tasks together with {setting('execution.chunk_size', 1)}, "
+            f"or keep no inner step's activations with {setting('execution.recompute', True)}."
         ) from error
 
 

@@ -22,7 +22,7 @@ class Interrupted(KeyboardInterrupt):
 
 def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
     at_a_time = _ENVIRONMENTS_AT_A_TIME
-    if not source.is_interactive:
+    if not source._is_interactive:
         size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
         at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
     for start in range(0, len(numbers), at_a_time):

@@ -13,9 +13,14 @@ from metalearn.inner.rules import UpdateRule, by_component, safe_sqrt
 
 @dataclass(frozen=True)
 class Clipped:
-    """``rule`` on one task's gradients, clipped to a total ``norm`` and then to ``value``.
+    """Clips one task's inner gradients before a rule uses them.
 
     The meta-gradient goes through the clipping.
+
+    Args:
+        rule: The rule that takes the clipped gradients.
+        norm: Scale all the gradients together down to at most this norm.
+        value: Then clamp each entry to at most this size.
     """
 
     rule: UpdateRule

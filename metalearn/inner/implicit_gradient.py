@@ -46,12 +46,6 @@ def implicit(
     The values stay the same. The backward pass solves one linear system with the loss's Hessian,
     so memory does not depend on how the minimum was found. It has no second derivative.
 
-    >>> strength = torch.tensor(1.0, requires_grad=True)
-    >>> def loss_at(weights):  # its minimum is at 1 / (1 + strength)
-    ...     return (weights["w"] - 1) ** 2 + strength * weights["w"] ** 2
-    >>> grad(implicit(loss_at, {"w": torch.tensor(0.5)})["w"], strength)
-    tensor(-0.2500)
-
     Args:
         loss_at: ``loss_at(weights)`` returns the scalar that the solution minimises.
         solution: A dict of tensors, or one tensor. Any that the loss does not depend on are
@@ -62,6 +56,13 @@ def implicit(
         damping: Added to the Hessian's diagonal. That steadies the solve, and biases it.
         tolerance: Warn if the solve's relative residual is above this, or if the weights are more
             than ten times this from a minimum, relative to their size. ``None`` skips both checks.
+
+    Examples:
+        >>> strength = torch.tensor(1.0, requires_grad=True)
+        >>> def loss_at(weights):  # its minimum is at 1 / (1 + strength)
+        ...     return (weights["w"] - 1) ** 2 + strength * weights["w"] ** 2
+        >>> grad(implicit(loss_at, {"w": torch.tensor(0.5)})["w"], strength)
+        tensor(-0.2500)
     """
     require_choice("solver", solver, ("cg", "neumann", "exact"))
     require_count("steps", steps)

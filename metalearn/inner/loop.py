@@ -57,11 +57,12 @@ def unroll(
         recompute: Keep no step's activations, and compute them again on the way back. From 32 steps
             on, keep only a few steps' weights too: memory then grows with the steps' logarithm.
 
-    >>> from metalearn.inner import SGD
-    >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
-    >>> end = unroll(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
-    >>> end["w"].item(), grad(end["w"], start["w"]).item()
-    (0.25, 0.25)
+    Examples:
+        >>> from metalearn.inner import SGD
+        >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
+        >>> end = unroll(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
+        >>> end["w"].item(), grad(end["w"], start["w"]).item()
+        (0.25, 0.25)
     """
     require_flag("recompute", recompute)
     loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
@@ -83,15 +84,26 @@ def trajectory(
     truncate: int | None = None,
     masks: Mapping[str, Tensor] | None = None,
 ) -> Iterator[Weights]:
-    """Like ``unroll``, but yield the weights after 0, 1, 2, ... steps. It has no ``recompute``.
+    """Like ``unroll``, but yield the weights after 0, 1, 2, ... steps.
 
     Each step is taken when its result is asked for.
 
-    >>> from metalearn.inner import SGD
-    >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
-    >>> path = trajectory(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
-    >>> [weights["w"].item() for weights in path]
-    [1.0, 0.5, 0.25]
+    Args:
+        loss_at: ``loss_at(weights, step)`` returns the scalar to minimise at that step.
+        weights: The starting weights. Those that require grad adapt.
+        rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
+        steps: The number of steps.
+        first_order: Treat the gradients as constants.
+        adapt: Name patterns, to let only some of the weights adapt.
+        truncate: Differentiate through only this many last steps.
+        masks: For each pruned weight, ``True`` where an entry may differ from zero.
+
+    Examples:
+        >>> from metalearn.inner import SGD
+        >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
+        >>> path = trajectory(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
+        >>> [weights["w"].item() for weights in path]
+        [1.0, 0.5, 0.25]
     """
     loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
     return loop.run(dict(weights), steps, next_key())

@@ -23,13 +23,27 @@ _NUMBERS = (
 
 
 class UpdateRule(Protocol):
-    """Two pure functions. The state is tensors, nested in dicts and tuples at will."""
+    """What ``unroll`` needs of an optimizer: two functions that change none of their arguments.
+
+    The state is tensors, in any nesting of dicts and tuples.
+    """
 
     def init(self, weights: Weights) -> Any:
-        """The state before the first step."""
+        """Return the state before the first step.
+
+        Args:
+            weights: The weights that adapt, by name.
+        """
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
-        """Return ``{"weights": ..., "state": ...}``, with a new weight for each gradient."""
+        """Return ``{"weights": ..., "state": ...}``, with a new weight for each gradient.
+
+        Args:
+            weights: The weights before this step, by name.
+            gradients: The gradients of those that adapt.
+            state: What ``init`` or the previous update returned.
+            step: The step's number, counted from 0.
+        """
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -145,8 +159,8 @@ class SGD(TensorByTensor):
         lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
             such entry for each step, whose last entry repeats, or a function of the step.
         weight_decay: Adds this multiple of the weights to the gradient.
-        momentum, dampening: The share of the velocity that is kept, and that of each new gradient
-            that is left out.
+        momentum: The share of the velocity that is kept.
+        dampening: The share of each new gradient that is left out of the velocity.
         nesterov: Use Nesterov's momentum.
     """
 
@@ -208,7 +222,8 @@ class AdamW(Adam):
         lr: One rate, or a dict with one for each weight's name. For a schedule, a list with one
             such entry for each step, whose last entry repeats, or a function of the step.
         weight_decay: Each step also subtracts this multiple of the weights, times the rate.
-        betas, eps: As in ``Adam``.
+        betas: The shares that are kept of the mean gradient, and of its mean square.
+        eps: Added to the denominator.
     """
 
     weight_decay: Rate = 0.01

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from metalearn.core.errors import GradientError
 from metalearn.core.trees import tensors_in
+from metalearn.core.wording import setting
 
 # Every function that the decorator returns shares one code object.
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
@@ -31,7 +32,7 @@ def require_second_derivative(loss: Tensor, weights: Iterable[Tensor]) -> None:
         fault = _fault(getattr(node, "_forward_cls", None))
         # What lies before every adapting weight is not part of the inner gradient.
         if fault and not origins.isdisjoint(nodes_behind(node, origins)):
-            raise GradientError(f"{fault}, or ask for first_order=True.")
+            raise GradientError(f"{fault}, or ask for {setting('algorithm.first_order', True)}.")
 
 
 def _fault(function: Any) -> str | None:
@@ -39,8 +40,8 @@ def _fault(function: Any) -> str | None:
         return None
     if function.__name__ == "CompiledFunction":
         return (
-            "Part of the model went through torch.compile, which has no second derivative. "
-            "Take that off and use execution='compiled'"
+            "Part of the model went through torch.compile, which has no second derivative. Take "
+            f"that off and use {setting('execution', 'compiled')}"
         )
     if getattr(function.backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
         return (

@@ -30,17 +30,19 @@ def conjugate_gradient(
     It can be traced. It stays where it is once it meets curvature
     that is not positive, or once the residual is no more than rounding.
 
-    >>> target = {"x": torch.tensor([2.0, 6.0])}
-    >>> found = conjugate_gradient(lambda v: {"x": torch.tensor([2.0, 3.0]) * v["x"]}, target, 2)
-    >>> found["x"].round(decimals=4)
-    tensor([1., 2.])
-
     Args:
         system: Multiplies the matrix by a dict of tensors.
         target: The right-hand side.
         steps: The number of steps, each of which calls ``system`` once.
         orthogonalize: Keep every residual, and make each new one orthogonal to them. Otherwise
             rounding errors grow quickly in an ill-conditioned system.
+
+    Examples:
+        >>> target = {"x": torch.tensor([2.0, 6.0])}
+        >>> diagonal = torch.tensor([2.0, 3.0])
+        >>> found = conjugate_gradient(lambda v: {"x": diagonal * v["x"]}, target, 2)
+        >>> found["x"].round(decimals=4)
+        tensor([1., 2.])
     """
     solution = {name: torch.zeros_like(part) for name, part in target.items()}
     residual, direction, size = target, target, dot(target, target)

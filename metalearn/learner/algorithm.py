@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
+from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.masks import masked, masks_of
 from metalearn.core.modes import without_function_modes
 from metalearn.core.patterns import freeze_matching
@@ -25,6 +26,7 @@ from metalearn.core.scope import (
 )
 from metalearn.core.task import Task, Tasks
 from metalearn.core.weights import Weights
+from metalearn.core.wording import worded
 from metalearn.learner import normalization
 from metalearn.learner.completion import (
     Adaptation,
@@ -37,7 +39,6 @@ from metalearn.learner.outcome import Outcome
 from metalearn.learner.scoring import Scorer
 from metalearn.learner.subclassing import (
     checking_arguments,
-    show_inherited_arguments,
     wrap_method,
 )
 from metalearn.learner.weight_tables import WeightTable
@@ -62,6 +63,17 @@ class Algorithm(torch.nn.Module):
         norm: Where batch norm's statistics come from: ``"transductive"``, ``"support"``,
             ``"tracked"``, ``"running"`` or ``"frozen"``. The default is the first, or the last for
             a model with a ``Pretrained`` backbone.
+
+    Examples:
+        >>> class BiasFromMean(Algorithm):
+        ...     def adapt(self, x, y, *, steps=None, ways=None):
+        ...         weights = dict(self.model.named_parameters())
+        ...         residual = (y - self.predict(x, weights)).mean(0)
+        ...         return weights if steps == 0 else weights | {"bias": weights["bias"] + residual}
+        >>> method = BiasFromMean(torch.nn.Linear(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> x, y = torch.ones(4, 1), torch.full((4, 1), 3.0)
+        >>> torch.allclose(method.predict(x, method.adapt(x, y)), y)
+        True
     """
 
     #: Attributes that hold numbers which may change in a run without a new compilation.
@@ -119,6 +131,8 @@ class Algorithm(torch.nn.Module):
         statistics where ``norm`` asks for them.
 
         Args:
+            x: The support set's inputs, with a row for each example.
+            y: Its labels or target values.
             steps: Inner steps. ``None`` means ``default_steps()``, and 0 means no adaptation.
             ways: The number of classes, or ``None`` in regression.
         """
@@ -129,20 +143,36 @@ class Algorithm(torch.nn.Module):
 
         If you override this, validation and the test also report its metrics. They call it once
         for each number of inner steps.
+
+        Args:
+            task: One task, without a task axis.
         """
         if current_scope().is_evaluating:
             return self.score_queries(self.adapt_to(task), task)
         return self.training_objective(task)
 
     def training_objective(self, task: Task) -> Outcome:
-        """The objective in training. Override this to change only what the outer loop minimises."""
+        """The objective in training. Override this to change only what the outer loop minimises.
+
+        Args:
+            task: One task, without a task axis.
+        """
         return self.score_queries(self.adapt_to(task), task)
 
     def set_progress(self, step: int, total: int) -> None:
-        """Is called before outer step ``step`` of ``total``, for annealing."""
+        """Override this to anneal something. ``Trainer`` calls it before each outer step.
+
+        Args:
+            step: The number of outer steps that are finished.
+            total: The number of outer steps in the run.
+        """
 
     def ablation_weights(self, task: Task) -> dict[str, Weights]:
-        """The weights with parts of the adaptation left out, by their name in a comparison."""
+        """The weights with parts of the adaptation left out, by their name in a comparison.
+
+        Args:
+            task: One task, without a task axis.
+        """
         return {"no_adaptation": self.adapt_to(task, steps=0)}
 
     def take_outer_step(
@@ -151,7 +181,9 @@ class Algorithm(torch.nn.Module):
         """Update the meta-parameters on one batch of tasks, and return its metrics.
 
         Args:
+            tasks: A batch or a list of tasks.
             meta_gradient: A ``MetaGradient`` of this algorithm.
+            optimizer: The outer optimizer.
             options: Further arguments for the optimizer's ``step``.
         """
         attempts = []
@@ -171,23 +203,32 @@ class Algorithm(torch.nn.Module):
         A method that gathers its own data, such as rollouts, returns a source that does so.
 
         Args:
+            source: The tasks as the user gave them.
             steps: The inner steps to gather data for, in place of the algorithm's own.
         """
-        if source.is_interactive:
+        if source._is_interactive:
+            methods = worded(
+                python="MAMLTRPO, MAMLVPG or ProMP from ml.rl",
+                command="algorithm=maml_trpo, maml_vpg or promp",
+            )
             raise InputError(
                 f"{type(self).__name__} learns from examples, but these tasks are environments. "
-                "Use a method of ml.rl: algorithm=maml_trpo, maml_vpg or promp."
+                f"Use {methods}."
             )
         return source
 
-    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor] | None:
+    def _recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor] | None:
         """Each metric after 0, 1, ... inner steps, if gathering the task's data has measured it."""
         return None
 
     # Running it.
 
     def forward(self, task: Task) -> Tensor:
-        """The objective of one task, as a scalar to call ``backward`` on."""
+        """The objective of one task, as a scalar to call ``backward`` on.
+
+        Args:
+            task: One task, without a task axis.
+        """
         if not isinstance(task, Task):
             raise InputError(
                 f"An algorithm is called with one Task, not a {type(task).__name__}. "
@@ -203,7 +244,12 @@ class Algorithm(torch.nn.Module):
         return total(outcome.losses)
 
     def adapt_to(self, task: Task, *, steps: int | None = None) -> Weights:
-        """``adapt`` on a task's support set, with its classes, its extras and its random key."""
+        """``adapt`` on a task's support set, with its classes, its extras and its random key.
+
+        Args:
+            task: One task, without a task axis.
+            steps: The number of inner steps. ``None`` means ``default_steps()``.
+        """
         options = {"ways": task.ways} | ({} if steps is None else {"steps": steps})
         adaptation = Adaptation(self, options, task)
         with adaptation.running(task.support_x, task.support_y) as (x, y):
@@ -214,7 +260,12 @@ class Algorithm(torch.nn.Module):
         return weights
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
-        """Yield the weights after 0, 1, ... ``steps`` inner steps, to pass to ``score_queries``."""
+        """Yield the weights after 0, 1, ... ``steps`` inner steps, to pass to ``score_queries``.
+
+        Args:
+            task: One task, without a task axis.
+            steps: The number of inner steps. ``None`` means ``default_steps()``.
+        """
         *earlier, last = step_counts(self, steps)
         for count in earlier:
             with rewinding():
@@ -222,12 +273,24 @@ class Algorithm(torch.nn.Module):
         yield self.adapt_to(task, steps=last)
 
     def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
-        """The model's output for ``x``, with adapted weights."""
+        """The model's output for ``x``, with adapted weights.
+
+        Args:
+            x: A batch of inputs.
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+        """
         call = partial(call_model, self.model, x)
         return normalization.run_with_weights(self.model, self.norm, weights, call)
 
     def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
-        """The loss of the model with ``weights``; the sum, if there are several."""
+        """The loss of the model with ``weights``; the sum, if there are several.
+
+        Args:
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+            x: A batch of inputs.
+            y: Its labels or target values.
+            extras: For an ``objective``. By default, the ``extras`` of the running task.
+        """
         with with_extras(extras):
             if overrides(self, Algorithm, "score"):
                 return total(self.score(weights, x, y).losses)
@@ -246,7 +309,10 @@ class Algorithm(torch.nn.Module):
         """The named losses of the model with ``weights``, and its metrics.
 
         Args:
-            extras: For the objective. They default to those of the task in hand.
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+            x: A batch of inputs.
+            y: Its labels or target values.
+            extras: For an ``objective``. By default, the ``extras`` of the running task.
             ways: The number of classes, if it is not the task's. A cross-entropy leaves out any
                 further outputs.
         """
@@ -255,7 +321,13 @@ class Algorithm(torch.nn.Module):
             return self._scorer.score(self.model, self.norm, functions, weights, x, y)
 
     def score_queries(self, weights: Weights, task: Task, *, update: bool = True) -> Outcome:
-        """Score a task's queries. With ``update``, include the new running statistics."""
+        """Return the losses and metrics of a task's query set.
+
+        Args:
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+            task: One task, without a task axis.
+            update: Also return batch norm's new running statistics, where ``norm`` keeps any.
+        """
         with in_task(task):
             weights = with_statistics(self, weights, task.support_x, task.support_y)
             score = partial(self.score, weights, task.query_x, task.query_y)
@@ -275,6 +347,11 @@ class Algorithm(torch.nn.Module):
         """Whether the prediction for one query depends on the other queries."""
         return self.norm == "transductive" and bool(batch_norms(self.model))
 
+    def extra_repr(self) -> str:
+        names = (*self.scheduled, "steps", "eval_steps", "norm")
+        values = {name: getattr(self, name, None) for name in names}
+        return ", ".join(f"{name}={value!r}" for name, value in values.items() if value is not None)
+
     # Parts to build a method from.
 
     def find_head(self) -> Head:
@@ -284,11 +361,19 @@ class Algorithm(torch.nn.Module):
         return self._scorer.head
 
     def freeze_parameters(self, patterns: str | Iterable[str]) -> None:
-        """Clear ``requires_grad`` on the model's parameters whose names match a pattern."""
+        """Clear ``requires_grad`` on the model's parameters whose names match a pattern.
+
+        Args:
+            patterns: One or more shell patterns, such as ``"body.0.*"``.
+        """
         freeze_matching(unwrapped(self.model), patterns)
 
     def apply_masks(self, tensors: Weights) -> Weights:
-        """Set the pruned entries to zero, in tensors that are named like the model's weights."""
+        """Return the tensors with their pruned entries set to zero.
+
+        Args:
+            tensors: Weights or gradients, under the names of the model's parameters.
+        """
         return masked(tensors, masks_of(self.model))
 
     def batch_norm_tensors(self) -> Weights:
@@ -300,7 +385,12 @@ class Algorithm(torch.nn.Module):
         }
 
     def updated_statistics(self, weights: Weights, task: Task) -> Weights:
-        """Batch norm's running statistics after this task, for ``Outcome.buffers``."""
+        """Batch norm's running statistics after this task, for ``Outcome.buffers``.
+
+        Args:
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+            task: The task whose examples give the statistics.
+        """
         if self.norm not in normalization.UPDATING or not batch_norms(self.model):
             return {}
         on_queries = self.norm == "tracked"
@@ -311,6 +401,11 @@ class Algorithm(torch.nn.Module):
         """Score as ordinary training does: normalise by this batch, and update the statistics.
 
         Returns ``None`` if the algorithm has an ``objective``, which decides on its own batches.
+
+        Args:
+            weights: All of the model's weights by name, such as ``adapt`` returns.
+            x: A batch of inputs.
+            y: Its labels or target values.
         """
         if self._loss is None:
             return None
@@ -319,7 +414,12 @@ class Algorithm(torch.nn.Module):
 
     @staticmethod
     def make_weight_table(tensors: Mapping[str, Tensor], *, learnt: bool = True) -> WeightTable:
-        """A module that keeps a tensor for each weight's name. Its ``tensors()`` returns them."""
+        """A module that keeps a tensor for each weight's name. Its ``tensors()`` returns them.
+
+        Args:
+            tensors: The initial values, by name.
+            learnt: Keep them as parameters, which the outer loop trains, and not as buffers.
+        """
         return WeightTable(tensors, learnt=learnt)
 
     @staticmethod
@@ -329,6 +429,7 @@ class Algorithm(torch.nn.Module):
         Args:
             kind: ``"flag"``, ``"share"`` (0 to 1), ``"count"``, ``"positive count"``, ``"number"``
                 (0 or more) or ``"positive number"``.
+            arguments: The values to check, by name.
         """
         for name, value in arguments.items():
             require_kind(kind, name, value)

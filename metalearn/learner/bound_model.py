@@ -11,6 +11,7 @@ from torch import Tensor
 from metalearn.core.errors import GradientError
 from metalearn.core.modes import without_function_modes
 from metalearn.core.trees import tensors_in
+from metalearn.core.wording import setting
 from metalearn.learner.normalization import run_with_weights, uses_batch_statistics
 from metalearn.nn.checkpointing import replayable
 from metalearn.nn.head import Head
@@ -131,7 +132,7 @@ class BoundModel(BoundLayer):
         """Call a layer or a method of the model, with the weights in place."""
 
         def call() -> Any:
-            with self._model.applied() if isinstance(self._model, Wrapper) else nullcontext():
+            with self._model._applied() if isinstance(self._model, Wrapper) else nullcontext():
                 return function(*args, **kwargs)
 
         # An input that is not a leaf may be the output of the layer before.
@@ -157,5 +158,5 @@ def _refuse_input_gradient(gradient: Tensor) -> NoReturn:
     raise GradientError(
         "The objective differentiates the model by its input, but batch statistics couple the "
         "points, so the result is not each point's own derivative. Use a layer norm, no norm, or "
-        "norm='frozen'."
+        f"{setting('model.norm', 'frozen')}."
     )

@@ -31,12 +31,6 @@ class GradientBased(Algorithm):
     A method overrides some of four hooks: ``choose_adapting``, ``starting_weights``,
     ``loss_at_step`` and ``make_update_rule``. Without any of them it is MAML.
 
-    >>> class BiasOnly(GradientBased):
-    ...     def choose_adapting(self, names):
-    ...         return [name for name in names if name.endswith("bias")]
-    >>> list(BiasOnly(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss()).adapting_parameters())
-    ['bias']
-
     Args:
         lr: The inner learning rate. It may be assigned to at any time.
         steps: Inner steps in training mode.
@@ -49,18 +43,27 @@ class GradientBased(Algorithm):
             meta-learned.
         rule_options: The rule's further arguments, such as ``{"momentum": 0.9}``. A ``Parameter``
             among them is meta-learned as it is.
-        learn_options: Those of the rule's arguments to meta-learn within their range, such as
-            ``["momentum"]``.
-        clip_norm, clip_value: Bounds on each inner gradient's norm and on its entries.
+        clip_norm: Scale each inner gradient down to at most this norm.
+        clip_value: Clamp each entry of an inner gradient to at most this size.
         rates: Other rates than ``lr``, by name pattern. The first pattern that matches counts.
-        learn_rates: Meta-learn the rate of each group, or of those listed: a pattern of
-            ``rates``, or ``"lr"`` for the rest.
+        learn_rates: Meta-learn the rate of each group, or of those listed: a pattern of ``rates``,
+            or ``"lr"`` for the rest.
         adapt: Patterns of the parameters that adapt. The others train only in the outer loop.
         freeze: Patterns of the parameters that train in neither loop. It clears their
             ``requires_grad``.
-        support_loss, support_objective: What the inner loop minimises, if it is not the queries'
-            loss. If it is a module, its parameters are meta-learned.
+        support_loss: Another ``loss`` for the inner loop than for the queries. If it is a module,
+            its parameters are meta-learned.
+        support_objective: The same in the form of an ``objective``.
         batch_size: Take each step on this many support examples, drawn without replacement.
+        learn_options: Those of the rule's arguments to meta-learn within their range, such as
+            ``["momentum"]``.
+
+    Examples:
+        >>> class BiasOnly(GradientBased):
+        ...     def choose_adapting(self, names):
+        ...         return [name for name in names if name.endswith("bias")]
+        >>> list(BiasOnly(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss()).adapting_parameters())
+        ['bias']
     """
 
     scheduled: ClassVar[tuple[str, ...]] = ("lr",)
@@ -132,18 +135,31 @@ class GradientBased(Algorithm):
     # The hooks.
 
     def choose_adapting(self, names: list[str]) -> list[str]:
-        """Of the parameters that ``adapt=`` allows, return those that this method adapts.
+        """Return the names of the parameters that this method adapts.
 
         The constructor calls it once, when ``self.model`` is set.
+
+        Args:
+            names: The parameters that ``adapt=`` allows.
         """
         return names
 
     def starting_weights(self, support: SupportSet) -> Weights:
-        """Return all the model's weights before the first step. Those that adapt require grad."""
+        """Return all the model's weights before the first step. Those that adapt require grad.
+
+        Args:
+            support: The examples of this adaptation.
+        """
         return dict(self.model.named_parameters())
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
-        """Return the scalar that inner step ``step``, counted from 0, minimises."""
+        """Return the scalar that an inner step minimises.
+
+        Args:
+            support: The examples of this adaptation.
+            weights: All the model's weights before the step.
+            step: The step's number, counted from 0.
+        """
         return support.loss(weights, step)
 
     def make_update_rule(self) -> UpdateRule:
@@ -157,7 +173,11 @@ class GradientBased(Algorithm):
         return self.rate_groups(self.lr)
 
     def rule_with_rates(self, rates: Mapping[str, Rate]) -> UpdateRule:
-        """The rule that ``rule`` and ``rule_options`` describe, with these rates."""
+        """The rule that ``rule`` and ``rule_options`` describe, with these rates.
+
+        Args:
+            rates: A number or a tensor for each adapting parameter, by name.
+        """
         if self.finished_rule is not None:
             return self.finished_rule
         learnt = {} if self.learnt_options is None else self.learnt_options()
@@ -171,7 +191,14 @@ class GradientBased(Algorithm):
     def make_support_set(
         self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
     ) -> SupportSet:
-        """The object that the hooks receive, for the arguments of ``adapt``."""
+        """The object that the hooks receive, for the arguments of ``adapt``.
+
+        Args:
+            x: The support set's inputs, with a row for each example.
+            y: Its labels or target values.
+            steps: The number of inner steps. ``None`` means ``default_steps()``.
+            ways: The number of classes, or ``None`` in regression.
+        """
         has_own_loss = self.support_loss is not None or self.support_objective is not None
         is_reusable = self.support_objective is None and passes_input_unchanged(self)
         steps = self.default_steps() if steps is None else steps

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.weights import Weights
+from metalearn.core.wording import setting
 from metalearn.learner.layer_state import note_stateful_call
 from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs
 from metalearn.nn.checkpointing import replayable
@@ -32,14 +33,16 @@ def check_norm(model: torch.nn.Module, norm: str) -> None:
     layers = {prefix.rstrip("."): layer for prefix, layer in batch_norms(model).items()}
     if layers and norm not in BATCH_NORM_MODES:
         raise InputError(
-            f"norm={norm!r} describes a model without batch norm, but this one has "
-            f"{listing(layers)}. Replace those layers, or choose from {listing(BATCH_NORM_MODES)}."
+            f"{setting('model.norm', norm)} describes a model without batch norm, but this one "
+            f"has {listing(layers)}. Replace those layers, or choose from "
+            f"{listing(BATCH_NORM_MODES)}."
         )
     untracked = [path for path, layer in layers.items() if layer.running_mean is None]
     if untracked and norm in BY_STORED_STATISTICS:
         raise InputError(
-            f"norm={norm!r} needs running statistics, which {listing(untracked)} does not keep. "
-            "Build it with track_running_stats=True, or use norm='support'."
+            f"{setting('model.norm', norm)} needs running statistics, which {listing(untracked)} "
+            "does not keep. Build it with track_running_stats=True, or use "
+            f"{setting('model.norm', 'support')}."
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 class Outcome:
     """What an algorithm makes of one task.
 
-    Attributes:
+    Args:
         losses: Named scalars. Their sum is the objective that the outer loop minimises.
         metrics: Scalars that training, validation and the test report. ``"loss"`` must be the
             query loss after adaptation.

@@ -1,9 +1,7 @@
-"""What ``Algorithm`` does to each subclass: wrap its methods, and complete its documentation."""
+"""What ``Algorithm`` does to each subclass: wrap its methods, and check its arguments."""
 
 import functools
-import inspect
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -12,7 +10,6 @@ from metalearn.core.errors import InputError
 Method: TypeAlias = Callable[..., Any]
 
 _wrappers: WeakSet[Method] = WeakSet()
-_ARGS_SECTION = re.compile(r"^Args:\n((?: .*\n?)+)", re.MULTILINE)
 
 
 def wrap_method(
@@ -32,33 +29,6 @@ def wrap_method(
     wrapper = functools.wraps(found)(decorate(found if is_own else inherited))
     _wrappers.add(wrapper)
     setattr(cls, name, wrapper)
-
-
-def show_inherited_arguments(cls: Any, unsupported: Collection[str]) -> None:
-    """Spell out ``**options`` in the constructor's signature and in the class's docstring."""
-    signature = inspect.signature(cls.__init__)
-    parameters = dict(signature.parameters)
-    if "__init__" in vars(cls):
-        rest = [name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD]
-        base = next(owner for owner in cls.__mro__[1:] if "__init__" in vars(owner))
-        for name, inherited in inspect.signature(base.__init__).parameters.items():
-            if rest and inherited.kind is inherited.KEYWORD_ONLY:
-                parameters.setdefault(name, inherited)
-        parameters = {n: p for n, p in parameters.items() if n not in (*rest, *unsupported)}
-        cls.__init__.__signature__ = signature.replace(parameters=list(parameters.values()))
-    if cls.__doc__:
-        cls.__doc__ = _with_inherited_entries(cls, parameters)
-
-
-def _with_inherited_entries(cls: type, names: Collection[str]) -> str:
-    entries: dict[str, str] = {}
-    for owner in reversed(cls.__mro__):
-        if section := _ARGS_SECTION.search(inspect.cleandoc(owner.__doc__ or "")):
-            for entry in re.split(r"\n(?= {4}\S)", section[1].rstrip()):
-                entries |= dict.fromkeys(re.findall(r"\w+", entry.partition(":")[0]), entry)
-    listed = dict.fromkeys(entries[name] for name in names if name in entries)
-    text = _ARGS_SECTION.sub("", inspect.cleandoc(cls.__doc__ or "")).rstrip()
-    return "\n".join([text, "", "Args:", *listed]) if listed else text
 
 
 class Construction:

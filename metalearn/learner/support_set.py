@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.introspection import repr_of
 from metalearn.core.keyed_operators import FOLDS, UNIFORM
 from metalearn.core.randomness import next_key
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.trees import map_tensors, outline, tensors_in
 from metalearn.core.weights import Weights
 from metalearn.inner.long_loop import FEWEST_STEPS
 from metalearn.inner.loop import inner_gradients
@@ -23,8 +24,18 @@ class SupportSet:
 
     It runs the layers that do not adapt only once, however many inner steps there are.
 
+    Args:
+        x: The support set's inputs, with a row for each example.
+        y: Its labels or target values.
+        ways: The number of classes, or ``None`` in regression.
+        steps: The number of inner steps.
+        loss: ``loss(weights, x, y)``, which returns a scalar.
+        batch_size: The examples in each step, or ``None`` for all.
+        trunk: The layers that do not adapt, if their outputs can be reused.
+
     Attributes:
-        x, y: The inputs and the targets.
+        x: The inputs.
+        y: The labels or target values.
         ways: The number of classes, or ``None`` in regression.
         steps: The number of inner steps.
     """
@@ -45,8 +56,16 @@ class SupportSet:
         self._batches = None if batch_size is None else _batches((x, y), batch_size, steps)
         self._trunk = trunk if self._batches is None else None
 
+    def __repr__(self) -> str:
+        return repr_of(self, x=outline(self.x), y=outline(self.y), ways=self.ways, steps=self.steps)
+
     def loss(self, weights: Weights, step: int | None = None) -> Tensor:
-        """The support loss on the examples of an inner step, or without ``step`` on all of them."""
+        """Return the support loss.
+
+        Args:
+            weights: All the model's weights, by name.
+            step: Take the examples of this inner step. ``None`` takes all of them.
+        """
         if step is None:
             return self._loss(weights, self.x, self.y)
         if (batches := self._batches) is not None:
@@ -58,11 +77,20 @@ class SupportSet:
             return self._loss(weights, self.x, self.y)
 
     def gradient(self, weights: Weights, by: Weights) -> Weights:
-        """The differentiable gradient of the whole support loss by the weights in ``by``."""
+        """Return the differentiable gradient of the loss on the whole support set.
+
+        Args:
+            weights: All the model's weights, by name.
+            by: Those of the weights to differentiate by.
+        """
         return inner_gradients(self.loss(weights), by, second_order=True)
 
     def first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-        """Enclose a pass over ``x`` that precedes the steps, so that they can reuse its work."""
+        """Enclose a pass over ``x`` that precedes the steps, so that they can reuse its work.
+
+        Args:
+            weights: The weights that the pass uses.
+        """
         if self._trunk is None or self._has_run:
             return nullcontext()
         self._has_run = True

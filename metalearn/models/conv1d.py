@@ -16,7 +16,9 @@ class SignalNet(BodyAndHead):
 
     Args:
         in_shape: (channels, time), or (time,) for one channel.
+        outputs: The number of classes, or of values to predict.
         channels: One for each block. A block halves the length.
+        kernel_size: The length of each convolution's kernel.
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
     """
 

@@ -30,11 +30,18 @@ class MLP(BodyAndHead):
     ``MLP((1, 28, 28), 5, hidden=(256, 128, 64, 64), norm="batch")``.
 
     Args:
+        in_shape: The shape of one input, which is flattened.
+        outputs: The number of classes, or of values to predict.
+        hidden: The width of each hidden layer.
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
-        skip: The head also gets the inputs themselves, so that it can extrapolate linearly. It
-            then starts from zeros.
+        skip: The head also gets the inputs themselves, so that it can extrapolate linearly. It then
+            starts from zeros.
         dropout: The share of each hidden layer's inputs that are dropped in training.
+
+    Examples:
+        >>> MLP((1, 28, 28), 5)(torch.zeros(2, 1, 28, 28)).shape
+        torch.Size([2, 5])
     """
 
     @described

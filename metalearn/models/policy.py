@@ -21,10 +21,6 @@ class Policy(nn.Module):
     For discrete actions it returns their logits. For continuous ones it returns a Gaussian's mean
     and log standard deviation, which is a parameter and adapts like the others.
 
-    >>> mean, log_std = Policy(2, 2)(torch.zeros(5, 2))
-    >>> mean.shape, log_std.shape
-    (torch.Size([5, 2]), torch.Size([2]))
-
     Args:
         in_shape: The number of values in an observation.
         outputs: The number of discrete actions, or of values in a continuous one.
@@ -32,6 +28,11 @@ class Policy(nn.Module):
         hidden: The widths of the hidden layers.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
         std: The Gaussian's standard deviation before training.
+
+    Examples:
+        >>> mean, log_std = Policy(2, 2)(torch.zeros(5, 2))
+        >>> mean.shape, log_std.shape
+        (torch.Size([5, 2]), torch.Size([2]))
     """
 
     centre: Tensor
@@ -63,7 +64,7 @@ class Policy(nn.Module):
         self.register_buffer("scale", torch.ones(feature_count(in_shape)))
         self.register_buffer("is_scaled", torch.tensor(False))
 
-    def scale_observations(self, low: Tensor, high: Tensor) -> None:
+    def _scale_observations(self, low: Tensor, high: Tensor) -> None:
         """Map observations from this range to the range -1 to 1. Training calls it once."""
         self.centre.copy_((low + high) / 2)
         self.scale.copy_(torch.where(high > low, 2 / (high - low), 1))

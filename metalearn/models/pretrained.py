@@ -12,6 +12,7 @@ from torch import Tensor
 from metalearn import nn
 from metalearn.core.errors import InputError, require_count, require_flag
 from metalearn.core.hubs import loading_model, tokenizer_of
+from metalearn.core.wording import worded
 from metalearn.models.backbones import architecture_of, backbone, preprocessing_of
 from metalearn.tasks import TaskSource
 
@@ -30,6 +31,7 @@ class Pretrained(nn.Module):
     Args:
         name: ``"torchvision/resnet18"``, ``"timm/resnet18.a1_in1k"``, a Hugging Face repository
             such as ``"facebook/dinov2-small"``, or a folder with a timm or Hugging Face model.
+        outputs: The number of classes, or of values to predict.
         tune: How many of the backbone's last blocks are not frozen, or ``"all"``.
         adapter: Put a residual linear layer between the features and the head. It starts as the
             identity.
@@ -98,28 +100,37 @@ class Pretrained(nn.Module):
         return self
 
     def tokenize(self, texts: Sequence[str], *, length: int = 64) -> dict[str, Tensor]:
-        """A text model's inputs, cut or padded to ``length`` tokens."""
+        """Return a text model's inputs: a dict of ``input_ids`` and ``attention_mask``.
+
+        Args:
+            texts: The strings.
+            length: Each is truncated or padded to this many tokens.
+        """
         options = {"padding": "max_length", "truncation": True, "max_length": length}
         return dict(tokenizer_of(self.name)(list(texts), return_tensors="pt", **options))
 
     def _example(self) -> Any:
         if self._takes_text:
             return {"input_ids": torch.ones(1, 2, dtype=torch.long)}
-        return torch.zeros(1, 3, *self.image_size())
+        return torch.zeros(1, 3, *self._image_size())
 
     def features(self, x: Any) -> Tensor:
-        """The backbone's pooled features, scaled to a squared length of 10."""
+        """The backbone's pooled features, scaled to a squared length of 10.
+
+        Args:
+            x: Images, or the dict from ``tokenize``.
+        """
         if self._takes_text != isinstance(x, Mapping) or not (self._takes_text or x.ndim == 4):
             wanted = "texts, as tokens" if self._takes_text else "images of shape (N, C, H, W)"
             raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
         if self._takes_text:
             mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
             return self.pool(self.body(**x, **self._body_options), mask)
-        if 2 * x.shape[2] <= self.image_size()[0]:
-            _warn_of_small_images(self.name, x.shape[2], self.image_size()[0])
+        if 2 * x.shape[2] <= self._image_size()[0]:
+            _warn_of_small_images(self.name, x.shape[2], self._image_size()[0])
         return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
 
-    def image_size(self) -> list[int]:
+    def _image_size(self) -> list[int]:
         """The height and width that an image model was trained on."""
         size = self.preprocessing["size"]
         return [size] * 2 if isinstance(size, int) else list(size)
@@ -132,15 +143,16 @@ def backbone_in(model: torch.nn.Module) -> Pretrained | None:
 def take_preprocessing(tasks: TaskSource, model: torch.nn.Module) -> None:
     """Let a source prepare its inputs as the model's pretrained backbone expects."""
     if (found := backbone_in(model)) is not None:
-        tasks.use_preprocessing(found.preprocessing)
+        tasks._use_preprocessing(found.preprocessing)
 
 
 @cache  # to warn once
 def _warn_of_small_images(name: str, height: int, own: int) -> None:
     log.warning(
-        "Warning: %s was trained on images %d pixels high, but gets %d, which costs much accuracy. "
-        "Leave data.size out, or in Python use tasks.Images(root, **model.preprocessing).",
+        "Warning: %s was trained on images %d pixels high, but gets %d, which costs much "
+        "accuracy. %s.",
         *(name, own, height),
+        worded(python="Use Images(root, **model.preprocessing)", command="Leave data.size out"),
     )
 
 

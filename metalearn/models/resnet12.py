@@ -25,6 +25,8 @@ class ResNet12(BodyAndHead):
     """Four residual blocks of three convolutions and a spatial mean: (N, C, H, W) to (N, outputs).
 
     Args:
+        in_shape: An image's (channels, height, width).
+        outputs: The number of classes, or of values to predict.
         channels: The width of each block.
         norm: ``"batch"``, ``"layer"``, ``"group"`` or ``"none"``.
     """

@@ -25,11 +25,16 @@ def capture(module: torch.nn.Module, *names: str) -> Iterator[dict[str, Any]]:
 
     That holds even if everything before it is frozen, or a later layer works in place.
 
-    >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU(inplace=True))
-    >>> with capture(model, "0") as activations:
-    ...     total = model(torch.tensor([-1.0, 2.0])).sum()
-    >>> activations["0"].tolist(), torch.autograd.grad(total, activations["0"])[0].tolist()
-    ([-1.0, 2.0], [0.0, 1.0])
+    Args:
+        module: The module that is called inside the block.
+        names: Names of its submodules, as in ``named_modules()``.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU(inplace=True))
+        >>> with capture(model, "0") as activations:
+        ...     total = model(torch.tensor([-1.0, 2.0])).sum()
+        >>> activations["0"].tolist(), torch.autograd.grad(total, activations["0"])[0].tolist()
+        ([-1.0, 2.0], [0.0, 1.0])
     """
     if not names:
         raise InputError("capture needs the name of a submodule, as in capture(model, 'body.0').")

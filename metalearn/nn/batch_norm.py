@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from metalearn.core.errors import InputError
+from metalearn.core.wording import setting
 
 
 def batch_norms(model: torch.nn.Module) -> dict[str, BatchNorm]:
@@ -38,7 +39,8 @@ def _require_several_values(prefix: str, layer: BatchNorm, args: tuple[Tensor, .
     if args[0].numel() == layer.num_features:
         raise InputError(
             f"Batch norm {prefix.rstrip('.')!r} cannot take statistics from a single example. To "
-            "predict one input use norm='support'; to adapt on one use 'running' or a layer norm."
+            f"predict one input use {setting('model.norm', 'support')}; to adapt on one use "
+            f"{setting('model.norm', 'running')} or a layer norm."
         )
 
 
@@ -52,7 +54,7 @@ def recording_inputs(layers: dict[str, BatchNorm]) -> Iterator[dict[str, Tensor]
             raise InputError(
                 f"Batch norm {prefix.rstrip('.')!r} runs twice in one pass, so one set of stored "
                 "statistics cannot serve it. Give each use its own layer, call the model once in "
-                "the objective, or use norm='transductive'."
+                f"the objective, or use {setting('model.norm', 'transductive')}."
             )
         inputs[prefix] = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
 

@@ -17,6 +17,7 @@ from metalearn.core.errors import (
     require_number,
 )
 from metalearn.core.weights import Weights
+from metalearn.core.wording import worded
 
 _USUAL_NAMES = ("head", "fc", "classifier")
 #: How far below the mean of the other classes a class without examples scores.
@@ -77,10 +78,10 @@ class Head:
     def __init__(self, model: torch.nn.Module, method: str) -> None:
         self._method = method
         if not (candidates := head_candidates(model)):
+            other = worded(python="MAML(adapt=...)", command="algorithm=maml algorithm.adapt=...")
             raise InputError(
                 f"{method} needs the model's head, but the model has no Linear layer. Set "
-                "model.head_name to the name of its output layer, or choose the weights with "
-                "MAML(adapt=[...])."
+                f"model.head_name to the name of its output layer, or name the weights in {other}."
             )
         self.path = candidates[0]
         self.layer: Any = model.get_submodule(self.path)

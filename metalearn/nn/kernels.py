@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from metalearn.core.context_variables import setting
+from metalearn.core.context_variables import with_value
 from metalearn.core.errors import GradientError
 from metalearn.core.modes import active_mode
 from metalearn.core.trees import tensors_in
@@ -44,7 +44,7 @@ def exact_kernels(displaced: Mapping[int, str] | None = None) -> Iterator[None]:
 
 def with_further_stand_ins(stand_ins: StandIns) -> AbstractContextManager[None]:
     """Make ``exact_kernels`` replace these torch functions too."""
-    return setting(_table, (_table.get() or STAND_INS) | stand_ins)
+    return with_value(_table, (_table.get() or STAND_INS) | stand_ins)
 
 
 class _ExactKernels(TorchFunctionMode):

@@ -1,5 +1,7 @@
 """Torch's layers with one more argument, ``weights``."""
 
+import inspect
+
 import torch
 
 from metalearn.nn.module import Module
@@ -60,8 +62,67 @@ class MultiheadAttention(Module, torch.nn.MultiheadAttention):
 class Sequential(Module, torch.nn.Sequential):
     """``torch.nn.Sequential`` that takes ``weights=``, for ordinary torch modules in it too.
 
-    >>> model = Sequential(Linear(1, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
-    >>> zeros = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
-    >>> model(torch.ones(1, 1), weights=zeros)
-    tensor([[0.]])
+    Examples:
+        >>> model = Sequential(Linear(1, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+        >>> zeros = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
+        >>> model(torch.ones(1, 1), weights=zeros)
+        tensor([[0.]])
     """
+
+
+_MEANINGS = {
+    "add_bias_kv": "Append a learnt key and value to each sequence.",
+    "add_zero_attn": "Append a key and a value of zeros to each sequence.",
+    "affine": "Learn a scale and a shift for each channel.",
+    "args": "The modules in order, or an ``OrderedDict`` of them.",
+    "batch_first": "Inputs have the batch on their first axis, and not on the second.",
+    "bias": "Learn an additive bias.",
+    "device": "Where the parameters are made.",
+    "dilation": "The spacing of the kernel's entries.",
+    "dropout": "The share of the attention weights that are dropped in training.",
+    "dtype": "The parameters' type.",
+    "elementwise_affine": "Learn a scale and a shift for each element.",
+    "embed_dim": "The width of the queries and of the output.",
+    "embedding_dim": "The length of each row.",
+    "eps": "Added to the variance.",
+    "groups": "The number of separate blocks that the channels form.",
+    "in1_features": "The width of the first input.",
+    "in2_features": "The width of the second input.",
+    "in_channels": "The input's channels.",
+    "in_features": "The input's width.",
+    "kdim": "The width of the keys, if it is not ``embed_dim``.",
+    "kernel_size": "The kernel's size, for all axes or for each.",
+    "max_norm": "Scale down each row that is looked up to at most this norm.",
+    "momentum": "The weight of each batch in the running statistics.",
+    "norm_type": "The p of the p-norm for ``max_norm``.",
+    "normalized_shape": "The sizes of the last axes, which are normalised together.",
+    "num_channels": "The input's channels.",
+    "num_embeddings": "The number of rows.",
+    "num_features": "The input's channels.",
+    "num_groups": "The number of groups of channels that are normalised separately.",
+    "num_heads": "The number of attention heads.",
+    "out_channels": "The output's channels.",
+    "out_features": "The output's width.",
+    "output_padding": "Extra size on one side of each of the output's axes.",
+    "padding": "The padding on both sides of each axis.",
+    "padding_idx": "A row that gets no gradient.",
+    "padding_mode": "What fills the padding.",
+    "scale_grad_by_freq": "Divide a row's gradient by how often the batch holds it.",
+    "sparse": "Give a sparse gradient.",
+    "stride": "The step between the kernel's positions.",
+    "track_running_stats": "Keep a running mean and variance.",
+    "vdim": "The width of the values, if it is not ``embed_dim``.",
+}
+
+
+def _document_arguments(layer: type) -> None:
+    """The layers share most of torch's argument names, so each is explained once, above."""
+    names = inspect.signature(layer.__bases__[1].__init__).parameters  # type: ignore[misc]
+    entries = [f"    {name}: {_MEANINGS[name]}" for name in names if name in _MEANINGS]
+    summary, *rest = inspect.cleandoc(layer.__doc__ or "").split("\n\n", 1)
+    layer.__doc__ = "\n\n".join([summary, "\n".join(["Args:", *entries]), *rest])
+
+
+for _layer in Module.__subclasses__():
+    if _layer.__module__ == __name__:
+        _document_arguments(_layer)

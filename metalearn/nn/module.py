@@ -20,14 +20,15 @@ class Module(torch.nn.Module):
     Write ``forward`` as for any torch module. The weights reach every submodule and parameter
     without being passed along.
 
-    >>> class Residual(Module):
-    ...     def __init__(self):
-    ...         super().__init__()
-    ...         self.layer = torch.nn.Linear(1, 1, bias=False)
-    ...     def forward(self, x):
-    ...         return x + self.layer(x)
-    >>> Residual()(torch.ones(1), weights={"layer.weight": torch.tensor([[2.0]])})
-    tensor([3.])
+    Examples:
+        >>> class Residual(Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(1, 1, bias=False)
+        ...     def forward(self, x):
+        ...         return x + self.layer(x)
+        >>> Residual()(torch.ones(1), weights={"layer.weight": torch.tensor([[2.0]])})
+        tensor([3.])
     """
 
     def __call__(
@@ -49,6 +50,14 @@ def functional(module: torch.nn.Module) -> Module:
     """A view of ``module`` whose call takes ``weights=``.
 
     The two share everything: names, ``Parameter`` objects, hooks and training mode.
+
+    Args:
+        module: Any torch module.
+
+    Examples:
+        >>> view = functional(torch.nn.Linear(1, 1, bias=False))
+        >>> view(torch.ones(1), weights={"weight": torch.tensor([[2.0]])})
+        tensor([2.])
     """
     if isinstance(module, Module):
         return module

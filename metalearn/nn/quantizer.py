@@ -14,9 +14,15 @@ class Quantizer(Module):
 
     The gradient passes through the rounding unchanged, to every order, and is 0 outside the range.
 
-    >>> import torch
-    >>> Quantizer(bits=2, low=0.0, high=3.0)(torch.tensor([0.4, 1.7, 9.0]))
-    tensor([0., 2., 3.])
+    Args:
+        bits: The number of bits that a level takes.
+        low: The lowest level.
+        high: The highest level.
+
+    Examples:
+        >>> import torch
+        >>> Quantizer(bits=2, low=0.0, high=3.0)(torch.tensor([0.4, 1.7, 9.0]))
+        tensor([0., 2., 3.])
     """
 
     def __init__(self, *, bits: int = 8, low: float = -1.0, high: float = 1.0) -> None:

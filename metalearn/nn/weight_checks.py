@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, suggestion
+from metalearn.core.wording import setting
 from metalearn.nn.head import head_candidates
 
 
@@ -15,7 +16,7 @@ def require_swappable(owner: torch.nn.Module, path: str) -> None:
         raise InputError(
             f"{repr(path) if path else 'The model'} is a TorchScript module, whose weights cannot "
             "be replaced. Use the module from before torch.jit.script or torch.jit.trace, and "
-            "execution='compiled' for speed."
+            f"{setting('execution', 'compiled')} for speed."
         )
 
 

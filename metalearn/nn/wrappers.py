@@ -15,7 +15,7 @@ from metalearn.nn.module import Module, call_model
 
 
 class Wrapper(Module):
-    """Adds weights to ``network``, and changes what it computes while ``applied`` is entered.
+    """Adds weights to ``network``, and changes what it computes while ``_applied`` is entered.
 
     Attributes:
         description: The wrapper's ``_target_`` and its arguments other than the network, from which
@@ -25,11 +25,11 @@ class Wrapper(Module):
     network: torch.nn.Module
     description: dict[str, Any]
 
-    def applied(self) -> AbstractContextManager[Any]:
+    def _applied(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self.applied():
+        with self._applied():
             return call_model(self.network, *args, **kwargs)
 
 
@@ -77,7 +77,7 @@ class WithContext(Wrapper):
             "layer": self.layer,
         }
 
-    def applied(self) -> AbstractContextManager[Any]:
+    def _applied(self) -> AbstractContextManager[Any]:
         site = self.network.get_submodule(self._site)
         return replayable(partial(site.register_forward_hook, self._modulate))
 

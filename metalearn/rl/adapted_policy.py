@@ -63,7 +63,11 @@ class AdaptedPolicy(torch.nn.Module):
         return action.item() if is_discrete else action.float().numpy()
 
     def export(self, path: str | Path) -> None:
-        """Write ``forward`` as a ``.pt2`` or an ``.onnx`` file that runs without this package."""
+        """Write ``forward`` as a ``.pt2`` or an ``.onnx`` file that runs without this package.
+
+        Args:
+            path: The file to write. Its ending chooses the format.
+        """
         space = self._spaces.observations
         metadata = {"format": EXPORT_FORMAT, "inputs": {"kind": "observations", **asdict(space)}}
         export_network(self, _Observations(space), metadata, Path(path))

@@ -31,7 +31,7 @@ class Bandit(TensorEnvironments):
         chances = torch.from_numpy(uniform(keys, 0, self.spaces.actions.size)).float()
         return Task(None, None, None, None, key=keys, extras={"chances": chances})
 
-    def step(
+    def _step(
         self, extras: Any, observations: Tensor, actions: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         luck = torch.from_numpy(uniform(keys, 0, actions.shape[1])).to(observations)

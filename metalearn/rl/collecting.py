@@ -23,7 +23,7 @@ class CollectedTasks(TaskSource):
     ``algorithm`` is a ``PolicyGradient``. That class imports this module, so it is not named.
     """
 
-    is_interactive = True
+    _is_interactive = True
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class CollectedTasks(TaskSource):
 
     def build(self, split: str, keys: Tensor) -> Task:
         algorithm, environments = self._algorithm, self._environments
-        steps, count = algorithm.protocol(is_training=split == "train")
+        steps, count = algorithm._protocol(is_training=split == "train")
         steps = steps if self._steps is None else self._steps
         tasks: Any = environments.build(split, keys)
         tasks, like = placed_task(algorithm, tasks), real_parameter(algorithm)
@@ -46,7 +46,7 @@ class CollectedTasks(TaskSource):
         with (
             evaluating(algorithm),
             torch.autocast(like.device.type, enabled=False),
-            environments.opened(tasks) as run,
+            environments._opened(tasks) as run,
         ):
             loops = [
                 algorithm.weights_by_step(_reading(support, task), steps=steps)
@@ -61,17 +61,17 @@ class CollectedTasks(TaskSource):
                     lambda t: in_precision(t, like.dtype).to(like.device), episodes
                 )
                 episodes.rewards[act.has_diverged()] = torch.nan
-                collected.append(algorithm.with_advantages(episodes))
+                collected.append(algorithm._with_advantages(episodes))
                 for place, support in enumerate(supports):
                     support.append(map_tensors(itemgetter(place), collected[-1]))
         *support, query = _of_one_length(collected, environments.horizon)
-        extras = {name: value.expand(len(keys)) for name, value in algorithm.task_extras().items()}
+        extras = {name: value.expand(len(keys)) for name, value in algorithm._task_extras().items()}
         return replace(
             tasks, support_x=support or None, query_x=query, extras=tasks.extras | extras
         )
 
-    def pictures_of(self, task: Task) -> dict[str, Any]:
-        return self._environments.pictures_of(task)
+    def _pictures_of(self, task: Task) -> dict[str, Any]:
+        return self._environments._pictures_of(task)
 
 
 def _reading(support: list[Rollouts], task: Task) -> Task:

@@ -28,17 +28,20 @@ class Environments(TaskSource):
         horizon: The usual limit on the steps of an episode.
     """
 
-    is_interactive = True
+    _is_interactive = True
     spaces: Spaces
     horizon: int
 
     @abstractmethod
-    def opened(self, tasks: Task) -> AbstractContextManager[Run]:
+    def _opened(self, tasks: Task) -> AbstractContextManager[Run]:
         """Make the environments of a batch of tasks, for the length of a block."""
 
-    def observation_range(self) -> tuple[Tensor, Tensor] | None:
+    def _observation_range(self) -> tuple[Tensor, Tensor] | None:
         """The usual low and high values of an observation, if a policy should rescale it."""
         return None
+
+    def _summary(self) -> dict[str, Any]:
+        return self.model_arguments() | {"horizon": self.horizon}
 
     def model_arguments(self) -> dict[str, Any]:
         sizes = {"in_shape": self.spaces.observations.size, "outputs": self.spaces.actions.size}
@@ -49,13 +52,13 @@ class TensorEnvironments(Environments):
     """Steps all the episodes of all the tasks at once. Every episode starts at zeros."""
 
     @abstractmethod
-    def step(
+    def _step(
         self, extras: Any, observations: Tensor, actions: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the next observations, the rewards, and whether each episode has terminated."""
 
     @contextmanager
-    def opened(self, tasks: Task) -> Iterator[Run]:
+    def _opened(self, tasks: Task) -> Iterator[Run]:
         yield partial(self._run, tasks)
 
     def _run(self, tasks: Task, act: Act, count: int, keys: Tensor) -> Episodes:
@@ -65,7 +68,7 @@ class TensorEnvironments(Environments):
         while len(rows) < self.horizon and is_running.any():
             actions, policy = act(observations)
             taken = self.spaces.actions.from_policy(actions)
-            after, rewards, has_ended = self.step(
+            after, rewards, has_ended = self._step(
                 tasks.extras, observations, taken, keys + len(rows)
             )
             rows.append((observations, actions, rewards, policy, is_running))

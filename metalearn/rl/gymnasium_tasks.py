@@ -16,6 +16,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
+from metalearn.core.wording import setting
 from metalearn.rl.environments import Environments, Run
 from metalearn.rl.rollouts import Episodes
 from metalearn.rl.spaces import Box, Discrete, Spaces
@@ -44,12 +45,12 @@ class GymnasiumTasks(Environments):
         _require("gymnasium", "gymnasium", "gymnasium")
         if horizon is not None:
             require_count("horizon", horizon)
-        self._make_env, self.given_horizon = _function_at(make_env), horizon
+        self._make_env, self._given_horizon = _function_at(make_env), horizon
         with self._made(int(keys_of("train", [0], 0))) as env:
             self.spaces, self.horizon = _spaces_of(env), _time_limit(env)
 
     @staticmethod
-    def of_one(env: Any, horizon: int | None) -> "GymnasiumTasks":
+    def _of_one(env: Any, horizon: int | None) -> "GymnasiumTasks":
         """A source that plays in this environment, and leaves it open."""
         if not isinstance(env, _require("gymnasium", "gymnasium", "gymnasium").Env):
             raise InputError(f"env must be a gymnasium.Env, not a {type(env).__name__}.")
@@ -61,7 +62,7 @@ class GymnasiumTasks(Environments):
         return Task(None, None, None, None, key=keys)
 
     @contextmanager
-    def opened(self, tasks: Task) -> Iterator[Run]:
+    def _opened(self, tasks: Task) -> Iterator[Run]:
         from metalearn.rl.gymnasium_episodes import play  # it imports gymnasium
 
         with ExitStack() as made:
@@ -80,7 +81,7 @@ class GymnasiumTasks(Environments):
                 )
             yield partial(play, envs, self.spaces, [_time_limit(env) for env in envs])
 
-    def observation_range(self) -> tuple[Tensor, Tensor] | None:
+    def _observation_range(self) -> tuple[Tensor, Tensor] | None:
         """What random actions lead to, since declared bounds are often infinite or very loose."""
         episodes = self._play_at_random()
         if not all(map(torch.equal, episodes, self._play_at_random())):
@@ -104,7 +105,7 @@ class GymnasiumTasks(Environments):
             numbers = torch.from_numpy(uniform(keys, calls, 1, size))
             return numbers.argmax(-1) if self.spaces.is_discrete else 2 * numbers - 1, numbers
 
-        with self.opened(self.build("train", keys)) as run:
+        with self._opened(self.build("train", keys)) as run:
             return run(act, _TRIAL_EPISODES, keys)
 
     @contextmanager
@@ -121,8 +122,8 @@ class GymnasiumTasks(Environments):
         try:
             yield (
                 env
-                if self.given_horizon is None
-                else gymnasium.wrappers.TimeLimit(env, self.given_horizon)
+                if self._given_horizon is None
+                else gymnasium.wrappers.TimeLimit(env, self._given_horizon)
             )
         finally:
             env.close()
@@ -225,12 +226,12 @@ def _time_limit(env: Any) -> int:
     if not limits:
         raise InputError(
             "The environment has no time limit, so an episode might never end. Wrap it in "
-            "gymnasium.wrappers.TimeLimit(env, max_episode_steps=N), or set horizon, which is "
-            "data.horizon on the command line."
+            "gymnasium.wrappers.TimeLimit(env, max_episode_steps=N), or set "
+            f"{setting('data.horizon')}."
         )
     if min(limits) > _MOST_STEPS:
         raise InputError(
             f"The time limit of {min(limits):,} steps is above the {_MOST_STEPS:,} that are "
-            "supported. Set horizon, which is data.horizon on the command line."
+            f"supported. Set {setting('data.horizon')}."
         )
     return min(limits)

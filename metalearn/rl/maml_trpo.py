@@ -12,6 +12,7 @@ from metalearn.core.gradients import grad
 from metalearn.core.masks import masked, masks_of
 from metalearn.core.task import Task, Tasks
 from metalearn.core.weights import Weights
+from metalearn.core.wording import worded
 from metalearn.inner.solvers import dot
 from metalearn.rl.policy_gradient import PolicyGradient
 from metalearn.rl.trust_region import TrustRegion
@@ -36,25 +37,28 @@ class MAMLTRPO(PolicyGradient):
         self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
     ) -> dict[str, Tensor]:
         if not isinstance(optimizer, TrustRegion):
+            fix = worded(
+                python="ml.rl.TrustRegion, or for that optimizer MAMLVPG or ProMP",
+                command="optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp",
+            )
             raise InputError(
-                f"MAMLTRPO steps with ml.rl.TrustRegion, not {type(optimizer).__name__}. Choose "
-                "optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp."
+                f"MAMLTRPO steps with TrustRegion, not {type(optimizer).__name__}. Choose {fix}."
             )
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.named_parameters()}
         sample = self._thinned(tasks) if isinstance(tasks, Task) else tasks
 
         def fisher_product(vector: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
             named = {names[parameter]: part for parameter, part in vector.items()}
-            product = meta_gradient.mean_over_tasks(self.fisher_product, sample, named)
+            product = meta_gradient.mean_over_tasks(self._fisher_product, sample, named)
             return {parameter: product[names[parameter]] for parameter in vector}
 
-        loss_and_kl = partial(meta_gradient.mean_over_tasks, self.loss_and_kl, tasks)
+        loss_and_kl = partial(meta_gradient.mean_over_tasks, self._loss_and_kl, tasks)
         metrics = super().take_outer_step(
             tasks, meta_gradient, optimizer, fisher_product=fisher_product, loss_and_kl=loss_and_kl
         )
         return metrics | {"kl": optimizer.latest_kl}
 
-    def fisher_product(self, task: Task, vector: Weights) -> Weights:
+    def _fisher_product(self, task: Task, vector: Weights) -> Weights:
         """The Hessian of the adapted policy's KL divergence, times a vector.
 
         The divergence and its gradient are zero at the present parameters. So the Hessian is
@@ -62,7 +66,7 @@ class MAMLTRPO(PolicyGradient):
         the Fisher matrix of its distributions. No third derivative is needed.
         """
         query, own = task.query_x, {name: self.get_parameter(name) for name in vector}
-        outputs = self.policy_on(query, self.adapted_path(task)[-1]).parameters
+        outputs = self.policy_on(query, self._adapted_path(task)[-1]).parameters
         # J.T @ seed is linear in the seed, and differentiating by that gives J @ vector.
         seed = torch.zeros_like(outputs, requires_grad=True)
         pulled = grad(outputs, own, seed, create_graph=True, unused="zeros")
@@ -72,11 +76,11 @@ class MAMLTRPO(PolicyGradient):
         return masked(grad(outputs, own, curved, unused="zeros"), masks_of(self))
 
     @torch.no_grad()
-    def loss_and_kl(self, task: Task) -> dict[str, Tensor]:
+    def _loss_and_kl(self, task: Task) -> dict[str, Tensor]:
         """For the line search: the surrogate loss, and the adapted policy's divergence."""
-        path = self.adapted_path(task)
+        path = self._adapted_path(task)
         kl = task.query_x.kl(self.policy_on(task.query_x, path[-1]))
-        return {"loss": self.whole_loss(path, task), "kl": kl}
+        return {"loss": self._whole_loss(path, task), "kl": kl}
 
     def _thinned(self, batch: Task) -> Task:
         stride = self.fisher_stride

@@ -19,4 +19,4 @@ class MAMLVPG(PolicyGradient):
         self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
     ) -> dict[str, Tensor]:
         metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        return metrics | meta_gradient.mean_over_tasks(self.kl_before_adaptation, tasks)
+        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)

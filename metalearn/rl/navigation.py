@@ -38,14 +38,14 @@ class Navigation(TensorEnvironments):
         goals = goals if self._goal is None else self._goal.expand_as(goals)
         return Task(None, None, None, None, key=keys, extras={"goal": goals})
 
-    def step(
+    def _step(
         self, extras: Any, observations: Tensor, actions: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         positions = observations + 0.1 * actions
         away = positions - extras["goal"].unsqueeze(1)
         return positions, -torch.hypot(*away.unbind(-1)), away.abs().amax(-1) < 0.01
 
-    def pictures_of(self, task: Task) -> dict[str, Any]:
+    def _pictures_of(self, task: Task) -> dict[str, Any]:
         from matplotlib.figure import Figure  # slow to import
 
         steps = [*(task.support_x or ()), task.query_x]

@@ -10,6 +10,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_choice
 from metalearn.core.task import Task
 from metalearn.core.weights import Weights
+from metalearn.core.wording import setting, worded
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.outcome import Outcome
 from metalearn.learner.support_set import SupportSet
@@ -37,20 +38,22 @@ class PolicyGradient(GradientBased):
             actions, or the pair ``(mean, log_std)`` for continuous ones.
         rollouts: Episodes of a task for each inner step, and for scoring the result.
         eval_rollouts: The same in validation and the test. Defaults to ``rollouts``.
-        extra_step_scale, extra_step_decay: The first multiplies the inner loss at the steps beyond
-            those of training, and the second does so again at each further one.
+        extra_step_scale: Multiplies the inner loss at the steps beyond those of training, which
+            tend to overshoot.
+        extra_step_decay: Multiplies it again at each further one of those steps.
         entropy_penalty: Adds this multiple of the policy's mean entropy to the inner loss, so that
             a policy can explore widely before adaptation and act precisely after it.
         start_weight: The outer loop also raises the return before adaptation, with this weight.
             That keeps the unadapted policy from drifting to where its episodes say little.
         entropy_bonus: With discrete actions, the outer loop also raises the entropy before
             adaptation, with this weight. A policy that is sure of its actions cannot adapt.
-        estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs
-            log probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"``
-            is unbiased but noisier. All give the same inner step.
+        estimator: The inner loss, which decides the estimate of the Hessian. ``"score"`` weighs log
+            probabilities by advantages, ``"ratio"`` weighs likelihood ratios, and ``"dice"`` is
+            unbiased but noisier. All give the same inner step.
         e_maml: The weight of E-MAML's term, which credits the actions before adaptation with the
             return after it. With the estimator ``"score"``, 1 makes the meta-gradient unbiased.
-        discount, gae_lambda: The gamma and lambda of generalised advantage estimation.
+        discount: The gamma of generalised advantage estimation.
+        gae_lambda: Its lambda.
         baseline: Subtract a linear estimate of the value, fitted to each set of rollouts.
         bootstrap: Continue a truncated episode with that estimate. A terminated one never is.
         normalize: Give the advantages of each set of rollouts mean 0 and deviation 1, and take the
@@ -102,8 +105,9 @@ class PolicyGradient(GradientBased):
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
             raise InputError(
-                f"e_maml needs estimator='score'. The estimator {estimator!r} already credits the "
-                "actions before adaptation, so they would count twice.",
+                f"e_maml needs {setting('algorithm.estimator', 'score')}. The estimator "
+                f"{estimator!r} already credits the actions before adaptation, so they would "
+                "count twice.",
                 argument="e_maml",
             )
         _require_deterministic(model)
@@ -121,21 +125,31 @@ class PolicyGradient(GradientBased):
     # What a method overrides.
 
     def outer_loss(self, path: list[Weights], task: Task) -> Tensor:
-        """The surrogate of minus the return. ``path`` has the weights after 0, 1, ... steps."""
+        """Return a surrogate loss whose gradient is that of minus the adapted policy's return.
+
+        Args:
+            path: The weights after 0, 1, ... inner steps.
+            task: One task from ``bind_tasks``.
+        """
         ratios = task.query_x.log_ratios(self.policy_on(task.query_x, path[-1])).exp()
         return -(ratios * task.query_x.advantages).sum()
 
     # Parts for a method.
 
     def policy_on(self, rollouts: Rollouts, weights: Weights) -> Distribution:
-        """The distribution of actions at each step of the rollouts, with these weights."""
+        """Return the distribution of actions at each step of some episodes.
+
+        Args:
+            rollouts: A task's ``query_x``, or an entry of its ``support_x``.
+            weights: The policy's weights, by name.
+        """
         return _policy_on(rollouts, lambda x: self.predict(x, weights))
 
-    def adapted_path(self, task: Task) -> list[Weights]:
+    def _adapted_path(self, task: Task) -> list[Weights]:
         """The weights after 0, 1, ... inner steps, for all the steps that the task was played."""
         return list(self.weights_by_step(task, steps=len(_played(task)) - 1))
 
-    def whole_loss(self, path: list[Weights], task: Task) -> Tensor:
+    def _whole_loss(self, path: list[Weights], task: Task) -> Tensor:
         """``outer_loss``, and what ``start_weight``, ``entropy_bonus`` and ``e_maml`` add."""
         loss = self.outer_loss(path, task)
         if self.start_weight and task.support_x:
@@ -154,7 +168,7 @@ class PolicyGradient(GradientBased):
         )
         return -self.e_maml * gain * task.query_x.scale * explored
 
-    def kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:
+    def _kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:
         """How far the policy has moved from the one that played the task's first rollouts."""
         first = _played(task)[0]
         return {"kl": first.kl(self.policy_on(first, dict(self.model.named_parameters())))}
@@ -175,18 +189,26 @@ class PolicyGradient(GradientBased):
         Args:
             env: A ``gymnasium.Env`` with a time limit, or a source with one task, such as
                 ``Navigation(goal=(0.3, 0.2))``. It is left open.
-            steps, rollouts: Inner steps, and episodes for each. They default to the test's.
+            steps: The number of inner steps. It defaults to the test's.
+            rollouts: The episodes for each inner step. It defaults to the test's.
             horizon: Truncate a Gymnasium episode after this many steps. It defaults to training's.
             seed: Decides the actions, and seeds the environment.
+
+        Examples:
+            >>> from metalearn.rl import MAMLVPG, Navigation
+            >>> vpg, place = MAMLVPG(Policy(2, 2)), Navigation(horizon=5, goal=(0.3, 0.2))
+            >>> policy = vpg.adapt_to_environment(place, steps=2)
+            >>> len(policy.returns), policy.act([0.0, 0.0]).shape
+            (3, (2,))
         """
         if rollouts is not None:
             self.require_arguments("positive count", rollouts=rollouts)
         horizon = (int(self.horizon) or None) if horizon is None else horizon
-        source = env if isinstance(env, Environments) else GymnasiumTasks.of_one(env, horizon)
+        source = env if isinstance(env, Environments) else GymnasiumTasks._of_one(env, horizon)
         task = CollectedTasks(self, source, steps, rollouts).task("test", 0, seed=seed)
         with torch.no_grad():
-            *_, weights = self.adapted_path(task)
-        returns = self.recorded_metrics(task, None)["return"].tolist()
+            *_, weights = self._adapted_path(task)
+        returns = self._recorded_metrics(task, None)["return"].tolist()
         if not all(map(math.isfinite, returns)):
             raise NotFiniteError("The policy diverged as it adapted. Lower the algorithm's lr.")
         return AdaptedPolicy(self.model, weights, source.spaces, returns, seed)
@@ -195,16 +217,19 @@ class PolicyGradient(GradientBased):
 
     def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
         if not isinstance(source, Environments):
+            choices = worded(
+                python="Navigation, Bandit or GymnasiumTasks from ml.rl",
+                command="experiment=navigation, bandit or gymnasium",
+            )
             raise InputError(
                 f"{type(self).__name__} learns from environments, but the tasks are "
-                f"{type(source).__name__}. Use Navigation, Bandit or GymnasiumTasks from ml.rl; "
-                "their recipes are navigation, bandit and gymnasium."
+                f"{type(source).__name__}. Use {choices}."
             )
-        if isinstance(source, GymnasiumTasks) and source.given_horizon and not self.horizon:
-            self.horizon.fill_(source.given_horizon)
+        if isinstance(source, GymnasiumTasks) and source._given_horizon and not self.horizon:
+            self.horizon.fill_(source._given_horizon)
         is_new = isinstance(self.model, Policy) and not self.model.is_scaled
-        if is_new and (bounds := source.observation_range()) is not None:
-            self.model.scale_observations(*bounds)  # type: ignore[operator]
+        if is_new and (bounds := source._observation_range()) is not None:
+            self.model._scale_observations(*bounds)  # type: ignore[operator]
         return CollectedTasks(self, source, steps)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
@@ -226,16 +251,16 @@ class PolicyGradient(GradientBased):
         return self.extra_step_scale * self.extra_step_decay**extra * loss
 
     def training_objective(self, task: Task) -> Outcome:
-        path = self.adapted_path(task)
-        loss = self.whole_loss(path, task)
+        path = self._adapted_path(task)
+        loss = self._whole_loss(path, task)
         buffers = {"usual_return": task.query_x.mean_return(self.discount)} if self.e_maml else {}
-        recorded = self.recorded_metrics(task, None)
+        recorded = self._recorded_metrics(task, None)
         metrics = {name: values[-1] for name, values in recorded.items()}
         metrics |= {f"return_step_{n}": value for n, value in enumerate(recorded["return"])}
         metrics["entropy_before"] = recorded["entropy"][0]
         return Outcome(losses={"loss": loss}, metrics=metrics, buffers=buffers)
 
-    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
+    def _recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
         played = _played(task)
         if steps is not None and steps >= len(played):
             raise InputError(
@@ -247,17 +272,17 @@ class PolicyGradient(GradientBased):
         entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
         return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
 
-    def protocol(self, *, is_training: bool) -> tuple[int, int]:
+    def _protocol(self, *, is_training: bool) -> tuple[int, int]:
         """The inner steps, and the episodes for each."""
         steps = self.steps if is_training or self.eval_steps is None else self.eval_steps
         return steps or 0, self.rollouts if is_training else self.eval_rollouts or self.rollouts
 
-    def with_advantages(self, episodes: Episodes) -> Rollouts:
+    def _with_advantages(self, episodes: Episodes) -> Rollouts:
         """Add the advantages to the episodes of a batch of tasks."""
         names = "discount", "gae_lambda", "baseline", "bootstrap", "normalize"
         return with_advantages(episodes, **{name: getattr(self, name) for name in names})
 
-    def task_extras(self) -> dict[str, Tensor]:
+    def _task_extras(self) -> dict[str, Tensor]:
         """Numbers that must stay as they were when a task's rollouts were collected."""
         return {"usual_return": self.usual_return.clone()} if self.e_maml else {}
 

@@ -43,11 +43,11 @@ class ProMP(PolicyGradient):
         ratios = query.log_ratios(self.policy_on(query, path[-1])).exp()
         clipped = ratios.clamp(1 - self.clip_ratio, 1 + self.clip_ratio)
         gain = torch.minimum(ratios * query.advantages, clipped * query.advantages).sum()
-        return self.kl_penalty * self.kl_before_adaptation(task)["kl"] - gain
+        return self.kl_penalty * self._kl_before_adaptation(task)["kl"] - gain
 
     def take_outer_step(
         self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
     ) -> dict[str, Tensor]:
         for _ in range(self.epochs):
             metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        return metrics | meta_gradient.mean_over_tasks(self.kl_before_adaptation, tasks)
+        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)

@@ -14,6 +14,7 @@ from metalearn.core.errors import (
     require_number,
     require_share,
 )
+from metalearn.core.wording import worded
 from metalearn.inner.solvers import conjugate_gradient, dot
 
 
@@ -25,8 +26,9 @@ class TrustRegion(torch.optim.Optimizer):
         max_kl: The most mean KL divergence for one step. A scheduler treats it as the rate.
         cg_steps: Conjugate-gradient steps towards the natural gradient.
         damping: Added to the Fisher matrix's diagonal.
-        backtrack, tries: The line search multiplies the step by ``backtrack`` until the loss falls
-            and the divergence is within its bound. After ``tries`` steps, it takes none.
+        backtrack: The line search multiplies the step by this until the loss falls and the
+            divergence is within its bound.
+        tries: After this many attempts, it takes no step.
 
     Attributes:
         latest_kl: The divergence of the latest step, which is 0 if none was taken.
@@ -68,7 +70,9 @@ class TrustRegion(torch.optim.Optimizer):
         """
         if fisher_product is None or loss_and_kl is None:
             raise InputError(
-                "TrustRegion works only with algorithm=maml_trpo. Choose another optimizer."
+                "TrustRegion works only with "
+                f"{worded(python='MAMLTRPO', command='algorithm=maml_trpo')}. Choose another "
+                "optimizer."
             )
         reported, (group,) = closure(), self.param_groups
         gradient: Any = {p: p.grad for p in group["params"] if p.grad is not None}

@@ -15,6 +15,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_format
 from metalearn.core.files import atomic_write, read_tensors, write_tensors
 from metalearn.core.masks import masks_of, set_mask
+from metalearn.core.wording import setting
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import in_precision
@@ -53,7 +54,7 @@ def checkpoint_of(
     if broken := [name for name, parameter in kept if not parameter.isfinite().all()]:
         raise NotFiniteError(
             f"After outer step {step}, {listing(broken, 3)} are not finite, so no checkpoint was "
-            "written. Lower the optimizer's rate, and resume with resume=true."
+            f"written. Lower the optimizer's rate, and resume with {setting('resume', True)}."
         )
     return {
         "format": FORMAT,
@@ -146,7 +147,10 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
             fix = (
                 "Use the model and the number of ways of that run"
                 if name.startswith("model.")
-                else "Keep that run's algorithm keys; algorithm.eval_steps sets a test's steps"
+                else (
+                    f"Keep that run's algorithm settings; {setting('algorithm.eval_steps')} sets "
+                    "a test's steps"
+                )
             )
             raise InputError(
                 f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "

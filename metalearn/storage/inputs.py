@@ -19,14 +19,14 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
     model, inputs = unwrapped(algorithm.model), input_format_of(tasks)
     return {
         "inputs": inputs.describe(),
-        "calibrate": inputs.is_calibrated,
+        "calibrate": inputs._is_calibrated,
         "has_classes": tasks.task("train", 0).ways is not None,
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")
         else None,
-        **({"is_interactive": True} if tasks.is_interactive else {}),
-        **({"has_variable_ways": True} if tasks.has_variable_ways else {}),
-        **tasks.findings_in_data(),
+        **({"is_interactive": True} if tasks._is_interactive else {}),
+        **({"has_variable_ways": True} if tasks._has_variable_ways else {}),
+        **tasks._findings_in_data(),
     }
 
 

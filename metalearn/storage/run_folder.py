@@ -20,6 +20,7 @@ from metalearn.core.errors import (
     require_format,
 )
 from metalearn.core.files import atomic_write
+from metalearn.core.wording import setting
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class RunFolder:
         if found and not resume:
             raise InputError(
                 f"{self.path} already holds a run ({listing(found)}). Resume it with "
-                "resume=true, or choose another run_dir."
+                f"{setting('resume', True)}, or choose another run_dir."
             )
         if self.best.exists() and not self.can_resume():
             raise InputError(
@@ -175,7 +176,8 @@ class RunFolder:
     def final_checkpoint(self) -> Path:
         if not self.final.exists():
             raise InputError(
-                f"{self.final} is missing. Resume the run with trainer.final_fit=true."
+                f"{self.final} is missing. Resume the run with "
+                f"{setting('trainer.final_fit', True)}."
             )
         return self.final
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.wording import worded
 
 _PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models|rl))?)\.(\w+)")
 _HARMLESS = re.compile(
@@ -21,7 +22,7 @@ def require_trust(paths: Iterable[str], file: object, trust_code: bool) -> None:
     if foreign and not trust_code:
         raise InputError(
             f"{file} names {listing(foreign)}, and loading it would run that code. If you trust "
-            "the file, add --trust-code, or trust_code=True in Python."
+            f"the file, add {worded(python='trust_code=True', command='--trust-code')}."
         )
 
 

@@ -21,7 +21,7 @@ from metalearn.tasks.episodes import (
 )
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import warn_of_look_alikes
-from metalearn.tasks.source import SPLITS, TaskSource
+from metalearn.tasks.source import SPLITS, TaskSource, sizes_of
 from metalearn.tasks.splits import held_out_splits
 
 _USUAL_COUNT = 5
@@ -33,15 +33,21 @@ class ClassTasks(TaskSource):
     Args:
         sizes: The number of rows of each class, by name.
         given: The split of each class, where the data says so.
-        ways, shots, queries: The validation and test protocol; shots and queries are per class.
-            Each defaults to 5, or to what the data allows.
-        train_ways, train_shots, train_queries: The training protocol, if it is another.
-        max_ways: In place of 5. Training then takes as many ways as its own classes allow.
+        findings: What reading the data has found and left out so far.
+        ways: The classes in a validation or test task. By default 5, or what the data allows.
+        shots: The support examples of each class, with the same default.
+        queries: The query examples of each class, with the same default.
+        train_ways: The ways of a training task, if they differ from the test's.
+        train_shots: The shots of a training task, if they differ from the test's.
+        train_queries: The queries of a training task, if they differ from the test's.
+        max_ways: The default of ``ways``, in place of 5. Training then takes as many ways as its
+            own classes allow, up to this.
         variable: Draw the ways and each class's shots anew for every task, as in Meta-Dataset: 5 to
             ``max_ways`` classes, 50 by default. The other counts then have no effect.
         test_only: The data only tests a model from other data, so all its classes are test classes,
             unless it names some.
-        held_out: The share of the classes for validation, and for the test.
+        held_out: The share of the classes for validation, and again for the test.
+        split_seed: Chooses which classes are held out.
     """
 
     def __init__(
@@ -68,8 +74,8 @@ class ClassTasks(TaskSource):
             require_count("max_ways", max_ways, minimum=2)
         require_flag("variable", variable)
         require_flag("test_only", test_only)
-        self.is_test_only = test_only
-        self.has_variable_ways, self._most_ways = variable, max_ways or MOST_WAYS
+        self._is_test_only = test_only
+        self._has_variable_ways, self._most_ways = variable, max_ways or MOST_WAYS
         if variable:
             ways, train_ways, train_shots, train_queries, shots, queries = *[None] * 4, 1, 1
         warn_of_look_alikes(sizes, "classes")
@@ -116,34 +122,34 @@ class ClassTasks(TaskSource):
     # Numbered examples, whose features can be cached.
 
     @abstractmethod
-    def read_examples(self, numbers: Tensor) -> Any:
+    def _read_examples(self, numbers: Tensor) -> Any:
         """The inputs with these numbers."""
 
-    def has_fixed_examples(self, split: str) -> bool:
+    def _has_fixed_examples(self, split: str) -> bool:
         """Whether every input of the split is one of the numbered examples."""
         return True
 
-    def count_examples(self) -> int:
+    def _count_examples(self) -> int:
         return sum(self._sizes.values())
 
-    def number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
+    def _number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
         """The examples that a task takes for these rows. A row may have several views."""
         return rows
 
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
         """The inputs of one task's rows."""
-        return self.read_examples(self.number_examples(rows, split, key))
+        return self._read_examples(self._number_examples(rows, split, key))
 
     # Episodes.
 
-    def rows_of(self, split: str, keys: Tensor) -> list[Tensor]:
+    def _rows_of(self, split: str, keys: Tensor) -> list[Tensor]:
         """For each task, its support rows and then its query rows."""
         return [episode.rows for episode in self._samplers[split].draw_each(keys)]
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
-        return self.build_from(self._examples, split, keys)
+        return self._build_from(self._examples, split, keys)
 
-    def build_from(
+    def _build_from(
         self, examples: Callable[[Tensor, str, int], Any], split: str, keys: Tensor
     ) -> list[Task]:
         """Tasks whose inputs are ``examples(rows, split, key)``."""
@@ -169,24 +175,27 @@ class ClassTasks(TaskSource):
         pooled._samplers = self._samplers | {"train": sampler}
         return pooled
 
+    def _summary(self) -> dict[str, Any]:
+        return super()._summary() | {"classes": sizes_of(self._splits)}
+
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}
 
-    def findings_in_data(self) -> dict[str, Any]:
+    def _findings_in_data(self) -> dict[str, Any]:
         return self._findings.as_dict()
 
-    def settings_chosen_from_data(self) -> dict[str, Any]:
-        names = () if self.has_variable_ways else ("ways", "shots", "queries")
+    def _settings_chosen_from_data(self) -> dict[str, Any]:
+        names = () if self._has_variable_ways else ("ways", "shots", "queries")
         return {name: self._counts[name] for name in names}
 
     def model_arguments(self) -> dict[str, Any]:
         most = max(sampler.ways for sampler in self._samplers.values())
-        return {"outputs": most} if self.has_variable_ways else {}
+        return {"outputs": most} if self._has_variable_ways else {}
 
     def _sampler(
         self, names: list[str], protocol: Protocol, split: str, most_ways: int | None = None
     ) -> EpisodeSampler:
-        if self.has_variable_ways:
+        if self._has_variable_ways:
             return VariableSampler(self._sizes, names, most_ways or self._most_ways, split)
         return EpisodeSampler(self._sizes, names, protocol, split)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.wording import worded
 from metalearn.tasks.source import SPLITS, uniform
 
 #: In Meta-Dataset's episodes.
@@ -77,9 +78,10 @@ class EpisodeSampler:
         if len(names) < self.ways:
             fix = "Lower the ways, or add classes."
             if self.ways == 2:
+                command = worded(python="Predictor.from_backbone", command="'metalearn adapt'")
                 fix = (
                     "Each of the three splits needs two, so add classes. With a pretrained model, "
-                    "'metalearn adapt BACKBONE SUPPORT' needs no training run."
+                    f"{command} needs no training run."
                 )
             raise InputError(
                 f"The {split} split has {len(names)} classes ({listing(names)}), too few for "

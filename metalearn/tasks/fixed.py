@@ -15,8 +15,9 @@ from metalearn.core.errors import InputError, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.task import Task, task_tensors
 from metalearn.core.trees import byte_size, map_tensors
+from metalearn.core.wording import worded
 from metalearn.tasks.loaders import TaskStream, one_pass, tasks_in
-from metalearn.tasks.source import SPLITS, TaskSource, keys_of
+from metalearn.tasks.source import SPLITS, TaskSource, keys_of, sizes_of
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,16 @@ class Fixed(TaskSource):
     Each argument is a list or a ``Dataset`` of tasks, one ``Task`` with a task axis, or a
     ``DataLoader``. A task may also be the tuple (support_x, support_y, query_x, query_y).
 
-    >>> from metalearn.tasks import Sinusoids
-    >>> Fixed(Sinusoids().sample("train", range(50))).count_tasks("test", 1000)
-    10
-
     Args:
         train: If it is the only argument, its last fifth is held out for the test, and the fifth
             before that for validation. Otherwise a ``DataLoader`` here is read as training goes.
-        val, test: These are read at once, up to 100,000 tasks or 4 GB.
+        val: The validation tasks, which are read at once, up to 100,000 tasks or 4 GB.
+        test: The test tasks, with the same limits.
+
+    Examples:
+        >>> from metalearn.tasks import Sinusoids
+        >>> Fixed(Sinusoids().sample("train", range(50))).count_tasks("test", 1000)
+        10
     """
 
     def __init__(self, train: Any = None, *, val: Any = None, test: Any = None) -> None:
@@ -56,14 +59,21 @@ class Fixed(TaskSource):
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
         self._table: dict[str, Any] | None = None  # how a table's rows were scaled and coded
         self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
-        self.has_variable_ways = len(self._ways) > 1
+        self._has_variable_ways = len(self._ways) > 1
 
     @staticmethod
     def load(path: str | Path) -> "Fixed":
-        """Open a file that ``save`` or ``metalearn evaluate --save-tasks`` wrote."""
+        """Open a file that ``save`` or ``metalearn evaluate --save-tasks`` wrote.
+
+        Args:
+            path: That file.
+        """
         stored = read_tensors(Path(path).expanduser(), "Save the tasks again.")
         if stored.get("kind") != "tasks":
-            raise InputError(f"{path} holds no tasks. Write one with evaluate --save-tasks.")
+            raise InputError(
+                f"{path} holds no tasks. Write one with "
+                f"{worded(python='Fixed.save', command='evaluate --save-tasks')}."
+            )
         require_format(stored, _FORMAT, path)
         splits = stored["splits"].items()
         fixed = Fixed(**{split: [Task(**each) for each in tasks] for split, tasks in splits})
@@ -71,7 +81,11 @@ class Fixed(TaskSource):
         return fixed
 
     def save(self, path: str | Path) -> None:
-        """Write the tasks with their keys, so that a later test is exactly the same."""
+        """Write the tasks with their keys, so that a later test is exactly the same.
+
+        Args:
+            path: The file to write.
+        """
         if self._stream is not None:
             raise InputError("A DataLoader for training cannot be saved. Give a list of its tasks.")
         # Copies, since a view would be stored with all of its base.
@@ -103,11 +117,14 @@ class Fixed(TaskSource):
         is_streamed = split == "train" and self._stream is not None
         return wanted if is_streamed else min(wanted, len(self._of(split)))
 
+    def _summary(self) -> dict[str, Any]:
+        return dict(sizes_of(self._tasks))
+
     def describe(self) -> dict[str, Any]:
         return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}
 
     def model_arguments(self) -> dict[str, Any]:
-        return {"outputs": max(ways or 0 for ways in self._ways)} if self.has_variable_ways else {}
+        return {"outputs": max(ways or 0 for ways in self._ways)} if self._has_variable_ways else {}
 
     def _training_task(self, number: int, seed: int) -> Task:
         if self._stream is not None:

@@ -26,7 +26,11 @@ class FSMol(Table):
     Args:
         root: The authors' folder, with ``train``, ``valid`` and ``test`` folders of ``.jsonl.gz``
             files; or a table with the columns ``assay``, ``split``, ``active`` and ``fingerprint``.
-        shots, train_shots, train_queries: Molecules in all, not for each class. They must be even.
+        shots: The molecules in a support set, of both classes together. These three counts must be
+            even.
+        train_shots: The same in training, if it differs.
+        train_queries: The molecules in a training task's query set.
+        split_seed: Draws a split that the data lacks.
     """
 
     def __init__(
@@ -66,7 +70,7 @@ class FSMol(Table):
         ranked = {"positive_label": torch.tensor(1)}
         return [replace(task, extras=task.extras | ranked) for task in super().build(split, keys)]
 
-    def settings_chosen_from_data(self) -> dict[str, Any]:
+    def _settings_chosen_from_data(self) -> dict[str, Any]:
         return {}
 
     def _describe_protocol(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +39,9 @@ class PointTasks(TaskSource):
         shapes = {getattr(field, "shape", ())[1:] for field in (task.support_x, task.support_y)}
         return TableFormat.of_plain_numbers(1, 1) if shapes == {(1,)} else None
 
+    def _summary(self) -> dict[str, Any]:
+        return {"shots": self._protocols["test"].shots, "queries": self._protocols["test"].queries}
+
     def _points(self, split: str, keys: Tensor) -> np.ndarray:
         """Uniform numbers of shape (tasks, queries + shots, 1)."""
         return uniform(keys, 1, self._protocols[split].queries + self._protocols[split].shots, 1)
@@ -62,8 +66,15 @@ class Sinusoids(PointTasks):
     Amplitudes lie in [0.1, 5], phases in [0, pi] and inputs in [-5, 5]. Inputs and targets have
     shape (points, 1), and ``extras`` holds ``amplitude`` and ``phase``.
 
-    >>> Sinusoids(shots=5).sample("train", range(25)).support_x.shape
-    torch.Size([25, 5, 1])
+    Args:
+        shots: The points in a support set.
+        queries: The points in a query set.
+        train_shots: The shots of a training task, if they differ from the test's.
+        train_queries: The queries of a training task, if they differ from the test's.
+
+    Examples:
+        >>> Sinusoids(shots=5).sample("train", range(25)).support_x.shape
+        torch.Size([25, 5, 1])
     """
 
     def build(self, split: str, keys: Tensor) -> Task:
@@ -81,6 +92,14 @@ class Generated(TaskSource):
         function: It must draw all its random numbers from the generator that it is given.
         train_function: Another function for the training split.
         input_format: How a predictor reads files. By default it takes tensors like the tasks'.
+
+    Examples:
+        >>> def line(generator):
+        ...     x = torch.randn(20, 1, generator=generator)
+        ...     y = x * torch.randn(1, generator=generator)
+        ...     return Task(x[:10], y[:10], x[10:], y[10:])
+        >>> Generated(line).task("train", 0).query_y.shape
+        torch.Size([10, 1])
     """
 
     def __init__(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.introspection import repr_of
 from metalearn.core.trees import count_of, rows_of
 from metalearn.tasks.folders import files_in
 
@@ -33,9 +34,6 @@ class InputFormat(ABC):
 
     Attributes:
         classes: The classes that mean the same in every task, in the order of their labels.
-        target_scale: One unit of an encoded target, in the user's units.
-        is_calibrated: Whether predictors of new runs calibrate their probabilities by default.
-        has_free_length: Whether an export takes any size on the second axis of raw inputs.
     """
 
     #: The name under which one of the package's own formats is stored.
@@ -47,9 +45,16 @@ class InputFormat(ABC):
             BUILT_IN_FORMATS[cls._kind] = cls
 
     classes: Sequence[str] = ()
-    target_scale: float = 1.0
-    is_calibrated: ClassVar[bool] = False
-    has_free_length: ClassVar[bool] = False
+    #: One unit of an encoded target, in the user's units.
+    _target_scale: float = 1.0
+    #: Whether predictors of new runs calibrate their probabilities by default.
+    _is_calibrated: ClassVar[bool] = False
+    #: Whether an export takes any size on the second axis of raw inputs.
+    _has_free_length: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        simple = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str)}
+        return repr_of(self, **{k: v for k, v in simple.items() if not k.startswith("_")})
 
     @abstractmethod
     def read(self, inputs: Any, **options: Any) -> Any:
@@ -61,11 +66,21 @@ class InputFormat(ABC):
         """
 
     def read_batches(self, inputs: Any, **options: Any) -> Iterator[Any]:
-        """Yield the result of ``read`` in parts. Override it if large inputs must be streamed."""
+        """Yield the result of ``read`` in parts. Override it if large inputs must be streamed.
+
+        Args:
+            inputs: The same as for ``read``.
+            options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
+        """
         yield self.read(inputs, **options)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        """Return a support set's raw inputs, and its labels or its targets in the user's units."""
+        """Return a support set's raw inputs, and its labels or its targets in the user's units.
+
+        Args:
+            support: What ``adapt`` was given: a path, or in Python any object.
+            options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
+        """
         if isinstance(support, tuple) and len(support) == 2:
             return self.read(support[0], **options), support[1]
         if not isinstance(support, str | Path) or not (root := Path(support).expanduser()).is_dir():
@@ -79,23 +94,23 @@ class InputFormat(ABC):
         labels = [file.parent.relative_to(root).as_posix() for file in files]
         return self.read(list(map(str, files)), **options), labels
 
-    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
         """Return inputs for ``read_batches`` and their labels, if a large set can be streamed."""
         return None
 
-    def read_class_names(self, classes: Sequence[str]) -> Any:
+    def _read_class_names(self, classes: Sequence[str]) -> Any:
         """Return a raw input for each class's name, if a name can serve as an example."""
         return None
 
-    def open_table(self, source: Any, **options: Any) -> Any:
+    def _open_table(self, source: Any, **options: Any) -> Any:
         """Return a table's ``Cells``, which ``read`` also takes, for ``predict --keep``."""
         raise InputError("--keep copies a table's columns, but this predictor takes other files.")
 
-    def with_options(self, **options: Any) -> Self:
+    def _with_options(self, **options: Any) -> Self:
         """Return the format for a predictor whose support set was read with these options."""
         return self
 
-    def in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
+    def _in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
         """Yield the numbers of some rows and their inputs, in the order that is fastest to run."""
         for rows in torch.arange(count_of(raw)).split(size):
             yield rows, rows_of(raw, rows)
@@ -104,6 +119,9 @@ class InputFormat(ABC):
         """Turn the paths on a command line into arguments for ``read``.
 
         Each comes with the columns that identify its inputs in the output of ``predict``.
+
+        Args:
+            paths: The files and folders that the user named.
         """
         files: list[str] = []
         for path in paths:
@@ -111,26 +129,38 @@ class InputFormat(ABC):
         yield files, {"path": files}
 
     def encode(self, raw: Any) -> Any:
-        """Return the model's inputs. Use only torch operations, since an export includes this."""
+        """Return the model's inputs. Use only torch operations, since an export includes this.
+
+        Args:
+            raw: What ``read`` returned.
+        """
         return raw
 
     def encode_targets(self, targets: Tensor) -> Tensor:
-        """Convert regression targets from the user's units to the model's."""
+        """Convert regression targets from the user's units to the model's.
+
+        Args:
+            targets: A tensor with a row for each example.
+        """
         return targets
 
     def decode(self, outputs: Tensor) -> Tensor:
-        """Convert regression outputs to the user's units. An export includes this too."""
+        """Convert regression outputs to the user's units. An export includes this too.
+
+        Args:
+            outputs: The model's outputs, with a row for each input.
+        """
         return outputs
 
     def example_inputs(self) -> Any:
         """Return three or more typical raw inputs to trace an export with, or ``None`` for none."""
         return None
 
-    def files_for_export(self) -> dict[str, str]:
+    def _files_for_export(self) -> dict[str, str]:
         """Return texts to write beside an export, by the ending of their file's name."""
         return {}
 
-    def export_warnings(self) -> list[str]:
+    def _export_warnings(self) -> list[str]:
         """Return what the user must know before they give raw inputs to an export in float32."""
         return []
 
@@ -146,7 +176,11 @@ class InputFormat(ABC):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        """Make the format from what ``settings`` returned."""
+        """Make the format again from its stored form.
+
+        Args:
+            settings: What ``settings`` returned.
+        """
         return cls(**settings)
 
     def describe(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from metalearn.core.errors import InputError, require_choice
+from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.tasks.batches import scale_bytes
@@ -23,11 +24,7 @@ from metalearn.tasks.source import SPLITS
 
 
 class Labelled(ClassTasks):
-    """Tasks from labelled examples. Whole classes are held out.
-
-    ``ways``, ``shots`` and ``queries`` default to 5, or to what the data allows. The other options
-    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``variable``,
-    ``held_out`` and ``split_seed``.
+    """Tasks from labelled examples. Whole classes are held out for validation and the test.
 
     Args:
         data: A tensor or a dict of tensors with a row for each example, or a ``Dataset`` of
@@ -36,9 +33,10 @@ class Labelled(ClassTasks):
         splits: The labels of ``"val"`` and ``"test"``, if they are not to be drawn.
         input_format: How a predictor reads files. By default it takes tensors like these.
 
-    >>> tasks = Labelled(torch.randn(200, 8), torch.arange(200) % 20, shots=2)
-    >>> tasks.task("train", 0).support_x.shape
-    torch.Size([10, 8])
+    Examples:
+        >>> tasks = Labelled(torch.randn(200, 8), torch.arange(200) % 20, shots=2)
+        >>> tasks.task("train", 0).support_x.shape
+        torch.Size([10, 8])
     """
 
     def __init__(
@@ -74,15 +72,15 @@ class Labelled(ClassTasks):
     def make_input_format(self) -> InputFormat | None:
         return self._declared_format
 
-    def has_fixed_examples(self, split: str) -> bool:
+    def _has_fixed_examples(self, split: str) -> bool:
         return not self._is_dataset
 
-    def read_examples(self, numbers: Tensor) -> Any:
+    def _read_examples(self, numbers: Tensor) -> Any:
         return map_tensors(lambda tensor: scale_bytes(tensor[self._order[numbers]]), self._data)
 
     def _examples(self, rows: Tensor, split: str, key: int) -> Any:
         if not self._is_dataset:
-            return self.read_examples(rows)
+            return self._read_examples(rows)
         places = self._order[rows]
         with seeded_by(key):  # the data set may augment
             inputs = [_as_tensors(_parts(self._data[place])[0]) for place in places.tolist()]
@@ -136,3 +134,6 @@ def _pixels_of(image: Image.Image) -> Tensor:
         is_grey = image.getpalette() == [level for level in range(256) for _ in "RGB"]
         return pil_to_tensor(on_white(image).convert("L" if is_grey else "RGB"))
     return pil_to_tensor(image.convert("L") if image.mode == "1" else image)
+
+
+show_inherited_arguments(Labelled)

@@ -20,15 +20,17 @@ _PURPOSE = 2**20  # apart from the streams that the sources use
 class Mixed(TaskSource):
     """Draws each task from one of several sources, at random by their weights.
 
-    >>> from metalearn.tasks import Sinusoids
-    >>> mixed = Mixed([Sinusoids(shots=5), Sinusoids(shots=20)], {"train": [3, 1], "test": [0, 1]})
-    >>> len(mixed.task("test", 0).support_x)
-    20
-
     Args:
         sources: Their tasks must all fit the same model. A predictor reads files as the first does.
         weights: One for each source; or a dict of such lists by split, to train on some sources and
             test on others. The default, also for a split that is left out, is equal weights.
+
+    Examples:
+        >>> from metalearn.tasks import Sinusoids
+        >>> sources = Sinusoids(shots=5), Sinusoids(shots=20)
+        >>> mixed = Mixed(sources, {"train": [3, 1], "test": [0, 1]})
+        >>> len(mixed.task("test", 0).support_x)
+        20
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Mixed(TaskSource):
         if not isinstance(sources, Sequence) or not sources:
             raise InputError("sources must be a list of one or more sources.", argument="sources")
         self._sources = [as_source(source) for source in sources]
-        if any(source.is_interactive for source in self._sources):
+        if any(source._is_interactive for source in self._sources):
             raise InputError("To mix environments, choose among them in one make_env function.")
         by_split = weights if isinstance(weights, Mapping) else dict.fromkeys(SPLITS, weights)
         for split in by_split:
@@ -48,7 +50,7 @@ class Mixed(TaskSource):
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
         ways = {example.ways for _, example in self._examples()}
-        self.has_variable_ways = len(ways) > 1 or any(s.has_variable_ways for s in self._sources)
+        self._has_variable_ways = len(ways) > 1 or any(s._has_variable_ways for s in self._sources)
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
         if split == "train":
@@ -78,15 +80,18 @@ class Mixed(TaskSource):
         ]
         return int(min([wanted, *np.concatenate(ends)]))
 
+    def _summary(self) -> dict[str, Any]:
+        return {"sources": self._sources}
+
     def describe(self) -> dict[str, Any]:
         return {"sources": [source.describe() for source in self._sources]}
 
     def make_input_format(self) -> InputFormat | None:
         return self._sources[0].make_input_format()
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         for source in self._sources:
-            source.use_preprocessing(preprocessing)
+            source._use_preprocessing(preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
         sizes = (

@@ -32,7 +32,7 @@ from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
 from metalearn.tasks.omniglot_files import FORMAT, load_characters
 from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
-from metalearn.tasks.source import SPLITS, TaskSource, uniform
+from metalearn.tasks.source import SPLITS, TaskSource, sizes_of, uniform
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,14 @@ class Omniglot(TaskSource):
     Args:
         root: The data set's folder. Defaults to ``$METALEARN_DATA/omniglot``, else
             ``data/omniglot``.
-        ways, shots, queries: The validation and test protocol; shots and queries are per class.
-        train_ways, train_shots, train_queries: The training protocol, if it is another.
-        within_alphabet: Take all the characters of a validation or test task from one alphabet,
-            and turn them alike. That is much harder than the usual protocol.
+        ways: The characters in a validation or test task.
+        shots: The support drawings of each character.
+        queries: The query drawings of each character.
+        train_ways: The ways of a training task, if they differ from the test's.
+        train_shots: The shots of a training task, if they differ from the test's.
+        train_queries: The queries of a training task, if they differ from the test's.
+        within_alphabet: Take all the characters of a validation or test task from one alphabet, and
+            turn them alike. That is much harder than the usual protocol.
         train_group_size: In a training task, this many characters come from one alphabet, and are
             turned and mirrored alike. The next ones come from another.
         split: ``"vinyals"``, ``"lake"`` or ``"random"``.
@@ -97,7 +101,7 @@ class Omniglot(TaskSource):
                 "within_alphabet needs a fixed number of ways. Turn it or variable off.",
                 argument="within_alphabet",
             )
-        self._mirror, self._jitter, self.has_variable_ways = mirror, jitter, variable
+        self._mirror, self._jitter, self._has_variable_ways = mirror, jitter, variable
         by_split = protocols(
             ways=ways,
             shots=shots,
@@ -139,7 +143,7 @@ class Omniglot(TaskSource):
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
 
     def build(self, split: str, keys: Tensor) -> Tasks:
-        if self.has_variable_ways:
+        if self._has_variable_ways:
             drawn = zip(self._samplers[split].draw_each(keys), keys.split(1), strict=True)
             return [self._of_one(split, *pair) for pair in drawn]
         episodes = self._samplers[split].draw(keys)
@@ -148,7 +152,7 @@ class Omniglot(TaskSource):
 
     def model_arguments(self) -> dict[str, Any]:
         most = max(sampler.ways for sampler in self._samplers.values())
-        return {"outputs": most} if self.has_variable_ways else {}
+        return {"outputs": most} if self._has_variable_ways else {}
 
     def _of_one(self, split: str, episode: Episode, key: Tensor) -> Task:
         classes, rows, *labels = (part.unsqueeze(0) for part in episode)
@@ -181,6 +185,10 @@ class Omniglot(TaskSource):
             return torch.from_numpy(uniform(keys, purpose, classes.shape[1]))
         numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
         return torch.from_numpy(numbers).gather(1, self._alphabets[classes])
+
+    def _summary(self) -> dict[str, Any]:
+        counts = {name: getattr(self._samplers["test"], name) for name in ("ways", "shots")}
+        return counts | {"classes": sizes_of(self._splits)}
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}

@@ -12,6 +12,7 @@ import numpy as np
 
 from metalearn.core.errors import InputError
 from metalearn.core.files import cache_folder, made_once
+from metalearn.core.wording import setting
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.download import download
 from metalearn.tasks.images.caching import Decoded, decoded_once
@@ -59,7 +60,8 @@ def _locate(root: Path, part: str, may_download: bool) -> Path:
                 return place
     by_hand = (
         f"Put {PARTS[0]}.zip and {PARTS[1]}.zip, from the python folder of "
-        f"https://github.com/brendenlake/omniglot, in {root}, or point data.root at them."
+        f"https://github.com/brendenlake/omniglot, in {root}, or point {setting('data.root')} at "
+        "them."
     )
     if not may_download:
         raise InputError(f"There is no {part} in {root}. {by_hand}")

@@ -19,6 +19,12 @@ class Oscillators(PointTasks):
 
     ``extras`` holds ``frequency`` (1 to 3), ``damping`` (0.1 to 0.5), and the initial ``position``
     and ``velocity`` (-1 to 1). Times and positions have shape (points, 1).
+
+    Args:
+        shots: The points in a support set.
+        queries: The points in a query set.
+        train_shots: The shots of a training task, if they differ from the test's.
+        train_queries: The queries of a training task, if they differ from the test's.
     """
 
     def build(self, split: str, keys: Tensor) -> Task:
@@ -41,7 +47,14 @@ class Oscillators(PointTasks):
     def objective(
         model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, extras: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """Squared errors of the ``data``, the ``equation`` on a grid, and the ``initial`` state."""
+        """Squared errors of the ``data``, the ``equation`` on a grid, and the ``initial`` state.
+
+        Args:
+            model: The network from times to positions.
+            x: The observed times.
+            y: The observed positions.
+            extras: The task's coefficients and initial state.
+        """
         grid = torch.linspace(0, _DURATION, _GRID_POINTS, dtype=x.dtype, device=x.device)
         times = grid.unsqueeze(1).requires_grad_()
         position = model(times)

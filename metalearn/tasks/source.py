@@ -1,7 +1,7 @@
 """The base of every source of tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.core.hashing import fold, random_words
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.input_format import InputFormat
 
@@ -25,16 +26,30 @@ class TaskSource(ABC):
     """
 
     #: Whether the tasks are environments, whose data comes from playing them.
-    is_interactive: ClassVar[bool] = False
+    _is_interactive: ClassVar[bool] = False
     #: Whether the number of classes changes from task to task.
-    has_variable_ways = False
+    _has_variable_ways = False
+
+    def __repr__(self) -> str:
+        return repr_of(self, **self._summary())
 
     @abstractmethod
     def build(self, split: str, keys: Tensor) -> Tasks:
-        """One task for each key, drawn from that key alone: a batch, or a list."""
+        """Return one task for each key, drawn from that key alone: a batch, or a list.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            keys: A tensor of integers, each of which can seed a generator.
+        """
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
-        """The tasks with these numbers, as ``MetaGradient`` takes them."""
+        """The tasks with these numbers, as ``MetaGradient`` takes them.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            numbers: Any numbers from 0 up, such as ``range(25)``.
+            seed: Another seed gives other tasks under the same numbers.
+        """
         keys = keys_of(split, numbers, seed)
         tasks = self.build(split, keys)
         # Without a key, a task's dropout would depend on its place in a batch.
@@ -44,12 +59,23 @@ class TaskSource(ABC):
         return [replace(task, key=key) if task.key is None else task for task, key in pairs]
 
     def task(self, split: str, number: int, *, seed: int = 0) -> Task:
-        """One task, without a task axis."""
+        """One task, without a task axis.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            number: Any number from 0 up.
+            seed: Another seed gives other tasks under the same numbers.
+        """
         tasks = self.sample(split, [number], seed=seed)
         return tasks.unbind()[0] if isinstance(tasks, Task) else tasks[0]
 
     def count_tasks(self, split: str, wanted: int) -> int:
-        """How many of ``wanted`` tasks can be scored. A finite source must not repeat any."""
+        """Return how many tasks can be scored. A finite source must not repeat any.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            wanted: The number that was asked for.
+        """
         return wanted
 
     def describe(self) -> dict[str, Any]:
@@ -64,14 +90,18 @@ class TaskSource(ABC):
         """Sizes for a model's constructor, where a task's tensors do not show them."""
         return {}
 
-    def pictures_of(self, task: Task) -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
+        """The fields of the ``repr``."""
+        return self._settings_chosen_from_data()
+
+    def _pictures_of(self, task: Task) -> dict[str, Any]:
         """Matplotlib figures of one validation task, by name, for TensorBoard."""
         return {}
 
-    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
+    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
         """A hint that these tasks are sampled next. A source that reads files may start on them."""
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:  # noqa: B027
+    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:  # noqa: B027
         """Take a ``Pretrained`` model's ``preprocessing``, for the settings that were left open."""
 
     def with_held_out_data(self) -> "TaskSource":
@@ -82,19 +112,23 @@ class TaskSource(ABC):
             argument="final_fit",
         )
 
-    def settings_chosen_from_data(self) -> dict[str, Any]:
+    def _settings_chosen_from_data(self) -> dict[str, Any]:
         """The constructor's arguments that were left open, with the values that the data gave.
 
         A run writes them to its configuration.
         """
         return {}
 
-    def findings_in_data(self) -> dict[str, Any]:
+    def _findings_in_data(self) -> dict[str, Any]:
         """What a run's ``inputs.json`` says about the data.
 
         ``"found"`` is a list of sentences, and ``"left_out"`` maps each reason to a list of names.
         """
         return {}
+
+
+def sizes_of(splits: Mapping[str, Sized]) -> dict[str, int]:
+    return {split: len(members) for split, members in splits.items()}
 
 
 def keys_of(split: str, numbers: Sequence[int], seed: int) -> Tensor:

@@ -77,8 +77,8 @@ class TensorFormat(InputFormat):
         raw, targets = self._files.read_support(support, **options)
         return self._files.encode(raw), targets
 
-    def open_table(self, source: Any, **options: Any) -> Any:
-        return self._files.open_table(source, **options)
+    def _open_table(self, source: Any, **options: Any) -> Any:
+        return self._files._open_table(source, **options)
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         return self._files.find_inputs(paths)

@@ -24,9 +24,9 @@ def compare_with_baselines(
 ) -> dict[str, Any]:
     """The ``comparison`` entry of the results. The algorithm has the checkpoint ``best`` loaded."""
     algorithm, path = settings.algorithm, RunFolder(settings.run_dir).start
-    kind = ReturnComparison if tasks.is_interactive else Comparison
+    kind = ReturnComparison if tasks._is_interactive else Comparison
     comparison = kind(
-        tasks=settings.tasks if tasks.is_interactive else tasks,
+        tasks=settings.tasks if tasks._is_interactive else tasks,
         test_tasks=settings.test_tasks,
         val_tasks=settings.val_tasks,
         seed=settings.eval_seed,

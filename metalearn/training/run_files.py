@@ -7,6 +7,7 @@ from typing import Any
 
 from metalearn.core.errors import InputError, RunError
 from metalearn.core.files import write_tensors
+from metalearn.core.wording import setting
 from metalearn.execution.ranks import on_first_rank, rank
 from metalearn.storage import python_runs
 from metalearn.storage.describing import scalar_attributes
@@ -41,7 +42,7 @@ class RunFiles:
                 raise
             raise RunError(
                 f"The disk is full ({error.strerror}). The last checkpoint in {self.folder.path} "
-                "is whole. Free some space, and resume with resume=true."
+                f"is whole. Free some space, and resume with {setting('resume', True)}."
             ) from error
 
     def write_start(self, *, is_new: bool) -> None:

@@ -6,12 +6,18 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from metalearn.core.errors import require_count, require_share
+from metalearn.core.introspection import repr_of
 
 
 class WarmupCosine(LambdaLR):
-    """Rises linearly over the share ``warmup`` of ``total_steps``, then falls to zero as a cosine.
+    """Raises the outer rate linearly, and then lowers it to zero along a cosine.
 
     Unlike ``OneCycleLR``, it takes any number of steps and any optimizer.
+
+    Args:
+        optimizer: The optimizer, whose own rate is the peak.
+        total_steps: The number of outer steps in the run.
+        warmup: The share of those steps in which the rate rises.
     """
 
     def __init__(
@@ -29,3 +35,7 @@ class WarmupCosine(LambdaLR):
             ) / 2
 
         super().__init__(optimizer, factor)
+        self._total_steps, self._warmup = total_steps, warmup
+
+    def __repr__(self) -> str:
+        return repr_of(self, total_steps=self._total_steps, warmup=self._warmup)

@@ -83,7 +83,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.tasks = as_source(self.tasks)
-        if getattr(self.tasks, "is_test_only", False):
+        if getattr(self.tasks, "_is_test_only", False):
             raise InputError("With test_only, no class is left to train on. Turn it off.")
         if not isinstance(self.test_on, Mapping):
             raise InputError("test_on must map names to sources of tasks.", argument="test_on")

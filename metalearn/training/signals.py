@@ -4,21 +4,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from metalearn.execution.ranks import from_every_rank, rank_count
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after a checkpoint was written."""
-
-    def __init__(self, folder: Path, step: int, number: int) -> None:
-        super().__init__(f"Stopped after outer step {step}, which is saved in {folder}.")
-        self.folder, self.number = folder, number
 
 
 class StopRequests(ExitStack):

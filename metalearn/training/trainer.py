@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from metalearn.core.devices import deterministic_kernels
-from metalearn.core.errors import NotFiniteError
+from metalearn.core.errors import NotFiniteError, Stopped
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
 from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.comparison import as_text
@@ -43,10 +44,10 @@ from metalearn.training.preparing import (
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
 from metalearn.training.settings import Settings
-from metalearn.training.signals import Stopped, StopRequests
+from metalearn.training.signals import StopRequests
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Trainer(Settings):
     """Meta-trains an algorithm, keeps the run in ``run_dir``, and tests the best checkpoint.
 
@@ -54,7 +55,8 @@ class Trainer(Settings):
     the tasks of each step and each evaluation.
 
     Args:
-        algorithm, optimizer: What is trained, and the outer optimizer.
+        algorithm: The algorithm to train.
+        optimizer: The outer optimizer, on ``algorithm.parameters()``.
         tasks: A ``TaskSource``; or what ``tasks.Fixed`` takes, such as a list or a ``DataLoader``,
             or a dict of those by split.
         test_on: Further sources by name, whose test splits are scored after the run's own.
@@ -62,20 +64,32 @@ class Trainer(Settings):
         steps: Outer steps in all, those before a resume included.
         scheduler: Stepped after each outer step; ``ReduceLROnPlateau`` after each validation.
         meta_batch: Tasks in an outer step.
-        execution, chunk_size, recompute, balance, shared: As in ``MetaGradient``.
+        execution: ``"loop"``, ``"batched"``, ``"compiled"`` or ``"auto"``. They give the same
+            answer.
+        chunk_size: The most tasks that run together. By default it follows from a task's size.
+        recompute: Keep no inner step's activations, and compute them again on the way back.
+        balance: A ``GradNorm`` that weighs the objective's named losses.
+        shared: The parameter at which it takes their gradients' norms. By default, the last matrix
+            before the head.
         autocast: ``torch.bfloat16`` for mixed precision. The weights keep their own dtype.
         deterministic: Use only kernels that give the same result each time, which a GPU needs to
             resume bit for bit. They may be slower.
-        seed, eval_seed: Choose the training tasks, and the validation and test tasks.
-        clip_norm, clip_value: Bounds on the meta-gradient's norm and on its entries.
-        log_every, validate_every, checkpoint_every: Intervals, in outer steps.
-        val_tasks, test_tasks: Tasks in each validation, and in the test.
+        seed: Chooses the training tasks.
+        eval_seed: Chooses the validation and test tasks.
+        clip_norm: Scale the meta-gradient down to at most this norm.
+        clip_value: Clamp each entry of the meta-gradient to at most this size.
+        log_every: Outer steps between the points in TensorBoard.
+        validate_every: Outer steps between validations. Each also saves a checkpoint.
+        checkpoint_every: Outer steps between checkpoints.
+        val_tasks: Tasks in each validation.
+        test_tasks: Tasks in the test.
         callbacks: Instances of ``Callback``, which are called in this order.
-        monitor: The validation metric that chooses the best checkpoint. By default accuracy, or
-            the loss if there is no accuracy.
+        monitor: The validation metric that chooses the best checkpoint. By default accuracy, or the
+            loss if there is no accuracy.
         monitor_mode: ``"min"`` or ``"max"``, if the metric's name does not say which is better.
         patience: Stop after this many validations in a row without a better ``monitor``.
-        pruner, prune_at: The sparsity to prune to, by the number of outer steps finished.
+        pruner: A ``Pruner`` of the algorithm.
+        prune_at: The sparsity to prune to, by the number of outer steps finished.
         check: ``"warn"``, ``"error"`` or ``"skip"``: what to do, before the first step, about a
             meta-gradient that differs from finite differences.
         embed: Run the model's frozen layers once for each example, and cache what they return.
@@ -83,10 +97,23 @@ class Trainer(Settings):
             Loading them then needs the same pretrained weights.
         final_fit: After the test, repeat the run up to its best step on all the data. Predictors
             are made from those weights.
-        compare, rivals: End with a comparison against no adaptation, the untrained start, a simple
-            learner, and ``rivals``: other trainers, by name, which are fitted then.
+        compare: End with a comparison against no adaptation, the untrained start and simple
+            learners.
+        rivals: Other trainers by name, which that comparison fits and includes.
         config: Plain nested values to store as ``config.yaml`` and to compare in TensorBoard.
         progress: Show progress on standard error.
+
+    Examples:
+        >>> import torch
+        >>> import metalearn as ml
+        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> from tempfile import TemporaryDirectory
+        >>> optimizer, tasks = torch.optim.Adam(maml.parameters()), ml.tasks.Sinusoids()
+        >>> short = {"steps": 2, "val_tasks": 4, "test_tasks": 4, "progress": False}
+        >>> with TemporaryDirectory() as folder:
+        ...     result = Trainer(maml, tasks, optimizer, run_dir=folder, **short).fit()
+        >>> result.tasks
+        4
     """
 
     def __post_init__(self) -> None:
@@ -95,11 +122,17 @@ class Trainer(Settings):
         self._state, self._requests, self._board = RunState(self), StopRequests(), TensorBoard()
         self._final_fit = FinalFit(self) if self.final_fit else None
 
+    def __repr__(self) -> str:
+        shown = {"algorithm": type(self.algorithm).__name__, "tasks": self.tasks}
+        return repr_of(self, **shown, run_dir=str(self.run_dir), step=self.step, steps=self.steps)
+
     def fit(self, *, resume: bool = False) -> Evaluation:
         """Train, then test. The algorithm is left with the best checkpoint's weights.
 
-        With ``resume``, continue from the last checkpoint in ``run_dir``, if there is one. SIGTERM
-        and Ctrl-C finish the step or the task in hand, save, and raise ``KeyboardInterrupt``.
+        SIGTERM and Ctrl-C finish the running step or task, save, and raise ``KeyboardInterrupt``.
+
+        Args:
+            resume: Continue from the last checkpoint in ``run_dir``, if there is one.
         """
         kernels = deterministic_kernels() if self.deterministic else nullcontext()
         with ranks.joined(on_cuda=next(self.algorithm.parameters()).is_cuda), kernels:
@@ -161,7 +194,12 @@ class Trainer(Settings):
         self._state.record.best_score = -math.inf
 
     def log(self, name: str, value: float) -> None:
-        """Write a number to TensorBoard, at the present step."""
+        """Write a number to TensorBoard, at the present step.
+
+        Args:
+            name: Its tag, such as ``"train/temperature"``.
+            value: The number.
+        """
         if self.rank == 0:
             self._board.write(name, value, self.step)
 
@@ -174,7 +212,7 @@ class Trainer(Settings):
         tasks: Any = []
         if own := ranks.own_share(numbers):
             tasks = placed_tasks(self.algorithm, source.sample("train", own, seed=self.seed))
-            source.prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
+            source._prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
 
         @contextmanager
         def around_gradient() -> Iterator[Tensor | None]:

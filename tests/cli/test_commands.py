@@ -189,11 +189,15 @@ def test_a_stored_split_guards_later_evaluations(command, tmp_path, small_omnigl
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in CONFIGS.glob("experiment/omni*")))
-def test_each_omniglot_recipe_runs(real_omniglot, command, tmp_path, recipe):
-    tiny = "model.channels=4" * ("fc" not in recipe)
-    tiny += " suggested.steps=1 trainer.check=skip" * ("20w" in recipe)
-    command(f"train experiment={recipe} {QUICK} {tiny} run_dir=a data.root={real_omniglot}")
-    assert 0 < read(tmp_path / "a/results.json")["test"]["accuracy"]["mean"] < 1
+def test_each_omniglot_recipe_is_well_above_chance(real_omniglot, command, tmp_path, recipe):
+    small = "model.channels=16" * ("fc" not in recipe) + " trainer.meta_batch=2"
+    small += " suggested.steps=1 suggested.eval_steps=3 suggested.lr=2" * ("20w" in recipe)
+    command(
+        f"train experiment={recipe} {small} run_dir=a data.root={real_omniglot} execution=loop "
+        "trainer.steps=20 trainer.val_tasks=2 trainer.test_tasks=60 trainer.check=skip"
+    )
+    accuracy = read(tmp_path / "a/results.json")["test"]["accuracy"]
+    assert accuracy["mean"] - accuracy["ci95"] > 1.25 / (20 if "20w" in recipe else 5)
 
 
 def test_omniglot_is_learnt_from_chance(real_omniglot, command, tmp_path):
@@ -282,7 +286,7 @@ def test_run_dir_may_name_other_keys(command, tmp_path):
 
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("metalearn.cli.train.time", SimpleNamespace(strftime=lambda _: "noon"))
+    monkeypatch.setattr("metalearn.cli.train_job.time", SimpleNamespace(strftime=lambda _: "noon"))
     command(f"train {QUICK}")
     command(f"train {QUICK}")
     assert len(list(tmp_path.glob("runs/sinusoid/noon*/results.json"))) == 2

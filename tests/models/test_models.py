@@ -60,3 +60,13 @@ def test_pooling_first_gives_the_features_of_a_plain_loop(shape):
 def test_a_convolutional_model_refuses_other_data():
     with pytest.raises(ml.MetalearnError, match="Use an MLP"):
         Conv4((1,), 1)
+
+
+def test_a_centred_conv4_gives_the_same_features_wherever_the_drawing_is():
+    images = torch.zeros(2, 1, 28, 28)
+    images[0, 0, 4:12, 5:11] = images[1, 0, 14:22, 16:22] = torch.rand(8, 6)
+    options = {"channels": [2, 3, 4, 5], "final_pool": False, "norm": "none", "final_relu": False}
+    first, second = ml.models.Conv4((1, 28, 28), 3, centre=True, **options).body(images)
+    assert len(first) == 5 * 3 * 3
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+    assert not torch.allclose(*ml.models.Conv4((1, 28, 28), 3, **options).body(images), atol=1e-3)

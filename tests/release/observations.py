@@ -65,7 +65,8 @@ def arguments_of(function):
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
                 default = "required" if p.default is p.empty else repr(p.default)
                 found.setdefault(p.name, [None if p.kind is p.KEYWORD_ONLY else place, default])
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        code = getattr(inspect.unwrap(each), "__code__", None)  # a signature may spell them out
+        if not (code and code.co_flags & inspect.CO_VARKEYWORDS):
             break
     return found
 

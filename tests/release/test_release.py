@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.files import messages
 from tests.release import observations
@@ -14,6 +15,14 @@ from tests.release.record import write_data
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.parent.glob("stored/format*/*/command.json"))
+#: These recipes have other defaults now, but each key remains. The overrides give the old values.
+AS_RELEASED = {
+    "experiment=table": "algorithm=maml suggested.adam_lr=0.001 suggested.weight_decay=0.01",
+    "experiment=omniglot_quick": (
+        "model=conv4_embedding optimizer=adamw execution=loop suggested.channels=64 "
+        "suggested.adam_lr=0.01 suggested.distance_scale=0.1"
+    ),
+}
 
 
 def released(name):
@@ -43,12 +52,10 @@ def test_every_released_option_gives_its_released_values(option):
     absent = changes.pop("absent")
     expected = {key: value for key, value in default.items() if key not in absent} | changes
     found = observations.configuration(option)
-    if option == "experiment=table":  # its default method has changed, but each key remains
+    if option in AS_RELEASED:
         assert found.keys() >= expected.keys()
-        found = observations.configuration(
-            f"{option} {observations.NEEDED[option]} algorithm=maml suggested.adam_lr=0.001 "
-            "suggested.weight_decay=0.01"
-        )
+        needed = observations.NEEDED.get(option, "")
+        found = observations.configuration(f"{option} {needed} {AS_RELEASED[option]}")
     assert {key: found.get(key, "missing") for key in expected} == expected
 
 
@@ -89,6 +96,25 @@ def test_a_stored_run_and_its_predictor_answer_as_they_did(stored, command, tmp_
     assert "run" in command("compare run").out.splitlines()[1]
     assert "at step 2" in command(f"{started['train']} resume=true trainer.steps=3").err
     assert json.loads(Path("run/results.json").read_text())["steps"] == 3
+
+
+def test_a_released_omniglot_quick_run_resumes_with_its_own_settings(small_omniglot, command):
+    typed = (
+        f"train experiment=omniglot_quick data.root={small_omniglot} data.split=lake run_dir=run "
+        "data.train_ways=5 trainer.val_tasks=2 trainer.test_tasks=2 trainer.check=skip"
+    )
+    command(
+        f"{typed} {AS_RELEASED['experiment=omniglot_quick']} "
+        "data.train_group_size=1 trainer.steps=1"
+    )
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    del config["data"]["train_group_size"], config["data"]["within_alphabet"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    assert "at step 1" in command(f"{typed} resume=true trainer.steps=2").err
+    resumed = yaml.safe_load(Path("run/config.yaml").read_text())
+    for section in ("data", "model", "algorithm", "optimizer", "execution"):
+        assert resumed[section] == config[section]
+    assert "optimizer._target_" in command(f"{typed} resume=true optimizer=muon", 1).err
 
 
 @pytest.mark.parametrize("stored", sorted(HERE.parent.glob("stored/*/text_predictor.pt")))

@@ -67,10 +67,10 @@ def test_the_objective_sees_the_policies_that_acted():
     algorithm, tasks = small(steps=2)
     for task in tasks.unbind():
         played = [*task.support_x, task.query_x]
-        for rollouts, weights in zip(played, algorithm.adapted_path(task), strict=True):
+        for rollouts, weights in zip(played, algorithm._adapted_path(task), strict=True):
             assert rollouts.kl(algorithm.policy_on(rollouts, weights)).abs() < 1e-14
         assert (
-            task.query_x.kl(algorithm.policy_on(task.query_x, algorithm.adapted_path(task)[0]))
+            task.query_x.kl(algorithm.policy_on(task.query_x, algorithm._adapted_path(task)[0]))
             > 1e-6
         )
 
@@ -82,13 +82,13 @@ def test_the_fisher_product_is_the_hessian_of_the_adapted_policys_kl(discrete, e
     own = dict(algorithm.named_parameters())
     vector = {name: torch.randn_like(parameter) for name, parameter in own.items()}
     kl = sum(
-        task.query_x.kl(algorithm.policy_on(task.query_x, algorithm.adapted_path(task)[-1])) / 3
+        task.query_x.kl(algorithm.policy_on(task.query_x, algorithm._adapted_path(task)[-1])) / 3
         for task in tasks.unbind()
     )
     slope = ml.grad(kl, own, create_graph=True)
     expected = ml.grad(sum((slope[name] * vector[name]).sum() for name in own), own)
     gradient = ml.MetaGradient(algorithm, execution=execution)
-    assert_same(gradient.mean_over_tasks(algorithm.fisher_product, tasks, vector), expected)
+    assert_same(gradient.mean_over_tasks(algorithm._fisher_product, tasks, vector), expected)
 
 
 @pytest.mark.parametrize("stride", [1, 2, 9])
@@ -98,9 +98,9 @@ def test_a_trpo_step_lowers_the_loss_within_its_bound(stride):
         ml.MetaGradient(algorithm),
         ml.rl.TrustRegion(algorithm.parameters(), 0.02),
     )
-    before = gradient.mean_over_tasks(algorithm.loss_and_kl, tasks)
+    before = gradient.mean_over_tasks(algorithm._loss_and_kl, tasks)
     metrics = algorithm.take_outer_step(tasks, gradient, optimizer)
-    after = gradient.mean_over_tasks(algorithm.loss_and_kl, tasks)
+    after = gradient.mean_over_tasks(algorithm._loss_and_kl, tasks)
     assert after["loss"] < before["loss"] and 0.002 < after["kl"] == metrics["kl"] <= 0.02
 
 

@@ -2,6 +2,7 @@ import hashlib
 import http.server
 import shutil
 import threading
+from collections import Counter
 
 import pytest
 import torch
@@ -169,6 +170,30 @@ def test_real_splits_are_disjoint_and_fixed_by_their_seed(
 def test_the_vinyals_split_is_the_published_one(real_omniglot):
     classes = Omniglot(real_omniglot).describe()["classes"]
     assert [len(names) for names in classes.values()] == [1028, 172, 423]
-    for listed in real_omniglot.glob("splits/vinyals/*.txt"):
-        published = {line.rpartition("/")[0] for line in listed.read_text().split()}
-        assert set(classes[listed.stem]) == published
+    # Checksums of the sorted names in the published lists, which are not part of the data set.
+    published = {"train": "c350ea5778649d32", "val": "d3f56052fbd17195", "test": "bbbdc01c73fd2d34"}
+    assert {
+        split: hashlib.sha256("\n".join(sorted(names)).encode()).hexdigest()[:16]
+        for split, names in classes.items()
+    } == published
+
+
+def test_a_task_within_an_alphabet_has_only_that_alphabets_characters(small_omniglot):
+    def alphabets(source, split):
+        tasks = [source.task(split, number) for number in range(20)]
+        names = [[source.class_names[n] for n in task.extras["classes"].tolist()] for task in tasks]
+        assert all(len(set(own)) == len(own) for own in names)
+        return [sorted(Counter(name.split("/")[0] for name in own).values()) for own in names]
+
+    source = Omniglot(small_omniglot, split="lake", ways=4, within_alphabet=True)
+    assert alphabets(source, "test") == [[4]] * 20
+    usual = Omniglot(small_omniglot, split="lake")
+    assert any(len(counts) > 1 for counts in alphabets(usual, "test"))
+
+
+def test_training_characters_come_in_groups_from_one_alphabet(real_omniglot):
+    source = Omniglot(real_omniglot, train_ways=12, train_group_size=4)
+    for number in range(10):
+        classes = source.task("train", number).extras["classes"].tolist()
+        counts = Counter(source.class_names[each].split("/")[0] for each in classes)
+        assert len(set(classes)) == 12 and sorted(counts.values()) == [4, 4, 4]

@@ -50,6 +50,13 @@ def check(
         task: One task, or better a list of two: executions are then compared on a task other than
             the one that they traced.
         executions: Those to compare with the loop. Compiling takes most of the time.
+
+    Examples:
+        >>> import torch
+        >>> import metalearn as ml
+        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+        >>> check(maml, ml.tasks.Sinusoids().task("train", 0), executions=[]).ok
+        True
     """
     for execution in executions:
         require_choice("An execution", execution, ("batched", "compiled"))

@@ -15,9 +15,10 @@ class CheckReport:
         declared: The approximations that were made on purpose.
         difference_error: The largest relative distance from finite differences.
         executions: For each, its relative distance from the loop, or why it cannot run.
-        first_order_distance: Between the first-order and the second-order gradient, relative to
-            the second.
-        no_gradient, not_adapting: Names of parameters.
+        first_order_distance: Between the first-order and the second-order gradient, relative to the
+            second.
+        no_gradient: The parameters that get no meta-gradient.
+        not_adapting: The parameters that the inner loop leaves unchanged.
     """
 
     faults: list[str] = field(default_factory=list)

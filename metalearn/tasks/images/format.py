@@ -30,7 +30,7 @@ class ImageFormat(ImageReader, InputFormat):
     """
 
     _kind = "images"
-    is_calibrated = True
+    _is_calibrated = True
 
     inverted: bool = False
 
@@ -69,10 +69,10 @@ class ImageFormat(ImageReader, InputFormat):
             )
         if not isinstance(support, str | Path):
             return super().read_support(support)
-        sources, labels = self.list_labelled(support, **options) or ([], [])
+        sources, labels = self._list_labelled(support, **options) or ([], [])
         return self.read(sources), labels
 
-    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
         if not isinstance(labelled, str | Path):
             return None
         findings = Findings()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.wording import setting
 from metalearn.tasks.archives import read_data_pickle
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.folders import entries_of, files_in
@@ -123,7 +124,8 @@ def _refuse_hidden_splits(labels: set[str]) -> None:
         if (other := seen.setdefault("/".join([*kept, name]), label)) != label:
             raise InputError(
                 f"{other!r} and {label!r} look like one class in two splits. Name those folders "
-                "train, val and test, directly inside data.root, and add data.split=random."
+                "train, val and test, directly inside the root folder, and add "
+                f"{setting('data.split', 'random')}."
             )
 
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice, require_count, require_number
+from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
+from metalearn.core.wording import setting
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.images.decoding import warn_of_lost_contrast
@@ -26,18 +28,17 @@ Transform: TypeAlias = Callable[[Tensor], Tensor]
 class Images(ClassTasks):
     """Tasks from image files, of shape (channels, height, width) and from 0 to 1.
 
-    ``ways``, ``shots`` and ``queries`` default to 5, or to what the data allows. The other options
-    are ``train_ways``, ``train_shots``, ``train_queries``, ``max_ways``, ``held_out`` and
-    ``split_seed``.
+    Whole classes are held out for validation and for the test.
 
     Args:
-        root: A folder of class folders, with or without ``train``, ``val`` and ``test`` above
-            them; a table with the columns ``path`` and ``label``; or a folder in one of the
-            layouts of miniImageNet and CIFAR-FS.
+        root: A folder of class folders, with or without ``train``, ``val`` and ``test`` above them;
+            a table with the columns ``path`` and ``label``; or a folder in one of the layouts of
+            miniImageNet and CIFAR-FS.
         size: A side, or a height and a width. By default a ``Pretrained`` model's own, with its
             crop and interpolation, or else 32.
-        crop: Keep this share of the centre, at the shape of ``size``. By default the whole image
-            is stretched. An image that has the size already is taken as it is.
+        channels: 3 for colour, or 1 for grey.
+        crop: Keep this share of the centre, at the shape of ``size``. By default the whole image is
+            stretched. An image that has the size already is taken as it is.
         stretch: Take the crop from the stretched image, so that it has the image's own shape.
         interpolation: One of Pillow's, by name. By default ``"bilinear"``.
         augment: For training images: ``"crop"``, ``"flip"``, ``"colour"``, or torchvision
@@ -47,7 +48,8 @@ class Images(ClassTasks):
         split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         memory: A set whose pixels take more gigabytes than this is not kept, but streamed.
         workers: Threads that read images.
-        encoding, sheet: For a table of images, as for ``Table``.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: A workbook's sheet, if several have the columns.
     """
 
     def __init__(
@@ -104,34 +106,34 @@ class Images(ClassTasks):
             ((e.name, split_of[e.label], d) for e, d in used if e.label in split_of), "images"
         )
 
-    def prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
-            rows = torch.cat(self.rows_of(split, keys_of(split, numbers, seed)))
+            rows = torch.cat(self._rows_of(split, keys_of(split, numbers, seed)))
             self._store.prefetch(self._rows[rows].tolist())
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"content": self._digest}
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         if "size" in preprocessing and "size" not in self._given:
             before = self._form
             self._set_format({**preprocessing, **self._given})
             if self._form != before:
                 self._store = PixelStore(self._sources, self._form, *self._storing)
 
-    def has_fixed_examples(self, split: str) -> bool:
+    def _has_fixed_examples(self, split: str) -> bool:
         return split != "train" or not self._augment or self._views is not None
 
-    def count_examples(self) -> int:
+    def _count_examples(self) -> int:
         return len(self._rows) * ((self._views or 1) if self._augment else 1)
 
-    def number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
+    def _number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
         if split != "train" or not self._augment:
             return rows
         views = uniform(torch.tensor([key]), 2, len(rows))[0] * (self._views or 1)
         return rows + len(self._rows) * torch.from_numpy(views).long()
 
-    def read_examples(self, numbers: Tensor) -> Tensor:
+    def _read_examples(self, numbers: Tensor) -> Tensor:
         rows, views = self._rows[numbers % len(self._rows)].tolist(), numbers // len(self._rows)
         pixels = torch.from_numpy(self._store[rows])
         for place in views.nonzero().flatten().tolist():
@@ -141,7 +143,7 @@ class Images(ClassTasks):
         return pixels / 255
 
     def _examples(self, rows: Tensor, split: str, key: int) -> Tensor:
-        if self.has_fixed_examples(split):
+        if self._has_fixed_examples(split):
             return super()._examples(rows, split, key)
         pixels = torch.from_numpy(self._store[self._rows[rows].tolist()])
         with seeded_by(key):
@@ -169,10 +171,10 @@ class Images(ClassTasks):
     def make_input_format(self) -> ImageFormat:
         return self._form
 
-    def settings_chosen_from_data(self) -> dict[str, Any]:
+    def _settings_chosen_from_data(self) -> dict[str, Any]:
         height, width = self._form.size
         size = height if height == width else [height, width]
-        return super().settings_chosen_from_data() | {"size": size}
+        return super()._settings_chosen_from_data() | {"size": size}
 
 
 def _transform(step: Any, size: tuple[int, int]) -> Transform:
@@ -198,7 +200,10 @@ def _given_splits(examples: Sequence[Example]) -> dict[str, str]:
     if shared := [label for label, found in splits.items() if len(found) > 1]:
         raise InputError(
             f"{listing(shared, 3)} are in more than one split, but few-shot tests need classes "
-            "that were never trained on. Set data.split=random to pool the images and hold out "
-            "whole classes."
+            f"that were never trained on. Set {setting('data.split', 'random')} to pool the "
+            "images and hold out whole classes."
         )
     return {label: found.pop() for label, found in splits.items()}
+
+
+show_inherited_arguments(Images)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from metalearn.core.errors import InputError, listing, require_choice, suggestion
+from metalearn.core.wording import setting
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.arrays import ArrayCells, as_array_cells
 
@@ -23,7 +24,6 @@ SPACERS = " '\u00a0\u202f\u2019"
 #: pandas would also take a bare year or 20240131, which are numbers here.
 ISO_DATE = r"\d{4}([-/]\d\d|[-/.]\d\d?[-/.]\d\d?([T ][\d:.]+ ?(Z|[-+][\d:]+)?)?)"
 _MOST_SHOWN = 20
-_SET_DECIMAL = "set data.decimal (--decimal for adapt and predict) to . or ,"
 
 
 class Cells:
@@ -159,7 +159,7 @@ class Cells:
         else:
             is_as_trained = self._delimiter in (",", ";") or self._trained_mark in (None, own)
             if self._shown or own != usual or not is_as_trained:
-                fault = f"may have a decimal or a thousands mark. To settle it, {_SET_DECIMAL}"
+                fault = f"may have a decimal or a thousands mark. To settle it, {_decimal_fix()}"
                 raise InputError(f"{self.where(name, row)} {fault}")
             # Beside 987, the number 1.234 may well be above a thousand.
             is_doubtful = own != self._trained_mark and (own == "," or any(point[~differs] >= 100))
@@ -167,7 +167,8 @@ class Cells:
         self._readings[self.title(name)] = {self.mark or own: values}  # so that it warns once
         if is_doubtful:
             where = self.where(name, row)
-            log.warning("%s is read as %g. If that is wrong, %s", where, values[row], _SET_DECIMAL)
+            fix = _decimal_fix()
+            log.warning("%s is read as %g. If that is wrong, %s", where, values[row], fix)
         return values
 
 
@@ -201,3 +202,7 @@ def _tidied_cell(cell: Any) -> Any:
         return "[...]"
     is_number = isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)
     return cell if is_number else str(cell).removesuffix(" 00:00:00")
+
+
+def _decimal_fix() -> str:
+    return f"set {setting('data.decimal')} to . or ,"

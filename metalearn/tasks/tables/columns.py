@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from metalearn.core.errors import InputError, listing, require_choice
+from metalearn.core.wording import setting
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.tables.cells import ISO_DATE, MISSING, SPACERS, Cells
@@ -16,8 +17,6 @@ from metalearn.tasks.tables.coding import Column
 
 log = logging.getLogger(__name__)
 
-TARGET_ADVICE = " If the target has classes, set data.kind=classification."
-_FEATURE_ADVICE = " If this feature has categories, list it in data.categorical."
 _MOST_CATEGORIES, _LEAST_ROWS_FOR_AN_ID, _MOST_SAMPLED_VALUES = 100, 20, 10**7
 #: So few different numbers may be the names of classes or categories.
 _MOST_LEVELS = 10
@@ -40,6 +39,11 @@ _NUMBER_LIKE = "|".join(
         r"(19|20)\d\d[- ]?[WQM]\d\d?(-\d)?|Q[1-4][-/ ](19|20)\d\d",
     )
 )
+
+
+def target_values(cells: Cells, name: str) -> np.ndarray:
+    advice = f" If the target has classes, set {setting('data.kind', 'classification')}."
+    return cells.numbers(name, advice=advice)
 
 
 def kind_of(cells: Cells, name: str) -> str:
@@ -70,7 +74,7 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
     has_words = is_few and any(re.search("[a-df-z]", text) for text in texts)
     if kind_of(cells, target) != "number" or _has_codes(texts) or has_words:
         return True
-    values = np.unique(cells.numbers(target, advice=TARGET_ADVICE))
+    values = np.unique(target_values(cells, target))
     values = values[~np.isnan(values)]
     return len(values) <= _MOST_LEVELS and not (values % 1).any()
 
@@ -92,7 +96,7 @@ def order_in(cells: Cells, name: str, *, is_mark_given: bool) -> np.ndarray:
             message = (
                 f"{cells.where(name, (dates < dates.cummax()).idxmax())} looks like a date, and "
                 "as a number it would be out of order. Write dates as 2024-12 or 2024-12-31. If "
-                "these are numbers, set data.decimal to their decimal mark."
+                f"these are numbers, set {setting('data.decimal')} to their decimal mark."
             )
             if form in _CLEAR_DATE_FORMS:
                 raise InputError(message)
@@ -154,13 +158,14 @@ def _warn_if_identifier(name: str, values: np.ndarray) -> None:
     if len(np.unique(values)) == len(values) and (is_named or is_dense or is_rising):
         log.warning(
             "Warning: the feature %r looks like a row counter or an id, which says nothing about "
-            "a new task. List the other columns in data.features.",
-            name,
+            "a new task. List the other columns in %s.",
+            *(name, setting("data.features")),
         )
 
 
 def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) -> Column | None:
-    values = cells.numbers(name, kind, _FEATURE_ADVICE)
+    advice = f" If this feature has categories, list it in {setting('data.categorical')}."
+    values = cells.numbers(name, kind, advice)
     if kind == "date" and (is_far := values >= _DAYS_TO_YEAR_9000).any():
         log.warning(
             "%s counts as a real date, and dwarfs the others. If it means no date, empty it.",
@@ -181,16 +186,17 @@ def _fitted_categories(
     if not is_declared and len(categories) > min(_MOST_CATEGORIES, max(len(training) / 2, 10)):
         raise InputError(
             f"{name!r} has {len(categories)} different texts, such as {categories[0]!r}, so it "
-            "looks like an id or a note. List the other columns in data.features, or this one in "
-            "data.categorical."
+            f"looks like an id or a note. List the other columns in {setting('data.features')}, "
+            f"or this one in {setting('data.categorical')}."
         )
     warn_of_look_alikes(categories, f"categories of {name!r}")
     if not is_declared and _count_matches(categories, _NUMBER_LIKE) > max(len(categories) / 2, 1):
         log.warning(
             "The numbers in %r count as categories: %s. If they are amounts or dates, write them "
-            "plainly and empty the other cells. If not, list the column in data.categorical.",
+            "plainly and empty the other cells. If not, list the column in %s.",
             name,
             listing((text for text, _ in counts.most_common()), 3),
+            setting("data.categorical"),
         )
     return Column(name=name, kind="text", categories=categories) if categories else None
 

@@ -99,7 +99,7 @@ class TableFormat(InputFormat):
         return self.targets[0].categories
 
     @property
-    def target_scale(self) -> float:  # type: ignore[override]
+    def _target_scale(self) -> float:  # type: ignore[override]
         return self.targets[0].scale
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
@@ -136,7 +136,7 @@ class TableFormat(InputFormat):
         return rows.raw[rows.is_usable], rows.y[rows.is_usable]
 
     def read_rows(self, source: Any, options: dict[str, Any], *, is_labelled: bool) -> Rows:
-        cells = self.open_table(source, **options)
+        cells = self._open_table(source, **options)
         if len(cells.skipped) and not is_labelled:
             log.warning(
                 "%s has no input in lines %s, so they get no answer.",
@@ -173,7 +173,7 @@ class TableFormat(InputFormat):
         )
         return raw
 
-    def open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
+    def _open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
         columns = *self.features, *self.targets
         cells = read_table(source, expected=[column.name for column in columns], **options)
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
@@ -202,7 +202,7 @@ class TableFormat(InputFormat):
             values.copy_(0 * values if column.kind == "text" else typical)
         return examples
 
-    def export_warnings(self) -> list[str]:
+    def _export_warnings(self) -> list[str]:
         coarse = [
             column.name
             for column in (*self.features, *self.targets)

@@ -18,6 +18,7 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
+from metalearn.core.wording import setting
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.arrays import (
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 
 MOST_CELLS = 500_000_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_SET = "set data.{0} (--{0} for adapt and predict)"
 
 
 def read_table(
@@ -140,7 +140,7 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
     ranks = {title: _header_among(page.values, names, of_texts) for title, page in pages.items()}
     best, *rivals = sorted(ranks, key=lambda title: -ranks[title][0])
     if rivals and ranks[rivals[0]][0] == ranks[best][0] > 0:
-        fix = f"To choose one, {_SET.format('sheet')}"
+        fix = f"To choose one, set {setting('data.sheet')}"
         raise InputError(f"{path} has the columns in both {best!r} and {rivals[0]!r}. {fix}.")
     cells = list(formulas[best].rows)
     if places := [(c.row - 1, c.column - 1) for c in chain(*cells) if c.data_type == "f"]:
@@ -238,7 +238,7 @@ def _decoded(path: Path, encoding: str | None) -> str:
     # A sample of one character turns off the ranking by language, which misreads valid UTF-8.
     sample: Any = {"steps": 1, "chunk_size": 1, "threshold": 100, "preemptive_behaviour": False}
     found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, **sample).best()
-    fix = _SET.format("encoding")
+    fix = f"set {setting('data.encoding')}"
     if found is None or "\0" in str(found):
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, or {fix}.")
     if found.encoding == "cp1252":

@@ -16,20 +16,21 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice, require_count
 from metalearn.core.task import Task
+from metalearn.core.wording import setting
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import name_key, warn_of_look_alikes
-from metalearn.tasks.source import TaskSource
+from metalearn.tasks.source import TaskSource, sizes_of
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import (
-    TARGET_ADVICE,
     fitted_features,
     has_classes,
     labels_in,
     order_in,
+    target_values,
 )
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
@@ -44,19 +45,23 @@ _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
 
 
 class Table(TaskSource):
-    """Tasks from the rows of a table. Whole tasks are held out, and they may differ in length.
+    """Tasks from the rows of a table, which a column sorts into groups such as customers.
 
-    Inputs, and targets in regression, are scaled by the training tasks. A row without its task,
-    target or order is left out; a missing feature counts as the training mean, or as no category.
+    A task's support and query rows are drawn from one group. Whole groups are held out, and they
+    may differ in length. Inputs, and targets in regression, are scaled by the training groups. A
+    row without its group, target or order is left out; a missing feature counts as the training
+    mean, or as no category.
 
     Args:
         root: A CSV, TSV, xlsx, Parquet, JSON Lines, npz or npy file, or a DataFrame. A column may
             hold arrays: lists of numbers, or the names of npy files.
+        task_column: The column that names each row's group.
+        target_column: The column to predict.
         features: By default, all columns but the task's and the target's.
         categorical: Features whose numbers are names.
         order_column: Makes the support rows a run of rows, and the queries those that follow.
-        lags: Earlier targets of the same task as further features: a list of how many rows back,
-            or a number n for 1 to n. A task's first rows then serve only as lags.
+        lags: Earlier targets of the same task as further features: a list of how many rows back, or
+            a number n for 1 to n. A task's first rows then serve only as lags.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
         sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
             many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares.
@@ -64,10 +69,25 @@ class Table(TaskSource):
             whole numbers at most has classes.
         ways: Draw so many of a task's classes and shuffle their labels, for classes that differ
             from task to task. By default a label means the same in all tasks.
-        shots, queries: Rows for each task, or for each class. They default to what the data allows.
-        held_out: The share of the tasks for validation, and for the test.
-        decimal, encoding, sheet: The decimal mark, the text encoding and a workbook's sheet. They
-            are needed only for a file that leaves them unclear.
+        shots: The rows in a support set, or for classes the rows of each. By default, what the data
+            allows.
+        queries: The same for the query set.
+        train_ways: The ways of a training task, if they differ from the test's.
+        train_shots: The shots of a training task, if they differ from the test's.
+        train_queries: The queries of a training task, if they differ from the test's.
+        held_out: The share of the groups for validation, and again for the test.
+        split_seed: Chooses which groups are held out.
+        decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: A workbook's sheet, if several have the columns.
+
+    Examples:
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"shop": np.arange(200) % 10, "price": np.sin(np.arange(200))})
+        >>> rows["sales"] = rows.shop - 2 * rows.price
+        >>> shops = Table(rows, task_column="shop", target_column="sales", shots=5)
+        >>> shops.task("train", 0).support_x.shape
+        torch.Size([5, 1])
     """
 
     def __init__(
@@ -127,7 +147,7 @@ class Table(TaskSource):
         self._findings = findings = Findings()
         if features is None:
             findings.leave_out("columns without a name", *(f"column {n}" for n in cells.unnamed))
-        y = labels_in(cells, target) if is_classes else cells.numbers(target, advice=TARGET_ADVICE)
+        y = labels_in(cells, target) if is_classes else target_values(cells, target)
         times = order_in(cells, order[0], is_mark_given=decimal is not None) if order else None
         is_whole, lags = y != "" if is_classes else ~np.isnan(y), lag_list(lags)
         earlier = np.empty((len(y), 0))
@@ -204,7 +224,7 @@ class Table(TaskSource):
         pooled._samplers = self._samplers | {"train": [s for s in samplers if s.is_usable]}
         return pooled
 
-    def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""
         groups = [self._groups[name] for name in self._splits["train"]]
         rows = np.concatenate([group.rows for group in groups])
@@ -212,6 +232,9 @@ class Table(TaskSource):
         most = min(_MOST_POOLED_ROWS, _MOST_POOLED_CELLS // self._x.width)
         kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
         return self._x[rows[kept]].flatten(1), self._y[rows[kept]], torch.from_numpy(numbers[kept])
+
+    def _summary(self) -> dict[str, Any]:
+        return super()._summary() | {"groups": sizes_of(self._splits)}
 
     def describe(self) -> dict[str, Any]:
         return {"tasks": self._splits, "content": self._digest}
@@ -275,8 +298,9 @@ class Table(TaskSource):
         if 2 * unseen.total() > sum(map(len, rows.values())) - len(training):
             raise InputError(
                 f"Most held-out rows have a {target!r} that no training task has, such as "
-                f"{listing(unseen, 3)}. If each task has its own classes, set data.ways. If these "
-                "are amounts, write plain numbers and set data.kind=regression."
+                f"{listing(unseen, 3)}. If each task has its own classes, set "
+                f"{setting('data.ways')}. If these are amounts, write plain numbers and set "
+                f"{setting('data.kind', 'regression')}."
             )
         why = "rows of a class that no training task has"
         self._findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
@@ -348,10 +372,10 @@ class Table(TaskSource):
     def make_input_format(self) -> TableFormat:
         return self._form
 
-    def findings_in_data(self) -> dict[str, Any]:
+    def _findings_in_data(self) -> dict[str, Any]:
         return self._findings.as_dict()
 
-    def settings_chosen_from_data(self) -> dict[str, Any]:
+    def _settings_chosen_from_data(self) -> dict[str, Any]:
         return dict(self._counts)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.hubs import model_library, tokenizer_of
+from metalearn.core.wording import setting, worded
 from metalearn.tasks.images.decoding import is_image
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.tables.cells import Cells
@@ -35,8 +36,8 @@ class TextFormat(InputFormat):
     """
 
     _kind = "text"
-    is_calibrated = True
-    has_free_length = True
+    _is_calibrated = True
+    _has_free_length = True
 
     tokenizer: str = field(repr=False)
     text_column: str = "text"
@@ -53,7 +54,7 @@ class TextFormat(InputFormat):
         tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")
         return cls(tokenizer=tokenizer.to_str(), **columns)
 
-    def with_options(self, **options: Any) -> Self:
+    def _with_options(self, **options: Any) -> Self:
         return replace(self, **{k: v for k, v in options.items() if k.endswith("_column")})
 
     def read(self, inputs: Any, **options: Any) -> dict[str, Tensor]:
@@ -67,10 +68,10 @@ class TextFormat(InputFormat):
             yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME], longest)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        texts, labels = self.list_labelled(support, **options)
+        texts, labels = self._list_labelled(support, **options)
         return self.read(texts), labels
 
-    def list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
+    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
         if isinstance(labelled, tuple) and len(labelled) == 2:
             return self._texts_in(labelled[0], options), labelled[1]
         is_mapping = isinstance(labelled, Mapping)
@@ -78,7 +79,7 @@ class TextFormat(InputFormat):
             groups = {label: self._texts_in(texts, {}) for label, texts in labelled.items()}
             labels = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], labels
-        cells = self.open_table(labelled, **options)
+        cells = self._open_table(labelled, **options)
         titles = [self._column(cells, role, options) for role in ("text", "label")]
         if titles[0] == titles[1]:
             raise InputError(
@@ -92,7 +93,7 @@ class TextFormat(InputFormat):
         kept = [row for row, label in enumerate(labels) if label]
         return [texts[row] for row in kept], [labels[row] for row in kept]
 
-    def read_class_names(self, classes: Sequence[str]) -> dict[str, Tensor]:
+    def _read_class_names(self, classes: Sequence[str]) -> dict[str, Tensor]:
         """A name such as ``lost_card`` or ``LostCard`` becomes its words."""
         spaced = (re.sub(r"[_/.-]+|(?<=[a-z])(?=[A-Z])", " ", name) for name in classes)
         return self.padded(self.tokens_of(list(spaced), warn=False))
@@ -100,7 +101,7 @@ class TextFormat(InputFormat):
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         return ((Path(path), {}) for path in paths)
 
-    def in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
+    def _in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
         """Texts of like length go together, without the padding that none of them needs."""
         lengths = raw["attention_mask"].sum(1)
         for rows in lengths.argsort(stable=True).split(size):
@@ -112,7 +113,7 @@ class TextFormat(InputFormat):
             self.tokens_of(["one two three", "a", "a text of five words"], warn=False)
         )
 
-    def files_for_export(self) -> dict[str, str]:
+    def _files_for_export(self) -> dict[str, str]:
         return {"tokenizer.json": self.tokenizer}
 
     def tokens_of(self, texts: Sequence[str], *, warn: bool = True) -> list[np.ndarray]:
@@ -128,9 +129,10 @@ class TextFormat(InputFormat):
             )
         if truncated and warn:
             log.warning(
-                "Warning: %d of %d texts were truncated to their first %d tokens. data.length, "
-                "or --length for a backbone, sets that limit.",
+                "Warning: %d of %d texts were truncated to their first %d tokens. To raise that "
+                "limit, set %s.",
                 *(truncated, len(texts), self._tokenizer.truncation["max_length"]),
+                worded(python="length=", command="data.length, or --length for a backbone"),
             )
         return tokens
 
@@ -141,10 +143,10 @@ class TextFormat(InputFormat):
         ids[mask] = torch.from_numpy(np.concatenate(tokens)).long()
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    def open_table(self, source: Any, **options: Any) -> Cells:
+    def _open_table(self, source: Any, **options: Any) -> Cells:
         if isinstance(source, str | Path) and (is_image(Path(source)) or Path(source).is_dir()):
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
-        own = self.with_options(**options)
+        own = self._with_options(**options)
         how = {name: options.get(name) for name in ("encoding", "sheet")}
         return read_table(
             source, expected=[own.text_column, own.label_column], of_texts=True, **how
@@ -153,12 +155,12 @@ class TextFormat(InputFormat):
     def _column(self, cells: Cells, role: str, options: Mapping[str, Any]) -> str:
         stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")
         name = given or (role if stored not in cells and role in cells else stored)
-        return column_of(cells, name, f"--{role}-column ({role}_column= in Python)")
+        return column_of(cells, name, role)
 
     def _texts_in(self, inputs: Any, options: Mapping[str, Any]) -> list[str]:
         is_name = isinstance(inputs, str) and _TABLE_NAME.fullmatch(inputs)
         if is_name or isinstance(inputs, Path | Cells) or hasattr(inputs, "columns"):
-            cells = self.open_table(inputs, **options)
+            cells = self._open_table(inputs, **options)
             if lines := listing(cells.skipped.tolist()):
                 log.warning(
                     "%s has no input in lines %s, so they get no answer.", cells.origin, lines
@@ -181,11 +183,11 @@ class TextFormat(InputFormat):
         return self._tokenizer.padding["pad_id"]
 
 
-def column_of(cells: Cells, name: str, setting: str) -> str:
+def column_of(cells: Cells, name: str, role: str) -> str:
     """The column's title, or an error that names the setting which chooses it."""
     if name not in cells:
         raise InputError(
             f"{cells.origin} has no column {name!r}. It has {listing(cells.names)}. Name one with "
-            f"{setting}."
+            f"{setting(f'data.{role}_column')}."
         )
     return cells.title(name)

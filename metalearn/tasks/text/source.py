@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.introspection import show_inherited_arguments
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
@@ -19,17 +20,19 @@ from metalearn.tasks.text.format import TextFormat, column_of
 class Texts(ClassTasks):
     """Tasks from labelled texts, as a dict of ``input_ids`` and ``attention_mask``.
 
-    Whole classes are held out. The options for the size of a task are those of ``Images``.
+    Whole classes are held out for validation and for the test.
 
     Args:
         root: A CSV, TSV, xlsx, Parquet or JSON Lines file, or a DataFrame.
-        text_column, label_column: The names of those columns.
-        group_column: A column that groups the classes, such as a domain. Whole groups are then
-            held out.
+        text_column: The column of the texts.
+        label_column: The column of their classes.
+        group_column: A column that groups the classes, such as a domain. Whole groups are then held
+            out.
         tokenizer: The Hugging Face model whose tokenizer to use. By default that of the
             ``Pretrained`` model that is trained.
         length: Longer texts are truncated to this many tokens.
-        encoding, sheet: As for ``Table``.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: A workbook's sheet, if several have the columns.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Texts(ClassTasks):
         cells = read_table(
             root, expected=names.values(), encoding=encoding, sheet=sheet, of_texts=True
         )
-        titles = [column_of(cells, name, f"data.{role}_column") for role, name in names.items()]
+        titles = [column_of(cells, name, role) for role, name in names.items()]
         if len(set(titles)) < len(titles):
             raise InputError(f"The columns {listing(titles)} must differ. Name another.")
         texts, labels, *groups = map(cells.texts, titles)
@@ -79,9 +82,9 @@ class Texts(ClassTasks):
         self._form: TextFormat | None = None
         self._tokenizer: object = None
         if tokenizer is not None:
-            self.use_preprocessing({})
+            self._use_preprocessing({})
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         if (name := self._given_tokenizer or preprocessing.get("tokenizer")) is None:
             raise InputError("The model takes images, but the data is text. Choose a text model.")
         if name != self._tokenizer:
@@ -99,7 +102,7 @@ class Texts(ClassTasks):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"content": self._digest}
 
-    def read_examples(self, numbers: Tensor) -> dict[str, Tensor]:
+    def _read_examples(self, numbers: Tensor) -> dict[str, Tensor]:
         # Every task is padded alike, so that tasks can be batched.
         form = self.make_input_format()
         return form.padded([self._tokens[number] for number in numbers.tolist()], self._longest)
@@ -124,3 +127,6 @@ def _splits_by_group(
     )
     split_of = {group: split for split, members in splits.items() for group in members}
     return {label: split_of[group] for label, (group,) in groups_of.items()}
+
+
+show_inherited_arguments(Texts)

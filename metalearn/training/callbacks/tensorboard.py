@@ -134,7 +134,7 @@ class TensorBoard(Callback):
                 for source in (trainer.tasks, trainer._source)
             ]
             with random_state_kept():
-                own = trainer._source.pictures_of(tasks[1])
+                own = trainer._source._pictures_of(tasks[1])
                 return own or task_pictures(trainer.algorithm, *tasks)
 
         drawings = {"the curves": lambda: {"by_inner_step": by_step_picture(evaluation)}}

@@ -1,0 +1,141 @@
+"""The arguments of every command but ``train``. They are parsed before torch is imported."""
+
+import argparse
+
+#: How a table is read. ``train`` takes these as keys of ``data``, and the other commands as flags.
+TABLE_OPTIONS = {
+    "decimal": "a table's decimal mark, . or , if the file leaves that unclear",
+    "encoding": "a table's text encoding, if it is not UTF-8, UTF-16 or Windows-1252",
+    "sheet": "a workbook's sheet, if several have the columns",
+    "text_column": "the column of texts; by default text",
+    "label_column": "the column of the texts' labels; by default label",
+}
+
+
+def evaluate_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "evaluate",
+        "Test a run's best checkpoint again, and print the results as JSON. The run's folder is "
+        "left as it is.",
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the run's folder")
+    add(
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        help="such as data.shots=5 or algorithm.eval_steps=10; data=NAME tests on other data",
+    )
+    add("--per-task", metavar="FILE", help="also write each task's scores as CSV")
+    add("--save-tasks", metavar="FILE", help="also save the test tasks")
+    add("--tasks", metavar="FILE", help="test on all the tasks of such a file")
+    return parser
+
+
+def check_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "check", "Verify a configuration's meta-gradient. A fault gives the exit status 1."
+    )
+    parser.add_argument(
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        help="as for train; execution=batched or execution=loop saves the time of compiling",
+    )
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own recipes")
+    return parser
+
+
+def compare_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "compare",
+        "Print one table of test results. Runs that differ only in their seed share a row, whose "
+        "95% interval is over the seeds; that of a single run is over its tasks.",
+    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or one above runs")
+    return parser
+
+
+def adapt_parser() -> argparse.ArgumentParser:
+    parser = _parser("adapt", "Make a predictor from a few examples.")
+    add = parser.add_argument
+    add(
+        "start",
+        metavar="RUN|BACKBONE|PREDICTOR",
+        help="a run's folder; a pretrained model's name or folder; or a predictor to add to",
+    )
+    add("support", metavar="SUPPORT", help="a folder of class folders, or a table")
+    add("--out", metavar="PREDICTOR", required=True, help="the file to write")
+    add("--steps", type=int, help="inner steps; by default as in the run's test")
+    add(
+        "--calibrate",
+        action=argparse.BooleanOptionalAction,
+        help="cross-validate a run on the support set; the default for images and texts",
+    )
+    add("--length", type=int, help="with a backbone, the most tokens in a text; by default 128")
+    _add_reading_options(parser)
+    return parser
+
+
+def predict_parser() -> argparse.ArgumentParser:
+    parser = _predictor_parser("predict", "Write a CSV row for each input, in order.")
+    add = parser.add_argument
+    add("inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables")
+    add("--out", metavar="FILE", help="by default, standard output")
+    add("--interval", type=float, metavar="LEVEL", help="such as 0.9; adds lower and upper bounds")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column; repeatable")
+    add("--task", metavar="NAME", help="answer as one of the predictor's tasks")
+    _add_novelty_options(parser, "add the columns novelty and unknown")
+    _add_reading_options(parser)
+    return parser
+
+
+def score_parser() -> argparse.ArgumentParser:
+    parser = _predictor_parser("score", "Print how well a predictor does, as JSON.")
+    add = parser.add_argument
+    add("labelled", metavar="LABELLED", help="a folder of class folders, or a table")
+    add("--picture", metavar="FILE", help="draw the confusion matrix, as a PNG")
+    _add_novelty_options(parser, "also measure how well labels of other classes are found")
+    _add_reading_options(parser)
+    return parser
+
+
+def export_parser() -> argparse.ArgumentParser:
+    parser = _predictor_parser("export", "Write a model that runs without metalearn.")
+    parser.add_argument("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
+    parser.add_argument("--task", metavar="NAME", help="export one of the predictor's tasks")
+    _add_trust_option(parser)
+    return parser
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"metalearn {command}", description=description)
+
+
+def _predictor_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = _parser(command, description)
+    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
+    return parser
+
+
+def _add_trust_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the classes that the file names"
+    )
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    _add_trust_option(parser)
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or auto")
+    for name, meaning in TABLE_OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", help=meaning)
+
+
+def _add_novelty_options(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--novelty", action="store_true", help=meaning)
+    parser.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        metavar="SHARE",
+        help="the share of known classes' inputs that are marked unknown; by default 0.05",
+    )
