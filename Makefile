@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint benchmark gpu install
+.PHONY: train test test-slow lint docs benchmark gpu install
 
 train: install
 	$(BIN)/python train.py $(ARGS)
@@ -19,13 +19,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	$(BIN)/mkdocs build $(ARGS)
+
 benchmark: install
-	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: install
 	$(BIN)/python -m pytest tests/devices tests/cli/test_distributed.py
-	$(BIN)/python -m benchmarks --device cuda --out runs/gpu --only sine fc conv5 conv20 mini users
+	$(BIN)/python -m benchmarks --device cuda --out benchmarks/records/gpu --only sine fc conv5 conv20 mini users whole_runs
+	$(BIN)/python -m docs.generate
 
 install: $(VENV)/installed
 

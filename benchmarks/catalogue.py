@@ -89,4 +89,14 @@ RETURNS = {
     "bandit": Entry("experiment=bandit"),
     "cheetah_direction": Entry("experiment=cheetah_direction"),
 }
-CATALOGUE = PAPERS | QUICK | ALGORITHMS | TABLES | FSMOL | RETURNS
+_SHORT_FC = "experiment=omniglot_fc execution=batched trainer.steps=2000 trainer.test_tasks=2000"
+PRUNING = {
+    "unpruned": Entry(_SHORT_FC),
+    "pruned_50": Entry(f"{_SHORT_FC} pruning=magnitude pruning.sparsity=0.5"),
+    "pruned_90": Entry(f"{_SHORT_FC} pruning=magnitude pruning.sparsity=0.9"),
+}
+BALANCING = {
+    f"balancing_{name}": Entry(f"experiment=oscillator execution=batched balancing={name}")
+    for name in ("gradnorm", "none")
+}
+CATALOGUE = PAPERS | QUICK | ALGORITHMS | TABLES | FSMOL | RETURNS | PRUNING | BALANCING

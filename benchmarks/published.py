@@ -55,3 +55,10 @@ FIGURES = [
     Figure("Omniglot, ProtoNet, 5-way", "98.8%", "omniglot_protonet", _PROTONET),
     Figure("Omniglot, ProtoNet, 20-way", "96.0%", "omniglot_protonet", "The same run", "20-way"),
 ]
+#: The mean ΔAUPRC at 16 shots, from the result files of FS-Mol's authors.
+FSMOL_FIGURES = {
+    "The authors' random forest": "0.098",
+    "Their multitask GNN": "0.117",
+    "Their GNN-MAML": "0.165",
+    "Their ProtoNet, on a GNN and fingerprints": "0.211",
+}

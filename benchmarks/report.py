@@ -14,8 +14,8 @@ _LOOPS = ("plain loop", "higher", "TorchOpt")
 _COLOURS = ("#d1495b", "#8d99ae", "#adb5bd", "#6c757d", "#00798c", "#edae49")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = True) -> str:
+    lines = [header, ["---", *["--:" if numbers else "---"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

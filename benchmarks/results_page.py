@@ -1,7 +1,6 @@
-"""Write the accuracy tables and the chart of docs/results.md from the records of the runs."""
+"""The tables and charts of docs/results.md, from the records. ``docs/generate.py`` writes them."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,11 +8,11 @@ from typing import Any, TypeAlias
 import matplotlib.figure
 from matplotlib import colormaps
 
-from benchmarks.catalogue import ALGORITHMS, QUICK, RETURNS, TABLES
-from benchmarks.published import FIGURES, Figure
+from benchmarks import report
+from benchmarks.catalogue import ALGORITHMS, BALANCING, PRUNING, QUICK, RETURNS, TABLES
+from benchmarks.published import FIGURES, FSMOL_FIGURES, Figure
 from benchmarks.reproduce import RECORDS
 
-PAGE = Path(__file__).parents[1] / "docs/results.md"
 Record: TypeAlias = dict[str, Any]
 
 
@@ -21,32 +20,37 @@ def read_records(folder: Path = RECORDS) -> dict[str, Record]:
     return {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
 
 
-def filled(page: str, records: dict[str, Record]) -> str:
-    """The page, with each table written anew between its two comments."""
+def blocks() -> dict[str, str]:
+    """The Markdown for each marked place of the page, by name."""
+    records = read_records()
+    cpu, gpu = (read_records(RECORDS / device).get("results") for device in ("cpu", "gpu"))
 
     def among(names: Iterable[str]) -> dict[str, Record]:
         return {name: records[name] for name in names if name in records}
 
-    blocks = {
+    on_gpu = [_machine(gpu), *report.sections(gpu).values()] if gpu else ["No GPU has been tried."]
+    return {
         "papers": _papers(records),
         "quick": _quick(among(QUICK)),
-        "algorithms": _algorithms(among(ALGORITHMS)),
+        "algorithms": _algorithms(among(sorted(ALGORITHMS))),
         "tables": _tables(among(TABLES)),
+        "fsmol": _fsmol(records["fsmol"]),
         "returns": _returns(among(RETURNS)),
+        "pruning": _pruning(among(PRUNING)),
+        "balancing": _balancing(among(BALANCING)),
+        "gpu": "\n\n".join(on_gpu),
+        **({"machine": _machine(cpu), **report.sections(cpu)} if cpu else {}),
     }
-    return re.sub(
-        r"<!-- (\w+) -->.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->",
-        page,
-        flags=re.DOTALL,
-    )
+
+
+def _machine(results: Record) -> str:
+    return "Hardware: {machine}, torch {torch}.".format(**results)
 
 
 def _table(header: str, rows: Iterable[Sequence[str]], records: Iterable[Record]) -> str:
-    names = header.split("; ")
-    lines = [f"| {' | '.join(line)} |" for line in (names, ["---"] * len(names), *rows)]
     machines = {"{processor}, torch {torch}, threads: {threads}".format(**r) for r in records}
-    return "\n".join([*lines, "", f"Hardware: {'; '.join(sorted(machines))}."])
+    listed = report.table(header.split("; "), rows, numbers=False)
+    return f"{listed}\n\nHardware: {'; '.join(sorted(machines))}."
 
 
 def _score(test: Record, after: Sequence[int] = ()) -> str:
@@ -79,17 +83,38 @@ def _papers(records: dict[str, Record]) -> str:
 
 def _quick(records: dict[str, Record]) -> str:
     def row(record: Record) -> list[str]:
-        tests = record["results"]["test"], record["retests"]["20-way"]
+        results = record["results"]
+        tests = results["test"], *record["retests"].values()
         starts = " / ".join(f"{test['accuracy']['by_step'][0]:.2%}" for test in tests)
-        cost = str(record["threads"]), _minutes(record)
-        return [_overrides(record), *map(_score, tests), starts, *cost]
+        minutes = _minutes(record), f"{results['seconds'] / 60:.1f}"
+        return [_overrides(record), *map(_score, tests), starts, *minutes]
 
-    header = "Overrides; 5-way; 20-way; Both, before the inner step; Cores; Minutes"
+    header = "Overrides; 5-way; 20-way; 20-way within an alphabet; The three before the inner step"
+    header += "; Minutes in all; Of training"
     return _table(header, map(row, records.values()), records.values())
 
 
-def _ranked(records: dict[str, Record]) -> list[tuple[str, Record]]:
-    return sorted(records.items(), key=lambda item: -item[1]["results"]["test"]["accuracy"]["mean"])
+def _fsmol(record: Record) -> str:
+    ours = "**{mean:.3f}** ± {ci95:.3f}".format(**record["results"]["test"]["delta_auprc"])
+    rows = [["`experiment=fsmol`, on count fingerprints", ours, _minutes(record)]]
+    rows += [[name, value, ""] for name, value in FSMOL_FIGURES.items()]
+    return _table("Method; ΔAUPRC; Minutes", rows, [record])
+
+
+def _pruning(records: dict[str, Record]) -> str:
+    rows = [[_overrides(record), _score(record["results"]["test"])] for record in records.values()]
+    return _table("Overrides; Accuracy", rows, records.values())
+
+
+def _balancing(records: dict[str, Record]) -> str:
+    def row(record: Record) -> list[str]:
+        test = record["results"]["test"]
+        losses = [test["named_losses"][name] for name in ("data", "equation", "initial")]
+        cells = ("{mean:.4f} ± {ci95:.4f}".format(**each) for each in (*losses, test["loss"]))
+        return [_overrides(record), *cells]
+
+    header = "Overrides; Data; Equation; Initial state; Sum"
+    return _table(header, map(row, records.values()), records.values())
 
 
 def _algorithms(records: dict[str, Record]) -> str:
@@ -108,7 +133,7 @@ def _algorithms(records: dict[str, Record]) -> str:
         ]
 
     header = "`algorithm=`; Test; Transductive; Outer steps; Seconds; Validation at step 300"
-    rows = [row(*item) for item in _ranked(records)]
+    rows = [row(*item) for item in records.items()]
     rows += [[f"`{name}`", "not run", *[""] * 4] for name in ALGORITHMS if name not in records]
     return _table(header, rows, records.values())
 
@@ -155,14 +180,14 @@ def _returns(records: dict[str, Record]) -> str:
     return _table(header, map(row, records.values()), records.values())
 
 
-def draw_chart(records: dict[str, Record], path: Path) -> None:
+def _draw_learning_curves(records: dict[str, Record], path: Path) -> None:
     figure = matplotlib.figure.Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.add_subplot(
         xlabel="minutes of training on one core",
         ylabel="validation accuracy, %",
         title="Omniglot, 5-way 1-shot",
     )
-    for place, (name, record) in enumerate(_ranked(records)):
+    for place, (name, record) in enumerate(records.items()):
         points = [(p["seconds"] / 60, 100 * p["accuracy"]) for p in record["validation"]]
         colour, line = colormaps["tab10"](place % 10), ".-" if place < 10 else ".--"
         axes.plot(*zip(*points, strict=True), line, label=name, color=colour)
@@ -172,12 +197,8 @@ def draw_chart(records: dict[str, Record], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
+def draw_charts(folder: Path) -> None:
     records = read_records()
-    PAGE.write_text(filled(PAGE.read_text("utf-8"), records), "utf-8")
-    raced = {name: record for name, record in records.items() if name in ALGORITHMS}
-    draw_chart(raced, PAGE.with_name("algorithms.png"))
-
-
-if __name__ == "__main__":
-    main()
+    _draw_learning_curves({n: records[n] for n in sorted(ALGORITHMS)}, folder / "algorithms.png")
+    speeds = report.speeds_in(read_records(RECORDS / "cpu")["results"])
+    report.draw_chart(speeds, folder / "speed.png")

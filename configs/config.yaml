@@ -12,37 +12,39 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-seed: 0          # initial weights and training tasks
-run_dir: null    # null: a new folder in runs/EXPERIMENT/
-resume: false
-init_from: null  # a run whose best weights to start from
+# The manual's tables of keys are made from the comments that follow them.
+seed: 0            # chooses the initial weights and the training tasks
+run_dir: null      # the run's folder; null: a new one in runs/EXPERIMENT/
+resume: false      # continue in run_dir, or start there if it has no checkpoint
+init_from: null    # a run whose best model weights to start from
 backbone_lr: null  # the outer rate of a pretrained model's tuned blocks; null: optimizer.lr
 
 data:
-  split_seed: 0  # which classes are held out
-  eval_seed: 0   # validation and test tasks
+  split_seed: 0  # chooses the classes or groups that are held out
+  eval_seed: 0   # chooses the validation and test tasks
 
 # What suits the problem. A recipe sets these, and each group's file reads those that apply to it.
 suggested:
-  lr: 0.01          # for a few steps of plain gradient descent
-  gentle_lr: 0.01   # for many
-  context_lr: 1.0   # for a context, whose gradient is far smaller
-  steps: 1
-  eval_steps: null  # null: as in training
-  meta_batch: 25
-  ample_shots: null  # training shots that the data can spare; null: as in the test
-  adam_lr: 0.001    # the outer rate
-  weight_decay: 0.01  # of adamw
-  batch_norm: transductive
-  distance_scale: 1.0  # these two are for ProtoNet and ProtoMAML
-  learn_scale: false
-  learn_rates: false  # and these two for ProtoMAML
-  adapt: null
-  skip: false       # whether the MLP's head also gets the inputs
-  prior_scale: 1.0  # of ALPaCA
-  views: null       # of each training image
-  channels: 64      # of conv4 and conv4_embedding
-  rollouts: 20      # the rest are for reinforcement learning; see ml.rl.PolicyGradient
+  lr: 0.01                # the inner rate for a few steps of plain gradient descent
+  gentle_lr: 0.01         # the inner rate for many steps, or after a closed-form head
+  context_lr: 1.0         # the inner rate of CAVIA's context, whose gradient is far smaller
+  steps: 1                # inner steps in training
+  eval_steps: null        # inner steps in validation and the test; null: as in training
+  meta_batch: 25          # tasks in an outer step
+  ample_shots: null       # the most training shots that the data allows, for Reptile
+  adam_lr: 0.001          # the outer rate of adam, adamw and muon
+  weight_decay: 0.01      # the weight decay of adamw and muon
+  batch_norm: transductive  # where batch norm's statistics come from
+  distance_scale: 1.0     # the factor on the distances of ProtoNet and ProtoMAML
+  learn_scale: false      # whether they learn that factor
+  learn_rates: false      # whether ProtoMAML learns its inner rate
+  adapt: null             # the parameters that ProtoMAML adapts; null: all
+  skip: false             # whether the MLP's head also gets the inputs
+  prior_scale: 1.0        # the initial width of ALPaCA's prior
+  views: null             # fixed augmented forms of each training image
+  channels: 64            # the width of conv4, conv4_embedding and conv4_drawings
+  # The rest are for reinforcement learning: the arguments of PolicyGradient, MAMLTRPO and TrustRegion.
+  rollouts: 20
   eval_rollouts: null
   estimator: score
   discount: 0.99
@@ -57,29 +59,29 @@ suggested:
   fisher_stride: 1
 
 trainer:
-  steps: 10000
-  meta_batch: ${suggested.meta_batch}
-  clip_norm: null
-  clip_value: null
-  log_every: 50
-  validate_every: 500
-  checkpoint_every: 500
-  val_tasks: 200
-  test_tasks: 1000
-  monitor: null       # the metric that chooses the best checkpoint; null: accuracy, else loss
-  monitor_mode: null  # min | max; null: from the metric's name
-  patience: null      # stop after this many validations without improvement
-  callbacks: null     # a list of import paths, or of sections with a _target_
-  check: warn  # warn | error | skip
-  embed: true       # run frozen layers once for each example, and cache their outputs
-  store_frozen: true  # false: checkpoints hold only a checksum of each frozen weight
-  test_on: null     # further data to test on: for each name, a section like data
-  final_fit: false  # after the test, train again on all the classes, for predictors
-  compare: false           # end with a comparison against simpler means
-  compare_finetune: false  # and train algorithm=finetune for it too
-  device: auto
-  deterministic: false  # on a GPU, only kernels that give the same result each time
-  dtype: float32  # float32 | float64 | bfloat16 (autocast)
+  steps: 10000             # outer steps
+  meta_batch: ${suggested.meta_batch}  # tasks in an outer step
+  clip_norm: null          # scale the meta-gradient down to at most this norm
+  clip_value: null         # clamp each of its entries to at most this size
+  log_every: 50            # outer steps between the points in TensorBoard
+  validate_every: 500      # outer steps between validations, each of which also saves
+  checkpoint_every: 500    # outer steps between checkpoints
+  val_tasks: 200           # tasks in each validation
+  test_tasks: 1000         # tasks in the test
+  monitor: null            # the metric that chooses the best checkpoint; null: accuracy, else loss
+  monitor_mode: null       # min or max; null: from the metric's name
+  patience: null           # stop after this many validations without improvement
+  callbacks: null          # a list of import paths, or of sections with a _target_
+  check: warn              # warn, error or skip, if the first meta-gradient differs from finite differences
+  embed: true              # run frozen layers once for each example, and cache their outputs
+  store_frozen: true       # with false, checkpoints hold only a checksum of each frozen weight
+  test_on: null            # further data to test on: for each name, a section like data
+  final_fit: false         # after the test, train again on all the data, for predictors
+  compare: false           # end with a comparison against simpler methods
+  compare_finetune: false  # also train a model in the ordinary way for that comparison
+  device: auto             # a torch device; auto: CUDA if there is one, else the CPU
+  deterministic: false     # on a GPU, use only kernels that give the same result each time
+  dtype: float32           # float32, float64, or bfloat16 for autocast with float32 weights
 
 hydra:
   # The trainer makes the run's folder itself, once the settings have passed their checks.

@@ -7,6 +7,7 @@ from benchmarks import results_page
 from benchmarks.catalogue import CATALOGUE, Entry
 from benchmarks.contenders import CONTENDERS
 from benchmarks.reproduce import recorded
+from benchmarks.user_workloads import CASES, contender
 from benchmarks.workloads import WORKLOADS
 
 SMALL = replace(WORKLOADS["mini"], widths=(2,) * 4, in_shape=(3, 32, 32), tasks=2, query=5, steps=1)
@@ -23,9 +24,16 @@ def test_each_contender_computes_the_plain_loops_gradient(name):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_the_results_page_shows_the_records_of_the_catalogues_runs():
-    page, records = results_page.PAGE.read_text("utf-8"), results_page.read_records()
-    assert results_page.filled(page, records) == page
+@pytest.mark.parametrize(("name", "execution"), [("lstm", "loop"), ("ragged", "auto")])
+def test_the_peers_agree_with_metalearn_on_users_workloads(name, execution):
+    expected = contender(name, execution, "cpu")()
+    for peer in ("plain loop", *CASES[name].peers):
+        np.testing.assert_allclose(contender(name, peer, "cpu")(), expected, atol=1e-4)
+
+
+def test_each_run_of_the_catalogue_has_a_record_of_its_command():
+    records = results_page.read_records()
+    assert records.keys() == CATALOGUE.keys()
     for name, record in records.items():
         assert record["command"].startswith(f"python train.py {CATALOGUE[name].overrides}")
 

@@ -2,13 +2,15 @@
 
 import re
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 from PIL import ExifTags, Image
 
+import metalearn as ml
+from docs.generate import filled_pages
 from metalearn.cli import main
 from tests.files import downloaded, messages, write_images
 
@@ -49,11 +51,10 @@ def test_examples_run(page, request, tmp_path, monkeypatch):
     blocks = BLOCK.findall(page.read_text("utf-8"))
     if any("experiment=omniglot" in code for _, code in blocks):
         monkeypatch.setenv("METALEARN_DATA", str(request.getfixturevalue("real_omniglot").parent))
-    if page.stem == "gapminder":
-        shutil.copy(request.getfixturevalue("real_gapminder"), tmp_path)
     if page.stem in STAND_INS:
         STAND_INS[page.stem](tmp_path)
     monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
     monkeypatch.setattr(sys, "path", [*sys.path])
     namespace = {}
     for language, code in blocks:
@@ -72,6 +73,20 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        if anchor:
+        if anchor and linked.parent.name != "api":  # building the site checks those
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_generated_tables_are_up_to_date():
+    pages = filled_pages()
+    assert {"configuration", "results"} <= {page.stem for page in pages}
+    for page, content in pages.items():
+        assert page.read_text("utf-8") == content, "Run: python -m docs.generate"
+
+
+def test_the_api_reference_has_every_public_name():
+    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    for module in (ml, ml.nn, ml.inner, ml.models, ml.tasks, ml.rl):
+        for public in filter(lambda each: callable(getattr(module, each)), module.__all__):
+            assert f"::: {module.__name__}.{public}\n" in reference

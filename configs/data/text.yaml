@@ -1,16 +1,16 @@
 _target_: metalearn.tasks.Texts
 root: ???  # a CSV, TSV, xlsx, Parquet or JSON Lines file
-text_column: text
-label_column: label
-group_column: null  # of the classes, such as their domain; whole groups are then held out
-ways: null  # null: 5, or what the data allows
-shots: null
-queries: null
-train_ways: null  # null: as in the test
+text_column: text  # the column of the texts
+label_column: label  # the column of their classes
+group_column: null  # a column that sorts the classes into domains, which are then held out whole
+ways: null  # classes in a task; null: 5, or what the data allows
+shots: null  # support examples of each class; null: 5, or what the data allows
+queries: null  # query examples of each class; null: the same
+train_ways: null  # null: as in the test, like train_shots and train_queries
 train_shots: null
 train_queries: null
-tokenizer: null  # null: the pretrained model's own
+tokenizer: null  # a Hugging Face model's name or folder; null: the pretrained model's own
 length: 128  # longer texts are truncated to this many tokens
-encoding: null  # of a CSV; null: UTF-8, UTF-16 or Windows-1252
-sheet: null
-held_out: 0.2  # the share of the classes for validation, and for the test
+encoding: null  # of a text file; null: UTF-8, UTF-16 or Windows-1252
+sheet: null  # of a workbook; null: the one that has the columns
+held_out: 0.2  # the share of the classes for validation, and again for the test

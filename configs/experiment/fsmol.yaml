@@ -1,5 +1,5 @@
 # @package _global_
-# FS-Mol from count fingerprints: data.root=FOLDER_OR_PARQUET_FILE.
+# The assays of FS-Mol, from count fingerprints.
 defaults:
   - override /data: fsmol
   - override /algorithm: alpaca

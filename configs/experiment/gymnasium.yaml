@@ -1,5 +1,5 @@
 # @package _global_
-# Your own environments: data.make_env=MODULE.FUNCTION.
+# Your own Gymnasium environments.
 defaults:
   - override /data: gymnasium
   - override /model: policy

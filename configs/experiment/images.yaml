@@ -1,5 +1,5 @@
 # @package _global_
-# Your own images: data.root=FOLDER. For photographs, add model=pretrained.
+# Your own drawings or symbols, with a small network that is trained from scratch.
 defaults:
   - override /data: images
   - override /model: conv4_small

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own photographs: data.root=FOLDER. It learns an adapter on a frozen pretrained model.
+# Your own photographs. It learns an adapter on a frozen pretrained model.
 defaults:
   - override /data: images
   - override /model: pretrained

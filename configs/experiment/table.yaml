@@ -1,5 +1,5 @@
 # @package _global_
-# Your own table: data.root=FILE data.task_column=NAME data.target_column=NAME.
+# Your own table, with a few rows for each of many customers, devices or places.
 defaults:
   - override /data: table
   - override /algorithm: alpaca

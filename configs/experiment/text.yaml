@@ -1,5 +1,5 @@
 # @package _global_
-# Your own texts: data.root=TABLE. It learns an adapter on a frozen pretrained model.
+# Your own texts. It learns an adapter on a frozen pretrained model.
 defaults:
   - override /data: text
   - override /model: pretrained

@@ -1,0 +1,82 @@
+site_name: metalearn
+site_description: Exact, fast meta-learning (MAML) for PyTorch
+strict: true
+use_directory_urls: false  # so that the pages also open as files
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [site.css]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            force_inspection: true  # classes complete their signatures and docstrings on import
+            docstring_options: {warn_missing_types: false}
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - concepts.md
+  - choosing.md
+  - Tutorials:
+      - Photographs: tutorials/photos.md
+      - Texts: tutorials/text.md
+      - A table: tutorials/table.md
+      - Drawings: tutorials/drawings.md
+      - Reinforcement learning: tutorials/environment.md
+      - A bilevel problem: tutorials/wrong-labels.md
+      - Your own algorithm: tutorials/algorithm.md
+  - Your data:
+      - own-data.md
+      - pretrained.md
+      - deploying.md
+      - protocols.md
+      - datasets.md
+  - Methods:
+      - library.md
+      - algorithms.md
+      - models.md
+      - reinforcement-learning.md
+      - bilevel.md
+      - gradient-control.md
+      - extending.md
+      - migrating.md
+  - Running:
+      - configuration.md
+      - runs.md
+      - execution.md
+      - scaling.md
+  - API reference:
+      - api/training.md
+      - api/algorithms.md
+      - api/tasks.md
+      - api/deploying.md
+      - api/inner.md
+      - api/layers.md
+      - api/models.md
+      - api/rl.md
+  - Project:
+      - results.md
+      - architecture.md
