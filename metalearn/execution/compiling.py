@@ -33,7 +33,7 @@ def compiled(
     path = cache_folder() / "compiled" / f"{_fingerprint(description, inputs)}.bin"
     if path.exists():
         try:
-            return torch_internals.load_compiled(path)
+            return torch_internals.load_compiled(path, inputs[0].device)
         except Exception as error:  # whatever damaged the file, compiling again fixes it
             log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
     _announce(path.parent)

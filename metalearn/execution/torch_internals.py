@@ -65,22 +65,26 @@ def compiler_version() -> str:
     return str(cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler()))
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
-    from torch._inductor import standalone_compile
-
+def _compiler_settings(device: torch.device) -> dict[str, Any]:
     settings: dict[str, Any] = {"layout_optimization": False}
-    if inputs[0].device.type == "cpu":
+    if device.type == "cpu":
         # One C++ file for all kernels builds in half the time of one for each. The code that
         # calls them does no arithmetic, and optimising it would take longer than the kernels.
         settings |= {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         settings["cpp.min_chunk_size"] = 16384  # a smaller loop is not worth a second thread
+    return settings
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
+    from torch._inductor import standalone_compile
+
     with _without_cuda_notice():
         return standalone_compile(
             graph,
             list(inputs),
             dynamic_shapes="from_example_inputs",
-            options={"config_patches": settings},
+            options={"config_patches": _compiler_settings(inputs[0].device)},
         )
 
 
@@ -99,10 +103,11 @@ def save_compiled(program: Any, path: Path) -> None:
     program.save(path=str(path), format="binary")
 
 
-def load_compiled(path: Path) -> Any:
-    from torch._inductor import CompiledArtifact
+def load_compiled(path: Path, device: torch.device) -> Any:
+    from torch._inductor import CompiledArtifact, config
 
-    with _without_cuda_notice():
+    # With other settings, torch would not find the library that it built, and would build it again.
+    with _without_cuda_notice(), config.patch(_compiler_settings(device)):
         return CompiledArtifact.load(path=str(path), format="binary")
 
 
