@@ -26,6 +26,7 @@ plugins:
         python:
           options:
             force_inspection: true  # classes complete their signatures and docstrings on import
+            extensions: [docs/signatures.py]
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]

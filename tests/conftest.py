@@ -79,11 +79,3 @@ def command(tmp_path, monkeypatch, capsys):
         return output
 
     return run
-
-
-@pytest.fixture(scope="session")
-def real_gapminder():
-    path = Path(os.environ.get("METALEARN_DATA", "")).absolute() / "gapminder.csv"
-    if "METALEARN_DATA" not in os.environ or not path.is_file():
-        pytest.skip("set METALEARN_DATA to a folder that holds gapminder.csv")
-    return path

@@ -45,12 +45,23 @@ def untraced() -> Any:
 def libraries_told_of_tracing() -> Iterator[None]:
     """Transformers and ``torch.distributions`` then skip their branches on a tensor's values."""
     base = torch.distributions.Distribution
-    before = torch.compiler._is_compiling_flag, base._validate_args
-    torch.compiler._is_compiling_flag, base._validate_args = True, False
+    before, base._validate_args = base._validate_args, False
+    try:
+        with getattr(torch.compiler, "_compile_session_context", _compiling_flag_set)():
+            yield
+    finally:
+        base._validate_args = before
+
+
+@contextmanager
+def _compiling_flag_set() -> Iterator[None]:
+    """For torch 2.11, which has only a global flag. In 2.16 that flag is gone."""
+    names = vars(torch.compiler)
+    before, names["_is_compiling_flag"] = names["_is_compiling_flag"], True
     try:
         yield
     finally:
-        torch.compiler._is_compiling_flag, base._validate_args = before
+        names["_is_compiling_flag"] = before
 
 
 def writes_in_place(operator: Any) -> bool:
