@@ -30,7 +30,6 @@ plugins:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
-            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

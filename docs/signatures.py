@@ -1,4 +1,4 @@
-"""Makes the API reference show the constructors' arguments as ``help`` does."""
+"""Makes the API reference show each class as ``help`` does."""
 
 import inspect
 import re
@@ -7,7 +7,7 @@ from typing import Any
 import griffe
 
 
-class WholeSignatures(griffe.Extension):
+class ClassesAsBuilt(griffe.Extension):
     """Griffe misses the arguments that a class hands on to its base, or inherits from torch."""
 
     def on_class_members(self, *, node: Any, cls: griffe.Class, **_: Any) -> None:
@@ -24,3 +24,7 @@ class WholeSignatures(griffe.Extension):
         ]
         constructor = griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
         cls.set_member("__init__", constructor)
+        # A plain attribute would be shown with the docstring of its type, such as tuple's.
+        for name, member in list(cls.members.items()):
+            if not member.is_alias and member.is_attribute and "property" not in member.labels:
+                cls.del_member(name)

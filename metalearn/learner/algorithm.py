@@ -64,6 +64,14 @@ class Algorithm(torch.nn.Module):
             ``"tracked"``, ``"running"`` or ``"frozen"``. The default is the first, or the last for
             a model with a ``Pretrained`` backbone.
 
+    Attributes:
+        steps: The inner steps in training mode, or ``None`` for a closed-form method.
+        eval_steps: The inner steps in eval mode, if they differ.
+        scheduled: A subclass lists here its attributes whose numbers may change in a run without a
+            new compilation.
+        unsupported_arguments: A subclass maps here each argument of its base that it refuses to the
+            reason.
+
     Examples:
         >>> class BiasFromMean(Algorithm):
         ...     def adapt(self, x, y, *, steps=None, ways=None):
@@ -76,11 +84,8 @@ class Algorithm(torch.nn.Module):
         True
     """
 
-    #: Attributes that hold numbers which may change in a run without a new compilation.
     scheduled: ClassVar[tuple[str, ...]] = ()
-    #: Arguments of the base class that this class refuses, each with the reason.
     unsupported_arguments: ClassVar[Mapping[str, str]] = {}
-    #: Inner steps in training mode and in eval mode; ``None`` for a closed-form method.
     steps: int | None = None
     eval_steps: int | None = None
 
