@@ -48,10 +48,7 @@ PAPERS = {
     "omniglot_protonet": Entry("experiment=omniglot_protonet", retests=TWENTY_WAY),
 }
 _HARDER = TWENTY_WAY | {"within alphabet": "data.ways=20 data.within_alphabet=true"}
-QUICK = {
-    f"quick_seed{seed}": Entry(f"experiment=omniglot_quick seed={seed}", 2, _HARDER)
-    for seed in range(2)
-}
+QUICK = {"omniglot_quick": Entry("experiment=omniglot_quick", 2, _HARDER)}
 
 ALGORITHMS = {
     **{

@@ -1,6 +1,6 @@
 # @package _global_
 # Omniglot, 5-way 1-shot, within ten minutes on two cores, and not transductive: second-order
-# ProtoMAML on large augmented episodes whose classes are hard to tell apart.
+# ProtoMAML on large augmented tasks whose classes are hard to tell apart.
 defaults:
   - override /data: omniglot
   - override /model: conv4_drawings

@@ -26,16 +26,16 @@ def setting(key: str, value: object = None) -> str:
     """A configuration key, or the argument that it stands for, with a value if one is given.
 
     >>> setting("model.norm", "support"), setting("algorithm.lr"), setting("data.features")
-    ("norm='support'", "the algorithm's lr", 'features=')
+    ("norm='support'", "the algorithm's lr", '`features`')
     >>> with for_a_command(flags=["data.sheet"]):
     ...     setting("resume", True), setting("data.sheet")
     ('resume=true', '--sheet')
     """
     section, _, name = key.rpartition(".")
     if not _commands:
-        if value is None and section in ("algorithm", "optimizer"):
-            return f"the {section}'s {name}"
-        return f"{name}={'' if value is None else repr(value)}"
+        if value is not None:
+            return f"{name}={value!r}"
+        return f"the {section}'s {name}" if section in ("algorithm", "optimizer") else f"`{name}`"
     if key in _commands[-1]:
         return f"--{name.replace('_', '-')}{'' if value is None else f' {value}'}"
     if value is None:

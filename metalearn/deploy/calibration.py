@@ -46,8 +46,9 @@ def novelty_threshold(held_out: Tensor, false_alarm_rate: float) -> float:
     above = max(math.floor(false_alarm_rate * (count + 1)), 1)
     log.log(
         logging.WARNING if 1 / (count + 1) > false_alarm_rate else logging.INFO,
-        "By %d held-out examples, %.1f%% of inputs like the support set's will be marked unknown. "
-        "Inputs that differ from it, as in light or in wording, will be marked more often.",
+        "The threshold comes from %d held-out examples, and marks %.1f%% of inputs like them as "
+        "unknown. It marks more of those that differ from the support set, and with few examples "
+        "it can miss inputs of other classes.",
         *(count, 100 * above / (count + 1)),
     )
     return held_out.topk(above).values[-1].item()

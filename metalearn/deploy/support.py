@@ -91,7 +91,7 @@ def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str],
     labels = matched_to_classes(labels, known)
     new = sorted(set(labels) - set(known))
     for label in new if known else ():
-        log.warning("%r is a new class, beside the trained %s.", label, listing(known))
+        log.warning("%r is a new class, beside the known %s.", label, listing(known))
     if not known:  # otherwise a label was joined to the trained class that it spells
         warn_of_look_alikes(new, "classes")
     if not labels:

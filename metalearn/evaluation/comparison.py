@@ -168,14 +168,12 @@ def paired_differences(
         found = estimate(scores.unsqueeze(1), groups)
         return {"mean": found.mean, "ci95": found.ci95}
 
-    sign = 1 if is_higher_better else -1
-    return {
-        "meta_learned": summary(own),
-        "best_other": max(
-            others, key=lambda n: (sign * others[n].mean()).nan_to_num(-math.inf).item()
-        ),
-        "against": {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()},
-    }
+    def merit(name: str) -> float:
+        mean = against[name]["mean"]  # over the groups, as it is shown
+        return -math.inf if math.isnan(mean) else mean if is_higher_better else -mean
+
+    against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
+    return {"meta_learned": summary(own), "best_other": max(against, key=merit), "against": against}
 
 
 def _scores(

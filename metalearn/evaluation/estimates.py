@@ -72,8 +72,8 @@ class Evaluation:
     def __str__(self) -> str:
         def phrase(name: str, estimate: Estimate, form: str) -> str:
             interval = "" if estimate.ci95 is None else f" +/- {estimate.ci95:{form}}"
-            before = f"{estimate.by_step[0]:{form}} at inner step 0"
-            return f"{name} {estimate.mean:{form}}{interval} ({before})"
+            before = f" ({estimate.by_step[0]:{form}} at inner step 0)"
+            return f"{name} {estimate.mean:{form}}{interval}{before * (len(estimate.by_step) > 1)}"
 
         parts = [phrase("accuracy", self.accuracy, ".2%")] if self.accuracy else []
         if "return" not in self.metrics:  # the loss is then minus the return

@@ -24,7 +24,8 @@ from metalearn.inner.solvers import conjugate_gradient, dense_solution, dot, neu
 _NEWTON_STEPS = 10
 _NOT_A_MINIMUM = (
     "The weights given to implicit are not near a minimum of the loss: their distance from one, "
-    "relative to their size, is {}. The gradient may be wrong. Solve the inner problem further."
+    "relative to their size, is {}. The gradient may be wrong. Solve the inner problem further, "
+    "or raise tolerance if this is near enough."
 )
 _NOT_CONVERGED = (
     "The linear solve in implicit has not converged: its relative residual is {}. The gradient "

@@ -75,7 +75,7 @@ class TensorByTensor:
             if name in ("nesterov", "centered"):
                 require_flag(name, value)
             elif name == "betas":
-                _require_betas(value)
+                require_betas(value)
             elif name in _NUMBERS and not isinstance(value, Tensor):
                 require_number(name, value)
 
@@ -126,7 +126,7 @@ def _is_on(setting: Rate) -> bool:
     return isinstance(setting, Tensor) or setting != 0
 
 
-def _require_betas(betas: Any) -> None:
+def require_betas(betas: Any) -> None:
     is_pair = (
         betas.shape == (2,) if isinstance(betas, Tensor) else _is_list(betas) and len(betas) == 2
     )

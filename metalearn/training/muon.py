@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_number
+from metalearn.core.errors import require_number
+from metalearn.inner.rules import require_betas
 
 #: A thinner matrix, such as an input layer or a small head, is left to Adam.
 _FEWEST_DIRECTIONS = 16
@@ -42,10 +43,7 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
             require_number(name, value)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise InputError(
-                f"betas must be two numbers from 0 to below 1, not {betas!r}.", argument="betas"
-            )
+        require_betas(betas)
         settings = {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
         super().__init__(params, settings)
 

@@ -79,7 +79,7 @@ def try_out(settings: Settings, train: Task, val: Task) -> tuple[list[str], Eval
         if settings.check == "warn" and real_parameter(algorithm).is_mps:
             log.info("The meta-gradient is not checked, since this device has no float64.")
         elif settings.check == "warn" and frozen > _MOST_FROZEN_BYTES:
-            log.info("The meta-gradient is not checked, which would copy the frozen weights.")
+            log.info("Skipping the gradient check, since it would copy the frozen weights.")
         elif settings.steps and settings.check != "skip":
             must_pass = settings.check == "error"
             ranks.on_first_rank(lambda: check_quickly(algorithm, train, must_pass=must_pass))

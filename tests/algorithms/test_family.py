@@ -225,5 +225,5 @@ def test_finetune_trains_on_the_data_sets_own_classes(mlp, task):
     x, y = torch.cat([task.support_x, task.query_x]), torch.cat([task.support_y, task.query_y])
     assert_same(baseline(task), F.cross_entropy(baseline.classifier(mlp.body(x)), ids[y]))
     assert adapted(baseline, task, steps=0)["head.weight"].tolist() == [[0] * 7] * 3
-    with pytest.raises(ml.MetalearnError, match="Give FineTune classes="):
+    with pytest.raises(ml.MetalearnError, match="FineTune's argument classes"):
         ml.FineTune(ml.models.MLP(16, 3).double(), loss=F.cross_entropy)(task)

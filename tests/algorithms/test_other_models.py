@@ -244,6 +244,7 @@ def test_complex_weights_have_exact_gradients(options):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_keeps_its_parameters():
     model = torch.jit.script(nn.Linear(2, 1).double())
     before = list(model.parameters())

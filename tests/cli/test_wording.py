@@ -14,7 +14,7 @@ COLUMNS = "data.root=t.csv data.task_column=shop data.target_column=y"
 def test_one_fault_is_worded_for_python_and_for_overrides(command):
     Path("t.csv").write_text("shop,note,y\n" + "".join(f"{n % 9},a{n}b,{n}\n" for n in range(400)))
     assert "columns in data.features, or" in command(f"train experiment=table {COLUMNS}", 1).err
-    with pytest.raises(ml.InputError, match="columns in features=, or"):
+    with pytest.raises(ml.InputError, match="columns in `features`, or"):
         ml.tasks.Table("t.csv", task_column="shop", target_column="y")
 
 

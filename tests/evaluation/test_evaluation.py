@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
+from metalearn.evaluation.comparison import paired_differences
 from tests.support import class_tasks, regression_tasks, small_convnet, tanh_network
 
 
@@ -46,3 +47,11 @@ def test_a_closed_form_method_has_two_entries():
     found = ml.evaluate(algorithm, [task])
     assert found.loss.by_step == pytest.approx([before.item(), algorithm(task).item()])
     assert found.loss.ci95 is None
+
+
+def test_the_best_rival_is_the_one_with_the_best_mean_over_groups():
+    groups, own = torch.tensor([0.0, 0, 0, 1]), torch.zeros(4)
+    others = {"by draws": torch.tensor([0.0, 0, 0, 5]), "by groups": torch.full((4,), 2.0)}
+    found = paired_differences(own, others, groups, is_higher_better=False)
+    assert [each["mean"] for each in found["against"].values()] == [2.5, 2.0]
+    assert found["best_other"] == "by groups"

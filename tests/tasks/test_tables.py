@@ -115,7 +115,7 @@ def test_numbers_are_read_rightly_or_refused_with_the_cause(text, expected, tmp_
         ("a,b,c\n1,2,\n1,234,5,\n1,2,\n", [1, 1, 1], "lines 3 do not have 3 cells"),
         ('a,b\n1.250,"1,5"\n', [1250], "line 2: '1.250' in 'a' is read as 1250. If that is wrong"),
         ("a,b\n987,x\n1.234,x\n", [987, 1.234], "line 3: '1.234' in 'a' is read as 1.234"),
-        ("a;b\n12,345;x\n", [12.345], "set data.decimal"),
+        ("a;b\n12,345;x\n", [12.345], "set `decimal`"),
         ('a,b,c\n"1,250",0.5,x\n1.250,1,"a\nnote"\n\n', [1250, 1.25], ""),
     ],
 )
@@ -189,7 +189,7 @@ def by_week(form):
     ],
 )
 def test_amounts_and_local_dates_are_categories_only_on_request(form):
-    with pytest.raises(ml.MetalearnError, match=r"line 1: .* data\.categorical"):
+    with pytest.raises(ml.MetalearnError, match=r"line 1: .* `categorical`"):
         ml.tasks.Table(by_week(form), **COLUMNS)
     tasks = ml.tasks.Table(by_week(form), **COLUMNS, categorical=["x"])
     assert len(tasks.make_input_format().features[-1].categories) == 12
@@ -223,7 +223,7 @@ def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
         months = [form.format(y=2023 + n // 12, m=n % 12 + 1) for n in sales().week + 7]
         return sales().assign(week=months)
 
-    with pytest.raises(ml.MetalearnError, match=r"out of order.*data\.decimal"):
+    with pytest.raises(ml.MetalearnError, match=r"out of order.*`decimal`"):
         ml.tasks.Table(table(form), **COLUMNS, order_column="week")
     as_numbers = {"order_column": "week", "decimal": "," if "," in form else "."}
     for frame, options in (
@@ -346,7 +346,7 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
     assert shared.make_input_format().classes == ["007", "NA"]
     assert shared.task("test", 0).support_y.tolist() == [0, 0, 1, 1]
     frame["amount"] += frame.shop
-    with pytest.raises(ml.MetalearnError, match=r"set data\.ways"):
+    with pytest.raises(ml.MetalearnError, match=r"set `ways`"):
         ml.tasks.Table(frame, **COLUMNS)
     own = ml.tasks.Table(frame, **COLUMNS, ways=2).sample("test", range(20))
     assert {bool(task.extras["classes"].diff() > 0) for task in own} == {True, False}
@@ -362,7 +362,7 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
         ({"share": "12%"}, {}, "is not a number"),
         ({"price": np.inf}, {}, "is not finite"),
         ({}, {"features": ["week", "amount"]}, "must all be different"),
-        ({"amount": "18-24"}, {}, "set data.kind=classification"),
+        ({"amount": "18-24"}, {}, "set kind='classification'"),
         ({}, {"order_column": "Amount"}, "also the target"),
         ({}, {"order_column": "shop"}, "also the task"),
         ({}, {"order_column": "region"}, r"dates as 2024-12-31\.$"),

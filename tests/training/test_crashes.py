@@ -116,7 +116,7 @@ def root_of_zero(prediction, y):
         ({"spoil": lambda y: y * torch.nan}, ["Outer step 3", "task 7, the data", "inner step 1"]),
         (
             {"lr": 1e6, "steps": 5},
-            ["Outer step 1", "task 0, inner step 3 of 5 diverges", "algorithm.lr"],
+            ["Outer step 1", "task 0, inner step 3 of 5 diverges", "the algorithm's lr"],
         ),
         ({"loss": root_of_zero, "steps": 0}, ["Outer step 1", "task 0", "its gradient is not"]),
     ],

@@ -132,7 +132,7 @@ class TextFormat(InputFormat):
                 "Warning: %d of %d texts were truncated to their first %d tokens. To raise that "
                 "limit, set %s.",
                 *(truncated, len(texts), self._tokenizer.truncation["max_length"]),
-                worded(python="length=", command="data.length, or --length for a backbone"),
+                worded(python="`length`", command="data.length, or --length for a backbone"),
             )
         return tokens
 

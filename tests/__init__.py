@@ -1,0 +1,1 @@
+"""A regular package, since a dependency installs another one of this name."""
