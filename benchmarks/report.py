@@ -113,7 +113,7 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
     ),
     "long_loops": partial(
         _rows_table,
-        "Execution; `recompute`; Tasks; Inner steps; Tracing (s); First call (s); Later call (s); "
+        "Execution; `recompute=`; Tasks; Inner steps; Tracing (s); First call (s); Later call (s); "
         "Its memory (MB)",
     ),
     "navigation": lambda seconds: table(

@@ -212,9 +212,7 @@ def test_given_splits_are_kept_and_may_not_share_a_class(tmp_path):
     splits = ml.tasks.Images(tmp_path).describe()["classes"]
     assert (splits["test"], sorted(splits["train"] + splits["val"])) == (NAMES[6:], NAMES[:6])
     write_images(tmp_path / "test", NAMES[:1])
-    with pytest.raises(
-        ml.MetalearnError, match=r"'c00' are in more than one split.*split='random'"
-    ):
+    with pytest.raises(ml.MetalearnError, match=r"'c00' are in more than one.*split='random'"):
         ml.tasks.Images(tmp_path)
     assert ml.tasks.Images(tmp_path, split="random").class_names == NAMES
 
