@@ -169,7 +169,7 @@ def paired_differences(
         return {"mean": found.mean, "ci95": found.ci95}
 
     def merit(name: str) -> float:
-        mean = against[name]["mean"]  # over the groups, as it is shown
+        mean: Any = against[name]["mean"]  # over the groups, as it is shown
         return -math.inf if math.isnan(mean) else mean if is_higher_better else -mean
 
     against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
