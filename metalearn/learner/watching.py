@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
@@ -53,6 +54,9 @@ class LossWatcher(TorchFunctionMode):
             how = kwargs["ignore_index"], kwargs["reduction"] != "none"
             self.classifications.append(Classification(args[0], args[1], *how))
         result = func(*args, **kwargs)
+        # torch.compile cannot trace what follows, and would then confuse one func with another.
+        if torch.compiler.is_dynamo_compiling():
+            return result
         # Reading a parameter's shape, dtype or device is harmless.
         if isinstance(result, Tensor) and not name.endswith("_like"):
             self.read.update(id(t) for t in tensors_in((args, kwargs)) if isinstance(t, Parameter))

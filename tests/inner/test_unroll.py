@@ -78,6 +78,15 @@ def test_a_compiled_region_is_an_error():
         ml.MAML(tanh_network(), loss=loss)(regression_tasks().unbind()[0])
 
 
+def test_a_compiled_loss_gives_the_plain_value_at_first_order():
+    def loss(prediction, y):
+        return (prediction - y).sin().square().mean()
+
+    model, task = tanh_network(), regression_tasks().unbind()[0]
+    losses = loss, torch.compile(loss, backend="aot_eager")
+    torch.testing.assert_close(*(ml.FOMAML(model, loss=each)(task) for each in losses))
+
+
 def test_a_detached_loss_is_an_error():
     maml = ml.MAML(tanh_network(), loss=lambda prediction, y: F.mse_loss(prediction.detach(), y))
     with pytest.raises(ml.MetalearnError, match="detach"):
