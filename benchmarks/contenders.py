@@ -17,6 +17,7 @@ from benchmarks.workloads import INNER_RATE, Workload
 
 #: Returns the gradient of the mean query loss, in the order of ``model.parameters()``.
 Step: TypeAlias = Callable[[], Sequence[Any]]
+#: Not imported from the package, since ``--against`` runs this file on releases that lack it.
 Tasks: TypeAlias = ml.Task | list[ml.Task]
 
 

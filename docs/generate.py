@@ -15,6 +15,7 @@ from benchmarks import results_page
 from benchmarks.report import table
 from metalearn.cli.composition import CONFIGS, GROUPS
 from metalearn.cli.recipes import built_in_values
+from metalearn.storage.targets import is_built_in
 
 DOCS = Path(__file__).parent
 _KEY = re.compile(r"^( *)(\w+):(?: +(\S+))?(?: +# (.*))?$", re.MULTILINE)
@@ -71,12 +72,14 @@ def _settings_of(config: Any) -> list[str]:
 
 def _group_table() -> str:
     def described(group: str, option: str) -> str:
-        target = built_in_values(group, option).get("_target_")
-        name = str(target).rpartition(".")[2]
-        is_ours = str(target).startswith("metalearn.")
-        pages = (p for p in DOCS.glob("api/*.md") if f"::: {target}\n" in p.read_text("utf-8"))
-        link = f"[{name}](api/{next(pages).name}#{target})" if is_ours else name
-        return f"`{option}` ({link})" if target else f"`{option}`"
+        values = built_in_values(group, option)
+        if not (target := values.get("_target_")):
+            return f"`{option}`"
+        name = target.rpartition(".")[2]
+        if not is_built_in(values):
+            return f"`{option}` ({name})"
+        page = next(p for p in DOCS.glob("api/*.md") if f"::: {target}\n" in p.read_text("utf-8"))
+        return f"`{option}` ([{name}](api/{page.name}#{target}))"
 
     rows = [
         [f"`{group}=`", ", ".join(described(group, option) for option in _options(group))]
@@ -93,7 +96,7 @@ def _commented_keys(file: str, prefix: str = "") -> Iterator[list[str]]:
             section = "" if value else f"{key}."
         if value and comment:
             default = "you must set it" if value == "???" else f"`{value.strip('${}')}`"
-            yield [f"`{prefix}{section}{key}`", default, comment.replace(" | ", ", ")]
+            yield [f"`{prefix}{section}{key}`", default, comment]
 
 
 def _key_tables() -> dict[str, str]:

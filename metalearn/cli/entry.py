@@ -15,7 +15,6 @@ from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.core.errors import MetalearnError, Stopped, require_choice
 from metalearn.core.locations import users_line
-from metalearn.core.wording import for_a_command
 
 #: The modules of each command's NAME_parser and NAME_command. The second imports torch, which
 #: takes seconds, so it is imported only after the arguments are parsed.
@@ -84,7 +83,7 @@ def _run_command(name: str, arguments: list[str]) -> int:
     parser = resolve_name(f"metalearn.cli.{of_parser}:{name}_parser")()
     options = parser.parse_intermixed_args(arguments)
     flags = [f"data.{option}" for option in TABLE_OPTIONS if option in options]
-    with messages_to_stderr(), for_a_command(flags), _import_path(vars(options).get("trust_code")):
+    with messages_to_stderr(flags), _import_path(vars(options).get("trust_code")):
         return resolve_name(f"metalearn.cli.{of_command}:{name}_command")(options)
 
 

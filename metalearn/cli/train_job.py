@@ -25,7 +25,6 @@ from metalearn.cli.resuming import require_same_run, resumed_config
 from metalearn.cli.validation import checked_config, compose_checked
 from metalearn.core.devices import device_named
 from metalearn.core.errors import InputError, NotFiniteError, Stopped, require_flag
-from metalearn.core.wording import for_a_command
 from metalearn.execution.ranks import joined, on_first_rank
 from metalearn.storage.run_folder import RunFolder
 
@@ -57,7 +56,7 @@ def run_job(composed: DictConfig) -> float:
     device = device_named(
         OmegaConf.select(composed, "trainer.device", default="auto"), "trainer.device"
     )
-    with messages_to_stderr(), for_a_command(), joined(on_cuda=device.type == "cuda"):
+    with messages_to_stderr(), joined(on_cuda=device.type == "cuda"):
         try:
             folder = _train(composed, job)
         except NotFiniteError as error:

@@ -118,7 +118,7 @@ class Fixed(TaskSource):
         return wanted if is_streamed else min(wanted, len(self._of(split)))
 
     def _summary(self) -> dict[str, Any]:
-        return dict(sizes_of(self._tasks))
+        return sizes_of(self._tasks)
 
     def describe(self) -> dict[str, Any]:
         return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}
