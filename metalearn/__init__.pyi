@@ -27,7 +27,7 @@ from .evaluation.gradient_check.checking import check
 from .execution.meta_gradient import MetaGradient
 from .learner.algorithm import Algorithm
 from .learner.gradient_based import GradientBased
-from .learner.outcome import Outcome
+from .learner.losses import Outcome
 from .learner.support_set import SupportSet
 from .storage.loading import load
 from .training.callback import Callback

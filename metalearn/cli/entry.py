@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.cli.logging_setup import messages_to_stderr
 from metalearn.core.errors import MetalearnError, Stopped, require_choice
-from metalearn.core.locations import users_line
+from metalearn.core.wording import users_line
 
 #: The modules of each command's NAME_parser and NAME_command. The second imports torch, which
 #: takes seconds, so it is imported only after the arguments are parsed.

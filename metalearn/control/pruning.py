@@ -18,8 +18,7 @@ from metalearn.core.errors import (
     require_share,
 )
 from metalearn.core.introspection import repr_of
-from metalearn.core.masks import mask_of, masks_of, set_mask
-from metalearn.core.patterns import matching
+from metalearn.core.parameters import mask_of, masks_of, matching, set_mask
 from metalearn.learner.algorithm import Algorithm
 
 

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.devices import random_state_kept, seed_generators
-from metalearn.core.hashing import fold
-from metalearn.core.keyed_operators import DRAW, FOLD, UNIFORM
+from metalearn.core.keys import DRAW, FOLD, UNIFORM, fold
 from metalearn.core.modes import InterceptOperators, active_mode
 from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
 from metalearn.core.task import Task, are_labels

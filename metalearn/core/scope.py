@@ -16,8 +16,7 @@ from torch import Tensor
 from metalearn.core.context_variables import with_value
 from metalearn.core.errors import InputError
 from metalearn.core.task import Task
-from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, map_tensors, tensors_in
 
 
 @dataclass

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
+from metalearn.core.targets import Target, target_of
 from metalearn.core.trees import layout_of, map_tensors, outline, tensors_in
 
 _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
@@ -61,6 +62,11 @@ class Task:
 
     def __repr__(self) -> str:
         return repr_of(self, **outline(vars(self)))
+
+    @property
+    def target(self) -> Target:
+        """What is predicted: classes if the task has ``ways`` or integer targets, else values."""
+        return target_of(self.support_y, self.ways)
 
     def to(
         self, device: torch.device | str | None = None, dtype: torch.dtype | None = None

@@ -1,14 +1,21 @@
-"""Tensors nested in dicts, tuples and lists."""
+"""Tensors nested in dicts, tuples and lists: weights, batches and model outputs."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+#: Tensors under the names that ``named_parameters()`` and ``named_buffers()`` give.
+Weights: TypeAlias = dict[str, Tensor]
+#: The inputs or the targets of some examples.
+Batch: TypeAlias = Tensor | Mapping[str, "Batch"] | Sequence["Batch"] | None
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+Tree = TypeVar("Tree")
+
+
+def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     """Rebuild ``tree`` with ``function`` applied to each tensor; other values stay."""
     if isinstance(tree, Tensor):
         return function(tree)
@@ -22,7 +29,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
-def tensors_in(tree: Any) -> Iterator[Tensor]:
+def tensors_in(tree: object) -> Iterator[Tensor]:
     """Yield the tensors in the order in which ``map_tensors`` visits them."""
     if isinstance(tree, Tensor):
         yield tree
@@ -34,18 +41,18 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
                 yield from tensors_in(value)
 
 
-def refilled(tree: Any, tensors: Iterable[Tensor]) -> Any:
+def refilled(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     """The same tree with these tensors, in the order of ``tensors_in``."""
     supply = iter(tensors)
     return map_tensors(lambda _: next(supply), tree)
 
 
-def byte_size(tree: Any) -> int:
+def byte_size(tree: object) -> int:
     """The memory that the dense tensors in ``tree`` take."""
     return sum(tensor.nbytes for tensor in tensors_in(tree) if tensor.layout == torch.strided)
 
 
-def layout_of(tree: Any, skip: int = 0) -> Hashable:
+def layout_of(tree: object, skip: int = 0) -> Hashable:
     """A value that is equal for two trees that differ only in the contents of their tensors.
 
     The first ``skip`` axes of each tensor do not count.
@@ -68,20 +75,20 @@ def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def count_of(batch: Any) -> int:
+def count_of(batch: object) -> int:
     return len(next(tensors_in(batch)))
 
 
-def rows_of(batch: Any, rows: Any) -> Any:
+def rows_of(batch: Tree, rows: Tensor | slice | list[int]) -> Tree:
     return map_tensors(lambda tensor: tensor[rows], batch)
 
 
-def concatenated(batches: Sequence[Any]) -> Any:
+def concatenated(batches: Sequence[Tree]) -> Tree:
     columns = map(torch.cat, zip(*map(tensors_in, batches), strict=True))
     return batches[0] if len(batches) == 1 else refilled(batches[0], columns)
 
 
-def outline(tree: Any) -> Any:
+def outline(tree: Tree) -> Tree:
     """For a ``repr``: the tree with each tensor shown as its type and shape."""
     return map_tensors(_Outline, tree)
 

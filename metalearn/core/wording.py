@@ -1,7 +1,12 @@
-"""Naming a setting in a message as its reader would write it: in Python, or on a command line."""
+"""Wording a message for its reader: the name of a setting, and the line of code at fault."""
 
-from collections.abc import Collection, Iterator
+import importlib.util
+import sysconfig
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
 
 #: For each running command, the settings that it takes as flags. It is not a context variable,
 #: since the threads that read files also write messages.
@@ -41,3 +46,16 @@ def setting(key: str, value: object = None) -> str:
     if value is None:
         return key
     return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+_torch: Any = importlib.util.find_spec("torch")  # the command line starts without importing it
+PACKAGE, TORCH = f"{Path(__file__).parents[1]}/", f"{Path(_torch.origin).parent}/"
+_INSTALLED, _STANDARD = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
+
+
+def users_line(frames: Iterable[FrameSummary]) -> str | None:
+    """The innermost frame in the user's own files, or else in a library other than torch."""
+    others = [f for f in frames if not f.filename.startswith((PACKAGE, TORCH, "<frozen", "<eval"))]
+    own = [frame for frame in others if not frame.filename.startswith((_INSTALLED, _STANDARD))]
+    found = own or [frame for frame in others if frame.filename.startswith(_INSTALLED)]
+    return f"{found[-1].filename}, line {found[-1].lineno}" if found else None

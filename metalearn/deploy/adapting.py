@@ -10,8 +10,9 @@ import torch
 
 from metalearn.core.errors import InputError
 from metalearn.core.randomness import in_task
+from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting, worded
 from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
 from metalearn.deploy.folds import cross_validate
@@ -20,7 +21,7 @@ from metalearn.deploy.support import read_support
 from metalearn.deploy.table_tasks import adapt_to_each_task, task_entries
 from metalearn.evaluation.intervals import posterior
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.losses import TooFewOutputs, scores_in
+from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating
 from metalearn.models.pretrained import backbone_in
 from metalearn.tasks import InputFormat

@@ -4,7 +4,7 @@ import torch
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting, worded
 from metalearn.learner.algorithm import Algorithm
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from metalearn.core.errors import first_line
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
-from metalearn.core.trees import concatenated, rows_of
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, concatenated, rows_of
 from metalearn.deploy.calibration import (
     can_be_held_out,
     fit_temperature,

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.trees import count_of, rows_of
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, count_of, rows_of
 from metalearn.deploy.calibration import (
     can_be_held_out,
     originals,

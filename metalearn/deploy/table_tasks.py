@@ -8,8 +8,9 @@ import torch
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.randomness import in_task
+from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
 from metalearn.deploy.support import numbered_labels
 from metalearn.evaluation.intervals import posterior, prior_weights
@@ -17,7 +18,7 @@ from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.completion import with_statistics
-from metalearn.learner.losses import TooFewOutputs, scores_in
+from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks.names import label_names
 from metalearn.tasks.tables.format import Rows, TableFormat

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task, are_labels
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.evaluation import baselines
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
 from metalearn.evaluation.pooled import pooled_baselines
 from metalearn.execution.sharing import Report, batches_of, shared_among_ranks
-from metalearn.learner.accuracy import accuracy
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
@@ -185,7 +184,7 @@ def _scores(
             prediction = scores_in(algorithm.predict(task.query_x, weights))
             if task.ways and are_labels(task.query_y) and task.support_y.max() < task.ways:
                 prediction = prediction[:, : task.ways]
-            share = accuracy(prediction, task.query_y)
+            share = task.target.metrics(prediction, task.query_y).get("accuracy")
             scores[name] = (F.mse_loss(prediction, task.query_y) if share is None else share).cpu()
     return scores
 

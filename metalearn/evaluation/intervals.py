@@ -16,7 +16,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.randomness import in_task
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from metalearn.core.errors import InputError
-from metalearn.core.hashing import fold
+from metalearn.core.keys import fold
 from metalearn.core.task import Task, Tasks, batch_size, task_layout, task_tensors
 from metalearn.execution.results import Results
 

@@ -14,7 +14,7 @@ from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.introspection import repr_of
-from metalearn.core.masks import masked, masks_of
+from metalearn.core.parameters import masked, masks_of
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks
 from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names

@@ -19,11 +19,10 @@ from metalearn.core.errors import (
     require_choice,
     require_count,
 )
-from metalearn.core.hashing import fold
-from metalearn.core.locations import users_line
+from metalearn.core.keys import fold
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
-from metalearn.core.wording import setting
+from metalearn.core.wording import setting, users_line
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
 from metalearn.execution.cpu import keep_freed_memory
 from metalearn.execution.grouping import group_by_shape, in_given_order

@@ -7,8 +7,7 @@ import torch
 
 from metalearn.core.devices import free_bytes
 from metalearn.core.scope import aliases
-from metalearn.core.trees import byte_size
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, byte_size
 from metalearn.inner.long_loop import CHECKPOINTS, LongLoop
 
 aten = torch.ops.aten

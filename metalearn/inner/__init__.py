@@ -1,9 +1,18 @@
 """The inner loop, its update rules, and implicit gradients."""
 
-from metalearn.inner.clipping import Clipped
 from metalearn.inner.implicit_gradient import implicit
 from metalearn.inner.loop import trajectory, unroll
-from metalearn.inner.rules import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop, UpdateRule
+from metalearn.inner.rules import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Clipped,
+    RMSprop,
+    UpdateRule,
+)
 from metalearn.inner.solvers import conjugate_gradient
 
 __all__ = [

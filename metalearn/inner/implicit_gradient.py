@@ -17,7 +17,7 @@ from metalearn.core.errors import (
 )
 from metalearn.core.gradients import grad
 from metalearn.core.scope import Scope, current_scope, wants_graph
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.inner.loop import inner_gradients
 from metalearn.inner.solvers import conjugate_gradient, dense_solution, dot, neumann_series
 

@@ -12,13 +12,11 @@ from torch import Tensor
 from metalearn.core.approximations import held_constant
 from metalearn.core.errors import GradientError, require_count, require_flag
 from metalearn.core.gradients import grad
-from metalearn.core.masks import masked
 from metalearn.core.modes import without_function_modes
-from metalearn.core.patterns import matching
+from metalearn.core.parameters import masked, matching
 from metalearn.core.randomness import Key, keyed, next_key, resumed, subkey
 from metalearn.core.scope import Scope, autograd_enabled, current_scope, wants_graph
-from metalearn.core.trees import map_tensors
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.long_loop import FEWEST_STEPS, LongLoop, with_nested_checkpoints
 from metalearn.inner.recompute import recomputed
 from metalearn.inner.rules import UpdateRule

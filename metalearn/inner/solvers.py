@@ -8,7 +8,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.scope import current_scope
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 
 System: TypeAlias = Callable[[Weights], Weights]
 

@@ -14,9 +14,8 @@ from torch.nn.parameter import is_lazy
 from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
 from metalearn.core.introspection import show_inherited_arguments
-from metalearn.core.masks import masked, masks_of
 from metalearn.core.modes import without_function_modes
-from metalearn.core.patterns import freeze_matching
+from metalearn.core.parameters import freeze_matching, masked, masks_of
 from metalearn.core.randomness import in_task, rewinding
 from metalearn.core.scope import (
     current_scope,
@@ -25,7 +24,7 @@ from metalearn.core.scope import (
     with_extras,
 )
 from metalearn.core.task import Task, Tasks
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 from metalearn.learner import normalization
 from metalearn.learner.completion import (
@@ -34,14 +33,13 @@ from metalearn.learner.completion import (
     complete_objective,
     with_statistics,
 )
-from metalearn.learner.losses import Loss, Objective, total
-from metalearn.learner.outcome import Outcome
+from metalearn.learner.losses import Loss, Objective, Outcome, total
+from metalearn.learner.rule_settings import WeightTable
 from metalearn.learner.scoring import Scorer
 from metalearn.learner.subclassing import (
     checking_arguments,
     wrap_method,
 )
-from metalearn.learner.weight_tables import WeightTable
 from metalearn.nn.batch_norm import batch_norms, recording_inputs
 from metalearn.nn.head import Head
 from metalearn.nn.module import call_model

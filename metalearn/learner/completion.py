@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from metalearn.core.errors import InputError
-from metalearn.core.masks import masked, masks_of
+from metalearn.core.parameters import masked, masks_of
 from metalearn.core.randomness import in_task
 from metalearn.core.scope import (
     StatefulCalls,
@@ -24,11 +24,10 @@ from metalearn.core.scope import (
     with_extras,
 )
 from metalearn.core.task import Task, are_labels
-from metalearn.core.trees import map_tensors
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, map_tensors
 from metalearn.learner.layer_state import advanced_buffers
+from metalearn.learner.losses import Outcome
 from metalearn.learner.normalization import support_statistics, uses_batch_statistics
-from metalearn.learner.outcome import Outcome
 from metalearn.learner.subclassing import Method
 
 

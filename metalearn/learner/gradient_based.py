@@ -8,19 +8,23 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.masks import masks_of
-from metalearn.core.patterns import matching
+from metalearn.core.parameters import masks_of, matching
 from metalearn.core.randomness import in_task
 from metalearn.core.scope import autograd_enabled, scope_with, wants_graph
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.inner import Clipped, UpdateRule, trajectory, unroll
 from metalearn.inner.rules import Rate
 from metalearn.learner.algorithm import Algorithm, overrides, passes_input_unchanged
 from metalearn.learner.losses import Loss, Objective, total
-from metalearn.learner.rates import RateGroups
-from metalearn.learner.rule_choice import default_options, is_finished_rule, rule_maker
-from metalearn.learner.rule_options import LearntOptions, parameters_among
+from metalearn.learner.rule_settings import (
+    LearntOptions,
+    RateGroups,
+    default_options,
+    is_finished_rule,
+    parameters_among,
+    rule_maker,
+)
 from metalearn.learner.support_set import SupportSet
 from metalearn.nn.trunk import Trunk
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from metalearn.core.scope import StatefulCalls, current_scope
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 
 
 def note_stateful_call(

@@ -1,6 +1,7 @@
-"""What a loss, an objective and a model's output may be."""
+"""What a loss and an objective may return, and the ``Outcome`` of one task."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -13,12 +14,6 @@ Losses: TypeAlias = Tensor | Mapping[str, Tensor]
 Loss: TypeAlias = Callable[..., Losses]
 #: ``objective(model, x, y, extras)``, where ``model`` is bound to the current weights
 Objective: TypeAlias = Callable[[Any, Any, Any, Any], Losses]
-
-
-class TooFewOutputs(InputError):
-    """The model scores fewer classes than the task has."""
-
-    outputs = 0
 
 
 def named_losses(result: Losses) -> dict[str, Tensor]:
@@ -48,18 +43,22 @@ def scores_in(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
-def require_score_for_each_class(prediction: Any, ways: int | None) -> None:
-    # One output can stand for two classes, as in logistic regression.
-    is_scores = isinstance(prediction, Tensor) and prediction.ndim == 2
-    if ways is not None and is_scores and max(prediction.shape[1], 2) < ways:
-        error = TooFewOutputs(
-            f"The task has {ways} ways, but the model gives {prediction.shape[1]} outputs. Use "
-            f"no more ways than it was trained with, or train a model with {ways} outputs."
-        )
-        error.outputs = prediction.shape[1]
-        raise error
-
-
 def as_metric(value: Tensor | float) -> Tensor:
     metric = torch.as_tensor(value).detach()
     return metric.to(torch.promote_types(metric.dtype, torch.float32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What an algorithm makes of one task.
+
+    Args:
+        losses: Named scalars. Their sum is the objective that the outer loop minimises.
+        metrics: Scalars that training, validation and the test report. ``"loss"`` must be the
+            query loss after adaptation.
+        buffers: New values for the algorithm's buffers, by name. They are averaged over tasks.
+    """
+
+    losses: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+    buffers: dict[str, Tensor] = field(default_factory=dict)

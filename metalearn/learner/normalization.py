@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
 from metalearn.learner.layer_state import note_stateful_call
 from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs

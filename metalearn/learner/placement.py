@@ -10,6 +10,7 @@ from torch import Tensor
 
 from metalearn.core.scope import usable_by_autograd
 from metalearn.core.task import Task, Tasks, map_task, task_tensors, with_tensor_key
+from metalearn.nn.swapping import AnyModule
 
 
 def real_parameter(module: torch.nn.Module) -> Tensor:
@@ -71,13 +72,13 @@ def autocasting(module: torch.nn.Module, dtype: torch.dtype | None) -> AbstractC
 
 
 @contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
+def evaluating(module: AnyModule) -> Iterator[AnyModule]:
     """Eval mode without a graph. Each submodule's own mode returns afterwards."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
         with torch.inference_mode(False), torch.no_grad():
-            yield
+            yield module
     finally:
         for part, mode in modes:
             part.training = mode

@@ -11,20 +11,19 @@ from torch import Tensor
 
 from metalearn.core.errors import listing
 from metalearn.core.scope import current_scope
+from metalearn.core.targets import target_of
 from metalearn.core.task import Task, are_labels
 from metalearn.core.trees import map_tensors
-from metalearn.learner.accuracy import accuracy
 from metalearn.learner.bound_model import BoundModel
 from metalearn.learner.losses import (
     Loss,
     Objective,
+    Outcome,
     named_losses,
-    require_score_for_each_class,
     scores_in,
     total,
 )
-from metalearn.learner.outcome import Outcome
-from metalearn.learner.padded_losses import WithoutPadding, by_row
+from metalearn.learner.padded_losses import WithoutPadding
 from metalearn.learner.watching import LossWatcher
 from metalearn.nn.head import Head
 
@@ -66,7 +65,8 @@ class Scorer:
             if loss is not None:
                 prediction = bound(x)
                 ways = None if scope.task is None else scope.task.ways
-                require_score_for_each_class(scores_in(prediction), ways)
+                if isinstance(outputs := scores_in(prediction), Tensor):
+                    target_of(y, ways).check_outputs(outputs)
                 with watcher, nullcontext() if is_real is None else WithoutPadding(is_real):
                     result = loss(prediction, y)
             elif objective is not None:
@@ -82,10 +82,7 @@ class Scorer:
         scores = scores_in(bound.prediction)
         if watcher.own_classes and watcher.classifications and getattr(scores, "ndim", 0) == 2:
             scores = scores[:, : watcher.own_classes(scores, y)]
-        if is_real is not None and not y.is_floating_point():
-            y = y.long().where(by_row(is_real, y), -1)
-        if (share := accuracy(scores, y, watcher.classifications)) is not None:
-            metrics["accuracy"] = share
+        metrics |= target_of(y).metrics(scores, y, watcher.classifications, is_real)
         return Outcome(losses=losses, metrics=map_tensors(Tensor.detach, metrics))
 
     def _warn_of_start_weights(self, names: list[str]) -> None:

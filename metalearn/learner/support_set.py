@@ -10,10 +10,9 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
-from metalearn.core.keyed_operators import FOLDS, UNIFORM
+from metalearn.core.keys import FOLDS, UNIFORM
 from metalearn.core.randomness import next_key
-from metalearn.core.trees import map_tensors, outline, tensors_in
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights, map_tensors, outline, tensors_in
 from metalearn.inner.long_loop import FEWEST_STEPS
 from metalearn.inner.loop import inner_gradients
 from metalearn.nn.trunk import Trunk

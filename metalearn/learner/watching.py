@@ -10,8 +10,8 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import InputError
+from metalearn.core.targets import LossCall
 from metalearn.core.trees import tensors_in
-from metalearn.learner.accuracy import Classification
 
 _ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
@@ -30,7 +30,7 @@ class LossWatcher(TorchFunctionMode):
         super().__init__()
         self.read: set[int] = set()
         self.own_classes: Callable[[Tensor, Tensor], int] | None = None
-        self.classifications: list[Classification] = []
+        self.classifications: list[LossCall] = []
         self._target_shapes = {target.shape for target in tensors_in(targets)}
 
     def __torch_function__(
@@ -52,7 +52,7 @@ class LossWatcher(TorchFunctionMode):
                 kwargs["weight"] = None if kwargs["weight"] is None else kwargs["weight"][:ways]
             # Torch hands these on with two positional arguments, and the rest by name.
             how = kwargs["ignore_index"], kwargs["reduction"] != "none"
-            self.classifications.append(Classification(args[0], args[1], *how))
+            self.classifications.append(LossCall(args[0], args[1], *how))
         result = func(*args, **kwargs)
         # torch.compile cannot trace what follows, and would then confuse one func with another.
         if torch.compiler.is_dynamo_compiling():

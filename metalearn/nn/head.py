@@ -16,7 +16,7 @@ from metalearn.core.errors import (
     require_flag,
     require_number,
 )
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 
 _USUAL_NAMES = ("head", "fc", "classifier")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from metalearn.core.approximations import declare_opaque
 from metalearn.core.modes import without_function_modes
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.nn.checkpointing import replayable
 from metalearn.nn.kernels import exact_kernels
 from metalearn.nn.weight_checks import check_weights, require_swappable

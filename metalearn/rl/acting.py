@@ -13,8 +13,8 @@ from metalearn.core.errors import (
     MetalearnError,
     first_line,
 )
-from metalearn.core.hashing import random_words
-from metalearn.core.weights import Weights
+from metalearn.core.keys import random_words
+from metalearn.core.trees import Weights
 from metalearn.execution.graph.editing import remove_dead
 from metalearn.execution.graph.recording import record
 from metalearn.learner.placement import real_parameter

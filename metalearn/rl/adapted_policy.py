@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.deploy.exporting import export_network
 from metalearn.deploy.predictor import EXPORT_FORMAT
 from metalearn.learner.placement import real_parameter

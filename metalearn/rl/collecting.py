@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.hashing import fold
+from metalearn.core.keys import fold
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter

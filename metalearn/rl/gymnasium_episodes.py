@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.hashing import fold
+from metalearn.core.keys import fold
 from metalearn.rl.environments import Act
 from metalearn.rl.rollouts import Episodes
 from metalearn.rl.spaces import Spaces

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.gradients import grad
-from metalearn.core.masks import masked, masks_of
+from metalearn.core.parameters import masked, masks_of
 from metalearn.core.task import Task, Tasks
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 from metalearn.inner.solvers import dot
 from metalearn.rl.policy_gradient import PolicyGradient

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_choice
 from metalearn.core.task import Task
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting, worded
 from metalearn.learner.gradient_based import GradientBased
-from metalearn.learner.outcome import Outcome
+from metalearn.learner.losses import Outcome
 from metalearn.learner.support_set import SupportSet
 from metalearn.models import Policy
 from metalearn.nn.batch_norm import batch_norms

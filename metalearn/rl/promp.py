@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.task import Task, Tasks
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.rl.policy_gradient import PolicyGradient
 
 

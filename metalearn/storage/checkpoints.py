@@ -14,7 +14,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_format
 from metalearn.core.files import atomic_write, read_tensors, write_tensors
-from metalearn.core.masks import masks_of, set_mask
+from metalearn.core.parameters import masks_of, set_mask
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm

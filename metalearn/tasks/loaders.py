@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from metalearn.core.errors import InputError
-from metalearn.core.hashing import fold
+from metalearn.core.keys import fold
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task, are_labels
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, require_count
-from metalearn.core.hashing import fold, random_words
 from metalearn.core.introspection import repr_of
+from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.input_format import InputFormat
 

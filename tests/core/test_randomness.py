@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from metalearn.core.hashing import fold
+from metalearn.core.keys import fold
 from metalearn.core.randomness import keyed
 
 

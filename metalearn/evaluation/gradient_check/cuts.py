@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.approximations import held_constant
-from metalearn.core.locations import PACKAGE, TORCH, users_line
 from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.wording import PACKAGE, TORCH, users_line
 
 _READS = frozenset({"detach", "data", "item", "tolist", "numpy", "__float__", "tensor"})
 _ABOUT_THE_TENSOR = frozenset({"size", "dim", "numel", "__len__", "data_ptr", "__set__"})

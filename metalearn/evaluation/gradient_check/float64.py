@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.outcome import Outcome
+from metalearn.learner.losses import Outcome
 from metalearn.learner.placement import in_precision
 from metalearn.nn.checkpointing import replayable
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from metalearn.core.keyed_operators import FOLD, FOLDS, UNIFORM
+from metalearn.core.keys import FOLD, FOLDS, UNIFORM
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.execution.cpu.native.operators import CONVOLVE, WEIGHT
 from metalearn.execution.graph.editing import aten, call, kind_of, outputs_of

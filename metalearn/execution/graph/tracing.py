@@ -17,7 +17,7 @@ from metalearn.core.devices import deterministic_kernels
 from metalearn.core.errors import ExecutionError, first_line
 from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
-from metalearn.core.weights import Weights
+from metalearn.core.trees import Weights
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import cpu_rewrites
 from metalearn.execution.graph.agreement import distance

@@ -1,0 +1,23 @@
+"""What is predicted. ``target_of`` is the one place that tells the kinds apart."""
+
+from metalearn.core.targets.base import LossCall, Target
+from metalearn.core.targets.classes import Classes
+from metalearn.core.targets.values import Values
+
+__all__ = ["Classes", "LossCall", "Target", "Values", "target_of"]
+
+#: The first that accepts some targets describes them.
+_TARGETS: tuple[type[Target], ...] = (Classes, Values)
+
+
+def target_of(y: object, ways: int | None = None) -> Target:
+    """Return what these targets ask a model to predict: classes or values.
+
+    Args:
+        y: The targets of a task, or of a batch of tasks.
+        ways: The number of classes, if it is known.
+    """
+    for kind in _TARGETS:
+        if kind.accepts(y, ways):
+            break
+    return kind(ways)
