@@ -39,6 +39,7 @@ from metalearn.storage.targets import (
     parameters_of,
 )
 from metalearn.tasks import Generated, TaskSource
+from metalearn.tasks.source import InteractiveSource, facts_of
 from metalearn.training.callback import Callback
 from metalearn.training.trainer import Trainer
 
@@ -119,7 +120,7 @@ def build_tasks_and_algorithm(
         config["data"]["train_ways"] = ways
         example = (tasks := build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
-    x = None if tasks._is_interactive else example.support_x
+    x = None if isinstance(tasks, InteractiveSource) else example.support_x
     return tasks, build_algorithm(config, bool(example.ways), x)
 
 
@@ -211,7 +212,7 @@ def build_tasks(section: Config) -> TaskSource:
         with blaming("data", section):
             made: Any = target(**arguments)
         tasks = made if isinstance(made, TaskSource) else Generated(made)
-        section |= tasks._settings_chosen_from_data()
+        section |= facts_of(tasks).chosen_settings
         return tasks
     in_training = {
         key: value
@@ -260,7 +261,9 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
     """The same run with ordinary training in place of meta-learning, in a folder inside it."""
     rival = copy.deepcopy(config) | {"pruning": {"sparsity": None}, "balancing": {"_target_": None}}
     own = config["algorithm"]
-    if tasks._is_interactive:  # one policy for all tasks, which adapts only when it is scored
+    if isinstance(
+        tasks, InteractiveSource
+    ):  # one policy for all tasks, which adapts only when it is scored
         eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
         # These suit only a policy that was meta-learned with them.
         tuned = "entropy_penalty", "extra_step_scale", "extra_step_decay"

@@ -22,6 +22,7 @@ from metalearn.storage.outputs import (
     write_csv,
     write_picture,
 )
+from metalearn.tasks.tables.reading import table_of
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ def _opened(options: argparse.Namespace) -> Predictor:
 def _with_kept_columns(
     predictor: Predictor, source: Any, options: argparse.Namespace
 ) -> tuple[Any, dict[str, list[str]]]:
-    cells = predictor.input_format._open_table(source, **_table_options(options))
+    cells = table_of(predictor.input_format, source, **_table_options(options))
     return cells, {cells.title(name): cells.texts(name) for name in options.keep}
 
 

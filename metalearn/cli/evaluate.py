@@ -29,6 +29,7 @@ from metalearn.storage.loading import restore, stored_inputs
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
 from metalearn.tasks import Fixed, TaskSource
+from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callbacks.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def evaluate_command(options: argparse.Namespace) -> int:
     restore(algorithm, folder, checkpoint)
     if saved is not None:
         fixed = _test_tasks(tasks, count, seed)
-        fixed._table = table_encoding(folder)
+        fixed.table_encoding = table_encoding(folder)
         fixed.save(saved)
     evaluator = Evaluator(
         algorithm,
@@ -98,7 +99,7 @@ def _has_classes(folder: RunFolder) -> bool:
 
 
 def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
-    if tasks._is_interactive:
+    if isinstance(tasks, InteractiveSource):
         raise InputError(
             "Environments cannot be saved. The same data.eval_seed gives the same ones."
         )

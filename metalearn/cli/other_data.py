@@ -77,7 +77,7 @@ def saved_tasks(path: str, folder: RunFolder, overrides: Sequence[str]) -> Fixed
     if typed := [text for text in overrides if text.lstrip("+").startswith(("data.", "data="))]:
         raise InputError(f"{typed[0]} cannot change saved tasks. Leave it out.")
     tasks = Fixed.load(path)
-    if tasks._table not in (None, table_encoding(folder)):
+    if tasks.table_encoding not in (None, table_encoding(folder)):
         raise InputError(
             f"The tasks in {path} are from another table, which was scaled and coded by its own "
             "rows. Save them from a run on this run's table and split."

@@ -19,6 +19,12 @@ from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
 from metalearn.core.trees import map_tensors
 from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import (
+    ExportNotes,
+    FormatWithExportNotes,
+    SequenceFormat,
+    in_batches,
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +53,14 @@ def export_network(
     elif isinstance(examples, Mapping):
         names, tensors = list(examples), list(examples.values())
         network = _WithNamedInputs(network, names)
-    beside = {path.with_suffix(f".{end}"): text for end, text in inputs._files_for_export().items()}
+    notes = inputs.export_notes() if isinstance(inputs, FormatWithExportNotes) else ExportNotes()
+    beside = {path.with_suffix(f".{end}"): text for end, text in notes.files.items()}
     for file, text in beside.items():
         _require_free(file, text, path)
     shape: dict[int, Any] = {0: torch.export.Dim("batch", min=1)}
-    if inputs._has_free_length:
+    if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
-    for warning in inputs._export_warnings():
+    for warning in notes.warnings:
         log.warning("Warning: %s", warning)
     with atomic_write(path) as scratch, _quietly(), torch.no_grad():
         try:
@@ -68,7 +75,7 @@ def export_network(
                 "Make its forward free of branches on values and on the batch's size."
             ) from error
         run = write(program, names, metadata, scratch)
-        for raw in (next(inputs._in_batches(examples, 1))[1], examples):
+        for raw in (next(in_batches(inputs, examples, 1))[1], examples):
             given = [raw] if isinstance(raw, Tensor) else list(raw.values())
             found, expected = run(*given), network(*given)
             rounding = 1e-3 * expected.abs().max().item()

@@ -26,6 +26,7 @@ from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.head import Head
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import InputFormat
+from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ def ridge_entries(
             head_inputs(algorithm, own, read.task.support_x),
             read.task.support_y.cpu(),
         )
-        if (raw := inputs._read_class_names(classes)) is not None:
+        if isinstance(inputs, TextFormat):  # a class's name can serve as an example of it
+            raw = inputs.read_class_names(classes)
             named = placed_task(algorithm, replace(read.task, support_x=inputs.encode(raw)))
             names = head_inputs(algorithm, own, named.support_x)
     if kept:

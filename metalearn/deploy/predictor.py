@@ -39,7 +39,7 @@ from metalearn.storage.targets import built, targets_in
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
-from metalearn.tasks.input_format import BUILT_IN_FORMATS
+from metalearn.tasks.input_format import BUILT_IN_FORMATS, in_batches
 from metalearn.tasks.names import label_names
 from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tensors import input_format_of
@@ -151,7 +151,7 @@ class Predictor:
         with random_state_kept():
             model = Pretrained(str(name), 1, tune=0, middle=takes_text).to(device_named(device))
         inputs = _input_format_for(model, length)
-        inputs = inputs._with_options(**_checked(inputs, table_options))
+        inputs = _with_columns(inputs, table_options)
         stored = {
             "format": FORMAT,
             "kind": "predictor",
@@ -449,7 +449,7 @@ class Predictor:
                 "A policy adapts by playing episodes, not on a support set. In Python, call "
                 "ml.load(run).adapt_to_environment(env), and export the result."
             )
-        model, own = algorithm.model, inputs._with_options(**_checked(inputs, table_options))
+        model, own = algorithm.model, _with_columns(inputs, table_options)
         how["has_variable_ways"] = run.get("has_variable_ways", False)
         entries, sample = adapt_to_support(
             algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
@@ -528,7 +528,7 @@ class Predictor:
     def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
         if not count_of(raw):
             raise InputError("There are no inputs. Give at least one.")
-        batches = self.input_format._in_batches(map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
+        batches = in_batches(self.input_format, map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
         rows, parts = zip(*((rows, run(batch)) for rows, batch in batches), strict=True)
         return rows_of(concatenated(parts), torch.cat(rows).argsort())
 
@@ -552,6 +552,12 @@ def _checked(inputs: InputFormat, options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _with_columns(inputs: InputFormat, options: dict[str, Any]) -> InputFormat:
+    """A predictor of texts remembers the columns that its support set was read from."""
+    _checked(inputs, options)
+    return inputs.with_columns(**options) if isinstance(inputs, TextFormat) else inputs
+
+
 def _rows_of(found: Predictions, rows: Any) -> Any:
     """Without the labels."""
     tensors = {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
@@ -571,7 +577,7 @@ def _input_format_for(model: Pretrained, length: int | None) -> InputFormat:
         return TextFormat.of_model(settings["tokenizer"], 128 if length is None else length)
     if length is not None:
         raise InputError(f"length is for texts, but {model.name} takes images. Leave it out.")
-    return ImageFormat.from_settings(settings | {"size": model._image_size(), "channels": 3})
+    return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})
 
 
 def _maker() -> str:

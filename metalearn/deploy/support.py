@@ -19,6 +19,7 @@ from metalearn.embedding.store import FeatureStore
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import placed_task
 from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import ItemFormat
 from metalearn.tasks.names import label_key, label_names, warn_of_look_alikes
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def read_labelled(
     inputs: InputFormat, labelled: Any, options: dict[str, Any]
 ) -> tuple[Iterator[Any], Any]:
     """Raw inputs in batches, and all the labels or targets."""
-    if (listed := inputs._list_labelled(labelled, **options)) is not None:
+    if isinstance(inputs, ItemFormat) and (listed := inputs.list_labelled(labelled, **options)):
         return inputs.read_batches(listed[0]), listed[1]
     raw, y = inputs.read_support(labelled, **options)
     return iter([raw]), y

@@ -22,6 +22,7 @@ from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.frozen_trunk import Embedded, FrozenTrunk
 from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import in_batches
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Embedder:
 
     def batches(self, x: Any) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
         """Yield some of the rows of ``x``, and their features."""
-        for rows, batch in self.inputs._in_batches(x, _EXAMPLES_AT_A_TIME):
+        for rows, batch in in_batches(self.inputs, x, _EXAMPLES_AT_A_TIME):
             if self._may_trim:
                 features = self._features(batch)
                 # Features for each token need the padding that the format has trimmed.

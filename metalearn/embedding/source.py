@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +16,8 @@ from metalearn.execution.sharing import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.frozen_trunk import Embedded
 from metalearn.tasks import InputFormat, TaskSource
-from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.source import keys_of
+from metalearn.tasks.classes import ClassTasks, NumberedExamples
+from metalearn.tasks.source import PrefetchingSource, keys_of
 from metalearn.tasks.tensors import TensorFormat
 
 log = logging.getLogger(__name__)
@@ -30,17 +29,14 @@ _TASKS_AT_A_TIME, _MOST_TASKS_AHEAD = 200, 5000
 
 def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     """The source with cached features, if that saves time. Otherwise the source itself."""
-    own = type(tasks)
-    if not isinstance(tasks, ClassTasks) or not tasks._has_fixed_examples("test"):
+    if (examples := NumberedExamples.of(tasks)) is None:
         return tasks
-    if own.build is not ClassTasks.build or own.sample is not ClassTasks.sample:
-        return tasks  # a subclass may change the inputs
     if all(parameter.requires_grad for parameter in algorithm.model.parameters()):
         return tasks
     inputs = tasks.make_input_format() or TensorFormat()
     if (embedder := embedder_for(algorithm, tasks.task("val", 0), inputs)) is None:
         return tasks
-    store, count = FeatureStore(embedder), tasks._count_examples()
+    store, count = FeatureStore(embedder), len(examples)
     size = count * byte_size(embedder.layout)
     folder = next(filter(Path.exists, store.cache.path.absolute().parents))
     if size > shutil.disk_usage(folder).free:
@@ -50,15 +46,15 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
             size / 1e9,
         )
         return tasks
-    store.drop_if_stale(tasks._read_examples(torch.linspace(0, count - 1, 3).long()))
-    return EmbeddedTasks(tasks, CachedFeatures(tasks, store))
+    store.drop_if_stale(examples.read(torch.linspace(0, count - 1, 3).long()))
+    return EmbeddedTasks(examples.source, CachedFeatures(examples, store))
 
 
 class CachedFeatures:
     """The features of a source's examples, by their numbers."""
 
-    def __init__(self, tasks: ClassTasks, store: FeatureStore) -> None:
-        self.store, self._read, self._keys = store, tasks._read_examples, dict[int, bytes]()
+    def __init__(self, examples: NumberedExamples, store: FeatureStore) -> None:
+        self.store, self._read, self._keys = store, examples.read, dict[int, bytes]()
         size = byte_size(self._read(torch.tensor([0])))
         self._at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
 
@@ -75,16 +71,16 @@ class CachedFeatures:
             self._keys.update(zip(group.tolist(), keys, strict=True))
 
 
-class EmbeddedTasks(TaskSource):
+class EmbeddedTasks(PrefetchingSource):
     """The same tasks as ``tasks``, with ``Embedded`` inputs."""
 
     def __init__(self, tasks: ClassTasks, features: CachedFeatures) -> None:
-        self._tasks, self._features = tasks, features
+        self._tasks, self._examples, self._features = tasks, NumberedExamples(tasks), features
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         if not self._is_embedded(split):
             return self._tasks.build(split, keys)
-        return self._tasks._build_from(self._examples, split, keys)
+        return self._examples.build(split, keys, self._features)
 
     def compute_ahead(self, split_counts: Sequence[tuple[str, int, int]], report: Report) -> None:
         """Embed what these tasks need: of each split, so many tasks of this seed."""
@@ -93,8 +89,7 @@ class EmbeddedTasks(TaskSource):
             planned = range(min(count, _MOST_TASKS_AHEAD) if self._is_embedded(split) else 0)
             for start in planned[::_TASKS_AT_A_TIME]:
                 keys = keys_of(split, planned[start : start + _TASKS_AT_A_TIME], seed)
-                for rows, key in zip(self._tasks._rows_of(split, keys), keys.tolist(), strict=True):
-                    numbers.update(self._tasks._number_examples(rows, split, key).tolist())
+                numbers.update(self._examples.used_by(split, keys).tolist())
         ordered = sorted(numbers)
 
         def compute_share(own: range, advance: Callable[[int], None]) -> None:
@@ -103,9 +98,9 @@ class EmbeddedTasks(TaskSource):
         # Ranks that share a cache then find each other's examples in it.
         shared_among_ranks(compute_share, len(ordered), report)
 
-    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
-        if not self._is_embedded(split):
-            self._tasks._prefetch_tasks(split, numbers, seed=seed)
+    def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+        if isinstance(self._tasks, PrefetchingSource) and not self._is_embedded(split):
+            self._tasks.prefetch(split, numbers, seed=seed)
 
     def make_input_format(self) -> InputFormat | None:
         return self._tasks.make_input_format()
@@ -114,13 +109,7 @@ class EmbeddedTasks(TaskSource):
         return EmbeddedTasks(self._tasks.with_held_out_data(), self._features)
 
     def _is_embedded(self, split: str) -> bool:
-        return (
-            self._tasks._has_fixed_examples(split)
-            and self._features.store.embedder.is_still_frozen()
-        )
-
-    def _examples(self, rows: Tensor, split: str, key: int) -> Any:
-        return self._features(self._tasks._number_examples(rows, split, key))
+        return self._examples.cover(split) and self._features.store.embedder.is_still_frozen()
 
 
 def compute_ahead(

@@ -10,6 +10,7 @@ from metalearn.core.trees import count_of, rows_of
 from metalearn.embedding.cache import FeatureCache, bytes_of, digest_of
 from metalearn.embedding.embedder import Embedder, are_close
 from metalearn.nn.frozen_trunk import Embedded
+from metalearn.tasks.input_format import in_batches
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class FeatureStore:
     def compute(self, x: Any, advance: Advance | None = None) -> list[bytes]:
         """Make sure that the cache has these examples, and return their keys."""
         keys = [b""] * count_of(x)
-        for row, example in self.embedder.inputs._in_batches(x, 1):
+        for row, example in in_batches(self.embedder.inputs, x, 1):
             keys[int(row)] = digest_of(example)
         known = self.cache.known(keys)
         missing = [row for row, key in enumerate(keys) if key not in known]

@@ -21,6 +21,7 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import Table, TaskSource
+from metalearn.tasks.tables.format import TableFormat
 
 _TASKS_TO_TUNE_ON = 50
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -119,7 +120,7 @@ class Comparison:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
         has_classes, groups = self._example().ways is not None, test.get(GROUP)
         declared = self.tasks.make_input_format()
-        unit = 1 if declared is None or has_classes else declared._target_scale**2
+        unit = declared.targets[0].scale ** 2 if isinstance(declared, TableFormat) else 1
         extras, scaled = self._example().extras, {n: unit * s for n, s in others.items()}
         return {
             "metric": "accuracy" if has_classes else "squared_error",

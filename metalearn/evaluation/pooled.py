@@ -23,7 +23,7 @@ def pooled_baselines(table: Table, val: list[Task], test: list[Task]) -> dict[st
     """Each test task's accuracy or squared error. ``val`` chooses the shrinkage."""
     if "classes" in test[0].extras:  # its labels are shuffled
         return {}
-    (x, y, groups), ways, found = table._training_rows(), test[0].ways, {}
+    (x, y, groups), ways, found = table.training_rows(), test[0].ways, {}
     for kind in ("linear", "boosting"):
         models = [_fitted(kind, x, y, ways)]
         found[f"pooled_{kind}"] = _scores(test, _outputs(models[0], test), None)

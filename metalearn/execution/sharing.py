@@ -7,6 +7,7 @@ from metalearn.core.task import Tasks, task_tensors
 from metalearn.core.trees import byte_size
 from metalearn.execution.ranks import from_every_rank, own_share
 from metalearn.tasks import TaskSource
+from metalearn.tasks.source import InteractiveSource
 
 Value = TypeVar("Value")
 #: ``report(done, total)`` hears of finished tasks. It may raise ``Interrupted`` to end the work.
@@ -22,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
     at_a_time = _ENVIRONMENTS_AT_A_TIME
-    if not source._is_interactive:
+    if not isinstance(source, InteractiveSource):
         size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
         at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
     for start in range(0, len(numbers), at_a_time):

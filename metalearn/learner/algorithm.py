@@ -45,6 +45,7 @@ from metalearn.nn.head import Head
 from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import TaskSource
+from metalearn.tasks.source import InteractiveSource
 
 
 class Algorithm(torch.nn.Module):
@@ -209,7 +210,7 @@ class Algorithm(torch.nn.Module):
             source: The tasks as the user gave them.
             steps: The inner steps to gather data for, in place of the algorithm's own.
         """
-        if source._is_interactive:
+        if isinstance(source, InteractiveSource):
             methods = worded(
                 python="MAMLTRPO, MAMLVPG or ProMP from ml.rl",
                 command="algorithm=maml_trpo, maml_vpg or promp",

@@ -15,6 +15,7 @@ from metalearn.core.hubs import loading_model, tokenizer_of
 from metalearn.core.wording import worded
 from metalearn.models.backbones import architecture_of, backbone, preprocessing_of
 from metalearn.tasks import TaskSource
+from metalearn.tasks.source import PreprocessingSource
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ class Pretrained(nn.Module):
     def _example(self) -> Any:
         if self._takes_text:
             return {"input_ids": torch.ones(1, 2, dtype=torch.long)}
-        return torch.zeros(1, 3, *self._image_size())
+        return torch.zeros(1, 3, *self.image_size())
 
     def features(self, x: Any) -> Tensor:
         """The backbone's pooled features, scaled to a squared length of 10.
@@ -126,11 +127,11 @@ class Pretrained(nn.Module):
         if self._takes_text:
             mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
             return self.pool(self.body(**x, **self._body_options), mask)
-        if 2 * x.shape[2] <= self._image_size()[0]:
-            _warn_of_small_images(self.name, x.shape[2], self._image_size()[0])
+        if 2 * x.shape[2] <= self.image_size()[0]:
+            _warn_of_small_images(self.name, x.shape[2], self.image_size()[0])
         return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
 
-    def _image_size(self) -> list[int]:
+    def image_size(self) -> list[int]:
         """The height and width that an image model was trained on."""
         size = self.preprocessing["size"]
         return [size] * 2 if isinstance(size, int) else list(size)
@@ -142,8 +143,8 @@ def backbone_in(model: torch.nn.Module) -> Pretrained | None:
 
 def take_preprocessing(tasks: TaskSource, model: torch.nn.Module) -> None:
     """Let a source prepare its inputs as the model's pretrained backbone expects."""
-    if (found := backbone_in(model)) is not None:
-        tasks._use_preprocessing(found.preprocessing)
+    if isinstance(tasks, PreprocessingSource) and (found := backbone_in(model)) is not None:
+        tasks.use_preprocessing(found.preprocessing)
 
 
 @cache  # to warn once

@@ -14,16 +14,14 @@ from metalearn.learner.placement import evaluating, in_precision, placed_task, r
 from metalearn.rl.acting import TaskPolicies
 from metalearn.rl.environments import Environments
 from metalearn.rl.rollouts import Episodes, Rollouts
-from metalearn.tasks import TaskSource
+from metalearn.tasks.source import InteractiveSource
 
 
-class CollectedTasks(TaskSource):
+class CollectedTasks(InteractiveSource):
     """A task's ``support_x`` lists the rollouts for each inner step, and ``query_x`` has the last.
 
     ``algorithm`` is a ``PolicyGradient``. That class imports this module, so it is not named.
     """
-
-    _is_interactive = True
 
     def __init__(
         self,
@@ -44,7 +42,7 @@ class CollectedTasks(TaskSource):
         # Each inner loop takes its next step when asked, on the rollouts that were just added.
         supports: list[list[Rollouts]] = [[] for _ in keys]
         with (
-            evaluating(algorithm),
+            evaluating(algorithm) as algorithm,
             torch.autocast(like.device.type, enabled=False),
             environments._opened(tasks) as run,
         ):
@@ -65,13 +63,15 @@ class CollectedTasks(TaskSource):
                 for place, support in enumerate(supports):
                     support.append(map_tensors(itemgetter(place), collected[-1]))
         *support, query = _of_one_length(collected, environments.horizon)
-        extras = {name: value.expand(len(keys)) for name, value in algorithm._task_extras().items()}
+        extras = {
+            name: value.expand(len(keys)) for name, value in self._algorithm._task_extras().items()
+        }
         return replace(
             tasks, support_x=support or None, query_x=query, extras=tasks.extras | extras
         )
 
-    def _pictures_of(self, task: Task) -> dict[str, Any]:
-        return self._environments._pictures_of(task)
+    def pictures_of(self, task: Task) -> dict[str, Any]:
+        return self._environments.pictures_of(task)
 
 
 def _reading(support: list[Rollouts], task: Task) -> Task:

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
 from metalearn.rl.rollouts import Episodes
 from metalearn.rl.spaces import Spaces
-from metalearn.tasks import TaskSource
+from metalearn.tasks.source import InteractiveSource
 
 #: From observations of shape (tasks, n, size) to actions and their distributions' parameters.
 Act: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -20,7 +21,7 @@ Act: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 Run: TypeAlias = Callable[[Act, int, Tensor], Episodes]
 
 
-class Environments(TaskSource):
+class Environments(InteractiveSource):
     """A family of environments. A task has only its key and its ``extras``, until it is played.
 
     Attributes:
@@ -28,7 +29,6 @@ class Environments(TaskSource):
         horizon: The usual limit on the steps of an episode.
     """
 
-    _is_interactive = True
     spaces: Spaces
     horizon: int
 
@@ -40,8 +40,8 @@ class Environments(TaskSource):
         """The usual low and high values of an observation, if a policy should rescale it."""
         return None
 
-    def _summary(self) -> dict[str, Any]:
-        return self.model_arguments() | {"horizon": self.horizon}
+    def __repr__(self) -> str:
+        return repr_of(self, **self.model_arguments(), horizon=self.horizon)
 
     def model_arguments(self) -> dict[str, Any]:
         sizes = {"in_shape": self.spaces.observations.size, "outputs": self.spaces.actions.size}

@@ -45,7 +45,7 @@ class Navigation(TensorEnvironments):
         away = positions - extras["goal"].unsqueeze(1)
         return positions, -torch.hypot(*away.unbind(-1)), away.abs().amax(-1) < 0.01
 
-    def _pictures_of(self, task: Task) -> dict[str, Any]:
+    def pictures_of(self, task: Task) -> dict[str, Any]:
         from matplotlib.figure import Figure  # slow to import
 
         steps = [*(task.support_x or ()), task.query_x]

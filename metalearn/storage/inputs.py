@@ -10,23 +10,24 @@ from metalearn.nn.wrappers import unwrapped
 from metalearn.storage.targets import locate
 from metalearn.storage.trust import require_trust
 from metalearn.tasks import InputFormat, TaskSource
-from metalearn.tasks.input_format import BUILT_IN_FORMATS
+from metalearn.tasks.input_format import BUILT_IN_FORMATS, ItemFormat
+from metalearn.tasks.source import InteractiveSource, facts_of
 from metalearn.tasks.tensors import input_format_of
 
 
 def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
     """The content of a run's ``inputs.json``."""
-    model, inputs = unwrapped(algorithm.model), input_format_of(tasks)
+    model, inputs, facts = unwrapped(algorithm.model), input_format_of(tasks), facts_of(tasks)
     return {
         "inputs": inputs.describe(),
-        "calibrate": inputs._is_calibrated,
+        "calibrate": isinstance(inputs, ItemFormat),
         "has_classes": tasks.task("train", 0).ways is not None,
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")
         else None,
-        **({"is_interactive": True} if tasks._is_interactive else {}),
-        **({"has_variable_ways": True} if tasks._has_variable_ways else {}),
-        **tasks._findings_in_data(),
+        **({"is_interactive": True} if isinstance(tasks, InteractiveSource) else {}),
+        **({"has_variable_ways": True} if facts.has_variable_ways else {}),
+        **(facts.findings.as_dict() if facts.findings else {}),
     }
 
 

@@ -3,14 +3,17 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from statistics import median_low
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count, require_flag
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
-from metalearn.core.trees import map_tensors
+from metalearn.core.trees import Batch, map_tensors
 from metalearn.tasks.episodes import (
     MOST_WAYS,
     Episode,
@@ -21,13 +24,13 @@ from metalearn.tasks.episodes import (
 )
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import warn_of_look_alikes
-from metalearn.tasks.source import SPLITS, TaskSource, sizes_of
+from metalearn.tasks.source import SPLITS, DataFacts, DataSource, TaskSource, sizes_of
 from metalearn.tasks.splits import held_out_splits
 
 _USUAL_COUNT = 5
 
 
-class ClassTasks(TaskSource):
+class ClassTasks(DataSource):
     """Episodes from rows that are sorted by class.
 
     Args:
@@ -175,18 +178,19 @@ class ClassTasks(TaskSource):
         pooled._samplers = self._samplers | {"train": sampler}
         return pooled
 
-    def _summary(self) -> dict[str, Any]:
-        return super()._summary() | {"classes": sizes_of(self._splits)}
+    def __repr__(self) -> str:
+        return repr_of(self, **self.facts().chosen_settings, classes=sizes_of(self._splits))
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}
 
-    def _findings_in_data(self) -> dict[str, Any]:
-        return self._findings.as_dict()
-
-    def _settings_chosen_from_data(self) -> dict[str, Any]:
+    def facts(self) -> DataFacts:
         names = () if self._has_variable_ways else ("ways", "shots", "queries")
-        return {name: self._counts[name] for name in names}
+        return DataFacts(
+            has_variable_ways=self._has_variable_ways,
+            chosen_settings={name: self._counts[name] for name in names},
+            findings=self._findings,
+        )
 
     def model_arguments(self) -> dict[str, Any]:
         most = max(sampler.ways for sampler in self._samplers.values())
@@ -204,6 +208,43 @@ class ClassTasks(TaskSource):
         why = f"classes with fewer than the {needed} examples that shots and queries need"
         self._findings.leave_out(why, *small)
         return [name for name in self._splits[split] if sizes[name] >= needed]
+
+
+@dataclass(frozen=True)
+class NumberedExamples:
+    """The examples of a ``ClassTasks`` by number, so that their features can be cached."""
+
+    source: ClassTasks
+
+    @classmethod
+    def of(cls, source: TaskSource) -> Self | None:
+        """``None`` unless the source's test tasks consist of examples that never change."""
+        if not isinstance(source, ClassTasks) or not source._has_fixed_examples("test"):
+            return None
+        # A subclass that builds or samples in its own way may change the inputs.
+        own = type(source)
+        is_plain = own.build is ClassTasks.build and own.sample is ClassTasks.sample
+        return cls(source) if is_plain else None
+
+    def __len__(self) -> int:
+        return self.source._count_examples()
+
+    def read(self, numbers: Tensor) -> Batch:
+        return self.source._read_examples(numbers)
+
+    def cover(self, split: str) -> bool:
+        """Whether every input of the split is one of them, and not augmented anew for its task."""
+        return self.source._has_fixed_examples(split)
+
+    def used_by(self, split: str, keys: Tensor) -> Tensor:
+        """The numbers of the examples in these tasks."""
+        tasks = zip(self.source._rows_of(split, keys), keys.tolist(), strict=True)
+        return torch.cat([self.source._number_examples(rows, split, key) for rows, key in tasks])
+
+    def build(self, split: str, keys: Tensor, read: Callable[[Tensor], object]) -> list[Task]:
+        """The source's tasks, with ``read(numbers)`` as their inputs."""
+        number = self.source._number_examples
+        return self.source._build_from(lambda *rows: read(number(*rows)), split, keys)
 
 
 def fitted_counts(

@@ -13,11 +13,19 @@ from torch.utils.data import DataLoader, Dataset
 
 from metalearn.core.errors import InputError, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, task_tensors
 from metalearn.core.trees import byte_size, map_tensors
 from metalearn.core.wording import worded
 from metalearn.tasks.loaders import TaskStream, one_pass, tasks_in
-from metalearn.tasks.source import SPLITS, TaskSource, keys_of, sizes_of
+from metalearn.tasks.source import (
+    SPLITS,
+    DataFacts,
+    DataSource,
+    TaskSource,
+    keys_of,
+    sizes_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +33,7 @@ _FORMAT = 1
 _MOST_TASKS, _MOST_BYTES = 100_000, 2**32
 
 
-class Fixed(TaskSource):
+class Fixed(DataSource):
     """Given tasks. Training takes them in a new order in each pass, and a test takes each once.
 
     Each argument is a list or a ``Dataset`` of tasks, one ``Task`` with a task axis, or a
@@ -57,7 +65,8 @@ class Fixed(TaskSource):
             parts = tasks[: -2 * fifth], tasks[-2 * fifth : -fifth], tasks[-fifth:]
             self._tasks = dict(zip(SPLITS, parts, strict=True))
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
-        self._table: dict[str, Any] | None = None  # how a table's rows were scaled and coded
+        #: If the tasks came from a table, the description of how its rows were scaled and coded.
+        self.table_encoding: dict[str, Any] | None = None
         self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
         self._has_variable_ways = len(self._ways) > 1
 
@@ -77,7 +86,7 @@ class Fixed(TaskSource):
         require_format(stored, _FORMAT, path)
         splits = stored["splits"].items()
         fixed = Fixed(**{split: [Task(**each) for each in tasks] for split, tasks in splits})
-        fixed._table = stored.get("table")
+        fixed.table_encoding = stored.get("table")
         return fixed
 
     def save(self, path: str | Path) -> None:
@@ -95,7 +104,7 @@ class Fixed(TaskSource):
         }
         write_tensors(
             Path(path).expanduser(),
-            {"format": _FORMAT, "kind": "tasks", "splits": splits, "table": self._table},
+            {"format": _FORMAT, "kind": "tasks", "splits": splits, "table": self.table_encoding},
         )
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> list[Task]:
@@ -117,8 +126,11 @@ class Fixed(TaskSource):
         is_streamed = split == "train" and self._stream is not None
         return wanted if is_streamed else min(wanted, len(self._of(split)))
 
-    def _summary(self) -> dict[str, Any]:
-        return sizes_of(self._tasks)
+    def facts(self) -> DataFacts:
+        return DataFacts(has_variable_ways=self._has_variable_ways)
+
+    def __repr__(self) -> str:
+        return repr_of(self, **sizes_of(self._tasks))
 
     def describe(self) -> dict[str, Any]:
         return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}

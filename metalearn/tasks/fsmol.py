@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.task import Task
+from metalearn.tasks.source import DataFacts
 from metalearn.tasks.tables.arrays import ArrayCells
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.source import Table
@@ -70,8 +71,9 @@ class FSMol(Table):
         ranked = {"positive_label": torch.tensor(1)}
         return [replace(task, extras=task.extras | ranked) for task in super().build(split, keys)]
 
-    def _settings_chosen_from_data(self) -> dict[str, Any]:
-        return {}
+    def facts(self) -> DataFacts:
+        # The table's counts are for each class, unlike this constructor's.
+        return replace(super().facts(), chosen_settings={})
 
     def _describe_protocol(self) -> str:
         return f"Each gives {2 * self._counts['shots']} shots."

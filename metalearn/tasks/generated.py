@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.introspection import repr_of
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
 from metalearn.tasks.episodes import protocols
@@ -39,8 +39,9 @@ class PointTasks(TaskSource):
         shapes = {getattr(field, "shape", ())[1:] for field in (task.support_x, task.support_y)}
         return TableFormat.of_plain_numbers(1, 1) if shapes == {(1,)} else None
 
-    def _summary(self) -> dict[str, Any]:
-        return {"shots": self._protocols["test"].shots, "queries": self._protocols["test"].queries}
+    def __repr__(self) -> str:
+        test = self._protocols["test"]
+        return repr_of(self, shots=test.shots, queries=test.queries)
 
     def _points(self, split: str, keys: Tensor) -> np.ndarray:
         """Uniform numbers of shape (tasks, queries + shots, 1)."""

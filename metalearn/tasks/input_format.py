@@ -3,16 +3,17 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
-from metalearn.core.trees import count_of, rows_of
+from metalearn.core.trees import Batch, count_of, rows_of
 from metalearn.tasks.folders import files_in
 
 #: The package's own formats, by the kind that their descriptions name.
@@ -36,21 +37,7 @@ class InputFormat(ABC):
         classes: The classes that mean the same in every task, in the order of their labels.
     """
 
-    #: The name under which one of the package's own formats is stored.
-    _kind: ClassVar[str]
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "_kind" in vars(cls) and cls.__module__.startswith("metalearn."):
-            BUILT_IN_FORMATS[cls._kind] = cls
-
     classes: Sequence[str] = ()
-    #: One unit of an encoded target, in the user's units.
-    _target_scale: float = 1.0
-    #: Whether predictors of new runs calibrate their probabilities by default.
-    _is_calibrated: ClassVar[bool] = False
-    #: Whether an export takes any size on the second axis of raw inputs.
-    _has_free_length: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         simple = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str)}
@@ -94,27 +81,6 @@ class InputFormat(ABC):
         labels = [file.parent.relative_to(root).as_posix() for file in files]
         return self.read(list(map(str, files)), **options), labels
 
-    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
-        """Return inputs for ``read_batches`` and their labels, if a large set can be streamed."""
-        return None
-
-    def _read_class_names(self, classes: Sequence[str]) -> Any:
-        """Return a raw input for each class's name, if a name can serve as an example."""
-        return None
-
-    def _open_table(self, source: Any, **options: Any) -> Any:
-        """Return a table's ``Cells``, which ``read`` also takes, for ``predict --keep``."""
-        raise InputError("--keep copies a table's columns, but this predictor takes other files.")
-
-    def _with_options(self, **options: Any) -> Self:
-        """Return the format for a predictor whose support set was read with these options."""
-        return self
-
-    def _in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
-        """Yield the numbers of some rows and their inputs, in the order that is fastest to run."""
-        for rows in torch.arange(count_of(raw)).split(size):
-            yield rows, rows_of(raw, rows)
-
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         """Turn the paths on a command line into arguments for ``read``.
 
@@ -156,14 +122,6 @@ class InputFormat(ABC):
         """Return three or more typical raw inputs to trace an export with, or ``None`` for none."""
         return None
 
-    def _files_for_export(self) -> dict[str, str]:
-        """Return texts to write beside an export, by the ending of their file's name."""
-        return {}
-
-    def _export_warnings(self) -> list[str]:
-        """Return what the user must know before they give raw inputs to an export in float32."""
-        return []
-
     def settings(self) -> dict[str, Any]:
         """Return plain values from which ``from_settings`` makes this format again."""
         names = inspect.signature(type(self)).parameters
@@ -193,7 +151,67 @@ class InputFormat(ABC):
                 f"{own.__name__} cannot be stored ({error}). Its settings must be finite numbers, "
                 "strings, and lists or dicts of those."
             ) from error
-        if own in BUILT_IN_FORMATS.values():
-            return {"kind": own._kind, **settings}
+        for kind, built_in in BUILT_IN_FORMATS.items():
+            if own is built_in:
+                return {"kind": kind, **settings}
         path = f"{own.__module__}.{own.__qualname__}"
         return {"kind": "custom", "_target_": path, "settings": settings}
+
+
+Format = TypeVar("Format", bound=type[InputFormat])
+
+
+def stored_as(kind: str) -> Callable[[Format], Format]:
+    """Register one of the package's own formats, which is stored by name and needs no trust."""
+
+    def register(cls: Format) -> Format:
+        BUILT_IN_FORMATS[kind] = cls
+        return cls
+
+    return register
+
+
+class ItemFormat(InputFormat):
+    """Its examples are separate items, such as images or texts, and not the rows of a matrix.
+
+    A large labelled set of them is read in batches, and their predictors calibrate by default.
+    """
+
+    @abstractmethod
+    def list_labelled(self, labelled: object, **options: Any) -> tuple[object, Any] | None:
+        """Return inputs for ``read_batches`` and their labels, or ``None`` to read all at once."""
+
+
+class SequenceFormat(InputFormat):
+    """Its raw inputs are padded along their second axis, which has any length in an export."""
+
+    @abstractmethod
+    def batches_by_length(self, raw: Batch, size: int) -> Iterator[tuple[Tensor, Batch]]:
+        """Yield the numbers of rows of similar length, and their inputs with the least padding."""
+
+
+def in_batches(inputs: InputFormat, raw: Batch, size: int) -> Iterator[tuple[Tensor, Batch]]:
+    """Yield the numbers of some rows and their inputs, in the order that is fastest to run."""
+    if isinstance(inputs, SequenceFormat):
+        return inputs.batches_by_length(raw, size)
+    return ((rows, rows_of(raw, rows)) for rows in torch.arange(count_of(raw)).split(size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportNotes:
+    """What a user needs in order to make the raw inputs of an export.
+
+    Attributes:
+        files: Texts to write beside the export, by the ending of their file's name.
+        warnings: What can go wrong with raw inputs in float32.
+    """
+
+    files: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class FormatWithExportNotes(InputFormat):
+    """Its exports come with files or warnings."""
+
+    @abstractmethod
+    def export_notes(self) -> ExportNotes: ...

@@ -9,15 +9,26 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, require_number
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, Tasks, listed
 from metalearn.tasks.fixed import as_source
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.source import SPLITS, TaskSource, keys_of, uniform
+from metalearn.tasks.source import (
+    SPLITS,
+    DataFacts,
+    DataSource,
+    InteractiveSource,
+    PreprocessingSource,
+    TaskSource,
+    facts_of,
+    keys_of,
+    uniform,
+)
 
 _PURPOSE = 2**20  # apart from the streams that the sources use
 
 
-class Mixed(TaskSource):
+class Mixed(DataSource, PreprocessingSource):
     """Draws each task from one of several sources, at random by their weights.
 
     Args:
@@ -41,7 +52,7 @@ class Mixed(TaskSource):
         if not isinstance(sources, Sequence) or not sources:
             raise InputError("sources must be a list of one or more sources.", argument="sources")
         self._sources = [as_source(source) for source in sources]
-        if any(source._is_interactive for source in self._sources):
+        if any(isinstance(source, InteractiveSource) for source in self._sources):
             raise InputError("To mix environments, choose among them in one make_env function.")
         by_split = weights if isinstance(weights, Mapping) else dict.fromkeys(SPLITS, weights)
         for split in by_split:
@@ -50,7 +61,9 @@ class Mixed(TaskSource):
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
         ways = {example.ways for _, example in self._examples()}
-        self._has_variable_ways = len(ways) > 1 or any(s._has_variable_ways for s in self._sources)
+        self._has_variable_ways = len(ways) > 1 or any(
+            facts_of(s).has_variable_ways for s in self._sources
+        )
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
         if split == "train":
@@ -80,8 +93,11 @@ class Mixed(TaskSource):
         ]
         return int(min([wanted, *np.concatenate(ends)]))
 
-    def _summary(self) -> dict[str, Any]:
-        return {"sources": self._sources}
+    def facts(self) -> DataFacts:
+        return DataFacts(has_variable_ways=self._has_variable_ways)
+
+    def __repr__(self) -> str:
+        return repr_of(self, sources=self._sources)
 
     def describe(self) -> dict[str, Any]:
         return {"sources": [source.describe() for source in self._sources]}
@@ -89,9 +105,10 @@ class Mixed(TaskSource):
     def make_input_format(self) -> InputFormat | None:
         return self._sources[0].make_input_format()
 
-    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         for source in self._sources:
-            source._use_preprocessing(preprocessing)
+            if isinstance(source, PreprocessingSource):
+                source.use_preprocessing(preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
         sizes = (

@@ -18,6 +18,7 @@ from metalearn.core.errors import (
     require_flag,
     require_number,
 )
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.episodes import (
     MOST_WAYS,
@@ -32,12 +33,18 @@ from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
 from metalearn.tasks.omniglot_files import FORMAT, load_characters
 from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
-from metalearn.tasks.source import SPLITS, TaskSource, sizes_of, uniform
+from metalearn.tasks.source import (
+    SPLITS,
+    DataFacts,
+    DataSource,
+    sizes_of,
+    uniform,
+)
 
 log = logging.getLogger(__name__)
 
 
-class Omniglot(TaskSource):
+class Omniglot(DataSource):
     """Handwritten characters of shape (1, 28, 28), from 0 (paper) to 1 (ink).
 
     A task's characters are distinct and get their labels in random order. ``extras["classes"]``
@@ -186,9 +193,12 @@ class Omniglot(TaskSource):
         numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
         return torch.from_numpy(numbers).gather(1, self._alphabets[classes])
 
-    def _summary(self) -> dict[str, Any]:
+    def facts(self) -> DataFacts:
+        return DataFacts(has_variable_ways=self._has_variable_ways)
+
+    def __repr__(self) -> str:
         counts = {name: getattr(self._samplers["test"], name) for name in ("ways", "shots")}
-        return counts | {"classes": sizes_of(self._splits)}
+        return repr_of(self, **counts, classes=sizes_of(self._splits))
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._splits}

@@ -1,9 +1,9 @@
-"""The base of every source of tasks."""
+"""The base of every source of tasks, and the abilities that only some sources have."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,7 +13,11 @@ from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task, Tasks
+from metalearn.tasks.findings import Findings
 from metalearn.tasks.input_format import InputFormat
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SPLITS = ("train", "val", "test")
 
@@ -25,13 +29,8 @@ class TaskSource(ABC):
     The other methods are optional.
     """
 
-    #: Whether the tasks are environments, whose data comes from playing them.
-    _is_interactive: ClassVar[bool] = False
-    #: Whether the number of classes changes from task to task.
-    _has_variable_ways = False
-
     def __repr__(self) -> str:
-        return repr_of(self, **self._summary())
+        return repr_of(self)
 
     @abstractmethod
     def build(self, split: str, keys: Tensor) -> Tasks:
@@ -90,20 +89,6 @@ class TaskSource(ABC):
         """Sizes for a model's constructor, where a task's tensors do not show them."""
         return {}
 
-    def _summary(self) -> dict[str, Any]:
-        """The fields of the ``repr``."""
-        return self._settings_chosen_from_data()
-
-    def _pictures_of(self, task: Task) -> dict[str, Any]:
-        """Matplotlib figures of one validation task, by name, for TensorBoard."""
-        return {}
-
-    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:  # noqa: B027
-        """A hint that these tasks are sampled next. A source that reads files may start on them."""
-
-    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:  # noqa: B027
-        """Take a ``Pretrained`` model's ``preprocessing``, for the settings that were left open."""
-
     def with_held_out_data(self) -> "TaskSource":
         """A source whose training split also has the validation and test data, for a final fit."""
         raise InputError(
@@ -112,19 +97,70 @@ class TaskSource(ABC):
             argument="final_fit",
         )
 
-    def _settings_chosen_from_data(self) -> dict[str, Any]:
-        """The constructor's arguments that were left open, with the values that the data gave.
 
-        A run writes them to its configuration.
+class InteractiveSource(TaskSource):
+    """Its tasks are environments, whose data comes from playing them."""
+
+    def pictures_of(self, task: Task) -> dict[str, "Figure"]:
+        """Return figures of one played task for TensorBoard, by name.
+
+        Args:
+            task: A validation task with its rollouts.
         """
         return {}
 
-    def _findings_in_data(self) -> dict[str, Any]:
-        """What a run's ``inputs.json`` says about the data.
 
-        ``"found"`` is a list of sentences, and ``"left_out"`` maps each reason to a list of names.
+class PrefetchingSource(TaskSource):
+    """It can start to read the files of tasks before they are sampled."""
+
+    @abstractmethod
+    def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+        """Start to read the tasks that will be sampled next.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            numbers: The numbers that ``sample`` will get.
+            seed: The seed that ``sample`` will get.
         """
-        return {}
+
+
+class PreprocessingSource(TaskSource):
+    """It can prepare its inputs as a pretrained model expects them."""
+
+    @abstractmethod
+    def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
+        """Take a model's settings in place of those that the user left open.
+
+        Args:
+            preprocessing: The attribute of that name of a ``Pretrained`` model.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFacts:
+    """What a source learnt from its data, which a run stores.
+
+    Attributes:
+        has_variable_ways: Whether the number of classes changes from task to task.
+        chosen_settings: The constructor's arguments that were left open, with their values.
+        findings: What was found in the data, and what was left out.
+    """
+
+    has_variable_ways: bool = False
+    chosen_settings: dict[str, object] = field(default_factory=dict)
+    findings: Findings | None = None
+
+
+class DataSource(TaskSource):
+    """It draws its tasks from a data set that it has examined."""
+
+    @abstractmethod
+    def facts(self) -> DataFacts:
+        """Return what was found in the data, and the settings that were chosen from it."""
+
+
+def facts_of(source: TaskSource) -> DataFacts:
+    return source.facts() if isinstance(source, DataSource) else DataFacts()
 
 
 def sizes_of(splits: Mapping[str, Sized]) -> dict[str, int]:

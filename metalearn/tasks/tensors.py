@@ -14,9 +14,14 @@ from metalearn.core.errors import InputError
 from metalearn.core.trees import map_tensors
 from metalearn.tasks.batches import as_batch, random_batch, scale_bytes
 from metalearn.tasks.images.format import ImageFormat
-from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.input_format import (
+    InputFormat,
+    stored_as,
+)
 from metalearn.tasks.source import TaskSource
+from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.format import TableFormat
+from metalearn.tasks.tables.reading import TableReader, table_of
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +44,9 @@ def input_format_of(tasks: TaskSource) -> InputFormat:
     )
 
 
+@stored_as("tensors")
 @dataclass(frozen=True, kw_only=True)
-class TensorFormat(InputFormat):
+class TensorFormat(TableReader):
     """Tensors, as the tasks hold them.
 
     If the user gives files instead, vectors are read from a table with the columns x and y, or
@@ -51,8 +57,6 @@ class TensorFormat(InputFormat):
         target_shape: The shape of one target.
         has_classes: Whether the targets are labels.
     """
-
-    _kind = "tensors"
 
     shape: list[int] | None = None
     target_shape: list[int] | None = None
@@ -77,8 +81,8 @@ class TensorFormat(InputFormat):
         raw, targets = self._files.read_support(support, **options)
         return self._files.encode(raw), targets
 
-    def _open_table(self, source: Any, **options: Any) -> Any:
-        return self._files._open_table(source, **options)
+    def open_table(self, source: object, **options: Any) -> Cells:
+        return table_of(self._files, source, **options)
 
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         return self._files.find_inputs(paths)

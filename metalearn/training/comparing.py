@@ -14,6 +14,7 @@ from metalearn.models.pretrained import backbone_in
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.run_folder import RunFolder
 from metalearn.tasks import Table, TaskSource
+from metalearn.tasks.source import InteractiveSource
 from metalearn.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,9 @@ def compare_with_baselines(
 ) -> dict[str, Any]:
     """The ``comparison`` entry of the results. The algorithm has the checkpoint ``best`` loaded."""
     algorithm, path = settings.algorithm, RunFolder(settings.run_dir).start
-    kind = ReturnComparison if tasks._is_interactive else Comparison
+    kind = ReturnComparison if isinstance(tasks, InteractiveSource) else Comparison
     comparison = kind(
-        tasks=settings.tasks if tasks._is_interactive else tasks,
+        tasks=settings.tasks if isinstance(tasks, InteractiveSource) else tasks,
         test_tasks=settings.test_tasks,
         val_tasks=settings.val_tasks,
         seed=settings.eval_seed,

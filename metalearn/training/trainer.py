@@ -23,6 +23,7 @@ from metalearn.execution.sharing import Interrupted
 from metalearn.learner.placement import autocasting, placed_task, placed_tasks
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.tasks import TaskSource
+from metalearn.tasks.source import PrefetchingSource
 from metalearn.training.callback import Callback
 from metalearn.training.callback_list import CallbackList
 from metalearn.training.callbacks.early_stopping import EarlyStopping
@@ -212,7 +213,8 @@ class Trainer(Settings):
         tasks: Any = []
         if own := ranks.own_share(numbers):
             tasks = placed_tasks(self.algorithm, source.sample("train", own, seed=self.seed))
-            source._prefetch_tasks("train", [n + self.meta_batch for n in own], seed=self.seed)
+            if isinstance(source, PrefetchingSource):
+                source.prefetch("train", [n + self.meta_batch for n in own], seed=self.seed)
 
         @contextmanager
         def around_gradient() -> Iterator[Tensor | None]:

@@ -83,7 +83,7 @@ def test_an_export_warns_of_values_that_float32_cannot_tell_apart(tmp_path, capl
     table = sales().assign(price=lambda rows: 1714564800 + 10 * rows.week)
     by_price(table, table[:8]).export(tmp_path / "m.pt2")
     assert "float32, which rounds 'price'" in caplog.text
-    assert by_price(sales()).input_format._export_warnings() == []
+    assert by_price(sales()).input_format.export_notes().warnings == []
 
 
 def test_the_keys_that_settle_a_table_serve_every_command(command):

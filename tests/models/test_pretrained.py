@@ -137,7 +137,7 @@ def test_in_python_a_backbone_brings_its_size_and_its_stored_statistics(tmp_path
     protonet = ml.ProtoNet(model, loss=F.cross_entropy)
     ml.evaluate(protonet, tasks, count=2)
     assert protonet.norm == "frozen"
-    assert list(tasks.task("test", 0).support_x.shape[2:]) == model._image_size() != [32, 32]
+    assert list(tasks.task("test", 0).support_x.shape[2:]) == model.image_size() != [32, 32]
 
 
 def tiny_vit():

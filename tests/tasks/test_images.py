@@ -152,7 +152,7 @@ def test_a_damaged_or_odd_file_is_left_out(tmp_path, caplog):
     (folder / "loop.png").symlink_to("loop.png")
     os.mkfifo(folder / "pipe.png")
     (tmp_path / "nothing").mkdir()
-    left_out = ml.tasks.Images(tmp_path)._findings_in_data()["left_out"]
+    left_out = ml.tasks.Images(tmp_path).facts().findings.left_out
     names = {entry.split()[0] for entry in left_out["unreadable images"]}
     assert names >= {"c00/loop.png", "c00/pipe.png", "c00/damaged1.png"}
     assert left_out["empty folders"] == ["nothing"]
@@ -227,7 +227,7 @@ def test_a_csv_a_stream_and_a_folder_give_the_same_tasks(tmp_path):
         ml.tasks.Images(tmp_path, augment=augment, memory=0),
         ml.tasks.Images(tmp_path / "list.csv", augment=augment),
     ]
-    sources[1]._prefetch_tasks("train", [5])
+    sources[1].prefetch("train", [5])
     first, *others = (source.task("train", 5).support_x for source in sources)
     assert_same(others, [first, first], 0)
     plain = ml.tasks.Images(tmp_path)

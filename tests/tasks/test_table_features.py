@@ -91,7 +91,7 @@ def test_signals_go_from_each_kind_of_file_to_a_predictor(kind, command):
     frame = series()[["t", "y"]]
     windows = np.random.default_rng(0).integers(-99, 99, (80, 2, 16)) * np.array([[1], [100]])
     file = write_windows(kind, frame, windows.astype("i2"))
-    x = ml.tasks.Table(file, **COLUMNS)._training_rows()[0].view(-1, 2, 16)
+    x = ml.tasks.Table(file, **COLUMNS).training_rows()[0].view(-1, 2, 16)
     assert_same(x.std((0, 2)), torch.ones(2), 1e-2)
     columns = "data.task_column=t data.target_column=y trainer.compare=false"
     command(f"train experiment=table data.root={file} {columns} model=conv1d {QUICK}")

@@ -16,21 +16,19 @@ from metalearn.tasks.findings import Findings
 from metalearn.tasks.folders import files_in
 from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image, warn_of_lost_contrast
 from metalearn.tasks.images.layouts import find_examples
-from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.input_format import ItemFormat, stored_as
 
 _IMAGES_AT_A_TIME = 64
 
 
+@stored_as("images")
 @dataclass(frozen=True, kw_only=True)
-class ImageFormat(ImageReader, InputFormat):
+class ImageFormat(ImageReader, ItemFormat):
     """Image files or PIL images. A raw input is (channels, height, width), from 0 to 1.
 
     Args:
         inverted: Whether the model takes 1 minus the pixels.
     """
-
-    _kind = "images"
-    _is_calibrated = True
 
     inverted: bool = False
 
@@ -69,10 +67,10 @@ class ImageFormat(ImageReader, InputFormat):
             )
         if not isinstance(support, str | Path):
             return super().read_support(support)
-        sources, labels = self._list_labelled(support, **options) or ([], [])
+        sources, labels = self.list_labelled(support, **options) or ([], [])
         return self.read(sources), labels
 
-    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
         if not isinstance(labelled, str | Path):
             return None
         findings = Findings()

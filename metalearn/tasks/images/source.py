@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,13 +20,19 @@ from metalearn.tasks.images.decoding import warn_of_lost_contrast
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
 from metalearn.tasks.images.store import PixelStore
-from metalearn.tasks.source import keys_of, uniform
+from metalearn.tasks.source import (
+    DataFacts,
+    PrefetchingSource,
+    PreprocessingSource,
+    keys_of,
+    uniform,
+)
 from metalearn.tasks.splits import warn_of_copies
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 
 
-class Images(ClassTasks):
+class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
     """Tasks from image files, of shape (channels, height, width) and from 0 to 1.
 
     Whole classes are held out for validation and for the test.
@@ -106,7 +113,7 @@ class Images(ClassTasks):
             ((e.name, split_of[e.label], d) for e, d in used if e.label in split_of), "images"
         )
 
-    def _prefetch_tasks(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
+    def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
             rows = torch.cat(self._rows_of(split, keys_of(split, numbers, seed)))
             self._store.prefetch(self._rows[rows].tolist())
@@ -114,7 +121,7 @@ class Images(ClassTasks):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"content": self._digest}
 
-    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         if "size" in preprocessing and "size" not in self._given:
             before = self._form
             self._set_format({**preprocessing, **self._given})
@@ -171,10 +178,11 @@ class Images(ClassTasks):
     def make_input_format(self) -> ImageFormat:
         return self._form
 
-    def _settings_chosen_from_data(self) -> dict[str, Any]:
+    def facts(self) -> DataFacts:
         height, width = self._form.size
         size = height if height == width else [height, width]
-        return super()._settings_chosen_from_data() | {"size": size}
+        facts = super().facts()
+        return replace(facts, chosen_settings=facts.chosen_settings | {"size": size})
 
 
 def _transform(step: Any, size: tuple[int, int]) -> Transform:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 from metalearn.tasks.batches import as_batch, random_batch
-from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, stored_as
 from metalearn.tasks.tables.arrays import for_torch, read_array
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import (
@@ -25,7 +25,7 @@ from metalearn.tasks.tables.coding import (
 from metalearn.tasks.tables.columns import labels_in, order_in
 from metalearn.tasks.tables.grouping import rows_by_name
 from metalearn.tasks.tables.lags import in_order, lagged
-from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.reading import TableReader, read_table
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,9 @@ class Rows:
     lines: np.ndarray
 
 
+@stored_as("table")
 @dataclass(frozen=True, kw_only=True)
-class TableFormat(InputFormat):
+class TableFormat(TableReader, FormatWithExportNotes):
     """A table's file or a DataFrame. A raw input has the numbers of each feature in turn.
 
     Args:
@@ -63,8 +64,6 @@ class TableFormat(InputFormat):
         decimal: The decimal mark of the training file, if it showed one.
         order_column, lags: Of a forecast, whose features include earlier targets.
     """
-
-    _kind = "table"
 
     features: list[Column]
     targets: list[Column]
@@ -97,10 +96,6 @@ class TableFormat(InputFormat):
     @property
     def classes(self) -> Sequence[str]:  # type: ignore[override]
         return self.targets[0].categories
-
-    @property
-    def _target_scale(self) -> float:  # type: ignore[override]
-        return self.targets[0].scale
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
         if (given := self.as_tensor(inputs)) is not None:
@@ -136,7 +131,7 @@ class TableFormat(InputFormat):
         return rows.raw[rows.is_usable], rows.y[rows.is_usable]
 
     def read_rows(self, source: Any, options: dict[str, Any], *, is_labelled: bool) -> Rows:
-        cells = self._open_table(source, **options)
+        cells = self.open_table(source, **options)
         if len(cells.skipped) and not is_labelled:
             log.warning(
                 "%s has no input in lines %s, so they get no answer.",
@@ -173,7 +168,7 @@ class TableFormat(InputFormat):
         )
         return raw
 
-    def _open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
+    def open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
         columns = *self.features, *self.targets
         cells = read_table(source, expected=[column.name for column in columns], **options)
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
@@ -202,7 +197,7 @@ class TableFormat(InputFormat):
             values.copy_(0 * values if column.kind == "text" else typical)
         return examples
 
-    def _export_warnings(self) -> list[str]:
+    def export_notes(self) -> ExportNotes:
         coarse = [
             column.name
             for column in (*self.features, *self.targets)
@@ -213,7 +208,7 @@ class TableFormat(InputFormat):
             "their spread, so its answers will differ from the predictor's. Subtract a constant "
             "from those columns, and train again."
         )
-        return [warning] if coarse else []
+        return ExportNotes(warnings=[warning] if coarse else [])
 
     @property
     def _shape(self) -> list[int]:

@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import logging
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from charset_normalizer import from_bytes
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
 from metalearn.core.wording import setting
 from metalearn.tasks.archives import require_modest_zip
+from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.arrays import (
     ArrayCells,
@@ -244,3 +246,18 @@ def _decoded(path: Path, encoding: str | None) -> str:
     if found.encoding == "cp1252":
         log.warning("%s is not UTF-8, so it is read as Windows-1252. If it is not, %s.", path, fix)
     return str(found)
+
+
+class TableReader(InputFormat):
+    """A format whose inputs may come from a table."""
+
+    @abstractmethod
+    def open_table(self, source: object, **options: Any) -> Cells:
+        """Return the table's cells, which ``read`` takes in place of the table."""
+
+
+def table_of(inputs: InputFormat, source: object, **options: Any) -> Cells:
+    """The table that holds some inputs, for ``predict --keep``."""
+    if not isinstance(inputs, TableReader):
+        raise InputError("--keep copies a table's columns, but this predictor takes other files.")
+    return inputs.open_table(source, **options)

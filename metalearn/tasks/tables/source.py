@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice, require_count
+from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.names import name_key, warn_of_look_alikes
-from metalearn.tasks.source import TaskSource, sizes_of
+from metalearn.tasks.source import DataFacts, DataSource, sizes_of
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
@@ -44,7 +45,7 @@ _MOST_DENSE_CELLS = 2**31
 _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
 
 
-class Table(TaskSource):
+class Table(DataSource):
     """Tasks from the rows of a table, which a column sorts into groups such as customers.
 
     A task's support and query rows are drawn from one group. Whole groups are held out, and they
@@ -224,7 +225,7 @@ class Table(TaskSource):
         pooled._samplers = self._samplers | {"train": [s for s in samplers if s.is_usable]}
         return pooled
 
-    def _training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+    def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""
         groups = [self._groups[name] for name in self._splits["train"]]
         rows = np.concatenate([group.rows for group in groups])
@@ -233,8 +234,8 @@ class Table(TaskSource):
         kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
         return self._x[rows[kept]].flatten(1), self._y[rows[kept]], torch.from_numpy(numbers[kept])
 
-    def _summary(self) -> dict[str, Any]:
-        return super()._summary() | {"groups": sizes_of(self._splits)}
+    def __repr__(self) -> str:
+        return repr_of(self, **self.facts().chosen_settings, groups=sizes_of(self._splits))
 
     def describe(self) -> dict[str, Any]:
         return {"tasks": self._splits, "content": self._digest}
@@ -372,11 +373,8 @@ class Table(TaskSource):
     def make_input_format(self) -> TableFormat:
         return self._form
 
-    def _findings_in_data(self) -> dict[str, Any]:
-        return self._findings.as_dict()
-
-    def _settings_chosen_from_data(self) -> dict[str, Any]:
-        return dict(self._counts)
+    def facts(self) -> DataFacts:
+        return DataFacts(chosen_settings=dict(self._counts), findings=self._findings)
 
 
 def _names(names: Any) -> list[str]:

@@ -17,9 +17,15 @@ from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.hubs import model_library, tokenizer_of
 from metalearn.core.wording import setting, worded
 from metalearn.tasks.images.decoding import is_image
-from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.input_format import (
+    ExportNotes,
+    FormatWithExportNotes,
+    ItemFormat,
+    SequenceFormat,
+    stored_as,
+)
 from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.reading import TableReader, read_table
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +33,14 @@ _TEXTS_AT_A_TIME = 1024
 _TABLE_NAME = re.compile(r"(?i).*\.(csv|tsv|xlsx|parquet|jsonl|ndjson)")
 
 
+@stored_as("text")
 @dataclass(frozen=True, kw_only=True)
-class TextFormat(InputFormat):
+class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes):
     """Strings, or a table with a column of them. Raw inputs are token ids and their mask.
 
     Args:
         tokenizer: The content of a ``tokenizer.json``, which also truncates and pads.
     """
-
-    _kind = "text"
-    _is_calibrated = True
-    _has_free_length = True
 
     tokenizer: str = field(repr=False)
     text_column: str = "text"
@@ -54,7 +57,7 @@ class TextFormat(InputFormat):
         tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")
         return cls(tokenizer=tokenizer.to_str(), **columns)
 
-    def _with_options(self, **options: Any) -> Self:
+    def with_columns(self, **options: Any) -> Self:
         return replace(self, **{k: v for k, v in options.items() if k.endswith("_column")})
 
     def read(self, inputs: Any, **options: Any) -> dict[str, Tensor]:
@@ -68,10 +71,10 @@ class TextFormat(InputFormat):
             yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME], longest)
 
     def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        texts, labels = self._list_labelled(support, **options)
+        texts, labels = self.list_labelled(support, **options)
         return self.read(texts), labels
 
-    def _list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
+    def list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
         if isinstance(labelled, tuple) and len(labelled) == 2:
             return self._texts_in(labelled[0], options), labelled[1]
         is_mapping = isinstance(labelled, Mapping)
@@ -79,7 +82,7 @@ class TextFormat(InputFormat):
             groups = {label: self._texts_in(texts, {}) for label, texts in labelled.items()}
             labels = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], labels
-        cells = self._open_table(labelled, **options)
+        cells = self.open_table(labelled, **options)
         titles = [self._column(cells, role, options) for role in ("text", "label")]
         if titles[0] == titles[1]:
             raise InputError(
@@ -93,7 +96,7 @@ class TextFormat(InputFormat):
         kept = [row for row, label in enumerate(labels) if label]
         return [texts[row] for row in kept], [labels[row] for row in kept]
 
-    def _read_class_names(self, classes: Sequence[str]) -> dict[str, Tensor]:
+    def read_class_names(self, classes: Sequence[str]) -> dict[str, Tensor]:
         """A name such as ``lost_card`` or ``LostCard`` becomes its words."""
         spaced = (re.sub(r"[_/.-]+|(?<=[a-z])(?=[A-Z])", " ", name) for name in classes)
         return self.padded(self.tokens_of(list(spaced), warn=False))
@@ -101,7 +104,7 @@ class TextFormat(InputFormat):
     def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
         return ((Path(path), {}) for path in paths)
 
-    def _in_batches(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
+    def batches_by_length(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
         """Texts of like length go together, without the padding that none of them needs."""
         lengths = raw["attention_mask"].sum(1)
         for rows in lengths.argsort(stable=True).split(size):
@@ -113,8 +116,8 @@ class TextFormat(InputFormat):
             self.tokens_of(["one two three", "a", "a text of five words"], warn=False)
         )
 
-    def _files_for_export(self) -> dict[str, str]:
-        return {"tokenizer.json": self.tokenizer}
+    def export_notes(self) -> ExportNotes:
+        return ExportNotes(files={"tokenizer.json": self.tokenizer})
 
     def tokens_of(self, texts: Sequence[str], *, warn: bool = True) -> list[np.ndarray]:
         tokens, truncated = list[np.ndarray](), 0
@@ -143,10 +146,10 @@ class TextFormat(InputFormat):
         ids[mask] = torch.from_numpy(np.concatenate(tokens)).long()
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    def _open_table(self, source: Any, **options: Any) -> Cells:
+    def open_table(self, source: Any, **options: Any) -> Cells:
         if isinstance(source, str | Path) and (is_image(Path(source)) or Path(source).is_dir()):
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
-        own = self._with_options(**options)
+        own = self.with_columns(**options)
         how = {name: options.get(name) for name in ("encoding", "sheet")}
         return read_table(
             source, expected=[own.text_column, own.label_column], of_texts=True, **how
@@ -160,7 +163,7 @@ class TextFormat(InputFormat):
     def _texts_in(self, inputs: Any, options: Mapping[str, Any]) -> list[str]:
         is_name = isinstance(inputs, str) and _TABLE_NAME.fullmatch(inputs)
         if is_name or isinstance(inputs, Path | Cells) or hasattr(inputs, "columns"):
-            cells = self._open_table(inputs, **options)
+            cells = self.open_table(inputs, **options)
             if lines := listing(cells.skipped.tolist()):
                 log.warning(
                     "%s has no input in lines %s, so they get no answer.", cells.origin, lines

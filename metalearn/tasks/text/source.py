@@ -12,12 +12,13 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
+from metalearn.tasks.source import PreprocessingSource
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.text.format import TextFormat, column_of
 
 
-class Texts(ClassTasks):
+class Texts(ClassTasks, PreprocessingSource):
     """Tasks from labelled texts, as a dict of ``input_ids`` and ``attention_mask``.
 
     Whole classes are held out for validation and for the test.
@@ -82,9 +83,9 @@ class Texts(ClassTasks):
         self._form: TextFormat | None = None
         self._tokenizer: object = None
         if tokenizer is not None:
-            self._use_preprocessing({})
+            self.use_preprocessing({})
 
-    def _use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
         if (name := self._given_tokenizer or preprocessing.get("tokenizer")) is None:
             raise InputError("The model takes images, but the data is text. Choose a text model.")
         if name != self._tokenizer:

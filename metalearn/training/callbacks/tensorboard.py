@@ -19,6 +19,7 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.placement import placed_task
 from metalearn.storage.run_folder import RunFolder
+from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callback import Callback, RunningTrainer
 from metalearn.training.callbacks.recent_steps import RecentSteps
 
@@ -134,7 +135,8 @@ class TensorBoard(Callback):
                 for source in (trainer.tasks, trainer._source)
             ]
             with random_state_kept():
-                own = trainer._source._pictures_of(tasks[1])
+                source = trainer._source
+                own = source.pictures_of(tasks[1]) if isinstance(source, InteractiveSource) else {}
                 return own or task_pictures(trainer.algorithm, *tasks)
 
         drawings = {"the curves": lambda: {"by_inner_step": by_step_picture(evaluation)}}
