@@ -3,7 +3,6 @@
 import copy
 import inspect
 import logging
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from metalearn.cli.controls import balancing_arguments, pruning_arguments
 from metalearn.cli.recipes import built_in_values
 from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, require_number
+from metalearn.core.targets import Target
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.gradient_based import GradientBased
@@ -121,17 +121,17 @@ def build_tasks_and_algorithm(
         example = (tasks := build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
     x = None if isinstance(tasks, InteractiveSource) else example.support_x
-    return tasks, build_algorithm(config, bool(example.ways), x)
+    return tasks, build_algorithm(config, example.target, x)
 
 
-def build_algorithm(config: Config, has_classes: bool, example_x: Any = None) -> Algorithm:
+def build_algorithm(config: Config, target: Target, example_x: Any = None) -> Algorithm:
     torch.manual_seed(config["seed"])
     model, norm = model_from(config["model"]), config["model"].get("norm")
     may_misjudge = example_x is not None and not is_built_in(config["model"])
     if may_misjudge and (head := _misjudged_head(model, example_x)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
-    algorithm = algorithm_from(config["algorithm"], model, norm, has_classes=has_classes)
+    algorithm = algorithm_from(config["algorithm"], model, norm, target)
     set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
     return algorithm.to(device_of(config))
 
@@ -229,12 +229,8 @@ def _fill_in_sizes(config: Config, tasks: TaskSource, example: Task) -> None:
     x, y = example.support_x, example.support_y
     sizes: Config = {"in_shape": list(x.shape[1:])} if isinstance(x, Tensor) else {}
     if isinstance(y, Tensor):
-        if example.ways is None and not y.is_floating_point():
-            raise InputError(
-                "The tasks have integer targets but no number of classes. Give Task(..., ways=N), "
-                "or floating-point targets for regression."
-            )
-        sizes["outputs"] = example.ways or math.prod(y.shape[1:])
+        example.target.require_known_size()
+        sizes["outputs"] = example.target.count_outputs(y)
     sizes |= tasks.model_arguments()
     classes = {"classes": len(tasks.class_names)} if hasattr(tasks, "class_names") else {}
     for name, known in (("model", sizes), ("algorithm", classes)):

@@ -4,16 +4,17 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.core.errors import InputError
 from metalearn.core.files import read_tensors
 from metalearn.deploy.exporting import is_export
 from metalearn.deploy.predictor import Predictions, Predictor
-from metalearn.deploy.scoring import confusion_picture
 from metalearn.storage.outputs import (
     PICTURE,
     OutputKind,
@@ -26,6 +27,7 @@ from metalearn.tasks.tables.reading import table_of
 
 log = logging.getLogger(__name__)
 
+_MOST_NAMED_CLASSES, _MOST_CLASSES_WITH_COUNTS = 200, 30
 _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
@@ -91,7 +93,7 @@ def score_command(options: argparse.Namespace) -> int:
     predictor = Predictor.load(options.predictor, trust_code=options.trust_code).to(options.device)
     picture = None
     if options.picture is not None:
-        if predictor.classes is None:
+        if not predictor.target.has_probabilities:
             raise InputError("--picture is for classes, but this predictor gives values.")
         reads = [options.predictor, options.labelled]
         picture = checked_output(options.picture, PICTURE, reads=reads, flag="--picture")
@@ -101,7 +103,7 @@ def score_command(options: argparse.Namespace) -> int:
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if picture is not None:
-        write_picture(picture, confusion_picture(scores))
+        write_picture(picture, _confusion_picture(scores))
         log.info("Wrote %s", options.picture)
     return 0
 
@@ -192,3 +194,27 @@ def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]
                 unknown = "true" if answers.unknown[at] else "false"
                 row |= {"novelty": answers.novelty[at].item(), "unknown": unknown}
             yield row
+
+
+def _confusion_picture(scores: Mapping[str, Any]) -> Any:
+    """Each row is shaded by its shares, so that small classes show as well as large ones."""
+    from matplotlib.figure import Figure  # slow to import
+
+    counts, size = torch.tensor(scores["confusion"]), len(scores["per_class"])
+    shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    has_counts = size <= _MOST_CLASSES_WITH_COUNTS
+    inches = 4 + min(size, _MOST_NAMED_CLASSES) * (0.3 if has_counts else 0.12)
+    figure = Figure(figsize=(inches, inches), layout="constrained")
+    title = f"{scores['accuracy']:.1%} of {scores['count']} are correct"
+    axes = figure.add_subplot(title=title, xlabel="predicted class", ylabel="true class")
+    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    if size <= _MOST_NAMED_CLASSES:
+        # With their numbers, since the font lacks some scripts.
+        names = [f"{' '.join(n.split()):.28} ({at})" for at, n in enumerate(scores["per_class"], 1)]
+        style: Any = {"fontsize": 8 if has_counts else 6, "parse_math": False}
+        axes.set_xticks(range(size), names, rotation=90, **style)
+        axes.set_yticks(range(size), names, **style)
+    for row, column in counts.nonzero().tolist() if has_counts else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(int(counts[row, column])), c=colour, ha="center", va="center")
+    return figure

@@ -18,6 +18,7 @@ from metalearn.cli.other_data import (
 from metalearn.cli.resuming import stored_config
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError
+from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.estimates import GROUP, Scores
@@ -25,7 +26,8 @@ from metalearn.evaluation.evaluator import Evaluator
 from metalearn.execution.sharing import batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
-from metalearn.storage.loading import restore, stored_inputs
+from metalearn.storage.inputs import stored_inputs
+from metalearn.storage.loading import restore
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
 from metalearn.tasks import Fixed, TaskSource
@@ -63,7 +65,7 @@ def evaluate_command(options: argparse.Namespace) -> int:
         tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=True)
     else:
         tasks = saved_tasks(options.tasks, folder, options.overrides)
-        algorithm = build_algorithm(config, _has_classes(folder))
+        algorithm = build_algorithm(config, stored_target(stored_inputs(folder)))
         count = tasks.count_tasks("test", sys.maxsize)
     restore(algorithm, folder, checkpoint)
     if saved is not None:
@@ -92,10 +94,6 @@ def evaluate_command(options: argparse.Namespace) -> int:
         write_csv(per_task, _per_task_rows(scores))
     print(as_json({"best_step": checkpoint["step"], "test": evaluation.as_dict()}))
     return 0
-
-
-def _has_classes(folder: RunFolder) -> bool:
-    return bool(stored_inputs(folder)["has_classes"])
 
 
 def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:

@@ -10,6 +10,7 @@ import torch
 
 from metalearn.core.errors import InputError
 from metalearn.core.randomness import in_task
+from metalearn.core.targets import Target
 from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights
@@ -36,7 +37,7 @@ def adapt_to_support(
     support: Any,
     options: dict[str, Any],
     *,
-    has_classes: bool,
+    target: Target,
     has_variable_ways: bool,
     steps: int | None,
     extras: Any,
@@ -66,23 +67,29 @@ def adapt_to_support(
         support = rows.raw[rows.is_usable], rows.y[rows.is_usable]
         inputs = _AlreadyRead(**vars(inputs))
     with _not_transductive(algorithm):
-        known = inputs.classes if has_classes else None
-        read = read_support(algorithm, inputs, support, options, known=known, extras=extras)
-        is_usual = calibrate and steps is None and backbone_in(algorithm.model) is not None
+        read = read_support(
+            algorithm, inputs, support, options, target=target, known=inputs.classes, extras=extras
+        )
+        may_use_ridge = target.has_probabilities and calibrate and steps is None
+        may_use_ridge = may_use_ridge and backbone_in(algorithm.model) is not None
         weights: Weights = dict(algorithm.model.named_parameters())
-        if not (has_classes and is_usual and steps_only_head(algorithm)):  # of any size, then
-            with evaluating(algorithm), in_task(read.task):
+        # A ridge head replaces the model's own, which then need not fit the number of classes.
+        if not (may_use_ridge and steps_only_head(algorithm)):
+            with evaluating(algorithm) as evaluated, in_task(read.task):
                 weights = _final_weights(
-                    algorithm, read.task, read.classes, steps, has_variable_ways
+                    evaluated, read.task, read.target.names, steps, has_variable_ways
                 )
-        entries = {"classes": read.classes, "weights": stored_weights(algorithm.model, weights)}
-        if has_classes and is_usual and adapts_only_head(algorithm, weights):
+        entries = {
+            "classes": read.target.names,
+            "weights": stored_weights(algorithm.model, weights),
+        }
+        if may_use_ridge and adapts_only_head(algorithm, weights):
             entries |= ridge_entries(algorithm, inputs, read)
-        elif has_classes and calibrate is not False:
+        elif target.has_probabilities and calibrate is not False:
             entries |= cross_validate(algorithm, read.task, weights, steps, bool(calibrate))
-        elif not has_classes:
-            with evaluating(algorithm), in_task(read.task):
-                entries["posteriors"] = [posterior(algorithm, read.task, weights)]
+        elif target.is_continuous:
+            with evaluating(algorithm) as evaluated, in_task(read.task):
+                entries["posteriors"] = [posterior(evaluated, read.task, weights)]
     return entries | tasks, read.sample
 
 
@@ -125,14 +132,14 @@ def _final_weights(
 ) -> Weights:
     try:
         weights = algorithm.adapt_to(task, steps=steps)
-        if classes is not None:
+        if classes:
             rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
             if may_cut and rows > len(classes):
                 rows = len(classes)
                 weights |= {name: weights[name][:rows] for name in algorithm.find_head().names()}
     except TooFewOutputs as error:
         raise wrong_head(algorithm, error.outputs, classes or []) from None
-    if classes is not None and rows != len(classes):
+    if classes and rows != len(classes):
         raise wrong_head(algorithm, rows, classes)
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise InputError(f"Adapting gave weights that are not finite. {divergence_fix()}")

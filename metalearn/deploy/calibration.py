@@ -1,4 +1,4 @@
-"""Temperatures and novelty thresholds, from the scores of held-out support examples."""
+"""Holding out support examples, and a novelty threshold from their scores."""
 
 import logging
 import math
@@ -10,25 +10,6 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 
 log = logging.getLogger(__name__)
-
-_BISECTIONS, _WIDEST_LOG_FACTOR = 18, 10.0
-
-
-def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
-    """The divisor of the scores that minimises the cross-entropy, and that minimum.
-
-    The labels are smoothed as Platt (1999) does, so that a few examples which are all classified
-    correctly do not give certainty.
-    """
-    doubt = 1 / (len(labels) + 2)
-    targets = torch.full_like(scores, doubt / (scores.shape[1] - 1))
-    targets.scatter_(1, labels.unsqueeze(1), 1 - doubt)
-    low, high = -_WIDEST_LOG_FACTOR, _WIDEST_LOG_FACTOR
-    for _ in range(_BISECTIONS):  # the loss is convex in the factor
-        middle = (low + high) / 2
-        slope = (((math.exp(middle) * scores).softmax(1) - targets) * scores).sum()
-        low, high = (low, middle) if slope > 0 else (middle, high)
-    return math.exp(-high), F.cross_entropy(math.exp(high) * scores, targets).item()
 
 
 def novelty_threshold(held_out: Tensor, false_alarm_rate: float) -> float:

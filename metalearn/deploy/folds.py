@@ -12,7 +12,6 @@ from metalearn.core.task import Task
 from metalearn.core.trees import Weights, concatenated, rows_of
 from metalearn.deploy.calibration import (
     can_be_held_out,
-    fit_temperature,
     originals,
     rank_in_class,
     report_held_out,
@@ -34,7 +33,7 @@ def cross_validate(
     try:
         if task.extras:
             raise ValueError("the extras cannot be divided into folds")
-        with evaluating(algorithm), in_task(task):
+        with evaluating(algorithm) as algorithm, in_task(task):
             return _entries(algorithm, task, weights, steps, calibrate)
     except Exception as error:  # the predictor works without them, and this runs the user's code
         if calibrate:
@@ -58,7 +57,7 @@ def _entries(
         report_held_out(scores, labels)
     is_frozen = adapts_only_head(algorithm, weights)
     return {
-        "temperature": fit_temperature(scores, labels)[0] if calibrate and len(labels) else 1.0,
+        "temperature": task.target.fit_temperature(scores, labels) if calibrate else 1.0,
         "support": {"features": features, "y": y} if is_frozen else None,
         "ridge_head": {
             "layer": head_path(algorithm),

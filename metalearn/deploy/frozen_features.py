@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.targets import Classes
 from metalearn.core.trees import Weights, count_of, rows_of
 from metalearn.deploy.calibration import (
     can_be_held_out,
@@ -48,7 +49,9 @@ def fit_on_frozen_features(
     algorithm = _Unadapted(
         model, loss=F.cross_entropy, norm="frozen" if batch_norms(model) else None
     )
-    read = read_support(algorithm, inputs, support, options, known=earlier.get("classes", ()))
+    read = read_support(
+        algorithm, inputs, support, options, target=Classes(), known=earlier.get("classes", ())
+    )
     return ridge_entries(algorithm, inputs, read, earlier.get("support"))
 
 
@@ -56,16 +59,16 @@ def ridge_entries(
     algorithm: Algorithm, inputs: InputFormat, read: Support, kept: dict[str, Tensor] | None = None
 ) -> dict[str, Any]:
     """Fit a ridge head on the unadapted features of ``read``, and on those that were ``kept``."""
-    classes, own, names = read.classes or [], dict(algorithm.model.named_parameters()), None
-    with evaluating(algorithm):
+    classes, own, names = read.target.names or [], dict(algorithm.model.named_parameters()), None
+    with evaluating(algorithm) as evaluated:
         features, labels = (
-            head_inputs(algorithm, own, read.task.support_x),
+            head_inputs(evaluated, own, read.task.support_x),
             read.task.support_y.cpu(),
         )
         if isinstance(inputs, TextFormat):  # a class's name can serve as an example of it
             raw = inputs.read_class_names(classes)
             named = placed_task(algorithm, replace(read.task, support_x=inputs.encode(raw)))
-            names = head_inputs(algorithm, own, named.support_x)
+            names = head_inputs(evaluated, own, named.support_x)
     if kept:
         features, labels = torch.cat([kept["features"], features]), torch.cat([kept["y"], labels])
     # A copy would stay in while its original is held out, and make every figure too good.

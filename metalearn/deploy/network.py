@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.targets import stored_target
 from metalearn.core.trees import map_tensors
 from metalearn.core.wording import worded
 from metalearn.deploy.ridge_head import RidgeHead
@@ -28,7 +29,7 @@ class Network(torch.nn.Module):
     def __init__(self, inputs: InputFormat, model: torch.nn.Module, stored: dict[str, Any]) -> None:
         super().__init__()
         self.inputs, self.model = inputs, model
-        self._has_classes = stored["classes"] is not None
+        self._target = stored_target(stored)
         self._temperature = stored.get("temperature", 1.0)
         ridge = stored.get("ridge_head") or {}
         self.ridge_head = RidgeHead(**ridge.get("state", {}))
@@ -37,12 +38,8 @@ class Network(torch.nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         if self._ridge_head_answers:
-            return self._probabilities(*self._run_with_features(x))
-        outputs = self._run(x)
-        if self._has_classes:
-            return self._probabilities(outputs)
-        is_float = isinstance(x, Tensor) and x.is_floating_point()
-        return self.inputs.decode(outputs.to(x.dtype) if is_float else outputs)
+            return self._decoded(x, *self._run_with_features(x))
+        return self._decoded(x, self._run(x))
 
     def answer(
         self, x: Any, task: int | None, *, novelty: bool = False, level: float | None = None
@@ -57,7 +54,7 @@ class Network(torch.nn.Module):
         if novelty:
             with _holding(self.model, own):
                 outputs, features = self._run_with_features(x)
-            found = self._probabilities(outputs, features)
+            found = self._decoded(x, outputs, features)
             return {"outputs": found, "novelty": self.ridge_head.novelty(features)}
         with _holding(self.model, own):
             if level is None:
@@ -79,9 +76,15 @@ class Network(torch.nn.Module):
         upper = self.inputs.decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
         return {"outputs": middle, "margin": (upper - middle).abs()}
 
-    def _probabilities(self, outputs: Tensor, features: Tensor | None = None) -> Tensor:
+    def _decoded(self, x: object, outputs: Tensor, features: Tensor | None = None) -> Tensor:
+        def to_units(values: Tensor) -> Tensor:
+            # Raw inputs in float64 get answers in float64, which a large mean needs.
+            if isinstance(x, Tensor) and x.is_floating_point():
+                values = values.to(x.dtype)
+            return self.inputs.decode(values)
+
         scores = self.ridge_head(features) if self._ridge_head_answers else outputs
-        return (scores / self._temperature).softmax(1)
+        return self._target.decode(scores, self._temperature, to_units)
 
     def _run(self, x: Any) -> Tensor:
         like = next(p for p in self.model.parameters() if p.is_floating_point())

@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,10 @@ from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, listing, require_choice, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.introspection import repr_of
+from metalearn.core.targets import stored_target
+from metalearn.core.targets.base import (
+    Answers,
+)
 from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of
 from metalearn.core.wording import setting, worded
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
@@ -23,7 +26,6 @@ from metalearn.deploy.exporting import export_network
 from metalearn.deploy.frozen_features import fit_on_frozen_features
 from metalearn.deploy.network import Network, TaskNetwork
 from metalearn.deploy.routing import routed_answers, task_number
-from metalearn.deploy.scoring import class_scores, novelty_scores, value_scores
 from metalearn.deploy.support import read_labelled, require_equal_counts
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import real_parameter, set_precision
@@ -31,16 +33,14 @@ from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
 from metalearn.nn.wrappers import Wrapper
-from metalearn.storage.inputs import input_format_from, inputs_of
-from metalearn.storage.loading import load, stored_inputs
+from metalearn.storage.inputs import input_format_from, inputs_of, stored_inputs
+from metalearn.storage.loading import load
 from metalearn.storage.rebuilding import model_from
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.targets import built, targets_in
-from metalearn.storage.trust import require_trust
+from metalearn.storage.targets import built, require_trust, targets_in
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.input_format import BUILT_IN_FORMATS, in_batches
-from metalearn.tasks.names import label_names
 from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tensors import input_format_of
 from metalearn.tasks.text.format import TextFormat
@@ -106,7 +106,8 @@ class Predictor:
         model: torch.nn.Module,
         input_format: InputFormat | None = None,
     ) -> None:
-        self.classes: list[str] | None = stored["classes"]
+        self.target = stored_target(stored)
+        self.classes = self.target.names
         self._stored = dict(stored)
         names = (stored.get("tasks") or {}).get("names", ())
         self.tasks: list[str] | None = names if len(names) > 1 else None
@@ -324,7 +325,7 @@ class Predictor:
         if isinstance(form, TableFormat) and self._stored.get("tasks"):
             if (given := form.as_tensor(inputs)) is None:
                 inputs = form.read_rows(inputs, table_options, is_labelled=False)
-                return self._answers(inputs, threshold, interval)
+                return self._predictions(inputs, threshold, interval)
             if self.tasks:
                 raise InputError(
                     f"This predictor serves {len(self.tasks)} tasks, so it needs a table with the "
@@ -332,7 +333,7 @@ class Predictor:
                     f"{worded(python='for_task', command='--task')}."
                 )
             inputs = given
-        return self._answers(form.read_batches(inputs, **table_options), threshold, interval)
+        return self._predictions(form.read_batches(inputs, **table_options), threshold, interval)
 
     def to(self, device: str | torch.device) -> "Predictor":
         """Run the model on this device from now on. Inputs and answers stay on the CPU.
@@ -391,7 +392,7 @@ class Predictor:
         ):
             batches = form.read_rows(labelled, table_options, is_labelled=True)
             y = batches.y
-            kept = (y != "") if self.classes else ~np.isnan(y).any(1)
+            kept = self.target.are_given(y)
         elif self.tasks:
             raise InputError(
                 "This predictor serves several tasks. Give it a table that names them."
@@ -400,16 +401,8 @@ class Predictor:
             batches, y = read_labelled(form, labelled, table_options)
         errors = (self._stored.get("intervals") or {}).get("adapted", ())
         found = self._answers(batches, threshold, 0.9 if len(errors) >= 9 else None)
-        require_equal_counts("The labelled set", count_of(vars(found)), len(y))
-        found, y = _rows_of(found, kept), y[kept]
-        outputs: Any = found.probabilities
-        if self.classes is None:
-            targets = torch.as_tensor(y, dtype=torch.float64)
-            return value_scores(found.values, targets, found.lower, found.upper)
-        scores, is_known = class_scores(outputs, label_names(y), self.classes)
-        if found.novelty is not None and found.unknown is not None:
-            scores |= novelty_scores(found.novelty, found.unknown, is_known)
-        return scores
+        require_equal_counts("The labelled set", len(found.outputs), len(y))
+        return self.target.score_answers(rows_of(found, kept), y[kept])
 
     def save(self, path: str | Path) -> None:
         """Write tensors and plain values, which ``load`` opens without the run or the data.
@@ -452,7 +445,7 @@ class Predictor:
         model, own = algorithm.model, _with_columns(inputs, table_options)
         how["has_variable_ways"] = run.get("has_variable_ways", False)
         entries, sample = adapt_to_support(
-            algorithm, inputs, support, table_options, has_classes=run["has_classes"], **how
+            algorithm, inputs, support, table_options, target=stored_target(run), **how
         )
         stored = {
             "format": FORMAT,
@@ -476,7 +469,7 @@ class Predictor:
         return type(self)(stored, model, self.input_format).to(real_parameter(model).device)
 
     def _threshold(self, false_alarm_rate: float) -> float:
-        if self.classes is None or self.tasks:
+        if not self.target.has_probabilities or self.tasks:
             raise InputError("Novelty is for classes, and for a predictor that serves one task.")
         if not (ridge_head := self._stored.get("ridge_head")):
             raise InputError(
@@ -488,7 +481,7 @@ class Predictor:
         return novelty_threshold(ridge_head["held_out_novelty"], false_alarm_rate)
 
     def _require_intervals(self) -> None:
-        if self.classes is not None:
+        if not self.target.is_continuous:
             raise InputError("Intervals are for values, but this predictor gives classes.")
         if not self._stored.get("intervals"):
             raise InputError(
@@ -497,7 +490,14 @@ class Predictor:
                 "adapt it again."
             )
 
-    def _answers(self, inputs: Any, threshold: float | None, level: float | None) -> Predictions:
+    def _predictions(
+        self, inputs: Any, threshold: float | None, level: float | None
+    ) -> Predictions:
+        found = self._answers(inputs, threshold, level)
+        fields = self.target.prediction_fields(found)
+        return Predictions(**fields, novelty=found.novelty, unknown=found.unknown)
+
+    def _answers(self, inputs: Any, threshold: float | None, level: float | None) -> Answers:
         """``inputs`` are a table's ``Rows``, or batches of raw inputs."""
 
         def answer(raw: Any, task: int | None) -> dict[str, Tensor]:
@@ -514,15 +514,8 @@ class Predictor:
                 f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
                 "for an extreme or missing value in it."
             )
-        if margin is not None:
-            return Predictions(values=outputs, lower=outputs - margin, upper=outputs + margin)
-        if self.classes is None:
-            return Predictions(values=outputs)
-        labels = [self.classes[place] for place in outputs.argmax(1).tolist()]
-        found = Predictions(labels=labels, probabilities=outputs)
-        if novelty is None or threshold is None:
-            return found
-        return replace(found, novelty=novelty, unknown=novelty > threshold)
+        unknown = None if novelty is None or threshold is None else novelty > threshold
+        return Answers(outputs, margin, novelty, unknown)
 
     @torch.no_grad()
     def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
@@ -556,12 +549,6 @@ def _with_columns(inputs: InputFormat, options: dict[str, Any]) -> InputFormat:
     """A predictor of texts remembers the columns that its support set was read from."""
     _checked(inputs, options)
     return inputs.with_columns(**options) if isinstance(inputs, TextFormat) else inputs
-
-
-def _rows_of(found: Predictions, rows: Any) -> Any:
-    """Without the labels."""
-    tensors = {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
-    return Predictions(**rows_of(tensors, rows))
 
 
 def _deployed_checkpoint(folder: RunFolder) -> str:

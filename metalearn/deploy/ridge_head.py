@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.deploy.calibration import can_be_held_out, fit_temperature, rank_in_class
+from metalearn.core.targets.classes import fit_temperature
+from metalearn.deploy.calibration import can_be_held_out, rank_in_class
 
 # The candidates for each setting. The first serves if no example can be held out.
 _CURVATURES = (0.5, 0.2, 0.85)

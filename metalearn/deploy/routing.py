@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.names import label_key
 from metalearn.core.trees import concatenated, rows_of
-from metalearn.tasks.names import label_key
 from metalearn.tasks.tables.format import Rows, TableFormat
-from metalearn.tasks.tables.lags import lagged
+from metalearn.tasks.tables.grouping import lagged
 
 log = logging.getLogger(__name__)
 

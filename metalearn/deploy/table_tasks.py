@@ -12,7 +12,6 @@ from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights
 from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
-from metalearn.deploy.support import numbered_labels
 from metalearn.evaluation.intervals import posterior, prior_weights
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
@@ -20,7 +19,6 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.completion import with_statistics
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
-from metalearn.tasks.names import label_names
 from metalearn.tasks.tables.format import Rows, TableFormat
 
 log = logging.getLogger(__name__)
@@ -42,41 +40,42 @@ def adapt_to_each_task(
 ) -> tuple[Weights, Weights, dict[str, Any]]:
     """The prior's weights; those that differ from them, stacked by task; and further entries."""
     usable = np.flatnonzero(rows.is_usable)
-    if inputs.targets[0].kind != "text":
-        classes, y = None, inputs.encode_targets(torch.from_numpy(rows.y))
-    elif inputs.classes:
-        classes, labels = numbered_labels(label_names(rows.y[usable]), inputs.classes)
-        y = torch.zeros(len(rows.y), dtype=torch.long).index_put((torch.tensor(usable),), labels)
-    else:
+    if not (inputs.target.is_continuous or inputs.classes):
         raise InputError(
             f"The support set has {len(rows.groups)} tasks, but in this run each task has its own "
             "classes, so a predictor serves one. Keep one task's rows."
         )
+    target, given = inputs.target.read_support(
+        rows.y[usable], inputs.classes, inputs.encode_targets
+    )
+    y = given.new_zeros(len(rows.y), *given.shape[1:]).index_put((torch.tensor(usable),), given)
 
     def task_of(members: np.ndarray) -> Task:
-        x, ways = inputs.encode(rows.raw[members]), len(classes) if classes else None
-        return placed_task(algorithm, Task(x, y[members], x, y[members], ways=ways, key=0))
+        x = inputs.encode(rows.raw[members])
+        return placed_task(algorithm, Task(x, y[members], x, y[members], ways=target.ways, key=0))
 
     members = {name: own[rows.is_usable[own]] for name, own in rows.groups.items()}
     tasks = {name: task_of(own) for name, own in members.items() if len(own)}
     if empty := [name for name in members if name not in tasks]:
         log.warning("Warning: %s have no row to adapt to, so they get the prior.", listing(empty))
     pooled = task_of(usable[:: len(usable) // _MOST_POOLED_ROWS + 1])
-    with evaluating(algorithm):
-        prior = _prior(algorithm, pooled, classes)
+    with evaluating(algorithm) as algorithm:
+        prior = _prior(algorithm, pooled, target.names)
         stacked = _stacked_weights(algorithm, tasks, prior, steps)
         own = [prior | {n: w[at] for n, w in stacked.items()} for at in range(len(tasks))]
         adapted = dict(zip(tasks, own, strict=True))
         if algorithm.default_steps() if steps is None else steps:
             _warn_if_diverged(algorithm, tasks, adapted, prior)
-        states = {n: posterior(algorithm, t, adapted[n]) for n, t in tasks.items() if not classes}
+        states = {
+            n: posterior(algorithm, t, adapted[n]) for n, t in tasks.items() if target.is_continuous
+        }
     log.info("Adapted to %d tasks, from %d rows.", len(tasks), len(usable))
     by_task = {
         name: torch.stack([adapted.get(task, prior)[name] for task in members]).cpu()
         for name in stacked
     }
     entries = {
-        "classes": classes,
+        "classes": target.names,
         "posteriors": [states.get(name) for name in members],
         "unadapted": empty,
     }
@@ -91,7 +90,7 @@ def _prior(algorithm: Algorithm, pooled: Task, classes: list[str] | None) -> Wei
             rows = scores_in(algorithm.predict(pooled.support_x, prior)).shape[1]
     except TooFewOutputs as error:
         rows = error.outputs
-    if classes is not None and rows != len(classes):
+    if classes and rows != len(classes):
         raise wrong_head(algorithm, rows, classes)
     return prior
 

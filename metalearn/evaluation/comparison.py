@@ -1,9 +1,9 @@
 """Comparing a meta-learned algorithm with baselines, on the same test tasks."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,10 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.randomness import in_task
-from metalearn.core.task import Task, are_labels
-from metalearn.core.trees import Weights
-from metalearn.evaluation import baselines
+from metalearn.core.targets import Target
+from metalearn.core.targets.base import (
+    BaselineInputs,
+    Examples,
+)
+from metalearn.core.task import Task
+from metalearn.core.trees import Batch, Weights
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
+from metalearn.evaluation.evaluator import Evaluator
 from metalearn.evaluation.pooled import pooled_baselines
 from metalearn.execution.sharing import Report, batches_of, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
@@ -24,17 +29,19 @@ from metalearn.tasks import Table, TaskSource
 from metalearn.tasks.tables.format import TableFormat
 
 _TASKS_TO_TUNE_ON = 50
-_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
-#: scikit-learn's C, for features of length 1.
-_INVERSE_PENALTIES = (1.0, 10.0, 100.0, 1000.0)
 _RATE_FACTORS = (0.1, 1 / 3, 1.0, 3.0, 10.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Scores are accuracies, or squared errors in the target's own units."""
+    """Scores are each test task's ``Target.comparison_score``, in the user's units.
+
+    Attributes:
+        test: The meta-learned algorithm's metrics on the test tasks.
+    """
 
     tasks: TaskSource
+    test: Scores
     test_tasks: int
     val_tasks: int
     seed: int
@@ -42,7 +49,7 @@ class Comparison:
 
     def of_algorithm(self, algorithm: Algorithm, split: str = "test") -> Tensor:
         def score(task: Task) -> Tensor:
-            return _scores(algorithm, lambda task: {"": algorithm.adapt_to(task)}, task)[""]
+            return self._scores(algorithm, lambda own, task: {"": own.adapt_to(task)}, task)[""]
 
         return self._each(score, split)
 
@@ -60,29 +67,25 @@ class Comparison:
             finally:
                 algorithm.lr = own
 
-        return self._tuned_on_validation(at_rate, _RATE_FACTORS)
+        best = min(_RATE_FACTORS, key=lambda factor: self._badness(at_rate(factor, "val")))
+        return at_rate(best, "test")
 
-    def with_ablations(
-        self, algorithm: Algorithm, test: Scores
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def with_ablations(self, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
         """The algorithm's scores, and those without adaptation or any other part that it names."""
         own = self.of_algorithm(algorithm)
-        rows = self._rows(partial(_scores, algorithm, algorithm.ablation_weights), "test")
+        score = partial(self._scores, algorithm, lambda own, task: own.ablation_weights(task))
+        rows = self._rows(score, "test")
         return own, {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
 
     def of_simple_learners(self) -> dict[str, Tensor]:
         example = self._example()
-        if not (isinstance(example.support_x, Tensor) and isinstance(example.support_y, Tensor)):
+        if not isinstance(example.support_x, Tensor):
             return {}
-        if example.ways is not None:
-            return {"nearest_centroid": self._each(baselines.nearest_centroid)}
-
-        def ridge(strength: float, split: str) -> Tensor:
-            return self._each(partial(baselines.ridge, strength=strength), split)
-
-        found = {"ridge": self._tuned_on_validation(ridge, _RIDGES)}
+        found = self._of_baselines("inputs", lambda task: (task.support_x, task.query_x))
         if isinstance(example.extras, dict) and "order" in example.extras:
-            found["straight_line"] = self._each(baselines.straight_line)
+            found |= self._of_baselines(
+                "order", lambda task: task.extras["order"].tensor_split([len(task.support_y)])
+            )
         return found
 
     def of_pooled_models(self, table: Table) -> dict[str, Tensor]:
@@ -92,44 +95,85 @@ class Comparison:
         return pooled_baselines(table, drawn("val", self.val_tasks), drawn("test", self.test_tasks))
 
     def on_frozen_features(self, algorithm: Algorithm, pool: torch.nn.Module) -> dict[str, Tensor]:
-        """Class means and logistic regression on what ``pool`` returns, scaled to length 1."""
-        if self._example().ways is None:
-            return {}
+        """The baselines on what ``pool`` returns, scaled to length 1."""
 
-        def features(x: Any) -> Tensor:
+        def features(x: Batch) -> Tensor:
             seen: list[Tensor] = []
-            with pool.register_forward_hook(lambda *call: seen.append(call[-1])):
-                algorithm.predict(x, dict(algorithm.model.named_parameters()))
+            hook = pool.register_forward_hook(lambda *call: seen.append(call[-1]))
+            with hook, evaluating(algorithm) as evaluated:
+                evaluated.predict(x, dict(evaluated.model.named_parameters()))
             return F.normalize(seen[0].flatten(1).cpu().double())
 
-        def both(task: Task, options: tuple[float, ...]) -> Tensor:
+        def both(task: Task) -> tuple[Tensor, Tensor]:
             placed = placed_task(algorithm, task)
-            with evaluating(algorithm):
-                support, query = features(placed.support_x), features(placed.query_x)
-            task = replace(task, support_x=support, query_x=query)
-            regressions = (baselines.logistic_regression(task, option) for option in options)
-            return torch.stack([baselines.nearest_centroid(task), *regressions])
+            return features(placed.support_x), features(placed.query_x)
 
-        tried = self._each(partial(both, options=_INVERSE_PENALTIES), "val").mean(0)[1:]
-        means, regression = self._each(
-            partial(both, options=(_INVERSE_PENALTIES[tried.argmax()],))
-        ).T
-        return {"nearest_centroid": means, "logistic_regression": regression}
+        return self._of_baselines("features", both)
 
-    def paired(self, own: Tensor, others: dict[str, Tensor], test: Scores) -> dict[str, Any]:
+    def paired(self, own: Tensor, others: dict[str, Tensor]) -> dict[str, Any]:
         """Each ``difference`` is the meta-learned model's score minus the other's."""
-        has_classes, groups = self._example().ways is not None, test.get(GROUP)
-        declared = self.tasks.make_input_format()
+        declared, groups = self.tasks.make_input_format(), self.test.get(GROUP)
+        # A column of labels has the scale 1.
         unit = declared.targets[0].scale ** 2 if isinstance(declared, TableFormat) else 1
         extras, scaled = self._example().extras, {n: unit * s for n, s in others.items()}
         return {
-            "metric": "accuracy" if has_classes else "squared_error",
+            "metric": self._target.comparison_metric,
             "has_shuffled_labels": isinstance(extras, dict) and "classes" in extras,
-            **paired_differences(unit * own, scaled, groups, is_higher_better=has_classes),
+            **paired_differences(
+                unit * own, scaled, groups, is_higher_better=self._is_higher_better()
+            ),
         }
 
+    @cached_property
+    def _target(self) -> Target:
+        return self._example().target.reported(self.test)
+
     def _is_higher_better(self) -> bool:
-        return self._example().ways is not None
+        return self._target.is_higher_better
+
+    def _scores(
+        self,
+        algorithm: Algorithm,
+        named_weights: Callable[[Algorithm, Task], dict[str, Weights]],
+        task: Task,
+    ) -> dict[str, Tensor]:
+        task, scores = placed_task(algorithm, task), {}
+        with evaluating(algorithm) as algorithm, in_task(task):
+            for name, weights in named_weights(algorithm, task).items():
+                outputs = scores_in(algorithm.predict(task.query_x, weights))
+                scores[name] = task.target.comparison_score(outputs, task.query_y).cpu()
+        return scores
+
+    def _of_baselines(
+        self, kind: BaselineInputs, inputs_of: Callable[[Task], Sequence[Tensor]]
+    ) -> dict[str, Tensor]:
+        """The test scores of the target's baselines, each with its best option on validation tasks.
+
+        ``inputs_of`` returns a task's support and query inputs. It may be slow, so it runs once
+        for all the baselines and their options.
+        """
+        y = self._example().support_y
+        baselines = self._target.baselines(kind, y) if isinstance(y, Tensor) else {}
+
+        def scores(tried: list[tuple[str, float]], split: str) -> Tensor:
+            def row(task: Task) -> Tensor:
+                support, query = (x.reshape(len(x), -1).double() for x in inputs_of(task))
+                examples = Examples(support, task.support_y, query, task.query_y)
+                return torch.stack([baselines[n].score(examples, option) for n, option in tried])
+
+            return self._each(row, split).T if tried else torch.empty(0, 0)
+
+        tried = [(n, o) for n, b in baselines.items() if len(b.options) > 1 for o in b.options]
+        badness = dict(zip(tried, map(self._badness, scores(tried, "val")), strict=True))
+        best = [
+            min(((name, option) for option in b.options), key=lambda pair: badness.get(pair, 0))
+            for name, b in baselines.items()
+        ]
+        return dict(zip(baselines, scores(best, "test"), strict=True))
+
+    def _badness(self, scores: Tensor) -> float:
+        sign = -1 if self._is_higher_better() else 1
+        return (sign * scores.mean()).nan_to_num(torch.inf).item()
 
     def _count(self, split: str) -> int:
         wanted = self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
@@ -137,13 +181,6 @@ class Comparison:
 
     def _example(self) -> Task:
         return self.tasks.task("test", 0, seed=self.seed)
-
-    def _tuned_on_validation(
-        self, scores_at: Callable[[float, str], Tensor], options: tuple[float, ...]
-    ) -> Tensor:
-        sign = -1 if self._is_higher_better() else 1
-        badness = [(sign * scores_at(o, "val").mean()).nan_to_num(torch.inf) for o in options]
-        return scores_at(options[int(torch.stack(badness).argmin())], "test")
 
     def _each(self, score: Callable[[Task], Tensor], split: str = "test") -> Tensor:
         return torch.stack(self._rows(score, split)).double()
@@ -161,6 +198,30 @@ class Comparison:
         return [row for share in shares for row in share]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReturnComparison(Comparison):
+    """``tasks`` are environments, and scores are returns after adaptation."""
+
+    def of_algorithm(self, algorithm: Algorithm, split: str = "test") -> Tensor:
+        evaluator = Evaluator(
+            algorithm, steps=None, execution="loop", chunk_size=None, expected_tasks=1
+        )
+        source, count = algorithm.bind_tasks(self.tasks), self._count(split)
+        scores = evaluator.scores_over_ranks(source, split, count, self.seed, self.report)
+        return scores["return"][:, -1]
+
+    def with_ablations(self, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
+        returns = self.test["return"]
+        return returns[:, -1], {"no_adaptation": returns[:, 0]}
+
+    def paired(self, own: Tensor, others: dict[str, Tensor]) -> dict[str, Any]:
+        found = paired_differences(own, others, None, is_higher_better=True)
+        return {"metric": "return", "has_shuffled_labels": False, **found}
+
+    def _is_higher_better(self) -> bool:
+        return True
+
+
 def paired_differences(
     own: Tensor, others: dict[str, Tensor], groups: Tensor | None, *, is_higher_better: bool
 ) -> dict[str, Any]:
@@ -174,20 +235,6 @@ def paired_differences(
 
     against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
     return {"meta_learned": summary(own), "best_other": max(against, key=merit), "against": against}
-
-
-def _scores(
-    algorithm: Algorithm, named_weights: Callable[[Task], dict[str, Weights]], task: Task
-) -> dict[str, Tensor]:
-    task, scores = placed_task(algorithm, task), {}
-    with evaluating(algorithm), in_task(task):
-        for name, weights in named_weights(task).items():
-            prediction = scores_in(algorithm.predict(task.query_x, weights))
-            if task.ways and are_labels(task.query_y) and task.support_y.max() < task.ways:
-                prediction = prediction[:, : task.ways]
-            share = task.target.metrics(prediction, task.query_y).get("accuracy")
-            scores[name] = (F.mse_loss(prediction, task.query_y) if share is None else share).cpu()
-    return scores
 
 
 def as_text(comparison: dict[str, Any]) -> str:

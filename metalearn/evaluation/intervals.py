@@ -42,7 +42,7 @@ class HeldOut:
 
 def held_out_predictions(algorithm: Algorithm, tasks: Iterable[Task]) -> HeldOut:
     rows = []
-    with evaluating(algorithm):
+    with evaluating(algorithm) as algorithm:
         for task in (placed_task(algorithm, task) for task in tasks):
             with in_task(task):
                 weights = algorithm.adapt_to(task)

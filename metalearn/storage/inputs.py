@@ -7,8 +7,9 @@ from typing import Any
 from metalearn.core.errors import InputError
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.wrappers import unwrapped
-from metalearn.storage.targets import locate
-from metalearn.storage.trust import require_trust
+from metalearn.storage import python_runs
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.targets import locate, require_trust
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.input_format import BUILT_IN_FORMATS, ItemFormat
 from metalearn.tasks.source import InteractiveSource, facts_of
@@ -21,7 +22,7 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> dict[str, Any]:
     return {
         "inputs": inputs.describe(),
         "calibrate": isinstance(inputs, ItemFormat),
-        "has_classes": tasks.task("train", 0).ways is not None,
+        **tasks.task("train", 0).target.reported().describe(),
         "model": vars(model).get("description")
         if type(model).__module__.startswith("metalearn.")
         else None,
@@ -47,3 +48,12 @@ def input_format_from(
     if not (inspect.isclass(found) and issubclass(found, InputFormat)):
         raise InputError(f"{file} names {path!r}, which is not a subclass of InputFormat.")
     return found.from_settings(settings["settings"])
+
+
+def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+    """The content of ``inputs.json``, with the model's description wherever the run keeps it."""
+    if (stored := folder.read_json("inputs.json")) is None:
+        raise InputError(f"{folder.path} has no inputs.json. Name the run_dir of a training run.")
+    if (description := folder.read_json(python_runs.FILE)) is not None:
+        return stored | {"model": description["model"]}
+    return stored | {"model": stored["model"] or folder.read_config().get("model")}

@@ -7,15 +7,16 @@ import torch
 
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, require_choice
+from metalearn.core.targets import stored_target
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import set_precision
 from metalearn.models.pretrained import backbone_in
 from metalearn.storage import python_runs
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.inputs import stored_inputs
 from metalearn.storage.rebuilding import algorithm_from, dtype_named, import_paths, model_from
 from metalearn.storage.run_folder import RunFolder, is_command_config
-from metalearn.storage.targets import targets_in
-from metalearn.storage.trust import require_trust
+from metalearn.storage.targets import require_trust, targets_in
 
 
 def load(
@@ -76,15 +77,6 @@ def keep_backbone_settings(
         algorithm.norm = identity["norm"]
 
 
-def stored_inputs(folder: RunFolder) -> dict[str, Any]:
-    """The content of ``inputs.json``, with the model's description wherever the run keeps it."""
-    if (stored := folder.read_json("inputs.json")) is None:
-        raise InputError(f"{folder.path} has no inputs.json. Name the run_dir of a training run.")
-    if (description := folder.read_json(python_runs.FILE)) is not None:
-        return stored | {"model": description["model"]}
-    return stored | {"model": stored["model"] or folder.read_config().get("model")}
-
-
 def _build(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
     if (description := folder.read_json(python_runs.FILE)) is not None:
         return python_runs.algorithm_of(description, folder.path, trust_code, model)
@@ -100,6 +92,6 @@ def _build(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -
     torch.default_generator.manual_seed(config["seed"])  # for frozen weights that were not stored
     model = model_from(stored["model"]) if model is None else model
     norm = config["model"].get("norm")
-    algorithm = algorithm_from(section, model, norm, has_classes=stored["has_classes"])
+    algorithm = algorithm_from(section, model, norm, stored_target(stored))
     set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
     return algorithm

@@ -19,8 +19,7 @@ from metalearn.storage.describing import (
     structure_of,
 )
 from metalearn.storage.rebuilding import model_from
-from metalearn.storage.targets import built, targets_in
-from metalearn.storage.trust import require_trust
+from metalearn.storage.targets import built, require_trust, targets_in
 from metalearn.tasks import TaskSource
 
 FILE = "description.json"

@@ -1,14 +1,15 @@
 """Models and algorithms from the plain descriptions that configurations and predictors hold."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
+from metalearn.core.targets import Target
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.normalization import BATCH_NORM_MODES, check_norm
@@ -74,7 +75,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def algorithm_from(
-    section: Mapping[str, Any], model: torch.nn.Module, norm: str | None, *, has_classes: bool
+    section: Mapping[str, Any], model: torch.nn.Module, norm: str | None, predicted: Target
 ) -> Algorithm:
     arguments = {k: v for k, v in arguments_in(section).items() if v is not None}
     for key, path in import_paths(section).items():
@@ -87,7 +88,7 @@ def algorithm_from(
         for name in vars(base).get("unsupported_arguments", ())
     }
     if "objective" not in arguments and "loss" not in refused:
-        arguments.setdefault("loss", _cross_entropy if has_classes else _squared_error)
+        arguments.setdefault("loss", partial(_loss_of_scores, predicted.loss))
     if "norm" in parameters_of(target) and "norm" not in refused:
         arguments["norm"] = norm
     with blaming("algorithm", section):
@@ -108,18 +109,10 @@ def import_paths(section: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _cross_entropy(output: Any, y: Tensor) -> Tensor:
-    return F.cross_entropy(_as_tensor(output), y)
-
-
-def _squared_error(output: Any, y: Tensor) -> Tensor:
-    return F.mse_loss(_as_tensor(output), y)
-
-
-def _as_tensor(output: Any) -> Tensor:
+def _loss_of_scores(loss: Callable[[Tensor, Tensor], Tensor], output: object, y: Tensor) -> Tensor:
     if not isinstance(scores := scores_in(output), Tensor):
         raise InputError(
             f"The model returns a {type(output).__name__} without logits. Name an algorithm.loss "
             "that takes it."
         )
-    return scores
+    return loss(scores, y)

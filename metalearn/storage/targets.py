@@ -1,15 +1,18 @@
-"""Finding and calling what a ``_target_`` names."""
+"""Finding and calling what a ``_target_`` names, and refusing to unless it is trusted."""
 
+import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from metalearn.core.errors import InputError, MetalearnError, first_line, suggestion
+from metalearn.core.errors import InputError, MetalearnError, first_line, listing, suggestion
+from metalearn.core.wording import worded
 
 
 def locate(key: str, path: Any) -> Callable[..., Any]:
@@ -101,3 +104,29 @@ def blaming(name: str, section: Mapping[str, Any]) -> Iterator[None]:
             f"{refuser} refused its settings: {first_line(error)}\nFix or add to: "
             f"{values or f'{name}.KEY=VALUE'}"
         ) from error
+
+
+_PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models|rl))?)\.(\w+)")
+_HARMLESS = re.compile(
+    r"metalearn\.tasks\.Oscillators\.objective|collections\.OrderedDict|torch\.tensor"
+    r"|torch\.nn\.([A-Z]\w*|functional\.([a-z]\w*_loss|\w*cross_entropy\w*|kl_div))"
+)
+
+
+def require_trust(paths: Iterable[str], file: object, trust_code: bool) -> None:
+    foreign = dict.fromkeys(path for path in paths if not _is_trusted(path))
+    if foreign and not trust_code:
+        raise InputError(
+            f"{file} names {listing(foreign)}, and loading it would run that code. If you trust "
+            f"the file, add {worded(python='trust_code=True', command='--trust-code')}."
+        )
+
+
+def _is_trusted(path: str) -> bool:
+    """Torch's layers and losses, and our public modules and update rules."""
+    if not (match := _PUBLIC_NAME.fullmatch(path)):
+        return bool(_HARMLESS.fullmatch(path))
+    module = importlib.import_module(match[1])
+    found = getattr(module, match[2]) if match[2] in module.__all__ else None
+    is_rule = match[1] == "metalearn.inner"
+    return inspect.isclass(found) and (is_rule or issubclass(found, torch.nn.Module))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count, require_flag
 from metalearn.core.introspection import repr_of
+from metalearn.core.names import warn_of_look_alikes
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, map_tensors
 from metalearn.tasks.episodes import (
@@ -23,7 +24,6 @@ from metalearn.tasks.episodes import (
     protocols,
 )
 from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.names import warn_of_look_alikes
 from metalearn.tasks.source import SPLITS, DataFacts, DataSource, TaskSource, sizes_of
 from metalearn.tasks.splits import held_out_splits
 

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.introspection import show_inherited_arguments
+from metalearn.core.names import label_names
 from metalearn.core.randomness import seeded_by
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.tasks.batches import scale_bytes
@@ -19,7 +20,6 @@ from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.findings import Findings
 from metalearn.tasks.images.decoding import on_white
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.names import label_names
 from metalearn.tasks.source import SPLITS
 
 

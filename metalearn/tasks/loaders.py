@@ -10,7 +10,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from metalearn.core.errors import InputError
 from metalearn.core.keys import fold
 from metalearn.core.randomness import seeded_by
-from metalearn.core.task import Task, are_labels
+from metalearn.core.targets import Classes
+from metalearn.core.task import Task
 
 # Torch's documented way to let a DataLoader batch another type.
 default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(batch)
@@ -22,8 +23,8 @@ def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
         return item.unbind() if is_batch or getattr(item.key, "ndim", 0) > 0 else [item]
     if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
         return [
-            replace(task, ways=int(task.support_y.max()) + 1)
-            if are_labels(task.support_y)
+            replace(task, ways=task.target.count_outputs(task.support_y))
+            if Classes.has_one_label_each(task.support_y)
             else task
             for task in tasks_in((*item["train"], *item["test"]), is_batch=is_batch)
         ]

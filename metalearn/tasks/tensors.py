@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.targets import stored_target
 from metalearn.core.trees import map_tensors
 from metalearn.tasks.batches import as_batch, random_batch, scale_bytes
 from metalearn.tasks.images.format import ImageFormat
@@ -39,9 +40,8 @@ def input_format_of(tasks: TaskSource) -> InputFormat:
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(y, Tensor)):
         return TensorFormat()
-    return TensorFormat(
-        shape=list(x.shape[1:]), target_shape=list(y.shape[1:]), has_classes=task.ways is not None
-    )
+    shapes = {"shape": list(x.shape[1:]), "target_shape": list(y.shape[1:])}
+    return TensorFormat.from_settings({**shapes, **task.target.reported().describe()})
 
 
 @stored_as("tensors")
@@ -55,7 +55,7 @@ class TensorFormat(TableReader):
     Args:
         shape: The shape of one input, if it is a single floating-point tensor.
         target_shape: The shape of one target.
-        has_classes: Whether the targets are labels.
+        has_classes: The entry of ``Target.describe``.
     """
 
     shape: list[int] | None = None
@@ -99,7 +99,9 @@ class TensorFormat(TableReader):
         """The format that reads files as tensors of this shape."""
         shape, target_shape = self.shape or [], self.target_shape
         if len(shape) == 1 and target_shape is not None and len(target_shape) <= 1:
-            targets = None if self.has_classes else int(np.prod(target_shape))
+            targets = (
+                int(np.prod(target_shape)) if stored_target(vars(self)).is_continuous else None
+            )
             return TableFormat.of_plain_numbers(shape[0], targets)
         if len(shape) == 3 and shape[0] in (1, 3):
             log.warning(

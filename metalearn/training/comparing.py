@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from metalearn.evaluation.comparison import Comparison
+from metalearn.evaluation.comparison import Comparison, ReturnComparison
 from metalearn.evaluation.estimates import Scores
-from metalearn.evaluation.returns import ReturnComparison
 from metalearn.execution.ranks import on_first_rank
 from metalearn.execution.sharing import Report
 from metalearn.models.pretrained import backbone_in
@@ -28,12 +27,13 @@ def compare_with_baselines(
     kind = ReturnComparison if isinstance(tasks, InteractiveSource) else Comparison
     comparison = kind(
         tasks=settings.tasks if isinstance(tasks, InteractiveSource) else tasks,
+        test=test,
         test_tasks=settings.test_tasks,
         val_tasks=settings.val_tasks,
         seed=settings.eval_seed,
         report=report,
     )
-    own, others = comparison.with_ablations(algorithm, test)
+    own, others = comparison.with_ablations(algorithm)
     on_features: dict[str, Tensor] = {}
     if start := on_first_rank(lambda: read_checkpoint(path) if path.exists() else None):
         load_weights(algorithm, start, model_only=False)
@@ -51,5 +51,5 @@ def compare_with_baselines(
         log.info("Training %s, for the comparison.", name)
         rival.fit(resume=True)
         others[name] = comparison.with_best_rate(rival.algorithm)
-    found = comparison.paired(own, others, test)
+    found = comparison.paired(own, others)
     return found | {"on_frozen_features": True} if on_features else found

@@ -27,9 +27,9 @@ def keep_held_out_errors(settings: Settings, tasks: TaskSource) -> dict[str, Any
     """Write ``intervals.json``, and return the entries for ``results.json``."""
     example, folder = tasks.task("val", 0, seed=settings.eval_seed), RunFolder(settings.run_dir)
     y = example.query_y
-    if not (isinstance(y, Tensor) and y.is_floating_point() and y.ndim):
+    if not (example.target.is_continuous and isinstance(y, Tensor) and y.ndim):
         return {}
-    if y[0].numel() > _MOST_TARGETS:
+    if y.is_complex() or y[0].numel() > _MOST_TARGETS:
         return {}
 
     def drawn(split: str, count: int) -> Iterator[Task]:

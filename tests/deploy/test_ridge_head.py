@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
+from metalearn.core.targets.classes import class_scores, fit_temperature, novelty_scores
 from metalearn.deploy import ridge_head
-from metalearn.deploy.calibration import fit_temperature, novelty_threshold
+from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.ridge_head import fit_ridge_head
-from metalearn.deploy.scoring import class_scores, novelty_scores
 from tests.support import assert_same
 
 

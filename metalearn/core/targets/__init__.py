@@ -1,10 +1,12 @@
 """What is predicted. ``target_of`` is the one place that tells the kinds apart."""
 
+from collections.abc import Mapping
+
 from metalearn.core.targets.base import LossCall, Target
 from metalearn.core.targets.classes import Classes
 from metalearn.core.targets.values import Values
 
-__all__ = ["Classes", "LossCall", "Target", "Values", "target_of"]
+__all__ = ["Classes", "LossCall", "Target", "Values", "stored_target", "target_of"]
 
 #: The first that accepts some targets describes them.
 _TARGETS: tuple[type[Target], ...] = (Classes, Values)
@@ -21,3 +23,17 @@ def target_of(y: object, ways: int | None = None) -> Target:
         if kind.accepts(y, ways):
             break
     return kind(ways)
+
+
+def stored_target(entries: Mapping[str, object]) -> Target:
+    """Return the target of a stored run or predictor.
+
+    Args:
+        entries: A run's ``inputs.json``, which has those of ``Target.describe``, or the content of
+            a predictor's file, which has the names of its ``classes``.
+    """
+    if isinstance(names := entries.get("classes"), list):
+        return Classes(len(names), names)
+    return next(
+        (kind() for kind in _TARGETS if kind.describe().items() <= entries.items()), Values()
+    )

@@ -1,10 +1,12 @@
 """``Target``: everything that depends on the kind of prediction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple, TypeAlias, TypedDict
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -17,15 +19,81 @@ class LossCall(NamedTuple):
     is_reduced: bool
 
 
+class Examples(NamedTuple):
+    """One task's tensors, for a baseline. The inputs are float64, with a row for each example."""
+
+    support_x: Tensor
+    support_y: Tensor
+    query_x: Tensor
+    query_y: Tensor
+
+
+class Baseline(NamedTuple):
+    """A learner that sees only a task's support set.
+
+    Attributes:
+        score: Fits the support set with one option, and returns its score on the queries.
+        options: The values of its hyperparameter, among which validation tasks choose.
+    """
+
+    score: Callable[[Examples, float], Tensor]
+    options: tuple[float, ...] = (0.0,)
+
+
+#: What a baseline takes: a task's inputs, a frozen backbone's features, or a table's order column.
+BaselineInputs: TypeAlias = Literal["inputs", "features", "order"]
+#: A model that was fitted on all the training tasks of a table, from inputs to outputs.
+PooledModel: TypeAlias = Callable[[Tensor], Tensor]
+PooledKind: TypeAlias = Literal["linear", "boosting"]
+#: A conversion between the model's units and the user's, by an ``InputFormat``.
+Convert: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Answers(NamedTuple):
+    """What a predictor computed, with a row for each input.
+
+    Attributes:
+        outputs: The result of ``Target.decode``.
+        margin: Half the width of each output's interval.
+        novelty: A score that is higher for an input that is like no support example.
+        unknown: Whether that score is above the threshold.
+    """
+
+    outputs: Tensor
+    margin: Tensor | None = None
+    novelty: Tensor | None = None
+    unknown: Tensor | None = None
+
+
+class PredictionFields(TypedDict, total=False):
+    """The fields of a predictor's ``Predictions`` that depend on the target."""
+
+    labels: list[str]
+    probabilities: Tensor
+    values: Tensor
+    lower: Tensor
+    upper: Tensor
+
+
 @dataclass(frozen=True)
 class Target(ABC):
     """What a task asks a model to predict.
 
     Attributes:
         ways: The number of classes, where there are classes and their number is known.
+        names: The names of those classes, once a support set has been read.
     """
 
+    #: Whether answers are probabilities, which have a temperature and a novelty threshold.
+    has_probabilities: ClassVar[bool] = False
+    #: Whether answers are amounts, which have intervals and can be drawn as a curve.
+    is_continuous: ClassVar[bool] = False
+    #: The name of ``comparison_score`` in a run's results, and whether more of it is better.
+    comparison_metric: ClassVar[str]
+    is_higher_better: ClassVar[bool]
+
     ways: int | None = None
+    names: list[str] | None = field(default=None, compare=False)
 
     @staticmethod
     @abstractmethod
@@ -44,6 +112,9 @@ class Target(ABC):
     @abstractmethod
     def loss(outputs: Tensor, y: Tensor) -> Tensor:
         """The loss that is used if the user names none."""
+
+    def require_known_size(self) -> None:  # noqa: B027
+        """Refuse to size a new model's head by one task, if other tasks may need a larger one."""
 
     def count_scored_outputs(self, outputs: Tensor, y: object) -> int | None:
         """If the model has more outputs than this task uses, the number of those that it uses."""
@@ -68,3 +139,78 @@ class Target(ABC):
             is_real: In a padded task, which rows are examples.
         """
         return {}
+
+    def ranking_metrics(self, outputs: Tensor, y: Tensor, positive: Tensor) -> dict[str, Tensor]:
+        """What is also reported for a task whose ``extras`` name a ``positive_label``."""
+        return {}
+
+    # Stored runs.
+
+    def reported(self, measured: Collection[str] = ()) -> "Target":
+        """The target in whose terms a run reports and answers, given the metrics of its test."""
+        return self
+
+    @staticmethod
+    @abstractmethod
+    def describe() -> dict[str, object]:
+        """The entries of a run's ``inputs.json`` from which ``stored_target`` finds this kind."""
+
+    # Predictors.
+
+    @abstractmethod
+    def read_support(
+        self, y: object, known: Sequence[str], encode: Convert
+    ) -> tuple["Target", Tensor]:
+        """From a user's labels or values to the target that they define, and a task's targets.
+
+        Args:
+            y: One label or row of values for each example.
+            known: The classes that the model was trained with, which come first.
+            encode: From the user's units to the model's.
+        """
+
+    @abstractmethod
+    def are_given(self, y: np.ndarray) -> np.ndarray:
+        """For each row of a table, whether its target cells are filled in."""
+
+    def fit_temperature(self, outputs: Tensor, y: Tensor) -> float:
+        """The temperature for ``decode`` that calibrates these held-out outputs."""
+        return 1.0
+
+    @abstractmethod
+    def decode(self, outputs: Tensor, temperature: float, to_units: Convert) -> Tensor:
+        """From a model's outputs to answers. An export includes this, so it uses only torch."""
+
+    @abstractmethod
+    def prediction_fields(self, answers: Answers) -> PredictionFields:
+        """The answers in the user's terms."""
+
+    @abstractmethod
+    def score_answers(self, answers: Answers, y: object) -> dict[str, object]:
+        """How well the answers agree with a user's labels or values, as plain values."""
+
+    # The comparison with baselines.
+
+    @abstractmethod
+    def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The one figure by which learners are compared on a task's queries."""
+
+    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, Baseline]:
+        """The simple learners that suit these inputs and a task's targets, by name."""
+        return {}
+
+    def pooled_models(
+        self, kind: PooledKind, x: Tensor, y: Tensor, groups: Tensor
+    ) -> list[PooledModel]:
+        """Models of all of a table's training rows, to be tried with an offset for each task.
+
+        The first ignores ``groups``, which has each row's task.
+        """
+        return []
+
+    def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
+        """What to add to a pooled model's outputs to fit a task's support set.
+
+        ``shrinkage`` is the weight, in rows, of the prior that the offset is 0.
+        """
+        return torch.zeros_like(outputs[0])

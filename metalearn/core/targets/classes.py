@@ -1,14 +1,37 @@
 """Classification: each example, token or pixel has one class."""
 
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Collection, Sequence
 from typing import TypeGuard
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count
-from metalearn.core.targets.base import LossCall, Target
+from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.names import label_names, matched_to_classes, numbered_labels
+from metalearn.core.targets.base import (
+    Answers,
+    Baseline,
+    BaselineInputs,
+    Convert,
+    Examples,
+    LossCall,
+    PooledKind,
+    PooledModel,
+    PredictionFields,
+    Target,
+)
+from metalearn.core.targets.values import Values
+
+log = logging.getLogger(__name__)
+
+#: scikit-learn's C, for features of length 1.
+_INVERSE_PENALTIES = (1.0, 10.0, 100.0, 1000.0)
+_BISECTIONS, _WIDEST_LOG_FACTOR = 18, 10.0
+_CONFIDENCE_BINS, _OFFSET_ITERATIONS = 10, 10
 
 
 class TooFewOutputs(InputError):
@@ -19,6 +42,9 @@ class TooFewOutputs(InputError):
 
 class Classes(Target):
     """Integer labels counted from 0, or any targets of a task that has ``ways``."""
+
+    has_probabilities = True
+    comparison_metric, is_higher_better = "accuracy", True
 
     @staticmethod
     def accepts(y: object, ways: int | None) -> bool:
@@ -41,6 +67,13 @@ class Classes(Target):
     @staticmethod
     def loss(outputs: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(outputs, y)
+
+    def require_known_size(self) -> None:
+        if self.ways is None:
+            raise InputError(
+                "The tasks have integer targets but no number of classes. Give Task(..., ways=N), "
+                "or floating-point targets for regression."
+            )
 
     def count_scored_outputs(self, outputs: Tensor, y: object) -> int | None:
         is_wide = self.ways is not None and outputs.ndim == 2 and outputs.shape[1] > self.ways
@@ -70,6 +103,83 @@ class Classes(Target):
             y = y.long().where(is_real.reshape(-1, *[1] * (y.ndim - 1)), -1)
         share = _accuracy(outputs, y, loss_calls)
         return {} if share is None else {"accuracy": share}
+
+    def ranking_metrics(self, outputs: Tensor, y: Tensor, positive: Tensor) -> dict[str, Tensor]:
+        return {"delta_auprc": _delta_auprc(outputs, y, positive)}
+
+    def reported(self, measured: Collection[str] = ()) -> Target:
+        # Without ways, integers may be counts that the user's own loss regresses on.
+        return Values() if self.ways is None and "accuracy" not in measured else self
+
+    @staticmethod
+    def describe() -> dict[str, object]:
+        return {"has_classes": True}
+
+    def read_support(
+        self, y: object, known: Sequence[str], encode: Convert
+    ) -> tuple[Target, Tensor]:
+        names, labels = numbered_labels(label_names(y), known)
+        return Classes(len(names), names), labels
+
+    def are_given(self, y: np.ndarray) -> np.ndarray:
+        return np.asarray(y != "")
+
+    def fit_temperature(self, outputs: Tensor, y: Tensor) -> float:
+        return fit_temperature(outputs, y)[0] if len(y) else 1.0
+
+    def decode(self, outputs: Tensor, temperature: float, to_units: Convert) -> Tensor:
+        return (outputs / temperature).softmax(1)
+
+    def prediction_fields(self, answers: Answers) -> PredictionFields:
+        names, likeliest = self.names or [], answers.outputs.argmax(1).tolist()
+        return {"labels": [names[place] for place in likeliest], "probabilities": answers.outputs}
+
+    def score_answers(self, answers: Answers, y: object) -> dict[str, object]:
+        scores, is_known = class_scores(answers.outputs, label_names(y), self.names or [])
+        if answers.novelty is None or answers.unknown is None:
+            return scores
+        return {**scores, **novelty_scores(answers.novelty, answers.unknown, is_known)}
+
+    def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
+        scored = self.count_scored_outputs(outputs, y)
+        # A label beyond the ways shows that the task uses the further outputs too.
+        if scored is not None and y.max() < scored:
+            outputs = outputs[:, :scored]
+        share = self.metrics(outputs, y).get("accuracy")
+        return F.mse_loss(outputs, y) if share is None else share
+
+    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, Baseline]:
+        if inputs == "order" or not self.has_one_label_each(y):
+            return {}
+        found = {"nearest_centroid": Baseline(_nearest_centroid)}
+        if inputs == "features":
+            found["logistic_regression"] = Baseline(_logistic_regression, _INVERSE_PENALTIES)
+        return found
+
+    def pooled_models(
+        self, kind: PooledKind, x: Tensor, y: Tensor, groups: Tensor
+    ) -> list[PooledModel]:
+        from sklearn import ensemble, linear_model  # slow to import
+
+        ways = self.count_outputs(y)
+        can_stop = bool(y.bincount()[y].min() > 1) and len(y) >= 20 * ways
+        boosting = ensemble.HistGradientBoostingClassifier(early_stopping=can_stop, random_state=0)
+        model = linear_model.LogisticRegression(max_iter=1000) if kind == "linear" else boosting
+        model.fit(x.numpy(), y.numpy())
+
+        def log_probabilities(rows: Tensor) -> Tensor:
+            shares = np.zeros((len(rows), ways))
+            shares[:, model.classes_] = model.predict_proba(rows.numpy())
+            return torch.from_numpy(shares).clamp(min=1e-9).log()
+
+        return [log_probabilities]
+
+    def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
+        offset, targets = torch.zeros_like(outputs[0]), self.as_matrix(y)
+        for _ in range(_OFFSET_ITERATIONS):
+            slope = (targets - (outputs + offset).softmax(1)).sum(0) - shrinkage * offset
+            offset = offset + slope / (len(outputs) / 2 + shrinkage)
+        return offset
 
 
 def _are_integers(y: object) -> TypeGuard[Tensor]:
@@ -101,3 +211,85 @@ def _share_right(scores: Tensor, labels: Tensor, ignored: set[int]) -> Tensor:
         if 0 <= label < scores.shape[1]:
             counts = counts & (labels != label)
     return ((scores.argmax(1) == labels) & counts).to(dtype).sum() / counts.to(dtype).sum()
+
+
+def _delta_auprc(scores: Tensor, y: Tensor, label: Tensor) -> Tensor:
+    """The average precision minus the share of positive queries. Tied scores count together."""
+    is_positive = (y == label).to(scores.dtype)
+    is_own = torch.arange(scores.shape[1], device=scores.device) == label
+    odds = (scores * is_own).sum(1) - scores.masked_fill(is_own, -torch.inf).logsumexp(1)
+    ordered, order = odds.sort()
+    below = torch.searchsorted(ordered, odds)
+    positive_from = is_positive[order].flip(0).cumsum(0).flip(0)
+    precisions = positive_from[below.clamp(max=len(odds) - 1)] / (len(odds) - below)
+    return precisions @ is_positive / is_positive.sum().clamp(min=1) - is_positive.mean()
+
+
+def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
+    """The divisor of the scores that minimises the cross-entropy, and that minimum.
+
+    The labels are smoothed as Platt (1999) does, so that a few examples which are all classified
+    correctly do not give certainty.
+    """
+    doubt = 1 / (len(labels) + 2)
+    targets = torch.full_like(scores, doubt / (scores.shape[1] - 1))
+    targets.scatter_(1, labels.unsqueeze(1), 1 - doubt)
+    low, high = -_WIDEST_LOG_FACTOR, _WIDEST_LOG_FACTOR
+    for _ in range(_BISECTIONS):  # the loss is convex in the factor
+        middle = (low + high) / 2
+        slope = (((math.exp(middle) * scores).softmax(1) - targets) * scores).sum()
+        low, high = (low, middle) if slope > 0 else (middle, high)
+    return math.exp(-high), F.cross_entropy(math.exp(high) * scores, targets).item()
+
+
+def class_scores(
+    probabilities: Tensor, labels: list[str], classes: Sequence[str]
+) -> tuple[dict[str, object], Tensor]:
+    """The scores, and for each input whether its label is one of the classes."""
+    labels = matched_to_classes(labels, classes)
+    if others := sorted(set(labels) - set(classes)):
+        log.warning("Warning: the predictor has no class %s, so those are errors.", listing(others))
+    numbers = {name: number for number, name in enumerate([*classes, *others])}
+    truth, size = torch.tensor([numbers[label] for label in labels]), len(numbers)
+    confidence, predicted = probabilities.double().max(1)
+    confusion = (truth * size + predicted).bincount(minlength=size * size).view(size, size)
+    is_right = (predicted == truth).double()
+    bins = (confidence * _CONFIDENCE_BINS).long().clamp(max=_CONFIDENCE_BINS - 1)
+    rows = zip(numbers, confusion.sum(1).tolist(), confusion.diagonal().tolist(), strict=True)
+    scores: dict[str, object] = {
+        "count": len(labels),
+        "accuracy": is_right.mean().item(),
+        "ece": bins.bincount(is_right - confidence).abs().sum().item() / len(labels),
+        "per_class": {
+            name: {"count": count, "accuracy": right / count if count else None}
+            for name, count, right in rows
+        },
+        "confusion": confusion.tolist(),
+    }
+    return scores, truth < len(classes)
+
+
+def novelty_scores(novelty: Tensor, unknown: Tensor, is_known: Tensor) -> dict[str, float | None]:
+    """A figure is ``None`` if there are no inputs to measure it on."""
+    known, novel = novelty[is_known].sort().values, novelty[~is_known]
+    ranks = torch.searchsorted(known, novel) + torch.searchsorted(known, novel, right=True)
+    figures = {
+        "false_alarm_rate": unknown[is_known].double().mean(),
+        "detection_rate": unknown[~is_known].double().mean(),
+        "novelty_auroc": ranks.double().mean() / (2 * len(known)),
+    }
+    return {name: None if value.isnan() else value.item() for name, value in figures.items()}
+
+
+def _nearest_centroid(task: Examples, _: float) -> Tensor:
+    classes = task.support_y.unique()
+    centres = torch.stack([task.support_x[task.support_y == label].mean(0) for label in classes])
+    return (classes[torch.cdist(task.query_x, centres).argmin(1)] == task.query_y).double().mean()
+
+
+def _logistic_regression(task: Examples, inverse_penalty: float) -> Tensor:
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
+    model = LogisticRegression(C=inverse_penalty, max_iter=1000)
+    model.fit(task.support_x.numpy(), task.support_y.numpy())
+    return torch.tensor(model.score(task.query_x.numpy(), task.query_y.numpy())).double()

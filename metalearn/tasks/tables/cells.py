@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from metalearn.core.errors import InputError, listing, require_choice, suggestion
+from metalearn.core.names import name_key
 from metalearn.core.wording import setting
-from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.arrays import ArrayCells, as_array_cells
 
 log = logging.getLogger(__name__)

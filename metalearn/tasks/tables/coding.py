@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
-from metalearn.tasks.names import name_key
+from metalearn.core.names import name_key
 from metalearn.tasks.tables.cells import Cells
 
 log = logging.getLogger(__name__)

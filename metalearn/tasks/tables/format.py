@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.targets import Classes, Target, Values
 from metalearn.tasks.batches import as_batch, random_batch
 from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, stored_as
 from metalearn.tasks.tables.arrays import for_torch, read_array
@@ -23,8 +24,7 @@ from metalearn.tasks.tables.coding import (
     raw_columns,
 )
 from metalearn.tasks.tables.columns import labels_in, order_in
-from metalearn.tasks.tables.grouping import rows_by_name
-from metalearn.tasks.tables.lags import in_order, lagged
+from metalearn.tasks.tables.grouping import in_order, lagged, rows_by_name
 from metalearn.tasks.tables.reading import TableReader, read_table
 
 log = logging.getLogger(__name__)
@@ -96,6 +96,10 @@ class TableFormat(TableReader, FormatWithExportNotes):
     @property
     def classes(self) -> Sequence[str]:  # type: ignore[override]
         return self.targets[0].categories
+
+    @property
+    def target(self) -> Target:
+        return Classes() if self.targets[0].kind == "text" else Values()
 
     def read(self, inputs: Any, **options: Any) -> Tensor:
         if (given := self.as_tensor(inputs)) is not None:
@@ -220,13 +224,12 @@ class TableFormat(TableReader, FormatWithExportNotes):
     def _targets(self, cells: Cells, *, is_needed: bool) -> tuple[np.ndarray, np.ndarray]:
         """The targets, and which rows have them."""
         name = self.targets[0].name
-        if self.targets[0].kind == "text":
-            y = labels_in(cells, name)
-            is_whole = y != ""
-        else:
+        if self.target.is_continuous:
             y = np.stack([target.raw(cells) for target in self.targets], 1)
-            is_whole = ~np.isnan(y).any(1)
             _warn_of_outliers(self.targets, torch.from_numpy(y), cells.where)
+        else:
+            y = labels_in(cells, name)
+        is_whole = self.target.are_given(y)
         if is_needed and not is_whole.any():
             raise InputError(f"{cells.origin} has no row with a {name!r}. Fill some in.")
         if is_needed and (lines := cells.lines[~is_whole].tolist()):

@@ -19,10 +19,10 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
+from metalearn.core.names import name_key
 from metalearn.core.wording import setting
 from metalearn.tasks.archives import require_modest_zip
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.names import name_key
 from metalearn.tasks.tables.arrays import (
     ArrayCells,
     is_list_of_numbers,

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice, require_count
 from metalearn.core.introspection import repr_of
+from metalearn.core.names import name_key, warn_of_look_alikes
 from metalearn.core.task import Task
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.names import name_key, warn_of_look_alikes
 from metalearn.tasks.source import DataFacts, DataSource, sizes_of
 from metalearn.tasks.splits import held_out_splits, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
@@ -35,8 +35,14 @@ from metalearn.tasks.tables.columns import (
 )
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
-from metalearn.tasks.tables.grouping import given_splits, rows_by_name, rows_by_task
-from metalearn.tasks.tables.lags import in_order, lag_list, lagged
+from metalearn.tasks.tables.grouping import (
+    given_splits,
+    in_order,
+    lag_list,
+    lagged,
+    rows_by_name,
+    rows_by_task,
+)
 from metalearn.tasks.tables.reading import read_table
 
 log = logging.getLogger(__name__)
@@ -317,7 +323,7 @@ class Table(DataSource):
                 yield name, split, hashlib.sha256(content).digest()
 
     def _typical(self, groups: dict[str, Group]) -> int:
-        if self._y.is_floating_point() or self._times is not None:
+        if self._form.target.is_continuous or self._times is not None:
             return median_low(len(group.rows) for group in groups.values()) // max(self._classes, 1)
         labels = (group.labels for group in groups.values() if group.labels is not None)
         return median_low(size for each in labels for size in Counter(each.tolist()).values())
@@ -344,7 +350,7 @@ class Table(DataSource):
 
     def _report(self, groups: dict[str, Group], gaps: int) -> None:
         sizes, (target,) = [len(group.rows) for group in groups.values()], self._form.targets
-        aim = "Classification" if target.kind == "text" else "Regression"
+        aim = "Regression" if self._form.target.is_continuous else "Classification"
         used = ", ".join(str(len(samplers)) for samplers in self._samplers.values())
         features = [str(column) for column in self._form.features]
         features[30:] = [f"{len(features) - 30} more"] if len(features) > 30 else []
@@ -362,8 +368,8 @@ class Table(DataSource):
         self._findings.report()
 
     def _describe_protocol(self) -> str:
-        has_classes = self._form.targets[0].kind == "text"
-        is_by_class = has_classes and (self._sampling == "balanced" or not self._classes)
+        is_by_class = self._sampling == "balanced" or not self._classes
+        is_by_class &= not self._form.target.is_continuous
         shots, queries = (
             self._counts[name] * (1 if is_by_class else self._classes or 1)
             for name in ("shots", "queries")

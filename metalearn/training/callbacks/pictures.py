@@ -48,8 +48,9 @@ def task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str,
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return {}
-    with evaluating(algorithm), in_task(task):
-        if x.is_floating_point() and y.is_floating_point() and len(x) == x.numel() == y.numel():
+    with evaluating(algorithm) as algorithm, in_task(task):
+        is_curve = x.is_floating_point() and len(x) == x.numel() == y.numel()
+        if is_curve and task.target.is_continuous:
             return _fit(algorithm, task)
         if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
             return _episode(algorithm, task, embedded)

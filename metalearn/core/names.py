@@ -3,9 +3,12 @@
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 
@@ -52,3 +55,32 @@ def label_names(labels: Any) -> list[str]:
         if not isinstance(value, int | str) and not (isinstance(value, float) and value % 1 == 0):
             raise InputError(f"A label must be a whole number or a name, not {value!r}.")
     return [unicodedata.normalize("NFC", v) if isinstance(v, str) else str(int(v)) for v in values]
+
+
+def matched_to_classes(labels: list[str], classes: Sequence[str]) -> list[str]:
+    """A label in another form, such as 1.0 for 1, is its trained class and not a new one."""
+    given, renamed = set(labels), {}
+    for label in sorted(given - set(classes)):
+        alike = [name for name in classes if label_key(name) == label_key(label)]
+        if len(alike) == 1 and alike[0] not in given:
+            log.warning("The label %r is taken for the trained class %r.", label, alike[0])
+            renamed[label] = alike[0]
+    return [renamed.get(label, label) for label in labels]
+
+
+def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str], Tensor]:
+    labels = matched_to_classes(labels, known)
+    new = sorted(set(labels) - set(known))
+    for label in new if known else ():
+        log.warning("%r is a new class, beside the known %s.", label, listing(known))
+    if not known:  # otherwise a label was joined to the trained class that it spells
+        warn_of_look_alikes(new, "classes")
+    if not labels:
+        raise InputError("The support set is empty. Give examples of two or more classes.")
+    if len(classes := [*known, *new]) < 2:
+        raise InputError(
+            f"The support set has only the class {listing(classes)}. Give two or more."
+        )
+    log.info("Support set: %s", listing((f"{c}: {n}" for c, n in Counter(labels).items()), 20))
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, torch.tensor([numbers[label] for label in labels])
