@@ -17,7 +17,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
-from metalearn.core.trees import map_tensors
+from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import (
     ExportNotes,
@@ -76,7 +76,7 @@ def export_network(
             ) from error
         run = write(program, names, metadata, scratch)
         for raw in (next(in_batches(inputs, examples, 1))[1], examples):
-            given = [raw] if isinstance(raw, Tensor) else list(raw.values())
+            given = list(tensors_in(raw))
             found, expected = run(*given), network(*given)
             rounding = 1e-3 * expected.abs().max().item()
             if not torch.allclose(found.double(), expected.double(), rtol=1e-3, atol=rounding):
