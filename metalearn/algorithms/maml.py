@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
-from metalearn import GradientBased, Outcome, SupportSet, Task
+from metalearn import GradientBased
 
 
 class MAML(GradientBased):
@@ -14,7 +13,8 @@ class MAML(GradientBased):
 
     The inner loop starts at the model's parameters, and repeats ``weights = weights - lr *
     gradient``. The outer loop minimises the query loss at the result, and differentiates through
-    those steps. The example computes one step by hand.
+    those steps. That is ``GradientBased`` with none of its hooks overridden. The example
+    computes one step by hand.
 
     Examples:
         >>> import torch.nn.functional as F
@@ -26,19 +26,6 @@ class MAML(GradientBased):
         >>> torch.allclose(maml(Task(x[:4], y[:4], x[4:], y[4:])), query_loss)
         True
     """
-
-    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
-        """Every task starts at the meta-parameters."""
-        return dict(self.model.named_parameters())
-
-    def loss_at_step(self, support: SupportSet, weights: dict[str, Tensor], step: int) -> Tensor:
-        """Every step descends the support loss."""
-        return support.loss(weights, step)
-
-    def training_objective(self, task: Task) -> Outcome:
-        """The adapted weights keep their graph, so the query loss has the second-order term."""
-        adapted = self.adapt_to(task)
-        return self.score_queries(adapted, task)
 
 
 class FOMAML(GradientBased):

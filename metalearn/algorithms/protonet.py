@@ -59,12 +59,12 @@ class ProtoNet(Algorithm):
         head, y = self.find_head(), task.support_y
         ways = head.count_classes(y, task.ways)
 
-        def score_by_prototypes(layer: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
-            features = args[0].to(head.layer.weight.dtype)
+        def score_by_prototypes(features: Tensor) -> Tensor:
+            features = features.to(head.layer.weight.dtype)
             support, queries = features.split([len(y), len(features) - len(y)])
             return F.linear(queries, *head.nearest_mean(support, y, ways, self.scale()).values())
 
         episode = torch.cat([task.support_x, task.query_x])
-        with head.layer.register_forward_hook(score_by_prototypes):
+        with head.replaced_by(score_by_prototypes):
             weights: dict[str, Tensor] = dict(self.model.named_parameters())
             return self.score_as_one_batch(weights, episode, task.query_y)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from metalearn.core.context_variables import with_value
 from metalearn.core.errors import InputError
+from metalearn.core.scope import Setting
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
@@ -44,7 +44,7 @@ _current: ContextVar[Approximations | None] = ContextVar("approximations", defau
 def collecting(replay: Approximations | None = None) -> Iterator[Approximations]:
     """Note each approximation. With ``replay``, the constants are those of that earlier pass."""
     found = Approximations(replay=None if replay is None else iter(replay.values))
-    with with_value(_current, found):
+    with Setting(_current, found):
         yield found
 
 
@@ -93,7 +93,7 @@ def approximate(function: Function) -> Function:
     apply = function.apply
 
     @functools.wraps(apply)
-    def declaring(*args: Any, **kwargs: Any) -> Any:
+    def declaring(*args: object, **kwargs: object) -> object:
         declare_opaque(function.__name__)
         return apply(*args, **kwargs)
 

@@ -4,12 +4,15 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line
+from metalearn.core.modes import attributes_set
+
+_CUBLAS_SETTING = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def device_named(name: str | torch.device, key: str = "device") -> torch.device:
@@ -46,7 +49,7 @@ def _has_mps() -> bool:
     return torch.backends.mps.is_available()
 
 
-def _generators() -> list[tuple[Any, int]]:
+def _generators() -> list[tuple[ModuleType, int]]:
     modules = [getattr(torch, kind) for kind in accelerator_types()]
     return [(module, index) for module in modules for index in range(module.device_count())]
 
@@ -91,19 +94,20 @@ def free_bytes(device: torch.device) -> int | None:
 @contextmanager
 def deterministic_kernels(*, full_precision: bool = False) -> Iterator[None]:
     """Ask for kernels that give the same result each time, and on request for no TF32."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    was_set = _CUBLAS_SETTING in os.environ
+    os.environ.setdefault(_CUBLAS_SETTING, ":4096:8")
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    settings: list[tuple[Any, str, Any]] = [(cudnn, "benchmark", False)]
-    if full_precision:
-        settings += [(each, "fp32_precision", "ieee") for each in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
+    precise = (cudnn.conv, cudnn.rnn, matmul) if full_precision else ()  # type: ignore[attr-defined]
     mode = torch.get_deterministic_debug_mode()
-    try:
-        for setting in settings:
-            setattr(*setting)
-        torch.set_deterministic_debug_mode(max(mode, 1))  # 1 warns where there is no such kernel
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        for setting in before:
-            setattr(*setting)
+    with attributes_set(
+        (cudnn, "benchmark", False), *((p, "fp32_precision", "ieee") for p in precise)
+    ):
+        try:
+            torch.set_deterministic_debug_mode(
+                max(mode, 1)
+            )  # 1 warns where there is no such kernel
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+            if not was_set:
+                del os.environ[_CUBLAS_SETTING]

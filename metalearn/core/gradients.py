@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -51,7 +50,7 @@ def grad(
         )
     found: dict[object, Tensor | None] = dict.fromkeys(labelled)
     if live:
-        with _plain_autograd_errors():
+        with explaining_autograd_errors():
             gradients = torch.autograd.grad(
                 roots, list(live.values()), seeds, retain_graph, create_graph, allow_unused=True
             )
@@ -82,11 +81,11 @@ def backward(
         retain_graph: Keep the graph for another call.
     """
     roots, seeds = _seeded(outputs, grad_outputs)
-    with _plain_autograd_errors():
+    with explaining_autograd_errors():
         torch.autograd.backward(roots, seeds, retain_graph=retain_graph)
 
 
-def _by_label(values: Any) -> dict[Any, Any]:
+def _by_label(values: object) -> dict[object, Any]:
     if isinstance(values, Mapping):
         return dict(values)
     is_many = isinstance(values, Sequence | Iterator)
@@ -135,21 +134,29 @@ def _seeded(outputs: Tensors, grad_outputs: Seeds) -> tuple[list[Tensor], list[T
     return list(roots.values()), seeds
 
 
-@contextmanager
-def _plain_autograd_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
-            raise GradientError(
-                f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
-                "second derivative, use a method that needs none: "
-                f"{setting('algorithm.first_order', True)}, FOMAML or Reptile. Or write that "
-                "operation with simpler ones."
-            ) from error
-        if "backward through the graph a second time" not in str(error):
-            raise
-        raise GradientError(
+def _explained(error: RuntimeError) -> RuntimeError:
+    """Our own error for one of torch's that has a known cause, and otherwise the same error."""
+    if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
+        return GradientError(
+            f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
+            "second derivative, use a method that needs none: "
+            f"{setting('algorithm.first_order', True)}, FOMAML or Reptile. Or write that "
+            "operation with simpler ones."
+        )
+    if "backward through the graph a second time" in str(error):
+        return GradientError(
             "This graph is already freed by an earlier grad or backward. Pass retain_graph=True "
             "to the earlier call, or run the forward pass again."
-        ) from error
+        )
+    return error
+
+
+class explaining_autograd_errors:
+    """Inside the block, those of torch's errors that have a known cause become our own."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError) and (own := _explained(error)) is not error:
+            raise own from error

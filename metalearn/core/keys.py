@@ -7,11 +7,13 @@ traced graphs, and take any number of keys.
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+#: A tensor where a graph is traced, since the key then differs from task to task.
+Key: TypeAlias = int | Tensor
 _WORD = 2**32 - 1
 
 

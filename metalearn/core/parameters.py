@@ -1,4 +1,4 @@
-"""Choosing a model's parameters by name pattern, and their pruning masks.
+"""A model's parameters by name: listing and choosing them, the head's, and their pruning masks.
 
 A mask is a non-persistent buffer beside its parameter. It therefore moves with the module and is
 an input of a traced graph, so a new mask needs no new compilation.
@@ -10,12 +10,63 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, suggestion
+from metalearn.core.errors import InputError, require_choice, suggestion
+
+_USUAL_HEADS = ("head", "fc", "classifier")
+
+
+def modules_in(root: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    """``dict(root.named_modules())``, without its generators, since every forward pass needs it.
+
+    This and the functions that use it also take its result, to save another walk.
+    """
+    if not isinstance(root, torch.nn.Module):
+        return dict(root)
+    found, seen = {}, set()
+    pending: list[tuple[str, torch.nn.Module | None]] = [("", root)]
+    while pending:
+        path, module = pending.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found[path] = module
+            for name, part in reversed(module._modules.items()):
+                pending.append((f"{path}.{name}" if path else name, part))
+    return found
+
+
+def parameters_in(modules: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, Tensor]:
+    """``dict(named_parameters())``."""
+    found: dict[str, Tensor] = {}
+    seen = set()
+    for path, owner in modules_in(modules).items():
+        for name, parameter in owner._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                found[f"{path}.{name}" if path else name] = parameter
+    return found
+
+
+def head_candidates(model: torch.nn.Module) -> list[str]:
+    """The layers that may be the head, the likeliest first.
+
+    That is the one that ``model.head_name`` names. Otherwise it is a ``Linear`` with a usual name,
+    or the last one that was defined.
+    """
+    if (declared := getattr(model, "head_name", None)) is not None:
+        layers = [path for path, layer in model.named_modules() if list(layer.parameters())]
+        require_choice("head_name", declared, layers)
+        return [declared]
+    linear = list(linear_layers(model))
+    return [path for path in reversed(linear) if path in _USUAL_HEADS] + linear[-1:]
+
+
+def linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
 
 
 def matching(names: Collection[str], patterns: str | Iterable[str], argument: str) -> list[str]:
     """The names that match any pattern, in their own order. Each pattern must match one."""
-    if not isinstance(patterns, Iterable):
+    if not isinstance(patterns, list | Iterable):
         raise InputError(
             f"{argument} must be a list of name patterns, not {patterns!r}.", argument=argument
         )
@@ -48,11 +99,11 @@ def set_mask(module: torch.nn.Module, name: str, kept: Tensor) -> None:
     module.get_submodule(path).register_buffer(leaf + _SUFFIX, kept, persistent=False)
 
 
-def masks_of(module: torch.nn.Module) -> dict[str, Tensor]:
+def masks_of(module: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, Tensor]:
     """The mask of each parameter that has one, by the parameter's name."""
     return {
         f"{path}.{leaf}".lstrip("."): mask
-        for path, owner in module.named_modules()
+        for path, owner in modules_in(module).items()
         if owner._non_persistent_buffers_set
         for leaf in owner._parameters
         if (mask := owner._buffers.get(leaf + _SUFFIX)) is not None
@@ -61,6 +112,8 @@ def masks_of(module: torch.nn.Module) -> dict[str, Tensor]:
 
 def masked(tensors: dict[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Set the pruned entries to zero. A head that was resized is new, so it has no mask."""
+    if not masks:
+        return tensors
     return {
         name: tensor.where(masks[name], 0)
         if name in masks and masks[name].shape == tensor.shape

@@ -7,25 +7,21 @@ different orders.
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from metalearn.core.devices import random_state_kept, seed_generators
-from metalearn.core.keys import DRAW, FOLD, UNIFORM, fold
-from metalearn.core.modes import InterceptOperators, active_mode
-from metalearn.core.scope import RandomStream, Scope, current_scope, in_scope
-from metalearn.core.task import Task, are_labels
-
-Key: TypeAlias = int | Tensor
+from metalearn.core.keys import DRAW, FOLD, UNIFORM, Key, fold
+from metalearn.core.modes import Args, Kwargs, Operator
+from metalearn.core.scope import RandomStream, current_scope
 
 # fmt: off
-_MAY_DRAW = frozenset({
+_DRAWING_NAMES = (
     "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout",
     "alpha_dropout", "feature_alpha_dropout", "multi_head_attention_forward",
     "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
@@ -33,8 +29,15 @@ _MAY_DRAW = frozenset({
     "normal", "randint", "randint_like", "random_", "randperm", "multinomial", "gumbel_softmax",
     "exponential_", "cauchy_", "geometric_", "log_normal_", "poisson", "binomial",
     "_standard_gamma", "_sample_dirichlet",
-})
+)
 # fmt: on
+#: Torch's functions that may draw random numbers.
+MAY_DRAW = frozenset(
+    getattr(owner, name)
+    for name in _DRAWING_NAMES
+    for owner in (torch, F, Tensor)
+    if hasattr(owner, name)
+)
 
 
 def subkey(key: Key, number: int) -> Key:
@@ -50,32 +53,6 @@ def next_key() -> Key | None:
     return subkey(stream.key, stream.calls)
 
 
-def keyed(key: Key | None) -> AbstractContextManager[None]:
-    """Draw dropout masks and noise from ``key``. ``None`` changes nothing."""
-    if key is None:
-        return nullcontext()
-    return resumed(replace(current_scope(), stream=RandomStream(key)))
-
-
-def in_task(task: Task | None) -> AbstractContextManager[None]:
-    """Enter a task: give the objective its extras, and dropout its key."""
-    scope = current_scope()
-    if task is None or task is scope.task:
-        return nullcontext()
-    stream = scope.stream if task.key is None else RandomStream(task.key)
-    extras = Scope().extras if isinstance(task.extras, dict) and not task.extras else task.extras
-    ways = task.ways if are_labels(task.support_y) else None
-    return resumed(replace(scope, task=task, extras=extras, stream=stream, ways=ways))
-
-
-@contextmanager
-def resumed(scope: Scope) -> Iterator[None]:
-    """Enter ``scope``, and draw random numbers from its stream if it has one."""
-    needs_watching = scope.stream is not None and active_mode(_WatchForDraws) is None
-    with in_scope(scope), _WatchForDraws() if needs_watching else nullcontext():
-        yield
-
-
 @contextmanager
 def rewinding() -> Iterator[None]:
     """After the block, the task's stream continues as if the block had drawn nothing."""
@@ -89,23 +66,15 @@ def rewinding() -> Iterator[None]:
 def seeded_by(key: int) -> Iterator[None]:
     """Make torch's global generators depend on a task's key alone, for the length of the block."""
     with random_state_kept():
-        seed_generators(fold(key, 2**31))
+        seed_for_task(key)
         yield
 
 
-class _WatchForDraws(TorchFunctionMode):
-    """Turns the slow dispatch mode on for only those functions that may draw random numbers."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(func, "__name__", "") not in _MAY_DRAW:
-            return func(*args, **(kwargs or {}))
-        with InterceptOperators(_draw_by_key):
-            return func(*args, **(kwargs or {}))
+def seed_for_task(key: int) -> None:
+    seed_generators(fold(key, 2**31))
 
 
-def _draw_by_key(operator: Any, args: Any, kwargs: Any) -> Any:
+def draw_by_key(operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """Works below autograd, so it also sees the dropout inside attention and recurrent layers."""
     draw = _DRAWS.get(operator.overloadpacket.__name__)
     if draw is None or kwargs.get("generator") is not None:
@@ -115,7 +84,7 @@ def _draw_by_key(operator: Any, args: Any, kwargs: Any) -> Any:
     return drawn if out is None else out.resize_(drawn.shape).copy_(drawn)
 
 
-def draws_random_numbers(operator: Any) -> bool:
+def draws_random_numbers(operator: Operator) -> bool:
     return operator in (UNIFORM, DRAW) or torch.Tag.nondeterministic_seeded in operator.tags
 
 
@@ -143,7 +112,9 @@ def _fused_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
-def _normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+def _normal(
+    mean: float | Tensor, std: float | Tensor = 1.0, size: list[int] | None = None, **options: Any
+) -> Tensor:
     if size is None:
         like = torch.broadcast_tensors(*(p for p in (mean, std) if isinstance(p, Tensor)))[0]
     else:
@@ -151,14 +122,14 @@ def _normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tens
     return mean + std * _normal_like(like)
 
 
-def _sampled(name: str, like: Tensor, parameters: list[Tensor], *numbers: Any) -> Tensor:
+def _sampled(name: str, like: Tensor, parameters: list[Tensor], *numbers: float | None) -> Tensor:
     """What torch's sampler ``name`` gives, in the shape and the type of ``like``."""
     key = torch.as_tensor(next_key(), device=like.device)
     # Inductor puts strings into C++ unescaped, so this one has no double quotes.
     return DRAW(key, parameters, f"{name} {json.dumps(numbers)}", list(like.shape), like.dtype)
 
 
-def _fill(name: str, x: Tensor, *numbers: Any) -> Tensor:
+def _fill(name: str, x: Tensor, *numbers: float | None) -> Tensor:
     return x.copy_(_sampled(name, x, [], *numbers))
 
 
@@ -166,7 +137,7 @@ def _elementwise(name: str, *parameters: Tensor) -> Tensor:
     return _sampled(name, parameters[0], list(parameters))
 
 
-def _whole_numbers(size: Any, options: Any) -> Tensor:
+def _whole_numbers(size: int | list[int], options: Kwargs) -> Tensor:
     options["dtype"] = options.get("dtype") or torch.long
     return torch.empty(size, **options)
 
@@ -176,7 +147,7 @@ def _randint(*args: Any, **options: Any) -> Tensor:
     return _sampled("random_", like, [], *args[:-1])
 
 
-def _randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
+def _randint_like(x: Tensor, *bounds: float, **options: Any) -> Tensor:
     return _sampled("random_", torch.empty_like(x, **options), [], *map(int, bounds))
 
 
@@ -192,7 +163,7 @@ def _multinomial(shares: Tensor, count: int, replacement: bool = False) -> Tenso
 
 _FILLS = ("random_", "exponential_", "cauchy_", "geometric_", "log_normal_")
 _ELEMENTWISE = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
-_DRAWS: dict[str, Callable[..., Any]] = {
+_DRAWS: dict[str, Callable[..., object]] = {
     **{name: partial(_fill, name) for name in _FILLS},
     **{name: partial(_elementwise, name) for name in _ELEMENTWISE},
     "normal": _normal,

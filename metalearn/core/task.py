@@ -10,7 +10,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.targets import Target, target_of
-from metalearn.core.trees import layout_of, map_tensors, outline, tensors_in
+from metalearn.core.trees import layout_of, map_tensors, outline, refilled, tensors_in
 
 _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
 
@@ -53,7 +53,7 @@ class Task:
             require_count("ways", self.ways)
         for name in _DATA_FIELDS:
             value = getattr(self, name)
-            if value is not None and next(tensors_in(value), None) is None:
+            if not isinstance(value, Tensor | None) and next(tensors_in(value), None) is None:
                 raise InputError(
                     f"Task.{name} is a {type(value).__name__}, but must be a tensor, or a dict or "
                     "tuple of them. Convert an array with torch.as_tensor. For an object that "
@@ -82,7 +82,8 @@ class Task:
     def unbind(self) -> "list[Task]":
         """Split a batch along its leading axis."""
         parts = [tensor.unbind() for tensor in task_tensors(self)]
-        return [with_tensors(self, [part[i] for part in parts]) for i in range(batch_size(self))]
+        batch_size(self)  # refuses tensors without a common task axis
+        return [with_tensors(self, own) for own in zip(*parts, strict=True)]
 
     @staticmethod
     def stack(tasks: "Sequence[Task]") -> "Task":
@@ -101,6 +102,17 @@ class Task:
         return with_tensors(keyed[0], map(_stacked, columns))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class PaddedTask(Task):
+    """One task whose sets have further rows. ``real_rows`` flags the examples of each set."""
+
+    real_rows: tuple[Tensor, Tensor]
+
+    def real_rows_of(self, y: object) -> Tensor | None:
+        support, query = self.real_rows
+        return support if y is self.support_y else query if y is self.query_y else None
+
+
 Tasks: TypeAlias = Task | Sequence[Task]
 
 
@@ -108,8 +120,7 @@ def listed(tasks: Tasks) -> list[Task]:
     return tasks.unbind() if isinstance(tasks, Task) else list(tasks)
 
 
-def are_labels(y: Any) -> bool:
-    """Whether the targets are one class number for each example."""
+def are_labels(y):
     return isinstance(y, Tensor) and y.ndim == 1 and not y.is_floating_point()
 
 
@@ -141,8 +152,8 @@ def task_tensors(task: Task) -> list[Tensor]:
 
 def with_tensors(template: Task, tensors: Iterable[Tensor]) -> Task:
     """The inverse of ``task_tensors``."""
-    supply = iter(tensors)
-    return map_task(lambda _: next(supply), template)
+    *data, key, extras = refilled(_contents(template), tensors)
+    return Task(*data, ways=template.ways, key=key, extras=extras)
 
 
 def task_layout(task: Task, *, is_batch: bool = False) -> Hashable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -24,7 +25,7 @@ def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
         # Structured outputs are dicts whose fields are read as attributes.
         return type(tree)(**mapped) if is_dataclass(tree) else mapped
     if isinstance(tree, tuple | list):
-        items = [map_tensors(function, value) for value in tree]
+        items = [function(v) if isinstance(v, Tensor) else map_tensors(function, v) for v in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
     return tree
 
@@ -43,8 +44,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
 
 def refilled(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     """The same tree with these tensors, in the order of ``tensors_in``."""
-    supply = iter(tensors)
-    return map_tensors(lambda _: next(supply), tree)
+    return map_tensors(partial(next, iter(tensors)), tree)
 
 
 def byte_size(tree: object) -> int:

@@ -1,23 +1,25 @@
 """One task's metrics after each number of inner steps."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from metalearn.core.randomness import in_task, rewinding
-from metalearn.core.scope import scope_with
+from metalearn.core.kernels import exact_kernels, in_task
+from metalearn.core.randomness import rewinding
+from metalearn.core.scope import current_scope
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import (
     Algorithm,
+    evaluated,
     overrides,
     passes_input_unchanged,
     step_counts,
+    with_statistics,
 )
-from metalearn.learner.completion import with_statistics
 from metalearn.learner.losses import as_metric, scores_in
-from metalearn.nn.trunk import Trunk
+from metalearn.nn.trunk import Reuse
 
 
 def metrics_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> dict[str, Tensor]:
@@ -25,7 +27,7 @@ def metrics_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> dict
     if (recorded := algorithm._recorded_metrics(task, steps)) is not None:
         return recorded
     # With autograd on, since an objective may differentiate the model by its input.
-    with in_task(task), scope_with(is_evaluating=True), torch.enable_grad():
+    with in_task(task), torch.enable_grad():
         of_objective = _of_own_objective(algorithm, task, steps)
         rows = _of_queries(algorithm, task, steps)
     for row, own in zip(rows, of_objective, strict=False):
@@ -41,13 +43,15 @@ def metrics_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> dict
 
 def _of_queries(algorithm: Algorithm, task: Task, steps: int | None) -> list[dict[str, Tensor]]:
     is_reusable = passes_input_unchanged(algorithm)
-    trunk, rows = Trunk(algorithm.model), list[dict[str, Tensor]]()
-    with scope_with(keep_graph=False):
+    trunk, rows = Reuse(algorithm.model), list[dict[str, Tensor]]()
+    with exact_kernels(scope=current_scope()._replace(keep_graph=False)):
         for weights in algorithm.weights_by_step(task, steps=steps):
             with rewinding():
                 weights = with_statistics(algorithm, weights, task.support_x, task.support_y)
-                with trunk.around(weights, is_first=not rows) if is_reusable else nullcontext():
-                    rows.append(dict(algorithm.score(weights, task.query_x, task.query_y).metrics))
+                score = partial(algorithm.score, weights, task.query_x, task.query_y)
+                is_first = is_reusable and not rows
+                with trunk.first_pass(weights, score) if is_first else trunk.later_pass(weights):
+                    rows.append(dict(score().metrics))
                 if isinstance(task.extras, Mapping) and "positive_label" in task.extras:
                     scores = scores_in(algorithm.predict(task.query_x, weights))
                     rows[-1]["delta_auprc"] = _delta_auprc(scores, task)
@@ -73,20 +77,7 @@ def _of_own_objective(
     rows = []
     if overrides(algorithm, Algorithm, "objective"):
         for count in step_counts(algorithm, steps):
-            with rewinding(), _taking_steps(algorithm, count):
-                metrics = algorithm.objective(task).metrics
+            with rewinding(), evaluated(algorithm, count) as stepping:
+                metrics = stepping.objective(task).metrics
             rows.append({name: as_metric(value) for name, value in metrics.items()})
     return rows
-
-
-@contextmanager
-def _taking_steps(algorithm: Algorithm, count: int | None) -> Iterator[None]:
-    """``objective`` has no argument for the number of steps, so it is set on the algorithm."""
-    own = vars(algorithm)
-    before: dict[str, int] = {name: own[name] for name in ("steps", "eval_steps") if name in own}
-    own.update(steps=count, eval_steps=count)
-    try:
-        yield
-    finally:
-        del own["steps"], own["eval_steps"]
-        own.update(before)

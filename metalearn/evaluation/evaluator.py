@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from metalearn.core.errors import InputError, first_line, require_count
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, Tasks
 from metalearn.embedding.once import EmbedOnce
@@ -90,7 +90,8 @@ class Evaluator:
         if steps is not None:
             require_count("steps", steps, minimum=0)
         self._algorithm, self._steps, self._autocast = algorithm, steps, autocast
-        self._embed_once = EmbedOnce(algorithm)
+        self._view = algorithm
+        self._embed_once = EmbedOnce()
         self.runner = Runner(
             self._one_task,
             algorithm,
@@ -103,9 +104,10 @@ class Evaluator:
     def scores(self, batches: Iterable[Tasks]) -> Scores:
         parts = []
         self._embed_once.forget()
-        with evaluating(self._algorithm), autocasting(self._algorithm, self._autocast):
+        with evaluating(self._algorithm) as view, autocasting(view, self._autocast):
+            self.runner.module = self._view = view
             for tasks in batches:
-                tasks = tasks if self._autocast else self._embed_once(tasks)
+                tasks = tasks if self._autocast else self._embed_once(view, tasks)
                 listed = self.runner(placed_tasks(self._algorithm, tasks)).listed
                 parts.append({name: rows.cpu().double() for name, rows in listed.items()})
         return _joined(parts)
@@ -128,9 +130,9 @@ class Evaluator:
 
     def _one_task(self, task: Task) -> Results:
         try:
-            listed = metrics_by_step(self._algorithm, task, self._steps)
+            listed = metrics_by_step(self._view, task, self._steps)
         except Exception as error:
-            if not current_scope().is_traced and self._works_in_training_mode(task):
+            if not current_scope().driver.is_traced and self._works_in_training_mode(task):
                 raise InputError(
                     f"The algorithm works in training mode, but fails in eval mode: "
                     f"{first_line(error)} If the model returns its losses only in training mode, "
@@ -143,9 +145,14 @@ class Evaluator:
 
     def _works_in_training_mode(self, task: Task) -> bool:
         """Whether the model's mode alone makes one pass fail."""
-        algorithm, outcomes = self._algorithm, []
+        outcomes = []
         for is_training in (True, False):
-            with suppress(Exception), evaluating(algorithm), torch.enable_grad(), in_task(task):
+            with (
+                suppress(Exception),
+                evaluating(self._view) as algorithm,
+                torch.enable_grad(),
+                in_task(task),
+            ):
                 algorithm.model.train(is_training)
                 own = dict(algorithm.model.named_parameters())
                 algorithm.score(own, task.support_x, task.support_y)

@@ -2,25 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 
+from metalearn.core.driver import Diagnostic
 from metalearn.core.errors import ExecutionError
-from metalearn.core.randomness import seeded_by
+from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, task_tensors
 from metalearn.execution.compiling import compiled, missing_compiler
 from metalearn.execution.graph.program import Finish, uncompiled
 from metalearn.execution.graph.tracing import without_autocast
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan
-from metalearn.execution.results import Results, TaskFunction
+from metalearn.execution.results import Results, ResultSum, TaskFunction
 from metalearn.execution.work import Work
 
-#: Yields the results of each task or chunk, after the number of tasks that they cover.
-Parts: TypeAlias = Iterator[tuple[int, Results]]
+#: Hears how many more tasks are finished.
+Progress: TypeAlias = Callable[[int], None]
 
 
 class Costs(NamedTuple):
@@ -50,8 +50,8 @@ class Backend(ABC):
     accelerator_costs: ClassVar[Costs]
 
     @abstractmethod
-    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
-        """Do what must precede the batch, such as tracing, and return the function that runs it."""
+    def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
+        """Run the plan's function on each task of the batch, tracing it first if need be."""
 
     def costs_on(self, device: torch.device) -> Costs:
         return self.cpu_costs if device.type == "cpu" else self.accelerator_costs
@@ -78,17 +78,21 @@ class Loop(Backend):
     cpu_costs = Costs(0.0, 0.0, 1e-5, 1.2e-11, 2e-10)
     accelerator_costs = Costs(0.0, 0.0, 2e-5, 1e-13, 4e-12)
 
-    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
-        return lambda: self.run(plan.function, batch)
+    def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
+        return self.run(plan.function, batch, progress)
 
     @staticmethod
-    def run(function: TaskFunction, batch: Task) -> Parts:
+    def run(function: TaskFunction, batch: Task, progress: Progress) -> Results:
+        """The caller restores the global generators."""
+        total = ResultSum()
         for task in batch.unbind():
-            key = int(task.key or 0)  # integers hash faster
-            with seeded_by(key):  # for the draws that a graph cannot hold, such as rrelu's
-                results = function(replace(task, key=key))
+            task.key = int(task.key or 0)  # integers hash faster
+            seed_for_task(task.key)  # for the draws that a graph cannot hold, such as rrelu's
+            results = function(task)
             listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
-            yield 1, Results(summed=results.summed, listed=listed)
+            total.add(Results(summed=results.summed, listed=listed))
+            progress(1)
+        return total.total()
 
 
 class Batched(Backend):
@@ -98,23 +102,22 @@ class Batched(Backend):
     cpu_costs = Costs(0.1, 1e-3, 6e-6, 6e-12, 2.5e-10)
     accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
 
-    def prepare(self, plan: Plan, state: ModuleState, batch: Task) -> Callable[[], Parts]:
+    def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
         graph = plan.reviewed_graph(state, batch)
         finish, shared, tensors = self._finish(), graph.shared_inputs(state), task_tensors(batch)
         staged = plan.staged_graph(graph, len(shared))
         sizes = chunk_sizes(len(tensors[0]), plan.chunk_size_for(graph))
-
-        def run() -> Parts:
-            chunks = (
-                zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
-            )
-            for size, chunk in zip(sizes, chunks, strict=True):
-                with torch.no_grad(), without_autocast(plan.device):
-                    inputs = [*shared, *(t.detach() if t.requires_grad else t for t in chunk)]
-                    outputs = staged.run(inputs, size, finish)
-                yield size, graph.results(outputs)
-
-        return run
+        chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
+        total = ResultSum()
+        for size, chunk in zip(sizes, chunks, strict=True):
+            with torch.no_grad(), without_autocast(plan.device):
+                inputs = [*shared, *(t.detach() if t.requires_grad else t for t in chunk)]
+                results = graph.results(staged.run(inputs, size, finish))
+            for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
+                key.check(results.listed.pop(key))
+            total.add(results)
+            progress(size)
+        return total.total()
 
     def _finish(self) -> Finish:
         return uncompiled

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,11 +15,11 @@ from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import grad
 from metalearn.core.introspection import repr_of
-from metalearn.core.parameters import masked, masks_of
-from metalearn.core.scope import scope_with
+from metalearn.core.parameters import masked, masks_of, parameters_in
+from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, Tasks
 from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names
-from metalearn.execution.padding import Padding, minding_padding
+from metalearn.execution.padding import Padding, with_real_rows
 from metalearn.execution.ranks import rank_count, require_joined, take_first_ranks
 from metalearn.execution.reduction import Reducer
 from metalearn.execution.results import Results, WeakTensorKey
@@ -89,9 +90,8 @@ class MetaGradient:
         options: Any = {"execution": execution, "chunk_size": chunk_size}
         options["expected_calls"] = expected_calls
         module = algorithm if balance is None else torch.nn.ModuleList([algorithm, balance])
-        one_task = minding_padding(self._one_task)
-        self._runner = Runner(one_task, module, **options)
-        self._padding = None if execution == "loop" else Padding(one_task)
+        self._runner = Runner(self._one_task, module, **options)
+        self._padding = None if execution == "loop" else Padding(self._one_task)
         self._means: dict[str, TaskMean] = defaultdict(partial(TaskMean, algorithm, **options))
 
     def __repr__(self) -> str:
@@ -118,7 +118,13 @@ class MetaGradient:
         """
         reducer, data = self._reducer_for_job(), DataGradients()
         is_idle = reducer is not None and isinstance(tasks, Sequence) and not tasks
-        totals = {} if is_idle else self._sum_over_tasks(tasks, data)
+        totals: Totals = {}
+        if not is_idle:
+            with torch.enable_grad():
+                tasks = tasks if self._padding is None else self._padding(tasks)
+                results = self._runner(tasks, after_group=data.take_from)
+            totals = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
+            totals |= results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
         outside = {key: totals.pop(key) for key in list(totals) if isinstance(key, WeakTensorKey)}
         if reducer is not None:
             extra = {} if also_sum is None else {"also": also_sum}
@@ -177,13 +183,6 @@ class MetaGradient:
             self._reducer = Reducer()
         return self._reducer
 
-    def _sum_over_tasks(self, tasks: Tasks, data: DataGradients) -> Totals:
-        with torch.enable_grad():
-            tasks = tasks if self._padding is None else self._padding(tasks)
-            results = self._runner(tasks, after_group=data.take_from)
-        metrics = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
-        return metrics | results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
-
     def _add_outside_gradients(self, data: DataGradients, outside: Totals, count: int) -> None:
         data.backward(count)
         for key, summed in outside.items():
@@ -196,7 +195,7 @@ class MetaGradient:
         sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for (kind, name), summed in totals.items():
             sums[kind][name] = summed
-        parameters = dict(self.algorithm.named_parameters())
+        parameters = parameters_in(self.algorithm)
         for name, summed in masked(sums["gradient"], masks_of(self.algorithm)).items():
             _accumulate(parameters[name], summed, count)
         state = [*sums["buffer"].values(), *sums["loss"].values(), *sums["shared"].values()]
@@ -213,10 +212,11 @@ class MetaGradient:
         return {name: summed / count for name, summed in sums["metric"].items()}
 
     def _one_task(self, task: Task) -> Results:
-        trainable = {name: p for name, p in self.algorithm.named_parameters() if p.requires_grad}
+        trainable = {n: p for n, p in parameters_in(self.algorithm).items() if p.requires_grad}
         search, data = GraphSearch(), data_gradient_names(task)
-        with scope_with(recompute=self._recompute):
-            outcome = self.algorithm.objective(task)
+        driver = current_scope().driver
+        with driven_by(replace(driver, recompute=True) if self._recompute else driver):
+            outcome = self.algorithm.objective(with_real_rows(task))
         kinds = {"buffer": {n: self._summable(n, new) for n, new in outcome.buffers.items()}}
         if self._balance is None:
             objective = total(outcome.losses)

@@ -1,17 +1,68 @@
 """Telling apart what a graph takes as inputs and what it has baked in."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
-from types import FunctionType, ModuleType
-from typing import Any
+import logging
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-_PLAIN = (type(None), str, bool, int, float, FunctionType)
-_DEFAULT = torch.empty(0)
-_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
+from metalearn.core.errors import listing
+from metalearn.core.modes import attributes_set
+from metalearn.core.parameters import modules_in
+from metalearn.core.reach import Reach, scheduled_numbers
+
+log = logging.getLogger(__name__)
+
+_CHANGES_IN_A_ROW = 3
+
+
+class Settings:
+    """The plain values that a module's code can reach, which a trace bakes into its graph.
+
+    Each call only compares them. They are searched for again when one has changed.
+
+    Attributes:
+        values: Each of them, under a label.
+        always_changing: While some change at every call, a phrase that names them.
+    """
+
+    def __init__(self) -> None:
+        self.values: tuple[tuple[str, Hashable], ...] = ()
+        self.scheduled: list[tuple[torch.nn.Module, str]] = []
+        self.always_changing: str | None = None
+        self._modules: list[torch.nn.Module] = []
+        self._reach = Reach()
+        self._changes, self._seen, self._has_warned = 0, set[int](), False
+
+    def update(self, modules: list[torch.nn.Module]) -> None:
+        before = self.values
+        if modules != self._modules or not self._reach.is_unchanged():
+            self._modules, self._reach = modules, Reach(modules)
+            self.values = (("", tuple(map(type, modules))), *self._reach.settings())
+            self.scheduled = [(each, name) for each in modules for name in scheduled_numbers(each)]
+        if before is self.values or before in ((), self.values):
+            self._changes, self.always_changing = 0, None
+            return
+        # Switching between a few settings is fine, since each keeps its graph.
+        digest = hash(self.values)
+        self._changes = 0 if digest in self._seen else self._changes + 1
+        self._seen.add(digest)
+        self.always_changing = None
+        if self._changes >= _CHANGES_IN_A_ROW:
+            changed = dict.fromkeys(label for label, _ in set(self.values) - set(before))
+            self.always_changing = f"{listing(sorted(changed), 3)} changes at every call"
+            self._warn()
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Warning: %s, so no traced graph can be reused, and 'auto' uses the slower loop. "
+                "Keep a number in a tensor or list it in the class's `scheduled`, and report "
+                "diagnostics through Outcome.metrics.",
+                self.always_changing,
+            )
 
 
 class ModuleState:
@@ -22,83 +73,31 @@ class ModuleState:
         signature: Differs whenever a graph that was traced earlier may no longer hold.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        unique: dict[int, Tensor] = {}
-        self._scheduled: list[tuple[torch.nn.Module, str]] = []
-        settings: list[Any] = []
-        self._attributes: list[tuple[torch.nn.Module, str, int]] = []
-        for owner in module.modules():
-            scheduled = getattr(type(owner), "scheduled", ())
-            settings += type(owner), *owner._forward_hooks, *owner._forward_pre_hooks
-            attributes = vars(owner)
-            for name in _setting_names(tuple(attributes)):
-                value = attributes[name]
-                if name in scheduled and isinstance(value, int | float):
-                    self._scheduled.append((owner, name))
-                else:
-                    self._attributes.append((owner, name, len(settings)))
-                    settings.append(value if isinstance(value, _PLAIN) else _summary(value))
-            for tensor in (*owner._parameters.values(), *owner._buffers.values()):
-                if tensor is not None:
-                    unique[id(tensor)] = tensor
+    def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
+        modules = list(modules_in(module).values())
+        settings.update(modules)
+        unique = {
+            id(tensor): tensor
+            for owner in modules
+            for tensor in (*owner._parameters.values(), *owner._buffers.values())
+            if tensor is not None
+        }
         self.tensors = list(unique.values())
-        settings += [
+        forms = [
             (t.shape, t.layout == torch.strided and t.stride(), t.dtype, t.device, t.requires_grad)
             for t in self.tensors
         ]
-        settings += [_autocast(tensor.device.type) for tensor in self.tensors[:1]]
-        self.signature: tuple[Hashable, ...] = tuple(settings)
-        like = next((t for t in self.tensors if t.is_floating_point()), _DEFAULT)
+        like = next((t for t in self.tensors if t.is_floating_point()), torch.empty(0))
+        device = like.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        self.signature = settings.values, autocast, *forms
         dtype = torch.promote_types(like.dtype, torch.float32)
-        self.tensors += [
-            torch.full((), getattr(owner, name), dtype=dtype, device=like.device)
-            for owner, name in self._scheduled
+        self._scheduled: list[tuple[object, str, Tensor]] = [
+            (owner, name, torch.full((), getattr(owner, name), dtype=dtype, device=like.device))
+            for owner, name in settings.scheduled
         ]
+        self.tensors += [tensor for _, _, tensor in self._scheduled]
 
-    def changes_since(self, earlier: "ModuleState") -> list[str]:
-        """The attributes that differ, each as ``Class.name``."""
-        then = {(owner, name): earlier.signature[at] for owner, name, at in earlier._attributes}
-        return [
-            f"{type(owner).__name__}.{name}"
-            for owner, name, at in self._attributes
-            if then.get((owner, name)) != self.signature[at]
-        ] or ["a hook or a tensor's shape"]
-
-    @contextmanager
-    def scheduled_as_tensors(self) -> Iterator[None]:
+    def scheduled_as_tensors(self) -> AbstractContextManager[None]:
         """Put the tensors in the place of the scheduled numbers, for a tracer to follow."""
-        tensors = self.tensors[len(self.tensors) - len(self._scheduled) :]
-        with ExitStack() as restore:
-            for (owner, name), tensor in zip(self._scheduled, tensors, strict=True):
-                restore.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, tensor)
-            yield
-
-
-@lru_cache(maxsize=1024)
-def _setting_names(attributes: tuple[str, ...]) -> list[str]:
-    """Without torch's bookkeeping, and without a recurrent layer's cache of its weights."""
-    return sorted(n for n in set(attributes) - _BOOKKEEPING if not n.startswith("_flat_weight"))
-
-
-def _summary(value: Any, depth: int = 3) -> Hashable:
-    if isinstance(value, _PLAIN):
-        return value
-    if depth and type(value) in (tuple, list):  # first, since this runs at every call
-        return tuple([v if isinstance(v, _PLAIN) else _summary(v, depth - 1) for v in value])
-    if isinstance(value, Tensor):
-        # Hooks such as weight norm's replace their tensor at every call.
-        return id(value) if value.is_leaf else None
-    if not depth or isinstance(value, torch.nn.Module | type | ModuleType):
-        return None
-    if isinstance(value, partial):
-        value = value.func, value.args, value.keywords
-    if isinstance(value, Sequence):
-        return tuple(_summary(item, depth - 1) for item in value)
-    # Settings may sit in a dict, or in an object such as a model's config.
-    settings = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return tuple((name, _summary(item, depth - 1)) for name, item in settings.items())
-
-
-def _autocast(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return attributes_set(*self._scheduled)

@@ -37,7 +37,7 @@ class GraphSearch:
                     leaves.append(node.variable)
             elif node not in stops and torch_internals.node_number(node) < self._first_node:
                 self.reaches_older_graph = True
-        if self.reaches_older_graph and current_scope().is_traced:
+        if self.reaches_older_graph and current_scope().driver.is_traced:
             raise ExecutionError(
                 "the code uses a tensor that was computed with a graph outside the task; compute "
                 "it inside the loss, pass it in the task's extras, or detach it"

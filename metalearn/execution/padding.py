@@ -11,8 +11,7 @@ from torch import Tensor
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import first_line
 from metalearn.core.modes import InterceptOperators
-from metalearn.core.scope import scope_with
-from metalearn.core.task import Task, Tasks, task_tensors
+from metalearn.core.task import PaddedTask, Task, Tasks, task_tensors
 from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.backends import LOOP
 from metalearn.execution.results import Results, TaskFunction
@@ -27,23 +26,17 @@ _FEWEST_SIZES = 4
 class _Padded(NamedTuple):
     """A padded task's ``extras``."""
 
-    extras: Any
+    extras: object
     support: Tensor
     query: Tensor
 
 
-def minding_padding(function: TaskFunction) -> TaskFunction:
-    """The same function, for padded tasks too."""
-
-    def run(task: Task) -> Results:
-        if not isinstance(padded := task.extras, _Padded):
-            return function(task)
-        with scope_with(
-            real_rows={id(task.support_y): padded.support, id(task.query_y): padded.query}
-        ):
-            return function(replace(task, extras=padded.extras))
-
-    return run
+def with_real_rows(task: Task) -> Task:
+    """Turn a task of a padded batch into a ``PaddedTask``. Any other is returned as it is."""
+    if not isinstance(padded := task.extras, _Padded):
+        return task
+    own = vars(task) | {"extras": padded.extras}
+    return PaddedTask(**own, real_rows=(padded.support, padded.query))
 
 
 class Padding:
@@ -99,7 +92,7 @@ def _sizes(task: Task) -> tuple[int, int]:
     return task.support_x.shape[0], task.query_x.shape[0]
 
 
-def _differ_only_in_size(tasks: Any) -> bool:
+def _differ_only_in_size(tasks: object) -> bool:
     if not isinstance(tasks, Sequence) or len(tasks) < _FEWEST_SIZES:
         return False
     forms = set()
@@ -112,7 +105,7 @@ def _differ_only_in_size(tasks: Any) -> bool:
     return len(forms) == 1 and len(set(map(_sizes, tasks))) >= _FEWEST_SIZES
 
 
-def _has_plain_rows(field: Any) -> bool:
+def _has_plain_rows(field: object) -> bool:
     is_dense = isinstance(field, Tensor) and field.layout == torch.strided
     return is_dense and not field.requires_grad and field.ndim > 0 and field.shape[0] > 0
 

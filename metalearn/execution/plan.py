@@ -1,13 +1,14 @@
 """What is known and cached about tasks of one shape."""
 
 from metalearn.core.modes import InterceptOperators
-from metalearn.core.scope import scope_with
+from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, map_task, task_tensors
 from metalearn.execution.graph.program import StagedGraph
 from metalearn.execution.graph.tracing import TaskGraph, checked_trace, require_agreement
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import TaskFunction
-from metalearn.execution.work import Work
+from metalearn.execution.work import Counting, Work
+from metalearn.nn.audit import is_due
 
 
 class Plan:
@@ -22,7 +23,9 @@ class Plan:
         self.calls = 0
         self.work = Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
-        counting = scope_with(boundary=self.work.count_step, long_loop=self.work.skip_steps)
+        counting = driven_by(
+            Counting(work=self.work, first_order=current_scope().driver.first_order)
+        )
         with InterceptOperators(self.work.run_and_count), counting:
             function(_task_at(batch, 0))
         self.chunk_size = chunk_size or self.work.chunk_limit(self.device)
@@ -33,7 +36,7 @@ class Plan:
     def reviewed_graph(self, state: ModuleState, batch: Task) -> TaskGraph:
         """Trace the function if need be, and from time to time compare the graph with it."""
         graph = self._graph
-        if graph is None or self.is_due_for_review():
+        if graph is None or is_due(self.calls):
             self._graph = None
             if graph is None:
                 graph = checked_trace(self.function, state, *(_task_at(batch, n) for n in (0, -1)))
@@ -57,10 +60,6 @@ class Plan:
 
     def has_sound_graph(self) -> bool:
         return self._graph is not None
-
-    def is_due_for_review(self) -> bool:
-        """At calls 1, 2, 4 and so on, and then at every 1024th, which costs next to nothing."""
-        return self.calls.bit_count() == 1 or self.calls % 1024 == 0
 
 
 def _task_at(batch: Task, place: int) -> Task:

@@ -63,7 +63,9 @@ class ResultSum:
         self._rows: list[dict[Any, Tensor]] = []
 
     def add(self, part: Results) -> None:
-        for name, value in part.with_outside(lambda key: key() is not None).summed.items():
+        for name, value in part.summed.items():
+            if isinstance(name, WeakTensorKey) and name() is None:
+                continue
             self._summed[name] = self._summed[name] + value if name in self._summed else value
         self._rows.append(part.listed)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from metalearn.core.devices import random_state_kept
-from metalearn.core.diagnostics import Diagnostic
 from metalearn.core.errors import (
     ExecutionError,
     RunError,
@@ -20,16 +19,15 @@ from metalearn.core.errors import (
     require_count,
 )
 from metalearn.core.keys import fold
-from metalearn.core.scope import scope_with
+from metalearn.core.modes import SharedSwitch
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.core.wording import setting, users_line
-from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend, Parts
-from metalearn.execution.cpu import keep_freed_memory
+from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend
 from metalearn.execution.grouping import group_by_shape, in_given_order
-from metalearn.execution.module_state import ModuleState
+from metalearn.execution.module_state import ModuleState, Settings
 from metalearn.execution.plan import Plan
 from metalearn.execution.results import Results, ResultSum, TaskFunction
-from metalearn.execution.retracing import RetraceWatch
+from metalearn.nn.audit import is_due
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +35,7 @@ _MOST_PLANS = 256
 _FEWEST_TASKS = 16
 # An algorithm may change its control flow a few times in a run, as MAML++ does.
 _MOST_PHASES = 3
+_RANDOM_STATE_KEPT = SharedSwitch(random_state_kept)
 
 
 class OutOfMemory(RunError, torch.OutOfMemoryError):
@@ -49,6 +48,7 @@ class Runner:
     Attributes:
         execution: The one that ran last.
         reason: Why ``auto`` chose it.
+        module: It may be replaced by a copy between calls.
         on_progress: Is given the number of tasks that each task or chunk has just finished.
     """
 
@@ -67,16 +67,15 @@ class Runner:
             if count is not None:
                 require_count(name, count)
         self.execution, self.reason = execution, "asked for by name"
-        self._function, self._module = _with_diagnostics(function), module
+        self._function, self.module = function, module
         self._asked = execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
-        self.on_progress: Callable[[int], None] | None = None
-        self._quiet, self._retracing = quiet, RetraceWatch()
+        self.on_progress: Callable[[int], None] = lambda tasks: None
+        self._quiet, self._settings = quiet, Settings()
         self._plans: dict[Hashable, tuple[str, Plan]] = {}
         self._refusals: dict[str, str] = {}
         self._history: dict[str, tuple[int, str]] = {}
         self._seed, self._calls = torch.initial_seed(), 0
-        keep_freed_memory()
 
     def __call__(
         self, tasks: Tasks, after_group: Callable[[Task, Results], None] | None = None
@@ -84,13 +83,13 @@ class Runner:
         """``after_group`` sees each batch of one shape with its results, before they are merged."""
         self._calls += 1
         # How often a graph is traced or reviewed must not show in the global generator.
-        with _out_of_memory_explained(), random_state_kept():
+        with _out_of_memory_explained(), _RANDOM_STATE_KEPT:
             groups = group_by_shape(tasks, fallback_key=fold(self._seed, self._calls))
             state, results = self._state_to_trace(), ResultSum()
             for group in groups:
                 batch = map_task(_cut_from_its_graph, group.batch)
                 if state is None:
-                    found = self._collect(LOOP.run(self._function, batch))
+                    found = LOOP.run(self._function, batch, self.on_progress)
                 else:
                     found = self._run(state, batch, is_ragged=len(groups) > 1)
                 if after_group is not None:
@@ -118,21 +117,11 @@ class Runner:
         """``None`` if these tasks run in the loop whatever their shape."""
         if self._asked == LOOP.name:
             return None
-        self._retracing.observe(state := ModuleState(self._module))
-        if self._asked == "auto" and self._retracing.reason:
-            self._announce(LOOP.name, self._retracing.reason)
+        state = ModuleState(self.module, self._settings)
+        if self._asked == "auto" and self._settings.always_changing:
+            self._announce(LOOP.name, self._settings.always_changing)
             return None
         return state
-
-    def _collect(self, parts: Parts) -> Results:
-        results = ResultSum()
-        for count, part in parts:
-            for key in [key for key in part.listed if isinstance(key, Diagnostic)]:
-                key.warn_of(part.listed.pop(key))
-            results.add(part)
-            if self.on_progress is not None:
-                self.on_progress(count)
-        return results.total()
 
     def _run(self, state: ModuleState, batch: Task, *, is_ragged: bool) -> Results:
         key, name = self._identify(state, batch)
@@ -146,10 +135,10 @@ class Runner:
             self._history[name] = calls + 1, latest
             if self.execution == "auto":
                 self._announce(LOOP.name, "few tasks have the same shape")
-            return self._collect(LOOP.run(self._function, batch))
+            return LOOP.run(self._function, batch, self.on_progress)
         plan = self._plan(key, batch)
         plan.calls, backend = calls + 1, BACKENDS.get(self._asked, BACKENDS[latest])
-        if self._asked == "auto" and plan.is_due_for_review():
+        if self._asked == "auto" and is_due(plan.calls):
             # Only tasks that have always looked the same can be counted on to come again.
             layouts = {name.partition(":")[0] for name in self._history}
             is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
@@ -158,7 +147,7 @@ class Runner:
         while True:
             self._history[name] = plan.calls, backend.name
             try:
-                return self._collect(backend.prepare(plan, state, batch)())
+                return backend.run_plan(plan, state, batch, self.on_progress)
             except Exception as error:  # tracers and compilers raise every kind
                 if backend is LOOP or _is_out_of_memory(error):
                     raise
@@ -171,14 +160,14 @@ class Runner:
         key = state.signature, task_layout(batch, is_batch=True), differentiable
         if (known := self._plans.get(key)) is not None:
             return key, known[0]
-        return key, _name_of(state.signature, batch)
+        return key, _name_of(self._settings, batch)
 
-    def _plan(self, key: Any, batch: Task) -> Plan:
+    def _plan(self, key: Hashable, batch: Task) -> Plan:
         if (known := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             plan = Plan(self._function, batch, self._chunk_size)
-            known = self._plans[key] = _name_of(key[0], batch), plan
+            known = self._plans[key] = _name_of(self._settings, batch), plan
         return known[1]
 
     def _choose(self, current: Backend, plan: Plan, tasks: int, calls: int) -> Backend:
@@ -211,21 +200,10 @@ class Runner:
         self.execution, self.reason = execution, reason
 
 
-def _name_of(signature: tuple[Hashable, ...], batch: Task) -> str:
+def _name_of(settings: Settings, batch: Task) -> str:
     shapes = batch.ways, [tensor.shape[1:] for tensor in task_tensors(batch)]
-    flags = [value for value in signature if isinstance(value, bool | float)]
+    flags = [value for _, value in settings.values if isinstance(value, bool | float)]
     return ":".join(hashlib.sha256(repr(p).encode()).hexdigest()[:12] for p in (shapes, flags))
-
-
-def _with_diagnostics(function: TaskFunction) -> TaskFunction:
-    def run(task: Task) -> Results:
-        collected: dict[Any, Tensor] = {}
-        with scope_with(diagnostics=collected):
-            results = function(task)
-        results.listed.update(collected)
-        return results
-
-    return run
 
 
 def _cut_from_its_graph(tensor: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from metalearn.core.modes import SharedSwitch
+
 Program = Callable[..., Sequence[Tensor]]
 WeakTensorTable = WeakIdKeyDictionary
 
@@ -42,7 +44,7 @@ def untraced() -> Any:
 
 
 @contextmanager
-def libraries_told_of_tracing() -> Iterator[None]:
+def _libraries_told_of_tracing() -> Iterator[None]:
     """Transformers and ``torch.distributions`` then skip their branches on a tensor's values."""
     base = torch.distributions.Distribution
     before, base._validate_args = base._validate_args, False
@@ -51,6 +53,9 @@ def libraries_told_of_tracing() -> Iterator[None]:
             yield
     finally:
         base._validate_args = before
+
+
+LIBRARIES_TOLD_OF_TRACING = SharedSwitch(_libraries_told_of_tracing)
 
 
 @contextmanager

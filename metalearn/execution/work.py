@@ -1,14 +1,15 @@
 """Counting the work of one task, from which backends estimate their cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from metalearn.core.devices import free_bytes
-from metalearn.core.scope import aliases
+from metalearn.core.driver import Carried, Driver, LongLoop
+from metalearn.core.modes import Args, Kwargs, Operator
 from metalearn.core.trees import Weights, byte_size
-from metalearn.inner.long_loop import CHECKPOINTS, LongLoop
+from metalearn.inner.recompute import CHECKPOINTS
 
 aten = torch.ops.aten
 
@@ -45,17 +46,13 @@ class Work:
         """How many times the counted work the whole task is."""
         return 1 + self.skipped_steps / max(self.steps - 1, 1)
 
-    def skip_steps(self, loop: LongLoop) -> Any:
+    def skip_steps(self, loop: LongLoop) -> Carried:
         self.skipped_steps += len(loop.steps)
         kept = min(len(loop.steps), 3 * CHECKPOINTS) if loop.recompute else len(loop.steps)
         self.state_bytes += kept * byte_size(loop.start) * loop.keep_graph
         return loop.start
 
-    def count_step(self, weights: Weights) -> Weights:
-        self.boundaries += 1
-        return aliases(weights)
-
-    def run_and_count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def run_and_count(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         result = operator(*args, **kwargs)
         self.operators += 1
         if not operator.is_view:
@@ -78,3 +75,21 @@ class Work:
             # A power of two, so that a resumed run most likely gets the same chunks.
             budget = 1 << max((free_bytes(device) or _USUAL_DEVICE_BYTES).bit_length() - 2, 0)
         return max(1, budget // max(self.bytes + self.state_bytes, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counting(Driver):
+    """Counts the steps, and skips most of those of a long loop."""
+
+    work: Work
+
+    @property
+    def repeat(self) -> Callable[[LongLoop], Carried]:
+        return self.work.skip_steps
+
+    def mark_step(self, weights: Weights) -> Weights:
+        self.work.boundaries += 1
+        return super().mark_step(weights)
+
+    def check_limit(self, message: str, value: torch.Tensor, limit: float) -> None:
+        """Values mean nothing after steps were skipped."""

@@ -1,7 +1,7 @@
 """The inner loop, its update rules, and implicit gradients."""
 
 from metalearn.inner.implicit_gradient import implicit
-from metalearn.inner.loop import trajectory, unroll
+from metalearn.inner.loop import State, advance, start, trajectory, unroll
 from metalearn.inner.rules import (
     SGD,
     Adadelta,
@@ -24,9 +24,12 @@ __all__ = [
     "Adamax",
     "Clipped",
     "RMSprop",
+    "State",
     "UpdateRule",
+    "advance",
     "conjugate_gradient",
     "implicit",
+    "start",
     "trajectory",
     "unroll",
 ]

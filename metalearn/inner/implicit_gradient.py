@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.diagnostics import report_excess
+from metalearn.core.driver import Driver
 from metalearn.core.errors import (
     GradientError,
     InputError,
@@ -16,7 +16,7 @@ from metalearn.core.errors import (
     require_number,
 )
 from metalearn.core.gradients import grad
-from metalearn.core.scope import Scope, current_scope, wants_graph
+from metalearn.core.scope import current_scope, wants_graph
 from metalearn.core.trees import Weights
 from metalearn.inner.loop import inner_gradients
 from metalearn.inner.solvers import conjugate_gradient, dense_solution, dot, neumann_series
@@ -88,7 +88,7 @@ def implicit(
     if not any(part.requires_grad for part in slope.values()):
         raise GradientError("The loss is linear in the weights, so it has no minimum.")
     weights = {name: leaves[name] for name in slope}
-    problem = _Problem(weights, slope, solver, steps, damping, tolerance, current_scope())
+    problem = _Problem(weights, slope, solver, steps, damping, tolerance, current_scope().driver)
     problem.check_minimum()
     return dict(solution) | dict(zip(slope, _Implicit.apply(problem, *slope.values()), strict=True))
 
@@ -103,7 +103,7 @@ class _Problem:
     steps: int
     damping: float
     tolerance: float | None
-    scope: Scope
+    driver: Driver
 
     def hessian_product(self, vector: Weights) -> Weights:
         with torch.enable_grad():
@@ -123,7 +123,7 @@ class _Problem:
         distance = _length(step) / _length(self.weights).clamp(min=1e-3)
         # A slope that gave no step has no positive curvature along it.
         distance = distance.where((distance > 0) | (_length(slope) == 0), torch.inf)
-        report_excess(self.scope.diagnostics, _NOT_A_MINIMUM, distance, 10 * self.tolerance)
+        self.driver.check_limit(_NOT_A_MINIMUM, distance, 10 * self.tolerance)
 
     def solve(self, target: Weights) -> Weights:
         if self.solver == "exact":
@@ -134,11 +134,11 @@ class _Problem:
         if self.tolerance is not None:
             if self.solver == "exact":
                 distance = torch.where(is_positive, 0.0, torch.inf)
-                report_excess(self.scope.diagnostics, _NOT_A_MINIMUM, distance, 0)
+                self.driver.check_limit(_NOT_A_MINIMUM, distance, 0)
             image, size = self.hessian_product(found), _length(target)
             residual = _length({name: image[name] - part for name, part in target.items()})
             relative = (residual / size).where(size > 0, 0)
-            report_excess(self.scope.diagnostics, _NOT_CONVERGED, relative, self.tolerance)
+            self.driver.check_limit(_NOT_CONVERGED, relative, self.tolerance)
         return found
 
 

@@ -1,32 +1,134 @@
-"""The differentiable inner loop."""
+"""The differentiable inner loop: ``advance`` takes a ``State``, and returns the next one."""
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from metalearn.core.approximations import held_constant
-from metalearn.core.errors import GradientError, require_count, require_flag
-from metalearn.core.gradients import grad
-from metalearn.core.modes import without_function_modes
+from metalearn.core.driver import Carried, LongLoop
+from metalearn.core.errors import GradientError, InputError, listing, require_count, require_flag
+from metalearn.core.gradients import explaining_autograd_errors
+from metalearn.core.kernels import exact_kernels
+from metalearn.core.keys import Key
+from metalearn.core.modes import autograd_enabled, without_function_modes
 from metalearn.core.parameters import masked, matching
-from metalearn.core.randomness import Key, keyed, next_key, resumed, subkey
-from metalearn.core.scope import Scope, autograd_enabled, current_scope, wants_graph
+from metalearn.core.randomness import next_key, subkey
+from metalearn.core.reach import Reach
+from metalearn.core.scope import Adapting, RandomStream, Scope, current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
-from metalearn.inner.long_loop import FEWEST_STEPS, LongLoop, with_nested_checkpoints
-from metalearn.inner.recompute import recomputed
+from metalearn.inner.recompute import FEWEST_STEPS, recomputed, with_nested_checkpoints
 from metalearn.inner.rules import UpdateRule
-from metalearn.inner.second_order import GraphAnchors, require_second_derivative
+from metalearn.inner.second_order import anchored, require_second_derivative
 
+LossAt: TypeAlias = Callable[[Weights, int], Tensor]
+
+#: These steps of a long loop differ from the rest: they fill the rule's memory, and caches.
 _FIRST_STEPS = 2
 
 
+@dataclass(frozen=True, eq=False)
+class State:
+    """Everything that an inner loop carries from one step to the next. ``start`` makes one.
+
+    Args:
+        weights: All the weights, by name.
+        memory: The rule's own state, such as Adam's moments.
+        step: The number of steps that have been taken.
+        adapting: The names of the weights that adapt.
+        key: Inside a task, it fixes the random numbers of the coming steps.
+    """
+
+    weights: Weights
+    memory: Any
+    step: int
+    adapting: tuple[str, ...]
+    key: Key | None = None
+    _anchors: tuple[object, ...] = field(default=(), repr=False)
+
+    def detach(self) -> Self:
+        """The same state without its graph. Its weights can still adapt."""
+        cut = {name: weight.detach() for name, weight in self.weights.items()}
+        memory = map_tensors(Tensor.detach, self.memory)
+        return replace(self, weights=cut, memory=memory, _anchors=())
+
+
+def start(
+    weights: Mapping[str, Tensor], rule: UpdateRule, *, adapt: Iterable[str] | None = None
+) -> State:
+    """Return the state before the first step.
+
+    Args:
+        weights: The starting weights. Those that require grad adapt.
+        rule: The rule that ``advance`` will be given.
+        adapt: Name patterns, to let only some of the weights adapt. A tensor that is named in full
+            adapts even if it does not require grad, unless it is a frozen ``Parameter``.
+    """
+    with without_function_modes():
+        adapting = _adapting_names(weights, adapt)
+    with autograd_enabled():
+        memory = rule.init({name: weights[name] for name in adapting})
+    return State(dict(weights), memory, 0, adapting, next_key())
+
+
+def advance(
+    loss_at: LossAt,
+    state: State,
+    rule: UpdateRule,
+    steps: int,
+    *,
+    first_order: bool = False,
+    adapt: Iterable[str] | None = None,
+    truncate: int | None = None,
+    masks: Mapping[str, Tensor] | None = None,
+    recompute: bool = False,
+) -> State:
+    """Take differentiable gradient steps from a state, and return the state after them.
+
+    Two calls equal one long call. Under ``no_grad`` it takes the same steps, and keeps no graph.
+
+    Args:
+        loss_at: ``loss_at(weights, step)`` returns the scalar to minimise. ``step`` counts from the
+            state's start.
+        state: What ``start`` or ``advance`` returned. It is not changed.
+        rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
+        steps: The number of further steps.
+        first_order: Treat the gradients as constants.
+        adapt: Name patterns, to let only some of the state's adapting weights move in these steps.
+        truncate: Differentiate through only this many last steps. Earlier ones are first order.
+        masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
+            algorithm's ``adapt``, the default is the masks of that algorithm's model.
+        recompute: Keep no step's activations, and compute them again on the way back. From 32 steps
+            on, keep only a few steps' weights too: memory then grows with the steps' logarithm.
+
+    Examples:
+        >>> from metalearn.inner import SGD
+        >>> rule, loss_at = SGD(lr=0.25), lambda weights, step: weights["w"] ** 2
+        >>> state = start({"w": torch.tensor(1.0, requires_grad=True)}, rule)
+        >>> state = advance(loss_at, advance(loss_at, state, rule, 1), rule, 2)
+        >>> state.step, state.weights["w"].item()
+        (3, 0.125)
+    """
+    require_flag("recompute", recompute)
+    loop = _Loop(loss_at, state, rule, steps, first_order, adapt, truncate, masks, recompute)
+    is_detached = not torch.is_grad_enabled()
+    with autograd_enabled():
+        state = loop.before_steps(state)
+        while state.step < loop.end:
+            if many := loop.steps_to_take_at_once(state):
+                state = loop.take_at_once(state, many)
+            else:
+                state = loop.after_step(state, *loop.prepare_step(state)())
+    return state.detach() if is_detached else state
+
+
 def unroll(
-    loss_at: Callable[[Weights, int], Tensor],
+    loss_at: LossAt,
     weights: Mapping[str, Tensor],
     rule: UpdateRule,
     steps: int,
@@ -39,7 +141,7 @@ def unroll(
 ) -> Weights:
     """Take differentiable gradient steps on a loss, and return the final weights.
 
-    Under ``no_grad`` it still adapts, and keeps no graph.
+    It is ``start`` and then ``advance``. Under ``no_grad`` it still adapts, and keeps no graph.
 
     Args:
         loss_at: ``loss_at(weights, step)`` returns the scalar to minimise at that step.
@@ -48,7 +150,7 @@ def unroll(
         rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
         steps: The number of steps.
         first_order: Treat the gradients as constants.
-        adapt: Name patterns, to let only some of the weights adapt.
+        adapt: Name patterns, to let only some of the weights adapt, as in ``start``.
         truncate: Differentiate through only this many last steps. Earlier ones are first order.
         masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
             algorithm's ``adapt``, the default is the masks of that algorithm's model.
@@ -57,22 +159,22 @@ def unroll(
 
     Examples:
         >>> from metalearn.inner import SGD
-        >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
-        >>> end = unroll(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
-        >>> end["w"].item(), grad(end["w"], start["w"]).item()
+        >>> first = {"w": torch.tensor(1.0, requires_grad=True)}
+        >>> last = unroll(lambda weights, step: weights["w"] ** 2, first, SGD(lr=0.25), steps=2)
+        >>> last["w"].item(), torch.autograd.grad(last["w"], first["w"])[0].item()
         (0.25, 0.25)
     """
-    require_flag("recompute", recompute)
-    loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
-    if recompute:
-        loop = replace(loop, scope=replace(loop.scope, recompute=True))
-    final = loop.finish(dict(weights), steps, next_key())
-    # Inside an adapt that keeps no graph, a second unroll must still see which weights can adapt.
-    return final if torch.is_grad_enabled() else map_tensors(Tensor.detach, final)
+    return advance(
+        *(loss_at, start(weights, rule, adapt=adapt), rule, steps),
+        first_order=first_order,
+        truncate=truncate,
+        masks=masks,
+        recompute=recompute,
+    ).weights
 
 
 def trajectory(
-    loss_at: Callable[[Weights, int], Tensor],
+    loss_at: LossAt,
     weights: Mapping[str, Tensor],
     rule: UpdateRule,
     steps: int,
@@ -92,61 +194,55 @@ def trajectory(
         rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
         steps: The number of steps.
         first_order: Treat the gradients as constants.
-        adapt: Name patterns, to let only some of the weights adapt.
+        adapt: Name patterns, to let only some of the weights adapt, as in ``start``.
         truncate: Differentiate through only this many last steps.
         masks: For each pruned weight, ``True`` where an entry may differ from zero.
 
     Examples:
         >>> from metalearn.inner import SGD
-        >>> start = {"w": torch.tensor(1.0, requires_grad=True)}
-        >>> path = trajectory(lambda weights, step: weights["w"] ** 2, start, SGD(lr=0.25), steps=2)
+        >>> first = {"w": torch.tensor(1.0, requires_grad=True)}
+        >>> path = trajectory(lambda weights, step: weights["w"] ** 2, first, SGD(lr=0.25), steps=2)
         >>> [weights["w"].item() for weights in path]
         [1.0, 0.5, 0.25]
     """
-    loop = _inner_loop(loss_at, weights, rule, steps, first_order, adapt, truncate, masks)
-    return loop.run(dict(weights), steps, next_key())
+    state = start(weights, rule, adapt=adapt)
+    loop = _Loop(loss_at, state, rule, steps, first_order, None, truncate, masks, False)
+    # The steps are lazy, so each one re-enters the context that is active now.
+    context = contextvars.copy_context()
+
+    def path(state: State) -> Iterator[Weights]:
+        with autograd_enabled():
+            state = loop.before_steps(state)
+        yield state.weights
+        for _ in range(steps):
+            with autograd_enabled():
+                state = loop.after_step(
+                    state, *context.run(lambda s: loop.prepare_step(s)(), state)
+                )
+            yield state.weights
+
+    return path(state)
 
 
-def _inner_loop(
-    loss_at: Callable[[Weights, int], Tensor],
-    weights: Mapping[str, Tensor],
-    rule: UpdateRule,
-    steps: int,
-    first_order: bool,
-    adapt: Iterable[str] | None,
-    truncate: int | None,
-    masks: Mapping[str, Tensor] | None,
-) -> "_InnerLoop":
-    require_count("steps", steps, minimum=0)
-    if truncate is not None:
-        require_count("truncate", truncate, minimum=0)
-    chosen = weights if adapt is None else matching(weights, adapt, "adapt")
-    adapting = [name for name in chosen if weights[name].requires_grad]
-    if steps and not adapting:
-        raise GradientError("Nothing can adapt: no weight requires grad. Unfreeze at least one.")
-    scope = replace(current_scope(), keep_graph=wants_graph())
-    if scope.first_order is not None:
-        first_order = scope.first_order
-    if first_order:
-        first_exact_step, approximation = steps, "first order"
-    else:
-        first_exact_step, approximation = 0 if truncate is None else steps - truncate, "truncation"
-    masks = scope.masks if masks is None else masks
-    return _InnerLoop(loss_at, rule, adapting, masks, first_exact_step, approximation, scope)
-
-
-def inner_gradients(loss: Tensor, weights: Weights, *, second_order: bool) -> Weights:
+def inner_gradients(
+    loss: Tensor, weights: Weights, *, second_order: bool, is_audited: bool = True
+) -> Weights:
     """The gradient by each of the weights that the loss depends on."""
-    if loss.numel() != 1:
-        raise GradientError(f"The inner loss has shape {tuple(loss.shape)}. Reduce it to a scalar.")
-    found = {}
-    if loss.requires_grad:
-        if second_order:
-            with without_function_modes():
+    with without_function_modes():
+        if loss.numel() != 1:
+            shape = tuple(loss.shape)
+            raise GradientError(f"The inner loss has shape {shape}. Reduce it to a scalar.")
+        found: Iterable[Tensor | None] = ()
+        if loss.requires_grad:
+            if second_order and is_audited:
                 require_second_derivative(loss, weights.values())
-        # Even at first order, the loss may share a graph with the weights it starts from.
-        found = grad(loss, weights, create_graph=second_order, retain_graph=True, unused="none")
-    gradients = {name: gradient for name, gradient in found.items() if gradient is not None}
+            with explaining_autograd_errors():
+                # Even at first order, the loss may share a graph with the weights it starts from.
+                inputs = list(weights.values())
+                found = torch.autograd.grad(
+                    loss, inputs, None, True, second_order, allow_unused=True
+                )
+    gradients = {name: g for name, g in zip(weights, found, strict=False) if g is not None}
     if not gradients:
         raise GradientError(
             "The inner loss depends on none of the adapting weights. Look for a detach(), item() "
@@ -155,111 +251,159 @@ def inner_gradients(loss: Tensor, weights: Weights, *, second_order: bool) -> We
     return gradients
 
 
-@dataclass(frozen=True)
-class _InnerLoop:
-    """Every step runs in the scope where the loop was started, whoever asks for its result."""
+def _adapting_names(weights: Mapping[str, Tensor], adapt: Iterable[str] | None) -> tuple[str, ...]:
+    """The same names in every grad mode.
 
-    loss_at: Callable[[Weights, int], Tensor]
-    rule: UpdateRule
-    adapting: list[str]
-    masks: Mapping[str, Tensor]
-    first_exact_step: int
-    approximation: str
-    scope: Scope
+    Under ``no_grad``, a tensor that was computed from a parameter looks like a constant. If it
+    matters which of the two it is, the caller has to say.
+    """
+    patterns = None if adapt is None else [adapt] if isinstance(adapt, str) else list(adapt)
+    chosen = list(weights) if patterns is None else matching(weights, patterns, "adapt")
+    adapting, unclear = [], []
+    for name in chosen:
+        weight = weights[name]
+        if weight.requires_grad:
+            adapting.append(name)
+        elif not isinstance(weight, torch.nn.Parameter) and (
+            weight.is_floating_point() or weight.is_complex()
+        ):
+            is_meant = len(chosen) == 1 or name in (patterns or ())
+            (adapting if is_meant else unclear).append(name)
+    if unclear and not torch.is_grad_enabled():
+        raise GradientError(
+            f"Gradients are off, so it is not clear whether {listing(unclear)} should adapt or "
+            "stay constant. List the full names of the weights that adapt in adapt=[...]."
+        )
+    return tuple(adapting)
 
-    def run(self, weights: Weights, steps: int, key: Key | None) -> Iterator[Weights]:
-        (weights, state), anchors = self._start(weights, steps), GraphAnchors()
-        yield weights
-        for step in range(steps):
-            weights, state, key = self._advance(weights, state, key, step, anchors)
-            yield weights
 
-    def finish(self, weights: Weights, steps: int, key: Key | None) -> Weights:
-        """Only the last weights, so that many steps can be taken at once."""
-        start, (weights, state) = weights, self._start(weights, steps)
-        take_at_once, anchors = self.scope.long_loop, GraphAnchors()
-        if take_at_once is None and self.scope.recompute and self.scope.keep_graph:
-            take_at_once = with_nested_checkpoints
-        cut = min(max(self.first_exact_step, 0), steps)
-        for part in (range(cut), range(cut, steps)):
-            is_long = len(part) >= FEWEST_STEPS and not self.scope.is_in_inner_step
-            # The first steps differ from the others: they fill the rule's state, and caches.
-            first = part[:_FIRST_STEPS] if is_long and take_at_once else part
-            for step in first:
-                weights, state, key = self._advance(weights, state, key, step, anchors)
-            rest = part[len(first) :]
-            # Whoever keeps the steps' losses may differentiate them, which takes their graphs.
-            if rest and self.scope.recompute and self._kept_losses:
-                for step in rest:
-                    weights, state, key = self._advance(weights, state, key, step, anchors)
-            elif take_at_once and rest:
-                moving = {name: w for name, w in weights.items() if w is not start.get(name)}
-                take_step = partial(self._step_of_many, weights)
-                options = self.scope.keep_graph, self.scope.recompute
-                with autograd_enabled():
-                    loop = LongLoop(take_step, (moving, state, key), rest, *options)
-                    moving, state, key = take_at_once(loop)
-                    weights, state = self._handed_on(weights | moving, state)
-        return weights
+class _Loop:
+    """The settings of one call of ``advance``, resolved against the scope and its driver."""
 
-    def _start(self, weights: Weights, steps: int) -> tuple[Weights, Any]:
-        with autograd_enabled(), resumed(self.scope):
-            state = self.rule.init(self._adapting_among(weights))
-            return self._past_boundary(weights) if steps else weights, state
+    def __init__(
+        self,
+        loss_at: LossAt,
+        state: State,
+        rule: UpdateRule,
+        steps: int,
+        first_order: bool,
+        adapt: Iterable[str] | None,
+        truncate: int | None,
+        masks: Mapping[str, Tensor] | None,
+        recompute: bool,
+    ) -> None:
+        if not isinstance(state, State):
+            raise InputError(f"state must come from start or advance, not be {state!r:.60}.")
+        require_count("steps", steps, minimum=0)
+        if truncate is not None:
+            require_count("truncate", truncate, minimum=0)
+        self._moving = state.adapting if adapt is None else matching(state.adapting, adapt, "adapt")
+        if steps and not self._moving:
+            raise GradientError(
+                "Nothing can adapt: no weight requires grad. Unfreeze at least one, or list the "
+                "full names of those that adapt in adapt=[...]."
+            )
+        self._scope = scope = current_scope()
+        self._loss_at, self._rule, self._driver = loss_at, rule, scope.driver
+        self._first, self.end, self._keep_graph = state.step, state.step + steps, wants_graph()
+        if scope.driver.first_order is not None:
+            first_order = scope.driver.first_order
+        exact_steps = 0 if first_order else steps if truncate is None else min(truncate, steps)
+        self._first_exact = self.end - exact_steps
+        self._approximation = "first order" if first_order else "truncation"
+        # A loop that is nested in a step has other weights than the algorithm's.
+        owner = None if scope.driver.is_nested or not scope.running else scope.running[-1]
+        self._masks = (
+            masks if masks is not None else owner.masks if isinstance(owner, Adapting) else {}
+        )
+        self._is_audited = owner.is_audited if isinstance(owner, Adapting) else True
+        self._replaced: list[str] = []  # a rule may also return weights that do not adapt
+        self._recompute = self._keep_graph and (recompute or scope.driver.recompute)
+        if self._recompute:
+            self._kept_losses: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+            self._rule_settings = Reach(others=[rule])
 
-    def _advance(
-        self, weights: Weights, state: Any, key: Key | None, step: int, anchors: GraphAnchors
-    ) -> tuple[Weights, Any, Key | None]:
-        with autograd_enabled():
-            key = None if key is None else subkey(key, 0)
-            take_step = partial(self._step, weights, state, step, key, self.scope.keep_graph)
-            is_second_order = self.scope.keep_graph and step >= self.first_exact_step
-            is_recomputed = self.scope.recompute and is_second_order
-            moved = recomputed(take_step) if is_recomputed else take_step()
-            self._kept_losses[step] = moved["loss"]
-            weights, state = self._handed_on(weights | moved["weights"], moved["state"])
-        anchors.after_step(step, (self._adapting_among(weights), state))
-        return weights, state, key
+    def before_steps(self, state: State) -> State:
+        if state.step == self.end:
+            return state
+        with without_function_modes():
+            cut = [name for name in self._moving if not state.weights[name].requires_grad]
+            leaves = {name: state.weights[name].clone().requires_grad_() for name in cut}
+        weights = self._marked(state.weights | leaves)
+        return State(weights, state.memory, state.step, state.adapting, state.key, state._anchors)
 
-    def _handed_on(self, weights: Weights, state: Any) -> tuple[Weights, Any]:
-        if not self.scope.keep_graph:
-            weights |= {n: weights[n].detach().requires_grad_() for n in self.adapting}
-            state = map_tensors(Tensor.detach, state)
-        return self._past_boundary(weights), state
+    def prepare_step(self, state: State) -> Callable[[], tuple[Carried, Tensor]]:
+        """A function that takes the next step, as the driver wants it taken."""
+        carried = Carried({}, state.memory, state.key)
+        step = partial(self._step, state.weights, carried, state.step, self._keep_graph)
+        is_recomputed = self._recompute and state.step >= self._first_exact
+        return partial(recomputed, step) if is_recomputed else step
 
-    def _step_of_many(
-        self, fixed: Weights, carried: Any, step: Any, with_graph: bool
-    ) -> tuple[Any, Tensor]:
-        moving, state, key = carried
-        key = None if key is None else subkey(key, 0)
-        moved = self._step(fixed | moving, state, step, key, with_graph)
-        return (moving | moved["weights"], moved["state"], key), moved["loss"]
+    def after_step(self, state: State, moved: Carried, loss: Tensor) -> State:
+        if self._recompute:
+            self._kept_losses[state.step] = loss
+        return self._next_state(state, moved, 1)
+
+    def steps_to_take_at_once(self, state: State) -> range:
+        """The rest of a long run of steps of one order, if there is a way to take it as one."""
+        is_exact = state.step >= self._first_exact
+        first, end = (self._first_exact, self.end) if is_exact else (self._first, self._first_exact)
+        if end - first < FEWEST_STEPS or state.step != first + _FIRST_STEPS:
+            return range(0)
+        # If the caller kept a step's loss, it may call backward on it later, so that step's graph
+        # must stay.
+        keeps_losses = self._recompute and bool(self._kept_losses)
+        is_possible = (self._driver.repeat or self._recompute) and not self._driver.is_nested
+        return range(state.step, end) if is_possible and not keeps_losses else range(0)
+
+    def take_at_once(self, state: State, steps: range) -> State:
+        moving = {name: state.weights[name] for name in (*self._moving, *self._replaced)}
+        carried, step = Carried(moving, state.memory, state.key), partial(self._step, state.weights)
+        loop = LongLoop(step, carried, steps, self._keep_graph, self._recompute)
+        moved = (self._driver.repeat or with_nested_checkpoints)(loop)
+        return self._next_state(state, moved, len(steps))
 
     def _step(
-        self, weights: Weights, state: Any, step: int, key: Key | None, with_graph: bool
-    ) -> dict[str, Any]:
-        current = self._adapting_among(weights)
-        with resumed(self._step_scope), keyed(key):
-            loss = self.loss_at(weights, step)
-            is_second_order = with_graph and step >= self.first_exact_step
-            found = inner_gradients(loss, current, second_order=is_second_order)
-            gradients = masked(found, self.masks)
-            if step < self.first_exact_step:
-                gradients = map_tensors(partial(held_constant, self.approximation), gradients)
-            moved = self.rule.update(current, gradients, state, step)
-        return moved | {"weights": masked(moved["weights"], self.masks), "loss": loss}
+        self, weights: Weights, carried: Carried, step: int, with_graph: bool
+    ) -> tuple[Carried, Tensor]:
+        weights, key = (
+            weights | carried.weights,
+            None if carried.key is None else subkey(carried.key, 0),
+        )
+        current, scope = {name: weights[name] for name in self._moving}, self._scope
+        stream = scope.stream if key is None else RandomStream(key)
+        # This step differentiates its loss, so a loop inside that loss must keep its graph.
+        with exact_kernels(
+            scope=Scope(scope.task, stream, scope.running, True, self._driver.nested)
+        ):
+            loss, is_exact = self._loss_at(weights, step), step >= self._first_exact
+            gradients = inner_gradients(
+                loss, current, second_order=with_graph and is_exact, is_audited=self._is_audited
+            )
+            gradients = masked(gradients, self._masks)
+            if not is_exact:
+                gradients = {n: held_constant(self._approximation, g) for n, g in gradients.items()}
+            moved = self._rule.update(current, gradients, carried.memory, step)
+        self._replaced = list(moved["weights"])
+        return Carried(
+            carried.weights | masked(moved["weights"], self._masks), moved["state"], key
+        ), loss
 
-    @cached_property
-    def _kept_losses(self) -> "WeakValueDictionary[int, Tensor]":
-        return WeakValueDictionary()
+    def _next_state(self, state: State, moved: Carried, steps: int) -> State:
+        if self._recompute and not self._rule_settings.is_unchanged():
+            raise GradientError(
+                "The update rule changes itself as it runs, so recomputing a step would give a "
+                "wrong gradient. Keep what it remembers in its state, and continue with "
+                "ml.inner.advance, which carries that state. Or turn recompute off."
+            )
+        weights, memory = state.weights | moved.weights, moved.memory
+        if not self._keep_graph:
+            weights |= {name: weights[name].detach().requires_grad_() for name in self._moving}
+            memory = map_tensors(Tensor.detach, memory)
+        weights, step = self._marked(weights), state.step + steps
+        anchors = anchored(state._anchors, (weights, memory)) if step % 100 == 0 else state._anchors
+        return State(weights, memory, step, state.adapting, moved.key, anchors)
 
-    @cached_property
-    def _step_scope(self) -> Scope:
-        return replace(self.scope, is_in_inner_step=True)
-
-    def _adapting_among(self, weights: Weights) -> Weights:
-        return {name: weights[name] for name in self.adapting}
-
-    def _past_boundary(self, weights: Weights) -> Weights:
-        # Aliases make gradients partial ones, even if one weight was computed from another.
-        return weights | self.scope.boundary(self._adapting_among(weights))
+    def _marked(self, weights: Weights) -> Weights:
+        with without_function_modes():
+            return weights | self._driver.mark_step({name: weights[name] for name in self._moving})

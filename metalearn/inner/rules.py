@@ -6,7 +6,7 @@ Any numeric setting may be a tensor, which then gets a meta-gradient.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ _NUMBERS = (
 )
 
 
+@runtime_checkable
 class UpdateRule(Protocol):
     """What ``unroll`` needs of an optimizer: two functions that change none of their arguments.
 
@@ -117,7 +118,7 @@ class TensorByTensor:
         return direction + self.weight_decay * weight if _is_on(self.weight_decay) else direction
 
 
-def _is_list(rates: Any) -> bool:
+def _is_list(rates: object) -> bool:
     return isinstance(rates, list | tuple | torch.nn.ParameterList) and len(rates) > 0
 
 

@@ -1,10 +1,11 @@
 """Finding the parts of a graph that would drop the second derivative without an error."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import Node
 
 from metalearn.core.errors import GradientError
 from metalearn.core.trees import tensors_in
@@ -14,16 +15,17 @@ from metalearn.core.wording import setting
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
 
-def nodes_behind(start: Any, stops: Container[Any]) -> Iterator[Any]:
+def nodes_behind(start: Node | None, stops: Container[Node | None]) -> list[Any]:
     """The autograd nodes that ``start`` leads to, without going past ``stops``."""
-    seen, pending = {None}, [start]
+    seen: dict[Node | None, None] = {None: None}
+    pending = [start]
     while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            if node not in stops:
-                pending.extend(earlier for earlier, _ in node.next_functions)
+        if (node := pending.pop()) not in seen:
+            seen[node] = None
+            if node is not None and node not in stops:
+                for earlier, _ in node.next_functions:
+                    pending.append(earlier)
+    return list(seen)[1:]
 
 
 def require_second_derivative(loss: Tensor, weights: Iterable[Tensor]) -> None:
@@ -51,19 +53,14 @@ def _fault(function: Any) -> str | None:
     return None
 
 
-class GraphAnchors:
-    """Keeps the graph of thousands of steps from overflowing the stack when it is freed.
+def anchored(earlier: tuple[object, ...], results: object) -> tuple[object, ...]:
+    """Keep the graph of thousands of steps from overflowing the stack when it is freed.
 
-    Torch frees a node recursively once Python has looked at it, as ``nodes_behind`` does. So every
-    hundredth step holds all the earlier ones of those, and lets them go one at a time.
+    Torch frees a node recursively once Python has looked at it, as ``nodes_behind`` does. So the
+    nodes of every hundredth step hold those of the earlier such steps, which are then freed one at
+    a time. Returns ``earlier`` with the new nodes.
     """
-
-    def __init__(self) -> None:
-        self._nodes: list[Any] = []
-
-    def after_step(self, step: int, results: Any) -> None:
-        if step % 100 == 99:
-            earlier, nodes = list(self._nodes), {t.grad_fn for t in tensors_in(results)} - {None}
-            for node in (fresh := nodes.difference(earlier)):
-                node.metadata["earlier steps"] = earlier  # type: ignore[union-attr,index]
-            self._nodes += fresh
+    fresh = {tensor.grad_fn for tensor in tensors_in(results)}.difference([None, *earlier])
+    for node in fresh:
+        node.metadata["earlier steps"] = list(earlier)  # type: ignore[union-attr,index]
+    return *earlier, *fresh

@@ -49,7 +49,7 @@ def conjugate_gradient(
     is_going, rounding = size > 0, size * torch.finfo(size.dtype).eps ** 2
     earlier: list[tuple[Weights, Tensor]] = []
     for _ in range(steps):
-        if size.is_cpu and not current_scope().is_traced and not is_going:
+        if size.is_cpu and not current_scope().driver.is_traced and not is_going:
             break
         image = _image(system, direction)
         curvature = dot(direction, image)
@@ -100,7 +100,7 @@ def dense_solution(system: System, target: Weights) -> tuple[Weights, Tensor]:
 
 def _image(system: System, vector: Weights) -> Weights:
     """Each product is marked like an inner step, so that it is compiled only once."""
-    return system(current_scope().boundary(vector))
+    return system(current_scope().driver.mark_step(vector))
 
 
 def _flattened(parts: Weights) -> Tensor:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -14,35 +14,23 @@ from torch.nn.parameter import is_lazy
 from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
 from metalearn.core.introspection import show_inherited_arguments
-from metalearn.core.modes import without_function_modes
-from metalearn.core.parameters import freeze_matching, masked, masks_of
-from metalearn.core.randomness import in_task, rewinding
-from metalearn.core.scope import (
-    current_scope,
-    scope_with,
-    wants_graph,
-    with_extras,
-)
+from metalearn.core.kernels import entered, exact_kernels, in_task
+from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
+from metalearn.core.parameters import freeze_matching, masked, masks_of, modules_in
+from metalearn.core.randomness import rewinding
+from metalearn.core.scope import Adapting, BufferWrites, Scoring, current_scope, wants_graph
 from metalearn.core.task import Task, Tasks
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Batch, Weights, map_tensors
 from metalearn.core.wording import worded
 from metalearn.learner import normalization
-from metalearn.learner.completion import (
-    Adaptation,
-    complete_adapt,
-    complete_objective,
-    with_statistics,
-)
 from metalearn.learner.losses import Loss, Objective, Outcome, total
+from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
-from metalearn.learner.scoring import Scorer
-from metalearn.learner.subclassing import (
-    checking_arguments,
-    wrap_method,
-)
-from metalearn.nn.batch_norm import batch_norms, recording_inputs
+from metalearn.learner.subclassing import Method, checking_arguments, wrap_method
+from metalearn.nn.audit import audit_of
+from metalearn.nn.batch_norm import batch_norms
+from metalearn.nn.binding import altered, exclusively
 from metalearn.nn.head import Head
-from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import TaskSource
 from metalearn.tasks.source import InteractiveSource
@@ -87,6 +75,7 @@ class Algorithm(torch.nn.Module):
     unsupported_arguments: ClassVar[Mapping[str, str]] = {}
     steps: int | None = None
     eval_steps: int | None = None
+    _is_evaluated = False
 
     def __init__(
         self,
@@ -111,16 +100,18 @@ class Algorithm(torch.nn.Module):
         self.model = model
         self.norm = normalization.default_norm(model) if norm is None else norm
         self._is_norm_default = norm is None
-        self._loss, self._objective, self._scorer = loss, objective, Scorer()
+        self._loss, self._objective = loss, objective
+        self._head: Head | None = None
+        self._identity = object()  # the audit counts each algorithm's calls under it
         normalization.check_norm(model, self.norm)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         unsupported = vars(cls).get("unsupported_arguments", {})
         checked = partial(checking_arguments, cls, unsupported)
         wrap_method(cls, "__init__", checked, always=bool(unsupported))
-        wrap_method(cls, "adapt", complete_adapt)
-        wrap_method(cls, "objective", complete_objective)
+        wrap_method(cls, "adapt", _complete_adapt)
+        wrap_method(cls, "objective", _complete_objective)
         show_inherited_arguments(cls, unsupported)
 
     # What a subclass writes or overrides.
@@ -151,7 +142,7 @@ class Algorithm(torch.nn.Module):
         Args:
             task: One task, without a task axis.
         """
-        if current_scope().is_evaluating:
+        if self._is_evaluated:
             return self.score_queries(self.adapt_to(task), task)
         return self.training_objective(task)
 
@@ -255,13 +246,8 @@ class Algorithm(torch.nn.Module):
             steps: The number of inner steps. ``None`` means ``default_steps()``.
         """
         options = {"ways": task.ways} | ({} if steps is None else {"steps": steps})
-        adaptation = Adaptation(self, options, task)
-        with adaptation.running(task.support_x, task.support_y) as (x, y):
-            weights = adaptation.complete(self.adapt(x, y, **adaptation.options), x, y)
-        if wants_graph() and not current_scope().is_traced:
-            with without_function_modes():
-                self._require_connected(weights)
-        return weights
+        with in_task(task):
+            return self.adapt(task.support_x, task.support_y, **options)
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         """Yield the weights after 0, 1, ... ``steps`` inner steps, to pass to ``score_queries``.
@@ -276,17 +262,18 @@ class Algorithm(torch.nn.Module):
                 yield self.adapt_to(task, steps=count)
         yield self.adapt_to(task, steps=last)
 
-    def predict(self, x: Any, weights: Mapping[str, Tensor]) -> Any:
+    def predict(self, x: Batch, weights: Mapping[str, Tensor]) -> Any:
         """The model's output for ``x``, with adapted weights.
 
         Args:
             x: A batch of inputs.
             weights: All of the model's weights by name, such as ``adapt`` returns.
         """
-        call = partial(call_model, self.model, x)
-        return normalization.run_with_weights(self.model, self.norm, weights, call)
+        return problem_of(self).predict(weights, x)
 
-    def loss(self, weights: Mapping[str, Tensor], x: Any, y: Any, *, extras: Any = None) -> Tensor:
+    def loss(
+        self, weights: Mapping[str, Tensor], x: Batch, y: Batch, *, extras: object = None
+    ) -> Tensor:
         """The loss of the model with ``weights``; the sum, if there are several.
 
         Args:
@@ -295,19 +282,18 @@ class Algorithm(torch.nn.Module):
             y: Its labels or target values.
             extras: For an ``objective``. By default, the ``extras`` of the running task.
         """
-        with with_extras(extras):
+        with _given(extras, None):
             if overrides(self, Algorithm, "score"):
                 return total(self.score(weights, x, y).losses)
-            arguments = self.model, self.norm, (self._loss, self._objective), weights, x, y
-            return total(self._scorer.score(*arguments, with_accuracy=False).losses)
+            return total(problem_of(self).score(weights, x, y, with_metrics=False).losses)
 
     def score(
         self,
         weights: Mapping[str, Tensor],
-        x: Any,
-        y: Any,
+        x: Batch,
+        y: Batch,
         *,
-        extras: Any = None,
+        extras: object = None,
         ways: int | None = None,
     ) -> Outcome:
         """The named losses of the model with ``weights``, and its metrics.
@@ -320,9 +306,8 @@ class Algorithm(torch.nn.Module):
             ways: The number of classes, if it is not the task's. A cross-entropy leaves out any
                 further outputs.
         """
-        with with_extras(extras), nullcontext() if ways is None else scope_with(ways=ways):
-            functions = self._loss, self._objective
-            return self._scorer.score(self.model, self.norm, functions, weights, x, y)
+        with _given(extras, ways):
+            return problem_of(self).score(weights, x, y)
 
     def score_queries(self, weights: Weights, task: Task, *, update: bool = True) -> Outcome:
         """Return the losses and metrics of a task's query set.
@@ -339,7 +324,8 @@ class Algorithm(torch.nn.Module):
                 return score()
             if self.norm == "tracked":
                 return self._with_new_statistics(score, weights)
-            return replace(score(), buffers=self.updated_statistics(weights, task))
+            outcome, buffers = score(), self.updated_statistics(weights, task)
+            return replace(outcome, buffers=buffers) if buffers else outcome
 
     def default_steps(self) -> int:
         """The inner steps that ``adapt`` takes, in the current mode, when it is given none."""
@@ -360,9 +346,9 @@ class Algorithm(torch.nn.Module):
 
     def find_head(self) -> Head:
         """The model's output layer, with methods that make new weights for it."""
-        if self._scorer.head is None:
-            self._scorer.head = Head(self.model, type(self).__name__)
-        return self._scorer.head
+        if self._head is None:
+            self._head = Head(self.model, type(self).__name__)
+        return self._head
 
     def freeze_parameters(self, patterns: str | Iterable[str]) -> None:
         """Clear ``requires_grad`` on the model's parameters whose names match a pattern.
@@ -401,7 +387,7 @@ class Algorithm(torch.nn.Module):
         examples = (task.query_x, task.query_y) if on_queries else (task.support_x, task.support_y)
         return self._with_new_statistics(partial(self.score, weights, *examples), weights).buffers
 
-    def score_as_one_batch(self, weights: Weights, x: Tensor, y: Any) -> Outcome | None:
+    def score_as_one_batch(self, weights: Weights, x: Tensor, y: Batch) -> Outcome | None:
         """Score as ordinary training does: normalise by this batch, and update the statistics.
 
         Returns ``None`` if the algorithm has an ``objective``, which decides on its own batches.
@@ -413,8 +399,8 @@ class Algorithm(torch.nn.Module):
         """
         if self._loss is None:
             return None
-        arguments = self.model, "transductive", (self._loss, None), weights, x, y
-        return self._with_new_statistics(partial(self._scorer.score, *arguments), weights)
+        problem = problem_of(self)._replace(norm="transductive")
+        return self._with_new_statistics(partial(problem.score, weights, x, y), weights)
 
     @staticmethod
     def make_weight_table(tensors: Mapping[str, Tensor], *, learnt: bool = True) -> WeightTable:
@@ -439,7 +425,7 @@ class Algorithm(torch.nn.Module):
             require_kind(kind, name, value)
 
     def _with_new_statistics(self, score: Callable[[], Outcome], weights: Weights) -> Outcome:
-        with recording_inputs(batch_norms(self.model)) as inputs:
+        with normalization.recording_inputs(self.model) as inputs:
             outcome = score()
         return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, weights))
 
@@ -453,7 +439,7 @@ class Algorithm(torch.nn.Module):
             and not is_declared_constant(weight)
             and weight.any()
         ]
-        if cut and not current_scope().is_evaluating:
+        if cut and not self._is_evaluated:
             raise GradientError(
                 f"{type(self).__name__}.adapt returned {listing(cut)} without a graph, so no "
                 "meta-gradient can reach it. Remove the detach(), .data or no_grad, or pass a "
@@ -461,12 +447,42 @@ class Algorithm(torch.nn.Module):
             )
 
 
+def problem_of(algorithm: Algorithm) -> Problem:
+    """Made at each use, since a user may assign to the algorithm's ``model`` or ``norm``."""
+    return Problem(
+        algorithm.model,
+        algorithm.norm,
+        algorithm._loss,
+        algorithm._objective,
+        algorithm._head,
+        algorithm._identity,
+    )
+
+
+def with_statistics(algorithm: Algorithm, weights: Weights, x: Batch, y: Batch) -> Weights:
+    """With ``norm="support"``, add the support set's statistics if they are not there yet."""
+    model = algorithm.model
+    if algorithm.norm != "support" or not normalization.uses_batch_statistics(
+        model, "support", weights
+    ):
+        return weights
+    # Through the objective, which may prepare the input before it calls the model.
+    return weights | normalization.support_statistics(
+        model, partial(algorithm.score, weights, x, y)
+    )
+
+
+def evaluated(algorithm: Algorithm, steps: int | None) -> AbstractContextManager[Algorithm]:
+    """A view whose ``objective`` takes these steps, and leaves out ``training_objective``."""
+    return altered(algorithm, steps=steps, eval_steps=steps, _is_evaluated=True)
+
+
 def overrides(algorithm: Algorithm, base: type, *methods: str) -> bool:
     """Whether the algorithm replaces any of these methods of ``base``."""
-    return any(
-        getattr(getattr(algorithm, name), "__func__", None) is not getattr(base, name)
-        for name in methods
-    )
+    for name in methods:
+        if name in vars(algorithm) or getattr(type(algorithm), name) is not getattr(base, name):
+            return True
+    return False
 
 
 def passes_input_unchanged(algorithm: Algorithm) -> bool:
@@ -481,5 +497,100 @@ def step_counts(algorithm: Algorithm, steps: int | None) -> list[int | None]:
     return list(range(1 + (algorithm.default_steps() if steps is None else steps)))
 
 
-wrap_method(Algorithm, "adapt", complete_adapt)
-wrap_method(Algorithm, "objective", complete_objective)
+def _given(extras: object, ways: int | None) -> AbstractContextManager[None]:
+    """Let the running task have these extras and ways, where they are not ``None``."""
+    if extras is None and ways is None:
+        return nullcontext()
+    scope = current_scope()
+    task = scope.task or Task(None, None, None, None)
+    with torch.inference_mode(False):
+        extras = task.extras if extras is None else map_tensors(usable_by_autograd, extras)
+    task = replace(task, extras=extras, ways=ways or task.ways)
+    return exact_kernels(scope=scope._replace(task=task))
+
+
+def _complete_adapt(adapt: Method) -> Method:
+    """Wrap a subclass's ``adapt``, so that it needs to contain only the method itself."""
+
+    def wrapped_adapt(
+        self: Algorithm, x: Batch, y: Batch, *, extras: object = None, **options: Any
+    ) -> Weights:
+        outer = current_scope()
+        adapting = [each.algorithm for each in outer.running if isinstance(each, Adapting)]
+        if self in adapting:  # through super().adapt
+            with _given(extras, None):
+                return adapt(self, x, y, **options)
+        if options.get("steps") is None and self.default_steps() == 0:
+            options["steps"] = 0
+        keep_graph = wants_graph()
+        # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
+        may_adapt_further = bool(adapting) and torch.is_grad_enabled()
+        audit = audit_of(modules := modules_in(self.model))
+        is_audited = audit.is_due(kind := (self._identity, keep_graph, outer.task is None))
+        running = Adapting(self, masks_of(modules), is_audited)
+        scope = outer._replace(running=(*outer.running, running), keep_graph=keep_graph)
+        ways = (
+            None if outer.task and outer.task.ways == options.get("ways") else options.get("ways")
+        )
+        with (
+            exclusively(not audit.is_copyable),
+            autograd_enabled(),
+            exact_kernels(scope=scope),
+            _given(extras, ways),
+        ):
+            with without_function_modes():
+                x, y = map_tensors(usable_by_autograd, (x, y))
+            weights = masked(dict(adapt(self, x, y, **options)), running.masks)
+            weights = with_statistics(self, weights, x, y)
+        if is_audited and not outer.driver.is_traced:
+            if keep_graph and outer.task is not None:
+                self._require_connected(weights)
+            audit.passed(kind)
+        if keep_graph or may_adapt_further:
+            return weights
+        # A caller outside a task may keep the result, so the next outer step must not change it.
+        trained = (p for p in self.parameters() if p.requires_grad)
+        own = {p.data_ptr() for p in trained} if outer.keep_graph and not outer.running else set()
+        return {
+            name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
+            for name, weight in weights.items()
+        }
+
+    return wrapped_adapt
+
+
+def _complete_objective(objective: Method) -> Method:
+    """Wrap ``objective``, so that it enters its task and advances stateful layers' buffers."""
+
+    def wrapped_objective(self: Algorithm, task: Task) -> Outcome:
+        writes: BufferWrites = {}
+        outer = current_scope()
+        is_outermost = Scoring not in map(type, outer.running)
+        running = (*outer.running, Scoring(self, writes)) if is_outermost else outer.running
+        with exact_kernels(scope=entered(task, outer)._replace(running=running)):
+            outcome = objective(self, task)
+            if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
+                raise InputError(
+                    f"{type(self).__name__}.objective must return "
+                    "Outcome(losses={...}, metrics={'loss': query_loss})."
+                )
+            if writes and self.training:
+                return replace(outcome, buffers=_advanced_buffers(self, writes) | outcome.buffers)
+        return outcome
+
+    return wrapped_objective
+
+
+def _advanced_buffers(algorithm: Algorithm, writes: BufferWrites) -> Weights:
+    """The new value of each buffer that was written to, under its name in the algorithm."""
+    paths = {module: path for path, module in algorithm.named_modules()}
+    results = {repeat: repeat() for repeat in dict.fromkeys(writes.values())}
+    return {
+        f"{paths[model]}.{name}": results[repeat][name].detach()
+        for (model, name), repeat in writes.items()
+        if model in paths and name in results[repeat]
+    }
+
+
+wrap_method(Algorithm, "adapt", _complete_adapt)
+wrap_method(Algorithm, "objective", _complete_objective)

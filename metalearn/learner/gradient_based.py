@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.parameters import masks_of, matching
-from metalearn.core.randomness import in_task
-from metalearn.core.scope import autograd_enabled, scope_with, wants_graph
+from metalearn.core.kernels import entered, exact_kernels
+from metalearn.core.modes import autograd_enabled, without_function_modes
+from metalearn.core.parameters import masks_of, matching, parameters_in
+from metalearn.core.scope import current_scope, wants_graph
 from metalearn.core.task import Task
-from metalearn.core.trees import Weights
-from metalearn.inner import Clipped, UpdateRule, trajectory, unroll
+from metalearn.core.trees import Batch, Weights
+from metalearn.inner import Clipped, UpdateRule, advance, start, trajectory
 from metalearn.inner.rules import Rate
-from metalearn.learner.algorithm import Algorithm, overrides, passes_input_unchanged
+from metalearn.learner.algorithm import Algorithm, overrides, passes_input_unchanged, problem_of
 from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.rule_settings import (
     LearntOptions,
@@ -26,7 +27,7 @@ from metalearn.learner.rule_settings import (
     rule_maker,
 )
 from metalearn.learner.support_set import SupportSet
-from metalearn.nn.trunk import Trunk
+from metalearn.nn.trunk import Reuse
 
 
 class GradientBased(Algorithm):
@@ -111,7 +112,7 @@ class GradientBased(Algorithm):
         self.support_loss, self.support_objective = support_loss, support_objective
         _check_support_loss(support_loss, support_objective, is_cut=first_order or truncate == 0)
         self._rule_options, self._bounds = dict(rule_options or {}), (clip_norm, clip_value)
-        self.finished_rule: Any = rule if is_finished_rule(rule) else None
+        self.finished_rule = rule if is_finished_rule(rule) else None
         if self.finished_rule is None:
             self._make_rule = rule_maker(rule, self._rule_options)
         elif rule_options or rates or learn_rates or overrides(self, GradientBased, "rates"):
@@ -126,7 +127,7 @@ class GradientBased(Algorithm):
         allowed = list(parameters) if adapt is None else matching(parameters, adapt, "adapt")
         self._chosen = list(self.choose_adapting(allowed))
         like = next(iter(parameters.values())).real
-        self.learnt_options: Any = None
+        self.learnt_options: LearntOptions | None = None
         self._clipped(self.rule_with_rates({}))  # refuses bad options now
         if learn_options:
             settings = default_options(rule) | self._rule_options
@@ -154,7 +155,7 @@ class GradientBased(Algorithm):
         Args:
             support: The examples of this adaptation.
         """
-        return dict(self.model.named_parameters())
+        return parameters_in(self.model)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         """Return the scalar that an inner step minimises.
@@ -189,11 +190,11 @@ class GradientBased(Algorithm):
 
     def adapting_parameters(self) -> Weights:
         """The model's parameters that adapt and are not frozen, by name."""
-        parameters = dict(self.model.named_parameters())
+        parameters = parameters_in(self.model)
         return {name: parameters[name] for name in self._chosen if parameters[name].requires_grad}
 
     def make_support_set(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
+        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
     ) -> SupportSet:
         """The object that the hooks receive, for the arguments of ``adapt``.
 
@@ -211,51 +212,61 @@ class GradientBased(Algorithm):
             *(x, y, ways, steps),
             loss=self._own_support_loss if has_own_loss else self.loss,
             batch_size=self._batch_size,
-            trunk=Trunk(self.model, self.adapting_parameters()) if is_reusable else None,
+            trunk=Reuse(self.model, self._chosen) if is_reusable else None,
         )
 
     # The inner loop.
 
     def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
+        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
-        return self._inner_loop(unroll, x, y, steps, ways)
+        support = self.make_support_set(x, y, steps=steps, ways=ways)
+        weights, rule = self.starting_weights(support), self._clipped(self.make_update_rule())
+        state = start(weights, rule, adapt=self._adapting_among(weights))
+        loss_at, order, last = partial(self.loss_at_step, support), self.first_order, self.truncate
+        return advance(
+            loss_at, state, rule, support.steps, first_order=order, truncate=last
+        ).weights
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         if overrides(self, GradientBased, "adapt"):  # which may do more than take the steps
             return super().weights_by_step(task, steps=steps)
-        with scope_with(keep_graph=wants_graph()), autograd_enabled(), in_task(task):
-            return self._inner_loop(trajectory, task.support_x, task.support_y, steps, task.ways)
+        scope = entered(task, current_scope())._replace(keep_graph=wants_graph())
+        with autograd_enabled(), exact_kernels(scope=scope):
+            support = self.make_support_set(
+                task.support_x, task.support_y, steps=steps, ways=task.ways
+            )
+            return trajectory(
+                partial(self.loss_at_step, support),
+                weights := self.starting_weights(support),
+                self._clipped(self.make_update_rule()),
+                support.steps,
+                first_order=self.first_order,
+                adapt=self._adapting_among(weights),
+                truncate=self.truncate,
+                masks=masks_of(self.model),
+            )
 
-    def _inner_loop(
-        self, loop: Callable[..., Any], x: Any, y: Any, steps: int | None, ways: int | None
-    ) -> Any:
-        support = self.make_support_set(x, y, steps=steps, ways=ways)
-        return loop(
-            partial(self.loss_at_step, support),
-            self.starting_weights(support),
-            self._clipped(self.make_update_rule()),
-            support.steps,
-            first_order=self.first_order,
-            adapt=self._chosen,
-            truncate=self.truncate,
-            masks=masks_of(self.model),
-        )
+    def _adapting_among(self, weights: Weights) -> list[str]:
+        with without_function_modes():
+            return [name for name in self._chosen if weights[name].requires_grad]
 
     def _clipped(self, rule: UpdateRule) -> UpdateRule:
         norm, value = self._bounds
         return rule if norm is None and value is None else Clipped(rule, norm=norm, value=value)
 
-    def _own_support_loss(self, weights: Weights, x: Any, y: Any) -> Tensor:
-        functions = self.support_loss, self.support_objective
-        return total(self._scorer.score(self.model, self.norm, functions, weights, x, y).losses)
+    def _own_support_loss(self, weights: Weights, x: Batch, y: Batch) -> Tensor:
+        problem = problem_of(self)._replace(
+            loss=self.support_loss, objective=self.support_objective
+        )
+        return total(problem.score(weights, x, y, with_metrics=False).losses)
 
 
 def _given(**arguments: object) -> dict[str, object]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _check_support_loss(loss: Any, objective: Any, *, is_cut: bool) -> None:
+def _check_support_loss(loss: object, objective: object, *, is_cut: bool) -> None:
     given = [function for function in (loss, objective) if function is not None]
     if len(given) > 1 or not all(map(callable, given)):
         raise InputError(

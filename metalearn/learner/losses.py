@@ -1,13 +1,26 @@
-"""What a loss and an objective may return, and the ``Outcome`` of one task."""
+"""A user's loss: what it may return, and how torch's losses inside it treat a task."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.modes import TorchFunction
+from metalearn.core.stand_ins import StandIns
+from metalearn.core.targets import LossCall
+
+# Torch hands these to a mode with two positional arguments, and the rest by name.
+_CLASSIFICATION: tuple[TorchFunction, ...] = (F.cross_entropy, F.nll_loss)
+_ELEMENTWISE: tuple[TorchFunction, ...] = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+)
+_REDUCTIONS: tuple[TorchFunction, ...] = (Tensor.mean, torch.mean, Tensor.sum, torch.sum)
 
 Losses: TypeAlias = Tensor | Mapping[str, Tensor]
 #: ``loss(prediction, y)``
@@ -36,8 +49,10 @@ def total(losses: Mapping[str, Tensor]) -> Tensor:
     return sum(rest, first)
 
 
-def scores_in(output: Any) -> Any:
+def scores_in(output: object) -> Any:
     """The ``logits`` of a structured output; any other output as it is."""
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, Mapping):
         return output.get("logits", output)
     return getattr(output, "logits", output)
@@ -62,3 +77,73 @@ class Outcome:
     losses: dict[str, Tensor]
     metrics: dict[str, Tensor]
     buffers: dict[str, Tensor] = field(default_factory=dict)
+
+
+class LossCalls:
+    """Stands in for torch's classification losses during one call of a user's loss.
+
+    Attributes:
+        seen: Their arguments, which tell the accuracy which labels count.
+    """
+
+    def __init__(self) -> None:
+        self.seen: list[LossCall] = []
+        self._shapes: tuple[torch.Size, torch.Size] | None = None
+        self._columns: int | None = None
+
+    def cut(self, scores: Tensor, y: object, columns: int | None) -> None:
+        """Let only the first ``columns`` of these scores count, if that is a number."""
+        if columns is not None and isinstance(y, Tensor):
+            self._shapes, self._columns = (scores.shape, y.shape), columns
+
+    def scored_part(self, scores: object) -> object:
+        return (
+            scores[:, : self._columns] if self._columns and isinstance(scores, Tensor) else scores
+        )
+
+    def stand_ins(self) -> StandIns:
+        return {loss: partial(self._call, loss) for loss in _CLASSIFICATION}
+
+    def _call(self, loss: TorchFunction, scores: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        if not labels.is_floating_point():
+            if (scores.shape, labels.shape) == self._shapes:
+                scores = scores[:, : self._columns]
+                scores = scores.log_softmax(1) if loss is F.nll_loss else scores
+                if options["weight"] is not None:
+                    options["weight"] = options["weight"][: self._columns]
+            is_reduced = options["reduction"] != "none"
+            self.seen.append(LossCall(scores, labels, options["ignore_index"], is_reduced))
+        return loss(scores, labels, **options)
+
+
+def without_padding(is_real: Tensor | None, stand_ins: StandIns) -> StandIns:
+    """Leave the rows where ``is_real`` is false out of torch's losses and of whole means and sums.
+
+    The caller must check that a loss does nothing else with its rows.
+    """
+    if is_real is None:
+        return stand_ins
+
+    def by_row(like: Tensor) -> Tensor:
+        return is_real.reshape(-1, *[1] * (like.ndim - 1))
+
+    def reduced(values: Tensor, reduction: str) -> Tensor:
+        summed = (values * by_row(values)).sum()
+        return summed if reduction == "sum" else summed / (is_real.sum() * values[0].numel())
+
+    def reduce(function: TorchFunction, values: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if args or kwargs or values.shape[:1] != is_real.shape:
+            return function(values, *args, **kwargs)
+        return reduced(values, function.__name__)
+
+    def score(loss: TorchFunction, outputs: Tensor, y: Tensor, **options: Any) -> Tensor:
+        run = stand_ins.get(loss, loss)
+        if outputs.shape[:1] != is_real.shape:
+            return run(outputs, y, **options)
+        if loss in _CLASSIFICATION and not y.is_floating_point():
+            return run(outputs, y.where(by_row(y), options["ignore_index"]), **options)
+        each = run(outputs, y, **options | {"reduction": "none"})
+        return each if options["reduction"] == "none" else reduced(each, options["reduction"])
+
+    losses: StandIns = {loss: partial(score, loss) for loss in (*_CLASSIFICATION, *_ELEMENTWISE)}
+    return losses | {function: partial(reduce, function) for function in _REDUCTIONS}

@@ -1,8 +1,8 @@
 """What each value of ``norm`` means for a model's batch-norm layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
-from metalearn.learner.layer_state import note_stateful_call
-from metalearn.nn.batch_norm import batch_norms, moments, normalizing, recording_inputs
-from metalearn.nn.checkpointing import replayable
-from metalearn.nn.swapping import running_on
+from metalearn.nn.audit import origin_of
+from metalearn.nn.batch_norm import StatisticsByCall, batch_norms, moments
+from metalearn.nn.binding import Call, bind, intercepting
 
 #: The values that update running statistics, and all those that read them.
 UPDATING = ("running", "tracked")
@@ -51,7 +50,7 @@ def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[st
 
 
 def _by_batch(
-    layers: Mapping[str, Any], norm: str, weights: Mapping[str, Tensor], is_training: bool
+    layers: Mapping[str, object], norm: str, weights: Mapping[str, Tensor], is_training: bool
 ) -> bool:
     if norm == "support":
         # The statistics join the weights when adaptation ends; until then the batch is the support.
@@ -59,37 +58,49 @@ def _by_batch(
     return bool(layers) and (norm == "transductive" or (norm == "tracked" and is_training))
 
 
-def run_with_weights(
-    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor], call: Callable[[], Any]
-) -> Any:
-    """Make a call of the model or of a part of it, with ``weights`` in place."""
+def apply_norm(binding: bind[torch.nn.Module], norm: str, weights: Mapping[str, Tensor]) -> None:
+    """Normalise by the batch in hand or by stored statistics in any mode, and update nothing."""
+    layers = batch_norms(binding.modules)
+    by_batch = _by_batch(layers, norm, weights, binding.module.training)
+    for prefix, layer in layers.items():
+        binding.changes[prefix[:-1]] = {"training": by_batch, "track_running_stats": not by_batch}
+        if (means := weights.get(f"{prefix}running_mean")) is not None and means.ndim == 2:
+            binding.handlers[origin_of(layer)] = partial(_run_by_call, StatisticsByCall())
 
-    def repeat_with_own_weights() -> Weights:
-        with normalized(), running_on(model, dict(model.named_parameters())) as written:
-            call()
-        return written
 
-    layers = batch_norms(model)
-    by_batch = _by_batch(layers, norm, weights, model.training)
-    normalized = partial(replayable, partial(normalizing, layers, by_batch=by_batch))
-    with normalized(), running_on(model, weights) as written:
-        output = call()
-    note_stateful_call(model, written, repeat_with_own_weights)
-    return output
+def _run_by_call(
+    by_call: StatisticsByCall, layer: torch.nn.Module, call: Call
+) -> object:
+    return by_call.run(layer, *call.args, **call.kwargs)
+
+
+@contextmanager
+def recording_inputs(model: torch.nn.Module) -> Iterator[dict[str, list[Tensor]]]:
+    """Collect what each batch-norm layer is given in a pass, call by call."""
+    inputs: dict[str, list[Tensor]] = {}
+
+    def record(prefix: str, layer: torch.nn.Module, call: Call) -> object:
+        x = call.args[0]
+        inputs.setdefault(prefix, []).append(x.to(torch.promote_types(x.dtype, torch.float32)))
+        return call()
+
+    with intercepting({layer: partial(record, p) for p, layer in batch_norms(model).items()}):
+        yield inputs
 
 
 def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
-    """The mean and the biased variance that each layer meets in ``support_pass``."""
+    """The mean and the biased variance that each layer meets, in rows if it runs more than once."""
     statistics: Weights = {}
-    with recording_inputs(batch_norms(model)) as inputs:
+    with recording_inputs(model) as inputs:
         support_pass()
-    for prefix, seen in inputs.items():
-        statistics |= moments(prefix, seen, unbiased=False)
+    for prefix, calls in inputs.items():
+        first, *rest = rows = [moments(prefix, seen, unbiased=False) for seen in calls]
+        statistics |= {n: torch.stack([row[n] for row in rows]) for n in first} if rest else first
     return statistics
 
 
 def updated_buffers(
-    model: torch.nn.Module, inputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+    model: torch.nn.Module, inputs: Mapping[str, list[Tensor]], weights: Mapping[str, Tensor]
 ) -> Weights:
     """The running statistics in ``weights``, else the model's, after the layers met ``inputs``.
 
@@ -97,11 +108,13 @@ def updated_buffers(
     """
     layers = batch_norms(model)
     updated: Weights = {}
-    for prefix, seen in inputs.items():
-        count = model.get_buffer(f"{prefix}num_batches_tracked") + 1
-        momentum = layers[prefix].momentum
-        share = 1 / count.to(seen.dtype) if momentum is None else momentum
-        for name, value in moments(prefix, seen.detach(), unbiased=True).items():
-            updated[name] = (1 - share) * weights.get(name, model.get_buffer(name)) + share * value
+    for prefix, calls in inputs.items():
+        count, momentum = model.get_buffer(f"{prefix}num_batches_tracked"), layers[prefix].momentum
+        for seen in calls:
+            count = count + 1
+            share = 1 / count.to(seen.dtype) if momentum is None else momentum
+            for name, value in moments(prefix, seen.detach(), unbiased=True).items():
+                before = updated.get(name, weights.get(name, model.get_buffer(name)))
+                updated[name] = (1 - share) * before + share * value
         updated[f"{prefix}num_batches_tracked"] = count
     return {f"model.{name}": new for name, new in updated.items()}

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.core.scope import usable_by_autograd
+from metalearn.core.modes import usable_by_autograd
 from metalearn.core.task import Task, Tasks, map_task, task_tensors, with_tensor_key
-from metalearn.nn.swapping import AnyModule
+from metalearn.nn.binding import altered
+from metalearn.nn.weights import AnyModule
 
 
 def real_parameter(module: torch.nn.Module) -> Tensor:
@@ -66,19 +66,16 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.requires_grad and not tensor.is_inference()
 
 
-def autocasting(module: torch.nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+def autocasting(
+    module: torch.nn.Module, dtype: torch.dtype | None
+) -> AbstractContextManager[object]:
     device = next(module.parameters()).device
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 @contextmanager
 def evaluating(module: AnyModule) -> Iterator[AnyModule]:
-    """Eval mode without a graph. Each submodule's own mode returns afterwards."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            yield module
-    finally:
-        for part, mode in modes:
-            part.training = mode
+    """Yield the module in eval mode, and turn gradients off. The module itself keeps its mode."""
+    with altered(module) as view, torch.inference_mode(False), torch.no_grad():
+        view.eval()
+        yield view

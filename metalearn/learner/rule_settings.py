@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,14 +15,14 @@ from metalearn.core.trees import tensors_in
 from metalearn.inner import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop, UpdateRule
 from metalearn.inner.rules import Rate, TensorByTensor
 
-_RULES: dict[str, Any] = {
+_RULES: dict[str, type[TensorByTensor]] = {
     rule.__name__.lower(): rule for rule in (SGD, Adam, AdamW, RMSprop, Adagrad, Adadelta, Adamax)
 }
 
 
-def is_finished_rule(rule: Any) -> bool:
+def is_finished_rule(rule: object) -> TypeGuard[UpdateRule]:
     """Whether it is an ``UpdateRule`` already, and not a name or a function that makes one."""
-    return not inspect.isclass(rule) and hasattr(rule, "init") and hasattr(rule, "update")
+    return not inspect.isclass(rule) and isinstance(rule, UpdateRule)
 
 
 def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]:
@@ -44,7 +44,7 @@ def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]
     return _RULES[rule]
 
 
-def default_options(rule: Any) -> dict[str, Any]:
+def default_options(rule: object) -> dict[str, Any]:
     """The settings of a rule that is given by name."""
     fields = dataclasses.fields(_RULES[rule]) if isinstance(rule, str) else ()
     return {field.name: field.default for field in fields if field.name != "lr"}
@@ -87,7 +87,9 @@ class RateGroups(torch.nn.Module):
         groups = list(dict.fromkeys(self._groups.values()))
         if isinstance(learn, bool):
             learn = groups if learn else []
-        self._learnt: list[Any] = list(learn) if isinstance(learn, list | tuple) else [learn]
+        self._learnt = (
+            [learn] if isinstance(learn, str) or not isinstance(learn, Sequence) else list(learn)
+        )
         for group in self._learnt:
             require_choice("learn_rates", group, groups)
         self.offsets = torch.nn.Parameter(like.new_zeros(len(self._learnt))) if learn else None
@@ -134,7 +136,7 @@ class LearntOptions(torch.nn.Module):
         return options
 
 
-def parameters_among(rule: Any, options: Mapping[str, Any]) -> list[torch.nn.Parameter]:
+def parameters_among(rule: object, options: Mapping[str, object]) -> list[torch.nn.Parameter]:
     """The ``Parameter`` objects in a built-in rule's settings, which belong to the algorithm."""
     if isinstance(rule, TensorByTensor):
         options = vars(rule)

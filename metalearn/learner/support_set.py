@@ -12,10 +12,10 @@ from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
 from metalearn.core.keys import FOLDS, UNIFORM
 from metalearn.core.randomness import next_key
-from metalearn.core.trees import Weights, map_tensors, outline, tensors_in
-from metalearn.inner.long_loop import FEWEST_STEPS
+from metalearn.core.trees import Batch, Weights, map_tensors, outline, tensors_in
 from metalearn.inner.loop import inner_gradients
-from metalearn.nn.trunk import Trunk
+from metalearn.inner.recompute import FEWEST_STEPS
+from metalearn.nn.trunk import Reuse
 
 
 class SupportSet:
@@ -46,9 +46,9 @@ class SupportSet:
         ways: int | None,
         steps: int,
         *,
-        loss: Callable[[Weights, Any, Any], Tensor],
+        loss: Callable[[Weights, Batch, Batch], Tensor],
         batch_size: int | None,
-        trunk: Trunk | None,
+        trunk: Reuse | None,
     ) -> None:
         self.x, self.y, self.ways, self.steps = x, y, ways, steps
         self._loss, self._has_run = loss, False
@@ -72,7 +72,8 @@ class SupportSet:
             return self._loss(weights, *map_tensors(lambda t: t[rows], (self.x, self.y)))
         if self._trunk is None or (self.steps < 2 and not self._has_run):
             return self._loss(weights, self.x, self.y)
-        with self._trunk.around(weights, is_first=step == 0 and not self._has_run):
+        is_first = step == 0 and not self._has_run
+        with self._first_pass(weights) if is_first else self._trunk.later_pass(weights):
             return self._loss(weights, self.x, self.y)
 
     def gradient(self, weights: Weights, by: Weights) -> Weights:
@@ -84,7 +85,7 @@ class SupportSet:
         """
         return inner_gradients(self.loss(weights), by, second_order=True)
 
-    def first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    def first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[object]:
         """Enclose a pass over ``x`` that precedes the steps, so that they can reuse its work.
 
         Args:
@@ -93,10 +94,14 @@ class SupportSet:
         if self._trunk is None or self._has_run:
             return nullcontext()
         self._has_run = True
-        return self._trunk.around(weights, is_first=True)
+        return self._first_pass(weights)
+
+    def _first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[object]:
+        assert self._trunk is not None
+        return self._trunk.first_pass(weights, lambda: self._loss(dict(weights), self.x, self.y))
 
 
-def _batches(examples: Any, size: int, steps: int) -> Any:
+def _batches(examples: Batch, size: int, steps: int) -> Tensor | list[Tensor] | None:
     """Indices for each step, drawn without replacement; ``None`` if one batch holds everything."""
     first, *rest = tensors_in(examples)
     if size >= (count := len(first)):

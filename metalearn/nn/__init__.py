@@ -2,6 +2,7 @@
 
 from metalearn.core.approximations import stop_gradient
 from metalearn.nn.activations import capture
+from metalearn.nn.binding import swapped
 from metalearn.nn.layers import (
     BatchNorm1d,
     BatchNorm2d,
@@ -20,7 +21,7 @@ from metalearn.nn.layers import (
 )
 from metalearn.nn.module import Module, functional
 from metalearn.nn.quantizer import Quantizer
-from metalearn.nn.swapping import materialize, swapped
+from metalearn.nn.weights import materialize
 from metalearn.nn.wrappers import WithContext
 
 __all__ = [

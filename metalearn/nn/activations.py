@@ -41,7 +41,7 @@ def capture(module: torch.nn.Module, *names: str) -> Iterator[dict[str, Any]]:
     submodules = dict(module.named_modules(remove_duplicate=False))
     activations = _Activations()
 
-    def keep(name: str, submodule: torch.nn.Module, args: Any, output: Any) -> Any:
+    def keep(name: str, submodule: torch.nn.Module, args: object, output: object) -> object:
         activations[name] = map_tensors(_differentiable_copy, output)
         return map_tensors(Tensor.clone, activations[name])
 

@@ -1,7 +1,8 @@
-"""Choosing where batch norm's statistics come from, whatever the training mode."""
+"""Batch-norm layers: their moments, and statistics for each call of a layer that runs twice."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import copy
+import threading
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -9,59 +10,18 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from metalearn.core.errors import InputError
+from metalearn.core.modes import backward_pass_number
+from metalearn.core.parameters import modules_in
 from metalearn.core.wording import setting
 
 
-def batch_norms(model: torch.nn.Module) -> dict[str, BatchNorm]:
+def batch_norms(model: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, BatchNorm]:
     """The batch-norm layers, by the prefix of their weights' names."""
     return {
         f"{path}.".lstrip("."): layer
-        for path, layer in model.named_modules()
+        for path, layer in modules_in(model).items()
         if isinstance(layer, BatchNorm)
     }
-
-
-@contextmanager
-def normalizing(layers: dict[str, BatchNorm], *, by_batch: bool) -> Iterator[None]:
-    """Normalise by the batch in hand or by stored statistics, and update nothing."""
-    with ExitStack() as restore:
-        for prefix, layer in layers.items():
-            flags = {"training": layer.training, "track_running_stats": layer.track_running_stats}
-            restore.callback(vars(layer).update, flags)
-            vars(layer).update(training=by_batch, track_running_stats=not by_batch)
-            if by_batch:
-                hook = partial(_require_several_values, prefix)
-                restore.enter_context(layer.register_forward_pre_hook(hook))
-        yield
-
-
-def _require_several_values(prefix: str, layer: BatchNorm, args: tuple[Tensor, ...]) -> None:
-    if args[0].numel() == layer.num_features:
-        raise InputError(
-            f"Batch norm {prefix.rstrip('.')!r} cannot take statistics from a single example. To "
-            f"predict one input use {setting('model.norm', 'support')}; to adapt on one use "
-            f"{setting('model.norm', 'running')} or a layer norm."
-        )
-
-
-@contextmanager
-def recording_inputs(layers: dict[str, BatchNorm]) -> Iterator[dict[str, Tensor]]:
-    """Collect what each layer is given in one forward pass."""
-    inputs: dict[str, Tensor] = {}
-
-    def record(prefix: str, layer: BatchNorm, args: tuple[Tensor, ...]) -> None:
-        if prefix in inputs:
-            raise InputError(
-                f"Batch norm {prefix.rstrip('.')!r} runs twice in one pass, so one set of stored "
-                "statistics cannot serve it. Give each use its own layer, call the model once in "
-                f"the objective, or use {setting('model.norm', 'transductive')}."
-            )
-        inputs[prefix] = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
-
-    with ExitStack() as hooks:
-        for prefix, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(record, prefix)))
-        yield inputs
 
 
 def moments(prefix: str, x: Tensor, *, unbiased: bool) -> dict[str, Tensor]:
@@ -71,3 +31,41 @@ def moments(prefix: str, x: Tensor, *, unbiased: bool) -> dict[str, Tensor]:
     mean = x.mean(dims, keepdim=True)
     variance = ((x - mean) ** 2).sum(dims) / max(count - unbiased, 1)
     return {f"{prefix}running_mean": mean.flatten(), f"{prefix}running_var": variance}
+
+
+class StatisticsByCall:
+    """Runs a layer whose statistics have a row for each of its calls in a forward pass.
+
+    Further calls use the last row.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[int, int] = {}  # by thread, since a materialized model may be shared
+        self._backward_pass = backward_pass_number()
+
+    def start_pass(self, *hook_arguments: object) -> None:
+        self._calls.pop(threading.get_ident(), None)
+
+    def run(self, layer: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+        if backward_pass_number() not in (-1, self._backward_pass):
+            raise InputError(
+                "A batch-norm layer that runs twice in one pass cannot be checkpointed with "
+                f"{setting('model.norm', 'support')}. Give each use its own layer."
+            )
+        call = self._calls.get(thread := threading.get_ident(), 0)
+        self._calls[thread] = call + 1
+        single = copy.copy(layer)
+        single._buffers = {
+            name: rows[min(call, len(rows) - 1)] if rows is not None and rows.ndim == 2 else rows
+            for name, rows in layer._buffers.items()
+        }
+        return type(layer).forward(single, *args, **kwargs)
+
+
+def keep_statistics_by_call(model: torch.nn.Module) -> None:
+    """Make a separate model use the rows of statistics that its layers have been given."""
+    for layer in batch_norms(model).values():
+        if layer.running_mean is not None and layer.running_mean.ndim == 2:
+            by_call = StatisticsByCall()
+            vars(layer)["forward"] = partial(by_call.run, layer)
+            model.register_forward_pre_hook(by_call.start_pass)

@@ -1,7 +1,7 @@
-"""A model's head: the layer that turns features into outputs. It is found here and nowhere else."""
+"""A model's head: the layer that turns features into outputs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,56 +11,45 @@ from torch import Tensor
 
 from metalearn.core.errors import (
     InputError,
-    require_choice,
-    require_count,
     require_flag,
     require_number,
 )
+from metalearn.core.modes import backward_pass_number
+from metalearn.core.parameters import head_candidates, linear_layers
+from metalearn.core.targets import Classes
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
+from metalearn.nn.binding import Call, bind, intercepting
+from metalearn.nn.module import call_model
 
-_USUAL_NAMES = ("head", "fc", "classifier")
 #: How far below the mean of the other classes a class without examples scores.
 _ABSENT_MARGIN = 20.0
 
 
-def head_candidates(model: torch.nn.Module) -> list[str]:
-    """The layers that may be the head, the likeliest first.
-
-    That is the one that ``model.head_name`` names. Otherwise it is a ``Linear`` with a usual name,
-    or the last one that was defined.
-    """
-    if (declared := getattr(model, "head_name", None)) is not None:
-        layers = [path for path, layer in model.named_modules() if list(layer.parameters())]
-        require_choice("head_name", declared, layers)
-        return [declared]
-    linear = list(_linear_layers(model))
-    return [path for path in reversed(linear) if path in _USUAL_NAMES] + linear[-1:]
-
-
-def misjudged_head(model: torch.nn.Module, model_pass: Callable[[], object]) -> str | None:
-    """The ``Linear`` that runs last in ``model_pass``, if another would be taken for the head."""
+def misjudged_head(model: torch.nn.Module, x: object) -> str | None:
+    """The ``Linear`` that runs last on ``x``, if another would be taken for the head."""
     called: list[str] = []
-    with _watching_linear_layers(model, called.append):
-        model_pass()
-    return called[-1] if called and called[-1] != head_candidates(model)[0] else None
+    own = dict(model.named_parameters())
+    with _watching_linear_layers(model, called.append), bind(model, own) as bound:
+        call_model(bound, x)
+    return (
+        called[-1]
+        if called[-1:] not in ([], [""]) and called[-1] != head_candidates(model)[0]
+        else None
+    )
 
 
-@contextmanager
-def _watching_linear_layers(model: torch.nn.Module, watch: Callable[[str], None]) -> Iterator[None]:
-    """Call ``watch`` with the name of each ``Linear`` just before it runs."""
+def _watching_linear_layers(
+    model: torch.nn.Module, watch: Callable[[str], None]
+) -> AbstractContextManager[object]:
+    """Call ``watch`` with the name of each ``Linear`` just before it runs, and "" for the model."""
 
-    def before(path: str, layer: torch.nn.Module, args: Any) -> None:
+    def run(path: str, layer: torch.nn.Module, call: Callable[[], object]) -> object:
         watch(path)
+        return call()
 
-    with ExitStack() as hooks:
-        for path, layer in _linear_layers(model).items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(before, path)))
-        yield
-
-
-def _linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
-    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    layers = {"": model, **linear_layers(model)}
+    return intercepting({layer: partial(run, path) for path, layer in layers.items()})
 
 
 class Head:
@@ -69,11 +58,10 @@ class Head:
     Attributes:
         path: The layer's name in the model.
         layer: The layer itself.
-        is_confirmed: The model declares it, or a forward pass has shown that it runs last.
     """
 
-    # Without a __dict__, so that confirming it does not look like a change that needs a new trace.
-    __slots__ = ("_method", "is_confirmed", "layer", "path")
+    # Without a __dict__, so that its reference to the layer does not stop ``bind`` from copying.
+    __slots__ = ("_is_declared", "_method", "layer", "path")
 
     def __init__(self, model: torch.nn.Module, method: str) -> None:
         self._method = method
@@ -85,7 +73,7 @@ class Head:
             )
         self.path = candidates[0]
         self.layer: Any = model.get_submodule(self.path)
-        self.is_confirmed = getattr(model, "head_name", None) is not None
+        self._is_declared = getattr(model, "head_name", None) is not None
         if not set(self.names()) <= dict(model.named_parameters()).keys():
             raise InputError(
                 f"{method} needs a head of its own, but {self.path!r} is tied. Untie it."
@@ -102,34 +90,31 @@ class Head:
                 f"{' with bias=True' if with_bias else ''}."
             )
 
-    @contextmanager
-    def confirming(self, model: torch.nn.Module) -> Iterator[None]:
-        """Refuse the head if another ``Linear`` runs after it in this forward pass."""
-        called: list[str] = []
+    def confirming(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        """For the audit: refuse a guessed head if another ``Linear`` runs after it."""
+        called, during = list[str](), backward_pass_number()
 
         def watch(path: str) -> None:
-            if path != self.path and self.path in called:
+            # A checkpointed segment runs again in the backward pass, after the head.
+            if not path or self._is_declared or backward_pass_number() != during:
+                called.clear()
+            elif path != self.path and self.path in called:
                 raise InputError(
                     f"{self.path!r} was taken for the model's head, but {path!r} runs after it. "
                     "Set model.head_name to the name of the output layer."
                 )
             called.append(path)
 
-        new_pass = model.register_forward_pre_hook(lambda *_: called.clear())
-        with new_pass, _watching_linear_layers(model, watch):
-            yield
-        self.is_confirmed = True
+        return _watching_linear_layers(model, watch)
 
-    def count_classes(self, y: Any, ways: int | None) -> int:
+    def count_classes(self, y: object, ways: int | None) -> int:
         """The rows that a head needs for these labels: ``ways``, or else the highest plus one."""
-        if not isinstance(y, Tensor) or y.is_floating_point() or y.ndim != 1:
+        if not Classes.has_one_label_each(y):
             raise InputError(
                 f"{self._method} makes a head with a row for each class here, so it needs one "
                 "integer label for each example and cannot do regression. Use MAML, ANIL or R2D2."
             )
-        ways = int(y.max()) + 1 if ways is None else ways
-        require_count("ways", ways)
-        return ways
+        return Classes(ways).count_outputs(y)
 
     def names(self) -> list[str]:
         """The names of the head's parameters in the model."""
@@ -145,7 +130,9 @@ class Head:
         new = self.layer.weight.new_zeros
         return self.weights(new(rows, self.layer.in_features), new(rows))
 
-    def nearest_mean(self, features: Tensor, y: Tensor, ways: int, scale: Any) -> Weights:
+    def nearest_mean(
+        self, features: Tensor, y: Tensor, ways: int, scale: float | Tensor
+    ) -> Weights:
         """A head that scores each class by minus the squared distance to its mean features.
 
         For a class mean c, the weights are 2c and the bias is -|c|^2, both times ``scale``. The
@@ -167,10 +154,19 @@ class Head:
         """A module whose call returns a positive factor for the scores, fixed or learnt."""
         return _Scale(scale, learn_scale, self.layer.weight)
 
+    def replaced_by(self, function: Callable[[Tensor], Tensor]) -> AbstractContextManager[object]:
+        """In the algorithm's passes inside the block, ``function(features)`` is the output."""
+        return intercepting({self.layer: lambda layer, call: function(call.args[0])})
+
     def features(self, model_pass: Callable[[], object]) -> Tensor:
-        """The head's input during ``model_pass``, in float32 or better."""
+        """The head's input during a pass by the algorithm, in float32 or better."""
         seen: list[Tensor] = []
-        with self.layer.register_forward_pre_hook(lambda layer, args: seen.append(args[0])):
+
+        def keep(layer: torch.nn.Module, call: Call) -> object:
+            seen.append(call.args[0])
+            return call()
+
+        with intercepting({self.layer: keep}):
             model_pass()
         if len(seen) != 1 or seen[0].ndim != 2:
             raise InputError(

@@ -2,16 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from metalearn.core.checkpointing import extend_checkpointing
 from metalearn.core.errors import InputError
-from metalearn.nn.frozen_trunk import Embedded
-from metalearn.nn.kernels import exact_kernels
-from metalearn.nn.swapping import running_on
+from metalearn.core.kernels import active_kernels, exact_kernels
+from metalearn.nn.binding import bind
 
 
 class Module(torch.nn.Module):
@@ -32,14 +33,26 @@ class Module(torch.nn.Module):
     """
 
     def __call__(
-        self, *args: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
+        self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
     ) -> Any:
-        # Around the whole call, since hooks such as weight norm's read parameters too.
-        with exact_kernels() if weights is None else running_on(self, weights):
-            return super().__call__(*args, **kwargs)
+        if weights is None:
+            is_compiled = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+            if is_compiled or active_kernels():
+                return super().__call__(*args, **kwargs)
+            extend_checkpointing()
+            with exact_kernels():
+                return super().__call__(*args, **kwargs)
+        with (binding := bind(self, weights)) as bound:
+            audit, displaced = binding.audit, binding.displaced()
+            is_audited = audit.is_due(kind := ("call", self.training, len(displaced)))
+            with audit.watching(displaced, None) if is_audited else nullcontext():
+                output = super(Module, bound).__call__(*args, **kwargs)
+        if is_audited:
+            audit.passed(kind)
+        return binding.result(output)
 
     def forward(
-        self, *args: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
+        self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
     ) -> Any:
         if weights is None:
             return super().forward(*args, **kwargs)
@@ -70,19 +83,23 @@ def functional(module: torch.nn.Module) -> Module:
     return view
 
 
-def call_model(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call a model. A dict or tuple is spread out if it holds the arguments of ``forward``."""
-    if args and isinstance(args[0], Embedded):
-        with args[0].trunk.skipped(model, args[0].features) as x:
-            return call_model(model, x)
-    if len(args) == 1 and not kwargs and isinstance(args[0], Mapping | tuple | list):
-        names, required = _forward_arguments(model)
-        if isinstance(args[0], Mapping):
-            if len(names) > 1 and args[0].keys() <= set(names):
-                return model(**args[0])
-        elif required > 1:
-            return model(*args[0])
+def call_model(model: torch.nn.Module, x: object) -> Any:
+    args, kwargs = arguments_for(model, x)
     return model(*args, **kwargs)
+
+
+def arguments_for(
+    model: torch.nn.Module, x: object
+) -> tuple[Sequence[object], Mapping[str, object]]:
+    """A dict or tuple is spread out if it holds the arguments of the model's ``forward``."""
+    if not isinstance(x, Tensor) and isinstance(x, Mapping | tuple | list):
+        names, required = _forward_arguments(model)
+        if isinstance(x, Mapping):
+            if len(names) > 1 and x.keys() <= set(names):
+                return (), x
+        elif required > 1:
+            return x, {}
+    return (x,), {}
 
 
 def _forward_arguments(model: torch.nn.Module) -> tuple[list[str], int]:
@@ -103,7 +120,7 @@ def _blank_view(original: type) -> Module:
 
 @functools.cache
 def _view_class(original: type) -> type[Module]:
-    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Module, protocol: int) -> tuple[object, ...]:
         # Pickle cannot find a class that was made at run time by its name.
         return _blank_view, (original,), self.__getstate__()
 

@@ -1,146 +1,333 @@
-"""Running the part of a model that does not adapt once, and not at every inner step."""
+"""``Trunk``: the part of a model that does not adapt, which needs to run only once for an input.
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+Inside a task, ``Reuse`` keeps its outputs from one inner step to the next. Across tasks, the
+package ``embedding`` keeps its features for each example.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from metalearn.core.modes import InterceptOperators
-from metalearn.core.randomness import draws_random_numbers
-from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.nn.checkpointing import on_checkpoint
-from metalearn.nn.frozen_trunk import intercepting_calls
+from metalearn.core.checkpointing import innermost_checkpoint
+from metalearn.core.devices import random_state_kept
+from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, without_dispatch_modes
+from metalearn.core.parameters import modules_in, parameters_in
+from metalearn.core.randomness import draws_random_numbers, rewinding
+from metalearn.core.trees import Batch, Tree, map_tensors, tensors_in
+from metalearn.nn.audit import audit_of
+from metalearn.nn.binding import intercepting
 
-#: A submodule, and how often the pass has called it.
-Call: TypeAlias = tuple[torch.nn.Module, int]
+#: An unusual batch size, by which the tensors that have a row for each example are known.
+_EXAMPLES = 5
+#: The source of whatever depends on a changing weight, a changing layer or a random number.
+_CHANGING = -1
 
 
+class Recorded(NamedTuple):
+    """A model's input or a submodule's output, as it was for some examples.
+
+    Attributes:
+        value: Its structure. A tensor with a row for each example is kept with no rows.
+        first: The number of its first tensor, among those of all recorded values.
+    """
+
+    value: object
+    first: int
+
+
+@dataclass(frozen=True, eq=False)
 class Trunk:
-    """Reuses the outputs of a model's early layers over passes on the same input.
+    """The calls of submodules that depend only on the input and on weights that do not change.
+
+    Submodules go by name, so the trunk also serves a copy of the model.
+
+    Attributes:
+        calls: For a submodule's name, each of its calls in order. ``None`` is one that must run.
+        needed: The numbers of the tensors that the rest of the model reads. These are the features.
+    """
+
+    input: Recorded
+    calls: dict[str, list[Recorded | None]]
+    needed: tuple[int, ...]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def features_of(
+        self, model: torch.nn.Module, x: Tree, run: Callable[[Tree], object]
+    ) -> tuple[Tensor, ...]:
+        """Let ``run(x)`` call the model until all the features are known."""
+        found: dict[int, Tensor] = {}
+
+        def keep(recorded: Recorded, value: Tree) -> Tree:
+            for number, tensor in enumerate(tensors_in(value), recorded.first):
+                if number in self.needed:
+                    found[number] = tensor.clone()
+            if len(found) == len(self.needed):
+                raise _Finished
+            return value
+
+        with suppress(_Finished), self.intercepted(model, lambda r, call: keep(r, call())):
+            run(keep(self.input, x))
+        return tuple(found[number] for number in self.needed)
+
+    @contextmanager
+    def skipped(self, model: torch.nn.Module, features: tuple[Tensor, ...]) -> Iterator[Batch]:
+        """Yield an input with which the model computes its output from ``features``."""
+        known = dict(zip(self.needed, features, strict=True))
+        like = next((f for f in features if f.is_floating_point()), features[0])
+
+        def restored(recorded: Recorded, call: object = None) -> Batch:
+            numbers = count(recorded.first)
+
+            def tensor_for(kept: Tensor) -> Tensor:
+                if (number := next(numbers)) in known:
+                    return known[number].clone()  # the next layer may work in place
+                dtype = like.dtype if kept.is_floating_point() else kept.dtype
+                if kept.shape[:1] != (0,):
+                    return kept.to(like.device, dtype, copy=True)
+                # Only skipped calls get it, so it needs a shape but no values.
+                return like.new_zeros((), dtype=dtype).expand(len(like), *kept.shape[1:])
+
+            return map_tensors(tensor_for, recorded.value)
+
+        with self.intercepted(model, restored):
+            yield restored(self.input)
+
+    def intercepted(
+        self, model: torch.nn.Module, handler: Callable[[Recorded, Callable[[], object]], object]
+    ) -> AbstractContextManager[object]:
+        """For one pass, let ``handler(recorded, call)`` make each of the trunk's calls."""
+        coming, is_inside = {path: iter(calls) for path, calls in self.calls.items()}, False
+
+        def intercept(path: str, layer: torch.nn.Module, call: Callable[[], object]) -> object:
+            nonlocal is_inside
+            if is_inside or (recorded := next(coming[path], None)) is None:
+                return call()
+            is_inside = True
+            try:
+                return handler(recorded, call)
+            finally:
+                is_inside = False
+
+        return intercepting({model.get_submodule(p): partial(intercept, p) for p in self.calls})
+
+
+class Embedded(NamedTuple):
+    """Stands in for a batch of inputs. An algorithm that is given it skips the trunk."""
+
+    features: tuple[Tensor, ...]
+    trunk: Trunk
+
+
+class _Finished(Exception):
+    pass
+
+
+def find_trunk(
+    model: torch.nn.Module,
+    x: Tree,
+    run: Callable[[Tree], object],
+    changing_weights: Iterable[Tensor],
+    changing_layers: Collection[torch.nn.Module] = (),
+) -> Trunk | None:
+    """Follow the data through ``run(x)``, which binds and calls the model.
+
+    The result is ``None`` if no layer can be skipped.
+    """
+    flow = _DataFlow(changing_weights)
+    recorded, x = flow.record(x)
+    layers = {layer: path for path, layer in modules_in(model).items() if path}
+    handlers = {m: partial(flow.call, path, m in changing_layers) for m, path in layers.items()}
+    with intercepting(handlers), InterceptOperators(flow.run):
+        output = run(x)
+    skipped = sorted({call.path for call in flow.calls if call.output is not None})
+    if not skipped or any(call.has_leaked for call in flow.calls):
+        return None
+    calls = {path: [call.output for call in flow.calls if call.path == path] for path in skipped}
+    return Trunk(recorded, calls, tuple(sorted(flow.sources_of(output) & flow.per_example)))
+
+
+def examples_to_find_features(x: Tree) -> Tree:
+    """The input for ``find_trunk`` if the trunk's features are wanted, example by example."""
+    return map_tensors(lambda tensor: tensor[torch.arange(_EXAMPLES) % len(tensor)], x)
+
+
+@dataclass
+class _Call:
+    """``output`` is set if the call can be skipped. ``operators`` numbers those that it ran.
+
+    It has leaked if a tensor that it made got out another way than its output, as through a hook.
+    """
+
+    path: str
+    output: Recorded | None = None
+    operators: range = range(0)
+    has_leaked: bool = False
+
+
+class _DataFlow:
+    """Knows for each tensor which recorded tensors it was computed from.
+
+    Attributes:
+        calls: The calls so far, apart from those inside one that can be skipped.
+        per_example: The numbers of the recorded tensors that have a row for each example.
+    """
+
+    def __init__(self, changing: Iterable[Tensor]) -> None:
+        self.calls: list[_Call] = []
+        self.per_example: set[int] = set()
+        self._sources, self._made_at = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self._recorded = self._changes = self._operators = 0
+        self._has_branched, self._checkpoint = False, innermost_checkpoint()
+        self._mark(list(changing), {_CHANGING})
+
+    def sources_of(self, value: object) -> set[int]:
+        return set().union(*(self._sources.get(tensor, ()) for tensor in tensors_in(value)))
+
+    def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        result, sources = operator(*args, **kwargs), self.sources_of((args, kwargs))
+        if draws_random_numbers(operator) or self._has_branched:
+            sources.add(_CHANGING)
+        # Python code that reads a changing value may take another path in the next pass.
+        self._has_branched |= _CHANGING in sources and isinstance(result, bool | int | float)
+        self._changes += _CHANGING in sources
+        for tensor in tensors_in((args, kwargs)):
+            if (made := self._made_at.get(tensor)) is not None:
+                for call in self.calls:
+                    call.has_leaked |= made in call.operators
+        self._mark(result, sources)
+        self._made_at.update((tensor, self._operators) for tensor in tensors_in(result))
+        self._operators += 1
+        return result
+
+    def call(
+        self, path: str, is_changing: bool, layer: torch.nn.Module, call: Callable[[], object]
+    ) -> object:
+        place, changes, first = len(self.calls), self._changes, self._operators
+        self.calls.append(_Call(path))
+        output = call()
+        if is_changing:
+            self._mark(output, self.sources_of(output) | {_CHANGING})
+        self._changes += _CHANGING in self.sources_of(output)
+        # A checkpointed segment must run again in the backward pass just as it first did.
+        if self._changes > changes or innermost_checkpoint() != self._checkpoint:
+            return output
+        if not _is_only_tensors(output):
+            return output
+        operators = range(first, self._operators)
+        recorded, output = self.record(output)
+        self.calls[place:] = [_Call(path, recorded, operators)]
+        return output
+
+    def record(self, value: Tree) -> tuple[Recorded, Tree]:
+        """Also return a copy, whose tensors count as new sources."""
+        first, value = self._recorded, map_tensors(Tensor.clone, value)
+        for tensor in tensors_in(value):
+            self._mark(tensor, {self._recorded})
+            if tensor.shape[:1] == (_EXAMPLES,):
+                self.per_example.add(self._recorded)
+            self._recorded += 1
+
+        def kept(tensor: Tensor) -> Tensor:
+            return (tensor[:0] if tensor.shape[:1] == (_EXAMPLES,) else tensor).detach().clone()
+
+        return Recorded(map_tensors(kept, value), first), value
+
+    def _mark(self, value: object, sources: set[int]) -> None:
+        for tensor in tensors_in(value):
+            self._sources[tensor] = sources
+
+
+def _is_only_tensors(output: object) -> bool:
+    parts = list(output.values()) if isinstance(output, Mapping) else output
+    if isinstance(parts, tuple | list):
+        return all(map(_is_only_tensors, parts))
+    return output is None or isinstance(output, Tensor | int | float | str)
+
+
+class Reuse:
+    """Keeps the trunk's outputs from a first pass, for later passes on the same input.
 
     The first pass decides which parameters are fixed: those that it takes from the model itself,
-    apart from ``adapting``. Later passes skip the submodules that finished before any other weight
-    was used.
+    apart from the trainable ones among ``adapting``.
     """
 
     def __init__(self, model: torch.nn.Module, adapting: Collection[str] = ()) -> None:
         self._model, self._adapting = model, adapting
         self._fixed: dict[str, Tensor] = {}
-        self._parts: list[torch.nn.Module] = []
-        self._outputs: dict[Call, Any] | None = None
+        self._changing_layers: list[torch.nn.Module] = []
+        self._trunk: Trunk | None = None
+        self._outputs: dict[int, object] | None = None
 
-    @contextmanager
-    def around(self, weights: Mapping[str, Tensor], *, is_first: bool) -> Iterator[None]:
-        """Enclose one pass. When the first pass is recomputed, it again runs every layer."""
-        if is_first and self._outputs is None:
-            with self._recording(weights):
-                yield
-        elif not is_first and self._outputs and self._has_same_fixed_weights(weights):
-            with self._calling(self._reuse):
-                yield
-        else:
-            yield
+    def first_pass(
+        self, weights: Mapping[str, Tensor], run: Callable[[], object]
+    ) -> AbstractContextManager[object]:
+        """Enclose the first pass. The audit calls ``run`` to make one more like it."""
+        if self._outputs is not None:  # it is being recomputed, and must again run every layer
+            return nullcontext()
+        modules, self._outputs = modules_in(self._model), {}
+        own = parameters_in(modules).items()
+        may_adapt = {name for name, p in own if name in self._adapting and p.requires_grad}
+        self._fixed = {n: p for n, p in own if weights.get(n) is p and n not in may_adapt}
+        if not self._fixed:
+            return nullcontext()
+        changing = {name: w for name, w in weights.items() if name not in self._fixed}
+        owners = (modules[name.rpartition(".")[0]] for name in changing)
+        self._changing_layers = [layer for layer in owners if not layer._modules]
 
-    @contextmanager
-    def _recording(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        own = self._model.named_parameters()
-        self._fixed = {
-            name: p for name, p in own if weights.get(name) is p and name not in self._adapting
-        }
-        fixed = set(map(id, self._fixed.values()))
-        self._parts = list(dict.fromkeys(_fixed_parts(self._model, fixed))) if fixed else []
-        self._outputs = {}
-        if not self._parts:
-            yield
-            return
-        first = _FirstPass([w for name, w in weights.items() if name not in self._fixed])
-        with self._calling(first.call), InterceptOperators(first.run), on_checkpoint(first.give_up):
-            yield
-        if first.is_reusable:
-            self._outputs = first.outputs
+        def find() -> Trunk | None:
+            # A step that is being recomputed must not count this pass's tensors among its own.
+            own_graph = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+            with without_dispatch_modes(), random_state_kept(), rewinding(), own_graph:
+                trunk = find_trunk(self._model, None, lambda _: run(), changing.values())
+            calls = trunk.calls.items() if trunk else ()
+            costly = {path: each for path, each in calls if parameters_in(modules[path])}
+            empty = {p: [r and Recorded(None, r.first) for r in each] for p, each in costly.items()}
+            return Trunk(Recorded(None, 0), empty, ()) if empty else None
 
-    def _has_same_fixed_weights(self, weights: Mapping[str, Tensor]) -> bool:
-        return all(weights[name] is own for name, own in self._fixed.items())
+        kind = "trunk", tuple(changing), *(module.training for module in modules.values())
+        self._trunk = audit_of(modules).finding(kind, find)
+        return self._early_calls(self._keep)
 
-    def _reuse(self, call: Call, run: Callable[[], Any]) -> Any:
-        kept = self._outputs or {}
-        # A copy, since the next layer may work in place.
-        return map_tensors(Tensor.clone, kept[call]) if call in kept else run()
+    def later_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[object]:
+        is_same = all(weights[name] is own for name, own in self._fixed.items())
+        return self._early_calls(self._repeat) if self._outputs and is_same else nullcontext()
 
-    @contextmanager
-    def _calling(self, handler: Callable[[Call, Callable[[], Any]], Any]) -> Iterator[None]:
-        counts: Counter[torch.nn.Module] = Counter()
-        is_inside = False
-
-        def intercept(part: torch.nn.Module, call: Callable[[], Any]) -> Any:
-            nonlocal is_inside
-            if is_inside:
-                return call()
-            counts[part] += 1
-            is_inside = True
-            try:
-                return handler((part, counts[part]), call)
-            finally:
-                is_inside = False
-
-        with intercepting_calls(((part, part) for part in self._parts), intercept):
-            yield
-
-
-class _FirstPass:
-    """Keeps the outputs that were finished before a changing weight or a random number was used.
-
-    Attributes:
-        is_reusable: False if a tensor left a kept call another way, as through a hook, or if the
-            model checkpoints its layers, which must then run again as they first did.
-    """
-
-    def __init__(self, changing: list[Tensor]) -> None:
-        self.outputs: dict[Call, Any] = {}
-        self.is_reusable = True
-        self._changing, self._is_early = set(map(id, changing)), True
-        self._made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._hidden: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-    def give_up(self) -> None:
-        self.is_reusable = False
-
-    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        used = set(map(id, tensors_in((args, kwargs))))
-        self.is_reusable &= not any(number in self._hidden for number in used)
-        self._is_early &= not draws_random_numbers(operator) and used.isdisjoint(self._changing)
-        if self._is_early:
-            self._made.update((id(tensor), tensor) for tensor in tensors_in(result))
-        return result
-
-    def call(self, call: Call, run: Callable[[], Any]) -> Any:
-        self._made.clear()
-        output = run()
-        if self._is_early and _is_only_tensors(output):
-            shown = set(map(id, tensors_in(output)))
-            self._hidden.update(item for item in self._made.items() if item[0] not in shown)
-            self.outputs[call] = map_tensors(Tensor.clone, output)
+    def _keep(self, recorded: Recorded, call: Callable[[], object]) -> object:
+        assert self._outputs is not None
+        self._outputs[recorded.first] = map_tensors(Tensor.clone, output := call())
         return output
 
+    def _repeat(self, recorded: Recorded, call: Callable[[], object]) -> object:
+        kept = self._outputs or {}
+        # A copy, since the next layer may work in place.
+        return map_tensors(Tensor.clone, kept[recorded.first]) if recorded.first in kept else call()
 
-def _fixed_parts(module: torch.nn.Module, fixed: set[int]) -> Iterator[torch.nn.Module]:
-    """The largest submodules that have parameters, all of them fixed."""
-    for child in module.children():
-        held = set(map(id, child.parameters()))
-        is_container = isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict)
-        if held and held <= fixed and not is_container and "forward" not in vars(child):
-            yield child
-        else:
-            yield from _fixed_parts(child, fixed)
+    @contextmanager
+    def _early_calls(
+        self, handler: Callable[[Recorded, Callable[[], object]], object]
+    ) -> Iterator[None]:
+        """Stop at the first changing layer, since this task may branch unlike the audited one."""
+        if self._trunk is None:
+            yield
+            return
+        is_early = True
 
+        def end(layer: torch.nn.Module, call: Callable[[], object]) -> object:
+            nonlocal is_early
+            is_early = False
+            return call()
 
-def _is_only_tensors(output: Any) -> bool:
-    parts = list(output.values()) if isinstance(output, Mapping) else output
-    if isinstance(parts, tuple | list):
-        return all(map(_is_only_tensors, parts))
-    return output is None or isinstance(output, Tensor)
+        with (
+            intercepting(dict.fromkeys(self._changing_layers, end)),
+            self._trunk.intercepted(self._model, lambda r, c: handler(r, c) if is_early else c()),
+        ):
+            yield

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import Conv1d, Conv2d, Conv3d, GroupNorm, LayerNorm, Linear
 
+from metalearn.core.checkpointing import replayable
 from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.nn.batch_norm import BatchNorm
-from metalearn.nn.checkpointing import replayable
 from metalearn.nn.module import Module, call_model
 
 
 class Wrapper(Module):
-    """Adds weights to ``network``, and changes what it computes while ``_applied`` is entered.
+    """Adds weights to ``network``, and changes what it computes inside ``applied``.
 
     Attributes:
         description: The wrapper's ``_target_`` and its arguments other than the network, from which
@@ -25,12 +25,14 @@ class Wrapper(Module):
     network: torch.nn.Module
     description: dict[str, Any]
 
-    def _applied(self) -> AbstractContextManager[Any]:
+    def applied(self) -> AbstractContextManager[object]:
         raise NotImplementedError
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._applied():
-            return call_model(self.network, *args, **kwargs)
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with self.applied():
+            if len(args) == 1 and not kwargs:
+                return call_model(self.network, args[0])
+            return self.network(*args, **kwargs)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -77,11 +79,11 @@ class WithContext(Wrapper):
             "layer": self.layer,
         }
 
-    def _applied(self) -> AbstractContextManager[Any]:
+    def applied(self) -> AbstractContextManager[object]:
         site = self.network.get_submodule(self._site)
         return replayable(partial(site.register_forward_hook, self._modulate))
 
-    def _modulate(self, site: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
+    def _modulate(self, site: torch.nn.Module, args: object, output: Tensor) -> Tensor:
         change = self.modulation(self.context.unsqueeze(0))[0]
         if not self._is_film:
             return output + change

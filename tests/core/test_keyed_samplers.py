@@ -4,7 +4,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 
 import metalearn as ml
-from metalearn.core.randomness import keyed
+from metalearn.core.kernels import keyed
 from tests.support import assert_same, meta_gradient, regression_tasks, tanh_network
 
 #: Each takes positive numbers, and returns as many draws. Beside it is their mean for 0.5.

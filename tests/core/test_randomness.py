@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from metalearn.core.kernels import keyed
 from metalearn.core.keys import fold
-from metalearn.core.randomness import keyed
 
 
 def test_keys_fold_alike_as_integers_arrays_and_tensors():

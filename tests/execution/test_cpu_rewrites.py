@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import metalearn as ml
+from metalearn.core.kernels import exact_kernels
 from metalearn.core.modes import InterceptOperators
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import convolution, cpu_rewrites
 from metalearn.execution.cpu.native import building, operators, tables
-from metalearn.nn.kernels import exact_kernels
 from tests.custom_functions import Applying
 from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
 

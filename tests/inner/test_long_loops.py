@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
-from metalearn.inner.long_loop import last_to_first
+from metalearn.inner.recompute import last_to_first
 from tests.support import assert_same, meta_gradient, regression_tasks, tanh_network
 
 OPTIONS = [

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metalearn.core.driver import Driver
 from metalearn.core.errors import (
     ExecutionError,
     GradientError,
@@ -18,7 +19,7 @@ from metalearn.core.errors import (
     listing,
     require_choice,
 )
-from metalearn.core.scope import scope_with
+from metalearn.core.scope import driven_by
 from metalearn.core.task import Task, map_task
 from metalearn.evaluation.gradient_check.causes import established_causes
 from metalearn.evaluation.gradient_check.differences import TOLERANCE, Differences
@@ -174,7 +175,7 @@ def _gradient(
     execution: str = "loop",
     first_order: bool | None = None,
 ) -> Tensor:
-    with on_float64_copies(algorithm, jitter=0), scope_with(first_order=first_order):
+    with on_float64_copies(algorithm, jitter=0), driven_by(Driver(first_order=first_order)):
         _OwnGradientsOnly(algorithm, execution=execution)(tasks)
         parts = [p * 0 if p.grad is None else p.grad for p in algorithm.parameters()]
         return torch.cat([part.detach().flatten() for part in parts])

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from metalearn.core.checkpointing import replayable
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import Outcome
 from metalearn.learner.placement import in_precision
-from metalearn.nn.checkpointing import replayable
 
 _CASTS = {"float": Tensor.double, "half": Tensor.double, "bfloat16": Tensor.double}
 #: These read a tensor's attributes or bits, or need the tensor itself and not a copy.

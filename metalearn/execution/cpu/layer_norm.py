@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.nn.stand_ins import STAND_INS, affine
+from metalearn.core.stand_ins import STAND_INS, affine
 
 aten = torch.ops.aten
 

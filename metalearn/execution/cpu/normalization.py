@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from metalearn.core import stand_ins
 from metalearn.execution.cpu.fusion_tags import (
     Biased,
     Scaled,
@@ -14,7 +15,6 @@ from metalearn.execution.cpu.fusion_tags import (
     fusion_tag_of,
     tag_for_fusion,
 )
-from metalearn.nn import stand_ins
 
 
 class _Moments(torch.autograd.Function):

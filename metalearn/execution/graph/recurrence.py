@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from metalearn.core.stand_ins import STAND_INS, StandIns
 from metalearn.execution.graph.repetition import LoopTracer
 from metalearn.execution.graph.scanning import Tensors, scan
-from metalearn.nn.stand_ins import STAND_INS, StandIns
 
 #: A shorter sequence is quicker to compile and to run step by step.
 _FEWEST_STEPS = 8

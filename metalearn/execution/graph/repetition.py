@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from metalearn.core.driver import Carried, LongLoop
 from metalearn.core.errors import ExecutionError
 from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.graph.any_step import AnyStep
 from metalearn.execution.graph.editing import interpret
 from metalearn.execution.graph.recording import purified, record
 from metalearn.execution.graph.traceable import require_static
-from metalearn.inner.long_loop import (
+from metalearn.inner.recompute import (
     CHECKPOINTS,
-    LongLoop,
     as_leaves,
     last_to_first,
     pull_back,
@@ -111,7 +111,7 @@ def repetition_of(node: Node) -> Node | None:
 
 
 class LoopTracer:
-    """Records the loops of a task that is traced. It serves as the scope's ``long_loop``.
+    """Records the loops of a task that is traced. It is the driver's ``repeat``.
 
     Attributes:
         operators: Those that the graph calls. Whoever keeps the graph must keep these.
@@ -122,7 +122,7 @@ class LoopTracer:
         self.has_met_loop = False
         self._inputs: dict[Graph, list[Tensor]] = {}
 
-    def __call__(self, loop: LongLoop) -> Any:
+    def __call__(self, loop: LongLoop) -> Carried:
         like = next(tensors_in(loop.start))
         start = loop.start, torch.full((), loop.steps[0], device=like.device)
         state = list(tensors_in(start))

@@ -3,9 +3,9 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,11 @@ from torch import Tensor
 from torch.fx import Graph
 
 from metalearn.core.devices import deterministic_kernels
+from metalearn.core.driver import Diagnostic, Driver
 from metalearn.core.errors import ExecutionError, first_line
-from metalearn.core.scope import scope_with
+from metalearn.core.kernels import exact_kernels
+from metalearn.core.modes import SharedSwitch
+from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
 from metalearn.core.trees import Weights
 from metalearn.execution import torch_internals
@@ -28,7 +31,6 @@ from metalearn.execution.graph.repetition import LoopOperator, LoopTracer
 from metalearn.execution.graph.traceable import RefuseReads, require_static
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import Results, TaskFunction
-from metalearn.nn.kernels import with_further_stand_ins
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class TaskGraph:
 
     graph: Graph
     constants: list[Tensor]
-    summed: list[Any]
+    summed: list[Hashable]
     listed: list[str]
     loops: list[LoopOperator]
 
@@ -77,26 +79,49 @@ class _Boundary(torch.autograd.Function):
         return gradients
 
 
-def _mark_boundary(weights: Weights) -> Weights:
-    return dict(zip(weights, _Boundary.apply(*weights.values()), strict=True))
+@dataclass(frozen=True, kw_only=True)
+class Tracing(Driver):
+    """Marks the steps in a graph, and with a ``tracer`` records one step for a whole long loop.
+
+    Attributes:
+        diagnostics: The values to check once the graph has run. They join its results.
+    """
+
+    tracer: LoopTracer | None
+    diagnostics: dict[Diagnostic, Tensor] = field(default_factory=dict)
+    is_traced = True
+
+    @property
+    def repeat(self) -> LoopTracer | None:
+        return self.tracer
+
+    def mark_step(self, weights: Weights) -> Weights:
+        return dict(zip(weights, _Boundary.apply(*weights.values()), strict=True))
+
+    def _report(self, message: str, excess: Tensor) -> None:
+        self.diagnostics[Diagnostic(message, len(self.diagnostics))] = excess
 
 
-@contextmanager
-def _as_traced(state: ModuleState) -> Iterator[None]:
+def _run_as_traced(
+    function: TaskFunction, state: ModuleState, task: Task, tracer: LoopTracer | None
+) -> Results:
+    driver = Tracing(tracer=tracer, first_order=current_scope().driver.first_order)
     device = state.tensors[0].device.type
     with (
         # A cast weight from autocast's cache would enter the graph as a constant.
         torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False),
         state.scheduled_as_tensors(),
         cpu_rewrites() if device == "cpu" else nullcontext(),
-        scope_with(boundary=_mark_boundary, is_traced=True),
+        exact_kernels(scanned_recurrences(tracer) if tracer else None),
+        driven_by(driver),
         # On one thread, autograd finishes each step's adjoint before it begins the next.
         torch.autograd.set_multithreading_enabled(False),
     ):
-        yield
+        results = function(task)
+    return Results(summed=results.summed, listed=results.listed | driver.diagnostics)
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """For running a graph, which has autocast's conversions in it already."""
     is_on = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
@@ -131,14 +156,9 @@ def _trace(
     seen: list[Results] = []
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        with (
-            scope_with(long_loop=tracer),
-            _as_traced(state),
-            with_further_stand_ins(scanned_recurrences(tracer) if tracer else {}),
-            torch_internals.libraries_told_of_tracing(),
-            RefuseReads(),
-        ):
-            seen.append(function(with_tensors(task, inputs[len(state.tensors) :])))
+        own = with_tensors(task, inputs[len(state.tensors) :])
+        with torch_internals.LIBRARIES_TOLD_OF_TRACING, RefuseReads():
+            seen.append(_run_as_traced(function, state, own, tracer))
         return seen[0].tensors()
 
     inputs = [*state.tensors, *task_tensors(task)]
@@ -170,10 +190,9 @@ def require_agreement(
     task, device = map_task(_separate_leaf, task), state.tensors[0].device
 
     def run_code() -> Results:
-        with _as_traced(state):
-            return function(task).with_outside(graph.summed.__contains__)
+        return _run_as_traced(function, state, task, None).with_outside(graph.summed.__contains__)
 
-    with _repeatable(device):
+    with nullcontext() if device.type == "cpu" else _REPEATABLE:
         expected = run_code()
         with torch.no_grad(), without_autocast(device):
             actual = graph.results(
@@ -190,13 +209,13 @@ def require_agreement(
 
 
 @contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    with ExitStack() as settings:
-        if device.type != "cpu":
-            settings.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*deterministic")
-            settings.enter_context(deterministic_kernels(full_precision=True))
+def _repeatable() -> Iterator[None]:
+    with warnings.catch_warnings(), deterministic_kernels(full_precision=True):
+        warnings.filterwarnings("ignore", ".*deterministic")
         yield
+
+
+_REPEATABLE = SharedSwitch(_repeatable)
 
 
 def _distance(actual: Results, expected: Results) -> float:

@@ -1,33 +1,62 @@
-"""Checks that a dict of weights fits a module."""
+"""Checking that a dict of weights fits a module, and making a separate module that holds it."""
 
+import copy
 from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, suggestion
-from metalearn.core.wording import setting
-from metalearn.nn.head import head_candidates
+from metalearn.core.parameters import head_candidates
+from metalearn.nn.batch_norm import BatchNorm, keep_statistics_by_call
+
+AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 
 
-def require_swappable(owner: torch.nn.Module, path: str) -> None:
-    """Refuse a submodule whose parameters cannot be replaced, before anything is changed."""
-    if isinstance(owner, torch.jit.ScriptModule) and owner.state_dict():
-        raise InputError(
-            f"{repr(path) if path else 'The model'} is a TorchScript module, whose weights cannot "
-            "be replaced. Use the module from before torch.jit.script or torch.jit.trace, and "
-            f"{setting('execution', 'compiled')} for speed."
-        )
+def materialize(module: AnyModule, weights: Mapping[str, Tensor]) -> AnyModule:
+    """A separate copy of ``module`` that holds ``weights``, detached from their graph.
+
+    Args:
+        module: Any torch module. It is left unchanged.
+        weights: A tensor for each name of ``named_parameters()``, and for any of the buffers.
+    """
+    check_weights(module, dict(module.named_parameters()), weights)
+    # deepcopy takes what it finds in the memo as already copied, which keeps ties.
+    memo: dict[int, object] = {
+        id(own): torch.nn.Parameter(weights[name].detach().clone(), own.requires_grad)
+        for name, own in module.named_parameters()
+    }
+    for owner in module.modules():
+        derived = [value for value in vars(owner).values() if isinstance(value, Tensor)]
+        memo |= {id(value): value.detach().clone() for value in derived if not value.is_leaf}
+    duplicate = copy.deepcopy(module, memo)
+    for path, owner in duplicate.named_modules():
+        for name in owner._buffers:
+            if (value := weights.get(f"{path}.{name}".lstrip("."))) is not None:
+                owner._buffers[name] = value.detach().clone()
+        if isinstance(owner, torch.nn.Linear) and "weight" in owner._parameters:
+            owner.out_features = len(owner.weight)
+        vars(owner).pop("_origin", None)
+    keep_statistics_by_call(duplicate)
+    return duplicate
 
 
-def check_weights(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Refuse a missing or unknown name and a wrong shape."""
+def check_weights(
+    module: torch.nn.Module, parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> None:
+    """Refuse a missing or unknown name and a wrong shape. ``parameters`` are the module's own."""
+    if isinstance(weights, dict) and weights.keys() == parameters.keys():  # the quick, usual case
+        for name, weight in weights.items():
+            if not isinstance(weight, Tensor) or weight.shape != parameters[name].shape:
+                break
+        else:
+            return
     if not isinstance(weights, Mapping):
         raise InputError(
             f"weights must be a dict of tensors by name, not {type(weights).__name__}. "
             "Start from dict(model.named_parameters())."
         )
-    parameters = dict(module.named_parameters())
     own: dict[str, Tensor | None] = {**parameters, **_buffers(module)}
     missing = [name for name in parameters if name not in weights]
     for name, value in weights.items():
@@ -67,6 +96,11 @@ def _require_resized_head(
 ) -> None:
     shape = weights[name].shape
     path = name.rpartition(".")[0]
+    is_statistic = (
+        isinstance(module.get_submodule(path), BatchNorm) and "running_" in name[len(path) :]
+    )
+    if is_statistic and shape[1:] == expected.shape:  # a row for each call of the layer
+        return
     is_head = path in head_candidates(module)
     if not is_head or len(shape) != expected.ndim or shape[1:] != expected.shape[1:]:
         raise InputError(

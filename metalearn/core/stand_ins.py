@@ -1,6 +1,7 @@
 """Stand-ins for fused kernels whose higher derivatives are missing or wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metalearn.core.approximations import held_constant, is_collecting
+from metalearn.core.errors import InputError
+from metalearn.core.modes import SharedSwitch, TorchFunction, attributes_set
 from metalearn.core.scope import current_scope
+from metalearn.core.wording import setting
 
-StandIns: TypeAlias = dict[Callable[..., Any], Callable[..., Any]]
+StandIns: TypeAlias = dict[TorchFunction, TorchFunction]
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -100,6 +104,12 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if training or running_mean is None or running_var is None:
+        if training and running_mean is None and input.numel() == input.shape[1]:
+            raise InputError(
+                "Batch norm cannot take statistics from a single example. To predict one input use "
+                f"{setting('model.norm', 'support')}; to adapt on one use "
+                f"{setting('model.norm', 'running')} or a layer norm."
+            )
         mean, var = (None if s is None else s.detach() for s in (running_mean, running_var))
         return F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
     # Support statistics require grad, which the fused kernel refuses.
@@ -123,7 +133,7 @@ def _normalize(
 def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """A sparse gradient has no derivative, so only ordinary training keeps it."""
     scope = current_scope()
-    if scope.task is not None or scope.adapting or not weight.is_leaf:
+    if scope.task is not None or scope.running or not weight.is_leaf:
         options["sparse"] = False
     rows = F.embedding(input, weight, **options)
     if (padding := options.get("padding_idx")) is None or not is_collecting():
@@ -170,7 +180,7 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
-def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
+def _adaptive_avg_pool2d(input: Tensor, output_size: int | tuple[int, int]) -> Tensor:
     """Torch's global pooling of a channels-last input sets strides, which cannot be traced."""
     if output_size in (1, (1, 1), [1, 1]):
         return input.mean((-2, -1), keepdim=True)
@@ -189,28 +199,26 @@ def gathered_maxima(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input.flatten(-2).gather(-1, places.flatten(-2)).view_as(places)
 
 
-def _unfused_attention(attention: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with sdpa_kernel(SDPBackend.MATH):
-            return attention(*args, **kwargs)
-
-    return run
+def _set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    """A fast weight is no leaf, so it cannot be frozen, which peft does to turn an adapter off."""
+    return tensor.requires_grad_(requires_grad) if tensor.is_leaf else tensor
 
 
-def _unfused_recurrence(recurrence: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
-        before = [backend.enabled for backend in backends]
-        try:
-            for backend in backends:
-                backend.enabled = False
-            return recurrence(*args, **kwargs)
-        finally:
-            for backend, enabled in zip(backends, before, strict=True):
-                backend.enabled = enabled
+def _switched(
+    switch: SharedSwitch, function: TorchFunction, /, *args: object, **kwargs: object
+) -> object:
+    with switch:
+        return function(*args, **kwargs)
 
-    return run
 
+_UNFUSED_ATTENTION = SharedSwitch(partial(sdpa_kernel, SDPBackend.MATH))
+_UNFUSED_RECURRENCE = SharedSwitch(
+    partial(
+        attributes_set,
+        (torch.backends.cudnn, "enabled", False),
+        (torch.backends.mkldnn, "enabled", False),
+    )
+)
 
 STAND_INS: StandIns = {
     F.layer_norm: _layer_norm,
@@ -225,12 +233,14 @@ STAND_INS: StandIns = {
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     F.max_pool2d: _max_pool2d,
     torch._weight_norm: _weight_norm,
+    Tensor.requires_grad_: _set_requires_grad,
+    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     **{
-        attention: _unfused_attention(attention)
+        attention: partial(_switched, _UNFUSED_ATTENTION, attention)
         for attention in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
     },
     **{
-        recurrence: _unfused_recurrence(recurrence)
+        recurrence: partial(_switched, _UNFUSED_RECURRENCE, recurrence)
         for recurrence in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
     },
 }

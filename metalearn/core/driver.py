@@ -1,0 +1,101 @@
+"""``Driver``: how inner steps are taken. It never changes what they compute."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from metalearn.core.keys import Key
+from metalearn.core.trees import Weights
+
+
+class Carried(NamedTuple):
+    """The part of an inner loop's state that a step changes."""
+
+    weights: Weights
+    memory: object
+    key: Key | None
+
+
+@dataclass(frozen=True)
+class LongLoop:
+    """A run of inner steps that are all first order or all second order.
+
+    Attributes:
+        take_step: ``take_step(state, step, with_graph)`` returns the next state and the loss.
+        start: The state before the first of these steps.
+        keep_graph: Whether the result may be differentiated.
+        recompute: Whether to save memory in the backward pass.
+    """
+
+    take_step: Callable[[Carried, int, bool], tuple[Carried, Tensor]]
+    start: Carried
+    steps: range
+    keep_graph: bool
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """A check on a tensor's value. ``message`` has a ``{}`` for the size of the excess."""
+
+    message: str
+    number: int = 0
+
+    def check(self, excess: Tensor) -> None:
+        if (worst := excess.max().item()) > 0:
+            # To the nearest power of ten, so that Python does not repeat it for every task.
+            size = (
+                "infinite"
+                if worst >= 1
+                else f"about {10 ** round(math.log10(worst / (1 - worst))):g}"
+            )
+            warnings.warn(self.message.format(size), stacklevel=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    """Takes each step eagerly. ``execution`` has subclasses that trace and count steps.
+
+    Attributes:
+        recompute: Steps drop their activations, and compute them again in the backward pass.
+        first_order: Overrides each loop's own setting, so that ``check`` can compare both orders.
+        is_nested: The loop runs inside a step of another, which differentiates its result.
+        is_traced: A graph is being recorded, so the code must not read a tensor's values.
+    """
+
+    recompute: bool = False
+    first_order: bool | None = None
+    is_nested: bool = False
+    is_traced: ClassVar[bool] = False
+
+    @cached_property
+    def nested(self) -> Self:
+        """The driver of a loop inside one of this driver's steps."""
+        return replace(self, is_nested=True, first_order=None)
+
+    @property
+    def repeat(self) -> Callable[[LongLoop], Carried] | None:
+        """A function that takes all the steps of a long loop at once, if this driver has one."""
+        return None
+
+    def mark_step(self, weights: Weights) -> Weights:
+        """Return aliases of the adapting weights, between two steps.
+
+        A gradient by aliases is a partial one, even if one weight was computed from another.
+        """
+        return {name: weight.view_as(weight) for name, weight in weights.items()}
+
+    def check_limit(self, message: str, value: Tensor, limit: float) -> None:
+        """Warn if ``value`` is above ``limit`` or is NaN."""
+        value = value.detach().float()
+        # Mapped to below 1, because a graph is compared with its code on the scale of all results.
+        self._report(message, torch.where(value <= limit, 0, (value / (1 + value)).nan_to_num(1)))
+
+    def _report(self, message: str, excess: Tensor) -> None:
+        Diagnostic(message).check(excess)

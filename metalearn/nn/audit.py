@@ -1,0 +1,170 @@
+"""The audit: the one place where a user's model and loss are watched as they run.
+
+Watching is slow, so only calls 1, 2, 4, 8 and so on are audited. The count starts again for each
+new form of the model, which covers its layers, attributes and hooks, and for each kind of call.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import GradientError, InputError
+from metalearn.core.modes import Args, InterceptFunctions, Kwargs, TorchFunction
+from metalearn.core.reach import Reach
+from metalearn.core.trees import tensors_in
+from metalearn.core.wording import setting
+
+Finding = TypeVar("Finding")
+
+_MOST_FORMS, _MOST_KINDS = 16, 256
+_INNER_LOOPS = frozenset({"unroll", "trajectory", "advance"})
+_ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
+_ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
+
+
+def is_due(call: int) -> bool:
+    """Whether the call with this number, counted from 1, is audited."""
+    return call.bit_count() == 1 or call % 1024 == 0
+
+
+def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
+    """The same for a module and for all the shallow copies that ``bind`` makes of it."""
+    return module.__dict__.get("_origin") or weakref.ref(module)
+
+
+class Audit:
+    """What is known about one form of a model.
+
+    Attributes:
+        is_copyable: No hook or attribute refers to a submodule, so a copy uses only its own parts.
+        has_inner_loop: The model's code names ``unroll``, ``trajectory`` or ``advance``.
+    """
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module]) -> None:
+        for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
+                raise InputError(
+                    f"{repr(path) if path else 'The model'} is a TorchScript module, whose weights "
+                    "cannot be replaced. Use the module from before torch.jit.script or "
+                    f"torch.jit.trace, and {setting('execution', 'compiled')} for speed."
+                )
+        self._calls: dict[Hashable, int] = {}
+        self._findings: dict[Hashable, object] = {}
+        reach = Reach(modules.values())
+        self.is_copyable = not reaches_any(reach, modules)
+        self.has_inner_loop = not _INNER_LOOPS.isdisjoint(reach.names)
+        self._held = {number for number, each in reach.found.items() if isinstance(each, Tensor)}
+
+    def is_due(self, kind: Hashable) -> bool:
+        """Count a call of this kind. An audited one counts only once it has ``passed``."""
+        call = self._calls.get(kind, 0) + 1
+        if not (is_audited := is_due(call)):
+            self._calls[kind] = call
+        return is_audited
+
+    def passed(self, kind: Hashable) -> None:
+        if len(self._calls) > _MOST_KINDS:
+            self._calls, self._findings = {}, {}
+        self._calls[kind] = self._calls.get(kind, 0) + 1
+
+    def finding(self, kind: Hashable, find: Callable[[], Finding]) -> Finding:
+        """What ``find`` returned at the latest audit of this kind."""
+        findings: dict[Hashable, Finding] = self._findings  # type: ignore[assignment]
+        if self.is_due(kind) or kind not in findings:
+            findings[kind] = find()
+            self.passed(kind)
+        return findings[kind]
+
+    def watching(self, displaced: Mapping[int, str], targets: object) -> InterceptFunctions:
+        """Refuse a use of a parameter that has a fast weight, and a loss that broadcasts.
+
+        Args:
+            displaced: The names of those parameters, by their ``id``.
+            targets: What the loss compares the predictions with.
+        """
+        shapes = {target.shape for target in tensors_in(targets)}
+
+        def call(function: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+            name = getattr(function, "__name__", "")
+            if shapes and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
+                _refuse_broadcast(name, args[:2], shapes)
+            result = function(*args, **kwargs)
+            # torch.compile cannot trace what follows, and would confuse one function with another.
+            if torch.compiler.is_dynamo_compiling():
+                return result
+            # Reading a parameter's shape, type or device is harmless.
+            is_about_form = name.endswith("_like") or name.startswith("new_")
+            if not is_about_form and next(tensors_in(result), None) is not None:
+                for tensor in tensors_in((args, kwargs)):
+                    if id(tensor) in displaced:
+                        self._refuse_use(displaced[id(tensor)], id(tensor) in self._held)
+            return result
+
+        return InterceptFunctions(call)
+
+    @staticmethod
+    def _refuse_use(name: str, is_held_by_model: bool) -> None:
+        if is_held_by_model:
+            raise GradientError(
+                f"The model ignores its fast weight {name!r}: it uses the Parameter through a "
+                "reference kept in a list, dict or closure. Read it from its module in forward, or "
+                "keep it in a torch.nn.ParameterList."
+            )
+        raise ambiguous_weights(f"reads {name!r} from")
+
+
+def ambiguous_weights(verb: str) -> GradientError:
+    return GradientError(
+        f"The loss {verb} the original model, which may mean the adapted weights or the start "
+        "weights. Write objective=fn(model, x, y, extras), and use only that model. It has the "
+        "adapted weights in model.weights and model.parameters(), as for a penalty, and the start "
+        "weights in model.start_weights, as for a proximal term."
+    )
+
+
+def reaches_any(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
+    """By their attribute dicts, which a ``functional`` view shares with its module."""
+    own = {id(vars(module)) for module in modules.values()}
+    found = (each for each in reach.found.values() if isinstance(each, torch.nn.Module))
+    return any(id(vars(module)) in own for module in found)
+
+
+_audits: "weakref.WeakKeyDictionary[torch.nn.Module, dict[Hashable, Audit]]"
+_audits = weakref.WeakKeyDictionary()
+
+
+def audit_of(modules: Mapping[str, torch.nn.Module]) -> Audit:
+    """The audit of a model in its present form. It is kept outside the model."""
+    form: list[Hashable] = []
+    for module in modules.values():
+        form += type(module), *map(type, module.__dict__.values())
+        form += *module._forward_hooks, *module._forward_pre_hooks
+    forms = _audits.setdefault(origin_of(modules[""])() or modules[""], {})
+    if (audit := forms.get(key := tuple(form))) is None:
+        if len(forms) >= _MOST_FORMS:
+            forms.clear()
+        audit = forms[key] = Audit(modules)
+    return audit
+
+
+def _refuse_broadcast(name: str, operands: Args, target_shapes: set[torch.Size]) -> None:
+    tensors = [each for each in operands if isinstance(each, Tensor) and each.ndim]
+    if len(tensors) < 2 or tensors[0].shape == tensors[1].shape:
+        return
+    prediction, target = sorted(tensors, key=lambda operand: not operand.requires_grad)
+    is_outer_product = (
+        prediction.requires_grad
+        and not target.requires_grad
+        and target.shape in target_shapes
+        and target.numel() > 1
+        and ((*prediction.shape, 1) == target.shape or prediction.shape == (*target.shape, 1))
+    )
+    if is_outer_product or name in _ELEMENTWISE_LOSSES:
+        raise InputError(
+            f"Predictions of shape {tuple(prediction.shape)} meet targets of shape "
+            f"{tuple(target.shape)} in the loss, and would be broadcast. Give both the same "
+            "shape, for example with unsqueeze(-1)."
+        )

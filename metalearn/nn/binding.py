@@ -1,0 +1,281 @@
+"""Running a module on other weights, while the module itself stays as it is.
+
+``bind`` makes a shallow copy of the module tree that holds the given tensors. A model whose hooks
+or attributes refer to its own submodules would bypass that copy. It gets the same changes in place
+instead, under a lock, and they are undone afterwards.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from metalearn.core.approximations import declare_opaque
+from metalearn.core.checkpointing import extend_checkpointing, replayable
+from metalearn.core.kernels import exact_kernels
+from metalearn.core.modes import Args, Kwargs, autograd_enabled, backward_pass_number, without_function_modes
+from metalearn.core.parameters import modules_in, parameters_in
+from metalearn.core.scope import Setting
+from metalearn.core.stand_ins import StandIns
+from metalearn.core.trees import Tree, Weights, map_tensors
+from metalearn.nn.audit import audit_of, origin_of
+from metalearn.nn.weights import AnyModule, check_weights
+
+
+
+class Call(NamedTuple):
+    """A call of a layer's ``forward`` that has not been made yet. ``call()`` makes it."""
+
+    forward: Callable[..., object]
+    args: Args
+    kwargs: Kwargs
+
+    def __call__(self) -> object:
+        return self.forward(*self.args, **self.kwargs)
+
+
+#: ``handler(layer, call)`` runs in place of a layer's ``forward``.
+Handler: TypeAlias = Callable[[torch.nn.Module, Call], object]
+#: New values for some attributes of submodules, by their paths.
+Changes: TypeAlias = dict[str, dict[str, object]]
+
+HOOK_TABLES = [name for name in vars(torch.nn.Module()) if name.startswith("_forward_")]
+_IN_PLACE = threading.RLock()
+_handlers: ContextVar[tuple[Mapping[Hashable, Handler], ...]] = ContextVar("handlers", default=())
+
+
+def intercepting(handlers: Mapping[torch.nn.Module, Handler]) -> AbstractContextManager[object]:
+    """In models that are bound inside the block, let each handler run in place of its layer.
+
+    The layer's hooks still run. Other threads, and direct calls of the layer, are not affected.
+    """
+    by_origin: dict[Hashable, Handler] = {origin_of(layer): h for layer, h in handlers.items()}
+    return Setting(_handlers, (by_origin, *_handlers.get()))
+
+
+class _Buffer(NamedTuple):
+    """Where a copy of ``value`` goes in the bound module. Only a persistent one has a name."""
+
+    name: str | None
+    table: dict[str, Tensor | None]
+    key: str
+    value: Tensor
+
+
+class bind(Generic[AnyModule]):
+    """``with bind(module, weights) as bound`` gives a module that computes with ``weights``.
+
+    Nothing in the block writes to the module's buffers or to ``weights``. The attributes may be
+    changed before the block is entered.
+
+    Attributes:
+        modules: The original submodules, by path.
+        parameters: The original parameters, by name.
+        handlers: For this binding alone, by the ``origin_of`` their layers.
+        changes: What differs in the bound module.
+        in_place: Whether to change the module itself for the length of the block.
+        stand_ins: Further replacements of torch's functions, for the block.
+    """
+
+    def __init__(self, module: AnyModule, weights: Mapping[str, Tensor]) -> None:
+        self.module, self.modules = module, modules_in(module)
+        self.audit, self.weights = audit_of(self.modules), weights
+        self.in_place = not self.audit.is_copyable
+        with exclusively(self.in_place), without_function_modes():
+            self.parameters = parameters_in(self.modules)
+            check_weights(module, self.parameters, weights)
+        self.changes: Changes = {}
+        self.handlers: dict[Hashable, Handler] = {}
+        self.stand_ins: StandIns | None = None
+        self._buffers: list[_Buffer] = []
+        self._hides_graph = False
+
+    def __enter__(self) -> AnyModule:
+        extend_checkpointing()
+        with ExitStack() as contexts:
+            if self.in_place:
+                contexts.enter_context(exclusively(True))
+            if self.audit.has_inner_loop:
+                self._hides_graph = not torch.is_grad_enabled()
+                contexts.enter_context(autograd_enabled())
+            self._add_weights()
+            contexts.enter_context(exact_kernels(self.stand_ins))
+            if self._buffers:
+                contexts.enter_context(replayable(self._copy_buffers))
+            self._first_copies = [table[key] for _, table, key, _ in self._buffers]
+            parts = self.modules if self.in_place else shallow_copy(self.modules, self.changes)
+            bound = self._with_handlers(parts)
+            if self.in_place:
+                contexts.enter_context(replayable(partial(changed_in_place, parts, self.changes)))
+            self._context = contexts.pop_all()
+        return bound
+
+    def __exit__(self, *error: Any) -> None:
+        self._context.__exit__(*error)
+
+    def result(self, output: Tree) -> Tree:
+        """Pass each output through this. It drops a graph that only an inner loop needed."""
+        return map_tensors(Tensor.detach, output) if self._hides_graph else output
+
+    def displaced(self) -> dict[int, str]:
+        """The names of the parameters that other tensors replace, by their ``id``."""
+        given = set(map(id, self.weights.values()))
+        return {id(own): name for name, own in self.parameters.items() if id(own) not in given}
+
+    def written_buffers(self) -> Weights:
+        """The new values of the persistent buffers that the bound module has written to."""
+        written = {}
+        for (name, table, key, value), copy in zip(self._buffers, self._first_copies, strict=True):
+            now = table[key]
+            if name and now is not None and now.shape == value.shape and not now.is_inference():
+                written |= {name: now} if now is not copy or now._version > 0 else {}
+        return written
+
+    def _add_weights(self) -> None:
+        own, weights = self.parameters, self.weights
+        # By identity, so that every use of a tied tensor gets its replacement.
+        new = dict(zip(map(id, own.values()), map(weights.__getitem__, own), strict=True))
+        if self.audit.has_inner_loop:  # it adapts the weights that require grad, in every mode
+            for parameter in own.values():
+                if parameter.requires_grad and not new[id(parameter)].requires_grad:
+                    new[id(parameter)] = new[id(parameter)].clone().requires_grad_()
+        for path, owner in self.modules.items():
+            if owner._parameters:
+                table = {key: new.get(id(tensor)) for key, tensor in owner._parameters.items()}
+                if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                    _prepare_embedding(owner, path, table)
+                self.changes.setdefault(path, {})["_parameters"] = table
+            if owner._buffers:
+                self.changes.setdefault(path, {})["_buffers"] = self._buffers_of(owner, path, new)
+
+    def _buffers_of(
+        self, owner: torch.nn.Module, path: str, new: dict[int, Tensor]
+    ) -> dict[str, Tensor | None]:
+        table = dict(owner._buffers)
+        for key, own in owner._buffers.items():
+            name = f"{path}.{key}" if path else key
+            if (value := self.weights.get(name, new.get(id(own), own))) is not None:
+                if own is not None:
+                    new[id(own)] = value
+                is_persistent = key not in owner._non_persistent_buffers_set
+                self._buffers.append(_Buffer(name if is_persistent else None, table, key, value))
+        return table
+
+    def _copy_buffers(self) -> AbstractContextManager[None]:
+        """A checkpointed segment starts from new copies too, when it is recomputed."""
+        for _, table, key, value in self._buffers:
+            table[key] = value.clone()
+        return nullcontext()
+
+    def _with_handlers(self, parts: Mapping[str, Any]) -> AnyModule:
+        for handlers in filter(None, (self.handlers, *_handlers.get())):
+            for path, part in parts.items():
+                if (handler := handlers.get(origin_of(part))) is not None:
+                    table = self.changes.setdefault(path, {}) if self.in_place else vars(part)
+                    forward = table.get("forward", part.forward)
+                    table["forward"] = partial(_handled, handler, part, forward)
+        return parts[""]
+
+
+def _handled(
+    handler: Handler, layer: torch.nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    return handler(layer, Call(forward, args, kwargs))
+
+
+def _prepare_embedding(
+    layer: torch.nn.Embedding | torch.nn.EmbeddingBag, path: str, table: dict[str, Tensor | None]
+) -> None:
+    if layer.max_norm is not None or layer.scale_grad_by_freq:
+        declare_opaque(f"the embedding options of {path or 'the model'}")
+    if layer.max_norm is not None:  # it rescales its table in place
+        table.update(map_tensors(Tensor.clone, table))
+
+
+def shallow_copy(
+    modules: Mapping[str, torch.nn.Module], changes: Changes
+) -> dict[str, torch.nn.Module]:
+    """New objects for a tree of modules, which share all tensors and settings but ``changes``."""
+    copies: dict[int, torch.nn.Module] = {}
+    for path, module in modules.items():
+        copies[id(module)] = copy = object.__new__(type(module))
+        own = copy.__dict__
+        own.update(module.__dict__, _origin=origin_of(module))
+        for name in ("_parameters", "_buffers", *HOOK_TABLES):
+            own[name] = own[name].copy()
+        own.update(changes.get(path, ()))
+    for copy in copies.values():
+        parts = copy._modules
+        own_parts = zip(parts, map(copies.get, map(id, parts.values())), strict=True)
+        copy.__dict__["_modules"] = dict(own_parts)
+    return dict(zip(modules, copies.values(), strict=True))
+
+
+def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
+    """Keep other threads from a model while it is changed in place.
+
+    A backward pass takes no lock, since it may run on a device's thread while its caller holds it.
+    """
+    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else nullcontext()
+
+
+@contextmanager
+def changed_in_place(modules: Mapping[str, torch.nn.Module], changes: Changes) -> Iterator[None]:
+    saved = []
+    try:
+        for path, change in changes.items():
+            own = vars(modules[path])
+            names = {*change, *_derived_from_weights(modules[path])}
+            saved.append((own, names, {name: own[name] for name in names if name in own}))
+            own.update(change)
+        yield
+    finally:
+        for own, names, before in saved:
+            own.update(before)
+            for name in names - before.keys():
+                del own[name]
+
+
+def _derived_from_weights(module: torch.nn.Module) -> list[str]:
+    """The attributes in which weight norm's hook or a recurrent layer caches its weights."""
+    if not (module._forward_pre_hooks or isinstance(module, torch.nn.RNNBase)):
+        return []
+    own = vars(module).items()
+    return [n for n, value in own if isinstance(value, Tensor) or n.startswith("_flat_weight")]
+
+
+@contextmanager
+def altered(module: AnyModule, **attributes: object) -> Iterator[AnyModule]:
+    """The module with other attributes, whose training modes may be changed inside the block."""
+    modules = modules_in(module)
+    if audit_of(modules).is_copyable:
+        yield shallow_copy(modules, {"": attributes})[""]  # type: ignore[misc]
+        return
+    with exclusively(True):
+        changes: Changes = {path: {"training": part.training} for path, part in modules.items()}
+        changes[""] |= attributes
+        with changed_in_place(modules, changes):
+            yield module
+
+
+@contextmanager
+def swapped(module: AnyModule, weights: Mapping[str, Tensor]) -> Iterator[AnyModule]:
+    """Make ``module`` itself use ``weights`` inside the block, for code that calls it directly.
+
+    The same ``Parameter`` objects return afterwards, even after an error. Nothing in the block
+    writes to the module's buffers or to ``weights``. Other threads must not use the module
+    meanwhile.
+
+    Args:
+        module: Any torch module.
+        weights: A tensor for each name of ``named_parameters()``, and for any of the buffers.
+    """
+    binding = bind(module, weights)
+    binding.in_place = True
+    with binding:
+        yield module
