@@ -25,8 +25,6 @@ from metalearn.learner.placement import evaluating, set_precision
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import backbone_in
 from metalearn.nn.head import misjudged_head
-from metalearn.nn.module import call_model
-from metalearn.nn.swapping import running_on
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.rebuilding import algorithm_from, dtype_named, model_from
 from metalearn.storage.run_folder import RunFolder
@@ -160,9 +158,8 @@ def _misjudged_head(model: Any, x: Any) -> str | None:
     try:
         if any(map(is_lazy, model.parameters())):
             return None
-        weights = dict(model.named_parameters())
-        with evaluating(model), random_state_kept(), running_on(model, weights):
-            return misjudged_head(model, lambda: call_model(model, x))
+        with evaluating(model) as model, random_state_kept():
+            return misjudged_head(model, x)
     except Exception:  # an objective may prepare the input; a real fault shows in the first task
         return None
 

@@ -88,8 +88,7 @@ def backward(
 def _by_label(values: object) -> dict[object, Any]:
     if isinstance(values, Mapping):
         return dict(values)
-    is_many = isinstance(values, Sequence | Iterator)
-    return dict(enumerate(values)) if is_many else {0: values}
+    return dict(enumerate(values)) if isinstance(values, Sequence | Iterator) else {0: values}
 
 
 def _labelled(role: str, values: Tensors) -> dict[object, Tensor]:

@@ -24,18 +24,6 @@ without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
 
 
-class InterceptFunctions(TorchFunctionMode):
-    """Inside the block, ``call(function, args, kwargs)`` runs each of torch's functions."""
-
-    def __init__(self, call: Callable[[TorchFunction, Args, Kwargs], object]) -> None:
-        self.call = call
-
-    def __torch_function__(
-        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        return self.call(func, args, kwargs or {})
-
-
 class InterceptOperators(TorchDispatchMode):
     """Inside the block, ``call(operator, args, kwargs)`` runs each low-level operator."""
 
@@ -61,12 +49,16 @@ def autograd_enabled() -> AbstractContextManager[object]:
 
 @contextmanager
 def _leaving_inference_mode() -> Iterator[None]:
-    def call(function: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        args, kwargs = map_tensors(usable_by_autograd, (args, kwargs))
-        return function(*args, **kwargs)
-
-    with torch.inference_mode(False), torch.enable_grad(), InterceptFunctions(call):
+    with torch.inference_mode(False), torch.enable_grad(), _CopyInferenceTensors():
         yield
+
+
+class _CopyInferenceTensors(TorchFunctionMode):
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        args, usable = map_tensors(usable_by_autograd, (args, kwargs or {}))
+        return func(*args, **usable)
 
 
 def usable_by_autograd(tensor: Tensor) -> Tensor:

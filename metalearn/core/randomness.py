@@ -163,7 +163,7 @@ def _multinomial(shares: Tensor, count: int, replacement: bool = False) -> Tenso
 
 _FILLS = ("random_", "exponential_", "cauchy_", "geometric_", "log_normal_")
 _ELEMENTWISE = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
-_DRAWS: dict[str, Callable[..., object]] = {
+_DRAWS: dict[str, Callable[..., Any]] = {
     **{name: partial(_fill, name) for name in _FILLS},
     **{name: partial(_elementwise, name) for name in _ELEMENTWISE},
     "normal": _normal,

@@ -216,7 +216,7 @@ def _summary(value: object) -> Hashable:
         return type(value), len(value)
     if callable(value) and not hasattr(value, "__dict__"):
         return repr(value)  # one of torch's built-in functions
-    return type(value) if hasattr(value, "__dict__") else None
+    return type(value).__qualname__ if hasattr(value, "__dict__") else None
 
 
 def _summaries(values: Iterable[object]) -> list[Hashable]:

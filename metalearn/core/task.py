@@ -120,10 +120,6 @@ def listed(tasks: Tasks) -> list[Task]:
     return tasks.unbind() if isinstance(tasks, Task) else list(tasks)
 
 
-def are_labels(y):
-    return isinstance(y, Tensor) and y.ndim == 1 and not y.is_floating_point()
-
-
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     # Of the sparse layouts, torch can stack only COO.
     return torch.stack([t if t.layout == torch.strided else t.to_sparse_coo() for t in tensors])

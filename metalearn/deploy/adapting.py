@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from metalearn.core.errors import InputError
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.targets import Target
 from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task

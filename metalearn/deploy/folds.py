@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import first_line
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, concatenated, rows_of
 from metalearn.deploy.calibration import (

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from metalearn.core.errors import InputError, listing
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights
@@ -15,8 +15,7 @@ from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, 
 from metalearn.evaluation.intervals import posterior, prior_weights
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
-from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.completion import with_statistics
+from metalearn.learner.algorithm import Algorithm, with_statistics
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks.tables.format import Rows, TableFormat

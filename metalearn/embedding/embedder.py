@@ -16,11 +16,10 @@ from metalearn.core.errors import first_line
 from metalearn.core.task import Task
 from metalearn.core.trees import byte_size, concatenated, map_tensors, rows_of, tensors_in
 from metalearn.embedding.cache import digest_of
-from metalearn.embedding.recording import record_trunk
 from metalearn.learner.algorithm import Algorithm, passes_input_unchanged
 from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.nn.batch_norm import batch_norms
-from metalearn.nn.frozen_trunk import Embedded, FrozenTrunk
+from metalearn.nn.trunk import Embedded, Trunk, examples_to_find_features, find_trunk
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import in_batches
 
@@ -41,7 +40,7 @@ class Embedder:
     def __init__(
         self,
         algorithm: Algorithm,
-        trunk: FrozenTrunk,
+        trunk: Trunk,
         frozen: list[str],
         inputs: InputFormat,
         example: Any,
@@ -88,8 +87,8 @@ class Embedder:
         x = map_tensors(
             lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None), x
         )
-        run = partial(algorithm.predict, weights=dict(algorithm.model.named_parameters()))
-        with evaluating(algorithm), torch.autocast(like.device.type, enabled=False):
+        with evaluating(algorithm) as algorithm, torch.autocast(like.device.type, enabled=False):
+            run = partial(algorithm.predict, weights=dict(algorithm.model.named_parameters()))
             features = self.trunk.features_of(algorithm.model, x, run)
         return tuple(feature.cpu() for feature in features)
 
@@ -100,7 +99,8 @@ def embedder_for(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embed
     if not has_frozen or not passes_input_unchanged(algorithm):
         return None
     try:
-        with _sandbox(algorithm):
+        original = algorithm
+        with _sandbox(original) as algorithm:
             task = placed_task(algorithm, _few_examples(task))
             embedder = _recorded(algorithm, task, inputs)
             if embedder is None or not embedder.is_worthwhile:
@@ -111,6 +111,7 @@ def embedder_for(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embed
                 algorithm.train(is_training)
                 if not are_close(_results(algorithm, task), _results(algorithm, embedded)):
                     raise ValueError("their stored outputs gave another result")
+            embedder.algorithm = original
             return embedder
     except Exception as error:  # a fault in the user's own code shows again without the cache
         log.warning("The frozen layers run for every task: %s", first_line(error))
@@ -133,8 +134,8 @@ def _recorded(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder
         layers += batch_norms(model).values()
     changing = [parameter for name, parameter in own.items() if name not in frozen]
     run = partial(algorithm.predict, weights=own)
-    trunk = record_trunk(model, task.support_x, run, changing, layers)
-    if trunk is None:
+    trunk = find_trunk(model, examples_to_find_features(task.support_x), run, changing, layers)
+    if trunk is None or not trunk.needed:
         return None
     inside = tuple(f"{path}." for path in trunk.calls)
     frozen = [name for name in frozen if name.startswith(inside)]
@@ -160,7 +161,7 @@ def _few_examples(task: Task) -> Task:
 
 
 @contextmanager
-def _sandbox(algorithm: Algorithm) -> Iterator[None]:
+def _sandbox(algorithm: Algorithm) -> Iterator[Algorithm]:
     """Autograd is on, and the modules' modes and the random state return afterwards."""
-    with evaluating(algorithm), torch.enable_grad(), random_state_kept():
-        yield
+    with evaluating(algorithm) as view, torch.enable_grad(), random_state_kept():
+        yield view

@@ -10,17 +10,15 @@ from torch import Tensor
 
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import first_line
-from metalearn.core.scope import scope_with
 from metalearn.core.task import Task, Tasks, listed
 from metalearn.core.trees import byte_size, rows_of
 from metalearn.embedding.cache import bytes_of
 from metalearn.embedding.embedder import Embedder
-from metalearn.embedding.recording import record_trunk
-from metalearn.learner.algorithm import Algorithm, passes_input_unchanged
+from metalearn.learner.algorithm import Algorithm, evaluated, passes_input_unchanged
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.learner.placement import placed_task
 from metalearn.nn.batch_norm import batch_norms
-from metalearn.nn.frozen_trunk import Embedded
+from metalearn.nn.trunk import Embedded, examples_to_find_features, find_trunk
 from metalearn.tasks.tensors import TensorFormat
 
 log = logging.getLogger(__name__)
@@ -33,8 +31,8 @@ _FEWEST_EXAMPLES = 500
 class EmbedOnce:
     """Use it in eval mode."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm, self._has_looked = algorithm, False
+    def __init__(self) -> None:
+        self._has_looked = False
         self._embedder: Embedder | None = None
         self._features: dict[bytes, tuple[Tensor, ...]] = {}
 
@@ -42,7 +40,7 @@ class EmbedOnce:
         """The weights have changed."""
         self._features = {}
 
-    def __call__(self, batch: Tasks) -> Tasks:
+    def __call__(self, algorithm: Algorithm, batch: Tasks) -> Tasks:
         """The same tasks, with features in place of their inputs if that is exact."""
         if self._has_looked and self._embedder is None:
             return batch
@@ -51,17 +49,17 @@ class EmbedOnce:
         if not all(_are_rows_like(x, inputs[0]) for x in inputs):
             return batch
         if not self._has_looked and sum(map(len, inputs)) >= _FEWEST_EXAMPLES:
-            self._has_looked, self._embedder = True, _exact_embedder(self._algorithm, tasks[0])
+            self._has_looked, self._embedder = True, _exact_embedder(algorithm, tasks[0])
         if self._embedder is None or not self._fits(inputs[0]):
             return batch
+        self._embedder.algorithm = algorithm
         parts = [each.split(list(map(len, inputs))) for each in self._of(torch.cat(inputs))]
         embedded = (Embedded(own, self._embedder.trunk) for own in zip(*parts, strict=True))
         return [replace(task, support_x=next(embedded), query_x=next(embedded)) for task in tasks]
 
     def _fits(self, x: Tensor) -> bool:
-        return (
-            self._embedder is not None and x.shape[1:] == self._embedder.trunk.input.value.shape[1:]
-        )
+        recorded = self._embedder and self._embedder.trunk.input.value
+        return isinstance(recorded, Tensor) and x.shape[1:] == recorded.shape[1:]
 
     def _of(self, x: Tensor) -> list[Tensor]:
         assert self._embedder is not None
@@ -83,7 +81,12 @@ def _exact_embedder(algorithm: Algorithm, task: Task) -> Embedder | None:
     if not passes_input_unchanged(algorithm):
         return None
     try:
-        with random_state_kept(), scope_with(is_evaluating=True):
+        with (
+            random_state_kept(),
+            evaluated(
+                algorithm, algorithm.default_steps() if algorithm.steps else None
+            ) as algorithm,
+        ):
             return _tested_embedder(algorithm, placed_task(algorithm, task))
     except Exception as error:  # a fault in the user's own code shows again without it
         log.debug("Every layer runs for each task: %s", first_line(error))
@@ -100,7 +103,8 @@ def _tested_embedder(algorithm: Algorithm, task: Task) -> Embedder | None:
     has_own_statistics = algorithm.norm not in BY_STORED_STATISTICS or adapted.keys() != own.keys()
     layers = list(batch_norms(model).values()) if has_own_statistics else []
     run = partial(algorithm.predict, weights=own)
-    if (trunk := record_trunk(model, task.support_x, run, changing, layers)) is None:
+    trunk = find_trunk(model, examples_to_find_features(task.support_x), run, changing, layers)
+    if trunk is None or not trunk.needed:
         return None
     embedder = Embedder(algorithm, trunk, [], TensorFormat(), task.support_x)
     if not embedder.is_worthwhile:

@@ -14,7 +14,7 @@ from metalearn.embedding.embedder import embedder_for
 from metalearn.embedding.store import Advance, FeatureStore
 from metalearn.execution.sharing import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
-from metalearn.nn.frozen_trunk import Embedded
+from metalearn.nn.trunk import Embedded
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.classes import ClassTasks, NumberedExamples
 from metalearn.tasks.source import PrefetchingSource, keys_of

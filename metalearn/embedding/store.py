@@ -9,7 +9,7 @@ import torch
 from metalearn.core.trees import count_of, rows_of
 from metalearn.embedding.cache import FeatureCache, bytes_of, digest_of
 from metalearn.embedding.embedder import Embedder, are_close
-from metalearn.nn.frozen_trunk import Embedded
+from metalearn.nn.trunk import Embedded
 from metalearn.tasks.input_format import in_batches
 
 log = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,10 +23,17 @@ from metalearn.learner.losses import as_metric, scores_in
 from metalearn.nn.trunk import Reuse
 
 
+@runtime_checkable
+class RecordsMetrics(Protocol):
+    """An algorithm that measures each step as it gathers a task's data, as rollouts do."""
+
+    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]: ...
+
+
 def metrics_by_step(algorithm: Algorithm, task: Task, steps: int | None) -> dict[str, Tensor]:
     """Each scalar metric of the last step, with one entry for each step. Missing ones are NaN."""
-    if (recorded := algorithm._recorded_metrics(task, steps)) is not None:
-        return recorded
+    if isinstance(algorithm, RecordsMetrics):
+        return algorithm.recorded_metrics(task, steps)
     # With autograd on, since an objective may differentiate the model by its input.
     with in_task(task), torch.enable_grad():
         of_objective = _of_own_objective(algorithm, task, steps)
@@ -54,21 +62,9 @@ def _of_queries(algorithm: Algorithm, task: Task, steps: int | None) -> list[dic
                     rows.append(dict(score().metrics))
                 if isinstance(task.extras, Mapping) and "positive_label" in task.extras:
                     scores = scores_in(algorithm.predict(task.query_x, weights))
-                    rows[-1]["delta_auprc"] = _delta_auprc(scores, task)
+                    label = task.extras["positive_label"]
+                    rows[-1] |= task.target.ranking_metrics(scores, task.query_y, label)
     return rows
-
-
-def _delta_auprc(scores: Tensor, task: Task) -> Tensor:
-    """The average precision minus the share of positive queries. Tied scores count together."""
-    label = task.extras["positive_label"]
-    is_positive = (task.query_y == label).to(scores.dtype)
-    is_own = torch.arange(scores.shape[1], device=scores.device) == label
-    odds = (scores * is_own).sum(1) - scores.masked_fill(is_own, -torch.inf).logsumexp(1)
-    ordered, order = odds.sort()
-    below = torch.searchsorted(ordered, odds)
-    positive_from = is_positive[order].flip(0).cumsum(0).flip(0)
-    precisions = positive_from[below.clamp(max=len(odds) - 1)] / (len(odds) - below)
-    return precisions @ is_positive / is_positive.sum().clamp(min=1) - is_positive.mean()
 
 
 def _of_own_objective(

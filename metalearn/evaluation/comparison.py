@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.targets import Target
 from metalearn.core.targets.base import (
     BaselineInputs,

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from metalearn.core.errors import NotFiniteError
 from metalearn.core.gradients import grad
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.task import Task, task_tensors
 from metalearn.core.wording import setting
+from metalearn.evaluation.by_step import RecordsMetrics
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import total
 
@@ -58,7 +59,10 @@ def _inner_fix() -> str:
 
 
 def _cause(algorithm: Algorithm, task: Task) -> tuple[str | None, float]:
-    if (recorded := algorithm._recorded_metrics(task, None)) and not _is_finite(recorded.values()):
+    recorded = (
+        algorithm.recorded_metrics(task, None) if isinstance(algorithm, RecordsMetrics) else {}
+    )
+    if recorded and not _is_finite(recorded.values()):
         return f"the policy diverges as it adapts. {_inner_fix()}", 0
     if not _is_finite(task_tensors(task)):
         return "the data is not finite, before inner step 1. Remove or replace those values", 0

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights
 from metalearn.core.wording import setting

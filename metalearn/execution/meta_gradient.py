@@ -20,8 +20,7 @@ from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, Tasks
 from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names
 from metalearn.execution.padding import Padding, with_real_rows
-from metalearn.execution.ranks import rank_count, require_joined, take_first_ranks
-from metalearn.execution.reduction import Reducer
+from metalearn.execution.ranks import Reducer, rank_count, require_joined, take_first_ranks
 from metalearn.execution.results import Results, WeakTensorKey
 from metalearn.execution.runner import Runner
 from metalearn.execution.task_mean import TaskMean

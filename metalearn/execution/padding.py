@@ -35,8 +35,10 @@ def with_real_rows(task: Task) -> Task:
     """Turn a task of a padded batch into a ``PaddedTask``. Any other is returned as it is."""
     if not isinstance(padded := task.extras, _Padded):
         return task
-    own = vars(task) | {"extras": padded.extras}
-    return PaddedTask(**own, real_rows=(padded.support, padded.query))
+    real_rows = padded.support, padded.query
+    return PaddedTask(
+        *_fields(task), ways=task.ways, key=task.key, extras=padded.extras, real_rows=real_rows
+    )
 
 
 class Padding:
@@ -106,8 +108,9 @@ def _differ_only_in_size(tasks: object) -> bool:
 
 
 def _has_plain_rows(field: object) -> bool:
-    is_dense = isinstance(field, Tensor) and field.layout == torch.strided
-    return is_dense and not field.requires_grad and field.ndim > 0 and field.shape[0] > 0
+    if not isinstance(field, Tensor) or field.layout != torch.strided:
+        return False
+    return not field.requires_grad and field.ndim > 0 and field.shape[0] > 0
 
 
 def _padded(tasks: Sequence[Task], sizes: Sequence[int], *, is_noisy: bool = False) -> Task:

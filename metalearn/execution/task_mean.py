@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metalearn.core.task import Task, Tasks, batch_size
 from metalearn.core.trees import map_tensors
-from metalearn.execution.reduction import Reducer
+from metalearn.execution.ranks import Reducer
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
 from metalearn.learner.placement import real_parameter

@@ -232,16 +232,15 @@ def inner_gradients(
         if loss.numel() != 1:
             shape = tuple(loss.shape)
             raise GradientError(f"The inner loss has shape {shape}. Reduce it to a scalar.")
-        found: Iterable[Tensor | None] = ()
-        if loss.requires_grad:
-            if second_order and is_audited:
-                require_second_derivative(loss, weights.values())
-            with explaining_autograd_errors():
-                # Even at first order, the loss may share a graph with the weights it starts from.
-                inputs = list(weights.values())
-                found = torch.autograd.grad(
-                    loss, inputs, None, True, second_order, allow_unused=True
-                )
+        has_graph = loss.requires_grad
+        if has_graph and second_order and is_audited:
+            require_second_derivative(loss, weights.values())
+    found: Iterable[Tensor | None] = ()
+    if has_graph:
+        # Even at first order, the loss may share a graph with the weights it starts from.
+        with explaining_autograd_errors():
+            inputs = list(weights.values())
+            found = torch.autograd.grad(loss, inputs, None, True, second_order, allow_unused=True)
     gradients = {name: g for name, g in zip(weights, found, strict=False) if g is not None}
     if not gradients:
         raise GradientError(
@@ -259,7 +258,7 @@ def _adapting_names(weights: Mapping[str, Tensor], adapt: Iterable[str] | None) 
     """
     patterns = None if adapt is None else [adapt] if isinstance(adapt, str) else list(adapt)
     chosen = list(weights) if patterns is None else matching(weights, patterns, "adapt")
-    adapting, unclear = [], []
+    adapting, unclear = list[str](), list[str]()
     for name in chosen:
         weight = weights[name]
         if weight.requires_grad:

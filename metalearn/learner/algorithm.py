@@ -99,7 +99,7 @@ class Algorithm(torch.nn.Module):
             )
         self.model = model
         self.norm = normalization.default_norm(model) if norm is None else norm
-        self._is_norm_default = norm is None
+        self.is_norm_default = norm is None
         self._loss, self._objective = loss, objective
         self._head: Head | None = None
         self._identity = object()  # the audit counts each algorithm's calls under it
@@ -211,10 +211,6 @@ class Algorithm(torch.nn.Module):
                 f"Use {methods}."
             )
         return source
-
-    def _recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor] | None:
-        """Each metric after 0, 1, ... inner steps, if gathering the task's data has measured it."""
-        return None
 
     # Running it.
 

@@ -68,9 +68,7 @@ def apply_norm(binding: bind[torch.nn.Module], norm: str, weights: Mapping[str, 
             binding.handlers[origin_of(layer)] = partial(_run_by_call, StatisticsByCall())
 
 
-def _run_by_call(
-    by_call: StatisticsByCall, layer: torch.nn.Module, call: Call
-) -> object:
+def _run_by_call(by_call: StatisticsByCall, layer: torch.nn.Module, call: Call) -> object:
     return by_call.run(layer, *call.args, **call.kwargs)
 
 

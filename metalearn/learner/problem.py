@@ -28,7 +28,7 @@ from metalearn.learner.losses import (
     without_padding,
 )
 from metalearn.learner.normalization import apply_norm, uses_batch_statistics
-from metalearn.nn.audit import ambiguous_weights, reaches_any
+from metalearn.nn.audit import Watcher, ambiguous_weights, reaches_any
 from metalearn.nn.binding import HOOK_TABLES, bind
 from metalearn.nn.head import Head
 from metalearn.nn.module import arguments_for, call_model
@@ -65,7 +65,7 @@ class Problem(NamedTuple):
                 return self.predict(weights, placeholder)
         with (binding := self.binding(weights)) as bound:
             is_audited = binding.audit.is_due(kind := ("predict", len(binding.displaced())))
-            with binding.audit.watching(binding.displaced(), None) if is_audited else nullcontext():
+            with Watcher(binding.audit, binding.displaced()) if is_audited else nullcontext():
                 output = call_model(bound, x)
         if is_audited:
             binding.audit.passed(kind)
@@ -149,7 +149,7 @@ class Problem(NamedTuple):
             return None, watchers
         if self.head is not None:
             watchers.enter_context(self.head.confirming(self.model))
-        watchers.enter_context(audit.watching(displaced, y))
+        watchers.enter_context(Watcher(audit, displaced, y))
         return kind, watchers
 
     def _scored_outputs(

@@ -14,8 +14,8 @@ import torch
 
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.hubs import loading_model, model_library
+from metalearn.core.parameters import head_candidates
 from metalearn.models.preprocessing import matching_preprocessing
-from metalearn.nn.head import head_candidates
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 #: What torchvision changes in these networks when it loads their pretrained weights.

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import GradientError, InputError
-from metalearn.core.modes import Args, InterceptFunctions, Kwargs, TorchFunction
+from metalearn.core.modes import Args, Kwargs, TorchFunction
 from metalearn.core.reach import Reach
 from metalearn.core.trees import tensors_in
 from metalearn.core.wording import setting
@@ -41,6 +42,7 @@ class Audit:
     Attributes:
         is_copyable: No hook or attribute refers to a submodule, so a copy uses only its own parts.
         has_inner_loop: The model's code names ``unroll``, ``trajectory`` or ``advance``.
+        held_tensors: The ``id`` of each tensor that it keeps in a plain attribute or a closure.
     """
 
     def __init__(self, modules: Mapping[str, torch.nn.Module]) -> None:
@@ -56,7 +58,9 @@ class Audit:
         reach = Reach(modules.values())
         self.is_copyable = not reaches_any(reach, modules)
         self.has_inner_loop = not _INNER_LOOPS.isdisjoint(reach.names)
-        self._held = {number for number, each in reach.found.items() if isinstance(each, Tensor)}
+        self.held_tensors = {
+            number for number, each in reach.found.items() if isinstance(each, Tensor)
+        }
 
     def is_due(self, kind: Hashable) -> bool:
         """Count a call of this kind. An audited one counts only once it has ``passed``."""
@@ -78,32 +82,35 @@ class Audit:
             self.passed(kind)
         return findings[kind]
 
-    def watching(self, displaced: Mapping[int, str], targets: object) -> InterceptFunctions:
-        """Refuse a use of a parameter that has a fast weight, and a loss that broadcasts.
 
-        Args:
-            displaced: The names of those parameters, by their ``id``.
-            targets: What the loss compares the predictions with.
-        """
-        shapes = {target.shape for target in tensors_in(targets)}
+class Watcher(TorchFunctionMode):
+    """Refuses a use of a parameter that has a fast weight, and a loss that broadcasts.
 
-        def call(function: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-            name = getattr(function, "__name__", "")
-            if shapes and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
-                _refuse_broadcast(name, args[:2], shapes)
-            result = function(*args, **kwargs)
-            # torch.compile cannot trace what follows, and would confuse one function with another.
-            if torch.compiler.is_dynamo_compiling():
-                return result
-            # Reading a parameter's shape, type or device is harmless.
-            is_about_form = name.endswith("_like") or name.startswith("new_")
-            if not is_about_form and next(tensors_in(result), None) is not None:
-                for tensor in tensors_in((args, kwargs)):
-                    if id(tensor) in displaced:
-                        self._refuse_use(displaced[id(tensor)], id(tensor) in self._held)
+    Args:
+        displaced: The names of those parameters, by their ``id``.
+        targets: What the loss compares the predictions with.
+    """
+
+    def __init__(self, audit: Audit, displaced: Mapping[int, str], targets: object = None) -> None:
+        self._held, self._displaced = audit.held_tensors, displaced
+        self._shapes = {target.shape for target in tensors_in(targets)}
+
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        name = getattr(func, "__name__", "")
+        if self._shapes and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
+            _refuse_broadcast(name, args[:2], self._shapes)
+        result = func(*args, **(kwargs or {}))
+        # torch.compile cannot trace what follows, and would confuse one function with another.
+        if torch.compiler.is_dynamo_compiling():
             return result
-
-        return InterceptFunctions(call)
+        # Reading a parameter's shape, type or device is harmless.
+        is_about_form = name.endswith("_like") or name.startswith("new_")
+        if not is_about_form and next(tensors_in(result), None) is not None:
+            for number in self._displaced.keys() & map(id, tensors_in((args, kwargs))):
+                self._refuse_use(self._displaced[number], number in self._held)
+        return result
 
     @staticmethod
     def _refuse_use(name: str, is_held_by_model: bool) -> None:

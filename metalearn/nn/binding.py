@@ -18,14 +18,19 @@ from torch import Tensor
 from metalearn.core.approximations import declare_opaque
 from metalearn.core.checkpointing import extend_checkpointing, replayable
 from metalearn.core.kernels import exact_kernels
-from metalearn.core.modes import Args, Kwargs, autograd_enabled, backward_pass_number, without_function_modes
+from metalearn.core.modes import (
+    Args,
+    Kwargs,
+    autograd_enabled,
+    backward_pass_number,
+    without_function_modes,
+)
 from metalearn.core.parameters import modules_in, parameters_in
 from metalearn.core.scope import Setting
 from metalearn.core.stand_ins import StandIns
 from metalearn.core.trees import Tree, Weights, map_tensors
 from metalearn.nn.audit import audit_of, origin_of
 from metalearn.nn.weights import AnyModule, check_weights
-
 
 
 class Call(NamedTuple):
@@ -129,7 +134,7 @@ class bind(Generic[AnyModule]):
 
     def written_buffers(self) -> Weights:
         """The new values of the persistent buffers that the bound module has written to."""
-        written = {}
+        written: Weights = {}
         for (name, table, key, value), copy in zip(self._buffers, self._first_copies, strict=True):
             now = table[key]
             if name and now is not None and now.shape == value.shape and not now.is_inference():
@@ -177,13 +182,18 @@ class bind(Generic[AnyModule]):
             for path, part in parts.items():
                 if (handler := handlers.get(origin_of(part))) is not None:
                     table = self.changes.setdefault(path, {}) if self.in_place else vars(part)
-                    forward = table.get("forward", part.forward)
+                    forward: Any = table.get("forward", part.forward)
                     table["forward"] = partial(_handled, handler, part, forward)
         return parts[""]
 
 
 def _handled(
-    handler: Handler, layer: torch.nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+    handler: Handler,
+    layer: torch.nn.Module,
+    forward: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     return handler(layer, Call(forward, args, kwargs))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from metalearn.core.checkpointing import extend_checkpointing
 from metalearn.core.errors import InputError
 from metalearn.core.kernels import active_kernels, exact_kernels
+from metalearn.nn.audit import Watcher
 from metalearn.nn.binding import bind
 
 
@@ -45,7 +46,7 @@ class Module(torch.nn.Module):
         with (binding := bind(self, weights)) as bound:
             audit, displaced = binding.audit, binding.displaced()
             is_audited = audit.is_due(kind := ("call", self.training, len(displaced)))
-            with audit.watching(displaced, None) if is_audited else nullcontext():
+            with Watcher(audit, displaced) if is_audited else nullcontext():
                 output = super(Module, bound).__call__(*args, **kwargs)
         if is_audited:
             audit.passed(kind)

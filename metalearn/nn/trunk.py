@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from metalearn.core.approximations import collecting
 from metalearn.core.checkpointing import innermost_checkpoint
 from metalearn.core.devices import random_state_kept
 from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, without_dispatch_modes
@@ -22,7 +23,7 @@ from metalearn.core.parameters import modules_in, parameters_in
 from metalearn.core.randomness import draws_random_numbers, rewinding
 from metalearn.core.trees import Batch, Tree, map_tensors, tensors_in
 from metalearn.nn.audit import audit_of
-from metalearn.nn.binding import intercepting
+from metalearn.nn.binding import Call, intercepting
 
 #: An unusual batch size, by which the tensors that have a row for each example are known.
 _EXAMPLES = 5
@@ -66,7 +67,7 @@ class Trunk:
         """Let ``run(x)`` call the model until all the features are known."""
         found: dict[int, Tensor] = {}
 
-        def keep(recorded: Recorded, value: Tree) -> Tree:
+        def keep(recorded: Recorded, value: object) -> object:
             for number, tensor in enumerate(tensors_in(value), recorded.first):
                 if number in self.needed:
                     found[number] = tensor.clone()
@@ -75,7 +76,8 @@ class Trunk:
             return value
 
         with suppress(_Finished), self.intercepted(model, lambda r, call: keep(r, call())):
-            run(keep(self.input, x))
+            keep(self.input, x)
+            run(x)
         return tuple(found[number] for number in self.needed)
 
     @contextmanager
@@ -284,9 +286,15 @@ class Reuse:
         self._changing_layers = [layer for layer in owners if not layer._modules]
 
         def find() -> Trunk | None:
-            # A step that is being recomputed must not count this pass's tensors among its own.
+            # The extra pass must not show in a trace, a recomputed step or a gradient check.
             own_graph = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
-            with without_dispatch_modes(), random_state_kept(), rewinding(), own_graph:
+            with (
+                without_dispatch_modes(),
+                random_state_kept(),
+                rewinding(),
+                collecting(),
+                own_graph,
+            ):
                 trunk = find_trunk(self._model, None, lambda _: run(), changing.values())
             calls = trunk.calls.items() if trunk else ()
             costly = {path: each for path, each in calls if parameters_in(modules[path])}
@@ -321,7 +329,7 @@ class Reuse:
             return
         is_early = True
 
-        def end(layer: torch.nn.Module, call: Callable[[], object]) -> object:
+        def end(layer: torch.nn.Module, call: Call) -> object:
             nonlocal is_early
             is_early = False
             return call()

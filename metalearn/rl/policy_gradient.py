@@ -208,7 +208,7 @@ class PolicyGradient(GradientBased):
         task = CollectedTasks(self, source, steps, rollouts).task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self._adapted_path(task)
-        returns = self._recorded_metrics(task, None)["return"].tolist()
+        returns = self.recorded_metrics(task, None)["return"].tolist()
         if not all(map(math.isfinite, returns)):
             raise NotFiniteError("The policy diverged as it adapted. Lower the algorithm's lr.")
         return AdaptedPolicy(self.model, weights, source.spaces, returns, seed)
@@ -254,13 +254,19 @@ class PolicyGradient(GradientBased):
         path = self._adapted_path(task)
         loss = self._whole_loss(path, task)
         buffers = {"usual_return": task.query_x.mean_return(self.discount)} if self.e_maml else {}
-        recorded = self._recorded_metrics(task, None)
+        recorded = self.recorded_metrics(task, None)
         metrics = {name: values[-1] for name, values in recorded.items()}
         metrics |= {f"return_step_{n}": value for n, value in enumerate(recorded["return"])}
         metrics["entropy_before"] = recorded["entropy"][0]
         return Outcome(losses={"loss": loss}, metrics=metrics, buffers=buffers)
 
-    def _recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
+    def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
+        """The returns that the task's rollouts had, after 0, 1, ... inner steps.
+
+        Args:
+            task: One task with its rollouts.
+            steps: The number of inner steps, if it must be a certain one.
+        """
         played = _played(task)
         if steps is not None and steps >= len(played):
             raise InputError(

@@ -73,7 +73,7 @@ def keep_backbone_settings(
     if inputs and (plan := (inputs["model"] or {}).get("architecture")):
         backbone.pool.text_pooling = plan.get("pooling", "mean")
         backbone.description["architecture"] = plan
-    if identity and algorithm._is_norm_default and algorithm.norm == backbone.default_norm:
+    if identity and algorithm.is_norm_default and algorithm.norm == backbone.default_norm:
         algorithm.norm = identity["norm"]
 
 

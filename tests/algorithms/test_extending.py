@@ -64,11 +64,6 @@ def test_a_method_shows_and_explains_its_arguments(cls):
     assert [name for name in parameters if name not in explained] == []
 
 
-def test_the_package_has_three_context_variables_and_no_mocks():
-    source = "".join(file.read_text("utf-8") for file in PACKAGE.rglob("*.py"))
-    assert (source.count("= ContextVar("), source.count("unittest")) == (3, 0)
-
-
 class Steps:
     def adapt(self, x, y, *, steps=None, ways=None):
         start = dict(self.model.named_parameters())

@@ -86,8 +86,23 @@ def test_statistics_that_cannot_exist_are_refused():
     layer, x = torch.nn.BatchNorm1d(2), torch.randn(3, 2)
     with pytest.raises(ml.MetalearnError, match="single example"):
         ml.MAML(layer, loss=F.mse_loss).adapt(x[:1], x[:1])
-    with pytest.raises(ml.MetalearnError, match="runs twice"):
-        ml.MAML(torch.nn.Sequential(layer, layer), loss=F.mse_loss, norm="support").adapt(x, x)
+
+
+def test_a_layer_that_runs_twice_has_support_statistics_for_each_call():
+    def network(first, second):
+        torch.manual_seed(0)
+        linear = [torch.nn.Linear(2, 2) for _ in range(2)]
+        return torch.nn.Sequential(first, linear[0], torch.nn.Tanh(), second, linear[1]).double()
+
+    shared, *separate = (torch.nn.BatchNorm1d(2, affine=False) for _ in range(3))
+    x, y, queries = torch.randn(3, 6, 2, dtype=torch.float64)
+    answers = []
+    for model in (network(shared, shared), network(*separate)):
+        maml = ml.MAML(model, loss=F.mse_loss, lr=0.1, norm="support")
+        weights = maml.adapt(x, y)
+        fixed = ml.nn.materialize(model, weights).eval()
+        answers.append([maml.predict(queries[:1], weights), fixed(queries)[:1], fixed(queries[:1])])
+    assert_same(answers[0], [answers[1][0]] * 3)
 
 
 @pytest.mark.parametrize("norm", ["support", "running"])

@@ -1,6 +1,5 @@
 """Models, losses and tasks as other people write them: the exact gradient, or a clear error."""
 
-import logging
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -120,12 +119,11 @@ def test_an_objective_sees_the_fast_weights_in_layers_and_parameters(execution):
 
 
 @executions
-@pytest.mark.parametrize("is_declared", [False, True])
-def test_a_proximal_term_reads_the_start_weights(is_declared, execution, caplog, recwarn):
+def test_a_proximal_term_reads_the_start_weights(execution):
     network, task = tanh_network(), regression_tasks().unbind()[0]
 
     def proximal(model, x, y, extras):
-        start = model.start_weights if is_declared else dict(network.named_parameters())
+        start = model.start_weights
         distance = sum((w - start[name]).square().sum() for name, w in model.weights.items())
         return F.mse_loss(model(x), y) + distance
 
@@ -140,11 +138,22 @@ def test_a_proximal_term_reads_the_start_weights(is_declared, execution, caplog,
     F.mse_loss(functional_call(network, weights, task.query_x), task.query_y).backward()
     expected = gradients_of(network)
     maml = ml.MAML(network, loss=F.mse_loss, support_objective=proximal, lr=0.1, steps=3)
-    with caplog.at_level(logging.WARNING):
-        meta_gradient(maml, [task], execution)
+    meta_gradient(maml, [task], execution)
     assert_same(gradients_of(network), expected)
-    said = caplog.messages + [str(warning.message) for warning in recwarn]
-    assert sum("0.weight" in text and "start_weights" in text for text in said) == 1 - is_declared
+
+
+@pytest.mark.parametrize("kind", ["loss", "objective"])
+def test_a_penalty_on_the_original_models_parameters_is_refused_at_every_call(kind):
+    network, task = tanh_network(), regression_tasks().unbind()[0]
+
+    def loss(prediction, y):
+        return F.mse_loss(prediction, y) + sum(p.square().sum() for p in network.parameters())
+
+    functions = {"loss": loss, "objective": lambda model, x, y, extras: loss(model(x), y)}
+    maml = ml.MAML(network, **{kind: functions[kind]})
+    for _ in range(4):
+        with pytest.raises(ml.MetalearnError, match=r"model\.weights.*model\.start_weights"):
+            maml(task)
 
 
 @executions

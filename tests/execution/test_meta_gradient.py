@@ -1,10 +1,14 @@
 import logging
+import random
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from omegaconf import OmegaConf
 
 import metalearn as ml
 from metalearn.execution import torch_internals
@@ -159,14 +163,65 @@ def test_only_auto_steps_down_from_what_cannot_be_traced(loss, caplog):
     assert "Execution: loop (compiled cannot run this: the" in caplog.text
 
 
-def test_a_python_value_that_changes_behind_the_graph_is_caught():
-    scale = [1.0]
-    maml, tasks = regressor(loss=lambda p, y: scale[0] * F.mse_loss(p, y)), regression_tasks()
+class Schedule:
+    rate = 1.0
+
+    def current(self):
+        return self.rate
+
+
+SCALE, SCHEDULE = 1.0, Schedule()
+
+
+def changing_scales():
+    """For each way to keep a number, a function that reads it and one that sets it."""
+    listed, named, space, array = [1.0], {"scale": 1.0}, SimpleNamespace(scale=1.0), np.ones(1)
+    config, closed = OmegaConf.create({"loss": {"scale": 1.0}}), 1.0
+
+    def set_closed(value):
+        nonlocal closed
+        closed = value
+
+    return {
+        "list": (lambda: listed[0], partial(listed.__setitem__, 0)),
+        "dict": (lambda: named["scale"], partial(named.__setitem__, "scale")),
+        "namespace": (lambda: space.scale, partial(setattr, space, "scale")),
+        "array": (lambda: float(array[0]), array.fill),
+        "config": (lambda: config.loss.scale, partial(setattr, config.loss, "scale")),
+        "closure": (lambda: closed, set_closed),
+        "global": (lambda: SCALE, partial(globals().__setitem__, "SCALE")),
+        "method": (lambda: SCHEDULE.current(), partial(setattr, SCHEDULE, "rate")),
+        "class": (lambda: Schedule.rate, partial(setattr, Schedule, "rate")),
+    }
+
+
+@pytest.mark.parametrize("where", ["loss", "model"])
+@pytest.mark.parametrize("way", changing_scales())
+def test_a_python_number_is_followed_at_the_next_step(way, where):
+    read, write = changing_scales()[way]
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (read() if where == "model" else 1)
+
+    model = Scaled(2, 1) if where == "model" else torch.nn.Linear(2, 1)
+    loss = (lambda p, y: read() * F.mse_loss(p, y)) if where == "loss" else F.mse_loss
+    maml, tasks = ml.MAML(model.double(), loss=loss, lr=0.1), regression_tasks()
     step = ml.MetaGradient(maml, execution="batched")
-    step(tasks)
-    scale[0] = 1.001
+    for value in (1.0, 1.0, 3.0):  # the third call is not audited
+        write(value)
+        maml.zero_grad()
+        found = step(tasks) | gradients_of(maml)
+    assert_same(found, meta_gradient(maml, tasks))
+    write(1.0)
+    assert not torch.allclose(found["model.bias"], meta_gradient(maml, tasks)["model.bias"])
+
+
+def test_a_value_that_cannot_be_followed_is_caught_by_the_audit():
+    draws = random.Random(0)
+    maml = regressor(loss=lambda p, y: draws.random() * F.mse_loss(p, y))
     with pytest.raises(ml.MetalearnError, match="disagrees with the loop"):
-        step(tasks)
+        meta_gradient(maml, regression_tasks(), "batched")
 
 
 def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):

@@ -129,7 +129,8 @@ class LoopTracer:
 
         def step(with_graph: bool, *tensors: Tensor) -> tuple[Any, Any]:
             own, counter = before = as_leaves(refilled(start, tensors))
-            after = loop.take_step(own, AnyStep(loop.steps, counter), with_graph)[0], counter + 1
+            number: Any = AnyStep(loop.steps, counter)
+            after = loop.take_step(own, number, with_graph)[0], counter + 1
             if layout_of(after) != layout_of(before):
                 raise ExecutionError("the state of the update rule changes its form")
             return before, after

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from metalearn.core.randomness import in_task
+from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.evaluation.estimates import Evaluation
