@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 
 from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.cli.logging_setup import messages_to_stderr
+from metalearn.cli.process import keep_freed_memory
 from metalearn.core.errors import MetalearnError, Stopped, require_choice
 from metalearn.core.wording import users_line
 
@@ -40,7 +41,12 @@ Add --help to a command for more, and --traceback to see where an error came fro
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status."""
+    """Run a command and return its exit status.
+
+    Without ``arguments`` it reads ``sys.argv``, and tunes the process, which is then its own.
+    """
+    if arguments is None:
+        keep_freed_memory()
     given = list(sys.argv[1:] if arguments is None else arguments)
     wants_traceback = "--traceback" in given or os.environ.get("HYDRA_FULL_ERROR") == "1"
     given = [argument for argument in given if argument != "--traceback"]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
+_LONGEST_QUOTE, _LONGEST_LINE = 100, 400
+
 
 class MetalearnError(Exception):
     """A mistake whose message names the cause and the fix."""
@@ -27,6 +29,10 @@ class InputError(MetalearnError, ValueError):
 
 class NewerFormat(InputError):
     """A stored file comes from a later release."""
+
+
+class DamagedFile(InputError):
+    """A stored file cannot be parsed, or does not match its checksum."""
 
 
 class GradientError(MetalearnError, RuntimeError):
@@ -53,35 +59,48 @@ class Stopped(KeyboardInterrupt):
         self.folder, self.number = folder, number
 
 
+def quoted(value: object) -> str:
+    """``repr``, without the middle of a long value, which would bury the rest of a message."""
+    return _shortened(repr(value), _LONGEST_QUOTE)
+
+
 def listing(names: Iterable[object], limit: int = 8) -> str:
     """Quote the first few names and count the rest."""
-    quoted = [repr(name) for name in names]
-    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
-    return ", ".join(quoted[:limit]) + rest
+    every = list(names)
+    rest = f" and {len(every) - limit} more" if len(every) > limit else ""
+    return ", ".join(map(quoted, every[:limit])) + rest
 
 
 def first_line(error: BaseException) -> str:
-    """Sum up someone else's error for one of our messages."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Sum up another library's error for one of our messages."""
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return _shortened(line, _LONGEST_LINE)
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most * 2 // 3]}...{text[-most // 4 :]}"
 
 
 def suggestion(wrong: object, valid: Collection[str]) -> str:
     """A sentence that points from a wrong name to the nearest valid one, or lists them all."""
     nearest = difflib.get_close_matches(str(wrong), valid, n=1)
     if nearest:
-        return f"Did you mean {nearest[0]!r}?"
+        return f"Did you mean {quoted(nearest[0])}?"
     return f"Choose from {listing(sorted(valid), limit=20)}." if valid else "Leave it out."
 
 
 def require_choice(name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
-        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, valid)}", argument=name)
+        raise InputError(
+            f"{name} cannot be {quoted(value)}. {suggestion(value, valid)}", argument=name
+        )
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise InputError(
-            f"{name} must be a whole number of {minimum} or more, not {value!r}.", argument=name
+            f"{name} must be a whole number of {minimum} or more, not {quoted(value)}.",
+            argument=name,
         )
 
 
@@ -93,17 +112,21 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
         or (positive and value == 0)
     ):
         bound = "above 0" if positive else "of 0 or more"
-        raise InputError(f"{name} must be a finite number {bound}, not {value!r}.", argument=name)
+        raise InputError(
+            f"{name} must be a finite number {bound}, not {quoted(value)}.", argument=name
+        )
 
 
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r}.", argument=name)
+        raise InputError(f"{name} must be true or false, not {quoted(value)}.", argument=name)
 
 
 def require_share(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.", argument=name)
+        raise InputError(
+            f"{name} must be a number from 0 to 1, not {quoted(value)}.", argument=name
+        )
 
 
 _KINDS: dict[str, Callable[[str, object], None]] = {
@@ -121,8 +144,8 @@ def require_kind(kind: str, name: str, value: object) -> None:
     _KINDS[kind](name, value)
 
 
-def require_format(content: object, newest: int, what: object) -> None:
-    """Refuse stored state that has no format number, or a newer one than this code reads."""
+def require_format(content: object, newest: int, what: object) -> int:
+    """Return the format number of stored state. Refuse one that is missing, or too new to read."""
     version = content.get("format") if isinstance(content, Mapping) else None
     if not isinstance(version, int):
         raise InputError(f"{what} has no format number, so metalearn did not write it.")
@@ -130,3 +153,4 @@ def require_format(content: object, newest: int, what: object) -> None:
         raise NewerFormat(
             f"{what} has format {version}, and this metalearn reads up to {newest}. Upgrade it."
         )
+    return version

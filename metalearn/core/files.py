@@ -1,4 +1,4 @@
-"""Where caches live, and writes that are whole or absent."""
+"""Writing files atomically, and noticing when a cache or a file of tensors is damaged."""
 
 import io
 import os
@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import uuid
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from metalearn.core.errors import InputError, first_line
+from metalearn.core.errors import DamagedFile, InputError, first_line
 from metalearn.core.trees import map_tensors
 
 _DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+_DOS_FOLDER_FLAG = 0x10
 
 
 def cache_folder() -> Path:
@@ -39,12 +41,23 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
     A link stays a link, a file keeps its owner and permissions, and a stream is written to.
     """
-    if is_stream(path):
-        with tempfile.TemporaryDirectory() as folder:
-            yield (scratch := Path(folder, path.name))
-            with path.open("ab") as stream:
-                stream.write(scratch.read_bytes())
-        return
+    try:
+        yield from _appended(path) if is_stream(path) else _replaced(path)
+    except OSError as error:
+        # A failed write names no file, or the scratch file, which the user does not know.
+        if error.errno and (error.filename is None or str(error.filename).endswith(".part")):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+
+
+def _appended(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield (scratch := Path(folder, path.name))
+        with path.open("ab") as stream:
+            stream.write(scratch.read_bytes())
+
+
+def _replaced(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise InputError(f"{path} is a folder or a device, so it cannot be written. Name a file.")
@@ -64,6 +77,40 @@ def atomic_write(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def checksum(content: bytes | memoryview) -> str:
+    """Eight hexadecimal digits. It notices accidents, and is no defence against tampering."""
+    return f"{zlib.crc32(content):08x}"
+
+
+@contextmanager
+def write_cache(path: Path) -> Iterator[Path]:
+    """``atomic_write``, which also stores the checksum for ``is_intact`` beside the file."""
+    with atomic_write(path) as scratch:
+        yield scratch
+        with atomic_write(_checksum_path(path)) as beside:
+            beside.write_bytes(_checksum_of_file(scratch))
+
+
+def is_intact(path: Path) -> bool:
+    """Whether the file exists, and is as ``write_cache`` wrote it."""
+    try:
+        return _checksum_path(path).read_bytes() == _checksum_of_file(path)
+    except OSError:
+        return False
+
+
+def _checksum_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.crc32")
+
+
+def _checksum_of_file(path: Path) -> bytes:
+    running = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            running = zlib.crc32(block, running)
+    return b"%08x" % running
+
+
 @contextmanager
 def made_once(cached: Path) -> Iterator[None]:
     """Let one process at a time look for ``cached`` and make it, so that the others find it."""
@@ -74,7 +121,7 @@ def made_once(cached: Path) -> Iterator[None]:
         yield
 
 
-def write_tensors(path: Path, content: dict[str, Any]) -> None:
+def write_tensors(path: Path, content: Mapping[str, object]) -> None:
     # torch.save would hide that a disk is full, so it writes to memory first.
     torch.save(map_tensors(torch.Tensor.cpu, content), buffer := io.BytesIO())
     with atomic_write(path) as scratch:
@@ -87,9 +134,11 @@ def read_tensors(path: Path, advice: str) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
                 raise ValueError("it is compressed")
-            if archive.testzip() is not None:  # torch would load changed bytes without a word
+            # torch checks no checksum, and does not read an entry that is marked as a folder.
+            is_marked = any(m.external_attr & _DOS_FOLDER_FLAG for m in archive.infolist())
+            if is_marked or archive.testzip() is not None:
                 raise ValueError("its checksum is wrong")
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises every kind
         reason = "it holds code" if "Weights only" in str(error) else first_line(error)[:80]
-        raise InputError(f"{path} is not readable ({reason}). {advice}") from error
+        raise DamagedFile(f"{path} is not readable ({reason}). {advice}") from error

@@ -4,26 +4,16 @@
 """
 
 import contextlib
-import inspect
 import io
 import math
-import re
 import shlex
 
 import torch
 import torch.nn.functional as F
-import yaml
 
 import metalearn as ml
 from metalearn.cli import main
 
-COMMANDS = ["evaluate", "check", "compare", "adapt", "predict", "export"]
-NEEDED = {
-    "data=images": "data.root=x",
-    "experiment=images": "data.root=x",
-    "data=table": "data.root=x data.task_column=t data.target_column=y",
-    "experiment=table": "data.root=x data.task_column=t data.target_column=y",
-}
 ALGORITHMS = {
     "ANIL": {"steps": 2, "lr": 0.1},
     "BOIL": {"steps": 2, "lr": 0.1},
@@ -52,73 +42,6 @@ def run(line):
             status = end.code
     assert not status, line
     return output.getvalue()
-
-
-def arguments_of(function):
-    """``{name: [place or None, default]}``, with those that ``**options`` hands to a base class."""
-    owners = function.__mro__[:-1] if inspect.isclass(function) else ()
-    functions = [vars(owner)["__init__"] for owner in owners if "__init__" in vars(owner)]
-    found = {}
-    for each in functions or [function]:
-        parameters = [p for p in inspect.signature(each).parameters.values() if p.name != "self"]
-        for place, p in enumerate(parameters):
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-                default = "required" if p.default is p.empty else repr(p.default)
-                found.setdefault(p.name, [None if p.kind is p.KEYWORD_ONLY else place, default])
-        code = getattr(inspect.unwrap(each), "__code__", None)  # a signature may spell them out
-        if not (code and code.co_flags & inspect.CO_VARKEYWORDS):
-            break
-    return found
-
-
-def _is_refused(algorithm, argument):
-    try:
-        algorithm(torch.nn.Linear(1, 1), **{"loss": F.mse_loss, argument: None})
-    except (ml.MetalearnError, TypeError) as error:
-        return "does not apply" in str(error)
-    return False
-
-
-def signatures():
-    """The arguments of each public name, and of each public method that the package defines."""
-    found = {}
-    for module in (ml, ml.nn, ml.inner, ml.models, ml.tasks):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if not callable(value):
-                continue
-            found[path] = arguments_of(value) if name != "MetalearnError" else {}
-            if name in ALGORITHMS:
-                found[path] = {k: v for k, v in found[path].items() if not _is_refused(value, k)}
-            for member in dir(value) if inspect.isclass(value) else ():
-                method = getattr(value, member)
-                owner = getattr(getattr(method, "fget", method), "__module__", None) or ""
-                is_public = not member.startswith("_") or member == "__call__"
-                if is_public and owner.startswith("metalearn"):
-                    found[f"{path}.{member}"] = arguments_of(method) if callable(method) else {}
-    return found
-
-
-def flags(command):
-    text = run("train --hydra-help" if command == "train" else f"{command} --help")
-    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text)))
-
-
-def group_options():
-    rows = re.findall(r"^(\w+): (\w.*)$", run("train --help").partition("== Keys")[0], re.M)
-    return [f"{group}={option}" for group, options in rows for option in options.split(", ")]
-
-
-def configuration(option):
-    """The keys and values that one option of a group gives."""
-
-    def flat(values, prefix=""):
-        for key, value in values.items():
-            is_section = isinstance(value, dict)
-            yield from flat(value, f"{prefix}{key}.") if is_section else [(prefix + key, value)]
-
-    text = run(f"train {option} {NEEDED.get(option, '')} --cfg job --resolve")
-    return {key: value for key, value in flat(yaml.safe_load(text)) if key != "data.root"}
 
 
 def _numbers(seed, *shape):

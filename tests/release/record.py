@@ -1,7 +1,7 @@
-"""Record what the installed version offers and stores: ``python -m tests.release.record``.
+"""Record what the installed version computes and stores: ``python -m tests.release.record``.
 
-Run it on a release, from the repository's root. It writes the interface and the meta-gradients
-beside this file, and example runs and predictors to ``tests/stored/formatN/``.
+Run it on a release, from the repository's root. It writes the meta-gradients beside
+this file, and example runs and predictors to ``tests/stored/formatN/``.
 """
 
 import contextlib
@@ -62,27 +62,13 @@ def write_data():
         table[:6].to_csv(f"{shop}.csv", index=False)
 
 
-def record_interface():
-    options = observations.group_options()
-    default = observations.configuration("experiment=sinusoid")
-    changes = {}
-    for option in options:
-        found = observations.configuration(option)
-        changes[option] = {k: v for k, v in found.items() if default.get(k, ...) != v}
-        changes[option]["absent"] = [key for key in default if key not in found]
-    records = {
-        "signatures": observations.signatures(),
-        "flags": {name: observations.flags(name) for name in ["train", *observations.COMMANDS]},
-        "configurations": {"default": default, **changes},
-        "meta_gradients": {
-            f"{name} {variant}": observations.meta_gradient(name, variant)
-            for name in observations.ALGORITHMS
-            for variant in observations.VARIANTS
-        },
-    }
-    for name, record in records.items():
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items()]
-        (HERE / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def record_meta_gradients():
+    lines = [
+        f'"{name} {variant}": {json.dumps(observations.meta_gradient(name, variant))}'
+        for name in observations.ALGORITHMS
+        for variant in observations.VARIANTS
+    ]
+    (HERE / "meta_gradients.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def record_example(name):
@@ -115,7 +101,7 @@ def record_text_predictor():
 
 if __name__ == "__main__":
     if not sys.argv[1:]:  # with names, only those examples are recorded
-        record_interface()
+        record_meta_gradients()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_data()
         for example in sys.argv[1:] or [*EXAMPLES, "text"]:
