@@ -31,8 +31,7 @@ from .learner.losses import Outcome
 from .learner.support_set import SupportSet
 from .storage.loading import load
 from .training.callback import Callback
-from .training.muon import Muon
-from .training.schedules import WarmupCosine
+from .training.optimizers import Muon, WarmupCosine
 from .training.trainer import Trainer
 
 __all__ = [

@@ -22,8 +22,7 @@ from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.estimates import GROUP, Scores
-from metalearn.evaluation.evaluator import Evaluator
-from metalearn.execution.sharing import batches_of
+from metalearn.evaluation.evaluator import Evaluator, batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
 from metalearn.storage.inputs import stored_inputs

@@ -76,14 +76,18 @@ class GradNorm(torch.nn.Module):
             shared: One or more parameters or activations that every loss depends on.
         """
         labelled = self._labelled("loss", losses)
-        total = self._weighted_sum(labelled)
+        total = self.weighted_sum(labelled)
         if self.training:
             inputs = [shared] if isinstance(shared, Tensor) else list(shared)
             self.update(labelled, [_norm(label, loss, inputs) for label, loss in labelled.items()])
         return total
 
-    def _weighted_sum(self, losses: Values) -> Tensor:
-        """The sum of the losses with the present weights, which take no step."""
+    def weighted_sum(self, losses: Values) -> Tensor:
+        """The sum of the losses with the present weights, which take no step.
+
+        Args:
+            losses: One scalar for each loss.
+        """
         values = torch.stack(list(self._labelled("loss", losses).values()))
         return (self.weights.to(values, copy=True) * values).sum()
 

@@ -12,7 +12,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import byte_size
 from metalearn.embedding.embedder import embedder_for
 from metalearn.embedding.store import Advance, FeatureStore
-from metalearn.execution.sharing import Report, shared_among_ranks
+from metalearn.execution.ranks import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.trunk import Embedded
 from metalearn.tasks import InputFormat, TaskSource

@@ -19,9 +19,9 @@ from metalearn.core.targets.base import (
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
-from metalearn.evaluation.evaluator import Evaluator
+from metalearn.evaluation.evaluator import Evaluator, batches_of
 from metalearn.evaluation.pooled import pooled_baselines
-from metalearn.execution.sharing import Report, batches_of, shared_among_ranks
+from metalearn.execution.ranks import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task

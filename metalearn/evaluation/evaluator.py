@@ -1,7 +1,7 @@
 """Scoring an algorithm on held-out tasks, after each inner step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import torch
@@ -10,20 +10,25 @@ from torch.utils.data import DataLoader
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.kernels import in_task
 from metalearn.core.scope import current_scope
-from metalearn.core.task import Task, Tasks
+from metalearn.core.task import Task, Tasks, task_tensors
+from metalearn.core.trees import byte_size
 from metalearn.embedding.once import EmbedOnce
 from metalearn.embedding.source import embedded
 from metalearn.evaluation.by_step import metrics_by_step
 from metalearn.evaluation.divergence import warn_of_divergence
 from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, summarised
+from metalearn.execution.ranks import Report, shared_among_ranks
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
-from metalearn.execution.sharing import TASKS_AT_A_TIME, Report, batches_of, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import autocasting, evaluating, placed_tasks
 from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
 from metalearn.tasks.fixed import as_source
+from metalearn.tasks.source import InteractiveSource
+
+TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
+_ENVIRONMENTS_AT_A_TIME = 40
 
 
 def evaluate(
@@ -164,3 +169,12 @@ def _joined(parts: list[Scores]) -> Scores:
     """A metric that only some tasks report is left out."""
     names = [name for name in parts[0] if all(name in part for part in parts)] if parts else []
     return {name: torch.cat([part[name] for part in parts]) for name in names}
+
+
+def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
+    at_a_time = _ENVIRONMENTS_AT_A_TIME
+    if not isinstance(source, InteractiveSource):
+        size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
+        at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
+    for start in range(0, len(numbers), at_a_time):
+        yield source.sample(split, numbers[start : start + at_a_time], seed=seed)

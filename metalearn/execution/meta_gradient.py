@@ -220,7 +220,7 @@ class MetaGradient:
         if self._balance is None:
             objective = total(outcome.losses)
         else:
-            objective = self._balance._weighted_sum(outcome.losses)
+            objective = self._balance.weighted_sum(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
         inputs: Totals = {("gradient", name): p for name, p in trainable.items()} | data
         inputs |= {WeakTensorKey(t): t for t in search.other_leaves(objective, inputs.values())}

@@ -220,3 +220,36 @@ class Reducer:
 def _restored(flat: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     values = torch.complex(flat[0::2], flat[1::2]) if dtype.is_complex else flat
     return values.view(shape).to(dtype)
+
+
+#: ``report(done, total)`` hears of finished tasks. It may raise ``Interrupted`` to end the work.
+Report = Callable[[int, int], None]
+
+
+class Interrupted(KeyboardInterrupt):
+    """Some rank was told to stop while tasks were being scored."""
+
+
+def shared_among_ranks(
+    work: Callable[[range, Callable[[int], None]], Value], count: int, report: Report
+) -> list[Value]:
+    """Call ``work(numbers, advance)`` with this rank's share, and return every rank's result.
+
+    If one rank is interrupted, they all raise ``Interrupted``.
+    """
+    numbers, done = own_share(range(count)), 0
+
+    def advance(tasks: int) -> None:
+        nonlocal done
+        done = min(done + tasks, len(numbers))
+        report(done * count // len(numbers) if numbers else count, count)
+
+    try:
+        advance(0)
+        own = [work(numbers, advance)]
+    except Interrupted:
+        own = []
+    shares = from_every_rank(own)
+    if not all(shares):
+        raise Interrupted
+    return [share for (share,) in shares]

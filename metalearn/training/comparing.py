@@ -7,8 +7,7 @@ from torch import Tensor
 
 from metalearn.evaluation.comparison import Comparison, ReturnComparison
 from metalearn.evaluation.estimates import Scores
-from metalearn.execution.ranks import on_first_rank
-from metalearn.execution.sharing import Report
+from metalearn.execution.ranks import Report, on_first_rank
 from metalearn.models.pretrained import backbone_in
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.run_folder import RunFolder

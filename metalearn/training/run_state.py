@@ -20,7 +20,7 @@ from metalearn.storage.checkpoints import (
     write_last,
 )
 from metalearn.storage.run_folder import RunFolder
-from metalearn.training.callback_list import CallbackList
+from metalearn.training.callback import CallbackList
 from metalearn.training.outer_update import OuterUpdate
 from metalearn.training.settings import Settings
 

@@ -19,17 +19,14 @@ from metalearn.evaluation.comparison import as_text
 from metalearn.evaluation.divergence import diagnose_step
 from metalearn.evaluation.estimates import Evaluation, Scores
 from metalearn.execution import ranks
-from metalearn.execution.sharing import Interrupted
+from metalearn.execution.ranks import Interrupted
 from metalearn.learner.placement import autocasting, placed_task, placed_tasks
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.tasks import TaskSource
 from metalearn.tasks.source import PrefetchingSource
-from metalearn.training.callback import Callback
-from metalearn.training.callback_list import CallbackList
-from metalearn.training.callbacks.early_stopping import EarlyStopping
-from metalearn.training.callbacks.loss_weights import LossWeights
+from metalearn.training.callback import Callback, CallbackList
+from metalearn.training.callbacks.controls import EarlyStopping, LossWeights, PruningSchedule
 from metalearn.training.callbacks.progress import Progress, say
-from metalearn.training.callbacks.pruning import PruningSchedule
 from metalearn.training.callbacks.tensorboard import TensorBoard
 from metalearn.training.comparing import compare_with_baselines
 from metalearn.training.final_fit import FinalFit

@@ -21,7 +21,7 @@ from metalearn.learner.placement import placed_task
 from metalearn.storage.run_folder import RunFolder
 from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callback import Callback, RunningTrainer
-from metalearn.training.callbacks.recent_steps import RecentSteps
+from metalearn.training.callbacks.progress import RecentSteps
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Muon (Jordan and others, 2024), an outer optimizer that also takes convolution kernels."""
+"""An outer optimizer and a schedule for its rate that torch lacks."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
-from metalearn.core.errors import require_number
+from metalearn.core.errors import require_count, require_number, require_share
+from metalearn.core.introspection import repr_of
 from metalearn.inner.rules import require_betas
 
 #: A thinner matrix, such as an input layer or a small head, is left to Adam.
@@ -88,3 +90,35 @@ def _orthogonalised(matrix: Tensor, eps: float) -> Tensor:
         gram = matrix @ matrix.mH
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
     return matrix
+
+
+class WarmupCosine(LambdaLR):
+    """Raises the outer rate linearly, and then lowers it to zero along a cosine.
+
+    Unlike ``OneCycleLR``, it takes any number of steps and any optimizer.
+
+    Args:
+        optimizer: The optimizer, whose own rate is the peak.
+        total_steps: The number of outer steps in the run.
+        warmup: The share of those steps in which the rate rises.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, *, total_steps: int, warmup: float = 0.05
+    ) -> None:
+        require_count("total_steps", total_steps, minimum=0)
+        require_share("warmup", warmup)
+        rising = int(warmup * total_steps)
+
+        def factor(step: int) -> float:
+            if step < rising:
+                return (step + 1) / (rising + 1)
+            return (
+                1 + math.cos(math.pi * min((step - rising) / max(total_steps - rising, 1), 1))
+            ) / 2
+
+        super().__init__(optimizer, factor)
+        self._total_steps, self._warmup = total_steps, warmup
+
+    def __repr__(self) -> str:
+        return repr_of(self, total_steps=self._total_steps, warmup=self._warmup)

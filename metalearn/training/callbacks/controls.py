@@ -1,10 +1,14 @@
-"""Ending a run when validation stops improving."""
+"""Early stopping, pruning on a schedule, and logging GradNorm's weights."""
 
 import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
+from metalearn.control.gradnorm import GradNorm
+from metalearn.control.pruning import Pruner
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.training.callback import Callback, RunningTrainer
 from metalearn.training.monitor import Monitor
@@ -47,3 +51,31 @@ class EarlyStopping(Callback):
                 *(trainer.step, self._monitor.name, self._waited),
             )
             trainer.stop()
+
+
+class PruningSchedule(Callback):
+    """Prunes to ``prune_at[step]`` after that many outer steps, and logs the sparsity."""
+
+    def __init__(self, pruner: Pruner, prune_at: Mapping[int, float]) -> None:
+        self._pruner, self._prune_at = pruner, prune_at
+
+    def on_start(self, trainer: RunningTrainer) -> None:
+        if trainer.step == 0 and 0 in self._prune_at:
+            self._pruner.prune(self._prune_at[0])
+
+    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
+        if step in self._prune_at:
+            self._pruner.prune(self._prune_at[step])
+            trainer.forget_best()  # a denser checkpoint must not be the one that is tested
+        if step % trainer.log_every == 0 or step == trainer.steps:
+            trainer.log("pruning/sparsity", self._pruner.sparsity)
+
+
+class LossWeights(Callback):
+    def __init__(self, balance: GradNorm, names: list[str]) -> None:
+        self._balance, self._names = balance, names
+
+    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
+        if step % trainer.log_every == 0 or step == trainer.steps:
+            for name, weight in zip(self._names, self._balance.weights.tolist(), strict=True):
+                trainer.log(f"loss_weight/{name}", weight)
