@@ -23,9 +23,8 @@ from metalearn.tasks.episodes import (
     VariableSampler,
     protocols,
 )
-from metalearn.tasks.findings import Findings, spread
-from metalearn.tasks.source import SPLITS, DataFacts, DataSource, TaskSource, sizes_of
-from metalearn.tasks.splits import held_out_splits
+from metalearn.tasks.source import DataFacts, DataSource, TaskSource, sizes_of
+from metalearn.tasks.splits import SPLITS, Findings, held_out_splits, spread
 
 _USUAL_COUNT = 5
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.wording import worded
-from metalearn.tasks.source import SPLITS, uniform
+from metalearn.tasks.source import uniform
+from metalearn.tasks.splits import SPLITS
 
 #: In Meta-Dataset's episodes.
 MOST_WAYS = 50

@@ -18,14 +18,8 @@ from metalearn.core.task import Task, task_tensors
 from metalearn.core.trees import byte_size, map_tensors
 from metalearn.core.wording import worded
 from metalearn.tasks.loaders import TaskStream, one_pass, tasks_in
-from metalearn.tasks.source import (
-    SPLITS,
-    DataFacts,
-    DataSource,
-    TaskSource,
-    keys_of,
-    sizes_of,
-)
+from metalearn.tasks.source import DataFacts, DataSource, TaskSource, keys_of, sizes_of
+from metalearn.tasks.splits import SPLITS
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
 from metalearn.core.trees import Batch, count_of, rows_of
-from metalearn.tasks.folders import files_in
+from metalearn.tasks.files import files_in
 
 #: The package's own formats, by the kind that their descriptions name.
 BUILT_IN_FORMATS: dict[str, type["InputFormat"]] = {}
@@ -215,3 +215,25 @@ class FormatWithExportNotes(InputFormat):
 
     @abstractmethod
     def export_notes(self) -> ExportNotes: ...
+
+
+def scale_bytes(tensor: Tensor) -> Tensor:
+    """Scale uint8 values to run from 0 to 1, and leave other types alone."""
+    return tensor / 255 if tensor.dtype == torch.uint8 else tensor
+
+
+def as_batch(inputs: Any, shape: Sequence[int]) -> Tensor:
+    """A tensor or an array in floating point, if each of its rows has this shape."""
+    found = tuple(getattr(inputs, "shape", ()))
+    if not found or found[1:] != tuple(shape):
+        raise InputError(
+            f"The inputs must be a batch of shape ({', '.join(map(str, ['N', *shape]))}), not "
+            f"{found or type(inputs).__name__}."
+        )
+    batch = torch.as_tensor(inputs)
+    return scale_bytes(batch) if batch.dtype == torch.uint8 else batch.double()
+
+
+def random_batch(shape: Sequence[int]) -> Tensor:
+    """Three inputs with values from 0 to 1, the same on every call."""
+    return torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))

@@ -15,12 +15,10 @@ from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.names import label_names
 from metalearn.core.randomness import seeded_by
 from metalearn.core.trees import map_tensors, tensors_in
-from metalearn.tasks.batches import scale_bytes
 from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.findings import Findings
 from metalearn.tasks.images.decoding import on_white
-from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.source import SPLITS
+from metalearn.tasks.input_format import InputFormat, scale_bytes
+from metalearn.tasks.splits import SPLITS, Findings
 
 
 class Labelled(ClassTasks):

@@ -14,7 +14,6 @@ from metalearn.core.task import Task, Tasks, listed
 from metalearn.tasks.fixed import as_source
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.source import (
-    SPLITS,
     DataFacts,
     DataSource,
     InteractiveSource,
@@ -24,6 +23,7 @@ from metalearn.tasks.source import (
     keys_of,
     uniform,
 )
+from metalearn.tasks.splits import SPLITS
 
 _PURPOSE = 2**20  # apart from the streams that the sources use
 

@@ -1,6 +1,7 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015) as few-shot tasks."""
 
 import logging
+import math
 import os
 from dataclasses import replace
 from itertools import groupby
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import (
@@ -30,16 +32,15 @@ from metalearn.tasks.episodes import (
     protocols,
 )
 from metalearn.tasks.input_format import InputFormat
-from metalearn.tasks.jitter import NUMBERS_PER_IMAGE, jittered
-from metalearn.tasks.omniglot_files import FORMAT, load_characters
-from metalearn.tasks.omniglot_splits import CHARACTER_COUNT, SPLIT_KINDS, split_characters
-from metalearn.tasks.source import (
-    SPLITS,
-    DataFacts,
-    DataSource,
-    sizes_of,
-    uniform,
+from metalearn.tasks.omniglot_files import (
+    CHARACTER_COUNT,
+    FORMAT,
+    SPLIT_KINDS,
+    load_characters,
+    split_characters,
 )
+from metalearn.tasks.source import DataFacts, DataSource, sizes_of, uniform
+from metalearn.tasks.splits import SPLITS
 
 log = logging.getLogger(__name__)
 
@@ -221,3 +222,20 @@ def _by_alphabet(characters: list[str], fewest: int, split: str) -> list[list[st
             argument="ways",
         )
     return [alphabet for alphabet in alphabets if len(alphabet) >= fewest]
+
+
+NUMBERS_PER_IMAGE = 6
+# At strength 1, either way: the turn, two stretches, the shear, and two shifts in half-widths.
+_REACH = torch.tensor([math.radians(15), 0.15, 0.15, 0.2, 0.15, 0.15])
+
+
+def jittered(images: Tensor, numbers: Tensor, strength: float) -> Tensor:
+    """Map square images (N, C, side, side) by uniform ``numbers`` (N, 6). Zeros fill the edges."""
+    amounts = (2 * numbers.to(images.dtype) - 1) * _REACH * strength
+    turn, wide, high, shear, right, down = amounts.T[..., None, None]
+    side = images.shape[-1]
+    centres = (2 * torch.arange(side, dtype=images.dtype) + 1) / side - 1
+    y = centres[:, None] * high.exp()
+    x = centres * wide.exp() + shear * y
+    grid = x * turn.cos() - y * turn.sin() + right, x * turn.sin() + y * turn.cos() + down
+    return F.grid_sample(images, torch.stack(grid, -1), align_corners=False)

@@ -13,13 +13,11 @@ from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task, Tasks
-from metalearn.tasks.findings import Findings
 from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.splits import SPLITS, Findings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-SPLITS = ("train", "val", "test")
 
 
 class TaskSource(ABC):

@@ -1,14 +1,17 @@
-"""Holding out whole classes or tasks."""
+"""Holding out whole classes or tasks, and telling the user what was found and left out."""
 
 import hashlib
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from statistics import median_low
+from typing import Any
 
 from metalearn.core.errors import InputError, listing, require_count, require_share
-from metalearn.tasks.source import SPLITS
 
 log = logging.getLogger(__name__)
 
+SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
@@ -58,3 +61,37 @@ def warn_of_copies(items: Iterable[tuple[str, str, Hashable]], what: str) -> Non
             what,
             listing(pairs, 3),
         )
+
+
+class Findings:
+    """What a source found in its data, and what it left out, by reason."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.left_out: dict[str, list[str]] = defaultdict(list)
+
+    def leave_out(self, why: str, *what: str) -> None:
+        if what:
+            self.left_out[why] += what
+
+    def omissions(self) -> list[str]:
+        return [f"Left out, {why}: {listing(what)}." for why, what in self.left_out.items()]
+
+    def and_omissions(self) -> str:
+        """The last omissions, to append to an error that they may have caused."""
+        return "".join(f"\n{line}" for line in self.omissions()[-3:])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"found": self.lines, "left_out": dict(self.left_out)}
+
+    def report(self) -> None:
+        for line in self.lines:
+            log.info("%s", line)
+        for line in self.omissions():
+            log.warning("%s", line)
+
+
+def spread(sizes: Collection[int]) -> str:
+    """Describe sizes as "8", or as "8 to 12 (median 9)"."""
+    low, high = min(sizes), max(sizes)
+    return f"{low}" if low == high else f"{low} to {high} (median {median_low(sizes)})"

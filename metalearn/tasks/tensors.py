@@ -13,10 +13,12 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.targets import stored_target
 from metalearn.core.trees import map_tensors
-from metalearn.tasks.batches import as_batch, random_batch, scale_bytes
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.input_format import (
     InputFormat,
+    as_batch,
+    random_batch,
+    scale_bytes,
     stored_as,
 )
 from metalearn.tasks.source import TaskSource

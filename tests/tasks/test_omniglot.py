@@ -11,7 +11,7 @@ from PIL import Image
 
 import metalearn as ml
 from metalearn.tasks import Omniglot
-from metalearn.tasks.jitter import jittered
+from metalearn.tasks.omniglot import jittered
 
 PARTS = ("images_background", "images_evaluation")
 

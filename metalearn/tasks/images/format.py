@@ -11,12 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.tasks.batches import as_batch, random_batch
-from metalearn.tasks.findings import Findings
-from metalearn.tasks.folders import files_in
+from metalearn.tasks.files import files_in
 from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image, warn_of_lost_contrast
 from metalearn.tasks.images.layouts import find_examples
-from metalearn.tasks.input_format import ItemFormat, stored_as
+from metalearn.tasks.input_format import ItemFormat, as_batch, random_batch, stored_as
+from metalearn.tasks.splits import Findings
 
 _IMAGES_AT_A_TIME = 64
 

@@ -11,11 +11,9 @@ import numpy as np
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.wording import setting
-from metalearn.tasks.archives import read_data_pickle
-from metalearn.tasks.findings import Findings
-from metalearn.tasks.folders import entries_of, files_in
+from metalearn.tasks.files import entries_of, files_in, read_data_pickle
 from metalearn.tasks.images.decoding import is_image
-from metalearn.tasks.splits import SPLIT_WORDS
+from metalearn.tasks.splits import SPLIT_WORDS, Findings
 from metalearn.tasks.tables.reading import read_table
 
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name", "image")

@@ -15,7 +15,6 @@ from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.findings import Findings
 from metalearn.tasks.images.decoding import warn_of_lost_contrast
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
@@ -27,7 +26,7 @@ from metalearn.tasks.source import (
     keys_of,
     uniform,
 )
-from metalearn.tasks.splits import warn_of_copies
+from metalearn.tasks.splits import Findings, warn_of_copies
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from metalearn.core.errors import InputError, first_line
-from metalearn.tasks.archives import require_modest_zip
+from metalearn.tasks.files import require_modest_zip
 
 MOST_ARRAY_BYTES = 8 * 2**30
 _ROWS_AT_A_TIME = 4096

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.names import name_key, warn_of_look_alikes
 from metalearn.core.wording import setting
-from metalearn.tasks.findings import Findings
+from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import ISO_DATE, MISSING, SPACERS, Cells
 from metalearn.tasks.tables.coding import Column
 

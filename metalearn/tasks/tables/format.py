@@ -12,8 +12,13 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.targets import Classes, Target, Values
-from metalearn.tasks.batches import as_batch, random_batch
-from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, stored_as
+from metalearn.tasks.input_format import (
+    ExportNotes,
+    FormatWithExportNotes,
+    as_batch,
+    random_batch,
+    stored_as,
+)
 from metalearn.tasks.tables.arrays import for_torch, read_array
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import (

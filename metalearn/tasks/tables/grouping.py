@@ -10,8 +10,7 @@ import numpy as np
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.names import label_key, name_key, warn_of_look_alikes
-from metalearn.tasks.findings import Findings
-from metalearn.tasks.splits import SPLIT_WORDS
+from metalearn.tasks.splits import SPLIT_WORDS, Findings
 from metalearn.tasks.tables.cells import Cells
 
 log = logging.getLogger(__name__)

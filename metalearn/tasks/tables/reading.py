@@ -3,7 +3,7 @@
 pandas and openpyxl are imported on use, to keep ``import metalearn`` quick.
 """
 
-import csv
+import importlib.util
 import io
 import json
 import logging
@@ -14,6 +14,7 @@ from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
+from types import ModuleType
 from typing import Any
 
 from charset_normalizer import from_bytes
@@ -21,7 +22,7 @@ from charset_normalizer import from_bytes
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing, require_choice
 from metalearn.core.names import name_key
 from metalearn.core.wording import setting
-from metalearn.tasks.archives import require_modest_zip
+from metalearn.tasks.files import require_modest_zip
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.tables.arrays import (
     ArrayCells,
@@ -35,6 +36,18 @@ log = logging.getLogger(__name__)
 
 MOST_CELLS = 500_000_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+
+def _own_csv_parser() -> ModuleType:
+    """A separate instance of the csv module, so that allowing long cells affects no other code."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(parser := importlib.util.module_from_spec(spec))
+    parser.field_size_limit(2**31 - 1)
+    return parser
+
+
+_csv = _own_csv_parser()
 
 
 def read_table(
@@ -188,8 +201,7 @@ def _from_json_lines(path: Path, encoding: str | None) -> Cells:
 def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool) -> Cells:
     # The last line is ours. It comes out as an empty row unless a quote is left open.
     text = [*io.StringIO(_decoded(path, encoding).replace("\ufeff", ""), newline=None), "\n"]
-    csv.field_size_limit(2**31 - 1)
-    rows_by = partial(csv.reader, text, skipinitialspace=True)
+    rows_by = partial(_csv.reader, text, skipinitialspace=True)
     marks = "\x1f;\t,|" if of_texts else ";\t,|"  # the first is for a single column
     ranks = {mark: _header_among(rows_by(delimiter=mark), names, of_texts) for mark in marks}
     reader = rows_by(delimiter=(delimiter := max(ranks, key=ranks.__getitem__)))
@@ -229,8 +241,8 @@ def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool
 
 
 def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
-    with suppress(csv.Error):
-        return bool(list(csv.reader(lines, delimiter=delimiter, strict=True)))
+    with suppress(_csv.Error):
+        return bool(list(_csv.reader(lines, delimiter=delimiter, strict=True)))
     return False
 
 

@@ -21,9 +21,8 @@ from metalearn.core.task import Task
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
-from metalearn.tasks.findings import Findings, spread
 from metalearn.tasks.source import DataFacts, DataSource, sizes_of
-from metalearn.tasks.splits import held_out_splits, warn_of_copies
+from metalearn.tasks.splits import Findings, held_out_splits, spread, warn_of_copies
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import (

@@ -11,9 +11,8 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.findings import Findings
 from metalearn.tasks.source import PreprocessingSource
-from metalearn.tasks.splits import held_out_splits, warn_of_copies
+from metalearn.tasks.splits import Findings, held_out_splits, warn_of_copies
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.text.format import TextFormat, column_of
 

@@ -1,14 +1,42 @@
-"""Reading packed files without running code from them or filling the memory."""
+"""Listing a user's folders, and unpacking and fetching files safely."""
 
+import hashlib
+import http.client
+import logging
+import os
 import pickle
+import shutil
+import urllib.request
 import zipfile
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from metalearn.core.errors import InputError, first_line
+from metalearn.core.files import atomic_write
+
+_SYSTEM_FILES = (".", "__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """A folder's files and folders by name, without those that operating systems leave behind."""
+    names = sorted(entry.name for entry in folder.iterdir())
+    return [folder / name for name in names if not name.lower().startswith(_SYSTEM_FILES)]
+
+
+def files_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """The files at any depth, in order. A link back to an enclosing folder is not followed."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in entries_of(folder):
+        if entry.is_dir():
+            yield from files_in(entry, (*above, real))
+        else:
+            yield entry
+
 
 MOST_UNPACKED_BYTES = 2**31
 MOST_EXPANSION = 200
@@ -75,3 +103,22 @@ class _DataOnly(pickle.Unpickler):
         if path not in _STAND_INS:
             raise pickle.UnpicklingError(f"it would run {path}")
         return _STAND_INS[path]
+
+
+log = logging.getLogger(__name__)
+
+
+def download(url: str, destination: Path, *, md5: str, by_hand: str) -> None:
+    """Save ``url`` as ``destination``. ``by_hand`` tells the user what to do if that fails."""
+    log.info("Downloading %s", url)
+    try:
+        with urllib.request.urlopen(url, timeout=30) as reply, atomic_write(destination) as scratch:
+            with scratch.open("wb") as file:
+                shutil.copyfileobj(reply, file)
+            content = scratch.read_bytes()
+            if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
+                is_page = content.lstrip().startswith(b"<")
+                got = "a web page" if is_page else f"{len(content)} bytes with the wrong checksum"
+                raise InputError(f"{url} gave {got}, so nothing was kept. {by_hand}")
+    except (OSError, http.client.HTTPException) as error:
+        raise InputError(f"Could not download {url} ({error}). {by_hand}") from error
