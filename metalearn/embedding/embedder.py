@@ -1,22 +1,28 @@
-"""``Embedder``: from inputs to the outputs of an algorithm's frozen trunk."""
+"""``Embedder``: it finds an algorithm's frozen trunk, verifies it, and computes its features."""
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
-from metalearn.core.devices import random_state_kept, seed_generators
 from metalearn.core.errors import first_line
+from metalearn.core.kernels import in_task
+from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator
 from metalearn.core.task import Task
-from metalearn.core.trees import byte_size, concatenated, map_tensors, rows_of, tensors_in
-from metalearn.embedding.cache import digest_of
-from metalearn.learner.algorithm import Algorithm, passes_input_unchanged
+from metalearn.core.trees import (
+    Batch,
+    byte_size,
+    concatenated,
+    map_tensors,
+    rows_of,
+    tensors_in,
+)
+from metalearn.learner.algorithm import Algorithm, evaluated, passes_input_unchanged
+from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.trunk import Embedded, Trunk, examples_to_find_features, find_trunk
@@ -28,140 +34,158 @@ log = logging.getLogger(__name__)
 #: With less arithmetic for each byte of features, reading them is no faster than computing them.
 _LEAST_FLOPS_PER_BYTE = 100
 _EXAMPLES_AT_A_TIME = 32
+#: The relative error that rounding can cause in a float32 meta-gradient, or in TF32 on a GPU.
+_COARSE_ROUNDING = 1e-2
 
 
+@dataclass(frozen=True)
 class Embedder:
-    """Make one with ``embedder_for``.
+    """Computes the features of inputs. Make one with ``embedder_for``.
 
     Attributes:
         layout: The features of one example, which show their shapes and types.
+        settings: What ``_settings_of`` returned when the trunk was found.
     """
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        trunk: Trunk,
-        frozen: list[str],
-        inputs: InputFormat,
-        example: Any,
-    ) -> None:
-        self.algorithm, self.trunk, self.inputs = algorithm, trunk, inputs
-        self._frozen = {name: algorithm.model.get_parameter(name) for name in frozen}
-        self._norm, self._may_trim = algorithm.norm, True
-        with FlopCounterMode(display=False) as counter:
-            self.layout = self._features(map_tensors(lambda tensor: tensor[:1], example))
-        self.is_worthwhile = (
-            counter.get_total_flops() >= _LEAST_FLOPS_PER_BYTE * byte_size(self.layout) > 0
-        )
+    algorithm: Algorithm
+    trunk: Trunk
+    inputs: InputFormat
+    layout: tuple[Tensor, ...]
+    settings: list[object]
 
-    def __call__(self, x: Any) -> Embedded:
+    def __call__(self, x: Batch) -> Embedded:
         places, parts = zip(*self.batches(x), strict=True)
         return Embedded(rows_of(concatenated(parts), torch.cat(places).argsort()), self.trunk)
 
-    def batches(self, x: Any) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
-        """Yield some of the rows of ``x``, and their features."""
-        for rows, batch in in_batches(self.inputs, x, _EXAMPLES_AT_A_TIME):
-            if self._may_trim:
-                features = self._features(batch)
-                # Features for each token need the padding that the format has trimmed.
-                shapes = zip(features, self.layout, strict=True)
-                self._may_trim = all(new.shape[1:] == old.shape[1:] for new, old in shapes)
-            if not self._may_trim:
-                features = self._features(rows_of(x, rows))
+    def batches(self, x: Batch) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
+        """Yield the numbers of some rows of ``x``, and their features."""
+        features_of, may_trim = partial(_features, self.algorithm, self.trunk), True
+        for rows, trimmed in in_batches(self.inputs, x, _EXAMPLES_AT_A_TIME):
+            features = features_of(trimmed if may_trim else rows_of(x, rows))
+            # Features for each token need the padding that the input format has trimmed.
+            if [f.shape[1:] for f in features] != [f.shape[1:] for f in self.layout]:
+                features, may_trim = features_of(rows_of(x, rows)), False
             yield rows, features
 
     def is_still_frozen(self) -> bool:
-        """A callback may unfreeze layers in the middle of a run."""
-        is_unfrozen = any(parameter.requires_grad for parameter in self._frozen.values())
-        return not is_unfrozen and self.algorithm.norm == self._norm
+        """False once a callback has unfrozen a part of the trunk, or changed the norm."""
+        return _settings_of(self.algorithm, self.trunk) == self.settings
 
-    def digest(self) -> bytes:
-        """Equal for models whose trunks have the same layers, weights and outputs."""
-        parts = [self.algorithm.model.get_submodule(path) for path in self.trunk.calls]
-        weights = [list(part.state_dict().values()) for part in parts]
-        shapes = [(feature.shape, feature.dtype) for feature in self.layout]
-        return digest_of(weights, (list(self.trunk.calls), shapes))
-
-    def _features(self, x: Any) -> tuple[Tensor, ...]:
-        algorithm, like = self.algorithm, real_parameter(self.algorithm)
-        x = map_tensors(
-            lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None), x
-        )
-        with evaluating(algorithm) as algorithm, torch.autocast(like.device.type, enabled=False):
-            run = partial(algorithm.predict, weights=dict(algorithm.model.named_parameters()))
-            features = self.trunk.features_of(algorithm.model, x, run)
-        return tuple(feature.cpu() for feature in features)
+    def tolerance(self) -> float:
+        """The relative error in the features that rounding explains."""
+        like = real_parameter(self.algorithm)
+        return torch.finfo(like.dtype).eps ** 0.5 if like.is_cpu else _COARSE_ROUNDING
 
 
-def embedder_for(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | None:
-    """``None`` if nothing costly is frozen, or if skipping it would change the answer."""
+def embedder_for(
+    algorithm: Algorithm, task: Task, inputs: InputFormat, *, for_training: bool = True
+) -> Embedder | None:
+    """Return ``None`` if nothing costly can be skipped, or if that would change the result.
+
+    Args:
+        for_training: The trunk must stay valid while the algorithm trains, so it has only frozen
+            weights. Otherwise it also has those that train but do not adapt to a task.
+    """
     has_frozen = any(not parameter.requires_grad for parameter in algorithm.model.parameters())
-    if not has_frozen or not passes_input_unchanged(algorithm):
+    if (for_training and not has_frozen) or not passes_input_unchanged(algorithm):
         return None
+    steps = algorithm.default_steps() if algorithm.steps else None
+    # With a key, dropout draws the same masks in each pass and leaves the global generator alone.
+    task = placed_task(algorithm, replace(_few_examples(task) if for_training else task, key=0))
     try:
-        original = algorithm
-        with _sandbox(original) as algorithm:
-            task = placed_task(algorithm, _few_examples(task))
-            embedder = _recorded(algorithm, task, inputs)
-            if embedder is None or not embedder.is_worthwhile:
+        with evaluating(algorithm) if for_training else evaluated(algorithm, steps) as view:
+            with torch.enable_grad():
+                embedder = _found(view.train(for_training), task, inputs)
+            if embedder is None:
                 return None
-            support, query = embedder(task.support_x), embedder(task.query_x)
-            embedded = placed_task(algorithm, replace(task, support_x=support, query_x=query))
-            for is_training in (True, False):
-                algorithm.train(is_training)
-                if not are_close(_results(algorithm, task), _results(algorithm, embedded)):
-                    raise ValueError("their stored outputs gave another result")
-            embedder.algorithm = original
-            return embedder
-    except Exception as error:  # a fault in the user's own code shows again without the cache
-        log.warning("The frozen layers run for every task: %s", first_line(error))
+            _verify(embedder, task)
+            return replace(embedder, algorithm=algorithm)
+    except Exception as error:  # a fault in the user's own code shows again in the plain path
+        level = logging.WARNING if for_training else logging.DEBUG
+        log.log(level, "The frozen layers run for every task: %s", first_line(error))
         return None
 
 
-def are_close(first: Any, second: Any) -> bool:
-    """Whether two trees of tensors differ only by rounding."""
+def are_close(first: object, second: object, tolerance: float) -> bool:
+    """Whether two trees of tensors have at most this relative error."""
     a, b = (torch.cat([t.flatten().cpu().double() for t in tensors_in(x)]) for x in (first, second))
-    return a.shape == b.shape and bool((a - b).norm() <= 1e-2 * a.norm())
+    return a.shape == b.shape and bool((a - b).norm() <= tolerance * (a.norm() + 1e-2))
 
 
-def _recorded(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | None:
-    model, own = algorithm.train().model, dict(algorithm.model.named_parameters())
-    adapted, buffers = algorithm.adapt_to(task), algorithm.objective(task).buffers
-    frozen = [n for n, p in own.items() if not p.requires_grad and adapted.get(n) is p]
-    owners = {name.rpartition(".")[0] for name in buffers if name.startswith("model.")}
-    layers = [algorithm.get_submodule(path) for path in owners]
-    if algorithm.norm != "frozen":
+def _found(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | None:
+    model, own = algorithm.model, dict(algorithm.model.named_parameters())
+    adapted, is_training = algorithm.adapt_to(task), algorithm.training
+    changing = [
+        parameter
+        for name, parameter in own.items()
+        if adapted.get(name) is not parameter or (is_training and parameter.requires_grad)
+    ]
+    if len(changing) == len(own):
+        return None
+    written = algorithm.objective(task).buffers if is_training else {}
+    layers = [algorithm.get_submodule(name.rpartition(".")[0]) for name in written]
+    fixed_statistics = ("frozen",) if is_training else BY_STORED_STATISTICS
+    if algorithm.norm not in fixed_statistics or not (is_training or adapted.keys() == own.keys()):
         layers += batch_norms(model).values()
-    changing = [parameter for name, parameter in own.items() if name not in frozen]
-    run = partial(algorithm.predict, weights=own)
-    trunk = find_trunk(model, examples_to_find_features(task.support_x), run, changing, layers)
+    examples, run = (
+        examples_to_find_features(task.support_x),
+        partial(algorithm.predict, weights=own),
+    )
+    with in_task(task):
+        trunk = find_trunk(model, examples, run, changing, layers)
     if trunk is None or not trunk.needed:
         return None
-    inside = tuple(f"{path}." for path in trunk.calls)
-    frozen = [name for name in frozen if name.startswith(inside)]
-    return Embedder(algorithm, trunk, frozen, inputs, task.support_x)
+    flops = []
+
+    def counting(operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        result = operator(*args, **kwargs)
+        if formula := flop_registry.get(operator.overloadpacket):
+            flops.append(formula(*args, **kwargs, out_val=result))
+        return result
+
+    with InterceptOperators(counting):  # FlopCounterMode would hook the modules of all threads
+        layout = _features(algorithm, trunk, rows_of(task.support_x, [0]))
+    if not sum(flops) >= _LEAST_FLOPS_PER_BYTE * byte_size(layout) > 0:
+        return None
+    return Embedder(algorithm, trunk, inputs, layout, _settings_of(algorithm, trunk))
 
 
-def _results(algorithm: Algorithm, task: Task) -> list[Any]:
-    """The objective, and in training mode its gradient."""
-    seed_generators(0)
-    loss = torch.stack(list(algorithm.objective(task).losses.values())).sum()
-    if not (algorithm.training and loss.requires_grad):
-        return [loss]
+def _verify(embedder: Embedder, task: Task) -> None:
+    """Compare the task's loss, and in training its gradient, with and without the features."""
+    algorithm, support = embedder.algorithm, embedder(task.support_x)
+    if not are_close(embedder.layout, rows_of(support.features, [0]), embedder.tolerance()):
+        raise ValueError("their output for one example depends on the others")
+    embedded = replace(task, support_x=support, query_x=embedder(task.query_x))
+    for is_training in (True, False) if algorithm.training else (False,):
+        algorithm.train(is_training)
+        results = (_results(algorithm, each) for each in (task, placed_task(algorithm, embedded)))
+        if not are_close(next(results), next(results), _COARSE_ROUNDING):
+            raise ValueError("their stored outputs gave another result")
+
+
+def _results(algorithm: Algorithm, task: Task) -> list[object]:
+    with torch.set_grad_enabled(algorithm.training):
+        loss = torch.stack(list(algorithm.objective(task).losses.values())).sum()
     trained = [parameter for parameter in algorithm.parameters() if parameter.requires_grad]
-    return [loss, torch.autograd.grad(loss, trained, allow_unused=True)]
+    return [loss, loss.requires_grad and torch.autograd.grad(loss, trained, allow_unused=True)]
+
+
+def _features(algorithm: Algorithm, trunk: Trunk, x: Batch) -> tuple[Tensor, ...]:
+    x = placed_task(algorithm, Task(x, None, None, None)).support_x
+    device = real_parameter(algorithm).device
+    with evaluating(algorithm) as view, torch.autocast(device.type, enabled=False):
+        run = partial(view.predict, weights=dict(view.model.named_parameters()))
+        return tuple(feature.cpu() for feature in trunk.features_of(view.model, x, run))
+
+
+def _settings_of(algorithm: Algorithm, trunk: Trunk) -> list[object]:
+    layers = trunk.layers_of(algorithm.model)
+    return [algorithm.norm, *(p.requires_grad for layer in layers for p in layer.parameters())]
 
 
 def _few_examples(task: Task) -> Task:
-    def some(tensor: Tensor) -> Tensor:
-        return tensor[torch.linspace(0, len(tensor) - 1, min(len(tensor), 3)).long()]
+    def some(batch: Batch) -> Batch:
+        return map_tensors(lambda t: t[torch.linspace(0, len(t) - 1, min(len(t), 3)).long()], batch)
 
-    names = "support_x", "support_y", "query_x", "query_y"
-    return replace(task, **{name: map_tensors(some, getattr(task, name)) for name in names})
-
-
-@contextmanager
-def _sandbox(algorithm: Algorithm) -> Iterator[Algorithm]:
-    """Autograd is on, and the modules' modes and the random state return afterwards."""
-    with evaluating(algorithm) as view, torch.enable_grad(), random_state_kept():
-        yield view
+    parts = map(some, (task.support_x, task.support_y, task.query_x, task.query_y))
+    return Task(*parts, ways=task.ways, extras=task.extras)

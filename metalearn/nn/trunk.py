@@ -61,6 +61,9 @@ class Trunk:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def layers_of(self, model: torch.nn.Module) -> list[torch.nn.Module]:
+        return [model.get_submodule(path) for path in self.calls]
+
     def features_of(
         self, model: torch.nn.Module, x: Tree, run: Callable[[Tree], object]
     ) -> tuple[Tensor, ...]:

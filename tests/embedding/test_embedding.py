@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -6,7 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import metalearn as ml
+from metalearn.embedding.embedder import embedder_for
 from metalearn.embedding.source import EmbeddedTasks, embedded
+from metalearn.embedding.store import FeatureStore
+from metalearn.nn.trunk import Embedded
+from metalearn.tasks.tensors import TensorFormat
 from tests.files import write_images
 from tests.support import assert_same, meta_gradient
 
@@ -74,18 +79,80 @@ def test_the_trunk_runs_once_for_each_example_and_then_never(tmp_path, rows_comp
     assert losses == pytest.approx([losses[2]] * 3, rel=1e-9)
 
 
-@pytest.mark.parametrize("change", ["weights", "code", "damaged file"])
-def test_stale_features_are_not_used(change, tmp_path):
-    algorithm, tasks = ml.ANIL(Network().double(), loss=F.cross_entropy), labelled()
-    embedded(tasks, algorithm).sample("train", range(3))
+@pytest.mark.parametrize("change", ["weights", "code"])
+def test_stale_features_are_not_used(change):
+    algorithm = ml.ANIL(Network(nn.LeakyReLU(0.5)).double(), loss=F.cross_entropy)
+    embedded(labelled(), algorithm).sample("train", range(3))
     if change == "weights":
         algorithm.model.trunk[0].bias.add_(1e-3)
-    elif change == "code":
-        algorithm.model.trunk[1] = nn.ReLU()
     else:
-        next(tmp_path.glob("cache/features/*")).write_bytes(b"damaged" * 1000)
-    found = meta_gradient(algorithm, embedded(tasks, algorithm).sample("train", range(3)))
-    assert_same(found, meta_gradient(algorithm, tasks.sample("train", range(3))))
+        algorithm.model.trunk[1].negative_slope = 0.501
+    found = meta_gradient(algorithm, embedded(labelled(), algorithm).sample("train", range(3)))
+    assert_same(found, meta_gradient(algorithm, labelled().sample("train", range(3))))
+
+
+@pytest.mark.parametrize("shift", [0.0, 1e-3])
+def test_weights_that_are_loaded_later_are_followed(shift):
+    algorithm = ml.ANIL(Network().double(), loss=F.cross_entropy)
+    cached = embedded(labelled(), algorithm)
+    cached.sample("train", range(3))
+    algorithm.load_state_dict({k: v + shift for k, v in algorithm.state_dict().items()})
+    tasks = cached.sample("train", range(3))
+    assert isinstance(tasks[0].support_x, Embedded) == (shift == 0)
+    expected = meta_gradient(algorithm, labelled().sample("train", range(3)))
+    assert_same(meta_gradient(algorithm, tasks), expected)
+
+
+def flipped(content, start):
+    return content[:start] + bytes(
+        byte ^ 64 * (n % 97 == 0) for n, byte in enumerate(content[start:])
+    )
+
+
+DAMAGE = {
+    "cut": lambda content: content[:-100],
+    "halved": lambda content: content[: len(content) // 2],
+    "replaced": lambda content: b"damaged" * 1000,
+    "values": lambda content: flipped(content, len(content) - 2000),
+    "pages": lambda content: flipped(content, 4096),
+    "schema": lambda content: content.replace(b"checksum", b"check\xffum"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_computed_again_and_repaired(damage, tmp_path, rows_computed, caplog):
+    algorithm = ml.ANIL(Network().double(), loss=F.cross_entropy)
+
+    def features():
+        tasks = embedded(labelled(), algorithm)
+        rows_computed.clear()
+        return [task.support_x.features for task in tasks.sample("train", range(40))]
+
+    expected, file = features(), next(tmp_path.glob("cache/features/*"))
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    assert_same(features(), expected)
+    features()
+    assert_same(features(), expected)
+    assert not rows_computed and not caplog.records
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file in place of the folder")
+    algorithm = ml.ANIL(Network().double(), loss=F.cross_entropy)
+    found = meta_gradient(algorithm, embedded(labelled(), algorithm).sample("train", range(3)))
+    assert_same(found, meta_gradient(algorithm, labelled().sample("train", range(3))))
+    assert caplog.text.count("METALEARN_CACHE") == 1
+
+
+def test_threads_share_a_store_and_leave_the_random_state_alone():
+    algorithm = ml.MAML(Network(nn.Linear(400, 400), nn.Dropout()).double(), loss=F.cross_entropy)
+    state, x = torch.get_rng_state(), labelled().task("train", 0).support_x
+    store = FeatureStore(embedder_for(algorithm, labelled().task("val", 0), TensorFormat()))
+    assert torch.equal(torch.get_rng_state(), state)
+    inputs = [x + number % 10 for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        found = [each.features for each in pool.map(store.embed, inputs)]
+    assert_same(found, [store.embedder(each).features for each in inputs])
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(400)])
