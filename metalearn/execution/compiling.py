@@ -52,7 +52,7 @@ def _announce(folder: Path) -> None:
 
 
 def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:
-    """A graph's code has its numbers in it, and its tensors are all inputs."""
+    """A hash of all that the compiled code depends on. The values of tensors are not part of it."""
     facts = [
         description,
         [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))],

@@ -8,15 +8,17 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from metalearn.core.modes import SharedSwitch
+from metalearn.core.modes import Operator, SharedSwitch, attributes_set
+
+if TYPE_CHECKING:
+    from torch._inductor import CompiledArtifact
 
 Program = Callable[..., Sequence[Tensor]]
 WeakTensorTable = WeakIdKeyDictionary
@@ -34,43 +36,33 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
+def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
-
-
-def untraced() -> Any:
-    """A context whose tensors enter a trace as constants."""
-    return _disable_current_modes()
 
 
 @contextmanager
 def _libraries_told_of_tracing() -> Iterator[None]:
     """Transformers and ``torch.distributions`` then skip their branches on a tensor's values."""
-    base = torch.distributions.Distribution
-    before, base._validate_args = base._validate_args, False
-    try:
-        with getattr(torch.compiler, "_compile_session_context", _compiling_flag_set)():
-            yield
-    finally:
-        base._validate_args = before
+    compiling = getattr(torch.compiler, "_compile_session_context", None)
+    flag = torch.compiler, "_is_compiling_flag", True  # torch 2.11 has only this flag
+    with (
+        attributes_set((torch.distributions.Distribution, "_validate_args", False)),
+        compiling() if compiling else attributes_set(flag),
+    ):
+        yield
 
 
 LIBRARIES_TOLD_OF_TRACING = SharedSwitch(_libraries_told_of_tracing)
 
 
-@contextmanager
-def _compiling_flag_set() -> Iterator[None]:
-    """For torch 2.11, which has only a global flag. In 2.16 that flag is gone."""
-    names = vars(torch.compiler)
-    before, names["_is_compiling_flag"] = names["_is_compiling_flag"], True
-    try:
-        yield
-    finally:
-        names["_is_compiling_flag"] = before
+#: A CUDA build of torch logs that there is no GPU when it first looks for C++ headers.
+_WITHOUT_CUDA_NOTICE = SharedSwitch(
+    lambda: attributes_set((logging.getLogger("torch.utils.cpp_extension"), "disabled", True))
+)
 
 
-def writes_in_place(operator: Any) -> bool:
-    return hasattr(operator, "_schema") and operator._schema.is_mutable
+def writes_in_place(target: object) -> bool:
+    return isinstance(target, Operator) and target._schema.is_mutable
 
 
 @functools.cache
@@ -81,8 +73,8 @@ def compiler_version() -> str:
     return str(cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler()))
 
 
-def _compiler_settings(device: torch.device) -> dict[str, Any]:
-    settings: dict[str, Any] = {"layout_optimization": False}
+def _compiler_settings(device: torch.device) -> dict[str, object]:
+    settings: dict[str, object] = {"layout_optimization": False}
     if device.type == "cpu":
         # One C++ file for all kernels builds in half the time of one for each. The code that
         # calls them does no arithmetic, and optimising it would take longer than the kernels.
@@ -92,10 +84,10 @@ def _compiler_settings(device: torch.device) -> dict[str, Any]:
     return settings
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> "CompiledArtifact":
     from torch._inductor import standalone_compile
 
-    with _without_cuda_notice():
+    with _WITHOUT_CUDA_NOTICE:
         return standalone_compile(
             graph,
             list(inputs),
@@ -104,26 +96,15 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
         )
 
 
-@contextmanager
-def _without_cuda_notice() -> Iterator[None]:
-    """A CUDA build of torch remarks on the missing GPU when it first looks for C++ headers."""
-    logger = logging.getLogger("torch.utils.cpp_extension")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
-def save_compiled(program: Any, path: Path) -> None:
+def save_compiled(program: "CompiledArtifact", path: Path) -> None:
     program.save(path=str(path), format="binary")
 
 
-def load_compiled(path: Path, device: torch.device) -> Any:
+def load_compiled(path: Path, device: torch.device) -> Program:
     from torch._inductor import CompiledArtifact, config
 
     # With other settings, torch would not find the library that it built, and would build it again.
-    with _without_cuda_notice(), config.patch(_compiler_settings(device)):
+    with _WITHOUT_CUDA_NOTICE, config.patch(_compiler_settings(device)):
         return CompiledArtifact.load(path=str(path), format="binary")
 
 

@@ -1,14 +1,13 @@
 """Convolution whose derivatives of every order stay on fast kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.execution.cpu.fusion_tags import Biased, channels_second, tag_for_fusion
 from metalearn.execution.cpu.native.operators import (
     CONVOLVE,
     INPUT,
@@ -17,7 +16,15 @@ from metalearn.execution.cpu.native.operators import (
     geometry_number,
     suits_kernel,
 )
-from metalearn.execution.cpu.patches import Geometry, convolve_patches, pixel_rows, weight_matrix
+from metalearn.execution.cpu.normalization import Biased, channels_second, tag_for_fusion
+from metalearn.execution.cpu.patches import (
+    Geometry,
+    PerAxis,
+    convolve_patches,
+    for_each_axis,
+    pixel_rows,
+    weight_matrix,
+)
 
 aten = torch.ops.aten
 
@@ -45,16 +52,19 @@ class _Bilinear(torch.autograd.Function):
         wanted, compute = ctx.settings
         three = _with(ctx.saved_tensors, wanted, gradient)
         places = [place for place in range(3) if place != wanted]
-        gradients = [
-            _Bilinear.apply(place, compute, *three[:place], *three[place + 1 :])
-            if is_needed
-            else None
-            for place, is_needed in zip(places, ctx.needs_input_grad[2:], strict=True)
-        ]
-        return None, None, *gradients
+        return (
+            None,
+            None,
+            *(
+                _Bilinear.apply(at, compute, *three[:at], *three[at + 1 :]) if is_needed else None
+                for at, is_needed in zip(places, ctx.needs_input_grad[2:], strict=True)
+            ),
+        )
 
 
-def _by_torch(shapes: Any, options: Any, wanted: int, *given: Tensor) -> Tensor:
+def _by_torch(
+    shapes: Sequence[Sequence[int]], options: Sequence[object], wanted: int, *given: Tensor
+) -> Tensor:
     if wanted == OUTPUT:
         return aten.convolution(*given, None, *options)
     # The kernel reads nothing but the shape of the operand that it differentiates by.
@@ -76,9 +86,9 @@ def convolving_as(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        stride: PerAxis = 1,
+        padding: PerAxis | str = 0,
+        dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
         geometry = _geometry(input, weight, stride, padding, dilation)
@@ -113,34 +123,28 @@ def _output_rows(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> 
 
 
 def _with_blank_channel(x: Tensor) -> Tensor:
-    """One channel has no layout of its own, so the kernel would put its output's channels first."""
+    """Add a channel of zeros. With only one, torch's kernel would not keep channels last."""
     last = x.movedim(1, -1)
     return torch.cat([last, torch.zeros_like(last)], -1).movedim(-1, 1)
 
 
 def _fits(x: Tensor, weight: Tensor, groups: int) -> bool:
     """Whether torch would accept these operands. The C++ kernel checks nothing itself."""
-    is_cast = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (
-        x.dtype,
-        weight.dtype,
-    )
-    return x.shape[1] == groups * weight.shape[1] and (x.dtype == weight.dtype or is_cast)
+    types = {x.dtype, weight.dtype}
+    is_cast = torch.is_autocast_enabled(x.device.type) and torch.float64 not in types
+    return x.shape[1] == groups * weight.shape[1] and (len(types) == 1 or is_cast)
 
 
 def _geometry(
-    x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
+    x: Tensor, weight: Tensor, stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
 ) -> Geometry | None:
-    def for_each_axis(value: Any) -> tuple[int, ...]:
-        values = (value,) if isinstance(value, int) else tuple(value)
-        return values * len(kernel) if len(values) == 1 else values
-
+    """``None`` for an input without a batch axis, or for padding that is not symmetric."""
     kernel = tuple(weight.shape[2:])
-    if padding == "same":
-        reach = [d * (k - 1) for d, k in zip(for_each_axis(dilation), kernel, strict=True)]
-        if any(length % 2 for length in reach):
+    stride, dilation = (for_each_axis(each, len(kernel)) for each in (stride, dilation))
+    if isinstance(padding, str):
+        reach = [d * (k - 1) * (padding == "same") for d, k in zip(dilation, kernel, strict=True)]
+        if any(length % 2 for length in reach) or padding not in ("same", "valid"):
             return None
         padding = [length // 2 for length in reach]
-    if x.ndim != weight.ndim:
-        return None
-    settings = map(for_each_axis, (stride, 0 if padding == "valid" else padding, dilation))
-    return Geometry(tuple(x.shape[2:]), kernel, *settings)
+    settings = stride, for_each_axis(padding, len(kernel)), dilation
+    return Geometry(tuple(x.shape[2:]), kernel, *settings) if x.ndim == weight.ndim else None

@@ -25,7 +25,7 @@ class _Standardize(torch.autograd.Function):
         return standard, factor
 
     @staticmethod
-    def backward(ctx: Any, by_standard: Tensor | None, by_factor: Tensor | None) -> Any:
+    def backward(ctx: Any, by_standard: Tensor | None, by_factor: Tensor | None) -> object:
         standard, factor, _ = saved = ctx.saved_tensors
         by_rows = None if by_standard is None else _Project.apply(by_standard, *saved)
         if by_factor is None:

@@ -1,31 +1,75 @@
-"""Batch norm whose second derivative takes a few operators, where torch's takes about a hundred."""
+"""Batch norm with a cheap second derivative, fused with the layers around it.
 
-from dataclasses import replace
-from typing import Any
+Its second derivative takes a few operators, where torch's takes about a hundred. A layer tags its
+output with the tensors that it was made from, so that the next layer can start from those. Any
+output that is then unused is dropped from the graph.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core import stand_ins
-from metalearn.execution.cpu.fusion_tags import (
-    Biased,
-    Scaled,
-    channels_second,
-    fusion_tag_of,
-    tag_for_fusion,
-)
+
+
+@dataclass(frozen=True)
+class Biased:
+    """``rows + bias``, where ``rows`` is (N * positions, C)."""
+
+    rows: Tensor
+    bias: Tensor
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """``rows * scale + shift``, and then perhaps a ReLU."""
+
+    rows: Tensor
+    scale: Tensor
+    shift: Tensor
+    is_rectified: bool = False
+
+
+Tag = TypeVar("Tag", Biased, Scaled)
+
+
+def channels_second(channels_last: Tensor) -> Tensor:
+    """A result as torch's own layer would give it: no view, and contiguous.
+
+    Code that follows may rely on both. The copy itself is dropped from the graph.
+    """
+    return channels_last.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+
+
+def tag_for_fusion(output: Tensor, tag: Biased | Scaled) -> Tensor:
+    vars(output)["_fusion_tag"] = tag, (output._version, output.grad_fn)
+    return output
+
+
+def fusion_tag_of(tensor: Tensor, kind: type[Tag]) -> Tag | None:
+    """The tag, unless the tensor has since been written to or given another backward function."""
+    tag, then = vars(tensor).get("_fusion_tag", (None, None))
+    is_current = then == (tensor._version, tensor.grad_fn) and tensor.grad_fn is not None
+    return tag if isinstance(tag, kind) and is_current else None
+
+
+def may_be_bypassed(tensor: Tensor) -> bool:
+    """Whether the next layer may ignore this tensor, and use those in its tag."""
+    return "_fusion_tag" in vars(tensor)
 
 
 class _Moments(torch.autograd.Function):
     """The mean and 1 / deviation of columns whose mean is already zero.
 
-    That mean has no value to add, but it has derivatives. So has a bias that centring has
-    cancelled: they are zero. The backward is differentiable, to any order.
+    The mean is returned because its derivatives are not zero. ``cancelled`` is the previous layer's
+    bias. Centring removes its effect, so it gets a gradient of zeros, as it would from torch.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, cancelled: Tensor | None, eps: float) -> Any:
+    def forward(ctx: Any, rows: Tensor, cancelled: Tensor | None, eps: float) -> object:
         precision = torch.rsqrt((rows * rows).sum(0) / len(rows) + eps)
         mean = torch.zeros_like(precision)
         ctx.save_for_backward(rows, mean, precision)

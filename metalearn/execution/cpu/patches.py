@@ -6,19 +6,29 @@ too.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metalearn.core.modes import without_dispatch_modes
 from metalearn.execution import torch_internals
+
+#: A layer's setting, for all spatial axes or for each.
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+def for_each_axis(value: PerAxis, axes: int) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * axes if len(values) == 1 else values
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """One entry for each spatial axis."""
+    """A convolution's input size and settings, with one entry for each spatial axis."""
 
     size: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -75,7 +85,7 @@ def _tables(geometry: Geometry, count: int, device: torch.device) -> tuple[_Tabl
     def table(targets: np.ndarray, sources: np.ndarray, rows: int) -> _Table:
         order = np.argsort(targets, kind="stable")
         starts = np.searchsorted(targets[order], np.arange(rows))
-        with torch_internals.untraced():
+        with without_dispatch_modes():  # so that the table enters a trace as a constant
             return _Table(*(torch.from_numpy(a).to(device) for a in (sources[order], starts)))
 
     pixels = pixels_read(geometry, count)

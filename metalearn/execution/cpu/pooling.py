@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.execution.cpu.fusion_tags import Scaled, channels_second, fusion_tag_of
+from metalearn.core.modes import TorchFunction
+from metalearn.execution.cpu.normalization import Scaled, channels_second, fusion_tag_of
+from metalearn.execution.cpu.patches import PerAxis, for_each_axis
 
 _LARGEST_WINDOW = 3
 
@@ -58,30 +60,22 @@ def _first_maximum(places: list[Tensor]) -> Tensor:
     return choice
 
 
-def _pair(value: Any) -> tuple[int, ...]:
-    return (value, value) if isinstance(value, int) else (*value, *value)[:2]
-
-
 def max_pool2d(
     input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
-    height, width = window = _pair(kernel_size)
-    is_tiling = (_pair(stride or window), _pair(padding), _pair(dilation)) == (
-        window,
-        (0, 0),
-        (1, 1),
-    )
-    is_small = 1 < max(window) <= _LARGEST_WINDOW
-    if not (is_tiling and is_small) or input.ndim != 4 or ceil_mode or return_indices:
-        native: Any = F.max_pool2d
+) -> object:
+    settings = kernel_size, stride or kernel_size, padding, dilation
+    window, *others = (for_each_axis(each, 2) for each in settings)
+    is_small_tiling = others == [window, (0, 0), (1, 1)] and 1 < max(window) <= _LARGEST_WINDOW
+    if not is_small_tiling or input.ndim != 4 or ceil_mode or return_indices:
+        native: TorchFunction = F.max_pool2d
         return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    count, channels = input.shape[:2]
+    (count, channels), (height, width) = input.shape[:2], window
     rows, columns = input.shape[2] // height, input.shape[3] // width
     scaled, image = fusion_tag_of(input, Scaled), input.movedim(1, -1)
     image = scaled.rows.reshape(image.shape) if scaled else image

@@ -1,10 +1,14 @@
 """Small tools for reading and rewriting graphs."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import Argument
 
+from metalearn.core.modes import Operator
 from metalearn.execution.torch_internals import BOUNDARY
 
 aten = torch.ops.aten
@@ -18,37 +22,47 @@ class Kind(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "Kind":
+    def of(tensor: Tensor) -> "Kind":
         return Kind(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
-def shape_of(node: Any) -> tuple[int, ...]:
+def shape_of(node: Node) -> tuple[int, ...]:
     return node.meta["kind"].shape
 
 
-def kind_of(node: Any) -> Kind | None:
+def kind_of(argument: Argument) -> Kind | None:
     """``None`` for anything but a tensor."""
-    return node.meta.get("kind") if isinstance(node, Node) else None
+    return argument.meta.get("kind") if isinstance(argument, Node) else None
+
+
+def first_input(node: Node) -> Node:
+    """The tensor that an operator such as a view acts on."""
+    return node.all_input_nodes[0]
+
+
+def inputs_of(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="placeholder")
 
 
 def outputs_of(graph: Graph) -> list[Node]:
-    outputs: Any = graph.output_node().args[0]
-    return list(outputs)
+    outputs: list[Node] = []
+    map_arg(graph.output_node().args, outputs.append)
+    return outputs
 
 
 def is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) and kind_of(node) is not None
+    return isinstance(node.target, Operator) and node.target.is_view and kind_of(node) is not None
 
 
-def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+def emit(graph: Graph, target: Callable[..., Tensor], *args: Argument, **kwargs: Argument) -> Node:
     """Add a call at the graph's insertion point, and work out its shape."""
 
-    def stand_in(node: Node) -> torch.Tensor:
+    def stand_in(node: Node) -> Tensor:
         return torch.empty(shape_of(node), dtype=node.meta["kind"].dtype, device="meta")
 
     node = graph.call_function(target, args, kwargs)
     result = target(*map_arg(args, stand_in), **kwargs)
-    node.meta["kind"] = Kind.of(result)._replace(device=node.all_input_nodes[0].meta["kind"].device)
+    node.meta["kind"] = Kind.of(result)._replace(device=first_input(node).meta["kind"].device)
     return node
 
 
@@ -58,9 +72,9 @@ def remove_dead(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def interpret(graph: Graph, *inputs: torch.Tensor) -> list[torch.Tensor]:
+def interpret(graph: Graph, *inputs: Tensor) -> list[Tensor]:
     """Run a graph once, which is quicker than generating code for it."""
-    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    values = dict(zip(inputs_of(graph), inputs, strict=True))
     uses_left = {node: len(node.users) for node in graph.nodes}
     for node in graph.nodes:
         if node.op == "call_function":
@@ -72,7 +86,8 @@ def interpret(graph: Graph, *inputs: torch.Tensor) -> list[torch.Tensor]:
     return [values[node] for node in outputs_of(graph)]
 
 
-def call(node: Node, values: dict[Node, Any]) -> Any:
-    target: Any = node.target
+def call(node: Node, values: Mapping[Node, object]) -> Any:
+    """Run one node on the values of its inputs. The operator decides the form of the result."""
+    assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return target(*args, **kwargs)
+    return node.target(*args, **kwargs)

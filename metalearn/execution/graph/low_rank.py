@@ -1,4 +1,4 @@
-"""Never forming a task's own copy of a large dense layer.
+"""Keeping each task's update of a large dense layer as two thin factors.
 
 A dense layer's gradient is a product of two thin matrices, with the rank of the support set. So
 is any linear combination of such gradients, and x (W - a L R) = x W - (a x L) R. This pass follows
@@ -7,13 +7,14 @@ the whole matrix in use, and then the graph stays as it is.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from metalearn.execution.graph.editing import (
     aten,
     emit,
+    first_input,
     kind_of,
     outputs_of,
     remove_dead,
@@ -36,7 +37,7 @@ class _Factored:
 
 
 def keep_factored(graph: Graph, summed: int) -> None:
-    """The first ``summed`` outputs will be added up over tasks, which factors allow too."""
+    """Rewrite the graph. Its first ``summed`` outputs are summed over tasks, so may be factored."""
     factored: dict[Node, _Factored] = {}
     for node in list(graph.nodes):
         with graph.inserting_before(node):
@@ -58,7 +59,7 @@ def keep_factored(graph: Graph, summed: int) -> None:
 
 def _transposed(graph: Graph, matrix: Node) -> Node:
     if matrix.target is aten.permute.default:
-        return matrix.all_input_nodes[0]
+        return first_input(matrix)
     return emit(graph, aten.permute.default, matrix, [1, 0])
 
 
@@ -68,28 +69,30 @@ def _is_thin(rank: int, matrix: Node, share: float) -> bool:
 
 
 def _factor(graph: Graph, node: Node, factored: dict[Node, _Factored]) -> _Factored | None:
-    args: Any = node.args
-    known = [factored.get(arg) if isinstance(arg, Node) else None for arg in args[:2]]
-    if node.target is aten.mm.default:
-        if any(known) or not _is_thin(shape_of(args[1])[0], node, _LARGEST_FIRST_SHARE):
+    """The node's value in factors, if it is a thin product or a linear function of such."""
+    has_factors = not factored.keys().isdisjoint(node.all_input_nodes)
+    match node.target, *node.args:
+        case aten.mm.default, Node() as left, Node() as right if not has_factors:
+            if _is_thin(shape_of(right)[0], node, _LARGEST_FIRST_SHARE):
+                return _Factored(None, _transposed(graph, left), right)
+        case _ if not has_factors or node.kwargs:
             return None
-        return _Factored(None, _transposed(graph, args[0]), args[1])
-    if not any(known) or node.kwargs:
-        return None
-    if node.target is aten.permute.default and (form := known[0]):
-        return _Factored(form.dense and _transposed(graph, form.dense), form.right, form.left)
-    if node.target is aten.neg.default and (form := known[0]):
-        return _scaled(graph, form, -1)
-    if node.target is aten.mul.Tensor:
-        form, factor = (known[0], args[1]) if known[0] else (known[1], args[0])
-        is_scalar = not isinstance(factor, Node) or not shape_of(factor)
-        return _scaled(graph, form, factor) if form and is_scalar else None
-    if node.target in (aten.add.Tensor, aten.sub.Tensor):
-        return _combined(graph, node, *known)
+        case aten.permute.default, Node() as matrix, _:
+            form = factored[matrix]
+            return _Factored(form.dense and _transposed(graph, form.dense), form.right, form.left)
+        case aten.neg.default, Node() as matrix:
+            return _scaled(graph, factored[matrix], -1)
+        case aten.mul.Tensor, Node() as matrix, factor:
+            if matrix not in factored and isinstance(factor, Node):
+                matrix, factor = factor, matrix
+            if not isinstance(factor, Node) or not shape_of(factor):
+                return _scaled(graph, factored[matrix], factor)
+        case aten.add.Tensor | aten.sub.Tensor, Node() as left, Node() as right:
+            return _combined(graph, node, left, right, factored)
     return None
 
 
-def _scaled(graph: Graph, form: _Factored, factor: Any) -> _Factored:
+def _scaled(graph: Graph, form: _Factored, factor: Argument) -> _Factored:
     def times(matrix: Node) -> Node:
         return emit(graph, aten.mul.Tensor, matrix, factor)
 
@@ -100,20 +103,19 @@ def _scaled(graph: Graph, form: _Factored, factor: Any) -> _Factored:
 
 
 def _combined(
-    graph: Graph, node: Node, first: _Factored | None, second: _Factored | None
+    graph: Graph, node: Node, a: Node, b: Node, factored: dict[Node, _Factored]
 ) -> _Factored | None:
-    args: Any = node.args
+    """``a + b`` or ``a - b``, of which one or both are factored. The ranks add up."""
+    first, second = factored.get(a), factored.get(b)
     forms = [form for form in (first, second) if form]
     rank = sum(shape_of(form.left)[0] for form in forms)
-    if any(kind_of(arg) != kind_of(node) for arg in args) or not _is_thin(
-        rank, node, _LARGEST_SHARE
-    ):
+    if not (kind_of(a) == kind_of(b) == kind_of(node) and _is_thin(rank, node, _LARGEST_SHARE)):
         return None
     if node.target is aten.sub.Tensor and second:
         forms[-1] = second = _scaled(graph, second, -1)
-    dense = [first.dense if first else args[0], second.dense if second else args[1]]
-    if node.target is aten.sub.Tensor and not second:
-        dense[1] = emit(graph, aten.neg.default, dense[1])
+    elif node.target is aten.sub.Tensor:
+        b = emit(graph, aten.neg.default, b)
+    dense = first.dense if first else a, second.dense if second else b
     total = emit(graph, aten.add.Tensor, *dense) if all(dense) else dense[0] or dense[1]
     if len(forms) == 1:
         return _Factored(total, forms[0].left, forms[0].right)
@@ -122,16 +124,13 @@ def _combined(
 
 
 def _drop_those_needed_whole(graph: Graph, factored: dict[Node, _Factored], summed: int) -> None:
-    """A matrix that must be formed anyway is cheaper to use whole, and so is what it comes from."""
+    """Stop factoring a matrix that some operator needs whole, and the matrices it is made from."""
     listed = outputs_of(graph)[summed:]
 
     def can_use_factors(user: Node, node: Node) -> bool:
         if user.target in _PRODUCTS:
-            return (
-                node not in user.args[:-2]
-                and user.args[-2] is not user.args[-1]
-                and not user.kwargs
-            )
+            *bias, left, right = user.args
+            return node not in bias and left is not right and not user.kwargs
         return user in factored or (user.op == "output" and node not in listed)
 
     for node in reversed(list(factored)):
@@ -146,8 +145,7 @@ def _product(graph: Graph, node: Node, factored: dict[Node, _Factored]) -> Node:
     def mm(first: Node, second: Node) -> Node:
         return emit(graph, aten.mm.default, first, second)
 
-    args: Any = node.args
-    *terms, first, second = args
+    *terms, first, second = (each for each in node.args if isinstance(each, Node))
     if form := factored.get(second):
         terms += [mm(first, form.dense)] if form.dense else []
         terms.append(mm(mm(first, _transposed(graph, form.left)), form.right))

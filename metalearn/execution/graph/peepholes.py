@@ -1,17 +1,26 @@
 """Replacing patterns that autograd often writes by ones that pass over memory fewer times."""
 
-from typing import Any
+from typing import TypeGuard
 
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
-from metalearn.execution.graph.editing import aten, emit, kind_of, remove_dead, shape_of
+from metalearn.core.modes import Operator
+from metalearn.execution.graph.editing import (
+    aten,
+    emit,
+    first_input,
+    kind_of,
+    remove_dead,
+    shape_of,
+)
 from metalearn.execution.torch_internals import BOUNDARY
 
 _BY_NUMBER = (aten.div.Scalar, aten.div.Tensor, aten.mul.Scalar, aten.mul.Tensor)
 
 
 def shorten_patterns(graph: Graph) -> None:
-    """No pattern crosses the boundary of an inner step, so steps that were alike stay alike."""
+    """No pattern spans two inner steps, so that equal steps can still share compiled code."""
     for rule in (_scale_before_expanding, _stack_selections, _subtract, _multiply_and_add):
         step = 0
         for node in graph.nodes:
@@ -25,10 +34,11 @@ def shorten_patterns(graph: Graph) -> None:
         remove_dead(graph)
 
 
-def _is_private(node: Any, target: Any, user: Node) -> bool:
+def _only_feeds(node: Argument, target: Operator, user: Node) -> TypeGuard[Node]:
     """Whether ``node`` calls ``target`` for ``user`` alone, in the same step and the same type."""
     return (
-        kind_of(node) == kind_of(user)
+        isinstance(node, Node)
+        and kind_of(node) == kind_of(user)
         and node.target is target
         and not node.kwargs
         and len(node.users) == 1
@@ -38,54 +48,53 @@ def _is_private(node: Any, target: Any, user: Node) -> bool:
 
 def _scale_before_expanding(graph: Graph, node: Node) -> Node | None:
     """The derivative of a mean expands its gradient, and then divides every copy."""
-    args: Any = node.args
-    if node.target not in _BY_NUMBER or isinstance(args[1], Node):
+    if node.target not in _BY_NUMBER or isinstance(node.args[1], Node):
         return None
-    if args[0].target is not aten.expand.default:
+    if (expanded := first_input(node)).target is not aten.expand.default:
         return None
-    small = emit(graph, node.target, args[0].args[0], args[1])
+    small = emit(graph, node.target, first_input(expanded), node.args[1])
     return emit(graph, aten.expand.default, small, list(shape_of(node)))
 
 
 def _stack_selections(graph: Graph, node: Node) -> Node | None:
     """The derivative of ``q, k, v = x[0], x[1], x[2]`` adds three tensors that are mostly zero."""
 
-    def terms(part: Any) -> list[Any]:
-        if part is node or _is_private(part, aten.add.Tensor, node):
+    def terms(part: Argument) -> list[Argument]:
+        if _only_feeds(part, aten.add.Tensor, node):
             return [term for operand in part.args for term in terms(operand)]
         return [part]
 
-    selection = aten.select_backward.default
-    if node.target is not aten.add.Tensor or selection not in (
-        a.target for a in node.all_input_nodes
-    ):
+    if node.target is not aten.add.Tensor or not any(map(_is_selection, node.args)):
         return None
-    found = terms(node)
-    if not all(kind_of(t) == kind_of(node) and t.target is selection for t in found):
-        return None
-    axis = found[0].args[2]
-    found.sort(key=lambda term: term.args[3])
-    if [term.args[2:] for term in found] != [(axis, at) for at in range(shape_of(node)[axis])]:
-        return None
-    return emit(graph, aten.stack.default, [term.args[0] for term in found], axis)
+    found = [term for operand in node.args for term in terms(operand)]
+    by_place = {t.args[2:]: t for t in filter(_is_selection, found) if kind_of(t) == kind_of(node)}
+    for axis in range(-len(shape := shape_of(node)), len(shape)):
+        places = [(axis, index) for index in range(shape[axis])]
+        if len(found) == len(places) and by_place.keys() == set(places):
+            return emit(graph, aten.stack.default, [by_place[at].args[0] for at in places], axis)
+    return None
+
+
+def _is_selection(term: Argument) -> TypeGuard[Node]:
+    return isinstance(term, Node) and term.target is aten.select_backward.default
 
 
 def _subtract(graph: Graph, node: Node) -> Node | None:
     for first, second in _operands_of_sum(node):
-        if _is_private(second, aten.neg.default, node):
+        if _only_feeds(second, aten.neg.default, node):
             return emit(graph, aten.sub.Tensor, first, second.args[0])
     return None
 
 
 def _multiply_and_add(graph: Graph, node: Node) -> Node | None:
     for first, second in _operands_of_sum(node):
-        if _is_private(second, aten.mul.Tensor, node) and _are_real_tensors(second):
+        if _only_feeds(second, aten.mul.Tensor, node) and _are_real_tensors(second):
             return emit(graph, aten.addcmul.default, first, *second.args)
     return None
 
 
-def _operands_of_sum(node: Node) -> list[Any]:
-    """In both orders."""
+def _operands_of_sum(node: Node) -> list[tuple[Argument, ...]]:
+    """The two terms in both orders, or nothing if the node is not a sum of real tensors."""
     is_sum = node.target is aten.add.Tensor and _are_real_tensors(node)
     return [node.args, node.args[::-1]] if is_sum else []
 

@@ -1,22 +1,29 @@
-"""A graph made ready for chunks of tasks."""
+"""``StagedGraph``: a one-task graph that is optimised, cut into stages, and run on many tasks."""
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from metalearn.execution.graph.batching import Batched, per_task_nodes
-from metalearn.execution.graph.editing import outputs_of
+from metalearn.execution.graph.editing import (
+    Kind,
+    aten,
+    call,
+    emit,
+    first_input,
+    inputs_of,
+    kind_of,
+    outputs_of,
+)
 from metalearn.execution.graph.low_rank import keep_factored
-from metalearn.execution.graph.numbers import lift_numbers
 from metalearn.execution.graph.peepholes import shorten_patterns
 from metalearn.execution.graph.recording import purified, record
-from metalearn.execution.graph.repetition import OPERATORS
+from metalearn.execution.graph.repetition import OPERATORS, REPEAT
 from metalearn.execution.graph.simplify import simplify
 from metalearn.execution.graph.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.torch_internals import Program
@@ -43,14 +50,15 @@ class StagedGraph:
         simplify(graph)
         keep_factored(graph, summed)
         shorten_patterns(graph)
-        self._numbers = lift_numbers(graph)
-        self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
+        self._numbers = _lift_numbers(graph)
+        self._inputs = [node.name for node in inputs_of(graph)]
         self._stages = cut_into_stages(graph, summed)
         self._programs: dict[Hashable, Program] = {}
         self._per_task = set(compress(self._inputs, axes))
         self._steps: dict[Graph, StagedGraph] = {}
         self._axes: dict[Routine, list[bool]] = {}
-        # An input with a task axis in one call of a routine gets one in all, and that can spread.
+        # All calls of a routine share its code, so an input that has a task axis in one call needs
+        # one in all. That gives more outputs a task axis, so repeat until nothing changes.
         while sum([self._follow_task_axis(stage) for stage in self._stages]):
             pass
 
@@ -68,7 +76,7 @@ class StagedGraph:
         before = self._axes.get(routine, [False] * len(stage.inputs))
         axes = [a or name in self._per_task for a, name in zip(before, stage.inputs, strict=True)]
         self._axes[routine] = axes
-        if routine.long_loop:
+        if routine.is_long_loop:
             self._per_task.update(stage.outputs)
         elif routine.summed is None:
             nodes = per_task_nodes(routine.module.graph, axes)
@@ -83,7 +91,7 @@ class StagedGraph:
         if not inputs:  # it only makes constants
             return routine.module()
         axes = self._axes[routine]
-        if routine.long_loop:
+        if routine.is_long_loop:
             return self._run_long_loop(routine, inputs, tasks, finish)
         if routine.is_repeated:
             for place, name in enumerate(stage.inputs):
@@ -103,11 +111,11 @@ class StagedGraph:
     def _run_long_loop(
         self, routine: Routine, inputs: list[Tensor], tasks: int, finish: Finish
     ) -> list[Tensor]:
-        call: Any = routine.long_loop
-        own, graph = OPERATORS[call.args[0]], routine.module.graph
-        places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
-        tensors = [inputs[places[node]] for node in call.args[1]]
-        axes = [self._axes[routine][places[node]] for node in call.args[1]]
+        graph = routine.module.graph
+        number, operands = graph.find_nodes(op="call_function", target=REPEAT)[0].args
+        own = OPERATORS[number]
+        places = list(map(inputs_of(graph).index, operands))
+        tensors, axes = [inputs[p] for p in places], [self._axes[routine][p] for p in places]
         for place in range(own.shared, len(tensors)):
             if not axes[place]:
                 tensors[place] = _for_each_task(tensors[place], tasks)
@@ -119,8 +127,7 @@ class StagedGraph:
             return self._steps[step].run([*(tensors[p] for p in constants), *state], tasks, finish)
 
         results = own.run(tensors, evaluate, [tasks])
-        outputs: Any = outputs_of(graph)
-        return [results[node.args[1]] for node in outputs]
+        return [call(node, {first_input(node): results}) for node in outputs_of(graph)]
 
 
 def _is_large_and_dense(tensor: Tensor) -> bool:
@@ -145,7 +152,7 @@ def _batched_graph(
 
 
 def _with_strides(program: Program, examples: list[Tensor]) -> Program:
-    """A program holds only for inputs that are laid out as its examples were."""
+    """Copy any input whose strides differ from its example's, since compiled code assumes those."""
     strides = [example.stride() for example in examples]
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
@@ -157,3 +164,40 @@ def _with_strides(program: Program, examples: list[Tensor]) -> Program:
         )
 
     return run
+
+
+_PACKETS = (aten.mul, aten.div, aten.add, aten.sub, aten.clamp, aten.ge, aten.gt, aten.le, aten.lt)
+#: For each operator that takes numbers after its first argument, its form for tensors.
+_TENSOR_FORMS = {
+    getattr(packet, form): packet.Tensor
+    for packet in _PACKETS
+    for form in ("Tensor", "default" if packet is aten.clamp else "Scalar")
+}
+
+
+def _lift_numbers(graph: Graph) -> list[Tensor]:
+    """Turn the graph's numbers into inputs, so that other settings can reuse its compiled code.
+
+    There is one new last input for each floating-point type. Returns their values.
+    """
+    uses: dict[tuple[torch.dtype, torch.device], list[tuple[Node, int]]] = {}
+    for node in graph.nodes:
+        kind = kind_of(node.args[0]) if node.target in _TENSOR_FORMS and not node.kwargs else None
+        if kind is not None and kind.dtype in (torch.float32, torch.float64):
+            for place, value in enumerate(node.args):
+                if type(value) in (int, float):
+                    uses.setdefault((kind.dtype, kind.device), []).append((node, place))
+    tables = []
+    for number, ((dtype, device), places) in enumerate(uses.items()):
+        values = list(dict.fromkeys(node.args[place] for node, place in places))
+        with graph.inserting_after(inputs_of(graph)[-1]):
+            table = graph.placeholder(f"numbers_{number}")
+        table.meta["kind"] = Kind((len(values),), dtype, device)
+        for node, place in places:
+            with graph.inserting_before(node):
+                entry = emit(graph, aten.select.int, table, 0, values.index(node.args[place]))
+            node.update_arg(place, entry)
+        for node, _ in places:
+            node.target = _TENSOR_FORMS[node.target]
+        tables.append(torch.tensor(values, dtype=dtype, device=device))
+    return tables

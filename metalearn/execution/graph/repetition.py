@@ -1,10 +1,10 @@
-"""Tracing one step of a long inner loop and its adjoint, and running those for all the steps."""
+"""Long inner loops: one step and its adjoint are traced, and then run for all the steps."""
 
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import partial, partialmethod
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -14,11 +14,11 @@ from torch.fx import Graph, Node
 
 from metalearn.core.driver import Carried, LongLoop
 from metalearn.core.errors import ExecutionError
+from metalearn.core.modes import Args, Kwargs, TorchFunction
 from metalearn.core.trees import layout_of, refilled, tensors_in
-from metalearn.execution.graph.any_step import AnyStep
-from metalearn.execution.graph.editing import interpret
-from metalearn.execution.graph.recording import purified, record
-from metalearn.execution.graph.traceable import require_static
+from metalearn.execution.graph.editing import first_input, interpret
+from metalearn.execution.graph.recording import purified, record, require_static
+from metalearn.execution.torch_internals import Program
 from metalearn.inner.recompute import (
     CHECKPOINTS,
     as_leaves,
@@ -34,7 +34,7 @@ _numbers = itertools.count()
 OPERATORS: "WeakValueDictionary[int, LoopOperator]" = WeakValueDictionary()
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class LoopOperator:
     """One operator of a graph, which runs other graphs many times.
 
@@ -46,18 +46,20 @@ class LoopOperator:
     graphs: list[Graph]
     shared: int
     examples: list[Tensor]
-    is_finished: bool = False
+    is_finished: bool = field(default=False, init=False)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         OPERATORS[number := next(_numbers)] = self
         return REPEAT(number, list(inputs))
 
-    def run(self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]) -> Any:
-        """``lead`` is the shape of the task axis, which all the other inputs have."""
+    def run(
+        self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """``lead`` is ``[tasks]`` if the inputs after the shared ones have a task axis."""
         raise NotImplementedError
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class _Repetition(LoopOperator):
     """All the steps of an inner loop or, with a second graph, all their adjoints.
 
@@ -72,7 +74,9 @@ class _Repetition(LoopOperator):
     steps: int
     recompute: bool
 
-    def run(self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]) -> Any:
+    def run(
+        self, inputs: Sequence[Tensor], evaluate: Evaluate, lead: Sequence[int]
+    ) -> Sequence[Tensor]:
         first, count = self.step_constants, self.shared
         state, gradients = inputs[count:][: self.state_size], inputs[count + self.state_size :]
 
@@ -106,7 +110,7 @@ REPEAT = torch.ops.metalearn.repeat.default
 
 def repetition_of(node: Node) -> Node | None:
     """The call of ``REPEAT`` that a node is, or takes a result from."""
-    call: Any = node.args[0] if node.target is operator.getitem else node
+    call = first_input(node) if node.target is operator.getitem else node
     return call if call.target is REPEAT else None
 
 
@@ -114,7 +118,8 @@ class LoopTracer:
     """Records the loops of a task that is traced. It is the driver's ``repeat``.
 
     Attributes:
-        operators: Those that the graph calls. Whoever keeps the graph must keep these.
+        operators: The loops that the graph calls by number. ``OPERATORS`` holds them only weakly,
+            so they must be kept as long as the graph is.
     """
 
     def __init__(self) -> None:
@@ -127,20 +132,17 @@ class LoopTracer:
         start = loop.start, torch.full((), loop.steps[0], device=like.device)
         state = list(tensors_in(start))
 
-        def step(with_graph: bool, *tensors: Tensor) -> tuple[Any, Any]:
+        def step(with_graph: bool, *tensors: Tensor) -> tuple[object, object]:
             own, counter = before = as_leaves(refilled(start, tensors))
-            number: Any = AnyStep(loop.steps, counter)
+            number: Any = _EveryStep(loop.steps, counter)
             after = loop.take_step(own, number, with_graph)[0], counter + 1
             if layout_of(after) != layout_of(before):
                 raise ExecutionError("the state of the update rule changes its form")
             return before, after
 
         graph, constants = self.record(lambda *t: list(tensors_in(step(False, *t)[1])), state)
-        options: Any = {"step_constants": len(constants), "state_size": len(state)}
-        options |= {"steps": len(loop.steps), "recompute": loop.recompute}
-        forward = _Repetition(
-            graphs=[graph], shared=len(constants), examples=_copies(state), **options
-        )
+        sizes = len(constants), len(state), len(loop.steps), loop.recompute
+        forward = _Repetition([graph], len(constants), _copies(state), *sizes)
         self.operators.append(forward)
         if not loop.keep_graph:
             with torch.no_grad():
@@ -151,8 +153,8 @@ class LoopTracer:
         graph, read = self.record(
             partial(_adjoint, partial(step, True), len(state), places, outside), [*state, *targets]
         )
-        options |= {"graphs": [*forward.graphs, graph], "shared": len(constants) + len(read)}
-        backward = _Repetition(examples=_copies(targets), **options)
+        graphs, shared = [*forward.graphs, graph], len(constants) + len(read)
+        backward = _Repetition(graphs, shared, _copies(targets), *sizes)
         self.operators.append(backward)
         run_forward = partial(forward, [*constants, *state])
 
@@ -162,12 +164,12 @@ class LoopTracer:
         return refilled(start, _Repeated.apply(run_forward, run_backward, *targets))[0]
 
     def finish(self) -> None:
-        """Call it after the trace, which would otherwise record this work too."""
+        """Purify the loops' graphs. This must wait until after the trace, which would record it."""
         pure = {graph: purified(graph, inputs) for graph, inputs in self._inputs.items()}
         for each in self.operators:
             each.graphs, each.is_finished = [pure[graph] for graph in each.graphs], True
 
-    def record(self, function: Any, inputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+    def record(self, function: Program, inputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
         self.has_met_loop = True
         inputs = _copies(inputs)
         graph, constants = record(function, inputs, require_static)
@@ -180,19 +182,24 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _adjoint(
-    step: Callable[..., Any], size: int, places: list[int], outside: list[Tensor], *tensors: Tensor
+    step: Callable[..., tuple[object, object]],
+    size: int,
+    places: list[int],
+    outside: list[Tensor],
+    *tensors: Tensor,
 ) -> list[Tensor]:
+    """The second graph of a ``_Repetition``. ``places`` are the state's differentiable entries."""
     seeds, sums = dict(zip(places, tensors[size:], strict=False)), tensors[size + len(places) :]
     before, after = step(*tensors[:size])
     found = pull_back(before, after, [seeds.get(at) for at in range(size)], outside)
-    of_state = [torch.zeros_like(seeds[at]) if found[at] is None else found[at] for at in places]
+    of_state = [torch.zeros_like(seeds[at]) if (g := found[at]) is None else g for at in places]
     parts = zip(sums, found[size:], strict=True)
-    return [*of_state, *(total if part is None else total + part for total, part in parts)]  # type: ignore[list-item]
+    return of_state + [total if part is None else total + part for total, part in parts]
 
 
 class _Repeated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run_forward: Any, run_backward: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, run_forward: Program, run_backward: Program, *inputs: Tensor) -> object:
         ctx.run_backward = run_backward
         return tuple(run_forward())
 
@@ -200,3 +207,37 @@ class _Repeated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         require_first_derivative()
         return None, None, *ctx.run_backward(gradients)
+
+
+class _EveryStep:
+    """Stands for the number of an inner step, while one step is traced for all of ``steps``.
+
+    It can index a tensor's first axis, and be compared with a number if the result is the same for
+    every step. Any other use raises an error, and the tracer then records each step separately.
+    """
+
+    def __init__(self, steps: range, counter: Tensor) -> None:
+        self._steps, self._counter = steps, counter
+
+    def _compare(self, relation: Callable[[int, int], bool], other: int) -> bool:
+        first, last = (relation(step, other) for step in (self._steps[0], self._steps[-1]))
+        if first != last or (relation is operator.eq and other in self._steps):
+            raise ExecutionError("the inner steps differ from one another")
+        return first
+
+    __lt__ = partialmethod(_compare, operator.lt)
+    __le__ = partialmethod(_compare, operator.le)
+    __gt__ = partialmethod(_compare, operator.gt)
+    __ge__ = partialmethod(_compare, operator.ge)
+    __eq__ = partialmethod(_compare, operator.eq)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    @classmethod
+    def __torch_function__(
+        cls, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if func.__name__ != "__getitem__" or not isinstance(args[1], cls):
+            return NotImplemented
+        return args[0].index_select(0, args[1]._counter.reshape(1).to(args[0].device)).squeeze(0)

@@ -1,11 +1,17 @@
 """Removing from a pure graph what has no effect on its values."""
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
-from metalearn.execution.graph.editing import aten, emit, kind_of, remove_dead, shape_of
+from metalearn.execution.graph.editing import (
+    aten,
+    emit,
+    first_input,
+    inputs_of,
+    kind_of,
+    remove_dead,
+    shape_of,
+)
 from metalearn.execution.torch_internals import BOUNDARY
 
 _RESHAPES = (
@@ -26,18 +32,24 @@ _SAME_IF_SAME_KIND = (
     aten.slice_backward.default,
 )
 _MANY_ROWS, _BLOCK_VALUES, _FEWEST_BLOCK_ROWS = 4096, 2**14, 8
-_ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+#: The forms on the right take no tensor, which then need not be kept or even computed.
+_FACTORIES = {
+    aten.zeros_like.default: aten.zeros.default,
+    aten.new_zeros.default: aten.zeros.default,
+    aten.ones_like.default: aten.ones.default,
+    aten.new_empty.default: aten.empty.memory_format,
+}
 
 
 def simplify(graph: Graph) -> None:
-    """Afterwards no operator depends on strides, so any tensor may be laid out anew."""
+    """Remove copies, zeros and repeated calls. Afterwards no operator depends on strides."""
     remove_dead(graph)
     _spell_out_factors(graph)
     zeros: set[Node] = set()
     seen: dict[str, Node] = {}
     for node in list(graph.nodes):
         if node.target is BOUNDARY:
-            # Steps stay apart: they are compiled apart, and may repeat one another on purpose.
+            # Steps share no results, so that equal steps stay equal and are compiled once.
             seen.clear()
         elif node.op == "call_function":
             _normalize(node)
@@ -65,39 +77,35 @@ def _spell_out_factors(graph: Graph) -> None:
 
 def _normalize(node: Node) -> None:
     """Spell each reshape, transpose and product one way, and join views that follow each other."""
-    source: Any = node.args[0] if node.args else None
     if node.target in _RESHAPES:
-        source = source.args[0] if source.target is aten.reshape.default else source
+        source = first_input(node)
+        source = first_input(source) if source.target is aten.reshape.default else source
         node.target, node.args = aten.reshape.default, (source, list(shape_of(node)))
     elif (order := _permutation(node)) is not None:
-        if source.target is aten.permute.default:
-            source, order = source.args[0], [source.args[1][axis] for axis in order]
+        source = first_input(node)
+        if source.target is aten.permute.default and (earlier := _permutation(source)) is not None:
+            source, order = first_input(source), [earlier[axis] for axis in order]
         node.target, node.args = aten.permute.default, (source, order)
-    elif node.target in (aten.zeros_like.default, aten.ones_like.default, aten.new_zeros.default):
-        # Free of their argument, which then need not be kept or even computed.
-        target = aten.ones.default if node.target is aten.ones_like.default else aten.zeros.default
-        _make_factory(node, target)
+    elif node.target in _FACTORIES:
+        shape, dtype, device = node.meta["kind"]
+        node.target, node.args = _FACTORIES[node.target], (list(shape),)
+        node.kwargs = {"dtype": dtype, "device": device}
     elif node.target is aten.mul.Scalar:
         node.target = aten.mul.Tensor
-    elif node.target is aten.new_empty.default:
-        _make_factory(node, aten.empty.memory_format)
-
-
-def _make_factory(node: Node, target: Any) -> None:
-    value = node.meta["kind"]
-    node.target, node.args = target, (list(value.shape),)
-    node.kwargs = {"dtype": value.dtype, "device": value.device}
 
 
 def _permutation(node: Node) -> list[int] | None:
-    if node.target not in (aten.t.default, aten.transpose.int, aten.permute.default):
-        return None
-    args: Any = node.args
-    order = list(range(len(shape_of(node))))
-    if node.target is aten.permute.default:
-        return [order[axis] for axis in args[1]]
-    first, second = (0, -1) if node.target is aten.t.default else args[1:]
-    if order:
+    """The new order of the axes, if the node is any kind of transpose."""
+    match node.target, *node.args[1:]:
+        case aten.permute.default, [*axes]:
+            return [axis % len(axes) for axis in axes]
+        case aten.transpose.int, int(first), int(second):
+            pass
+        case (aten.t.default,):
+            first, second = 0, -1
+        case _:
+            return None
+    if order := list(range(len(shape_of(node)))):
         order[first], order[second] = order[second], order[first]
     return order
 
@@ -105,21 +113,21 @@ def _permutation(node: Node) -> list[int] | None:
 def _is_zero(node: Node, zeros: set[Node]) -> bool:
     keeps_zero = (aten.mul.Tensor, aten.reshape.default, aten.permute.default, aten.neg.default)
     is_derived = node.target in keeps_zero and not zeros.isdisjoint(node.all_input_nodes)
-    return node.target in _ZEROS or is_derived
+    return node.target is aten.zeros.default or is_derived
 
 
 def _equal_operand(node: Node, zeros: set[Node]) -> Node | None:
-    args: Any = node.args
-    same = None
+    """The operand that already holds the node's value, if there is one."""
+    args, same = node.args, None
     if node.target in _SAME_IF_SAME_KIND:
         same = args[0]
     elif node.target is aten.copy.default:
         same = args[1]
-    elif node.target is aten.permute.default:
-        same = args[0] if args[1] == sorted(args[1]) else None
+    elif (order := _permutation(node)) is not None:
+        same = args[0] if order == sorted(order) else None
     elif node.target is aten.add.Tensor and not node.kwargs:
         same = args[0] if args[1] in zeros else args[1] if args[0] in zeros else None
-    return same if same is not None and kind_of(same) == kind_of(node) else None
+    return same if isinstance(same, Node) and kind_of(same) == kind_of(node) else None
 
 
 def _lay_out_kernels(graph: Graph) -> None:
@@ -127,24 +135,19 @@ def _lay_out_kernels(graph: Graph) -> None:
 
     The fast weights and gradients that are computed from it then have that order too.
     """
-    inputs = graph.find_nodes(op="placeholder")
+    inputs = inputs_of(graph)
     for kernel in inputs:
         order = next(filter(None, (_order_wanted(user, kernel) for user in kernel.users)), None)
         if order is not None:
             users = list(kernel.users)
+            inverse = sorted(range(len(order)), key=order.__getitem__)
             with graph.inserting_before(inputs[-1].next):
-                arranged = emit(graph, aten.permute.default, kernel, order)
-                copy = emit(
-                    graph, aten.clone.default, arranged, memory_format=torch.contiguous_format
-                )
+                view = emit(graph, aten.permute.default, kernel, order)
+                copy = emit(graph, aten.clone.default, view, memory_format=torch.contiguous_format)
+                # A view would be copied into the first step, which would then differ from the rest.
                 back = emit(
-                    graph,
-                    aten.permute.default,
-                    copy,
-                    sorted(range(len(order)), key=order.__getitem__),
+                    graph, aten.clone.default, emit(graph, aten.permute.default, copy, inverse)
                 )
-                # Were it a view, it would be taken again in the first step, and set that apart.
-                back = emit(graph, aten.clone.default, back)
             for user in users:
                 user.replace_input_with(kernel, back)
 
@@ -158,9 +161,10 @@ def _order_wanted(user: Node, kernel: Node) -> list[int] | None:
 
 
 def _sum_in_blocks(graph: Graph) -> None:
-    """The compiler sums a few columns at a time, which reads a large matrix from memory anew.
+    """Sum a tall matrix in two stages: within blocks of rows, and then over the blocks.
 
-    For many rows it also writes a cascaded sum, which is slow to compile.
+    Otherwise the compiler reads the whole matrix from memory for every few columns, and writes a
+    cascaded sum that is slow to compile.
     """
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         matrix, axes, *keepdim = node.args

@@ -12,7 +12,7 @@ from metalearn.execution.graph.editing import is_view, kind_of, outputs_of, remo
 from metalearn.execution.graph.repetition import REPEAT, repetition_of
 from metalearn.execution.torch_internals import BOUNDARY
 
-# A shorter stretch takes less to compile again than a stage of its own does.
+# Compiling a shorter step several times is quicker than compiling a separate stage for it.
 _FEWEST_OPERATORS = 20
 
 
@@ -30,9 +30,9 @@ class Routine:
     is_repeated: bool
 
     @cached_property
-    def long_loop(self) -> Node | None:
-        """The operator that runs a long inner loop, if that is all that the code does."""
-        return next(iter(self.module.graph.find_nodes(op="call_function", target=REPEAT)), None)
+    def is_long_loop(self) -> bool:
+        """Whether the code is one call of ``REPEAT``, which runs other graphs."""
+        return bool(self.module.graph.find_nodes(op="call_function", target=REPEAT))
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _stage(routine: Routine, stretch: list[Node], outputs: list[Node]) -> Stage:
 
 
 def _repeat_views_in_each_step(graph: Graph) -> None:
-    """A step then hands on each tensor once, and not also every view that was taken of it."""
+    """Give each step its own copies of view operators, so that no view passes between stages."""
     local: dict[Node, Node] = {}
 
     def in_this_step(node: Node) -> Node:
@@ -91,7 +91,7 @@ def _repeat_views_in_each_step(graph: Graph) -> None:
 
 
 def _stretches(graph: Graph) -> list[list[Node]]:
-    """Each step that repeats, and what lies between them. The last one is never repeated."""
+    """Divide the operators into repeated steps and the stretches around them."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
     groups = groupby(calls, key=lambda node: node.target is BOUNDARY or repetition_of(node))
     steps = [list(nodes) for kind, nodes in groups if kind is not True]

@@ -1,9 +1,9 @@
-"""Recording what a function does for one task as a graph of low-level operators."""
+"""Recording one task as a graph of operators, and checking that graph against the code."""
 
 import logging
 import math
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,21 +20,19 @@ from metalearn.core.kernels import exact_kernels
 from metalearn.core.modes import SharedSwitch
 from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, map_task, task_tensors, with_tensors
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Weights, layout_of
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import cpu_rewrites
-from metalearn.execution.graph.agreement import distance
 from metalearn.execution.graph.editing import interpret, is_view, kind_of, outputs_of
-from metalearn.execution.graph.recording import purified, record
-from metalearn.execution.graph.recurrence import scanned_recurrences
+from metalearn.execution.graph.recording import RefuseReads, purified, record, require_static
 from metalearn.execution.graph.repetition import LoopOperator, LoopTracer
-from metalearn.execution.graph.traceable import RefuseReads, require_static
+from metalearn.execution.graph.scanning import scanned_recurrences
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.results import Results, TaskFunction
 
 log = logging.getLogger(__name__)
 
-#: In multiples of the allowance for rounding. More than this is not put down to the device.
+#: The largest ``_distance`` that an accelerator's nondeterministic kernels may explain.
 _MOST_NOISE = 30
 
 
@@ -65,7 +63,7 @@ class TaskGraph:
 
 
 class _Boundary(torch.autograd.Function):
-    """Marks where an inner step ends, and on the way back where its adjoint does."""
+    """Marks the end of an inner step in the trace, and the end of its backward pass."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -163,13 +161,12 @@ def _trace(
 
     inputs = [*state.tensors, *task_tensors(task)]
     graph, constants = record(run, inputs, require_static)
-    # Any other leaf was made by the task itself, so nobody could read its gradient.
+    # Drop the gradients of tensors that the task itself made, since no caller can read them.
     lasting = set(map(id, (*constants, *state.tensors)))
     results = seen[0].with_outside(lambda key: id(key()) in lasting)
-    (output,) = graph.find_nodes(op="output")
     nodes = zip((*seen[0].summed, *seen[0].listed), outputs_of(graph), strict=True)
     dropped = seen[0].summed.keys() - results.summed.keys()
-    output.args = ([node for key, node in nodes if key not in dropped],)
+    graph.output_node().args = ([node for key, node in nodes if key not in dropped],)
     with torch.no_grad(), without_autocast(inputs[0].device):
         graph = purified(graph, [*constants, *inputs])
         if tracer is not None:
@@ -219,4 +216,22 @@ _REPEATABLE = SharedSwitch(_repeatable)
 
 
 def _distance(actual: Results, expected: Results) -> float:
-    return max(distance(actual.summed, expected.summed), distance(actual.listed, expected.listed))
+    return max(_error(actual.summed, expected.summed), _error(actual.listed, expected.listed))
+
+
+def _error(actual: Mapping[Hashable, Tensor], expected: Mapping[Hashable, Tensor]) -> float:
+    """The largest difference, where 1 is what rounding may cause.
+
+    All tensors share one scale, since a gradient that should be zero is only rounding error.
+    """
+    if layout_of(actual) != layout_of(expected):
+        return math.inf
+    floats = {n: value for n, value in expected.items() if value.is_floating_point()}
+    scale = max([1e-300, *map(_largest, floats.values())])
+    allowed = {n: 10 * torch.finfo(value.dtype).eps ** 0.5 * scale for n, value in floats.items()}
+    gaps = {n: (actual[n] - value).abs().nan_to_num() for n, value in floats.items()}
+    return max((_largest(gaps[name]) / allowed[name] for name in floats), default=0.0)
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().nan_to_num(posinf=0).max().item() if tensor.numel() else 0.0

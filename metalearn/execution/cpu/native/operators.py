@@ -1,22 +1,18 @@
-"""The C++ kernel as a torch operator. Any operand may have a leading task axis."""
+"""The C++ kernel as a torch operator, and its index tables. Any operand may have a task axis."""
 
 import ctypes
 import functools
 import hashlib
 import math
-from typing import Any
+from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.execution.cpu.native.building import built_kernel, kernel_for
-from metalearn.execution.cpu.native.tables import (
-    Table,
-    forward_table,
-    transposed_table,
-)
-from metalearn.execution.cpu.patches import Geometry
+from metalearn.execution.cpu.native.building import Kernel, built_kernel, kernel_for
+from metalearn.execution.cpu.patches import Geometry, pixels_read
 
 #: The three operands of a convolution. ``CONVOLVE`` computes one from the other two, in this order.
 OUTPUT, INPUT, WEIGHT = range(3)
@@ -25,8 +21,43 @@ OUTPUT, INPUT, WEIGHT = range(3)
 _FEWEST_PRODUCTS = 2**18
 # The kernel streams a task's whole right matrix for every few rows, so that must stay in the cache.
 _LARGEST_MATRIX_BYTES = 2**20
+_NO_TAP = np.iinfo(np.int32).min
+#: The rows of a slab: few enough to stay in the cache, and to share out among threads.
+_SLAB_ROWS = 384
 
 _geometries: dict[int, tuple[Geometry, int]] = {}
+
+
+class Table:
+    """Output row ``targets[i]`` reads input row ``sources[i] + offsets[segment, tap]``.
+
+    Neighbouring rows form a slab. Its rows are sorted into segments, whose rows have the same
+    offsets and lack the same taps.
+
+    Attributes:
+        fields: The addresses and sizes that make up the kernel's ``Table``.
+    """
+
+    def __init__(self, reads: np.ndarray, inputs: int, count: int) -> None:
+        """``reads`` holds, for each output row of one example and each tap, an input row or -1."""
+        bases = reads.max(1, initial=0)
+        offsets = np.where(reads < 0, _NO_TAP, reads - bases[:, None])
+        patterns, kinds = np.unique(offsets, axis=0, return_inverse=True)
+        self.rows, self.taps = count * len(reads), reads.shape[1]
+        self.slabs = math.ceil(self.rows / _SLAB_ROWS)
+        slabs = np.arange(self.rows) * self.slabs // self.rows
+        groups = slabs * len(patterns) + np.tile(kinds.ravel(), count)
+        targets = np.argsort(groups, kind="stable")
+        segments, starts = np.unique(groups[targets], return_index=True)
+        arrays = (
+            (bases + inputs * np.arange(count)[:, None]).ravel()[targets],
+            targets,
+            np.append(starts, self.rows),
+            patterns[segments % len(patterns)],
+            np.searchsorted(segments // len(patterns), np.arange(self.slabs + 1)),
+        )
+        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
+        self.fields = (*(array.ctypes.data for array in self._arrays), self.slabs, self.taps)
 
 
 def suits_kernel(like: Tensor, products: int, matrix_size: int) -> bool:
@@ -51,7 +82,15 @@ def geometry_number(geometry: Geometry, count: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _table_for(is_transposed: bool, number: int) -> Table:
-    return (transposed_table if is_transposed else forward_table)(*_geometries[number])
+    geometry, count = _geometries[number]
+    reads = pixels_read(geometry, 1).reshape(-1, math.prod(geometry.kernel))
+    if not is_transposed:
+        return Table(reads, math.prod(geometry.size), count)
+    # For each input pixel and tap, the one output position that reads it, if any.
+    positions, taps = np.nonzero(reads >= 0)
+    readers = np.full((math.prod(geometry.size), reads.shape[1]), -1)
+    readers[reads[positions, taps], taps] = positions
+    return Table(readers, len(reads), count)
 
 
 def _convolve(wanted: int, first: Tensor, second: Tensor, geometry: int, summed: bool) -> Tensor:
@@ -78,7 +117,7 @@ def _task_axis(first: Tensor, second: Tensor) -> tuple[int, ...]:
 
 
 def _multiply(table: Table, left: Tensor, matrices: Tensor) -> Tensor:
-    kernel: Any = built_kernel(left.dtype, _capability())
+    kernel = _kernel(left.dtype)
     lead, (depth, width) = left.shape[:-2] or matrices.shape[:-3], matrices.shape[-2:]
     if spare := -width % kernel.lanes:
         matrices = F.pad(matrices, (0, spare))
@@ -90,7 +129,7 @@ def _multiply(table: Table, left: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _correlate(table: Table, left: Tensor, right: Tensor, summed: bool) -> Tensor:
-    kernel: Any = built_kernel(left.dtype, _capability())
+    kernel = _kernel(left.dtype)
     lead, depth, width = _task_axis(left, right), left.shape[-1], right.shape[-1]
     if spare := -width % kernel.lanes:
         right = F.pad(right, (0, spare))
@@ -115,8 +154,14 @@ def _fields(tensor: Tensor, *, has_taps: bool = False) -> tuple[int, ...]:
     return tensor.data_ptr(), outer[0] if outer else 0, tap, row, column
 
 
-def _call(function: Any, *fields: int) -> None:
+def _call(function: Callable[..., object], *fields: int) -> None:
     function((ctypes.c_int64 * len(fields))(*fields))
+
+
+def _kernel(dtype: torch.dtype) -> Kernel:
+    kernel = built_kernel(dtype, _capability())
+    assert kernel is not None  # suits_kernel was asked before the operator entered a graph
+    return kernel
 
 
 _capability = functools.cache(torch.backends.cpu.get_cpu_capability)
