@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from metalearn.core.errors import first_line
-from metalearn.core.files import atomic_write, cache_folder
+from metalearn.core.files import cache_folder, is_intact, write_cache
 from metalearn.execution import torch_internals
 from metalearn.execution.torch_internals import Program
 
@@ -31,15 +31,15 @@ def compiled(
     description: str, build: Callable[[], GraphModule], inputs: Sequence[Tensor]
 ) -> Program:
     path = cache_folder() / "compiled" / f"{_fingerprint(description, inputs)}.bin"
-    if path.exists():
+    if is_intact(path):
         try:
             return torch_internals.load_compiled(path, inputs[0].device)
-        except Exception as error:  # whatever damaged the file, compiling again fixes it
-            log.warning("Ignoring the damaged %s (%s).", path, first_line(error))
+        except Exception as error:  # torch raises every kind, and compiling again fixes each
+            log.warning("Compiling again, since %s cannot be loaded (%s).", path, first_line(error))
     _announce(path.parent)
     program = torch_internals.compile_graph(build(), inputs)
     try:
-        with atomic_write(path) as scratch:
+        with write_cache(path) as scratch:
             torch_internals.save_compiled(program, scratch)
     except (OSError, RuntimeError) as error:
         log.warning("The compiled code is not cached (%s).", first_line(error))

@@ -1,6 +1,7 @@
-"""Each fast path against the loop, which runs torch's own kernels."""
+"""Each rewrite against MAML in plain torch, with the operators that show that it ran."""
 
-from contextlib import nullcontext
+from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -11,18 +12,42 @@ from torch import nn
 
 import metalearn as ml
 from metalearn.core.kernels import exact_kernels
-from metalearn.core.modes import InterceptOperators
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import convolution, cpu_rewrites
-from metalearn.execution.cpu.native import building, operators, tables
+from metalearn.execution.cpu.native import building, operators
 from tests.custom_functions import Applying
-from tests.support import assert_matches_loop, assert_same, class_tasks, regression_tasks
+from tests.execution.references import assert_exact, batched_step, operators_in
+from tests.support import (
+    assert_matches_finite_differences,
+    assert_matches_loop,
+    assert_same,
+    class_tasks,
+    gradients_of,
+    regression_tasks,
+)
+
+#: The operator that gathers a convolution's patches.
+GATHER = torch_internals.SUM_ROWS.overloadpacket.__name__
 
 
-def classifier(*body, shape, **options):
+def network(*body, shape):
     body = nn.Sequential(*body, nn.Flatten())
-    head = nn.Linear(body(torch.zeros(2, *shape)).shape[1], 3)
-    return ml.MAML(nn.Sequential(body, head).double(), loss=F.cross_entropy, lr=0.1, **options)
+    return nn.Sequential(body, nn.Linear(body(torch.zeros(2, *shape)).shape[1], 3)).double()
+
+
+def classifier(*body, shape, norm="transductive", **options):
+    return ml.MAML(network(*body, shape=shape), loss=F.cross_entropy, lr=0.1, norm=norm, **options)
+
+
+def assert_exact_layers(*body, shape, count=2, shots=1, **options):
+    tasks = class_tasks(shape, count=count, shots=shots)
+    return assert_exact(network(*body, shape=shape), F.cross_entropy, tasks, **options)
+
+
+def is_rewritten(layer):
+    """Padding that is wider on one side is left to torch."""
+    reach = [d * (k - 1) for d, k in zip(layer.dilation, layer.kernel_size, strict=True)]
+    return layer.padding != "same" or not any(length % 2 for length in reach)
 
 
 @st.composite
@@ -57,8 +82,10 @@ def test_convolutions(as_patches, case, steps, chunk_size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "_MOST_EXPANSION", 10**6 * as_patches)
         patch.setattr(convolution, "_FEW_VALUES", 0)
-        maml = classifier(lead, nn.Tanh(), layer, nn.Tanh(), shape=shape, steps=steps)
-        assert_matches_loop(maml, class_tasks(shape, count=2, shots=1), chunk_size=chunk_size)
+        body = lead, nn.Tanh(), layer, nn.Tanh()
+        ran = assert_exact_layers(*body, shape=shape, steps=steps, chunk_size=chunk_size)
+    assert (GATHER in ran) == as_patches
+    assert ("convolution" in ran) != (as_patches and layer.groups == 1 and is_rewritten(layer))
 
 
 CAPABILITIES = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(
@@ -77,23 +104,24 @@ CAPABILITIES = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(
 )
 def test_the_native_convolution(capability, case, steps, chunk_size, threads, slab_rows):
     layer, shape = case
-    calls, before, call = [], torch.get_num_threads(), operators._call
+    before = torch.get_num_threads()
     operators._table_for.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
         patch.setattr(operators, "_capability", lambda: capability)
         patch.setattr(operators, "_FEWEST_PRODUCTS", 0)
-        patch.setattr(operators, "_call", lambda *args: calls.append(call(*args)))
         patch.setattr(convolution, "_MOST_EXPANSION", 10**6)
-        patch.setattr(tables, "_SLAB_ROWS", slab_rows)
-        lead = type(layer)(shape[0], shape[0], 1)
-        maml = classifier(lead, nn.Tanh(), layer, nn.Tanh(), shape=shape, steps=steps)
+        patch.setattr(operators, "_SLAB_ROWS", slab_rows)
+        body = type(layer)(shape[0], shape[0], 1), nn.Tanh(), layer, nn.Tanh()
         torch.set_num_threads(threads)
         try:
-            assert_matches_loop(maml, class_tasks(shape, count=3, shots=1), chunk_size=chunk_size)
+            ran = assert_exact_layers(
+                *body, shape=shape, count=3, steps=steps, chunk_size=chunk_size
+            )
         finally:
             torch.set_num_threads(before)
-    assert calls
+    assert "convolve" in ran and GATHER not in ran
+    assert ("convolution" in ran) != is_rewritten(layer)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -101,21 +129,38 @@ def test_the_native_convolution_in_float32(capability, monkeypatch):
     monkeypatch.setattr(operators, "_capability", lambda: capability)
     x, weight = torch.randn(5, 20, 9, 9), torch.randn(115, 20, 3, 3)
     found = []
-    for context in (cpu_rewrites(), nullcontext()):
-        leaves = [x.clone().requires_grad_(), weight.clone().requires_grad_()]
-        with context, exact_kernels():
-            output = F.conv2d(*leaves, stride=2, padding=1)
-        found.append([output, *ml.grad(output.square().mean(), leaves)])
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+    def convolve(dtype):
+        leaves = [x.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_()]
+        output = F.conv2d(*leaves, stride=2, padding=1)
+        found.append([t.double() for t in (output, *ml.grad(output.square().mean(), leaves))])
+
+    convolve(torch.float64)
+    with cpu_rewrites():
+        assert len(operators_in(lambda: convolve(torch.float32))["convolve"]) == 3
+    assert_same(*found, 1e-4)
 
 
 def test_without_a_compiler_torch_convolves(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setattr(building, "built_kernel", building.built_kernel.__wrapped__)
     monkeypatch.setattr(operators, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.delattr(operators, "_call")
-    maml = classifier(nn.Conv2d(1, 2, 2), nn.Tanh(), shape=(1, 4, 4))
-    assert_matches_loop(maml, class_tasks((1, 4, 4)))
+    ran = assert_exact_layers(nn.Conv2d(1, 2, 2), nn.Tanh(), shape=(1, 4, 4))
+    assert GATHER in ran and "convolve" not in ran
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES[:1])
+def test_a_damaged_kernel_is_built_again(capability, monkeypatch, tmp_path):
+    builds = []
+    monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
+    monkeypatch.setattr(building, "Kernel", lambda path, lanes: path)
+    monkeypatch.setattr(
+        building.subprocess, "run", lambda line, **_: builds.append(line[-1].write_text("code"))
+    )
+    build = partial(building.built_kernel.__wrapped__, torch.float32, capability)
+    assert build() == build() and len(builds) == 1
+    build().write_text("coda")
+    assert build().read_text() == "code"
 
 
 def test_operands_that_do_not_fit_never_reach_the_native_kernel():
@@ -127,36 +172,66 @@ def test_operands_that_do_not_fit_never_reach_the_native_kernel():
     width=st.sampled_from([4, 6]),
     norm_first=st.booleans(),
     bias=st.booleans(),
-    dropout=st.sampled_from([0.0, 0.2]),
     steps=st.integers(1, 3),
 )
-def test_layer_norm_and_attention(width, norm_first, bias, dropout, steps):
+def test_layer_norm_and_attention(width, norm_first, bias, steps):
     layer = nn.TransformerEncoderLayer(
-        width, 2, 5, dropout, "gelu", batch_first=True, norm_first=norm_first, bias=bias
+        width, 2, 5, 0.0, "gelu", batch_first=True, norm_first=norm_first, bias=bias
     )
     ending = nn.LayerNorm(width, elementwise_affine=False), nn.ReLU(inplace=True)
-    maml = classifier(layer, *ending, shape=(3, width), steps=steps)
-    assert_matches_loop(maml, class_tasks((3, width), count=2))
+    ran = assert_exact_layers(layer, *ending, shape=(3, width), steps=steps)
+    assert "native_layer_norm_backward" in ran and "native_layer_norm" not in ran
 
 
-@pytest.mark.parametrize("picks", [(0, 1, 2), (2, 0, 1), (0, 0, 2), (0, 1), (0, -2, -1)])
-def test_selections_along_one_axis(picks):
+def test_attention_with_dropout():
+    layer = nn.TransformerEncoderLayer(4, 2, 5, 0.2, "gelu", batch_first=True)
+    maml, tasks = classifier(layer, shape=(3, 4)), class_tasks((3, 4), count=1)
+    ran, found = batched_step(maml, tasks), gradients_of(maml)
+    assert_matches_finite_differences(maml, tasks.unbind()[0], entries=1)
+    assert_same(found, gradients_of(maml))
+    assert "native_layer_norm_backward" in ran
+
+
+@pytest.mark.parametrize(
+    ("picks", "is_stacked"),
+    [
+        ((0, 1, 2), True),
+        ((2, 0, 1), True),
+        ((0, 0, 2), False),
+        ((0, 1), False),
+        ((0, -2, -1), False),
+    ],
+)
+def test_gradients_of_selections_are_stacked_if_they_cover_the_axis(picks, is_stacked):
     mix = Applying(lambda x: sum((x[:, at] * (2 + n)).sin() for n, at in enumerate(picks)))
-    maml = classifier(nn.Linear(4, 4), mix, shape=(3, 4), steps=2)
-    assert_matches_loop(maml, class_tasks((3, 4), count=2))
+    ran = assert_exact_layers(nn.Linear(4, 4), mix, shape=(3, 4), steps=2)
+    assert ("stack" in ran) == is_stacked
 
 
-def test_batch_norm_over_many_rows():
+def test_products_and_negations_join_the_sums_that_use_them():
+    ran = assert_exact_layers(nn.Linear(4, 4), Applying(lambda x: x.sin() + -x.cos()), shape=(4,))
+    assert "addcmul" in ran
+    assert "sub" in assert_exact(
+        nn.Sequential(nn.Linear(2, 1), Applying(lambda x: x.sin() + -x)),
+        lambda p, y: (p * y).sum(),
+        regression_tasks(),
+        steps=0,
+    )
+
+
+def test_batch_norm_over_many_rows_sums_in_blocks():
     body = nn.Conv2d(1, 2, 1), nn.Tanh(), nn.BatchNorm2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
-    assert_matches_loop(classifier(*body, shape=(1, 40, 40)), class_tasks((1, 40, 40), count=2))
+    ran = assert_exact_layers(*body, shape=(1, 40, 40))
+    tasks, blocks, channels = 2, 3 * 40 * 40 // 960, 2
+    assert tasks * blocks * channels in ran["sum"]
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2])
-def test_a_large_convolution_of_one_channel(chunk_size, monkeypatch):
+def test_a_large_convolution_of_one_channel_gets_a_second(chunk_size, monkeypatch):
     monkeypatch.setattr(convolution, "_FEW_VALUES", 0)
     body = nn.Conv2d(1, 1, 1), nn.Tanh(), nn.Conv2d(1, 3, 3, padding=1), nn.Tanh()
-    maml = classifier(*body, shape=(1, 5, 5), steps=2)
-    assert_matches_loop(maml, class_tasks((1, 5, 5), count=2), chunk_size=chunk_size)
+    ran = assert_exact_layers(*body, shape=(1, 5, 5), steps=2, chunk_size=chunk_size)
+    assert "convolution" in ran and chunk_size * 3 * 2 * 5 * 5 in ran["cat"]
 
 
 @given(
@@ -164,13 +239,28 @@ def test_a_large_convolution_of_one_channel(chunk_size, monkeypatch):
     stride=st.sampled_from([None, None, 1]),
     ceil_mode=st.sampled_from([False, False, True]),
     affine=st.booleans(),
-    norm=st.sampled_from(["transductive", "support"]),
 )
-def test_batch_norm_and_pooling(window, stride, ceil_mode, affine, norm):
+def test_batch_norm_and_pooling(window, stride, ceil_mode, affine):
     pool = nn.MaxPool2d(window, stride, ceil_mode=ceil_mode)
     body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2, affine=affine), nn.ReLU(), pool
-    maml = classifier(*body, shape=(1, 8, 6), norm=norm)
-    assert_matches_loop(maml, class_tasks((1, 8, 6), count=2))
+    ran = assert_exact_layers(*body, shape=(1, 8, 6))
+    is_tiling = stride is None and not ceil_mode and 1 < max(window) <= 3
+    assert ("max_pool2d_with_indices" in ran) != is_tiling
+    # When the layers are fused, the ReLU comes after the pooling.
+    positions = (7 // window[0]) * (5 // window[1]) if is_tiling else 7 * 5
+    assert set(ran["relu"]) == {2 * 3 * 2 * positions}
+
+
+def test_pooling_after_the_support_sets_statistics():
+    body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(), nn.MaxPool2d(2)
+    maml, tasks = (
+        classifier(*body, shape=(1, 8, 6), norm="support"),
+        class_tasks((1, 8, 6), count=1),
+    )
+    ran, found = batched_step(maml, tasks), gradients_of(maml)
+    assert_matches_finite_differences(maml, tasks.unbind()[0], entries=2)
+    assert_same(found, gradients_of(maml))
+    assert "max_pool2d_with_indices" not in ran
 
 
 class Rectify(torch.autograd.Function):
@@ -197,7 +287,7 @@ class Rectify(torch.autograd.Function):
 def test_what_comes_between_fused_layers_is_honoured(between, place):
     body = [nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)]
     body.insert(place, between)
-    assert_matches_loop(classifier(*body, shape=(1, 5, 5)), class_tasks((1, 5, 5), count=2))
+    assert "max_pool2d_with_indices" not in assert_exact_layers(*body, shape=(1, 5, 5))
 
 
 def test_a_write_through_data_between_fused_layers_is_refused():
@@ -213,6 +303,7 @@ def test_pooling_breaks_ties_and_passes_nan_as_torch_does():
     x.requires_grad_()
     with cpu_rewrites():
         ours = ml.nn.functional(nn.MaxPool2d(2))(x)
+        assert "where" in operators_in(lambda: F.max_pool2d(x, 2))
     theirs = F.max_pool2d(x, 2)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
     assert_same(ml.grad(ours, x), ml.grad(theirs, x))
@@ -231,9 +322,10 @@ def wide_network(width=48, bias=True):
     first_order=st.booleans(),
 )
 def test_dense_layers_of_low_rank(width, shots, steps, bias, first_order):
-    model = wide_network(width, bias)
-    maml = ml.MAML(model, loss=F.mse_loss, lr=0.1, steps=steps, first_order=first_order)
-    assert_matches_loop(maml, regression_tasks(features=64, shots=shots))
+    model, tasks = wide_network(width, bias), regression_tasks(features=64, shots=shots)
+    ran = assert_exact(model, F.mse_loss, tasks, steps=steps, first_order=first_order)
+    if shots * steps <= 2:  # with more, the factors may be too wide to be worth keeping
+        assert 3 * 64 * width not in chain(*ran.values())
 
 
 class Squashed(ml.inner.SGD):
@@ -248,22 +340,13 @@ def test_a_tasks_own_matrix_is_formed_only_if_the_rule_is_not_linear(rule, forms
             start = dict(self.model.named_parameters())
             return ml.inner.unroll(lambda w, _: self.loss(w, x, y), start, rule(0.1), 1)
 
-    algorithm, tasks = (
-        Custom(wide_network(), loss=F.mse_loss),
-        regression_tasks(features=64, shots=2),
-    )
-    assert_matches_loop(algorithm, tasks)
-    step, sizes = ml.MetaGradient(algorithm, execution="batched"), set()
-    step(tasks), step(tasks)
-
-    def note_size(operator, args, kwargs):
-        result = operator(*args, **kwargs)
-        sizes.add(operator.is_view or not torch.is_tensor(result) or result.numel())
-        return result
-
-    with InterceptOperators(note_size):
-        step(tasks)
-    assert (3 * 64 * 48 in sizes) == forms_copies
+    algorithm = Custom(wide_network(), loss=F.mse_loss)
+    tasks = regression_tasks(count=1, features=64, shots=2)
+    batch = ml.Task.stack(3 * tasks.unbind())
+    ran, found = batched_step(algorithm, batch), gradients_of(algorithm)
+    assert_matches_finite_differences(algorithm, tasks.unbind()[0], entries=1)
+    assert_same(found, gradients_of(algorithm))
+    assert (3 * 64 * 48 in chain(*ran.values())) == forms_copies
 
 
 def test_what_is_compiled_does_not_grow_with_the_inner_steps(monkeypatch, tmp_path):

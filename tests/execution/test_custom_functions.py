@@ -1,10 +1,13 @@
+"""Custom autograd functions, against MAML in plain torch on the equal built-in operators."""
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import metalearn as ml
 from tests.custom_functions import Applying, DeclaredReverse, Sigmoid, SineAndSign, ThroughNumpy
-from tests.support import assert_same, meta_gradient, regression_tasks, tanh_network
+from tests.execution.references import plain_gradient
+from tests.support import assert_same, gradients_of, regression_tasks, tanh_network
 
 
 def straight_through(x):
@@ -22,35 +25,56 @@ PAIRS = {
 }
 
 
-def gradient_with(functions, execution):
+def problem(functions):
     torch.manual_seed(0)
-    maml = ml.MAML(tanh_network(*map(Applying, functions)), loss=F.mse_loss, lr=0.1)
-    return meta_gradient(maml, regression_tasks(), execution)
+    return tanh_network(*map(Applying, functions)), regression_tasks()
+
+
+def assert_same_gradient(custom, native, execution, ran_as=None):
+    model, tasks = problem(custom)
+    step = ml.MetaGradient(
+        ml.MAML(model, loss=F.mse_loss, lr=0.1), execution=execution, expected_calls=1000
+    )
+    step(tasks)
+    assert step.execution == (ran_as or execution)
+    assert_same(gradients_of(model), plain_gradient(problem(native)[0], F.mse_loss, tasks, 0.1, 1))
 
 
 @pytest.mark.parametrize("execution", ["loop", "batched"])
 @pytest.mark.parametrize(("custom", "native"), PAIRS.values(), ids=PAIRS)
 def test_a_custom_function_is_honoured(custom, native, execution):
-    assert_same(gradient_with([custom], execution), gradient_with([native], "loop"))
+    assert_same_gradient([custom], [native], execution)
+
+
+def test_a_graph_holds_a_custom_functions_operators_and_does_not_call_it(monkeypatch):
+    model, tasks = problem([Sigmoid.apply])
+    step = ml.MetaGradient(ml.MAML(model, loss=F.mse_loss), execution="batched")
+    step(tasks), step(tasks)  # these also run the code, to compare
+    monkeypatch.delattr(Sigmoid, "forward")
+    monkeypatch.delattr(Sigmoid, "backward")
+    model.zero_grad()
+    step(tasks)
+    expected = plain_gradient(problem([torch.sigmoid])[0], F.mse_loss, tasks, 0.01, 1)
+    assert_same(gradients_of(model), expected)
 
 
 @pytest.mark.slow
 def test_they_all_compile():
-    custom, native = zip(*PAIRS.values(), strict=True)
-    assert_same(gradient_with(custom, "compiled"), gradient_with(native, "loop"))
+    assert_same_gradient(*zip(*PAIRS.values(), strict=True), "compiled")
 
 
 @pytest.mark.parametrize("execution", ["loop", "batched"])
 @pytest.mark.parametrize("shift", [1926, -1926])
 def test_a_sigmoid_that_saves_its_output_stays_finite(shift, execution):
-    found = gradient_with([lambda x: Sigmoid.apply(x + shift)], execution)
-    assert_same(found, gradient_with([lambda x: torch.sigmoid(x + shift)], "loop"))
+    custom, native = (lambda x, f=f: f(x + shift) for f in (Sigmoid.apply, torch.sigmoid))
+    assert_same_gradient([custom], [native], execution)
 
 
-def test_one_that_cannot_be_batched_runs_in_the_loop():
+def test_one_that_cannot_be_batched_runs_in_the_loop(caplog):
     with pytest.raises(ml.MetalearnError, match="numpy"):
-        gradient_with([ThroughNumpy.apply], "batched")
-    assert_same(gradient_with([ThroughNumpy.apply], "auto"), gradient_with([torch.sigmoid], "loop"))
+        assert_same_gradient([ThroughNumpy.apply], [torch.sigmoid], "batched")
+    assert_same_gradient([ThroughNumpy.apply], [torch.sigmoid], "auto", ran_as="loop")
+    assert "cannot run this" in caplog.text
 
 
 def test_the_quantiser_has_256_levels():

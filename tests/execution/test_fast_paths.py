@@ -1,6 +1,4 @@
-"""Padding, scanned recurrent layers, numbers as inputs and embedding once, against the loop."""
-
-import logging
+"""Padding, scanned recurrent layers, numbers as inputs and embedding once, against plain torch."""
 
 import pytest
 import torch
@@ -10,11 +8,14 @@ from hypothesis import strategies as st
 
 import metalearn as ml
 from metalearn.execution import torch_internals
-from metalearn.execution.padding import Padding
+from metalearn.execution.backends import Batched
+from metalearn.execution.graph import program, scanning
+from tests.execution.references import assert_exact, plain_gradient
 from tests.support import (
-    assert_matches_loop,
+    assert_matches_finite_differences,
     assert_same,
     class_tasks,
+    gradients_of,
     meta_gradient,
     regression_tasks,
     tanh_network,
@@ -29,10 +30,27 @@ def ragged(ways=None, sizes=((3, 9), (4, 2), (7, 7), (12, 3), (5, 6))):
     return [ml.Task(*examples(a), *examples(b), ways=ways, key=a) for a, b in sizes]
 
 
-def is_padded(algorithm, tasks):
-    gradient = ml.MetaGradient(algorithm)
-    assert isinstance(gradient._padding, Padding)
-    return isinstance(gradient._padding(tasks), ml.Task)
+def one_by_one(algorithm, tasks):
+    """Autograd on each task as it is. The first task's gradient is held to finite differences."""
+    assert_matches_finite_differences(algorithm, tasks[0], entries=1)
+    algorithm.zero_grad()
+    torch.stack([algorithm(task) for task in tasks]).mean().backward()
+    return gradients_of(algorithm)
+
+
+def batches_run(algorithm, tasks):
+    """Set the gradients, and return the tasks and support rows of each batch that ran."""
+    shapes, run_plan = [], Batched.run_plan
+
+    def spy(self, plan, state, batch, progress):
+        shapes.append(tuple(batch.support_x.shape[:2]))
+        return run_plan(self, plan, state, batch, progress)
+
+    algorithm.zero_grad()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Batched, "run_plan", spy)
+        ml.MetaGradient(algorithm, execution="batched")(tasks)
+    return shapes
 
 
 def classifier(**options):
@@ -54,7 +72,10 @@ PADDED = {
     ),
 }
 NOT_PADDED = {
-    "batch norm": lambda: (ml.MAML(classifier(norm="batch"), loss=F.cross_entropy), 3),
+    "batch norm": lambda: (
+        ml.MAML(classifier(norm="batch"), loss=F.cross_entropy, norm="transductive"),
+        3,
+    ),
     "prototypes": lambda: (ml.ProtoMAML(classifier(), loss=F.cross_entropy), 3),
     "ridge": lambda: (ml.R2D2(tanh_network(), loss=F.mse_loss), None),
     "mini-batches": lambda: (ml.MAML(tanh_network(), loss=F.mse_loss, batch_size=2), None),
@@ -71,14 +92,22 @@ NOT_PADDED = {
 def test_tasks_are_padded_only_where_that_is_exact(name):
     algorithm, ways = (PADDED | NOT_PADDED)[name]()
     tasks = ragged(ways)
-    assert is_padded(algorithm, tasks) == (name in PADDED)
-    assert_matches_loop(algorithm, tasks, "batched" if name in PADDED else "auto")
+    expected = one_by_one(algorithm, tasks)
+    apart = [(1, len(task.support_x)) for task in tasks]
+    assert batches_run(algorithm, tasks) == ([(5, 16)] if name in PADDED else apart)
+    assert_same(gradients_of(algorithm), expected)
 
 
-@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=4, max_size=6))
+SIZES = st.tuples(st.integers(1, 40), st.integers(1, 40))
+
+
+@given(st.lists(SIZES, min_size=4, max_size=6, unique=True))
 def test_padding_is_exact_for_any_sizes(sizes):
-    algorithm, ways = PADDED["dropout"]()
-    assert_matches_loop(algorithm, ragged(ways, sizes), "auto")
+    model, tasks = classifier(), ragged(3, sizes)
+    expected = plain_gradient(model, F.cross_entropy, tasks, lr=0.1, steps=1)
+    ((count, rows),) = batches_run(ml.MAML(model, loss=F.cross_entropy, lr=0.1), tasks)
+    assert count == len(sizes) and rows >= max(sizes)[0]
+    assert_same(gradients_of(model), expected)
 
 
 class Recurrent(torch.nn.Module):
@@ -102,40 +131,57 @@ class Recurrent(torch.nn.Module):
         (torch.nn.RNN, {"nonlinearity": "relu", "batch_first": True}),
     ],
 )
-def test_a_scanned_recurrent_layer_is_exact(kind, options, caplog):
-    caplog.set_level(logging.INFO)
-    maml = ml.MAML(Recurrent(kind, **options).double(), loss=F.cross_entropy, lr=0.3, steps=2)
-    assert_matches_loop(maml, class_tasks((9, 2)), recompute=kind is torch.nn.GRU)
-    assert "Tracing every step" not in caplog.text
+def test_a_scanned_recurrent_layer_is_exact(kind, options, monkeypatch):
+    scans, run = [], scanning._Scan.run
+    monkeypatch.setattr(scanning._Scan, "run", lambda *a: scans.append(a[-1]) or run(*a))
+    model, tasks = Recurrent(kind, **options), class_tasks((9, 2))
+    assert_exact(model, F.cross_entropy, tasks, lr=0.3, steps=2, recompute=kind is torch.nn.GRU)
+    assert [3] in scans  # for all the tasks at once
 
 
-def test_a_recurrent_layers_graph_does_not_grow_with_the_sequence():
+def test_what_is_compiled_does_not_grow_with_the_sequence(monkeypatch):
     def operators(length):
-        maml = ml.MAML(Recurrent(torch.nn.LSTM).double(), loss=F.cross_entropy)
-        gradient = ml.MetaGradient(maml, execution="batched")
-        gradient(class_tasks((length, 2)))
-        ((_, plan),) = gradient._runner._plans.values()
-        return len(plan._graph.graph.nodes)
+        graphs, build = [], program._batched_graph
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                program, "_batched_graph", lambda *a: graphs.append(build(*a)) or graphs[-1]
+            )
+            maml = ml.MAML(Recurrent(torch.nn.LSTM).double(), loss=F.cross_entropy)
+            ml.MetaGradient(maml, execution="batched")(class_tasks((length, 2)))
+        return sum(len(each.graph.nodes) for each in graphs)
 
-    assert operators(10) == operators(40)
+    assert operators(10) == operators(40) > 0
 
 
-@pytest.mark.slow
-def test_other_float_settings_reuse_the_compiled_code(monkeypatch):
-    compiled, compile_graph, tasks = [], torch_internals.compile_graph, regression_tasks()
+def test_other_float_settings_reuse_the_compiled_code(monkeypatch, tmp_path):
+    """A graph stands in for its compiled code."""
+    compiled, tasks, counts = [], regression_tasks(count=1), []
+    monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch_internals, "compile_graph", lambda g, _: compiled.append(g) or g)
     monkeypatch.setattr(
-        torch_internals, "compile_graph", lambda *a: compiled.append(1) or compile_graph(*a)
+        torch_internals, "save_compiled", lambda g, path: path.write_text(str(compiled.index(g)))
     )
-    counts = []
-    for momentum, decay, norm, value in ((0.91, 0.011, 0.31, 0.21), (0.52, 0.22, 3, 0.12)):
+    monkeypatch.setattr(
+        torch_internals, "load_compiled", lambda path, _: compiled[int(path.read_text())]
+    )
+
+    def assert_exact_with(momentum, decay, norm, value):
         options = {"momentum": momentum, "weight_decay": decay}
         model = torch.nn.Linear(2, 1).double()
         maml = ml.MAML(
             model, loss=F.mse_loss, steps=2, rule_options=options, clip_norm=norm, clip_value=value
         )
-        assert_same(meta_gradient(maml, tasks, "compiled"), meta_gradient(maml, tasks))
+        expected = one_by_one(maml, tasks.unbind())
+        meta_gradient(maml, tasks, "compiled")
+        assert_same(gradients_of(maml), expected)
         counts.append(len(compiled))
-    assert counts[0] == counts[1] > 0
+
+    assert_exact_with(0.91, 0.011, 0.31, 0.21)
+    assert_exact_with(0.52, 0.22, 3, 0.12)
+    for path in tmp_path.rglob("*.bin"):  # damage that would still load
+        path.write_text("-1")
+    assert_exact_with(0.52, 0.22, 3, 0.12)
+    assert 0 < counts[0] == counts[1] == counts[2] / 2
 
 
 @pytest.mark.parametrize(
@@ -155,10 +201,12 @@ def test_evaluation_embeds_each_example_once_where_that_is_exact(kind, norm, is_
         source.sample("test", range(40)),
         [],
     )
-    expected = [ml.evaluate(algorithm, [task], execution="loop").per_task["loss"] for task in tasks]
+    algorithm.eval()
+    with torch.no_grad():
+        placed = [task.to(dtype=torch.float64) for task in tasks]
+        scores = [algorithm.score_queries(algorithm.adapt_to(task), task) for task in placed]
+    expected = torch.stack([score.metrics["loss"] for score in scores])
     last = model.body[4]
     last.forward = lambda x, run=last.forward: rows.append(len(x)) or run(x)
-    assert_same(
-        ml.evaluate(algorithm, tasks, execution="loop").per_task["loss"], torch.cat(expected)
-    )
-    assert (sum(rows) < 40 * 15) == is_once
+    assert_same(ml.evaluate(algorithm, tasks, execution="loop").per_task["loss"][:, -1], expected)
+    assert rows and (sum(rows) < 40 * 15) == is_once

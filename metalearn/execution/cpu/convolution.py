@@ -52,14 +52,11 @@ class _Bilinear(torch.autograd.Function):
         wanted, compute = ctx.settings
         three = _with(ctx.saved_tensors, wanted, gradient)
         places = [place for place in range(3) if place != wanted]
-        return (
-            None,
-            None,
-            *(
-                _Bilinear.apply(at, compute, *three[:at], *three[at + 1 :]) if is_needed else None
-                for at, is_needed in zip(places, ctx.needs_input_grad[2:], strict=True)
-            ),
-        )
+        gradients = [
+            _Bilinear.apply(at, compute, *three[:at], *three[at + 1 :]) if is_needed else None
+            for at, is_needed in zip(places, ctx.needs_input_grad[2:], strict=True)
+        ]
+        return None, None, *gradients
 
 
 def _by_torch(

@@ -1,6 +1,6 @@
 """Small tools for reading and rewriting graphs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -86,7 +86,7 @@ def interpret(graph: Graph, *inputs: Tensor) -> list[Tensor]:
     return [values[node] for node in outputs_of(graph)]
 
 
-def call(node: Node, values: Mapping[Node, object]) -> Any:
+def call(node: Node, values: Mapping[Node, Argument | Sequence[Tensor]]) -> Any:
     """Run one node on the values of its inputs. The operator decides the form of the result."""
     assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)

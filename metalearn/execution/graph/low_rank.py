@@ -82,11 +82,10 @@ def _factor(graph: Graph, node: Node, factored: dict[Node, _Factored]) -> _Facto
             return _Factored(form.dense and _transposed(graph, form.dense), form.right, form.left)
         case aten.neg.default, Node() as matrix:
             return _scaled(graph, factored[matrix], -1)
-        case aten.mul.Tensor, Node() as matrix, factor:
-            if matrix not in factored and isinstance(factor, Node):
-                matrix, factor = factor, matrix
-            if not isinstance(factor, Node) or not shape_of(factor):
-                return _scaled(graph, factored[matrix], factor)
+        case aten.mul.Tensor, _, _:
+            factor, large = sorted(node.args, key=factored.__contains__)
+            if isinstance(large, Node) and not (isinstance(factor, Node) and shape_of(factor)):
+                return _scaled(graph, factored[large], factor)
         case aten.add.Tensor | aten.sub.Tensor, Node() as left, Node() as right:
             return _combined(graph, node, left, right, factored)
     return None

@@ -98,7 +98,7 @@ def _permutation(node: Node) -> list[int] | None:
     """The new order of the axes, if the node is any kind of transpose."""
     match node.target, *node.args[1:]:
         case aten.permute.default, [*axes]:
-            return [axis % len(axes) for axis in axes]
+            return [axis % len(axes) for axis in axes if isinstance(axis, int)]
         case aten.transpose.int, int(first), int(second):
             pass
         case (aten.t.default,):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from metalearn.core.errors import first_line
-from metalearn.core.files import atomic_write, cache_folder
+from metalearn.core.files import cache_folder, is_intact, write_cache
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ def built_kernel(dtype: torch.dtype, capability: str) -> Kernel | None:
     facts = repr((command, platform.libc_ver(), _SOURCE.read_bytes())).encode()
     path = cache_folder() / "compiled" / f"{hashlib.sha256(facts).hexdigest()[:32]}.so"
     try:
-        if not path.exists():
-            with atomic_write(path) as scratch:
+        if not is_intact(path):
+            with write_cache(path) as scratch:
                 subprocess.run([*command, _SOURCE, "-o", scratch], check=True, capture_output=True)
         return Kernel(path, size // dtype.itemsize)
     except (OSError, subprocess.CalledProcessError) as error:
