@@ -16,6 +16,7 @@ defaults:
 seed: 0            # chooses the initial weights and the training tasks
 run_dir: null      # the run's folder; null: a new one in runs/EXPERIMENT/
 resume: false      # continue in run_dir, or start there if it has no checkpoint
+trust_code: false  # when resuming, import the code that only the run names
 init_from: null    # a run whose best model weights to start from
 backbone_lr: null  # the outer rate of a pretrained model's tuned blocks; null: optimizer.lr
 
@@ -34,7 +35,8 @@ suggested:
   ample_shots: null       # the most training shots that the data allows, for Reptile
   adam_lr: 0.001          # the outer rate of adam, adamw and muon
   weight_decay: 0.01      # the weight decay of adamw and muon
-  batch_norm: transductive  # where batch norm's statistics come from
+  batch_norm: ${suggested.default_norm}  # where batch norm's statistics come from
+  default_norm: support   # the same, for every algorithm but ProtoNet, which has tracked
   distance_scale: 1.0     # the factor on the distances of ProtoNet and ProtoMAML
   learn_scale: false      # whether they learn that factor
   learn_rates: false      # whether ProtoMAML learns its inner rate
@@ -101,4 +103,6 @@ hydra:
       $APP_CONFIG_GROUPS
       == Keys ==
       $CONFIG
-      --traceback shows where an error came from; --hydra-help lists Hydra's own flags.
+      == Flags ==
+      $FLAGS_HELP
+      --traceback shows where an error came from.

@@ -6,16 +6,15 @@ A page marks each table's place with the comments ``<!-- NAME -->`` and ``<!-- e
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import hydra
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from benchmarks import results_page
 from benchmarks.report import table
 from metalearn.cli.composition import CONFIGS, GROUPS
 from metalearn.cli.recipes import built_in_values
-from metalearn.storage.targets import is_built_in
+from metalearn.storage.specs import is_built_in
 
 DOCS = Path(__file__).parent
 _KEY = re.compile(r"^( *)(\w+):(?: +(\S+))?(?: +# (.*))?$", re.MULTILINE)
@@ -56,7 +55,7 @@ def _recipe_tables() -> dict[str, str]:
     }
 
 
-def _settings_of(config: Any) -> list[str]:
+def _settings_of(config: DictConfig) -> list[str]:
     chosen, steps = config.hydra.runtime.choices, config.algorithm.get("steps")
     return [
         chosen.algorithm,

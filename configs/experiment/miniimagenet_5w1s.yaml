@@ -7,6 +7,7 @@ defaults:
 data:
   shots: 1
 suggested:
+  default_norm: transductive  # the paper's protocol: a task's queries are normalised together
   channels: 32
   lr: 0.05  # the paper's 0.01, on a loss that is summed over the ways
   gentle_lr: 0.05

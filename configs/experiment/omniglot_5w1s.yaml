@@ -8,6 +8,7 @@ data:
   ways: 5
   shots: 1
 suggested:
+  default_norm: transductive  # the paper's protocol: a task's queries are normalised together
   lr: 0.4
   gentle_lr: 0.1
   context_lr: 40.0

@@ -8,4 +8,4 @@ data:
   train_shots: null
 suggested:
   lr: 0.01
-  eval_steps: 1
+  eval_steps: null

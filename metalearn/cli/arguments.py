@@ -1,4 +1,4 @@
-"""The arguments of every command but ``train``. They are parsed before torch is imported."""
+"""The arguments of every command. They are parsed before torch is imported."""
 
 import argparse
 
@@ -12,6 +12,20 @@ TABLE_OPTIONS = {
 }
 
 
+def train_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="metalearn train", add_help=False)
+    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("overrides", metavar="KEY=VALUE", nargs="*", help="set a key, or choose from a group")
+    add("--help", "-h", action="store_true", help="list the groups, keys and flags")
+    one_of("--multirun", "-m", action="store_true", help="run a job for each swept value")
+    one_of("--cfg", "-c", choices=("job", "hydra", "all"), help="print the configuration")
+    one_of("--info", "-i", action="store_const", const="all", help="print Hydra's state")
+    add("--resolve", action="store_true", help="with --cfg or --help, resolve interpolations")
+    add("--package", "-p", help="with --cfg, print only this section")
+    add("--config-dir", "-cd", help="a folder with your own recipes")
+    return parser
+
+
 def evaluate_parser() -> argparse.ArgumentParser:
     parser = _parser(
         "evaluate",
@@ -20,28 +34,21 @@ def evaluate_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's folder")
-    add(
-        "overrides",
-        metavar="KEY=VALUE",
-        nargs="*",
-        help="such as data.shots=5 or algorithm.eval_steps=10; data=NAME tests on other data",
-    )
+    add("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.shots=5, or data=NAME")
     add("--per-task", metavar="FILE", help="also write each task's scores as CSV")
     add("--save-tasks", metavar="FILE", help="also save the test tasks")
     add("--tasks", metavar="FILE", help="test on all the tasks of such a file")
+    _add_trust_option(parser)
     return parser
 
 
 def check_parser() -> argparse.ArgumentParser:
     parser = _parser(
-        "check", "Verify a configuration's meta-gradient. A fault gives the exit status 1."
+        "check",
+        "Verify a configuration's meta-gradient. A fault gives the exit status 1. "
+        "execution=batched or execution=loop saves the time of compiling.",
     )
-    parser.add_argument(
-        "overrides",
-        metavar="KEY=VALUE",
-        nargs="*",
-        help="as for train; execution=batched or execution=loop saves the time of compiling",
-    )
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train")
     parser.add_argument("--config-dir", "-cd", help="a folder with your own recipes")
     return parser
 
@@ -120,7 +127,7 @@ def _predictor_parser(command: str, description: str) -> argparse.ArgumentParser
 
 def _add_trust_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--trust-code", action="store_true", help="import the classes that the file names"
+        "--trust-code", action="store_true", help="import the code that the file names"
     )
 
 

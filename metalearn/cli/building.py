@@ -5,60 +5,54 @@ import inspect
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from metalearn.cli.composition import Config
-from metalearn.cli.controls import balancing_arguments, pruning_arguments
 from metalearn.cli.recipes import built_in_values
+from metalearn.control.pruning import Pruner, gradual_sparsity
 from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, require_number
 from metalearn.core.targets import Target
 from metalearn.core.task import Task
+from metalearn.core.trees import Batch
+from metalearn.execution.ranks import on_first_rank
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.gradient_based import GradientBased
-from metalearn.learner.placement import evaluating, set_precision
+from metalearn.learner.placement import evaluating, placed_task
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import backbone_in
 from metalearn.nn.head import misjudged_head
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
-from metalearn.storage.rebuilding import algorithm_from, dtype_named, model_from
+from metalearn.storage.loading import algorithm_from, stored_inputs
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.targets import (
-    arguments_in,
+from metalearn.storage.specs import (
+    Spec,
+    Stored,
     blaming,
     built,
     is_built_in,
-    locate,
+    model_spec,
     parameters_of,
+    target_in,
 )
 from metalearn.tasks import Generated, TaskSource
 from metalearn.tasks.source import InteractiveSource, facts_of
-from metalearn.training.callback import Callback
 from metalearn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_PRETRAINED = "metalearn.models.Pretrained"
+
 
 def build_trainer(
-    config: Config,
-    *,
-    is_resumed: bool = False,
-    is_stored: bool = False,
-    tasks: TaskSource | None = None,
+    config: Stored, *, is_resumed: bool = False, tasks: TaskSource | None = None
 ) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
-    if config["init_from"] is not None and not is_stored and config["model"].get("skip"):
-        # A recipe's default must not keep it from the weights of a run without that connection.
-        earlier = RunFolder(str(config["init_from"])).read_settings().get("model", {})
-        config["model"]["skip"] = earlier.get("skip", not earlier)
-        if not config["model"]["skip"]:
-            log.warning("Warning: model.skip is turned off, as in the run that init_from names.")
-    tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=is_stored)
+    run = RunFolder(str(config["run_dir"])) if is_resumed else None
+    tasks, algorithm = build_tasks_and_algorithm(config, tasks, run)
     if config["init_from"] is not None and not is_resumed:
         if not config["trainer"].get("store_frozen", True):
             raise InputError(
@@ -71,9 +65,13 @@ def build_trainer(
     optimizer, scheduler = _build_optimizer(config, algorithm)
     cannot_pool = type(tasks).with_held_out_data is TaskSource.with_held_out_data
     if config["trainer"].get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
-        log.warning("There is no final fit with pruning, or with a source that cannot pool splits.")
+        log.info("There is no final fit with pruning, or with a source that cannot pool splits.")
         config["trainer"]["final_fit"] = False
-    compare, with_finetune = (config["trainer"][key] for key in ("compare", "compare_finetune"))
+    own = dict(config["trainer"])
+    for key in ("device", "dtype", "callbacks", "test_on"):
+        own.pop(key, None)
+    with_finetune = own.pop("compare_finetune")
+    own["compare"] |= with_finetune
     return Trainer(
         algorithm,
         tasks,
@@ -87,29 +85,21 @@ def build_trainer(
         recompute=config["execution"]["recompute"],
         autocast=autocast_of(config),
         config=config,
-        **pruning_arguments(config, algorithm, optimizer),
-        **balancing_arguments(config["balancing"], algorithm, tasks),
-        **arguments_in(
-            config["trainer"],
-            "device",
-            "dtype",
-            "compare_finetune",
-            "compare",
-            "callbacks",
-            "test_on",
-        ),
+        **_pruning_arguments(config, algorithm, optimizer),
+        **_balancing_arguments(config["balancing"], algorithm, tasks),
+        **built("trainer", own),
         test_on=_build_other_tests(config),
-        callbacks=_build_callbacks(config["trainer"].get("callbacks")),
-        compare=compare or with_finetune,
+        callbacks=built("trainer.callbacks", callback_sections(config["trainer"].get("callbacks"))),
         rivals={"finetune": _build_finetune_rival(config, tasks)} if with_finetune else {},
     )
 
 
 def build_tasks_and_algorithm(
-    config: Config, tasks: TaskSource | None = None, *, is_stored: bool = False
+    config: Stored, tasks: TaskSource | None = None, run: RunFolder | None = None
 ) -> tuple[TaskSource, Algorithm]:
+    """``run`` is the stored run whose weights will be loaded. Its preprocessing is kept."""
     device_of(config)  # refuses before the data is read
-    if not is_stored:  # a stored run keeps the preprocessing that it started with
+    if run is None and tasks is None:
         _take_preprocessing(config["data"], config["model"])
     tasks = tasks or build_tasks(config["data"])
     example = tasks.task("train", 0)
@@ -119,40 +109,46 @@ def build_tasks_and_algorithm(
         example = (tasks := build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
     x = None if isinstance(tasks, InteractiveSource) else example.support_x
-    return tasks, build_algorithm(config, example.target, x)
+    return tasks, build_algorithm(config, example.target, run, x)
 
 
-def build_algorithm(config: Config, target: Target, example_x: Any = None) -> Algorithm:
+def build_algorithm(
+    config: Stored, target: Target, run: RunFolder | None, example: Batch | None = None
+) -> Algorithm:
+    """A stored ``run`` has its backbone's architecture, so nothing is read by name again."""
+    section = dict(config["model"])
+    if run and section["_target_"] == _PRETRAINED:
+        stored = on_first_rank(lambda: (run.path / "inputs.json").exists() and stored_inputs(run))
+        if stored and config["trainer"].get("store_frozen", True):
+            section["architecture"] = stored["model"]["architecture"]
     torch.manual_seed(config["seed"])
-    model, norm = model_from(config["model"]), config["model"].get("norm")
-    may_misjudge = example_x is not None and not is_built_in(config["model"])
-    if may_misjudge and (head := _misjudged_head(model, example_x)):
+    model = model_spec(section).build("model")
+    may_misjudge = example is not None and not is_built_in(section)
+    if may_misjudge and (head := _misjudged_head(model, example)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
-    algorithm = algorithm_from(config["algorithm"], model, norm, target)
-    set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
-    return algorithm.to(device_of(config))
+    return algorithm_from(config, model, target).to(device_of(config))
 
 
-def _needs_equal_ways(config: Config) -> bool:
-    """``max_ways`` alone lets training take more ways than the test."""
+def _needs_equal_ways(config: Stored) -> bool:
+    """Whether ``max_ways`` may give training more ways than a head of fixed size can have."""
     if config["data"].get("variable"):
         return False
     if not config["data"].get("max_ways") or config["data"].get("train_ways") is not None:
         return False
-    target = locate("algorithm._target_", config["algorithm"]["_target_"])
+    target = target_in("algorithm", config["algorithm"])
     return inspect.isclass(target) and issubclass(target, GradientBased)
 
 
-def autocast_of(config: Config) -> torch.dtype | None:
+def autocast_of(config: Stored) -> torch.dtype | None:
     return torch.bfloat16 if config["trainer"]["dtype"] == "bfloat16" else None
 
 
-def device_of(config: Config) -> torch.device:
+def device_of(config: Stored) -> torch.device:
     return device_named(config["trainer"]["device"], "trainer.device")
 
 
-def _misjudged_head(model: Any, x: Any) -> str | None:
+def _misjudged_head(model: object, x: Batch | None) -> str | None:
     if not isinstance(model, torch.nn.Module) or hasattr(model, "head_name"):
         return None
     try:
@@ -164,16 +160,15 @@ def _misjudged_head(model: Any, x: Any) -> str | None:
         return None
 
 
-def _build_callbacks(listed: Any) -> list[Callback]:
+def callback_sections(listed: object) -> list[object]:
     """``listed`` is a list or a dict, whose entries are import paths or have a ``_target_``."""
     if isinstance(listed, dict) and "_target_" not in listed:
         listed = list(listed.values())
     entries = listed if isinstance(listed, list) else [listed]
-    sections = [{"_target_": each} if isinstance(each, str) else each for each in entries]
-    return [built("trainer.callbacks", section) for section in sections if section is not None]
+    return [{"_target_": e} if isinstance(e, str) else e for e in entries if e is not None]
 
 
-def _build_other_tests(config: Config) -> dict[str, TaskSource]:
+def _build_other_tests(config: Stored) -> dict[str, TaskSource]:
     """A section without a ``_target_`` lists its differences from the run's own data."""
     sections = config["trainer"].get("test_on") or {}
     if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
@@ -183,34 +178,31 @@ def _build_other_tests(config: Config) -> dict[str, TaskSource]:
         )
     own = {key: value for key, value in config["data"].items() if not key.startswith("train_")}
     merged = {name: dict(s) if "_target_" in s else own | s for name, s in sections.items()}
+    root = own.get("root")
     return {
-        name: build_tasks(
-            section if section.get("root") == own.get("root") else for_test_only(section)
-        )
-        for name, section in merged.items()
+        n: build_tasks(s if s.get("root") == root else for_test_only(s)) for n, s in merged.items()
     }
 
 
-def for_test_only(section: Config) -> Config:
+def for_test_only(section: Stored) -> Stored:
     """A ``data`` section whose classes are all test classes, if its source can do that."""
-    takes = parameters_of(locate("data._target_", section["_target_"]))
-    if "test_only" not in takes:
+    if "test_only" not in parameters_of(target_in("data", section)):
         return section
     return {"test_only": True} | {k: v for k, v in section.items() if not k.startswith("train_")}
 
 
-def build_tasks(section: Config) -> TaskSource:
-    target = locate("data._target_", section["_target_"])
+def build_tasks(section: Stored) -> TaskSource:
+    target = target_in("data", section)
     if isinstance(section.get("root"), str):
         section["root"] = str(Path(section["root"]).expanduser().absolute())
     seeds = [key for key in ("split_seed", "eval_seed") if key not in parameters_of(target)]
-    arguments = arguments_in(section, *seeds)
+    spec = Spec.read(section, *seeds)
     if inspect.isclass(target):
-        with blaming("data", section):
-            made: Any = target(**arguments)
+        made = spec.build("data")
         tasks = made if isinstance(made, TaskSource) else Generated(made)
         section |= facts_of(tasks).chosen_settings
         return tasks
+    arguments = built("data", dict(spec.arguments))
     in_training = {
         key: value
         for key in ("ways", "shots", "queries")
@@ -221,24 +213,24 @@ def build_tasks(section: Config) -> TaskSource:
     )
 
 
-def _fill_in_sizes(config: Config, tasks: TaskSource, example: Task) -> None:
+def _fill_in_sizes(config: Stored, tasks: TaskSource, example: Task) -> None:
     """Fill in the sizes that the model and the algorithm take, where they are not set."""
     x, y = example.support_x, example.support_y
-    sizes: Config = {"in_shape": list(x.shape[1:])} if isinstance(x, Tensor) else {}
+    sizes: Stored = {"in_shape": list(x.shape[1:])} if isinstance(x, Tensor) else {}
     if isinstance(y, Tensor):
         example.target.require_known_size()
         sizes["outputs"] = example.target.count_outputs(y)
     sizes |= tasks.model_arguments()
     classes = {"classes": len(tasks.class_names)} if hasattr(tasks, "class_names") else {}
     for name, known in (("model", sizes), ("algorithm", classes)):
-        takes = parameters_of(locate(f"{name}._target_", config[name]["_target_"]))
+        takes = parameters_of(target_in(name, config[name]))
         config[name] |= {k: v for k, v in known.items() if k in takes and k not in config[name]}
 
 
-def _take_preprocessing(data: Config, model: Config) -> None:
+def _take_preprocessing(data: Stored, model: Stored) -> None:
     """Inputs are prepared as a pretrained model's were, unless the user says otherwise."""
     kinds = {"metalearn.tasks.Images": "size", "metalearn.tasks.Texts": "tokenizer"}
-    if model["_target_"] == "metalearn.models.Pretrained" and data["_target_"] in kinds:
+    if model["_target_"] == _PRETRAINED and data["_target_"] in kinds:
         with blaming("model", model):
             own = preprocessing_of(str(model["name"]))
         if kinds[data["_target_"]] not in own:
@@ -250,13 +242,12 @@ def _take_preprocessing(data: Config, model: Config) -> None:
         data |= {key: value for key, value in own.items() if data.get(key) is None}
 
 
-def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
+def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
     """The same run with ordinary training in place of meta-learning, in a folder inside it."""
     rival = copy.deepcopy(config) | {"pruning": {"sparsity": None}, "balancing": {"_target_": None}}
     own = config["algorithm"]
-    if isinstance(
-        tasks, InteractiveSource
-    ):  # one policy for all tasks, which adapts only when it is scored
+    if isinstance(tasks, InteractiveSource):
+        # One policy is trained for all tasks, and adapts only when it is scored.
         eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
         # These suit only a policy that was meta-learned with them.
         tuned = "entropy_penalty", "extra_step_scale", "extra_step_decay"
@@ -272,23 +263,50 @@ def _build_finetune_rival(config: Config, tasks: TaskSource) -> Trainer:
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
     rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
     rival["trainer"] |= {"callbacks": None, "test_on": None}
-    return build_trainer(rival | {"init_from": None}, is_stored=True, tasks=tasks)
+    return build_trainer(rival | {"init_from": None}, tasks=tasks)
 
 
 def _build_optimizer(
-    config: Config, algorithm: Algorithm
+    config: Stored, algorithm: Algorithm
 ) -> tuple[torch.optim.Optimizer, LRScheduler | None]:
-    def build(name: str, first: Any) -> Any:
-        section = config[name]
-        with blaming(name, section):
-            return locate(f"{name}._target_", section["_target_"])(first, **arguments_in(section))
-
-    parameters: list[Any] = list(algorithm.parameters())
+    parameters: list[object] = list(algorithm.parameters())
     if (rate := config.get("backbone_lr")) is not None:
         require_number("backbone_lr", rate, positive=True)
         own = found.body.parameters() if (found := backbone_in(algorithm.model)) else ()
         if tuned := {parameter: None for parameter in own if parameter.requires_grad}:
             others = [parameter for parameter in parameters if parameter not in tuned]
             parameters = [{"params": others}, {"params": list(tuned), "lr": rate}]
-    optimizer = build("optimizer", parameters)
-    return optimizer, build("scheduler", optimizer) if config["scheduler"]["_target_"] else None
+    optimizer, scheduler = Spec.read(config["optimizer"]).build("optimizer", parameters), None
+    if config["scheduler"]["_target_"]:
+        scheduler = Spec.read(config["scheduler"]).build("scheduler", optimizer)
+    return optimizer, scheduler
+
+
+def _pruning_arguments(
+    config: Stored, algorithm: Algorithm, optimizer: torch.optim.Optimizer
+) -> Stored:
+    if config["pruning"]["sparsity"] is None:
+        return {}
+    section = config["pruning"] = built_in_values("pruning", "magnitude") | config["pruning"]
+    steps = config["trainer"]["steps"]
+    with blaming("pruning", section):
+        if section["start"] is None:
+            section["start"] = min(steps // 5, steps if section["end"] is None else section["end"])
+        if section["end"] is None:
+            section["end"] = max(3 * steps // 5, section["start"])
+        schedule = {key: section[key] for key in ("sparsity", "start", "end", "rounds")}
+        pruner = Pruner(algorithm, optimizer, **{k: section[k] for k in section.keys() - schedule})
+        return {"prune_at": gradual_sparsity(**schedule), "pruner": pruner}
+
+
+def _balancing_arguments(section: Stored, algorithm: Algorithm, tasks: TaskSource) -> Stored:
+    if section["_target_"] is None:
+        return {}
+    count = len(algorithm.objective(placed_task(algorithm, tasks.task("train", 0))).losses)
+    if count < 2:
+        raise InputError(
+            "There is only one loss to balance. Name an algorithm.objective that returns a dict "
+            "of losses, or use balancing=none. Reptile and iMAML always have only one."
+        )
+    balance = Spec.read(section, "shared").build("balancing", count)
+    return {"balance": balance.to(next(algorithm.parameters())), "shared": section.get("shared")}

@@ -9,36 +9,31 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.trees import dotted
 from metalearn.evaluation.estimates import student_t
 from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.storage.specs import Stored
 
 log = logging.getLogger(__name__)
 
 #: These do not make two runs different experiments.
-_INCIDENTAL: tuple[str, ...] = ("seed", "run_dir", "resume", "execution.", "data.root")
-_INCIDENTAL += ("trainer.log_every", "trainer.checkpoint_every", "trainer.check", "trainer.device")
-_INCIDENTAL += ("trainer.progress",)
-_PROTOCOL: tuple[str, ...] = (
-    "data._target_",
-    "data.ways",
-    "data.shots",
-    "data.queries",
-    "data.eval_seed",
+_INCIDENTAL = (
+    *("seed", "run_dir", "resume", "composed_from", "execution.", "data.root", "trainer.check"),
+    *("trainer.log_every", "trainer.device", "trainer.progress"),
 )
-_PROTOCOL += ("data.first_test_task",)
+#: Runs that differ in one of these keys of ``data`` were tested on different tasks.
+_PROTOCOL = ("_target_", "ways", "shots", "queries", "eval_seed", "first_test_task")
 _MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
 class _Finished:
     path: Path
-    seed: Any
-    settings: dict[str, Any]
-    results: dict[str, Any]
+    seed: int | None
+    settings: dict[str, str]
+    results: Stored
     split: str
     #: The train command wrote the settings, so a key that they lack has its default.
     is_complete: bool
@@ -49,7 +44,7 @@ def compare_command(options: argparse.Namespace) -> int:
     runs = [run for path in paths.values() if (run := _read(path))]
     if not runs:
         raise InputError("None of these runs has finished. Resume them with resume=true.")
-    pools: dict[str, dict[Any, _Finished]] = defaultdict(dict)
+    pools: dict[str, dict[int | None, _Finished]] = defaultdict(dict)
     for run in runs:
         pool = pools[repr((sorted(run.settings.items()), run.split))]
         twin = pool.setdefault(run.seed, run)
@@ -57,12 +52,18 @@ def compare_command(options: argparse.Namespace) -> int:
             log.warning("Left out %s, which repeats %s with the same seed.", run.path, twin.path)
         elif twin is not run:  # a script may differ in ways that its run does not record
             pools[str(run.path)] = {run.seed: run}
-    if len({run.split for run in runs}) > 1 or any(
-        len({run.settings[key] for run in runs if key in run.settings}) > 1 for key in _PROTOCOL
-    ):
-        log.warning("Warning: these runs were not all tested on the same tasks.")
-    keys = _telling_keys([next(iter(pool.values())) for pool in pools.values()])
-    print(_table([_row(list(pool.values()), keys) for pool in pools.values()]))
+    firsts = [next(iter(pool.values())) for pool in pools.values()]
+    keys = _telling_keys(firsts)
+    rows = [_row(list(pool.values()), keys) for pool in pools.values()]
+    # A run of the command and one from Python record different keys, so shared ones decide.
+    shared = [k for k in (f"data.{k}" for k in _PROTOCOL) if all(k in r.settings for r in runs)]
+    tests = [(run.split, *map(run.settings.get, shared)) for run in firsts]
+    if len(kinds := list(dict.fromkeys(tests))) > 1:
+        rows = [
+            row | {"test set": str(kinds.index(t) + 1)} for row, t in zip(rows, tests, strict=True)
+        ]
+        log.warning("Warning: only runs with the same test set were tested on the same tasks.")
+    print(_table(rows))
     return 0
 
 
@@ -89,7 +90,7 @@ def _read(path: Path) -> _Finished | None:
     settings = {
         key: str(value)
         for key, value in config.items()
-        # An earlier release's runs lack newer keys, which is the same as leaving them null.
+        # A key that is null counts like one that is absent.
         if not key.removeprefix("config.").startswith(_INCIDENTAL) and value is not None
     }
     split = repr(folder.read_json("split.json"))
@@ -127,20 +128,16 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
     row = {"run": f"{runs[0].path}{f' and {len(runs) - 1} more' * (len(runs) > 1)}"}
     for key in keys:
         value = runs[0].settings.get(key, "-")
-        row[key.removesuffix("._target_")] = (
-            value.rpartition(".")[2] if "_target_" in key else value
-        )
+        row[key.removesuffix("._target_")] = value.split(".")[-1] if "_target_" in key else value
     row["seeds"] = ",".join("-" if run.seed is None else str(run.seed) for run in runs)
     tests = [run.results["test"] for run in runs]
-    others = [
-        name for name, value in tests[0].items() if isinstance(value, dict) and "mean" in value
+    metrics = [
+        name for name, found in tests[0].items() if isinstance(found, dict) and "mean" in found
     ]
-    for metric in dict.fromkeys(["accuracy", *others]):
+    for metric in dict.fromkeys(["accuracy", *metrics]):
         form = ".2%" if metric == "accuracy" else ".4f"
         if all(metric in test for test in tests):
-            means = [
-                math.nan if test[metric]["mean"] is None else test[metric]["mean"] for test in tests
-            ]
+            means = [math.nan if (m := test[metric]["mean"]) is None else m for test in tests]
             ci95 = tests[0][metric]["ci95"] if len(runs) == 1 else _over_seeds(means)
             row[metric] = f"{fmean(means):{form}}" + ("" if ci95 is None else f" +/- {ci95:{form}}")
     row["interval over"] = "seeds" if len(runs) > 1 else "tasks"

@@ -1,10 +1,10 @@
 """From a command line to one resolved configuration, through Hydra."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,9 +13,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from metalearn.core.errors import InputError, first_line, suggestion
-
-Config: TypeAlias = dict[str, Any]
+from metalearn.core.errors import InputError, first_line, quoted, suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: Inside the package when it was installed from a wheel, and beside it in a clone.
@@ -32,21 +30,22 @@ def parse_override(text: str) -> Override:
         return OverridesParser.create().parse_override(text)
     except HydraException as error:
         raise InputError(
-            f"Cannot read {text!r}. Write KEY=VALUE, with no spaces around the equals sign, and "
-            "put a value with unusual marks in quotes that reach the program: \"KEY='VALUE'\"."
+            f"Cannot read {quoted(text)}. Write KEY=VALUE, with no spaces around the equals "
+            "sign, and put a value with unusual marks in quotes that reach the program: "
+            "\"KEY='VALUE'\"."
         ) from error
 
 
 def for_hydra(text: str) -> str:
-    """Let any key through without a plus sign: the checks that follow know the valid ones."""
+    """Prefix an override with ``++``, so that any key passes. ``validation`` checks keys later."""
     key, equals, value = text.partition("=")
     # Hydra's grammar refuses accents and brackets, and reads 001 as a number.
     if key.lstrip("+") in _TEXT_KEYS and value not in ("", "null") and _is_bare(value):
-        text = f"{key}{equals}{_quoted(value)}"
+        text = f"{key}{equals}{_in_quotes(value)}"
     elif key.lstrip("+") in _NAME_LISTS and (inside := re.fullmatch(r"\[([^][]+)\]", value)):
         names = [name.strip() for name in inside[1].split(",")]
         if all(map(_is_bare, names)):
-            text = f"{key}{equals}[{','.join(map(_quoted, names))}]"
+            text = f"{key}{equals}[{','.join(map(_in_quotes, names))}]"
     text = "data.decimal=','" if text == "data.decimal=," else text
     override = parse_override(text)
     key = override.key_or_group
@@ -56,21 +55,68 @@ def for_hydra(text: str) -> str:
 
 
 def _is_bare(value: str) -> bool:
-    """Neither a sweep nor quoted by the user."""
+    """Whether the value is neither a sweep nor quoted by the user."""
     return "," not in value and not value.startswith(("'", '"'))
 
 
-def _quoted(value: str) -> str:
+def _in_quotes(value: str) -> str:
     # Backslashes are escapes only where they stand before a quote.
     escaped = re.sub(r"(\\+)(?='|$)", r"\1\1", value).replace("'", "\\'")
     return f"'{escaped}'"
 
 
-def resolved(config: DictConfig) -> Config:
+def folder_override(folder: Path) -> str:
+    """``run_dir=FOLDER``, written so that ``for_hydra`` and Hydra read the same folder."""
+    text = _escaped(str(folder))
+    return f"run_dir={text if _is_bare(text) else _in_quotes(text)}"
+
+
+def recipe_folder(config_dir: str | None) -> list[str]:
+    """What ``--config-dir`` adds to Hydra's search path."""
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise InputError(f"--config-dir {config_dir} is not a folder. Name that of your recipes.")
+    return [] if config_dir is None else [f"file://{Path(config_dir).absolute()}"]
+
+
+def typed_values(overrides: Iterable[str]) -> dict[str, object]:
+    """The value of each key or group that is typed. ``execution=NAME`` counts as a key."""
+    # Iterating over Hydra's own list of them would resolve their interpolations.
+    texts: Any = OmegaConf.to_container(overrides) if OmegaConf.is_list(overrides) else overrides
+    found = {each.key_or_group: each for each in map(parse_override, map(for_hydra, texts))}
+    for key in (key for key, each in found.items() if each.is_sweep_override()):
+        raise InputError(f"{key} takes one value here. Put a value with commas in quotes.")
+    values = {key: each.value() for key, each in found.items() if not each.is_delete()}
+    return {"execution.name" if key == "execution" else key: v for key, v in values.items()}
+
+
+def plain(config: DictConfig, *, resolve: bool = False, is_whole: bool = False) -> dict[str, Any]:
+    """A configuration as dicts, without Hydra's section. ``is_whole`` refuses missing values."""
     with hydra_errors_explained():
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(own, resolve=resolve, throw_on_missing=is_whole)
     return dict(values)
+
+
+def with_values(
+    stored: Mapping[str, object], values: Mapping[str, object], suggested: object = None
+) -> dict[str, Any]:
+    """A stored configuration with new values for dotted keys or for whole sections.
+
+    Only the new values may be interpolations. A ``${...}`` in the stored ones is text.
+    """
+    with hydra_errors_explained():
+        config = OmegaConf.create({**_escaped(stored), "suggested": suggested})
+        for key, value in values.items():
+            OmegaConf.update(config, key, value, merge=key not in GROUPS)
+    return {k: v for k, v in plain(config, resolve=True, is_whole=True).items() if k != "suggested"}
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -82,7 +128,7 @@ def hydra_errors_explained() -> Iterator[None]:
         if not error.options:
             raise InputError(first_line(error)) from error
         hint = suggestion(option, error.options)
-        raise InputError(f"There is no {group} named {option!r}. {hint}") from error
+        raise InputError(f"There is no {group} named {quoted(option)}. {hint}") from error
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} must be set. Add {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:

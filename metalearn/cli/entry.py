@@ -2,27 +2,25 @@
 
 import io
 import os
+import re
 import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 
 from metalearn.cli.arguments import TABLE_OPTIONS
-from metalearn.cli.logging_setup import messages_to_stderr
-from metalearn.cli.process import keep_freed_memory
+from metalearn.cli.process import import_path, keep_freed_memory, messages_to_stderr
 from metalearn.core.errors import MetalearnError, Stopped, require_choice
 from metalearn.core.wording import users_line
 
-#: The modules of each command's NAME_parser and NAME_command. The second imports torch, which
-#: takes seconds, so it is imported only after the arguments are parsed.
+#: The module of each command's NAME_command. It imports torch, which takes seconds, so it is
+#: imported only after the arguments are parsed.
 _COMMANDS = {
-    "train": ("hydra_app", "train"),
-    **{name: ("arguments", name) for name in ("evaluate", "check", "compare")},
-    **dict.fromkeys(("adapt", "predict", "score", "export"), ("arguments", "deploying")),
+    **{"train": "train", "check": "jobs", "evaluate": "evaluate", "compare": "compare"},
+    **dict.fromkeys(("adapt", "predict", "score", "export"), "deploying"),
 }
 _USAGE = """\
 usage: metalearn train [KEY=VALUE ...]                    meta-train, then test
@@ -63,15 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = _run_command(given[0], given[1:])
         print(end="", flush=True)  # so that a failed write is reported here and not at exit
         return status
-    except BrokenPipeError:
-        if wants_traceback:
-            raise
-        _discard_unwritable_output()
-        print("Stopped, because a pipe was closed before all was written.", file=sys.stderr)
-        return 141  # as a shell reports SIGPIPE
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
-            print(f"{stop} Resume with:\n  {_resume_command(stop.folder)}", file=sys.stderr)
+            print(f"{stop} Resume with:\n  {_resume_command(stop)}", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -80,39 +72,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if wants_traceback:
             raise
         _discard_unwritable_output()
+        if isinstance(error, BrokenPipeError):
+            print("Stopped, because a pipe was closed before all was written.", file=sys.stderr)
+            return 141  # as a shell reports SIGPIPE
         print(f"Error: {_explanation(error)}", file=sys.stderr)
         return 1
 
 
-def _run_command(name: str, arguments: list[str]) -> int:
-    of_parser, of_command = _COMMANDS[name]
-    parser = resolve_name(f"metalearn.cli.{of_parser}:{name}_parser")()
-    options = parser.parse_intermixed_args(arguments)
+def _run_command(name: str, words: list[str]) -> int:
+    options = resolve_name(f"metalearn.cli.arguments:{name}_parser")().parse_intermixed_args(words)
     flags = [f"data.{option}" for option in TABLE_OPTIONS if option in options]
-    with messages_to_stderr(flags), _import_path(vars(options).get("trust_code")):
-        return resolve_name(f"metalearn.cli.{of_command}:{name}_command")(options)
+    is_resumed = any(re.fullmatch(r"\+*resume=true", word, re.IGNORECASE) for word in words)
+    may_search = vars(options).get("trust_code", name != "compare" and not is_resumed)
+    with messages_to_stderr(flags), import_path(may_search=may_search):
+        return resolve_name(f"metalearn.cli.{_COMMANDS[name]}:{name}_command")(options)
 
 
-@contextmanager
-def _import_path(trust_code: bool | None) -> Iterator[None]:
-    """Let ``_target_`` find the user's modules, unless the command has ``--trust-code`` turned off.
-
-    Libraries try optional imports, so any file in a searched folder might run.
-    """
-    here, before = os.path.realpath(Path.cwd()), list(sys.path)
-    if trust_code is not False:
-        if here not in sys.path:
-            sys.path.append(here)
-    elif Path(here) != Path(__file__).resolve().parents[2]:  # our dependencies may be beside us
-        sys.path[:] = [entry for entry in before if os.path.realpath(entry) != here]
-    try:
-        yield
-    finally:
-        if trust_code is not None:
-            sys.path[:] = before
-
-
-def _resume_command(folder: Path) -> str:
+def _resume_command(stop: Stopped) -> str:
     is_script = Path(sys.argv[0]).name == "train.py"
     words = ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -120,11 +96,11 @@ def _resume_command(folder: Path) -> str:
         words = ["torchrun", f"--nproc-per-node={per_node}", "-m", "metalearn", "train"]
         if (nodes := int(os.environ["WORLD_SIZE"]) // per_node) > 1:
             words[1:1] = f"--nnodes={nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=HOST:PORT"
-    return shlex.join([*words, f"run_dir={folder}", "resume=true"])
+    return shlex.join([*words, *stop.overrides])
 
 
 def _discard_unwritable_output() -> None:
-    """Python would try to write it again at exit, and print that error too."""
+    """Drop output that cannot be written, or Python would fail on it again at exit."""
     try:
         print(end="", flush=True)
     except OSError:
@@ -136,5 +112,5 @@ def _explanation(error: Exception) -> str:
         return str(error)
     line = users_line(traceback.extract_tb(error.__traceback__))
     where = f"In {line}. " if line else ""
-    message = "\n".join(str(error).strip().splitlines()[:4])
+    message = "\n".join(text[:400] for text in str(error).strip().splitlines()[:4])
     return f"{type(error).__name__}: {message}\n{where}Add --traceback to see more."

@@ -1,23 +1,23 @@
-"""``metalearn evaluate``."""
+"""``metalearn evaluate``: testing a stored run again, on its own data or on other data."""
 
 import argparse
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
-from metalearn.cli.building import autocast_of, build_algorithm, build_tasks_and_algorithm
-from metalearn.cli.other_data import (
-    data_section,
-    saved_tasks,
-    table_encoding,
-    tasks_to_test,
-    without_data_group,
+from metalearn.cli.building import (
+    autocast_of,
+    build_algorithm,
+    build_tasks,
+    build_tasks_and_algorithm,
+    for_test_only,
 )
-from metalearn.cli.resuming import stored_config
+from metalearn.cli.composition import CONFIGS, GROUPS, typed_values, with_values
+from metalearn.cli.recipes import built_in_values
+from metalearn.cli.resuming import require_trusted, stored_config
 from metalearn.cli.validation import check_config
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
@@ -25,16 +25,20 @@ from metalearn.evaluation.estimates import GROUP, Scores
 from metalearn.evaluation.evaluator import Evaluator, batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
-from metalearn.storage.inputs import stored_inputs
-from metalearn.storage.loading import restore
+from metalearn.storage.loading import input_format_from, restore, stored_inputs
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
+from metalearn.storage.specs import Stored, parameters_of, target_in
 from metalearn.tasks import Fixed, TaskSource
+from metalearn.tasks.mixed import require_same_encoding
 from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callbacks.progress import Progress
 
 log = logging.getLogger(__name__)
 
+#: The keys that other data takes over from the run's.
+_SEEDS = ("split_seed", "eval_seed")
+_PROTOCOL = ("ways", "shots", "queries", "variable", "max_ways", "horizon", *_SEEDS)
 _PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0"} <= set(header))
 _TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(path)))
 
@@ -46,30 +50,20 @@ def evaluate_command(options: argparse.Namespace) -> int:
     saved = options.save_tasks
     if saved is not None:
         saved = checked_output(saved, _TASKS, flag="--save-tasks")
-    other_data, overrides = without_data_group(options.overrides)
-    config = stored_config(folder, overrides)
-    if other_data is not None:
-        config["data"] = data_section(other_data, folder, config["data"], overrides)
-    check_config(config)
-    norm, trained = (each["model"].get("norm") for each in (config, stored_config(folder)))
-    if norm in BY_STORED_STATISTICS and trained not in BY_STORED_STATISTICS:
-        raise InputError(
-            f"model.norm={norm} needs running statistics, which a run with {trained} never "
-            "updated. Use model.norm=support to test it without transduction."
-        )
+    config = _config_to_test(folder, typed := typed_values(options.overrides), options.trust_code)
     checkpoint = read_checkpoint(folder.best_checkpoint())
     count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
     if options.tasks is None:
-        tasks = tasks_to_test(folder, config["data"], is_named=other_data is not None)
-        tasks, algorithm = build_tasks_and_algorithm(config, tasks, is_stored=True)
+        tasks, seen = _tasks_to_test(folder, config["data"], is_named="data" in typed)
+        tasks, algorithm = build_tasks_and_algorithm(config, tasks, folder)
     else:
-        tasks = saved_tasks(options.tasks, folder, options.overrides)
-        algorithm = build_algorithm(config, stored_target(stored_inputs(folder)))
+        tasks, seen = _saved_tasks(options.tasks, folder, typed), []
+        algorithm = build_algorithm(config, stored_target(stored_inputs(folder)), folder)
         count = tasks.count_tasks("test", sys.maxsize)
     restore(algorithm, folder, checkpoint)
     if saved is not None:
         fixed = _test_tasks(tasks, count, seed)
-        fixed.table_encoding = table_encoding(folder)
+        fixed.table_encoding = _table_encoding(folder)
         fixed.save(saved)
     evaluator = Evaluator(
         algorithm,
@@ -82,17 +76,36 @@ def evaluate_command(options: argparse.Namespace) -> int:
     progress, tasks = Progress(), algorithm.bind_tasks(tasks)
     if config["trainer"].get("embed", True):
         tasks = embedded(tasks, algorithm)
-        compute_ahead(
-            tasks, [("test", count, seed)], partial(progress.on_progress, None, "embedding")
-        )
+        report = partial(progress.on_progress, None, "embedding")
+        compute_ahead(tasks, [("test", count, seed)], report)
     report = partial(progress.on_progress, None, "test")
     scores = evaluator.scores_over_ranks(tasks, "test", count, seed, report)
     evaluation = evaluator.summary(scores, "test")
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)
     if per_task is not None:
         write_csv(per_task, _per_task_rows(scores))
-    print(as_json({"best_step": checkpoint["step"], "test": evaluation.as_dict()}))
+    results = {"best_step": checkpoint["step"], "test": evaluation.as_dict()}
+    print(as_json(results | ({"class_names_seen_in_training": seen} if seen else {})))
     return 0
+
+
+def _config_to_test(folder: RunFolder, typed: Stored, trust_code: bool) -> Stored:
+    for key in typed.keys() & set(GROUPS) - {"data"}:
+        raise InputError(f"A stored run takes single values, such as data.shots=5, and not {key}.")
+    stored, values = stored_config(folder), {k: v for k, v in typed.items() if k != "data"}
+    config = with_values(stored, values | {"trainer.callbacks": None, "trainer.test_on": None})
+    if "data" in typed:
+        config["data"] = _other_data(folder, config["data"], typed)
+    own = with_values({}, {k: v for k, v in values.items() if "${" not in str(v)})
+    require_trusted(config, own, folder, trust_code, "--trust-code")
+    check_config(config)
+    norm, trained = (each["model"].get("norm") for each in (config, stored))
+    if norm in BY_STORED_STATISTICS and trained not in BY_STORED_STATISTICS:
+        raise InputError(
+            f"model.norm={norm} needs running statistics, which a run with {trained} never "
+            "updated. Use model.norm=support to test it without transduction."
+        )
+    return config
 
 
 def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
@@ -107,7 +120,7 @@ def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
 def _per_task_rows(scores: Scores) -> Iterator[Sequence[object]]:
     """A header, and a row for each task: each metric at the end, and then after each step."""
     metrics = {name: rows for name, rows in scores.items() if name != GROUP}
-    columns: dict[str, Any] = {"task": range(len(scores["loss"]))}
+    columns: dict[str, Sequence[object]] = {"task": range(len(scores["loss"]))}
     if GROUP in scores:
         columns["group"] = scores[GROUP].long().tolist()
     columns |= {name: rows[:, -1].tolist() for name, rows in metrics.items()}
@@ -115,3 +128,80 @@ def _per_task_rows(scores: Scores) -> Iterator[Sequence[object]]:
         columns |= {f"{name}_step_{step}": values for step, values in enumerate(rows.T.tolist())}
     yield list(columns)
     yield from zip(*columns.values(), strict=True)
+
+
+# Testing on other data than the run's own.
+
+
+def _other_data(folder: RunFolder, stored: Stored, typed: Stored) -> Stored:
+    """The typed option of ``data``, with the run's protocol and the run's form of the inputs."""
+    require_choice("data", typed["data"], [path.stem for path in CONFIGS.glob("data/*.yaml")])
+    defaults = built_in_values("data", typed["data"])
+    section = {key: value for key, value in defaults.items() if "${" not in str(value)}
+    takes = [*parameters_of(target_in("data", section)), *_SEEDS]
+    # The keys of a table's format mean something else than the source's.
+    inputs = {} if _table_encoding(folder) else stored_inputs(folder)["inputs"]
+    kept = {key: value for key, value in stored.items() if key in _PROTOCOL} | inputs
+    section |= {key: value for key, value in kept.items() if key in takes and key != "kind"}
+    section |= {key: value for key, value in stored.items() if f"data.{key}" in typed}
+    for key in defaults:
+        if section.get(key) == "???" or (key == "root" and key not in section):
+            raise InputError(f"data.{key} must be set. Add data.{key}=...")
+    return for_test_only(section)
+
+
+def _tasks_to_test(
+    folder: RunFolder, section: Stored, *, is_named: bool
+) -> tuple[TaskSource, list[str]]:
+    """The source, and the names of its test classes that the run also trained on.
+
+    Data that was not named as other data must be the run's own, or share no class with it.
+    """
+    trained = _classes(split := folder.read_json("split.json") or {}, "train")
+    try:
+        tasks = build_tasks(section)
+        if not is_named:
+            folder.require_split(tasks.describe())
+            return tasks, []
+    except InputError:
+        is_moved = section.get("root") != folder.read_config()["data"].get("root")
+        if is_named or not (trained and is_moved):
+            raise
+        tasks = build_tasks(for_test_only(section))
+        if not trained.isdisjoint(_classes(tasks.describe(), "train", "val", "test")):
+            raise
+    if stored := _table_encoding(folder):
+        own = input_format_from(stored, folder.path, trust_code=False)
+        require_same_encoding(own, tasks.make_input_format(), "this test")
+    if seen := sorted(trained & _classes(described := tasks.describe(), "test")):
+        if "content" in split and split["content"] == described.get("content"):
+            raise InputError(
+                f"This is the run's own data, and it trained on {listing(seen, 3)}. Leave data= "
+                "out to test on its held-out classes."
+            )
+        log.warning("Warning: the run trained on classes named %s too.", listing(seen, 3))
+    log.info("Testing on other data than the run's.")
+    return tasks, seen
+
+
+def _table_encoding(folder: RunFolder) -> Stored | None:
+    inputs = (folder.read_json("inputs.json") or {}).get("inputs", {})
+    return inputs if inputs.get("kind") == "table" else None
+
+
+def _saved_tasks(path: str, folder: RunFolder, typed: Stored) -> Fixed:
+    for key in (key for key in typed if key.partition(".")[0] == "data"):
+        raise InputError(f"{key} cannot change saved tasks. Leave it out.")
+    tasks = Fixed.load(path)
+    if tasks.table_encoding not in (None, _table_encoding(folder)):
+        raise InputError(
+            f"The tasks in {path} are from another table, which was scaled and coded by its own "
+            "rows. Save them from a run on this run's table and split."
+        )
+    return tasks
+
+
+def _classes(description: Stored, *splits: str) -> set[str]:
+    own = description.get("classes", {})
+    found = {name for split in splits if isinstance(own, dict) for name in own.get(split, ())}
+    return found.union(*(_classes(each, *splits) for each in description.get("sources", ())))

@@ -1,21 +1,26 @@
-"""What the files behind a configuration set, and what follows from that for its keys."""
+"""The YAML files behind a configuration: which keys each sets, and whose file it is."""
 
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from hydra.conf import HydraConf
-from omegaconf import DictConfig, OmegaConf
 
-from metalearn.cli.composition import CONFIGS, GROUPS, Config
+from metalearn.cli.composition import CONFIGS, GROUPS
 from metalearn.core.trees import dotted
-from metalearn.storage.targets import is_built_in
+from metalearn.storage.specs import Stored
 
 log = logging.getLogger(__name__)
+
+#: In a clone, users add their own recipes to the package's folder. Only these names are ours.
+_OUR_RECIPES = re.compile(
+    r"bandit|cheetah_direction|fsmol|gymnasium|images|navigation|oscillator|photos|table|text"
+    r"|(cifarfs|miniimagenet)_5w[15]s|omniglot_((5|20)w[15]s|fc|fc_paper|protonet|quick)"
+    r"|sinusoid(_maml|_metacurvature|_metasgd)?"
+)
 
 
 @dataclass(frozen=True)
@@ -23,18 +28,19 @@ class GroupFile:
     """One file of a group. ``sections`` holds its values from the top of the configuration."""
 
     is_built_in: bool
-    sections: Config
+    sections: Stored
+    defaults: list[object]
 
 
-def built_in_values(group: str, option: str) -> Config:
+def built_in_values(group: str, option: str) -> Stored:
     """The keys of its own section that one of the package's group files sets or inherits."""
-    values: Config = {}
+    values: Stored = {}
     for file in _with_parents(group, option, [CONFIGS]):
         values |= file.sections.get(group, {})
     return values
 
 
-def root_config() -> Config:
+def root_config() -> Stored:
     return yaml.safe_load((CONFIGS / "config.yaml").read_text(encoding="utf-8"))
 
 
@@ -48,22 +54,32 @@ def chosen_files(job: HydraConf) -> list[GroupFile]:
     return [file for group in groups for file in _with_parents(group, options[group], folders)]
 
 
+def composed_from(job: HydraConf) -> Stored:
+    """What a run records, so that resuming can tell the user's changes from a new release's."""
+    own = [file for file in chosen_files(job) if not file.is_built_in]
+    recipe = {key: value for file in own for key, value in dotted(file.sections).items()}
+    return {
+        "groups": {group: job.runtime.choices.get(group) for group in GROUPS},
+        "recipe": recipe | ({"defaults": [file.defaults for file in own]} if own else {}),
+    }
+
+
 def drop_leftovers(
     name: str,
-    section: Config,
+    section: Stored,
     files: list[GroupFile],
     typed: Collection[str],
     valid_keys: Callable[[], Collection[str]],
 ) -> bool:
     """If ``_target_`` was replaced, drop the old target's keys that the new one lacks.
 
-    Returns whether the target is another than the built-in files chose.
+    Returns whether the target differs from the one that the built-in files chose.
     """
     setting = [(f, values) for f in files if isinstance(values := f.sections.get(name), dict)]
     ours = [values["_target_"] for f, values in setting if f.is_built_in and "_target_" in values]
     if ours and section.get("_target_") == ours[-1]:
         return False
-    inherited: Config = {}
+    inherited: Stored = {}
     for file, values in setting:
         # A user's key is left over only if it came with another target. Otherwise it is a typo.
         is_replaced = values.get("_target_", section.get("_target_")) != section.get("_target_")
@@ -77,24 +93,19 @@ def drop_leftovers(
     return True
 
 
-def warn_of_unread_suggestions(
-    composed: DictConfig, config: Config, files: list[GroupFile], typed: Collection[str]
-) -> None:
-    """Built-in recipes suggest values for every algorithm, so only the user's own keys count."""
-    raw: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [*config, "suggested"]))
-    kept = dotted(config).keys() | dotted({"suggested": raw["suggested"]})
-    text = repr([value for key, value in dotted(raw).items() if key in kept])
-    read = set(re.findall(r"suggested\.\w+", text))
-    if not is_built_in(config["model"]):  # its default norm follows this key
-        read.add("suggested.batch_norm")
-    written = [key for f in files if not f.is_built_in for key in dotted(f.sections)]
-    for key in dict.fromkeys([*written, *typed]):
-        if key.startswith("suggested.") and key not in read:
-            log.warning(
-                "Warning: %s has no effect, because nothing in this configuration reads it. Set "
-                "the key that you mean, in algorithm, model, optimizer or trainer.",
-                key,
-            )
+def followers_of(suggestion: str, raw: Mapping[str, object]) -> list[str]:
+    """The dotted keys whose values interpolate a ``suggested`` key, also through another one."""
+    keys = [key for key, value in raw.items() if f"{{{suggestion}}}" in str(value)]
+    through = [k for key in keys if key.startswith("suggested.") for k in followers_of(key, raw)]
+    return [key for key in keys if not key.startswith("suggested.")] + through
+
+
+def warn_of_unread(suggestion: str) -> None:
+    log.warning(
+        "Warning: %s has no effect, because nothing in this configuration reads it. Set the key "
+        "that you mean, in algorithm, model, optimizer or trainer.",
+        suggestion,
+    )
 
 
 def _with_parents(group: str, option: object, folders: list[Path]) -> Iterator[GroupFile]:
@@ -102,10 +113,11 @@ def _with_parents(group: str, option: object, folders: list[Path]) -> Iterator[G
     if (path := next(filter(Path.is_file, paths), None)) is None:
         return
     text = path.read_text(encoding="utf-8-sig")
-    content: Mapping[str, Any] = yaml.safe_load(text) or {}
-    for entry in content.get("defaults") or ():
+    values = yaml.safe_load(text) or {}
+    for entry in (defaults := values.pop("defaults", None) or []):
         if isinstance(entry, str) and entry != "_self_":
             yield from _with_parents(group, entry.removeprefix(f"/{group}/"), folders)
-    values = {key: value for key, value in content.items() if key != "defaults"}
     is_global = re.search(r"^#\s*@package\s+_global_", text, re.MULTILINE)
-    yield GroupFile(path.is_relative_to(CONFIGS), values if is_global else {group: values})
+    is_ours = group != "experiment" or bool(_OUR_RECIPES.fullmatch(path.stem))
+    sections = values if is_global else {group: values}
+    yield GroupFile(is_ours and path.is_relative_to(CONFIGS), sections, defaults)

@@ -1,110 +1,168 @@
-"""A stored run's configuration, and the one with which it resumes."""
+"""A stored run's configuration: whether to trust it, and what a command changes in it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hydra.conf import HydraConf
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from metalearn.cli.composition import GROUPS, Config, for_hydra, parse_override, resolved
-from metalearn.cli.validation import check_config, checked_config, typed_keys
+import metalearn as ml
+from metalearn.cli.building import callback_sections
+from metalearn.cli.composition import GROUPS, plain, typed_values, with_values
+from metalearn.cli.process import search_current_folder
+from metalearn.cli.recipes import composed_from, followers_of, warn_of_unread
+from metalearn.cli.validation import check_config, checked_config
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
 from metalearn.storage.checkpoints import describe_changes
-from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.loading import functions_in
+from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.storage.specs import Stored, foreign_code, require_trust, sections_in, targets_in
 
 log = logging.getLogger(__name__)
 
-_FIXED: tuple[str, ...] = ("seed", "data.", "model.", "algorithm.", "pruning.", "balancing.")
-_FIXED += ("optimizer._target_", "trainer.meta_batch")
-_FREE = ("data.root", "data.download", "data.workers", "data.memory", "algorithm.lr")
-#: Keys of data that follow from the backbone, or that recipes have gained since format 1.
-_KEPT: tuple[str, ...] = ("size", "crop", "stretch", "interpolation", "tokenizer", "views")
-_KEPT += ("within_alphabet", "train_group_size")
+#: A change to a key with one of these prefixes makes it another run, except for the free keys.
+_FIXED = (
+    *("seed", "data.", "model.", "algorithm.", "pruning.", "balancing."),
+    *("optimizer._target_", "trainer.meta_batch"),
+)
+_FREE: tuple[str, ...] = (
+    "algorithm.lr",
+    "data.root",
+    "data.download",
+    "data.workers",
+    "data.memory",
+)
+_FREE += ("data.max_envs",)
 
 
-def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """A run's own configuration, with ``KEY=VALUE`` overrides applied."""
-    if (folder.path / "description.json").exists():
+def stored_config(folder: RunFolder) -> Stored:
+    if (folder.path / "description.json").exists() or not is_command_config(
+        config := folder.read_config()
+    ):
         raise InputError(
             f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
             "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
         )
-    config = OmegaConf.create(folder.read_config())
-    for override in map(parse_override, map(for_hydra, overrides)):
-        key = "execution.name" if override.key_or_group == "execution" else override.key_or_group
-        if key in GROUPS or override.is_sweep_override() or override.is_delete():
-            raise InputError(
-                f"A stored run takes only single values, such as data.shots=5, and not {key}."
-            )
-        OmegaConf.update(config, key, override.value())
-    return resolved(config)
+    return config
 
 
-def resumed_config(folder: RunFolder, as_typed: DictConfig, job: HydraConf) -> Config:
-    """The stored configuration, with what the command changes."""
-    stored, typed = stored_config(folder), typed_keys(job)
-    if any(key.startswith("suggested.") or (key in GROUPS and key != "execution") for key in typed):
-        config = _with_stored_defaults(checked_config(as_typed, job), stored, typed)
+def own_code_in(config: Stored) -> list[str]:
+    """What building a configuration would import, apart from our code and torch's."""
+    settings = {key: value for key, value in config.items() if key != "composed_from"}
+    callbacks = callback_sections(config.get("trainer", {}).get("callbacks"))
+    named = targets_in([settings, callbacks])
+    named += functions_in(config.get("algorithm", {})).values()
+    for section in sections_in(settings):
+        # GymnasiumTasks imports its first argument, which may also be given by position.
+        is_source = str(section.get("_target_")).endswith("GymnasiumTasks")
+        values = [section.get("make_env"), *(section.get("_args_", ()) if is_source else ())]
+        named += [value for value in values if isinstance(value, str)]
+    ours = [f"{module.__name__}.{name}" for module in (ml.tasks, ml.rl) for name in module.__all__]
+    return foreign_code(named, [*ours, "metalearn.Muon", "metalearn.WarmupCosine"])
+
+
+def require_trusted(
+    config: Stored, typed: Stored, folder: RunFolder, trust_code: bool, flag: str
+) -> None:
+    """Code that only the run names needs ``flag``. What the user's own command names does not."""
+    if named := own_code_in(config):
+        others = [path for path in named if path not in own_code_in(typed)]
+        require_trust(others, folder.config, trust_code, flag=flag)
+        search_current_folder()
+
+
+def resumed_config(folder: RunFolder, composed: DictConfig, job: HydraConf) -> Stored:
+    """The stored configuration, with what was typed anew or edited in the user's own recipe.
+
+    The package's recipes may have changed since the run started, so their values do not count.
+    """
+    stored, typed = stored_config(folder), typed_values(job.overrides.task)
+    raw, today = plain(composed), plain(composed, resolve=True)
+    then, now = stored.get("composed_from", {}), composed_from(job)
+    edited = _edited_keys(then.get("recipe"), now["recipe"], dotted(stored))
+    named = GROUPS if any(key.startswith("defaults") for key in edited) else typed.keys() & GROUPS
+    chosen = {group: now["groups"][group] for group in named}
+    groups = [g for g in chosen if _is_other_option(g, chosen[g], stored, today)]
+    if "experiment" in groups:
+        config = checked_config(composed, job)
     else:
-        config = stored_config(folder, job.overrides.task)
+        changes = _changes(stored, raw, edited, typed) | {group: raw[group] for group in groups}
+        config = with_values(stored, changes, suggested=raw["suggested"])
+        recipe = {"recipe": now["recipe"]} if now["recipe"] else {}
+        config["composed_from"] = then | recipe | {"groups": then.get("groups", {}) | chosen}
     config |= {"run_dir": str(folder.path), "resume": True}
+    # A schedule that spanned the run stretches with it.
     for key in config["scheduler"].keys() & {"T_max", "total_steps", "total_iters"}:
         if (
             config["scheduler"][key] == stored["trainer"]["steps"]
             and f"scheduler.{key}" not in typed
         ):
             config["scheduler"][key] = config["trainer"]["steps"]
+    config.pop("trust_code", None)
+    require_trusted(config, today, folder, today["trust_code"], "trust_code=true")
     check_config(config)
     return config
 
 
-def _with_stored_defaults(composed: Config, stored: Config, typed: list[str]) -> Config:
-    """Where today's recipe has other defaults than the run started with, the run's own count."""
-    # The defaults of these follow the run's length, which may have grown.
-    for key in composed["pruning"].keys() & {"start", "end"}:
-        if composed["pruning"][key] is None:
-            composed["pruning"][key] = stored["pruning"].get(key)
-    if composed["data"]["_target_"] != stored["data"]["_target_"]:
-        return composed
-    if _predates_its_recipe(composed["data"], stored["data"]):
-        for name in ("data", "model", "algorithm", "optimizer", "scheduler", "trainer"):
-            own = {key.split(".")[1] for key in typed if key.startswith(f"{name}.")}
-            if name in typed:  # another choice than the run's is then refused
-                own.add("_target_")
-            composed[name] = stored[name] | {k: v for k, v in composed[name].items() if k in own}
-        if not {"execution", "execution.name"} & set(typed):
-            composed["execution"]["name"] = stored["execution"]["name"]
-    for key in _KEPT:
-        if f"data.{key}" not in typed:
-            composed["data"].pop(key, None)
-            composed["data"] |= {k: v for k, v in stored["data"].items() if k == key}
-    return composed
+def _edited_keys(then: Stored | None, now: Stored, stored: Stored) -> list[str]:
+    """Where the user's recipe has changed. A run without a record of it takes all its values."""
+    if then is None:
+        return [key for key in now if key in stored or key.startswith("suggested.")]
+    return [key for key in then | now if now and then.get(key) != now.get(key)]
 
 
-def _predates_its_recipe(composed: Config, stored: Config) -> bool:
-    """``table`` and ``omniglot_quick`` have changed since format 1. Each sets a new key of data."""
-    if stored["_target_"] == "metalearn.tasks.Table":
-        return "sampling" not in stored
-    return composed.get("train_group_size", 1) > 1 and "train_group_size" not in stored
+def _is_other_option(group: str, option: str, stored: Stored, today: Stored) -> bool:
+    if group == "execution":  # typed_values has made it the key execution.name
+        return False
+    if (recorded := stored.get("composed_from", {}).get("groups", {}).get(group)) is not None:
+        return option != recorded
+    # Without a record, an option is known by the few keys that no release has changed.
+    then, now = (config["data" if group == "experiment" else group] for config in (stored, today))
+    if group == "pruning":
+        return (then["sparsity"] is None) != (now["sparsity"] is None)
+    sizes = [key for key in ("ways", "shots") if now.get(key) is not None]
+    return any(then.get(key) != now[key] for key in ("_target_", *sizes))
 
 
-def require_same_run(folder: RunFolder, config: Config) -> None:
-    """Refuse the changes that would make it another run, and report the others."""
+def _changes(stored: Stored, raw: Stored, edited: Sequence[str], typed: Stored) -> Stored:
+    """The new values by dotted key. They may be interpolations."""
+    flat, had, keys = dotted(raw), dotted(stored), list(edited)
+    for suggestion in (key for key in (*edited, *typed) if key.startswith("suggested.")):
+        owners = {
+            key: f"{key.partition('.')[0]}._target_" for key in followers_of(suggestion, flat)
+        }
+        found = [k for k, owner in owners.items() if k in had and had.get(owner) == flat.get(owner)]
+        keys += found
+        if not found:
+            warn_of_unread(suggestion)
+    changes = {key: flat.get(key) for key in keys} | typed
+    as_written = stored.get("composed_from", {}).get("upgraded", {})
+    return {
+        key: value
+        for key, value in changes.items()
+        if not (key in GROUPS or key.startswith(("suggested.", "defaults")))
+        and (key, value) not in as_written.items()
+    }
+
+
+def require_same_run(folder: RunFolder, asked: Mapping[str, object], config: Stored) -> None:
+    """Refuse the changes that would make it another run, and report the others.
+
+    Args:
+        asked: The dotted configuration before the data filled in its sizes, which gave ``config``.
+    """
     then, now = dotted(stored_config(folder)), dotted(config)
-    changed = [
-        k for k in then | now if then.get(k) != now.get(k) and k not in ("resume", "run_dir")
-    ]
-
-    def described(keys: list[str]) -> str:
-        return describe_changes(
-            {key: then.get(key) for key in keys}, {key: now.get(key) for key in keys}
-        )
-
-    if refused := [key for key in changed if key.startswith(_FIXED) and key not in _FREE]:
+    keys = [key for key in then | now if not key.startswith(("resume", "run_dir", "composed_from"))]
+    changed = [key for key in keys if then.get(key) not in (asked.get(key), now.get(key))]
+    refused = [key for key in changed if key.startswith(_FIXED) and key not in _FREE]
+    text = describe_changes(
+        *({k: each.get(k) for k in refused[:6] or changed} for each in (then, now))
+    )
+    if refused:
         raise InputError(
-            f"{folder.path} cannot resume with other settings: {described(refused[:6])}. Repeat "
-            f"the run's own, or start a new run from its weights with init_from={folder.path}."
+            f"{folder.path} cannot resume with other settings: {text}. Repeat the run's own, or "
+            f"start a new run from its weights with init_from={folder.path}."
         )
     if changed:
-        log.warning("Changed for the rest of the run: %s.", described(changed))
+        log.info("Changed for the rest of the run: %s.", text)

@@ -1,26 +1,36 @@
 """``metalearn train``, which is also ``python train.py``.
 
-The job is imported only when it runs, so that ``--help`` and ``--cfg`` do not wait for torch.
+``hydra.main`` reads ``sys.argv``, exits on an error, and does not start on Python 3.14, so this
+module calls Hydra's private application object instead. The job is imported only when it runs, so
+that ``--help`` and ``--cfg`` do not wait for torch.
 """
 
 import argparse
+from collections.abc import Callable
 
+import hydra
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from metalearn.cli.composition import for_hydra, hydra_errors_explained, parse_override
-from metalearn.cli.hydra_app import run_hydra
+from metalearn.cli.arguments import train_parser
+from metalearn.cli.composition import (
+    CONFIGS,
+    for_hydra,
+    hydra_errors_explained,
+    parse_override,
+    recipe_folder,
+)
 
 
 def train_command(options: argparse.Namespace) -> int:
-    options.overrides = [for_hydra(text) for text in options.overrides]
-    return _sweep(options) if options.multirun else _run_once(options)
+    options.overrides, errors = list(map(for_hydra, options.overrides)), list[Exception]()
 
-
-def _run_once(options: argparse.Namespace) -> int:
-    errors: list[Exception] = []
-
-    def job(composed: DictConfig) -> None:
-        from metalearn.cli.train_job import run_job
+    def one_job(composed: DictConfig) -> None:
+        from metalearn.cli.jobs import run_job
 
         try:
             run_job(composed)
@@ -28,19 +38,14 @@ def _run_once(options: argparse.Namespace) -> int:
             errors.append(error)
 
     with hydra_errors_explained():
-        run_hydra(options, job)
+        if options.multirun:
+            from metalearn.cli.jobs import check_sweep, run_job
+
+            options.overrides = list(map(_sweep_folder, options.overrides))
+            check_sweep(options.overrides, options.config_dir)
+        _run_hydra(options, run_job if options.multirun else one_job)
     if errors:
         raise errors[0]
-    return 0
-
-
-def _sweep(options: argparse.Namespace) -> int:
-    from metalearn.cli.train_job import check_sweep, run_job
-
-    with hydra_errors_explained():
-        options.overrides = [_sweep_folder(text) for text in options.overrides]
-        check_sweep(options.overrides, options.config_dir)
-        run_hydra(options, run_job)
     return 0
 
 
@@ -49,3 +54,24 @@ def _sweep_folder(text: str) -> str:
     override = parse_override(text)
     is_shared = override.key_or_group == "run_dir" and not override.is_sweep_override()
     return f"hydra.sweep.dir={text.partition('=')[2]}" if is_shared and "${" not in text else text
+
+
+def _run_hydra(options: argparse.Namespace, job: Callable[[DictConfig], object]) -> None:
+    hydra.version.setbase("1.3")
+    search, overrides = create_config_search_path(str(CONFIGS)), options.overrides
+    for folder in recipe_folder(options.config_dir):
+        search.prepend("command-line", folder, SearchPathQuery(provider="schema"))
+    app = Hydra.create_main_hydra2("train", search)
+    try:
+        if options.help:
+            app.app_help("config", train_parser(), options)
+        elif options.cfg:
+            app.show_cfg("config", overrides, options.cfg, options.package, options.resolve)
+        elif options.info:
+            app.show_info(options.info, "config", overrides)
+        elif options.multirun or app.get_mode("config", overrides) == RunMode.MULTIRUN:
+            app.multirun("config", job, [*overrides, "hydra.mode=MULTIRUN"])
+        else:
+            app.run("config", job, [*overrides, "hydra.mode=RUN"])
+    finally:
+        GlobalHydra.instance().clear()

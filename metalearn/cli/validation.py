@@ -1,11 +1,10 @@
 """Refusing a misspelt key or an impossible value, wherever it was written."""
 
 import inspect
+import logging
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.conf import HydraConf
@@ -15,20 +14,23 @@ from metalearn.cli.composition import (
     CONFIGS,
     GROUPS,
     HEADER_MISSING,
-    Config,
     hydra_errors_explained,
-    parse_override,
-    resolved,
+    plain,
+    recipe_folder,
+    typed_values,
 )
 from metalearn.cli.recipes import (
     built_in_values,
     chosen_files,
+    composed_from,
     drop_leftovers,
+    followers_of,
     root_config,
-    warn_of_unread_suggestions,
+    warn_of_unread,
 )
 from metalearn.core.errors import (
     InputError,
+    quoted,
     require_choice,
     require_count,
     require_flag,
@@ -37,8 +39,11 @@ from metalearn.core.errors import (
 from metalearn.core.trees import dotted
 from metalearn.execution.backends import BACKENDS
 from metalearn.learner.normalization import NORMS
-from metalearn.storage.targets import blaming, is_built_in, locate, parameters_of, takes_any_name
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in
 from metalearn.training.settings import check_settings
+
+log = logging.getLogger(__name__)
 
 DTYPES = ("float32", "float64", "bfloat16")
 _TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler", "balancing")
@@ -52,49 +57,61 @@ _OWN_KEYS = {
 _PROTOCOL = ("ways", "shots", "queries")
 
 
-def compose_checked(overrides: list[str], config_dir: str | None) -> Config:
+def compose_checked(overrides: list[str], config_dir: str | None) -> Stored:
     """The configuration that ``train`` would run with these arguments."""
-    search = [f"hydra.searchpath=['file://{Path(config_dir).absolute()}']"] if config_dir else []
+    search = [f"hydra.searchpath=['{folder}']" for folder in recipe_folder(config_dir)]
     with hydra_errors_explained(), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
         composed = hydra.compose("config", overrides + search, return_hydra_config=True)
         return checked_config(composed, composed.hydra)
 
 
-def checked_config(composed: DictConfig, job: HydraConf) -> Config:
-    config = resolved(composed)
-    # The groups' keys now hold these values, and a stored run must not seem to read them.
-    suggested, known = config.pop("suggested", {}), root_config()["suggested"]
-    for key in dotted({"suggested": suggested}):
-        if key.removeprefix("suggested.") not in known:
-            _refuse(key, [f"suggested.{name}" for name in known], known)
-    files, typed = chosen_files(job), typed_keys(job)
-    for name in _TARGETED:
-        if not isinstance(section := config.get(name), dict):
-            continue
-        is_replaced = drop_leftovers(
-            name, section, files, typed, partial(_valid_keys, name, section)
-        )
+def checked_config(composed: DictConfig, job: HydraConf) -> Stored:
+    """The configuration of a new run."""
+    config, raw = plain(composed, resolve=True, is_whole=True), dotted(plain(composed))
+    # The groups' keys now hold the suggested values, and a run must not vouch for its own code.
+    suggested, _ = config.pop("suggested"), config.pop("trust_code")
+    known = root_config()["suggested"]
+    for key in dotted(suggested).keys() - known.keys():
+        _refuse(f"suggested.{key}", [f"suggested.{name}" for name in known], known)
+    files, typed = chosen_files(job), typed_values(job.overrides.task)
+    own = [*(key for f in files if not f.is_built_in for key in dotted(f.sections)), *typed]
+    for name in (name for name in _TARGETED if isinstance(config.get(name), dict)):
+        valid = partial(_valid_keys, name, section := config[name])
+        is_replaced = drop_leftovers(name, section, files, typed, valid)
         # The MLP's default would be wrong for a user's model that has batch norm.
         is_own_model = is_replaced and name == "model" and not is_built_in(section)
         if is_own_model and section.get("norm") == "none" and "model.norm" not in typed:
-            section["norm"] = suggested["batch_norm"]
+            section["norm"], raw["model.norm"] = suggested["batch_norm"], "${suggested.batch_norm}"
     check_config(config)
-    warn_of_unread_suggestions(composed, config, files, typed)
-    return config
+    _overrule_suggestions(config, own)
+    for key in dict.fromkeys(key for key in own if key.startswith("suggested.")):
+        if dotted(config).keys().isdisjoint(followers_of(key, raw)):
+            warn_of_unread(key)
+    return config | {"composed_from": composed_from(job)}
 
 
-def typed_keys(job: HydraConf) -> list[str]:
-    return [parse_override(text).key_or_group for text in job.overrides.task]
+def _overrule_suggestions(config: Stored, own: Collection[str]) -> None:
+    """Drop what a built-in recipe suggests where it does not suit the user's ``own`` keys."""
+    algorithm, model = config["algorithm"], config["model"]
+    # Rates that were learnt for some number of steps often diverge over more.
+    if algorithm.get("learn_rates") and not any(key.endswith(".eval_steps") for key in own):
+        algorithm["eval_steps"] = None
+    if config["init_from"] is not None and model.get("skip") and "model.skip" not in own:
+        earlier = RunFolder(str(config["init_from"])).read_settings().get("model", {})
+        model["skip"] = earlier.get("skip", not earlier)
+        log.info(
+            "model.skip is %s, as in the run that init_from names.", str(model["skip"]).lower()
+        )
 
 
-def check_config(config: Config) -> None:
+def check_config(config: Stored) -> None:
     root = root_config()
     sections = (*_TARGETED, "execution", "pruning", "trainer")
     for name in sections:
         if not isinstance(config.get(name), dict):
             raise InputError(
-                f"{name} must be a section of keys, not {config.get(name)!r}. Set {name}.KEY, or "
-                f"in a recipe's defaults write 'override /{name}: NAME'."
+                f"{name} must be a section of keys, not {quoted(config.get(name))}. Set "
+                f"{name}.KEY, or in a recipe's defaults write 'override /{name}: NAME'."
             )
     valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
     valid |= {
@@ -102,9 +119,7 @@ def check_config(config: Config) -> None:
         "execution": list(built_in_values("execution", "auto")),
     }
     valid["pruning"] = list(built_in_values("pruning", "magnitude"))
-    top_level = [key for key in root if key not in ("defaults", "hydra", "suggested")] + list(
-        sections
-    )
+    top_level = [*root.keys() - {"defaults", "hydra", "suggested"}, *sections, "composed_from"]
     everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
     for key, value in config.items():
         if key == "experiment" and isinstance(value, dict):
@@ -128,22 +143,22 @@ def _refuse(key: str, everything: list[str], siblings: Collection[str] = ()) -> 
         hint = f"Did you mean {nearest!r}?"
     elif not siblings:
         hint = suggestion(key, set(everything))
-    raise InputError(f"There is no key {key!r}. {hint}")
+    raise InputError(f"There is no key {quoted(key)}. {hint}")
 
 
-def _takes_anything(name: str, section: Mapping[str, Any]) -> bool:
+def _takes_anything(name: str, section: Mapping[str, object]) -> bool:
     if name not in ("data", "model") or is_built_in(section):
         return False
-    return takes_any_name(locate(f"{name}._target_", section["_target_"]))
+    parameters = inspect.signature(target_in(name, section)).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _valid_keys(name: str, section: Mapping[str, Any]) -> list[str]:
+def _valid_keys(name: str, section: Mapping[str, object]) -> list[str]:
     if name in ("scheduler", "balancing") and section.get("_target_") is None:
         for key in section.keys() - {"_target_"}:
             raise InputError(f"{name}.{key} is set, but no {name} is chosen. Add {name}=NAME.")
         return ["_target_"]
-    target = locate(f"{name}._target_", section.get("_target_"))
-    keys = list(parameters_of(target))
+    keys = parameters_of(target := target_in(name, section))
     is_task_function = name == "data" and not inspect.isclass(target)
     if is_task_function or name in ("algorithm", "optimizer", "scheduler", "balancing"):
         keys = keys[1:]  # the generator, the model, the parameters, the optimizer or a count
@@ -154,14 +169,14 @@ def _valid_keys(name: str, section: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(["_target_", *keys, *_OWN_KEYS.get(name, ())]))
 
 
-def _check_values(config: Config) -> None:
+def _check_values(config: Stored) -> None:
     require_count("seed", config["seed"], minimum=0)
     if config["pruning"]["sparsity"] is None and len(config["pruning"]) > 1:
         raise InputError("pruning has settings but no sparsity. Add pruning=magnitude.")
     require_flag("resume", config["resume"])
     for key in _OWN_KEYS["data"]:
         require_count(f"data.{key}", config["data"][key], minimum=0)
-    require_choice("model.norm", config["model"].get("norm", "transductive"), NORMS)
+    require_choice("model.norm", config["model"].get("norm", "support"), NORMS)
     require_choice("execution.name", config["execution"]["name"], ("auto", *BACKENDS))
     require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
     for name in ("trainer", "execution"):

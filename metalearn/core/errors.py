@@ -52,11 +52,15 @@ class RunError(MetalearnError, RuntimeError):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after a checkpoint was written."""
+    """A signal ended the run, after a checkpoint was written.
+
+    Attributes:
+        overrides: In a command, the arguments that resume the run.
+    """
 
     def __init__(self, folder: Path, step: int, number: int) -> None:
         super().__init__(f"Stopped after outer step {step}, which is saved in {folder}.")
-        self.folder, self.number = folder, number
+        self.folder, self.number, self.overrides = folder, number, list[str]()
 
 
 def quoted(value: object) -> str:

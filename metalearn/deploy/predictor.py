@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.devices import device_named, random_state_kept
-from metalearn.core.errors import InputError, listing, require_choice, require_format
+from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.introspection import repr_of
 from metalearn.core.targets import stored_target
@@ -33,11 +33,11 @@ from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
 from metalearn.nn.wrappers import Wrapper
-from metalearn.storage.inputs import input_format_from, inputs_of, stored_inputs
-from metalearn.storage.loading import load
-from metalearn.storage.rebuilding import model_from
+from metalearn.storage.describing import inputs_of
+from metalearn.storage.loading import input_format_from, load, stored_inputs
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.targets import built, require_trust, targets_in
+from metalearn.storage.specs import rebuilt
+from metalearn.storage.upgrading import FORMAT, upgraded
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.input_format import BUILT_IN_FORMATS, in_batches
@@ -47,8 +47,8 @@ from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
 
-#: The versions of a predictor's file, and of an export's metadata.
-FORMAT, EXPORT_FORMAT = 2, 1
+#: The version of an export's metadata.
+EXPORT_FORMAT = 1
 _INPUTS_AT_A_TIME = 64
 
 
@@ -250,26 +250,18 @@ class Predictor:
             model: A model to use in place of building the one that the file describes.
         """
         stored = read_tensors(Path(path), f"Make it again with {_maker()}.")
-        require_format(stored, FORMAT, path)
+        stored = upgraded("predictor", stored, path)
         if stored.get("kind") != "predictor":
             raise InputError(f"{path} is not a predictor. Make one with {_maker()}.")
-        if stored["format"] == 1:  # its only wrapper had a key of its own
-            context = stored.pop("context")
-            wrapper = context and {"_target_": "metalearn.nn.WithContext", **context}
-            stored |= {"format": FORMAT, "wrapper": wrapper}
         if model is None:
             if stored["model"] is None:
                 raise InputError(
                     f"{path} was made from a module in Python, which it cannot build. Use "
                     "Predictor.load(path, model=an_instance)."
                 )
-            require_trust(targets_in(stored["model"]), path, trust_code)
-            with random_state_kept():
-                model = model_from(stored["model"])
+            model = rebuilt("model", stored["model"], path, trust_code)
         if stored["wrapper"]:
-            require_trust(targets_in(stored["wrapper"]), path, trust_code)
-            with random_state_kept():
-                model = built("wrapper", stored["wrapper"] | {"_partial_": True})(model)
+            model = rebuilt("wrapper", stored["wrapper"], path, trust_code, model)
         return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
 
     def with_examples(self, support: Any, **table_options: Any) -> "Predictor":

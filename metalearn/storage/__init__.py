@@ -1,1 +1,1 @@
-"""A run's folder, its checkpoints, and rebuilding objects from their descriptions."""
+"""A run's folder and checkpoints, descriptions of objects, and the upgrade of older files."""

@@ -4,27 +4,25 @@ import logging
 import os
 import platform
 import shutil
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, NotFiniteError, listing, require_format
-from metalearn.core.files import atomic_write, read_tensors, write_tensors
+from metalearn.core.errors import DamagedFile, InputError, NotFiniteError, listing, quoted
+from metalearn.core.files import atomic_write, checksum, read_tensors, write_tensors
 from metalearn.core.parameters import masks_of, set_mask
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import in_precision
 from metalearn.nn.wrappers import Wrapper
-from metalearn.storage.run_folder import FORMAT, RunFolder
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.specs import Stored
+from metalearn.storage.upgrading import FORMAT, upgraded
 
 log = logging.getLogger(__name__)
-
-_FIX = "Put a copy of another of the run's checkpoints in its place."
 
 
 def frozen_digests(model: torch.nn.Module) -> dict[str, str]:
@@ -36,15 +34,15 @@ def frozen_digests(model: torch.nn.Module) -> dict[str, str]:
 
 
 def _digest(tensor: Tensor) -> str:
-    """Of its values in single precision, since a run may be opened in another."""
+    """The checksum of the values in float32, since a run may be opened in another precision."""
     values = in_precision(tensor.detach(), torch.float32).cpu().contiguous()
-    return f"{zlib.crc32(values.reshape(-1).view(torch.uint8).numpy().data):08x}"
+    return checksum(values.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def checkpoint_of(
-    algorithm: Algorithm, step: int, *, as_built: Mapping[str, str] | None = None, **rest: Any
-) -> dict[str, Any]:
-    """Frozen weights that still have their checksum in ``as_built`` are stored as that alone."""
+    algorithm: Algorithm, step: int, *, as_built: Mapping[str, str] | None = None, **rest: object
+) -> Stored:
+    """A frozen weight whose checksum is still that in ``as_built`` is stored as the checksum."""
     now = frozen_digests(algorithm.model) if as_built else {}
     left_out = dict(now.items() & (as_built or {}).items())
     state = algorithm.state_dict()
@@ -67,8 +65,8 @@ def checkpoint_of(
     }
 
 
-def write_last(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
-    """At every moment there is a whole ``last.pt``; the one before becomes ``previous.pt``."""
+def write_last(folder: RunFolder, checkpoint: Stored) -> None:
+    """Keep the old ``last.pt`` as ``previous.pt``, without a moment in which it is missing."""
     if folder.last.exists():
         with atomic_write(folder.previous) as scratch:
             try:
@@ -78,38 +76,41 @@ def write_last(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
     write_tensors(folder.last, checkpoint)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    return _in_current_format(read_tensors(path, _FIX), path)
+def read_checkpoint(path: Path) -> Stored:
+    """If ``best.pt`` is damaged but ``last.pt`` is of the best step too, that one is returned."""
+    advice = "Put a copy of another of the run's checkpoints in its place."
+    if path.name == "final.pt":
+        advice = f"Resume the run with {setting('resume', True)} to write it again."
+    try:
+        return upgraded("checkpoint", read_tensors(path, advice), path)
+    except DamagedFile:
+        if path.name == "best.pt" and (last := path.with_name("last.pt")).exists():
+            checkpoint = read_checkpoint(last)
+            if checkpoint["step"] == checkpoint["trainer"]["best_step"]:
+                log.warning("Warning: %s is damaged, but last.pt holds the same step.", path)
+                return checkpoint
+        raise
 
 
-def _in_current_format(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    require_format(checkpoint, FORMAT, path)
-    if checkpoint["format"] == 1 and "trainer" in checkpoint:
-        # In format 1, the trainer itself kept what is now the state of a callback.
-        unlogged = checkpoint["trainer"].pop("unlogged")
-        state = {"events": checkpoint.pop("events"), "unlogged": unlogged}
-        checkpoint["callbacks"] = {"TensorBoard": state}
-    return checkpoint | {"format": FORMAT}
-
-
-def read_last(folder: RunFolder) -> dict[str, Any] | None:
-    """The newest checkpoint that is whole, or ``None`` for a run that has none yet."""
+def read_last(folder: RunFolder) -> Stored | None:
+    """The newest checkpoint that is not damaged, or ``None`` for a run that has none yet."""
     if not folder.can_resume():
         return None
     try:
-        checkpoint = read_tensors(folder.last, _FIX)
-    except InputError as damage:
+        return read_checkpoint(folder.last)
+    except DamagedFile:
         if not folder.previous.exists():
             raise
-        checkpoint = read_checkpoint(folder.previous)
-        reason = str(damage).removesuffix(_FIX)
-        log.warning("Warning: %sResuming from previous.pt, at step %d.", reason, checkpoint["step"])
-        if folder.last.exists():  # or it would take the sound one's place at the next save
-            folder.last.replace(folder.last.with_suffix(".damaged"))
-    return _in_current_format(checkpoint, folder.last)
+    step = (checkpoint := read_checkpoint(folder.previous))["step"]
+    log.warning(
+        "Warning: %s is not readable. Resuming from previous.pt, at step %d.", folder.last, step
+    )
+    if folder.last.exists():  # the next save would make it previous.pt
+        folder.last.replace(folder.last.with_suffix(".damaged"))
+    return checkpoint
 
 
-def environment_of(algorithm: Algorithm) -> dict[str, Any]:
+def environment_of(algorithm: Algorithm) -> Stored:
     """The hardware and software that decide how numbers are rounded."""
     device = next(algorithm.parameters()).device
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
@@ -122,12 +123,12 @@ def environment_of(algorithm: Algorithm) -> dict[str, Any]:
     }
 
 
-def describe_changes(then: dict[str, Any], now: dict[str, Any]) -> str:
+def describe_changes(then: Stored, now: Stored) -> str:
     keys = [key for key in then | now if then.get(key) != now.get(key)]
-    return "; ".join(f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in keys)
+    return "; ".join(f"{k} was {quoted(then.get(k))} and is now {quoted(now.get(k))}" for k in keys)
 
 
-def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only: bool) -> None:
+def load_weights(algorithm: Algorithm, checkpoint: Stored, *, model_only: bool) -> None:
     """``model_only`` leaves out the masks and the algorithm's other state, for a new start."""
     weights = checkpoint["weights"] | _left_out_weights(algorithm.model, checkpoint)
     stored = {f"model.{name}": value for name, value in weights.items()}
@@ -139,29 +140,26 @@ def load_weights(algorithm: Algorithm, checkpoint: dict[str, Any], *, model_only
         network = {f"model.network.{name}": w for name, w in weights.items()}
         stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
 
-    def shape(state: dict[str, Any], name: str) -> Any:
-        return tuple(getattr(state[name], "shape", ())) if name in state else "absent"
+    def shape(state: Mapping[str, object], name: str) -> object:
+        value = state.get(name)  # a module's extra state need not be a tensor
+        return (
+            tuple(value.shape) if isinstance(value, Tensor) else () if name in state else "absent"
+        )
 
-    for name in own | stored:
-        if shape(own, name) != shape(stored, name):
-            fix = (
-                "Use the model and the number of ways of that run"
-                if name.startswith("model.")
-                else (
-                    f"Keep that run's algorithm settings; {setting('algorithm.eval_steps')} sets "
-                    "a test's steps"
-                )
-            )
-            raise InputError(
-                f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
-                f"{shape(own, name)} here. {fix}."
-            )
+    for name in (name for name in own | stored if shape(own, name) != shape(stored, name)):
+        fix = f"Keep that run's algorithm; {setting('algorithm.eval_steps')} sets a test's steps"
+        if name.startswith("model."):
+            fix = "Use the model and the number of ways of that run"
+        raise InputError(
+            f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
+            f"{shape(own, name)} here. {fix}."
+        )
     algorithm.load_state_dict(stored)
     for name, mask in () if model_only else checkpoint["masks"].items():
         set_mask(algorithm.model, name, mask)
 
 
-def _left_out_weights(model: torch.nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+def _left_out_weights(model: torch.nn.Module, checkpoint: Stored) -> dict[str, Tensor]:
     """The model's own values of the frozen weights, if they are those that the run had."""
     own, left_out = model.state_dict(), checkpoint.get("left_out", {})
     if other := [n for n, digest in left_out.items() if n not in own or _digest(own[n]) != digest]:

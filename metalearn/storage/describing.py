@@ -1,137 +1,171 @@
-"""Describing objects that were made in Python, in the form that configurations use.
-
-A description is a guess from an object's attributes. It is therefore stored with the structure of
-the original, and what is built from it must have the same.
-"""
+"""Describing a run's objects for its ``inputs.json`` and, in Python, its ``description.json``."""
 
 import functools
+import hashlib
 import inspect
-import math
 import pkgutil
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+
+from metalearn.core.task import task_tensors
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import real_parameter
+from metalearn.nn.wrappers import unwrapped
+from metalearn.storage.specs import Spec, Stored, is_scalar, scalar_attributes, structure_of
+from metalearn.tasks import TaskSource
+from metalearn.tasks.input_format import ItemFormat
+from metalearn.tasks.source import InteractiveSource, facts_of
+from metalearn.tasks.tensors import input_format_of
 
 _PUBLIC_MODULES = (
     *("metalearn", "metalearn.nn", "metalearn.inner", "metalearn.models", "metalearn.tasks"),
     *("metalearn.rl", "torch.nn", "torch.nn.functional", "torch.optim"),
 )
-_SCALARS = (bool, int, float, str, type(None))
 _MOST_VALUES = 10_000
 
 
-class NotDescribable(Exception):
-    """The message names the object."""
+class _NotDescribable(Exception):
+    """An object has no ``Spec``. The message says which, and why."""
 
 
-def import_path(target: Any) -> str:
-    """The path under which a class or a function can be imported, a public one if it has one."""
-    name = getattr(target, "__qualname__", None) or repr(target)
-    for module in (*_PUBLIC_MODULES, getattr(target, "__module__", None)):
-        for path in (f"{module}.{name}", f"{module}.{getattr(target, '__name__', name)}"):
-            with suppress(AttributeError, ImportError, ValueError):
-                if pkgutil.resolve_name(path) is target:
-                    return path
-    raise NotDescribable(f"{name} has no import path")
-
-
-def describe(value: Any) -> Any:
-    """Plain values, with a ``_target_`` for each object, that ``targets.built`` turns back."""
-    if _is_scalar(value):
-        return value
-    if isinstance(value, list | tuple):
-        return list(map(describe, value))
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: describe(item) for key, item in value.items()}
-    if isinstance(value, Tensor):
-        return _describe_tensor(value)
-    if isinstance(value, functools.partial):
-        arguments = {"_args_": describe(value.args), **describe(value.keywords)}
-        return describe(value.func) | arguments
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return {"_target_": import_path(value), "_partial_": True}
-    if isinstance(value, torch.nn.Module):
-        return _describe_module(value)
-    raise NotDescribable(f"a {type(value).__name__} cannot be stored")
-
-
-def structure_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The class, parameters, hooks and plain attributes of every submodule."""
-    owners = {id(p): name for name, p in module.named_parameters()}
+def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> Stored:
+    """The content of ``inputs.json``, with which a run can be adapted without its data."""
+    inputs, facts = input_format_of(tasks), facts_of(tasks)
     return {
-        path: {
-            "class": type(part).__name__,
-            "parameters": [owners[id(p)] for p in part.parameters(recurse=False)],
-            "hooks": len(part._forward_hooks) + len(part._forward_pre_hooks),
-            "attributes": scalar_attributes(part),
-        }
-        for path, part in module.named_modules(remove_duplicate=False)
+        "inputs": inputs.describe(),
+        "calibrate": isinstance(inputs, ItemFormat),
+        **tasks.task("train", 0).target.reported().describe(),
+        "model": _own_description(unwrapped(algorithm.model)),
+        **({"is_interactive": True} if isinstance(tasks, InteractiveSource) else {}),
+        **({"has_variable_ways": True} if facts.has_variable_ways else {}),
+        **(facts.findings.as_dict() if facts.findings else {}),
     }
 
 
-def scalar_attributes(owner: object) -> dict[str, Any]:
-    """Public attributes that hold a number, a string, a flat list of those, or a function."""
-    found = {}
-    for name, value in vars(owner).items():
-        if name.startswith("_") or name == "training":
-            continue
-        if inspect.isroutine(value):
-            found[name] = getattr(value, "__name__", "")
-        elif isinstance(value, list | tuple) and all(map(_is_scalar, value)):
-            found[name] = list(value)
-        elif _is_scalar(value):
-            found[name] = value
-    return found
+def describe_model(algorithm: Algorithm) -> Stored:
+    """The ``model`` entry, or ``None`` there and the reason under ``model_problem``."""
+    model = unwrapped(algorithm.model)
+    try:
+        spec = _spec_of(model)
+    except _NotDescribable as error:
+        return {"model": None, "model_problem": str(error)}
+    head = {"head_name": model.head_name} if hasattr(model, "head_name") else {}
+    return {"model": replace(spec, attributes=head, structure=structure_of(model)).stored()}
 
 
-def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """How two structures differ. An attribute that only one has may come from a newer library."""
-    for path in {**then, **now}:
-        if path not in then or path not in now:
-            return f"the layer {path!r}"
-        before, after = ({**s[path]["attributes"], **s[path], "attributes": 0} for s in (then, now))
-        for key in before.keys() & after.keys():
-            if before[key] != after[key]:
-                return f"the {key} of {path or 'the model'!r}"
-    return None
+def describe_algorithm(algorithm: Algorithm) -> Stored:
+    """The ``algorithm`` entry, or ``None`` there and the reason under ``algorithm_problem``."""
+    made, cls = vars(algorithm).get("_construction"), type(algorithm)
+    try:
+        if made is None or made.owner.__init__ is not cls.__init__:
+            raise _NotDescribable(f"the arguments of {cls.__name__} are not known")
+        args, kwargs = list(made.args), dict(made.kwargs)
+        if (args.pop(0) if args else kwargs.pop("model", None)) is not unwrapped(algorithm.model):
+            raise _NotDescribable(f"{cls.__name__} does not take the model first")
+        spec = Spec(_import_path(cls), _described_values(kwargs), list(map(_described, args)))
+    except _NotDescribable as error:
+        return {"algorithm": None, "algorithm_problem": str(error)}
+    # Attributes such as lr may have been assigned to since it was built.
+    attributes = {n: v for n, v in scalar_attributes(algorithm).items() if v == vars(algorithm)[n]}
+    return {
+        "algorithm": replace(spec, attributes=attributes).stored(),
+        "dtype": str(real_parameter(algorithm).dtype).removeprefix("torch."),
+        "frozen": [name for name, p in algorithm.named_parameters() if not p.requires_grad],
+    }
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, _SCALARS) and not (
-        isinstance(value, float) and not math.isfinite(value)
-    )
+def describe_settings(
+    algorithm: Algorithm, tasks: TaskSource, optimizer: torch.optim.Optimizer, eval_seed: int
+) -> Stored:
+    """Sections like those of a configuration, by which ``compare`` tells runs apart."""
+
+    def section(owner: object, values: Mapping[str, object]) -> Stored:
+        try:
+            return Spec(_import_path(type(owner)), values).stored()
+        except _NotDescribable:
+            return Spec(type(owner).__name__, values).stored()
+
+    model, task = unwrapped(algorithm.model), tasks.task("test", 0, seed=eval_seed)
+    digest = hashlib.sha256(repr(task_tensors(task)).encode()).hexdigest()[:8]
+    defaults = {k: v for k, v in optimizer.defaults.items() if isinstance(v, int | float)}
+    size = {"parameters": sum(p.numel() for p in model.parameters())}
+    return {
+        "data": section(tasks, {"eval_seed": eval_seed, "first_test_task": digest}),
+        "model": section(model, (_own_description(model) or {}) | size),
+        "algorithm": section(algorithm, scalar_attributes(algorithm)),
+        "optimizer": section(optimizer, defaults),
+    }
 
 
-def _describe_tensor(tensor: Tensor) -> dict[str, Any]:
-    if tensor.numel() > _MOST_VALUES or tensor.is_complex() or tensor.layout != torch.strided:
-        raise NotDescribable(f"a tensor of shape {tuple(tensor.shape)} is among the arguments")
-    made = {"_target_": "torch.tensor", "_args_": [tensor.tolist()], "dtype": str(tensor.dtype)}
-    if not isinstance(tensor, torch.nn.Parameter):
-        return made
-    return {"_target_": "torch.nn.Parameter", "_args_": [made, tensor.requires_grad]}
+def _own_description(model: torch.nn.Module) -> Stored | None:
+    """The built-in models keep their own stored ``Spec``."""
+    is_built_in = type(model).__module__.startswith("metalearn.")
+    return vars(model).get("description") if is_built_in else None
 
 
-def _describe_module(module: torch.nn.Module) -> dict[str, Any]:
-    cls = type(module)
-    if cls.__module__.startswith("metalearn.") and "description" in vars(module):
-        return dict(vars(module)["description"])
-    described: dict[str, Any] = {"_target_": import_path(cls)}
+def _import_path(target: object) -> str:
+    """The path under which a class or a function can be imported, a public one if it has one."""
+    names = [getattr(target, key, repr(target)) for key in ("__qualname__", "__name__")]
+    module = getattr(target, "__module__", None)  # methods of built-in types have none
+    for path in (f"{m}.{name}" for m in (*_PUBLIC_MODULES, module) for name in names):
+        with suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(path) is target:
+                return path
+    raise _NotDescribable(f"{names[0]} has no import path")
+
+
+def _described(value: object) -> object:
+    """Plain values, with a stored ``Spec`` for each object, that ``specs.built`` turns back."""
+    if is_scalar(value):
+        return value
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return _described_values(value)
+    return _spec_of(value).stored()
+
+
+def _described_values(values: Mapping[str, object]) -> dict[str, object]:
+    return {key: _described(item) for key, item in values.items()}
+
+
+def _spec_of(value: object) -> Spec:
+    if isinstance(value, torch.nn.Parameter):
+        return Spec("torch.nn.Parameter", {}, [_described(value.detach()), value.requires_grad])
+    if isinstance(value, Tensor):
+        if value.numel() > _MOST_VALUES or value.is_complex() or value.layout != torch.strided:
+            raise _NotDescribable(f"a tensor of shape {tuple(value.shape)} is among the arguments")
+        return Spec("torch.tensor", {"dtype": str(value.dtype)}, [value.tolist()])
+    if isinstance(value, functools.partial):
+        bound = _described_values(value.keywords), list(map(_described, value.args))
+        return Spec(_import_path(value.func), *bound, is_partial=True)
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return Spec(_import_path(value), is_partial=True)
+    if isinstance(value, torch.nn.Module):
+        return Spec.read(own) if (own := _own_description(value)) else _guessed_spec(value)
+    raise _NotDescribable(f"a {type(value).__name__} cannot be stored")
+
+
+def _guessed_spec(module: torch.nn.Module) -> Spec:
+    """Take each argument of the constructor from the attribute of the same name."""
+    path, arguments = _import_path(cls := type(module)), dict[str, object]()
     if cls.__init__ is torch.nn.Sequential.__init__:
-        layers = {"_target_": import_path(OrderedDict), **describe(module._modules)}
-        return described | {"_args_": [layers]}
+        layers = Spec(_import_path(OrderedDict), _described_values(module._modules))
+        return Spec(path, {}, [layers.stored()])
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        default, value = parameter.default, getattr(module, name, inspect.Parameter.empty)
+        default, value = parameter.default, getattr(module, name, parameter.empty)
         if value is parameter.empty:
             if default is parameter.empty:
-                raise NotDescribable(f"{cls.__name__} does not keep its argument as self.{name}")
+                raise _NotDescribable(f"{cls.__name__} does not keep its argument as self.{name}")
         elif isinstance(default, bool) and not isinstance(value, bool):
-            described[name] = value is not None  # as bias=True makes self.bias
+            arguments[name] = value is not None  # bias=True makes a tensor self.bias
         elif not (isinstance(default, int | float | str) and callable(value)):
-            described[name] = describe(value)
-    return described
+            arguments[name] = _described(value)
+    return Spec(path, arguments)

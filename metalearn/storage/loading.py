@@ -1,22 +1,44 @@
 """``load``: from a run's folder to its trained algorithm."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from metalearn.core.devices import random_state_kept
-from metalearn.core.errors import InputError, require_choice
-from metalearn.core.targets import stored_target
+from metalearn.core.errors import InputError, quoted, require_choice
+from metalearn.core.targets import Target, stored_target
+from metalearn.core.wording import setting
+from metalearn.execution.ranks import on_first_rank
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import scores_in
+from metalearn.learner.normalization import check_norm, default_norm
 from metalearn.learner.placement import set_precision
 from metalearn.models.pretrained import backbone_in
-from metalearn.storage import python_runs
-from metalearn.storage.checkpoints import load_weights, read_checkpoint
-from metalearn.storage.inputs import stored_inputs
-from metalearn.storage.rebuilding import algorithm_from, dtype_named, import_paths, model_from
+from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.storage.run_folder import RunFolder, is_command_config
-from metalearn.storage.targets import require_trust, targets_in
+from metalearn.storage.specs import (
+    Spec,
+    Stored,
+    locate,
+    model_spec,
+    parameters_of,
+    rebuilt,
+    require_trust,
+    target_in,
+    targets_in,
+)
+from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import BUILT_IN_FORMATS
+
+_FUNCTION_KEYS = ("loss", "objective", "support_loss", "support_objective")
+_BY_HAND = (
+    "In Python, build one as for training, and call ml.load(run, {}=...). "
+    "Predictor.from_algorithm takes the result."
+)
 
 
 def load(
@@ -41,57 +63,145 @@ def load(
         raise InputError("Give model= or algorithm=, not both. An algorithm has its model already.")
     folder = RunFolder(run)
     if algorithm is None:
+        is_described = (folder.path / "description.json").exists()
         with random_state_kept():
-            algorithm = _build(folder, trust_code, model)
-    path = getattr(folder, f"{checkpoint}_checkpoint")()
-    restore(algorithm, folder, read_checkpoint(path))
+            algorithm = (_described if is_described else _configured)(folder, trust_code, model)
+    restore(algorithm, folder, read_checkpoint(folder.checkpoint(checkpoint)))
     return algorithm
 
 
-def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: dict[str, Any]) -> None:
+def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: Stored) -> None:
     """Load the weights, and bring annealed settings to where the run's test found them."""
-    keep_backbone_settings(algorithm, folder.read_json("inputs.json"), checkpoint.get("identity"))
+    _keep_settings(algorithm, folder.read_json("inputs.json"), lambda: _norm_of(folder, checkpoint))
     load_weights(algorithm, checkpoint, model_only=False)
-    step = max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0))
-    if step:
+    if step := max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0)):
         planned = folder.read_settings().get("trainer", {}).get("steps", step)
         algorithm.set_progress(step - 1, max(planned, step))
 
 
-def keep_backbone_settings(
-    algorithm: Algorithm, inputs: dict[str, Any] | None, identity: dict[str, Any] | None
-) -> None:
-    """A run keeps the image size, the pooling and the norm that it started with.
+def keep_stored_settings(algorithm: Algorithm, folder: RunFolder) -> None:
+    """Before resuming, replace today's defaults by what the run started with. All ranks call it."""
+    if on_first_rank(folder.can_resume):
+        inputs = on_first_rank(lambda: folder.read_json("inputs.json"))
+        norm = partial(on_first_rank, lambda: _norm_of(folder, read_last(folder) or {}))
+        _keep_settings(algorithm, inputs, norm)
 
-    In format 1 those were not always the backbone's own.
-    """
-    if (backbone := backbone_in(algorithm.model)) is None:
+
+def _keep_settings(algorithm: Algorithm, inputs: Stored | None, norm: Callable[[], str]) -> None:
+    """``norm`` may read a checkpoint, so it is called only if the algorithm was given none."""
+    if algorithm.is_norm_default and algorithm.norm == default_norm(algorithm.model):
+        algorithm.norm = norm()
+    if (backbone := backbone_in(algorithm.model)) is None or not inputs:
         return
-    if inputs and (form := inputs["inputs"])["kind"] == "images":
+    if (form := inputs["inputs"])["kind"] == "images":
         keys = form.keys() & {"size", "crop", "stretch", "interpolation"}
         backbone.preprocessing = {key: form[key] for key in keys}
-    if inputs and (plan := (inputs["model"] or {}).get("architecture")):
+    if plan := (inputs["model"] or {}).get("architecture"):
         backbone.pool.text_pooling = plan.get("pooling", "mean")
         backbone.description["architecture"] = plan
-    if identity and algorithm.is_norm_default and algorithm.norm == backbone.default_norm:
-        algorithm.norm = identity["norm"]
 
 
-def _build(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
-    if (description := folder.read_json(python_runs.FILE)) is not None:
-        return python_runs.algorithm_of(description, folder.path, trust_code, model)
-    if folder.can_resume() and not is_command_config(folder.read_settings()):
+def _norm_of(folder: RunFolder, checkpoint: Stored) -> str:
+    if "identity" not in checkpoint:  # final.pt holds only weights
+        checkpoint = read_checkpoint(folder.best_checkpoint())
+    return checkpoint["identity"]["norm"]
+
+
+def stored_inputs(folder: RunFolder) -> Stored:
+    """The content of ``inputs.json``, with the model's ``Spec`` from wherever the run keeps it."""
+    if (stored := folder.read_json("inputs.json")) is None:
+        raise InputError(f"{folder.path} has no inputs.json. Name the run_dir of a training run.")
+    if (description := folder.read_json("description.json")) is not None:
+        return stored | {"model": description["model"]}
+    if not is_command_config(config := folder.read_settings()):
+        return stored
+    own = stored["model"] and stored["model"] | {"head_name": config["model"].get("head_name")}
+    return stored | {"model": model_spec(own or config["model"]).stored()}
+
+
+def input_format_from(description: Stored, file: object, trust_code: bool) -> InputFormat:
+    """Rebuild a format from the result of its ``describe``, which was stored in ``file``."""
+    settings = dict(description)
+    if (kind := settings.pop("kind")) in BUILT_IN_FORMATS:
+        return BUILT_IN_FORMATS[kind].from_settings(settings)
+    if kind != "custom":
         raise InputError(
-            f"{folder.path} does not describe its algorithm. In Python, build one as for training, "
-            "and call ml.load(run, algorithm=...). Predictor.from_algorithm takes the result."
+            f"{file} takes an unknown kind of input, {quoted(kind)}. Upgrade metalearn."
         )
-    config, stored = folder.read_config(), stored_inputs(folder)
-    section = config["algorithm"]
-    named = [section, stored["model"]] if model is None else [section]
-    require_trust([*targets_in(named), *import_paths(section).values()], folder.config, trust_code)
-    torch.default_generator.manual_seed(config["seed"])  # for frozen weights that were not stored
-    model = model_from(stored["model"]) if model is None else model
-    norm = config["model"].get("norm")
-    algorithm = algorithm_from(section, model, norm, stored_target(stored))
-    set_precision(algorithm, dtype_named(config["trainer"]["dtype"]))
+    require_trust([path := settings["_target_"]], file, trust_code)
+    found = locate(f"The input format of {file}", path)
+    if not (inspect.isclass(found) and issubclass(found, InputFormat)):
+        raise InputError(f"{file} names {quoted(path)}, which is not a subclass of InputFormat.")
+    return found.from_settings(settings["settings"])
+
+
+def _described(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
+    """The algorithm of a run that was made in Python."""
+    stored, file = folder.read_json("description.json") or {}, folder.path
+    parts = ("algorithm", "model") if model is None else ("algorithm",)
+    for part in (part for part in parts if stored[part] is None):
+        problem = stored[f"{part}_problem"]
+        raise InputError(f"{file} cannot build its {part}: {problem}. {_BY_HAND.format(part)}")
+    require_trust(targets_in([stored[part] for part in parts]), file, trust_code)
+    model = rebuilt("model", stored["model"], file, trust_code) if model is None else model
+    algorithm = rebuilt("algorithm", stored["algorithm"], file, trust_code, model)
+    for name, parameter in algorithm.named_parameters():
+        parameter.requires_grad_(name not in stored["frozen"])
+    set_precision(algorithm, getattr(torch, stored["dtype"]))
     return algorithm
+
+
+def _configured(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
+    """The algorithm of a run of the train command."""
+    if folder.can_resume() and not is_command_config(folder.read_settings()):
+        advice = _BY_HAND.format("algorithm")
+        raise InputError(f"{folder.path} does not describe its algorithm. {advice}")
+    config, stored = folder.read_config(), stored_inputs(folder)
+    named = targets_in([config["algorithm"], stored["model"] if model is None else None])
+    require_trust([*named, *functions_in(config["algorithm"]).values()], folder.config, trust_code)
+    torch.default_generator.manual_seed(config["seed"])  # for frozen weights that were not stored
+    model = Spec.read(stored["model"]).build("model") if model is None else model
+    return algorithm_from(config, model, stored_target(stored))
+
+
+def algorithm_from(config: Stored, model: torch.nn.Module, predicted: Target) -> Algorithm:
+    """Build the algorithm of a configuration, in its precision."""
+    section, norm = config["algorithm"], config["model"].get("norm")
+    arguments = {key: value for key, value in section.items() if value is not None}
+    for key, path in functions_in(section).items():
+        found = locate(f"algorithm.{key}", path)
+        arguments[key] = found() if inspect.isclass(found) and key != "rule" else found
+    target = target_in("algorithm", section)
+    bases = inspect.getmro(target) if inspect.isclass(target) else ()
+    refused = {name for base in bases for name in vars(base).get("unsupported_arguments", ())}
+    if "objective" not in arguments and "loss" not in refused:
+        arguments.setdefault("loss", partial(loss_of_scores, predicted.loss))
+    if "norm" in parameters_of(target) and "norm" not in refused:
+        arguments["norm"] = norm
+    if not isinstance(algorithm := Spec.read(arguments).build("algorithm", model), Algorithm):
+        raise InputError(f"algorithm._target_: {target} is not a subclass of metalearn.Algorithm.")
+    if norm is not None:
+        algorithm.norm, algorithm.is_norm_default = norm, False
+    check_norm(algorithm.model, algorithm.norm)
+    is_double = config["trainer"]["dtype"] == "float64"
+    set_precision(algorithm, torch.float64 if is_double else torch.float32)
+    return algorithm
+
+
+def functions_in(section: Mapping[str, object]) -> dict[str, str]:
+    """The keys of an algorithm's section that hold the import path of a function."""
+    return {
+        key: value
+        for key, value in section.items()
+        if isinstance(value, str) and (key in _FUNCTION_KEYS or (key == "rule" and "." in value))
+    }
+
+
+def loss_of_scores(loss: Callable[[Tensor, Tensor], Tensor], output: object, y: Tensor) -> Tensor:
+    """The commands' default loss. Stored runs name this function, so moving it needs an upgrade."""
+    if not isinstance(scores := scores_in(output), Tensor):
+        raise InputError(
+            f"The model returns a {type(output).__name__} without logits. Set "
+            f"{setting('algorithm.loss')} to a function that takes it."
+        )
+    return loss(scores, y)

@@ -5,21 +5,23 @@ calls ``checked_output`` before it does its work, and writes with ``write_csv`` 
 """
 
 import csv
-import io
 import os
 import re
 import stat
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, first_line, quoted
 from metalearn.core.files import atomic_write, is_stream
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 #: Other programs take these endings to say what a file holds.
 _TELLING_SUFFIXES = re.compile(
@@ -51,9 +53,8 @@ _PICTURE_MARK = {"Software": "metalearn"}
 PICTURE = OutputKind("a picture", (".png",), _is_own_picture)
 
 
-def write_picture(path: Path, figure: Any) -> None:
-    with atomic_write(path) as scratch, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+def write_picture(path: Path, figure: "Figure") -> None:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch, format="png", metadata=_PICTURE_MARK)
 
 
@@ -82,9 +83,9 @@ def checked_output(
         is_file_name = re.split(r"[/\\]", out)[-1].strip() not in ("", ".", "..", "-")
         fault = _fault(path, kind, reads) if is_file_name else "is not a file's name. Name a file"
     except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
-        fault = f"cannot be written ({getattr(error, 'strerror', error)}). Name another file"
+        fault = f"cannot be written ({first_line(error)}). Name another file"
     if fault:
-        raise InputError(f"{flag} {out!r} {fault}.")
+        raise InputError(f"{flag} {quoted(out)} {fault}.")
     return path
 
 
@@ -93,9 +94,11 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
 
     A float has eight digits, ``None`` is an empty cell, and no text can run as a formula.
     """
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
-    content = text.getvalue().encode("utf-8", "surrogateescape")
+    # csv quotes a carriage return only if its terminator has one, so the default one is replaced.
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(map(_as_cell, row) for row in rows)
+    text = "".join(line.removesuffix("\r\n") + "\n" for line in lines)
+    content = text.encode("utf-8", "surrogateescape")
     if path is not None:
         with atomic_write(path) as scratch:
             scratch.write_bytes(content)
@@ -106,7 +109,7 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
         # Line by line, since an unbuffered stream may take only part of a long write.
         sys.stdout.buffer.writelines(content.splitlines(keepends=True))
     else:
-        sys.stdout.write(text.getvalue())
+        sys.stdout.write(text)
 
 
 def _fault(path: Path, kind: OutputKind, reads: Iterable[str | Path]) -> str | None:
@@ -154,5 +157,5 @@ def _as_cell(value: object) -> object:
         return f"{value:.8g}"
     if not isinstance(value, str) or re.fullmatch(r"[-+]?[0-9.]*", value):
         return value
-    # A spreadsheet would run such a text, and takes an apostrophe to mean that it must not.
+    # A spreadsheet would run such a text as a formula, unless an apostrophe precedes it.
     return f"'{value}" if re.match(r"\s*[-=+@]|[\t\r]", value) else value

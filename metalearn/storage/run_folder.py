@@ -3,41 +3,37 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
 from metalearn.core.errors import (
+    DamagedFile,
     InputError,
     NewerFormat,
     RunError,
     first_line,
     listing,
-    require_format,
 )
-from metalearn.core.files import atomic_write
+from metalearn.core.files import atomic_write, checksum, read_tensors
 from metalearn.core.wording import setting
+from metalearn.storage.specs import Stored
+from metalearn.storage.upgrading import FORMAT, upgraded
 
 log = logging.getLogger(__name__)
 
-#: The version of a run's files. Raise it, with a migration, when one changes its meaning.
-FORMAT = 2
 #: The version of ``results.json`` and of what ``evaluate`` prints, which scripts read.
 RESULTS_FORMAT = 1
-_OWN_FILES = (
-    "results.json",
-    "intervals.json",
-    "split.json",
-    "inputs.json",
-    "description.json",
-    "config.yaml",
-)
+#: Resuming a run writes these again.
+_DERIVED_FILES = ("results.json", "intervals.json", "inputs.json", "description.json")
+_OWN_FILES = (*_DERIVED_FILES, "split.json", "config.yaml")
 _OWN_FOLDERS = ("checkpoints", "tensorboard")
 _SCRATCH_FILES = f".*.{'[0-9a-f]' * 8}.part"
+_CHECKSUM_LINE = "# checksum {}: if you edit this file, delete this line\n"
 
 
 class RunFolder:
@@ -54,7 +50,10 @@ class RunFolder:
         self.final = self.path / "checkpoints" / "final.pt"
 
     def require_usable(self, *, resume: bool) -> None:
-        """Refuse to write over another program's files, or over a run that is not resumed."""
+        """Refuse to write over another program's files, or over a run that is not resumed.
+
+        Damaged files that resuming writes again are renamed, so that nothing reads them.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir {self.path} is a file. Name a folder.")
         if foreign := self._foreign_entries():
@@ -73,10 +72,14 @@ class RunFolder:
                 f"{self.last} is missing, and starting afresh would overwrite best.pt. Copy "
                 "best.pt to last.pt to resume from there, or choose another run_dir."
             )
+        for path in (*(self.path / name for name in _DERIVED_FILES), self.final):
+            if resume and path.exists() and not self._is_readable(path):
+                log.warning("Warning: %s is damaged, and will be written again.", path)
+                path.replace(path.with_suffix(".damaged"))
 
     def _foreign_entries(self) -> list[str]:
         files = [name for name in _OWN_FILES if (self.path / name).exists()]
-        ours = [name for name in files if self._has_format_number(name)]
+        ours = [name for name in files if self._is_readable(self.path / name)]
         # A run writes split.json before it makes its folders. Checkpoints are checked when read.
         if "split.json" in ours or (ours and self.can_resume()):
             return [] if self.can_resume() else [name for name in files if name not in ours]
@@ -87,12 +90,15 @@ class RunFolder:
         is_started = ours == ["config.yaml"] and is_command_config(self.read_config())
         return used + [name for name in files if not (is_started and name in ours)]
 
-    def _has_format_number(self, name: str) -> bool:
+    def _is_readable(self, path: Path) -> bool:
         try:
-            self.read_config() if name == self.config.name else self.read_json(name)
-        except (InputError, OSError) as error:
-            if isinstance(error, NewerFormat):
-                raise
+            if path == self.final:
+                read_tensors(path, "")
+            else:
+                self.read_config() if path == self.config else self.read_json(path.name)
+        except NewerFormat:
+            raise
+        except (InputError, OSError):
             return False
         return True
 
@@ -101,7 +107,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process ends, however that happens."""
+        """Keep other processes out. The system releases the lock even if this one is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / ".lock").acquire(timeout=1)
@@ -112,50 +118,51 @@ class RunFolder:
             ) from None
         with held:
             for scratch in (
-                *self.path.glob(_SCRATCH_FILES),
-                *self.last.parent.glob(_SCRATCH_FILES),
+                s for f in (self.path, self.last.parent) for s in f.glob(_SCRATCH_FILES)
             ):
-                scratch.unlink()  # a write that was killed
+                scratch.unlink()  # left by a write that was killed
             yield
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
+    def write_config(self, config: Mapping[str, object]) -> None:
+        text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
         with atomic_write(self.config) as scratch:
-            text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
-            scratch.write_text(text, encoding="utf-8")
+            scratch.write_text(_CHECKSUM_LINE.format(checksum(text.encode())) + text, "utf-8")
 
-    def read_config(self) -> dict[str, Any]:
+    def read_config(self) -> Stored:
         if not self.config.is_file():
             raise InputError(f"{self.path} has no config.yaml. Name the run_dir of a training run.")
-        try:
-            content = yaml.safe_load(self.config.read_text(encoding="utf-8-sig"))
-        except (yaml.YAMLError, UnicodeError) as error:
-            raise InputError(f"{self.config} is damaged ({first_line(error)}). Fix it.") from error
-        require_format(content, FORMAT, self.config)
-        return {key: value for key, value in content.items() if key != "format"}
+        with _noticing_damage(
+            self.config, "Restore it, or if you edited it, delete its first line"
+        ):
+            content = yaml.safe_load(text := self.config.read_text(encoding="utf-8-sig"))
+            if line := re.match(r"# checksum (\w+).*\n", text):
+                _require_checksum(text[line.end() :], line[1])
+        return _current(content, self.config)
 
-    def read_settings(self) -> dict[str, Any]:
+    def read_settings(self) -> Stored:
         """The configuration, or for a run that was made in Python the settings that it recorded."""
         recorded = (self.read_json("description.json") or {}).get("settings", {})
         given = self.read_config() if self.config.is_file() else {}
         return recorded | ({"config": given} if recorded and given else given)
 
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
+    def write_json(self, name: str, content: Stored) -> None:
         version = RESULTS_FORMAT if name == "results.json" else FORMAT
+        text = as_json(content, version)
+        text = as_json(content | {"checksum": checksum(text.encode())}, version)
         with atomic_write(self.path / name) as scratch:
-            scratch.write_text(as_json(content, version) + "\n", encoding="utf-8")
+            scratch.write_text(text + "\n", encoding="utf-8")
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        path = self.path / name
-        if not path.exists():
+    def read_json(self, name: str) -> Stored | None:
+        if not (path := self.path / name).exists():
             return None
-        try:
+        resume = f"Resume the run with {setting('resume', True)} to write it again"
+        with _noticing_damage(path, resume if name in _DERIVED_FILES else "Restore or delete it"):
             content = json.loads(path.read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore or delete it.") from error
-        require_format(content, FORMAT, path)
-        return {key: value for key, value in content.items() if key != "format"}
+            if isinstance(content, dict) and (expected := content.pop("checksum", None)):
+                _require_checksum(json.dumps(content, indent=2), expected)
+        return _current(content, path)
 
-    def require_split(self, description: dict[str, Any]) -> None:
+    def require_split(self, description: Stored) -> None:
         then, now = self.read_json("split.json"), json.loads(json.dumps(description))
         if then is not None and then != now:
             changed = [key for key in then | now if then.get(key) != now.get(key)]
@@ -173,35 +180,50 @@ class RunFolder:
                 return path
         raise InputError(f"{self.path} has no checkpoints. Name the run_dir of a trained run.")
 
-    def final_checkpoint(self) -> Path:
-        if not self.final.exists():
+    def checkpoint(self, which: str) -> Path:
+        """The file for ``"best"``, ``"last"`` or ``"final"``, which must exist."""
+        if which == "best":
+            return self.best_checkpoint()
+        if not (path := self.last.with_stem(which)).exists():
+            key = "trainer.final_fit" if which == "final" else "resume"
             raise InputError(
-                f"{self.final} is missing. Resume the run with "
-                f"{setting('trainer.final_fit', True)}."
+                f"{path} is missing. Run the training again with {setting(key, True)}."
             )
-        return self.final
-
-    def last_checkpoint(self) -> Path:
-        if not self.last.exists():
-            raise InputError(f"{self.last} is missing. Name the run_dir of a trained run.")
-        return self.last
+        return path
 
 
-def is_command_config(config: Mapping[str, Any]) -> bool:
+@contextmanager
+def _noticing_damage(path: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, yaml.YAMLError) as error:
+        raise DamagedFile(f"{path} is damaged ({first_line(error)}). {advice}.") from error
+
+
+def _require_checksum(text: str, expected: str) -> None:
+    if checksum(text.encode()) != expected:
+        raise ValueError("its checksum is wrong")
+
+
+def _current(content: Stored, path: Path) -> Stored:
+    return {k: v for k, v in upgraded(path.stem, content, path).items() if k != "format"}
+
+
+def is_command_config(config: Mapping[str, object]) -> bool:
     """Whether the train command wrote this configuration, and not a user of ``Trainer``."""
     sections = [config.get(name) for name in ("data", "model", "algorithm")]
     has_targets = all(isinstance(each, Mapping) and "_target_" in each for each in sections)
     return has_targets and "trainer" in config
 
 
-def as_json(content: dict[str, Any], version: int = RESULTS_FORMAT) -> str:
+def as_json(content: Stored, version: int = RESULTS_FORMAT) -> str:
     return json.dumps(_without_nan({"format": version, **content}), indent=2)
 
 
-def _without_nan(value: Any) -> Any:
+def _without_nan(value: object) -> object:
     """Replace NaN and infinity, which JSON cannot hold, with ``None``."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,7 +13,7 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.introspection import repr_of
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.algorithm import Algorithm
-from metalearn.storage.describing import scalar_attributes
+from metalearn.storage.specs import scalar_attributes
 from metalearn.tasks import TaskSource
 
 

@@ -17,9 +17,8 @@ from metalearn.evaluation.evaluator import evaluate
 from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.execution import ranks
 from metalearn.learner.placement import real_parameter
-from metalearn.models.pretrained import backbone_in, take_preprocessing
-from metalearn.storage.checkpoints import read_last
-from metalearn.storage.loading import keep_backbone_settings
+from metalearn.models.pretrained import take_preprocessing
+from metalearn.storage.loading import keep_stored_settings
 from metalearn.storage.run_folder import RunFolder
 from metalearn.tasks import TaskSource
 from metalearn.training.callbacks.progress import say
@@ -38,10 +37,7 @@ _MOST_FROZEN_BYTES = 2**26
 def prepared_tasks(settings: Settings, folder: RunFolder) -> TaskSource:
     """The tasks as the backbone expects them, and with cached features where that is possible."""
     algorithm = settings.algorithm
-    if backbone_in(algorithm.model) and ranks.on_first_rank(folder.can_resume):
-        inputs = ranks.on_first_rank(lambda: folder.read_json("inputs.json"))
-        identity = ranks.on_first_rank(lambda: (read_last(folder) or {}).get("identity"))
-        keep_backbone_settings(algorithm, inputs, identity)
+    keep_stored_settings(algorithm, folder)
     take_preprocessing(settings.tasks, algorithm.model)
     tasks = algorithm.bind_tasks(settings.tasks)
     if not settings.embed or settings.pruner is not None:  # pruning may change frozen weights

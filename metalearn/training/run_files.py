@@ -9,10 +9,14 @@ from metalearn.core.errors import InputError, RunError
 from metalearn.core.files import write_tensors
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import on_first_rank, rank
-from metalearn.storage import python_runs
-from metalearn.storage.describing import scalar_attributes
-from metalearn.storage.inputs import inputs_of
+from metalearn.storage.describing import (
+    describe_algorithm,
+    describe_model,
+    describe_settings,
+    inputs_of,
+)
 from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.storage.specs import scalar_attributes
 from metalearn.training.settings import Settings
 
 
@@ -23,7 +27,7 @@ class RunFiles:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
         on_first_rank(self._require_usable)
         is_described = is_command_config(settings.config)
-        self._model = None if is_described else python_runs.describe_model(settings.algorithm)
+        self._model = None if is_described else describe_model(settings.algorithm)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -80,9 +84,7 @@ class RunFiles:
         if self._model is None:
             return
         own = self._settings
-        sections = python_runs.describe_settings(
-            own.algorithm, own.tasks, own.optimizer, own.eval_seed
-        )
+        sections = describe_settings(own.algorithm, own.tasks, own.optimizer, own.eval_seed)
         trainer = {
             name: value
             for name, value in scalar_attributes(own).items()
@@ -97,5 +99,5 @@ class RunFiles:
             "scheduler": {"_target_": own.scheduler and type(own.scheduler).__name__},
             "trainer": trainer,
         }
-        algorithm = python_runs.describe_algorithm(own.algorithm)
-        self.folder.write_json(python_runs.FILE, self._model | algorithm | {"settings": sections})
+        algorithm = describe_algorithm(own.algorithm)
+        self.folder.write_json("description.json", self._model | algorithm | {"settings": sections})

@@ -28,10 +28,10 @@ def test_a_run_leaves_its_files_and_plain_progress(command, tmp_path):
     assert len(results["test"]["loss"]["by_step"]) == 11
     for name in ("last", "best"):
         stored = torch.load(run / "checkpoints" / f"{name}.pt", weights_only=True)
-        assert (stored["format"], stored["step"], stored["algorithm"]) == (2, 2, {})
+        assert (stored["format"], stored["step"], stored["algorithm"]) == (3, 2, {})
         assert stored["weights"]["head.weight"].shape == (1, 40)
     names = "config.yaml", "split.json", "results.json"
-    assert [read(run / name)["format"] for name in names] == [2, 2, 1]
+    assert [read(run / name)["format"] for name in names] == [3, 3, 1]
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
     assert set(tags["images"]) == {"val/fit", "val/by_inner_step"}
     assert set(tags["scalars"]) >= {
@@ -171,9 +171,8 @@ def test_targets_may_be_the_users_own(command, tmp_path):
     )
     weight = torch.load(tmp_path / "a/checkpoints/last.pt")["weights"]["0.weight"]
     assert (weight.shape, weight.dtype) == ((6, 1), torch.float64)
-    assert (
-        json.loads(command("evaluate a").out)["test"] == read(tmp_path / "a/results.json")["test"]
-    )
+    found = json.loads(command("evaluate a --trust-code").out)
+    assert found["test"] == read(tmp_path / "a/results.json")["test"]
 
 
 @pytest.mark.pictures
@@ -286,7 +285,7 @@ def test_run_dir_may_name_other_keys(command, tmp_path):
 
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("metalearn.cli.train_job.time", SimpleNamespace(strftime=lambda _: "noon"))
+    monkeypatch.setattr("metalearn.cli.jobs.time", SimpleNamespace(strftime=lambda _: "noon"))
     command(f"train {QUICK}")
     command(f"train {QUICK}")
     assert len(list(tmp_path.glob("runs/sinusoid/noon*/results.json"))) == 2

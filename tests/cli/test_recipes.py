@@ -1,5 +1,7 @@
-"""Recipes that inherit, and keys that nothing reads."""
+"""Recipes that inherit, keys that nothing reads, and the defaults of every algorithm."""
 
+import json
+import math
 from functools import wraps
 from pathlib import Path
 
@@ -7,6 +9,8 @@ import pytest
 import yaml
 
 import metalearn as ml
+from metalearn.cli.composition import CONFIGS, for_hydra
+from metalearn.cli.validation import compose_checked
 
 QUICK = "trainer.steps=1 trainer.val_tasks=2 trainer.test_tasks=2 execution=loop run_dir=a"
 
@@ -46,3 +50,58 @@ def test_a_run_builds_its_model_and_its_algorithm_once(command, monkeypatch):
         monkeypatch.setattr(cls, "__init__", wraps(cls.__init__)(counted))
     command(f"train {QUICK}")
     assert sorted(built) == ["MAML", "MLP", "Sinusoids"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "norm"),
+    [
+        ("model=conv4", "support"),
+        ("model._target_=tests.cli.users_code.Network", "support"),
+        ("experiment=omniglot_20w5s", "transductive"),
+        ("experiment=cifarfs_5w5s", "transductive"),
+        ("experiment=omniglot_5w1s algorithm=protonet", "tracked"),
+    ],
+)
+def test_only_the_papers_recipes_are_transductive(typed, norm):
+    assert compose_checked(typed.split(), None)["model"]["norm"] == norm
+
+
+@pytest.mark.parametrize(
+    ("typed", "steps"),
+    [
+        ("algorithm=maml", 10),
+        ("algorithm=metasgd", None),
+        ("algorithm=metacurvature", None),
+        ("algorithm.learn_rates=true", None),
+        ("algorithm.learn_rates=true algorithm.eval_steps=3", 3),
+    ],
+)
+def test_learnt_rates_are_tested_for_the_steps_that_they_were_learnt_for(typed, steps):
+    config = compose_checked(list(map(for_hydra, typed.split())), None)
+    assert config["algorithm"]["eval_steps"] == steps
+
+
+ALGORITHMS = sorted(path.stem for path in CONFIGS.glob("algorithm/*.yaml"))
+FOR_ENVIRONMENTS = {"maml_trpo", "maml_vpg", "promp"}
+FOR_CLASSES = {"protonet", "protomaml"}
+#: How each generated source is chosen, and the algorithms that suit it.
+SOURCES = {
+    "experiment=sinusoid": {*ALGORITHMS} - FOR_ENVIRONMENTS - FOR_CLASSES,
+    "experiment=oscillator": {*ALGORITHMS} - FOR_ENVIRONMENTS - FOR_CLASSES,
+    "experiment=bandit": FOR_ENVIRONMENTS,
+    "experiment=navigation": FOR_ENVIRONMENTS,
+}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_algorithm_works_on_the_sources_that_suit_it(source, algorithm, command):
+    short = "trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=4"
+    line = f"train {source} algorithm={algorithm} {short} run_dir=a"
+    if algorithm not in SOURCES[source]:
+        errors = command(line, 1).err
+        assert "--traceback" not in errors and not Path("a").exists(), errors
+        return
+    command(line)
+    assert math.isfinite(json.loads(Path("a/results.json").read_text())["test"]["loss"]["mean"])
+    assert Path("a/checkpoints/best.pt").exists()

@@ -23,7 +23,7 @@ def test_the_library_spells_out_no_configuration_key_in_a_message():
     key = re.compile(r"\b(data|trainer|execution|optimizer|algorithm)\.\w+\b(?!\()|=true|=false")
     package, found = Path(ml.__file__).parent, []
     for path in package.rglob("*.py"):
-        if path.is_relative_to(package / "cli") or path.name == "rebuilding.py":
+        if path.is_relative_to(package / "cli") or path.name == "loading.py":
             continue
         nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         chosen = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "worded"]

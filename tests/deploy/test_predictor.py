@@ -15,7 +15,7 @@ import metalearn as ml
 from metalearn.cli import main
 from metalearn.cli.composition import CONFIGS
 from metalearn.cli.recipes import built_in_values
-from metalearn.storage.targets import require_trust
+from metalearn.storage.specs import require_trust
 from tests.files import sales, write_images
 from tests.support import assert_same, supervised_algorithms
 

@@ -12,7 +12,8 @@ from metalearn.core.files import atomic_write, is_intact, read_tensors, write_ca
 
 @pytest.mark.parametrize("damaged", [b"feature", b"featurez", b"features!", b""])
 def test_a_damaged_cache_is_not_intact(damaged, tmp_path):
-    assert not is_intact(path := tmp_path / "cached")
+    path = tmp_path / "cached"
+    assert not is_intact(path)
     with write_cache(path) as scratch:
         scratch.write_bytes(b"features")
     assert is_intact(path)

@@ -134,6 +134,42 @@ def test_a_folder_that_is_not_a_run_is_left_alone(name, resume, command):
     assert found == [file] and file.read_text() == '{"mine": 1}'
 
 
+def damage(path):
+    """Change one digit of a text, or one byte of a checkpoint."""
+    content = bytearray(path.read_bytes())
+    if path.suffix == ".pt":
+        content[content.index(b"head.weight")] ^= 1
+    else:
+        content[max(content.rfind(digit) for digit in b"0123456789")] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "split.json", "inputs.json", "results.json"])
+def test_one_changed_digit_in_a_runs_file_is_noticed(name, command):
+    command(f"train {QUICK} run_dir=a")
+    damage(Path("a", name))
+    assert f"{name} is damaged" in command("evaluate a", 1).err
+
+
+def test_damaged_files_are_computed_again_where_that_is_possible(command):
+    sales().to_csv("sales.csv", index=False)
+    table = "experiment=table data.root=sales.csv data.task_column=shop data.target_column=amount"
+    command(f"train {table} {QUICK} trainer.compare=false trainer.check=skip run_dir=a")
+    final, texts = ml.load("a", "final"), [Path("a/inputs.json"), Path("a/intervals.json")]
+    sound = [path.read_text() for path in texts]
+    for path in (*texts, Path("a/results.json"), *Path("a/checkpoints").glob("[bf]*.pt")):
+        damage(path)
+    command("train run_dir=a resume=true")
+    assert [path.read_text() for path in texts] == sound
+    assert_same(ml.load("a", "final").state_dict(), final.state_dict(), 0)
+
+
+def test_a_loaded_algorithm_trains_on_in_python_and_loads_again_without_trust(command):
+    command(f"train {QUICK} run_dir=a")
+    fit(algorithm := ml.load("a"), "b")
+    assert_same_algorithm(ml.load("b"), algorithm)
+
+
 def test_a_run_without_a_checkpoint_starts_again_with_its_own_configuration(command):
     command(f"train {QUICK} algorithm=metasgd seed=7 run_dir=a")
     expected = torch.load("a/checkpoints/last.pt")["algorithm"]

@@ -1,9 +1,10 @@
-"""One job of ``metalearn train``: its folder, its configuration and its trainer."""
+"""The jobs of ``metalearn train``, alone, in a sweep or under ``torchrun``; and ``check``."""
 
+import argparse
 import itertools
 import logging
+import math
 import os
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -14,25 +15,39 @@ from hydra.core.override_parser.types import Transformer
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from metalearn.cli.building import build_trainer
+from metalearn.cli.building import build_tasks_and_algorithm, build_trainer
 from metalearn.cli.composition import (
+    folder_override,
+    for_hydra,
     hydra_errors_explained,
     parse_override,
 )
-from metalearn.cli.launching import note_for_restart, restarted_run, sweep_score
-from metalearn.cli.logging_setup import messages_to_stderr
-from metalearn.cli.resuming import require_same_run, resumed_config
+from metalearn.cli.process import messages_to_stderr, search_current_folder
+from metalearn.cli.resuming import own_code_in, require_same_run, resumed_config
 from metalearn.cli.validation import checked_config, compose_checked
 from metalearn.core.devices import device_named
 from metalearn.core.errors import InputError, NotFiniteError, Stopped, require_flag
-from metalearn.execution.ranks import joined, on_first_rank
+from metalearn.core.trees import dotted
+from metalearn.evaluation.gradient_check.checking import check
+from metalearn.execution.ranks import from_every_rank, joined, on_first_rank
 from metalearn.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
+def check_command(options: argparse.Namespace) -> int:
+    config = compose_checked([for_hydra(text) for text in options.overrides], options.config_dir)
+    tasks, algorithm = build_tasks_and_algorithm(config)
+    asked, tasks = config["execution"]["name"], algorithm.bind_tasks(tasks)
+    examples = [tasks.task("train", number, seed=config["seed"]) for number in range(2)]
+    executions = [name for name in ("batched", "compiled") if asked in ("auto", name)]
+    print(report := check(algorithm, examples, executions=executions))
+    return 0 if report.ok else 1
+
+
 def check_sweep(overrides: list[str], config_dir: str | None) -> None:
     """Try each swept value once, so that a typo does not wait for its job's turn."""
+    search_current_folder()
     values, is_submitted = [], any("launcher=submitit" in text for text in overrides)
     for text, override in zip(overrides, map(parse_override, overrides), strict=True):
         if not override.is_sweep_override():
@@ -51,11 +66,8 @@ def check_sweep(overrides: list[str], config_dir: str | None) -> None:
 def run_job(composed: DictConfig) -> float:
     """Return the score for a sweeper. A launcher may call this in a process of its own."""
     job = HydraConfig.get()
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    device = device_named(
-        OmegaConf.select(composed, "trainer.device", default="auto"), "trainer.device"
-    )
+    name = OmegaConf.select(composed, "trainer.device", default="auto")
+    device = device_named(name, "trainer.device")
     with messages_to_stderr(), joined(on_cuda=device.type == "cuda"):
         try:
             folder = _train(composed, job)
@@ -63,16 +75,17 @@ def run_job(composed: DictConfig) -> float:
             if "direction" not in job.sweeper:
                 raise
             log.warning("This trial gets the worst score. %s", error)
-            return sweep_score(job, None)
-        return on_first_rank(lambda: sweep_score(job, folder))
+            return _sweep_score(job, None)
+        return on_first_rank(lambda: _sweep_score(job, folder))
 
 
 def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
     is_swept = job.mode == RunMode.MULTIRUN
     with hydra_errors_explained():
         run_dir, resume = composed.run_dir, composed.resume
+        require_flag("trust_code", composed.trust_code)
     require_flag("resume", resume)
-    if not is_swept and (restarted := restarted_run()):
+    if not is_swept and (restarted := _restarted_run()):
         run_dir, resume = restarted, True
     if run_dir is None:
         if resume and not is_swept:
@@ -84,20 +97,24 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
     on_first_rank(lambda: folder.require_usable(resume=resume))
     is_resumed = on_first_rank(folder.can_resume)
     # A run that was killed before its first checkpoint starts again with its own configuration.
-    if has_config := on_first_rank(lambda: is_resumed or folder.config.exists()):
+    if has_config := is_resumed or on_first_rank(folder.config.exists):
         config = on_first_rank(partial(resumed_config, folder, composed, job))
-    else:
+    if not has_config or own_code_in(config):  # by now it is trusted, so every rank may import it
+        search_current_folder()
+    if not has_config:
         config = checked_config(composed, job) | {"run_dir": run_dir, "resume": resume}
-    trainer = build_trainer(config, is_resumed=is_resumed, is_stored=has_config)
+    asked, trainer = dotted(config), build_trainer(config, is_resumed=is_resumed)
     if has_config:
-        on_first_rank(lambda: require_same_run(folder, config))
+        on_first_rank(lambda: require_same_run(folder, asked, config))
     typed = " ".join(text.lstrip("+") for text in job.overrides.task)
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
-    note_for_restart(folder)
+    if (note := _restart_note()) and os.environ.get("LOCAL_RANK") == "0":
+        note.write_text(str(folder.path), encoding="utf-8")
     try:
         trainer.fit(resume=resume)
     except Stopped as stop:
-        stop.folder = folder.path  # not that of a rival inside it
+        trust = ["trust_code=true"] if own_code_in(config) else []
+        stop.overrides = [folder_override(folder.path), "resume=true", *trust]
         raise
     return folder
 
@@ -107,3 +124,32 @@ def _fresh_folder(experiment: str) -> str:
     # The process id, and then a number, keep apart runs that start in the same second.
     names = (f"{stem}_{os.getpid()}{f'_{n}' * (n > 1)}" for n in itertools.count(1))
     return next(name for name in names if not Path(name).exists())
+
+
+def _restarted_run() -> str | None:
+    """The folder that this job used, before ``torchrun`` restarted its workers."""
+    note = _restart_note()
+    found = from_every_rank(note.read_text(encoding="utf-8") if note and note.exists() else None)
+    return next(filter(None, found), None)
+
+
+def _restart_note() -> Path | None:
+    # torchrun has a new folder for each job, with ATTEMPT/RANK/error.json in it.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    is_there = len(error_file.parents) > 3 and error_file.parents[2].is_dir()
+    return error_file.parents[2] / "metalearn_run.txt" if is_there else None
+
+
+def _sweep_score(job: HydraConf, folder: RunFolder | None) -> float:
+    """The best validation score, with the sign that suits the sweeper's direction.
+
+    A run that diverged, which has no ``folder``, gets the worst.
+    """
+    maximises = "max" in str(job.sweeper.get("direction"))
+    results = (folder and folder.read_json("results.json")) or {}
+    name, value = next(iter(results.get("val", {"loss": None}).items()))
+    if value is None:
+        return -math.inf if maximises else math.inf
+    if name == "accuracy" and results["monitor_mode"] == "max":
+        return value if maximises else 1 - value
+    return value if maximises == (results["monitor_mode"] == "max") else -value

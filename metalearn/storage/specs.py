@@ -1,0 +1,285 @@
+"""``Spec``: how configurations, runs and predictors name an object, and when to trust the name."""
+
+import importlib
+import inspect
+import math
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import torch
+
+from metalearn.core.devices import random_state_kept
+from metalearn.core.errors import (
+    InputError,
+    MetalearnError,
+    first_line,
+    listing,
+    quoted,
+    suggestion,
+)
+from metalearn.core.wording import setting, worded
+from metalearn.learner.normalization import BATCH_NORM_MODES
+from metalearn.models.pretrained import Pretrained
+
+#: The parsed content of a YAML, JSON or ``.pt`` file, or a section of it.
+Stored: TypeAlias = dict[str, Any]
+
+#: The key under which each field of a ``Spec`` is stored, beside its arguments.
+_KEYS = {
+    "_target_": "path",
+    "_args_": "positional",
+    "_partial_": "is_partial",
+    "_attributes_": "attributes",
+    "_structure_": "structure",
+}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An import path and the arguments to call it with. It is stored in Hydra's form.
+
+    Attributes:
+        arguments: Plain values, in which a dict with a ``_target_`` is another stored ``Spec``.
+        is_partial: The object is the function with these arguments bound, and not its result.
+        attributes: Values to assign to the object once it is built.
+        structure: The ``structure_of`` a model whose arguments were guessed from its attributes.
+            The model that is built must have the same.
+    """
+
+    path: str
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    positional: Sequence[object] = ()
+    is_partial: bool = False
+    attributes: Mapping[str, object] = field(default_factory=dict)
+    structure: Mapping[str, Stored] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, stored: Stored, *left_out: str) -> Self:
+        """``left_out`` are keys of a configuration's section that are not arguments."""
+        others = {*_KEYS, "_convert_", *left_out}
+        fields = {name: stored[key] for key, name in _KEYS.items() if key in stored}
+        return cls(arguments={k: v for k, v in stored.items() if k not in others}, **fields)
+
+    def stored(self) -> Stored:
+        fields = {key: value for key, name in _KEYS.items() if (value := getattr(self, name))}
+        return fields | dict(self.arguments)
+
+    def build(self, key: str, *first: object) -> Any:
+        """``key`` names the object in messages, and ``first`` precede its own arguments."""
+        target, arguments = locate(f"{key}._target_", self.path), built(key, dict(self.arguments))
+        if target is torch.tensor and isinstance(arguments.get("dtype"), str):
+            arguments["dtype"] = getattr(torch, arguments["dtype"].removeprefix("torch."))
+        call = partial(target, *first, *built(key, list(self.positional)), **arguments)
+        if self.is_partial:
+            return call if call.args or call.keywords else target
+        with blaming(key, self.stored()):
+            made = call()
+        for name, value in self.attributes.items():
+            setattr(made, name, value)
+        if self.structure and (found := _first_difference(self.structure, structure_of(made))):
+            raise InputError(f"{found} would differ.")
+        return made
+
+
+def built(key: str, value: object) -> Any:
+    """``value`` with each ``Spec`` in it built, at any depth. ``key`` names it in messages."""
+    if isinstance(value, list):
+        return [built(key, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" in value:
+        return Spec.read(value).build(key)
+    return {name: built(name, item) for name, item in value.items()}
+
+
+def rebuilt(key: str, stored: Stored, file: object, trust_code: bool, *first: object) -> Any:
+    """Build a ``Spec`` that was read from ``file``, if the code that it names is trusted."""
+    require_trust(targets_in(stored), file, trust_code)
+    try:
+        with random_state_kept():
+            return Spec.read(stored).build(key, *first)
+    except InputError as error:
+        if "_structure_" not in stored:
+            raise
+        raise InputError(
+            f"The model of {file} was made in Python, and cannot be built again from what was "
+            f"stored: {first_line(error)} Build one as for training, and pass it as model= to "
+            "ml.load or Predictor.load. For the commands, keep each argument of its constructor "
+            "in an attribute of the same name, in a module that they can import."
+        ) from error
+
+
+def model_spec(section: Stored) -> Spec:
+    """The model of a configuration, whose ``norm`` and ``head_name`` are not plain arguments."""
+    spec, norm = Spec.read(section, "norm", "head_name"), section.get("norm")
+    arguments = dict(spec.arguments)
+    if norm and is_built_in(section) and "norm" in parameters_of(target_in("model", section)):
+        arguments["norm"] = "batch" if norm in BATCH_NORM_MODES else norm
+    elif norm in ("layer", "group"):
+        raise InputError(
+            f"{setting('model.norm', norm)} is for the built-in models. Put those layers in your "
+            "own model, and leave the setting out."
+        )
+    head = section.get("head_name")
+    return Spec(spec.path, arguments, attributes={} if head is None else {"head_name": head})
+
+
+def is_built_in(section: Mapping[str, object]) -> bool:
+    return str(section["_target_"]).startswith("metalearn.")
+
+
+def target_in(key: str, section: Mapping[str, object]) -> Callable[..., object]:
+    """The class or function that the section ``key`` names."""
+    return locate(f"{key}._target_", section.get("_target_"))
+
+
+def locate(key: str, path: object) -> Callable[..., Any]:
+    try:
+        found = pkgutil.resolve_name(path if isinstance(path, str) else "")
+    except (AttributeError, ImportError, ValueError) as error:
+        hint = "Write package.module.Name, for a module that is installed or in this folder."
+        if isinstance(error, AttributeError) and error.obj is not None:
+            hint = suggestion(error.name, [n for n in dir(error.obj) if not n.startswith("_")])
+        message = f"{key}: cannot import {quoted(path)} ({first_line(error)}). {hint}"
+        raise InputError(message) from error
+    if not callable(found):
+        raise InputError(f"{key}: {quoted(path)} is not a class or a function. Name one.")
+    return found
+
+
+def parameters_of(target: Callable[..., object]) -> list[str]:
+    """The arguments that ``target`` takes by name, with those that it hands to a base class."""
+    owners = inspect.getmro(target)[:-1] if inspect.isclass(target) else ()
+    signatures = [
+        list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        for owner in owners
+        if "__init__" in vars(owner)
+    ]
+    found = []
+    for parameters in signatures or [list(inspect.signature(target).parameters.values())]:
+        found += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return list(dict.fromkeys(found))
+
+
+@contextmanager
+def blaming(name: str, section: Mapping[str, object]) -> Iterator[None]:
+    """Say which section of the configuration a constructor refused."""
+    try:
+        yield
+    except MetalearnError as error:
+        if not isinstance(error, InputError) or error.argument not in section:
+            raise
+        raise InputError(f"{name}.{error}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        values = ", ".join(f"{name}.{k}={quoted(v)}" for k, v in section.items() if k not in _KEYS)
+        raise InputError(
+            f"{section.get('_target_', name)} refused its settings: {first_line(error)}\n"
+            f"Fix or add to: {values or f'{name}.KEY=VALUE'}"
+        ) from error
+
+
+# Trust.
+
+_PUBLIC_NAME = re.compile(r"(metalearn(?:\.(?:nn|inner|models|rl))?)\.(\w+)")
+_HARMLESS = re.compile(
+    r"metalearn\.(tasks\.Oscillators\.objective|storage\.loading\.loss_of_scores)"
+    r"|metalearn\.core\.targets\.[a-z]\w*\.[A-Z]\w*\.loss|collections\.OrderedDict|torch\.tensor"
+    r"|torch\.nn\.([A-Z]\w*|functional\.([a-z]\w*_loss|\w*cross_entropy\w*|kl_div))"
+    r"|(torch\.optim(\.lr_scheduler)?|torchvision\.transforms(\.v2)?)\.[A-Z]\w*"
+)
+
+
+def require_trust(
+    paths: Iterable[str], file: object, trust_code: bool, *, flag: str = "--trust-code"
+) -> None:
+    """The one rule for a stored file: importing code that it names takes the user's consent."""
+    if not trust_code and (foreign := foreign_code(paths)):
+        raise InputError(
+            f"{file} names {listing(foreign)}, and loading it would run that code. If you trust "
+            f"the file, add {worded(python='trust_code=True', command=flag)}."
+        )
+
+
+def foreign_code(paths: Iterable[str], known: Collection[str] = ()) -> list[str]:
+    """All but the ``known`` paths, torch's building blocks, and our public modules and rules."""
+    return [path for path in dict.fromkeys(paths) if path not in known and not _is_harmless(path)]
+
+
+def _is_harmless(path: str) -> bool:
+    if not (match := _PUBLIC_NAME.fullmatch(path)):
+        return bool(_HARMLESS.fullmatch(path))
+    module = importlib.import_module(match[1])
+    found = getattr(module, match[2]) if match[2] in module.__all__ else None
+    is_rule = match[1] == "metalearn.inner"
+    return inspect.isclass(found) and (is_rule or issubclass(found, torch.nn.Module))
+
+
+def sections_in(value: object) -> Iterator[Stored]:
+    """Every dict in ``value``, at any depth."""
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from sections_in(item)
+
+
+def targets_in(value: object) -> list[str]:
+    return [str(each["_target_"]) for each in sections_in(value) if each.get("_target_")]
+
+
+# Whether a model was built again as it was.
+
+
+def structure_of(model: torch.nn.Module) -> dict[str, Stored]:
+    """The class, parameters, hooks and plain attributes of every submodule."""
+    owners = {id(p): name for name, p in model.named_parameters()}
+    # A backbone's attributes, such as name_or_path, say where its library loaded it from.
+    loaded = {m for each in model.modules() if isinstance(each, Pretrained) for m in each.modules()}
+    return {
+        path: {
+            "class": type(part).__name__,
+            "parameters": [owners[id(p)] for p in part.parameters(recurse=False)],
+            "hooks": 0 if part in loaded else len(part._forward_hooks | part._forward_pre_hooks),
+            "attributes": {} if part in loaded else scalar_attributes(part),
+        }
+        for path, part in model.named_modules(remove_duplicate=False)
+    }
+
+
+def scalar_attributes(owner: object) -> Stored:
+    """Public attributes that hold a number, a string, a flat list of those, or a function."""
+    found: Stored = {}
+    for name, value in vars(owner).items():
+        if name.startswith("_") or name == "training":
+            continue
+        if inspect.isroutine(value):
+            found[name] = getattr(value, "__name__", "")
+        elif isinstance(value, list | tuple) and all(map(is_scalar, value)):
+            found[name] = list(value)
+        elif is_scalar(value):
+            found[name] = value
+    return found
+
+
+def is_scalar(value: object) -> bool:
+    """Whether JSON can hold it as one value."""
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
+
+
+def _first_difference(then: Mapping[str, Stored], now: Mapping[str, Stored]) -> str | None:
+    """An attribute that only one of them has does not count, since a newer library may add it."""
+    for path in {**then, **now}:
+        if path not in then or path not in now:
+            return f"the layer {path!r}"
+        before, after = ({**s[path]["attributes"], **s[path], "attributes": 0} for s in (then, now))
+        for key in before.keys() & after.keys():
+            if before[key] != after[key]:
+                return f"the {key} of {path or 'the model'!r}"
+    return None

@@ -1,0 +1,110 @@
+"""Turning what earlier releases stored into today's values, as it is read.
+
+No other module asks for a file's format. When a default changes, a function here writes the old
+default into older files, so that they behave as they did.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from metalearn.core.errors import require_format
+from metalearn.core.trees import dotted
+from metalearn.storage.specs import Spec, Stored, model_spec, sections_in, targets_in
+
+#: The version of runs and predictors. Raise it when a stored value or a default changes meaning.
+FORMAT = 3
+
+_MOVED_LOSSES = {
+    "metalearn.storage.rebuilding._cross_entropy": "torch.nn.functional.cross_entropy",
+    "metalearn.storage.rebuilding._squared_error": "torch.nn.functional.mse_loss",
+}
+
+
+def upgraded(kind: str, content: Stored, file: str | Path) -> Stored:
+    """Check the format of a file's content, and change the content in place to today's.
+
+    Args:
+        kind: ``"checkpoint"``, ``"predictor"``, or the stem of one of a run's other files.
+    """
+    if (version := require_format(content, FORMAT, file)) < FORMAT and kind in _UPGRADES:
+        _UPGRADES[kind](content, version, Path(file))
+    return content | {"format": FORMAT}
+
+
+def _config(config: Stored, version: int, file: Path) -> None:
+    if not all(isinstance(config.get(name), dict) for name in ("data", "model", "algorithm")):
+        return  # the notes of a user of Trainer
+    before = dotted(config)
+    _fill_in_old_defaults(config)
+    # Typing one of these values again must not count as a change when the run is resumed.
+    after = dotted(config)
+    config["composed_from"] = {"upgraded": {k: v for k, v in before.items() if after.get(k) != v}}
+
+
+def _inputs(inputs: Stored, version: int, file: Path) -> None:
+    inputs.setdefault("calibrate", False)
+    _fill_in_old_defaults(inputs["model"])
+
+
+def _description(description: Stored, version: int, file: Path) -> None:
+    description["model"] = _model(description["model"])
+    if old := description["algorithm"]:
+        spec = replace(Spec.read(old["maker"]), is_partial=False, positional=old["args"])
+        description["algorithm"] = replace(spec, attributes=old["attributes"]).stored()
+    for section in list(sections_in(description["algorithm"])):
+        if loss := _MOVED_LOSSES.get(section.get("_target_", "")):
+            inner = [Spec(loss, is_partial=True).stored()]
+            section |= Spec("metalearn.storage.loading.loss_of_scores", {}, inner).stored()
+    _fill_in_old_defaults(description["algorithm"])
+
+
+def _checkpoint(checkpoint: Stored, version: int, file: Path) -> None:
+    if "trainer" not in checkpoint:
+        return
+    checkpoint.setdefault("device_random_states", [])
+    if version < 2:  # the trainer itself kept what is now the state of a callback
+        unlogged = checkpoint["trainer"].pop("unlogged")
+        state = {"events": checkpoint.pop("events"), "unlogged": unlogged}
+        checkpoint["callbacks"] = {"TensorBoard": state}
+    checkpoint["callbacks"].get("TensorBoard", {}).setdefault("pictured", -1)
+
+
+def _predictor(predictor: Stored, version: int, file: Path) -> None:
+    if predictor.get("kind") != "predictor":
+        return
+    if version < 2:
+        context = predictor.pop("context")
+        predictor["wrapper"] = context and Spec("metalearn.nn.WithContext", context).stored()
+    predictor["model"] = _model(predictor["model"])
+
+
+def _model(old: Stored | None) -> Stored | None:
+    """Formats 1 and 2 held a configuration's section, or for a Python object a form of its own."""
+    if old is None:
+        return None
+    _fill_in_old_defaults(old)
+    if "_object_" not in old:
+        return model_spec(old).stored()
+    head = {} if old["head_name"] is None else {"head_name": old["head_name"]}
+    # The layers around a backbone are ours, and have changed since.
+    structure = {} if "metalearn.models.Pretrained" in targets_in(old) else old["structure"]
+    return replace(Spec.read(old["_object_"]), attributes=head, structure=structure).stored()
+
+
+def _fill_in_old_defaults(value: object) -> None:
+    for section in list(sections_in(value)):
+        for key, old in _OLD_DEFAULTS.get(section.get("_target_", ""), {}).items():
+            section.setdefault(key, old)
+
+
+#: For each class, the values that stand for how it behaved before format 3.
+_OLD_DEFAULTS: dict[str, dict[str, object]] = {}
+
+_UPGRADES: dict[str, Callable[[Stored, int, Path], None]] = {
+    "config": _config,
+    "inputs": _inputs,
+    "description": _description,
+    "checkpoint": _checkpoint,
+    "predictor": _predictor,
+}
