@@ -5,17 +5,17 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing
+from metalearn.core.errors import InputError, listing, quoted
 
 log = logging.getLogger(__name__)
 
 
-def name_key(name: Any) -> str:
+def name_key(name: object) -> str:
     """A key that is equal for names that differ only in case, spacing or the coding of accents."""
     return " ".join(
         unicodedata.normalize("NFKC", str(name)).replace("\u200b", "").split()
@@ -28,7 +28,7 @@ def label_key(label: str) -> str:
 
 
 def warn_of_look_alikes(names: Iterable[str], what: str) -> None:
-    """Name those that may be two spellings of one, which could be both trained and tested on."""
+    """Warn of names that may be two spellings of one thing, such as ``red ant`` and ``Red_ant``."""
     groups = defaultdict(list)
     for name in names:
         groups[_loose_key(name)].append(name)
@@ -47,33 +47,39 @@ def _loose_key(name: str) -> str:
     return re.sub(r"(?<=\D)[-_ .,'\u2019]+(?=.)|(?<=\d)[-_ ]+(?=\D)|\.$", "", plain)
 
 
-def label_names(labels: Any) -> list[str]:
+def label_names(labels: Iterable[object]) -> list[str]:
     """Labels as strings, from a tensor, an array or any iterable of whole numbers or names."""
-    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-    for value in values:
-        if not isinstance(value, int | str) and not (isinstance(value, float) and value % 1 == 0):
-            raise InputError(f"A label must be a whole number or a name, not {value!r}.")
-    return [unicodedata.normalize("NFC", v) if isinstance(v, str) else str(int(v)) for v in values]
+    names = []
+    for label in labels.tolist() if isinstance(labels, Tensor) else labels:
+        value = label.tolist() if isinstance(label, Tensor | np.ndarray | np.generic) else label
+        if isinstance(value, str):
+            names.append(unicodedata.normalize("NFC", value))
+        elif isinstance(value, int | float) and value % 1 == 0:
+            names.append(str(int(value)))
+        else:
+            raise InputError(f"A label must be one whole number or name, not {quoted(value)}.")
+    return names
 
 
 def matched_to_classes(labels: list[str], classes: Sequence[str]) -> list[str]:
-    """A label in another form, such as 1.0 for 1, is its trained class and not a new one."""
-    given, renamed = set(labels), {}
+    """Rename each label that is another spelling of a trained class, as 1.0 is of 1."""
+    given, by_key, renamed = set(labels), defaultdict(list), {}
+    for name in classes:
+        by_key[label_key(name)].append(name)
     for label in sorted(given - set(classes)):
-        alike = [name for name in classes if label_key(name) == label_key(label)]
-        if len(alike) == 1 and alike[0] not in given:
-            log.warning("The label %r is taken for the trained class %r.", label, alike[0])
+        if len(alike := by_key[label_key(label)]) == 1 and alike[0] not in given:
+            log.warning("The label %s is taken for the class %s.", quoted(label), listing(alike))
             renamed[label] = alike[0]
     return [renamed.get(label, label) for label in labels]
 
 
 def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str], Tensor]:
+    """Return the ``known`` classes followed by the new ones, and each label's place among them."""
     labels = matched_to_classes(labels, known)
     new = sorted(set(labels) - set(known))
-    for label in new if known else ():
-        log.warning("%r is a new class, beside the known %s.", label, listing(known))
-    if not known:  # otherwise a label was joined to the trained class that it spells
+    if known and new:
+        log.warning("%s is a new class, beside the known %s.", listing(new), listing(known))
+    if not known:
         warn_of_look_alikes(new, "classes")
     if not labels:
         raise InputError("The support set is empty. Give examples of two or more classes.")

@@ -2,10 +2,11 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from metalearn.core.errors import InputError, require_count, require_flag
 from metalearn.core.introspection import repr_of
 from metalearn.core.names import warn_of_look_alikes
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, map_tensors
+from metalearn.core.trees import Batch, rows_of
+from metalearn.core.wording import setting
 from metalearn.tasks.episodes import (
     MOST_WAYS,
     Episode,
@@ -23,17 +25,18 @@ from metalearn.tasks.episodes import (
     VariableSampler,
     protocols,
 )
-from metalearn.tasks.source import DataFacts, DataSource, TaskSource, sizes_of
+from metalearn.tasks.source import DataFacts, DataSource, TaskSource, sizes_of, uniform
 from metalearn.tasks.splits import SPLITS, Findings, held_out_splits, spread
 
 _USUAL_COUNT = 5
 
 
 class ClassTasks(DataSource):
-    """Episodes from rows that are sorted by class.
+    """Episodes from labelled examples. A subclass reads the examples by their numbers.
 
     Args:
-        sizes: The number of rows of each class, by name.
+        labels: Each example's class.
+        contents: For each example, a name and a value that is equal for copies of it.
         given: The split of each class, where the data says so.
         findings: What reading the data has found and left out so far.
         ways: The classes in a validation or test task. By default 5, or what the data allows.
@@ -50,11 +53,14 @@ class ClassTasks(DataSource):
             unless it names some.
         held_out: The share of the classes for validation, and again for the test.
         split_seed: Chooses which classes are held out.
+        keep_copies: Keep examples that repeat an earlier one, as a published benchmark may need. By
+            default they are left out, so that no query is a copy of a support or training example.
     """
 
     def __init__(
         self,
-        sizes: Mapping[str, int],
+        labels: Sequence[str],
+        contents: Iterable[tuple[str, Hashable]],
         given: Mapping[str, str],
         findings: Findings,
         /,
@@ -70,8 +76,15 @@ class ClassTasks(DataSource):
         test_only: bool = False,
         held_out: float = 0.2,
         split_seed: int = 0,
+        keep_copies: bool = False,
     ) -> None:
-        self.class_names, self._findings, self._sizes = list(sizes), findings, dict(sizes)
+        require_flag("keep_copies", keep_copies)
+        kept = range(len(labels)) if keep_copies else _first_of_each(contents, findings)
+        # The samplers count rows class by class. This has each row's example.
+        self._kept = torch.tensor(sorted(kept, key=labels.__getitem__), dtype=torch.long)
+        sizes = dict(sorted(Counter(labels[number] for number in kept).items()))
+        self._count = len(labels)
+        self.class_names, self._findings, self._sizes = list(sizes), findings, sizes
         if max_ways is not None:
             require_count("max_ways", max_ways, minimum=2)
         require_flag("variable", variable)
@@ -92,7 +105,7 @@ class ClassTasks(DataSource):
                 self._splits = held_out_splits(
                     names, given, share=held_out, seed=split_seed, at_least=5, what="classes"
                 )
-            counts = fitted_counts(median_low(sizes[name] for name in names), shots, queries)
+            counts = fitted_counts(median_low([sizes[n] for n in names] or [2]), shots, queries)
             counts |= {"train_shots": train_shots, "train_queries": train_queries}
             usable = {
                 split: self._large_enough(split, sizes, protocol.shots + protocol.queries)
@@ -121,51 +134,47 @@ class ClassTasks(DataSource):
         ]
         findings.report()
 
-    # Numbered examples, whose features can be cached.
-
     @abstractmethod
-    def _read_examples(self, numbers: Tensor) -> Any:
+    def _read_examples(self, numbers: Tensor) -> Batch:
         """The inputs with these numbers."""
 
-    def _has_fixed_examples(self, split: str) -> bool:
-        """Whether every input of the split is one of the numbered examples."""
-        return True
+    def _count_views(self, split: str) -> int | None:
+        """How many fixed forms an example has, or ``None`` if every draw changes it anew.
 
-    def _count_examples(self) -> int:
-        return sum(self._sizes.values())
+        View *v* of example *i* has the number ``v * len(labels) + i``.
+        """
+        return 1
 
-    def _number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
-        """The examples that a task takes for these rows. A row may have several views."""
-        return rows
+    def _numbers(self, rows: Tensor, split: str, key: int) -> Tensor:
+        """The numbers of the examples that a task takes for these rows of its sampler."""
+        if (views := self._count_views(split) or 1) == 1:
+            return self._kept[rows]
+        drawn = uniform(torch.tensor([key]), 2, len(rows))[0] * views
+        return self._kept[rows] + self._count * torch.from_numpy(drawn).long()
 
-    def _examples(self, rows: Tensor, split: str, key: int) -> Any:
-        """The inputs of one task's rows."""
-        return self._read_examples(self._number_examples(rows, split, key))
+    def _examples(self, numbers: Tensor, split: str, key: int) -> Batch:
+        """The inputs of one task."""
+        return self._read_examples(numbers)
 
-    # Episodes.
-
-    def _rows_of(self, split: str, keys: Tensor) -> list[Tensor]:
-        """For each task, its support rows and then its query rows."""
-        return [episode.rows for episode in self._samplers[split].draw_each(keys)]
+    def _numbers_in(self, split: str, keys: Tensor) -> Tensor:
+        tasks = zip(self._samplers[split].draw_each(keys), keys.tolist(), strict=True)
+        return torch.cat([self._numbers(episode.rows, split, key) for episode, key in tasks])
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         return self._build_from(self._examples, split, keys)
 
     def _build_from(
-        self, examples: Callable[[Tensor, str, int], Any], split: str, keys: Tensor
+        self, examples: Callable[[Tensor, str, int], object], split: str, keys: Tensor
     ) -> list[Task]:
-        """Tasks whose inputs are ``examples(rows, split, key)``."""
+        """Tasks whose inputs are ``examples(numbers, split, key)``."""
+        if split == "train" and self._is_test_only:
+            raise InputError("With test_only, no class is left to train on. Turn it off.")
 
         def task(episode: Episode, key: int) -> Task:
             classes, rows, support_y, query_y = episode
-            x, count = examples(rows, split, key), len(support_y)
-            support, query = (
-                map_tensors(cut, x) for cut in (lambda t: t[:count], lambda t: t[count:])
-            )
-            extras = {"classes": classes}
-            return Task(
-                support, support_y, query, query_y, ways=len(classes), key=key, extras=extras
-            )
+            x, shots = examples(self._numbers(rows, split, key), split, key), len(support_y)
+            fields = rows_of(x, slice(shots)), support_y, rows_of(x, slice(shots, None)), query_y
+            return Task(*fields, ways=len(classes), key=key, extras={"classes": classes})
 
         return list(map(task, self._samplers[split].draw_each(keys), keys.tolist()))
 
@@ -180,7 +189,7 @@ class ClassTasks(DataSource):
     def __repr__(self) -> str:
         return repr_of(self, **self.facts().chosen_settings, classes=sizes_of(self._splits))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"classes": self._splits}
 
     def facts(self) -> DataFacts:
@@ -191,7 +200,7 @@ class ClassTasks(DataSource):
             findings=self._findings,
         )
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, int]:
         most = max(sampler.ways for sampler in self._samplers.values())
         return {"outputs": most} if self._has_variable_ways else {}
 
@@ -218,7 +227,7 @@ class NumberedExamples:
     @classmethod
     def of(cls, source: TaskSource) -> Self | None:
         """``None`` unless the source's test tasks consist of examples that never change."""
-        if not isinstance(source, ClassTasks) or not source._has_fixed_examples("test"):
+        if not isinstance(source, ClassTasks) or not source._count_views("test"):
             return None
         # A subclass that builds or samples in its own way may change the inputs.
         own = type(source)
@@ -226,29 +235,37 @@ class NumberedExamples:
         return cls(source) if is_plain else None
 
     def __len__(self) -> int:
-        return self.source._count_examples()
+        return self.source._count * (self.source._count_views("train") or 1)
 
     def read(self, numbers: Tensor) -> Batch:
         return self.source._read_examples(numbers)
 
     def cover(self, split: str) -> bool:
         """Whether every input of the split is one of them, and not augmented anew for its task."""
-        return self.source._has_fixed_examples(split)
+        return self.source._count_views(split) is not None
 
     def used_by(self, split: str, keys: Tensor) -> Tensor:
         """The numbers of the examples in these tasks."""
-        tasks = zip(self.source._rows_of(split, keys), keys.tolist(), strict=True)
-        return torch.cat([self.source._number_examples(rows, split, key) for rows, key in tasks])
+        return self.source._numbers_in(split, keys)
 
     def build(self, split: str, keys: Tensor, read: Callable[[Tensor], object]) -> list[Task]:
         """The source's tasks, with ``read(numbers)`` as their inputs."""
-        number = self.source._number_examples
-        return self.source._build_from(lambda *rows: read(number(*rows)), split, keys)
+        return self.source._build_from(lambda numbers, *_: read(numbers), split, keys)
+
+
+def _first_of_each(contents: Iterable[tuple[str, Hashable]], findings: Findings) -> list[int]:
+    """The numbers of the examples that are not copies of an earlier one."""
+    first: dict[Hashable, tuple[int, str]] = {}
+    why = f"copies of another example (to keep them, set {setting('data.keep_copies', True)})"
+    for number, (name, content) in enumerate(contents):
+        if (original := first.setdefault(content, (number, name)))[0] != number:
+            findings.leave_out(why, f"{name} = {original[1]}")
+    return [number for number, _ in first.values()]
 
 
 def fitted_counts(
     typical: int, shots: int | None, queries: int | None, usual: int = _USUAL_COUNT
-) -> dict[str, Any]:
+) -> dict[str, int | None]:
     """Shots and queries. One that is not given is chosen to fit ``typical`` examples."""
     for name, count in (("shots", shots), ("queries", queries)):
         if count is not None:

@@ -13,8 +13,9 @@ from metalearn.core.wording import worded
 from metalearn.tasks.source import uniform
 from metalearn.tasks.splits import SPLITS
 
-#: In Meta-Dataset's episodes.
+#: The most classes in one of Meta-Dataset's episodes.
 MOST_WAYS = 50
+MOST_EXAMPLES = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ def protocols(**counts: int | None) -> dict[str, Protocol]:
     for name, count in counts.items():
         if count is not None or not name.startswith("train_"):
             require_count(name, count, minimum=2 if name.endswith("ways") else 1)
+        if count and count > MOST_EXAMPLES:
+            raise InputError(f"{name} is above the limit of {MOST_EXAMPLES:,}.", argument=name)
 
     def protocol(prefix: str) -> Protocol:
         ways, shots, queries = (
@@ -42,20 +45,11 @@ def protocols(**counts: int | None) -> dict[str, Protocol]:
     return {split: protocol("train_" if split == "train" else "") for split in SPLITS}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Episodes:
-    """Row numbers of shape (tasks, ways, shots or queries). Label *k* is ``classes[:, k]``."""
-
-    classes: Tensor
-    support: Tensor
-    query: Tensor
-
-    def rows(self) -> Tensor:
-        return torch.cat([self.support.flatten(1), self.query.flatten(1)], 1)
-
-
 class Episode(NamedTuple):
-    """One task: its classes, its support rows and then its query rows, and their labels."""
+    """A task's classes, its support rows followed by its query rows, and their labels.
+
+    Label *k* stands for ``classes[k]``. In a batch, each field has a leading task axis.
+    """
 
     classes: Tensor
     rows: Tensor
@@ -100,17 +94,21 @@ class EpisodeSampler:
         self.sizes = np.array(list(sizes.values()))
         self.starts = np.cumsum(self.sizes) - self.sizes
 
-    def draw(self, keys: Tensor) -> Episodes:
+    def draw(self, keys: Tensor) -> Episode:
+        """A batch of episodes."""
         classes = self._draw_classes(keys)
         numbers = uniform(keys, 1, self.ways, self.shots + self.queries, 2)
         rows = self.starts[classes][..., None] + _distinct(numbers, self.sizes[classes])
-        support, query = torch.from_numpy(rows).split([self.shots, self.queries], dim=-1)
-        return Episodes(classes=torch.from_numpy(classes), support=support, query=query)
+        labels = torch.arange(self.ways)[:, None].expand(rows.shape)
+        sets = torch.from_numpy(rows).split([self.shots, self.queries], 2)
+        return Episode(
+            torch.from_numpy(classes),
+            torch.cat([part.flatten(1) for part in sets], 1),
+            *(part.flatten(1).contiguous() for part in labels.split([self.shots, self.queries], 2)),
+        )
 
     def draw_each(self, keys: Tensor) -> list[Episode]:
-        drawn = self.draw(keys)
-        labels = labels_of(drawn.support)[0], labels_of(drawn.query)[0]
-        return [Episode(*pair, *labels) for pair in zip(drawn.classes, drawn.rows(), strict=True)]
+        return list(map(Episode, *self.draw(keys)))
 
     def _draw_classes(self, keys: Tensor) -> np.ndarray:
         return self.classes[_distinct(uniform(keys, 0, self.ways, 2), len(self.classes))]
@@ -181,12 +179,6 @@ class VariableSampler(EpisodeSampler):
         rows = np.concatenate([*(p[queries:] for p in picks), *(p[:queries] for p in picks)])
         labels = (np.repeat(np.arange(ways), counts) for counts in (shots, queries))
         return Episode(*map(torch.from_numpy, (classes, rows, *labels)))
-
-
-def labels_of(rows: Tensor) -> Tensor:
-    """The labels of ``rows.flatten(1)``."""
-    tasks, ways, each = rows.shape
-    return torch.arange(ways).repeat_interleave(each).repeat(tasks, 1)
 
 
 def _distinct(numbers: np.ndarray, total: int | np.ndarray) -> np.ndarray:

@@ -5,13 +5,12 @@ import http.client
 import logging
 import os
 import pickle
-import shutil
 import urllib.request
 import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -56,7 +55,7 @@ def require_modest_zip(path: Path) -> None:
         )
 
 
-def read_data_pickle(path: Path) -> Any:
+def read_data_pickle(path: Path) -> object:
     """Load a pickle of plain values and NumPy arrays, and refuse one that would run code."""
     try:
         with path.open("rb") as file:
@@ -68,28 +67,28 @@ def read_data_pickle(path: Path) -> Any:
         ) from error
 
 
-def _plain_dtype(name: str, *flags: Any) -> np.dtype:
+def _plain_dtype(name: str, *flags: object) -> np.dtype:
     dtype = np.dtype(name, *map(bool, flags))
     if dtype.kind not in "biufSU":
         raise pickle.UnpicklingError(f"it holds an array of {dtype}")
     return dtype
 
 
-def _as_bytes(data: str | bytes) -> bytes:
-    return data.encode("latin1") if isinstance(data, str) else data
+def _array(
+    data: str | bytes, dtype: np.dtype, shape: tuple[int, ...] = (), order: Literal["C", "F"] = "C"
+) -> np.ndarray:
+    content = data.encode("latin1") if isinstance(data, str) else data
+    return np.frombuffer(content, dtype).reshape(shape, order=order)
 
 
-_STAND_INS: dict[str, Any] = {
+#: What a pickle may name, and the harmless function that is called in its place.
+_STAND_INS: dict[str, object] = {
     "numpy.dtype": _plain_dtype,
     "numpy.ndarray": None,
     "numpy.core.multiarray._reconstruct": lambda *args: np.empty(0, np.uint8),
-    "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(
-        _as_bytes(data), dtype
-    ).item(),
-    "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: np.frombuffer(
-        data, dtype
-    ).reshape(shape, order=order),
-    "_codecs.encode": lambda text, encoding: _as_bytes(text),
+    "numpy.core.multiarray.scalar": lambda dtype, data: _array(data, dtype).item(),
+    "numpy.core.numeric._frombuffer": _array,
+    "_codecs.encode": lambda text, encoding: text.encode("latin1"),
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": lambda *factory: defaultdict(list),
     "builtins.list": None,
@@ -98,7 +97,7 @@ _STAND_INS: dict[str, Any] = {
 
 
 class _DataOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         path = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
         if path not in _STAND_INS:
             raise pickle.UnpicklingError(f"it would run {path}")
@@ -113,9 +112,7 @@ def download(url: str, destination: Path, *, md5: str, by_hand: str) -> None:
     log.info("Downloading %s", url)
     try:
         with urllib.request.urlopen(url, timeout=30) as reply, atomic_write(destination) as scratch:
-            with scratch.open("wb") as file:
-                shutil.copyfileobj(reply, file)
-            content = scratch.read_bytes()
+            scratch.write_bytes(content := reply.read())
             if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
                 is_page = content.lstrip().startswith(b"<")
                 got = "a web page" if is_page else f"{len(content)} bytes with the wrong checksum"

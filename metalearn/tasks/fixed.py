@@ -1,7 +1,7 @@
 """A source of given tasks: from a list, a ``DataLoader`` or a file."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -45,11 +45,12 @@ class Fixed(DataSource):
         10
     """
 
-    def __init__(self, train: Any = None, *, val: Any = None, test: Any = None) -> None:
+    def __init__(self, train: object = None, *, val: object = None, test: object = None) -> None:
         given = {"train": train, "val": val, "test": test}
         is_alone = val is None and test is None
-        is_streamed = isinstance(train, DataLoader) and not is_alone
-        self._stream = TaskStream(given.pop("train")) if is_streamed else None
+        self._stream = None
+        if isinstance(train, DataLoader) and not is_alone:
+            self._stream, given["train"] = TaskStream(train), None
         self._tasks = {split: _read(tasks) for split, tasks in given.items() if tasks is not None}
         if is_alone:
             tasks = self._tasks.get("train", [])
@@ -60,7 +61,7 @@ class Fixed(DataSource):
             self._tasks = dict(zip(SPLITS, parts, strict=True))
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
         #: If the tasks came from a table, the description of how its rows were scaled and coded.
-        self.table_encoding: dict[str, Any] | None = None
+        self.table_encoding: dict[str, object] | None = None
         self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
         self._has_variable_ways = len(self._ways) > 1
 
@@ -73,10 +74,8 @@ class Fixed(DataSource):
         """
         stored = read_tensors(Path(path).expanduser(), "Save the tasks again.")
         if stored.get("kind") != "tasks":
-            raise InputError(
-                f"{path} holds no tasks. Write one with "
-                f"{worded(python='Fixed.save', command='evaluate --save-tasks')}."
-            )
+            writer = worded(python="Fixed.save", command="evaluate --save-tasks")
+            raise InputError(f"{path} holds no tasks. Write one with {writer}.")
         require_format(stored, _FORMAT, path)
         splits = stored["splits"].items()
         fixed = Fixed(**{split: [Task(**each) for each in tasks] for split, tasks in splits})
@@ -91,7 +90,7 @@ class Fixed(DataSource):
         """
         if self._stream is not None:
             raise InputError("A DataLoader for training cannot be saved. Give a list of its tasks.")
-        # Copies, since a view would be stored with all of its base.
+        # torch would store the whole base of a view, so the tensors are cloned.
         splits = {
             split: [map_tensors(lambda t: t.detach().clone(), vars(task)) for task in tasks]
             for split, tasks in self._tasks.items()
@@ -126,10 +125,10 @@ class Fixed(DataSource):
     def __repr__(self) -> str:
         return repr_of(self, **sizes_of(self._tasks))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, int]:
         return {"outputs": max(ways or 0 for ways in self._ways)} if self._has_variable_ways else {}
 
     def _training_task(self, number: int, seed: int) -> Task:
@@ -140,14 +139,12 @@ class Fixed(DataSource):
 
     def _of(self, split: str) -> list[Task]:
         if not self._tasks.get(split):
-            raise InputError(
-                f"There are no {split} tasks. Give some, as Fixed(..., {split}=tasks)."
-            )
+            raise InputError(f"There are no {split} tasks. Give them as Fixed({split}=tasks).")
         return self._tasks[split]
 
 
-def as_source(tasks: Any, split: str | None = None) -> TaskSource:
-    """``split`` says what plain tasks are for. Without it, they are divided among the three."""
+def as_source(tasks: object, split: str | None = None) -> TaskSource:
+    """Make a source of plain tasks. They all go to ``split``, or are divided among the three."""
     if isinstance(tasks, TaskSource):
         return tasks
     if isinstance(tasks, Mapping):
@@ -175,16 +172,15 @@ def _read(given: Any) -> list[Task]:
     elif isinstance(given, Task):
         found = given.unbind()
     else:
-        is_indexed = isinstance(given, Dataset) and hasattr(given, "__len__")
+        is_indexed = isinstance(given, Dataset) and isinstance(given, Sized)
         items = (given[place] for place in range(len(given))) if is_indexed else given
         found = (task for item in items for task in tasks_in(item, is_batch=False))
+    if isinstance(given, list | tuple | Task):  # these are in memory already
+        return list(found)
     tasks, size = [], 0
     for task in found:
         tasks.append(task)
-        size += byte_size(task_tensors(task))
-        if not isinstance(given, list | tuple | Task) and (
-            len(tasks) > _MOST_TASKS or size > _MOST_BYTES
-        ):
+        if (size := size + byte_size(task_tensors(task))) > _MOST_BYTES or len(tasks) > _MOST_TASKS:
             raise InputError(
                 f"More than {_MOST_TASKS:,} tasks or 4 GB would have to be kept in memory. Take "
                 "fewer. A DataLoader for training is streamed if val and test are given too."

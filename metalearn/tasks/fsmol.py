@@ -4,7 +4,6 @@ import gzip
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,26 +35,23 @@ class FSMol(Table):
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         *,
         shots: int = 16,
         train_shots: int | None = None,
         train_queries: int = 16,
         split_seed: int = 0,
     ) -> None:
-        counts = {
-            "shots": shots,
-            "train_shots": train_shots or shots,
-            "train_queries": train_queries,
-        }
+        train_shots = train_shots or shots
+        counts = {"shots": shots, "train_shots": train_shots, "train_queries": train_queries}
         for name, count in counts.items():
             require_count(name, count, minimum=2)
             if count % 2:
                 raise InputError(f"{name} must be even, not {count}.", argument=name)
-        is_folder = isinstance(root, str | Path) and Path(root).expanduser().is_dir()
-        per_class: dict[str, Any] = {name: count // 2 for name, count in counts.items()}
+        if isinstance(root, str | Path) and (folder := Path(root).expanduser()).is_dir():
+            root = _read_folders(folder)
         super().__init__(
-            _read_folders(Path(root).expanduser()) if is_folder else root,
+            root,
             task_column="assay",
             target_column="active",
             split_column="split",
@@ -63,8 +59,11 @@ class FSMol(Table):
             kind="classification",
             sampling="stratified",
             queries=_ALL_THE_REST,
+            shots=shots // 2,
+            train_shots=train_shots // 2,
+            train_queries=train_queries // 2,
             split_seed=split_seed,
-            **per_class,
+            keep_copies=True,
         )
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
@@ -76,7 +75,7 @@ class FSMol(Table):
         return replace(super().facts(), chosen_settings={})
 
     def _describe_protocol(self) -> str:
-        return f"Each gives {2 * self._counts['shots']} shots."
+        return f"Each gives {2 * self._protocols['test'].shots} shots."
 
 
 def _read_folders(root: Path) -> Cells:
@@ -85,8 +84,7 @@ def _read_folders(root: Path) -> Cells:
         raise InputError(
             f"{root} must hold the folders train, valid and test, each with .jsonl.gz files."
         )
-    assays, splits, active, counts = [], [], [], bytearray()
-    width = 0
+    assays, splits, active, counts, width = [], [], [], bytearray(), 0
     for file in tqdm([f for part in files for f in part], "reading assays", delay=1, disable=None):
         try:
             with gzip.open(file, "rt", encoding="utf-8") as lines:
@@ -103,6 +101,6 @@ def _read_folders(root: Path) -> Cells:
         counts += prints.clip(0, 255).astype(np.uint8).tobytes()
         assays += [file.name.removesuffix(".jsonl.gz")] * len(rows)
         splits += [file.parent.name] * len(rows)
-    matrix = ArrayCells(len(active), lambda: np.frombuffer(counts, np.uint8).reshape(-1, width))
-    columns = {"assay": assays, "split": splits, "active": np.array(active), "fingerprint": matrix}
-    return Cells(str(root), columns.items())
+    matrix = ArrayCells(len(active), lambda _: np.frombuffer(counts, np.uint8).reshape(-1, width))
+    columns = assays, splits, np.array(active), matrix
+    return Cells(root, zip(("assay", "split", "active", "fingerprint"), columns, strict=True))

@@ -36,8 +36,9 @@ class PointTasks(TaskSource):
     def make_input_format(self) -> InputFormat | None:
         """A table with the columns x and y, unless a subclass builds tasks of another shape."""
         task = self.task("train", 0)
-        shapes = {getattr(field, "shape", ())[1:] for field in (task.support_x, task.support_y)}
-        return TableFormat.of_plain_numbers(1, 1) if shapes == {(1,)} else None
+        fields = task.support_x, task.support_y
+        is_plain = all(isinstance(each, Tensor) and each.shape[1:] == (1,) for each in fields)
+        return TableFormat.of_plain_numbers(1, 1) if is_plain else None
 
     def __repr__(self) -> str:
         test = self._protocols["test"]

@@ -3,11 +3,12 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,10 @@ from metalearn.core.introspection import repr_of
 from metalearn.core.trees import Batch, count_of, rows_of
 from metalearn.tasks.files import files_in
 
+#: Arguments for ``read``, each with the columns that identify its inputs.
+FoundInputs: TypeAlias = Iterator[tuple[object, dict[str, list[str]]]]
+#: Labelled inputs as the user gave them, and their labels or targets.
+Examples: TypeAlias = tuple[object, Iterable[object]]
 #: The package's own formats, by the kind that their descriptions name.
 BUILT_IN_FORMATS: dict[str, type["InputFormat"]] = {}
 
@@ -40,28 +45,30 @@ class InputFormat(ABC):
     classes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        simple = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str)}
-        return repr_of(self, **{k: v for k, v in simple.items() if not k.startswith("_")})
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return repr_of(
+            self, **{k: v for k, v in public.items() if isinstance(v, float | int | str)}
+        )
 
     @abstractmethod
-    def read(self, inputs: Any, **options: Any) -> Any:
+    def read(self, inputs: Any, **options: str | None) -> Any:
         """Return a batch of raw inputs: a tensor, or a dict of tensors, with a row for each.
 
         Args:
-            inputs: What ``Predictor.predict`` was given. The commands give a list of paths.
+            inputs: What ``Predictor.predict`` was given. Files come as a list of paths.
             options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
         """
 
-    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Any]:
+    def read_batches(self, inputs: object, **options: str | None) -> Iterator[Any]:
         """Yield the result of ``read`` in parts. Override it if large inputs must be streamed.
 
         Args:
             inputs: The same as for ``read``.
             options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
         """
-        yield self.read(inputs, **options)
+        yield self.read(_listed(inputs), **options)
 
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+    def read_support(self, support: object, **options: str | None) -> tuple[Any, Any]:
         """Return a support set's raw inputs, and its labels or its targets in the user's units.
 
         Args:
@@ -69,7 +76,7 @@ class InputFormat(ABC):
             options: ``decimal``, ``encoding`` and ``sheet``, if the user set them.
         """
         if isinstance(support, tuple) and len(support) == 2:
-            return self.read(support[0], **options), support[1]
+            return self.read(_listed(support[0]), **options), support[1]
         if not isinstance(support, str | Path) or not (root := Path(support).expanduser()).is_dir():
             raise InputError(
                 "The support set must be a folder of class folders or, in Python, a tuple of "
@@ -81,7 +88,7 @@ class InputFormat(ABC):
         labels = [file.parent.relative_to(root).as_posix() for file in files]
         return self.read(list(map(str, files)), **options), labels
 
-    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
         """Turn the paths on a command line into arguments for ``read``.
 
         Each comes with the columns that identify its inputs in the output of ``predict``.
@@ -122,7 +129,7 @@ class InputFormat(ABC):
         """Return three or more typical raw inputs to trace an export with, or ``None`` for none."""
         return None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """Return plain values from which ``from_settings`` makes this format again."""
         names = inspect.signature(type(self)).parameters
         if missing := [name for name in names if not hasattr(self, name)]:
@@ -158,6 +165,11 @@ class InputFormat(ABC):
         return {"kind": "custom", "_target_": path, "settings": settings}
 
 
+def _listed(inputs: object) -> object:
+    """One path is like a list of one."""
+    return [inputs] if isinstance(inputs, str | Path) else inputs
+
+
 Format = TypeVar("Format", bound=type[InputFormat])
 
 
@@ -172,18 +184,18 @@ def stored_as(kind: str) -> Callable[[Format], Format]:
 
 
 class ItemFormat(InputFormat):
-    """Its examples are separate items, such as images or texts, and not the rows of a matrix.
+    """A format whose examples are separate items, such as images or texts, and not rows.
 
     A large labelled set of them is read in batches, and their predictors calibrate by default.
     """
 
     @abstractmethod
-    def list_labelled(self, labelled: object, **options: Any) -> tuple[object, Any] | None:
+    def list_labelled(self, labelled: object, **options: str | None) -> Examples | None:
         """Return inputs for ``read_batches`` and their labels, or ``None`` to read all at once."""
 
 
 class SequenceFormat(InputFormat):
-    """Its raw inputs are padded along their second axis, which has any length in an export."""
+    """A format that pads its raw inputs along their second axis. An export takes any length."""
 
     @abstractmethod
     def batches_by_length(self, raw: Batch, size: int) -> Iterator[tuple[Tensor, Batch]]:
@@ -203,15 +215,19 @@ class ExportNotes:
 
     Attributes:
         files: Texts to write beside the export, by the ending of their file's name.
-        warnings: What can go wrong with raw inputs in float32.
+        needs_float64: Whether float32 would round some values noticeably, as it does timestamps.
     """
 
     files: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    needs_float64: bool = False
+
+    @property
+    def warnings(self) -> list[str]:
+        return ["float32 rounds some of the inputs noticeably."] * self.needs_float64
 
 
 class FormatWithExportNotes(InputFormat):
-    """Its exports come with files or warnings."""
+    """A format whose exports need more than the traced model."""
 
     @abstractmethod
     def export_notes(self) -> ExportNotes: ...
@@ -222,14 +238,11 @@ def scale_bytes(tensor: Tensor) -> Tensor:
     return tensor / 255 if tensor.dtype == torch.uint8 else tensor
 
 
-def as_batch(inputs: Any, shape: Sequence[int]) -> Tensor:
+def as_batch(inputs: Tensor | np.ndarray, shape: Sequence[int]) -> Tensor:
     """A tensor or an array in floating point, if each of its rows has this shape."""
-    found = tuple(getattr(inputs, "shape", ()))
-    if not found or found[1:] != tuple(shape):
-        raise InputError(
-            f"The inputs must be a batch of shape ({', '.join(map(str, ['N', *shape]))}), not "
-            f"{found or type(inputs).__name__}."
-        )
+    if not (found := tuple(inputs.shape)) or found[1:] != tuple(shape):
+        wanted = ", ".join(map(str, ["N", *shape]))
+        raise InputError(f"The inputs must be a batch of shape ({wanted}), not {found}.")
     batch = torch.as_tensor(inputs)
     return scale_bytes(batch) if batch.dtype == torch.uint8 else batch.double()
 

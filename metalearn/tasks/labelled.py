@@ -1,20 +1,20 @@
 """Tasks from tensors, or from any torch ``Dataset`` with labels."""
 
-from collections import Counter
-from collections.abc import Mapping, Sized
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.names import label_names
 from metalearn.core.randomness import seeded_by
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.trees import Batch, map_tensors, rows_of, tensors_in
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.images.decoding import on_white
 from metalearn.tasks.input_format import InputFormat, scale_bytes
@@ -39,15 +39,15 @@ class Labelled(ClassTasks):
 
     def __init__(
         self,
-        data: Any,
-        labels: Any = None,
+        data: Tensor | np.ndarray | Mapping[str, Tensor] | Dataset | Sequence[object],
+        labels: Iterable[object] | None = None,
         *,
-        splits: Mapping[str, Any] | None = None,
+        splits: Mapping[str, Iterable[object]] | None = None,
         input_format: InputFormat | None = None,
         **options: Any,
     ) -> None:
         self._declared_format = input_format
-        self._data = torch.as_tensor(data) if isinstance(data, np.ndarray) else data
+        self._data: Any = torch.as_tensor(data) if isinstance(data, np.ndarray) else data
         self._is_dataset = not isinstance(self._data, Tensor | Mapping)
         if isinstance(data, IterableDataset) or not isinstance(data, Sized):
             raise InputError("data must be tensors, or a Dataset that has a length and an index.")
@@ -57,31 +57,38 @@ class Labelled(ClassTasks):
         lengths = {len(data)} if self._is_dataset else set(map(len, tensors_in(self._data)))
         if lengths != {len(names)}:
             raise InputError(f"There are {len(names)} labels for {sorted(lengths)} examples.")
-        self._order = torch.tensor(sorted(range(len(names)), key=names.__getitem__))
-        sizes, given = dict(sorted(Counter(names).items())), dict[str, str]()
+        classes, given = set(names), dict[str, str]()
         for split, members in (splits or {}).items():
             require_choice("A split", split, SPLITS)
             for name in label_names(members):
-                require_choice(f"A label of the {split} split", name, sizes)
+                require_choice(f"A label of the {split} split", name, classes)
                 if given.setdefault(name, split) != split:
                     raise InputError(f"{name!r} is in two splits. Keep each class to one.")
-        super().__init__(sizes, given, Findings(), **options)
+        contents = ((f"example {n}", self._digest(n)) for n in range(len(names)))
+        super().__init__(names, contents, given, Findings(), **options)
 
     def make_input_format(self) -> InputFormat | None:
         return self._declared_format
 
-    def _has_fixed_examples(self, split: str) -> bool:
-        return not self._is_dataset
+    def _digest(self, number: int) -> bytes:
+        # With the same key, a data set that augments its examples changes copies alike.
+        batch = self._examples(torch.tensor([number]), "test", 0)
+        parts = (t.detach().cpu().to_dense().flatten() for t in tensors_in(batch))
+        return hashlib.sha256(
+            b"".join(t.view(torch.uint8).numpy().tobytes() for t in parts)
+        ).digest()
 
-    def _read_examples(self, numbers: Tensor) -> Any:
-        return map_tensors(lambda tensor: scale_bytes(tensor[self._order[numbers]]), self._data)
+    def _count_views(self, split: str) -> int | None:
+        return None if self._is_dataset else 1
 
-    def _examples(self, rows: Tensor, split: str, key: int) -> Any:
+    def _read_examples(self, numbers: Tensor) -> Batch:
+        return map_tensors(scale_bytes, rows_of(self._data, numbers))
+
+    def _examples(self, numbers: Tensor, split: str, key: int) -> Batch:
         if not self._is_dataset:
-            return self._read_examples(rows)
-        places = self._order[rows]
+            return self._read_examples(numbers)
         with seeded_by(key):  # the data set may augment
-            inputs = [_as_tensors(_parts(self._data[place])[0]) for place in places.tolist()]
+            inputs = [_as_tensors(_parts(self._data[number])[0]) for number in numbers.tolist()]
         try:
             return map_tensors(scale_bytes, default_collate(inputs))
         except (RuntimeError, TypeError) as error:
@@ -91,20 +98,20 @@ class Labelled(ClassTasks):
             ) from error
 
 
-def _labels_in(dataset: Any) -> Any:
+def _labels_in(dataset: Any) -> Iterable[object]:
+    """torchvision's data sets list their labels in ``targets``, which saves reading the items."""
     stored = getattr(dataset, "targets", None)
     is_as_stored = getattr(dataset, "target_transform", None) is None
-    if is_as_stored and isinstance(stored, Sized) and len(stored) == len(dataset):
+    if is_as_stored and isinstance(stored, Collection) and len(stored) == len(dataset):
         return stored
     labels = [_parts(dataset[place])[1] for place in range(len(dataset))]
     if any(label is None for label in labels):
-        raise InputError(
-            "The data set's items have no labels. Return (input, label), or pass labels."
-        )
+        raise InputError("The data set has no labels. Return (input, label), or pass labels.")
     return labels
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
+def _parts(item: object) -> tuple[object, object]:
+    """An item's input, and its label if it has one."""
     if isinstance(item, Mapping) and "label" in item:
         return {name: value for name, value in item.items() if name != "label"}, item["label"]
     if isinstance(item, tuple | list):
@@ -112,17 +119,12 @@ def _parts(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def _as_tensors(item: Any) -> Any:
-    if isinstance(item, Image.Image):
-        return _pixels_of(item)
-    return (
-        {name: _as_tensors(value) for name, value in item.items()}
-        if isinstance(item, Mapping)
-        else item
-    )
-
-
-def _pixels_of(image: Image.Image) -> Tensor:
+def _as_tensors(image: object) -> object:
+    """Turn a PIL image, or those in a dict, into pixels."""
+    if isinstance(image, Mapping):
+        return {name: _as_tensors(value) for name, value in image.items()}
+    if not isinstance(image, Image.Image):
+        return image
     from torchvision.transforms.functional import pil_to_tensor  # slow to import
 
     if image.mode.startswith("I;16"):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -17,10 +17,11 @@ from metalearn.core.task import Task
 default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(batch)
 
 
-def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
+def tasks_in(item: object, *, is_batch: bool) -> list[Task]:
     """A ``Task``, a list of them, its four fields in order, or a dict as Torchmeta gives it."""
     if isinstance(item, Task):
-        return item.unbind() if is_batch or getattr(item.key, "ndim", 0) > 0 else [item]
+        has_keys = isinstance(item.key, Tensor) and item.key.ndim > 0
+        return item.unbind() if is_batch or has_keys else [item]
     if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
         return [
             replace(task, ways=task.target.count_outputs(task.support_y))
@@ -39,15 +40,14 @@ def tasks_in(item: Any, *, is_batch: bool) -> list[Task]:
     return tasks_in(Task(*item), is_batch=is_batch)
 
 
-def _is_one_task(item: Any) -> bool:
-    is_four_fields = isinstance(item, tuple | list) and len(item) == 4
-    return (
-        isinstance(item, Task) or is_four_fields or (isinstance(item, Mapping) and "train" in item)
-    )
+def _is_one_task(item: object) -> bool:
+    if isinstance(item, tuple | list):
+        return len(item) == 4
+    return isinstance(item, Task) or (isinstance(item, Mapping) and "train" in item)
 
 
 def one_pass(loader: DataLoader, key: int) -> Iterator[Task]:
-    """Its shuffling and its random transforms depend on ``key`` alone."""
+    """Yield a loader's tasks, with its shuffling and its random transforms seeded by ``key``."""
     is_batch = loader.batch_sampler is not None and _holds_tasks(loader)
     if loader.generator is not None:
         loader.generator.manual_seed(key)
@@ -62,17 +62,17 @@ def one_pass(loader: DataLoader, key: int) -> Iterator[Task]:
 
 
 def _holds_tasks(loader: DataLoader) -> bool:
-    """Otherwise its data set holds examples, and each of its batches makes one task."""
+    """Whether the loader batches tasks, as opposed to making one task of each batch of examples."""
     if loader.collate_fn in (default_collate, Task.stack):
         return True
-    data: Any = loader.dataset
+    data = loader.dataset
     with seeded_by(0):
         first = next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
     return _is_one_task(first)
 
 
 class TaskStream:
-    """Task number *i* of one pass after another. Going back starts that pass again."""
+    """Numbers a loader's tasks across its passes. To go back, it restarts that task's pass."""
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader, self._key, self._starts = loader, -1, [0]
@@ -88,9 +88,7 @@ class TaskStream:
         while True:
             if (task := next(self._tasks, None)) is None:
                 if self._next == self._starts[self._pass]:
-                    raise InputError(
-                        "The DataLoader gives no task. It must give some in each pass."
-                    )
+                    raise InputError("The DataLoader gives no task. It must in each pass.")
                 self._starts[self._pass + 1 :] = [self._next]
                 self._begin(self._pass + 1)
                 continue

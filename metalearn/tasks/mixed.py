@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import compress
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from metalearn.tasks.source import (
     uniform,
 )
 from metalearn.tasks.splits import SPLITS
+from metalearn.tasks.tables.format import TableFormat
 
 _PURPOSE = 2**20  # apart from the streams that the sources use
 
@@ -60,10 +61,15 @@ class Mixed(DataSource, PreprocessingSource):
         self._bounds = {split: self._cumulative(by_split.get(split)) for split in SPLITS}
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
-        ways = {example.ways for _, example in self._examples()}
-        self._has_variable_ways = len(ways) > 1 or any(
-            facts_of(s).has_variable_ways for s in self._sources
-        )
+        # For each split that a source serves, one of its tasks shows how many classes it has.
+        served = [
+            (source, source.task(split, 0).ways)
+            for split, bounds in self._bounds.items()
+            for source in compress(self._sources, np.diff(bounds, prepend=0))
+        ]
+        self._outputs = max(s.model_arguments().get("outputs") or ways or 0 for s, ways in served)
+        is_variable = any(facts_of(source).has_variable_ways for source in self._sources)
+        self._has_variable_ways = is_variable or len({ways for _, ways in served}) > 1
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
         if split == "train":
@@ -85,7 +91,7 @@ class Mixed(DataSource, PreprocessingSource):
         return [tasks[place] for place in range(len(keys))]
 
     def count_tasks(self, split: str, wanted: int) -> int:
-        """Up to where the first finite source runs out, which keeps the shares right."""
+        """Stop where the first finite source runs out, so that the sources keep their shares."""
         picks = self._picks(split, keys_of(split, range(wanted), 0))
         ends = [
             np.flatnonzero(picks == pick)[self._sources[pick].count_tasks(split, wanted) :][:1]
@@ -99,39 +105,24 @@ class Mixed(DataSource, PreprocessingSource):
     def __repr__(self) -> str:
         return repr_of(self, sources=self._sources)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"sources": [source.describe() for source in self._sources]}
 
     def make_input_format(self) -> InputFormat | None:
         return self._sources[0].make_input_format()
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         for source in self._sources:
             if isinstance(source, PreprocessingSource):
                 source.use_preprocessing(preprocessing)
 
-    def model_arguments(self) -> dict[str, Any]:
-        sizes = (
-            s.model_arguments().get("outputs") or task.ways or 0 for s, task in self._examples()
-        )
-        most = max(sizes)
-        return {"outputs": most} if most else {}
+    def model_arguments(self) -> dict[str, int]:
+        return {"outputs": self._outputs} if self._outputs else {}
 
     def _picks(self, split: str, keys: Tensor) -> np.ndarray:
         return np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
 
-    def _examples(self) -> list[tuple[TaskSource, Task]]:
-        """A task of each source for each split that it serves."""
-        return [
-            (source, source.task(split, 0))
-            for split in SPLITS
-            for source, share in zip(
-                self._sources, np.diff(self._bounds[split], prepend=0), strict=True
-            )
-            if share
-        ]
-
-    def _cumulative(self, weights: Any) -> np.ndarray:
+    def _cumulative(self, weights: Sequence[float] | None) -> np.ndarray:
         weights = [1] * len(self._sources) if weights is None else weights
         is_list = isinstance(weights, Sequence) and len(weights) == len(self._sources)
         for weight in weights if is_list else ():
@@ -146,7 +137,7 @@ class Mixed(DataSource, PreprocessingSource):
         return totals / totals[-1]
 
     def _regrouped(self, task: Task, source: int) -> Task:
-        """Two sources' groups may have the same number."""
+        """Renumber the task's group, so that groups of different sources stay apart."""
         if not isinstance(task.extras, Mapping) or "group" not in task.extras:
             return task
         group = task.extras["group"] * len(self._sources) + source
@@ -155,13 +146,8 @@ class Mixed(DataSource, PreprocessingSource):
 
 def require_same_encoding(first: InputFormat | None, other: InputFormat | None, name: str) -> None:
     """Refuse two tables, each of which scales and codes its columns by its own rows."""
-    if (
-        first is None
-        or other is None
-        or not all(getattr(f, "task_column", 0) for f in (first, other))
-    ):
-        return
-    if first.describe() != other.describe():
+    tables = [f.describe() for f in (first, other) if isinstance(f, TableFormat) and f.task_column]
+    if len(tables) == 2 and tables[0] != tables[1]:
         raise InputError(
             f"The table of {name} would be scaled and coded by its own rows, so the model cannot "
             "read it. Join the tables into one file and divide it with split_column, or use the "

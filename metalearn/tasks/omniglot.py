@@ -6,7 +6,6 @@ import os
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,6 @@ from metalearn.tasks.episodes import (
     EpisodeSampler,
     GroupedSampler,
     VariableSampler,
-    labels_of,
     protocols,
 )
 from metalearn.tasks.input_format import InputFormat
@@ -151,24 +149,20 @@ class Omniglot(DataSource):
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
 
     def build(self, split: str, keys: Tensor) -> Tasks:
-        if self._has_variable_ways:
-            drawn = zip(self._samplers[split].draw_each(keys), keys.split(1), strict=True)
-            return [self._of_one(split, *pair) for pair in drawn]
-        episodes = self._samplers[split].draw(keys)
-        support, query = ((r.flatten(1), labels_of(r)) for r in (episodes.support, episodes.query))
-        return self._batch(split, keys, episodes.classes, support, query)
+        if not self._has_variable_ways:
+            return self._batch(split, keys, self._samplers[split].draw(keys))
+        episodes = (Episode(*(t[None] for t in e)) for e in self._samplers[split].draw_each(keys))
+        return [
+            replace(self._batch(split, key, episode).unbind()[0], key=int(key))
+            for key, episode in zip(keys.split(1), episodes, strict=True)
+        ]
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, int]:
         most = max(sampler.ways for sampler in self._samplers.values())
         return {"outputs": most} if self._has_variable_ways else {}
 
-    def _of_one(self, split: str, episode: Episode, key: Tensor) -> Task:
-        classes, rows, *labels = (part.unsqueeze(0) for part in episode)
-        parts = zip(rows.split([y.shape[1] for y in labels], 1), labels, strict=True)
-        return replace(self._batch(split, key, classes, *parts).unbind()[0], key=int(key))
-
-    def _batch(self, split: str, keys: Tensor, classes: Tensor, support: Any, query: Any) -> Task:
-        """``support`` and ``query`` each hold the rows and the labels of every task."""
+    def _batch(self, split: str, keys: Tensor, episodes: Episode) -> Task:
+        classes, rows, support_y, query_y = episodes
         ways, is_training = classes.shape[1], split == "train"
         turn_count, drawing_count = self._images.shape[:2]
         turns = (self._for_each_class(split, keys, classes, 2) * turn_count).long()
@@ -184,11 +178,12 @@ class Omniglot(DataSource):
                 pixels = jittered(pixels, torch.from_numpy(numbers).flatten(0, 1), self._jitter)
             return pixels.unflatten(0, (len(keys), -1)), labels
 
-        fields = *examples(support[0], support[1], 4), *examples(query[0], query[1], 5)
+        shots = support_y.shape[1]
+        fields = *examples(rows[:, :shots], support_y, 4), *examples(rows[:, shots:], query_y, 5)
         return Task(*fields, ways=ways, key=keys, extras={"classes": classes})
 
     def _for_each_class(self, split: str, keys: Tensor, classes: Tensor, purpose: int) -> Tensor:
-        """Uniform numbers. Characters that were drawn as one alphabet's share theirs."""
+        """A uniform number for each class. Classes drawn by alphabet share its number."""
         if not isinstance(self._samplers[split], GroupedSampler):
             return torch.from_numpy(uniform(keys, purpose, classes.shape[1]))
         numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
@@ -198,10 +193,10 @@ class Omniglot(DataSource):
         return DataFacts(has_variable_ways=self._has_variable_ways)
 
     def __repr__(self) -> str:
-        counts = {name: getattr(self._samplers["test"], name) for name in ("ways", "shots")}
-        return repr_of(self, **counts, classes=sizes_of(self._splits))
+        test = self._samplers["test"]
+        return repr_of(self, ways=test.ways, shots=test.shots, classes=sizes_of(self._splits))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"classes": self._splits}
 
     def make_input_format(self) -> InputFormat:

@@ -15,18 +15,17 @@ from metalearn.core.errors import InputError
 from metalearn.core.files import cache_folder, made_once
 from metalearn.core.wording import setting
 from metalearn.tasks.files import download, require_modest_zip
-from metalearn.tasks.images.decoding import Unreadable
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.store import Decoded, decoded_once
 
-SIDE = 28
-FORMAT = ImageFormat(size=(SIDE, SIDE), channels=1, interpolation="lanczos", inverted=True)
+FORMAT = ImageFormat(size=(28, 28), channels=1, interpolation="lanczos", inverted=True)
 PARTS = ("images_background", "images_evaluation")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Characters:
-    """
+    """The decoded data set.
+
     Attributes:
         images: uint8 of shape (drawings, 28, 28), light ink on black, sorted by character.
         sizes: The number of drawings by ``"alphabet/character"``, in the order of ``images``.
@@ -47,9 +46,7 @@ def load_characters(root: Path, *, may_download: bool) -> Characters:
     images, paths = decoded_once("omniglot", files, FORMAT, lambda: _decode_all(places))
     characters = [path.split("/", 1)[1].rpartition("/")[0] for path in paths]
     background = {c for c, path in zip(characters, paths, strict=True) if path.startswith(PARTS[0])}
-    return Characters(
-        images=images, sizes=dict(Counter(characters)), background=frozenset(background)
-    )
+    return Characters(images, dict(Counter(characters)), frozenset(background))
 
 
 def _locate(root: Path, part: str, may_download: bool) -> Path:
@@ -89,13 +86,12 @@ def _decode_all(places: list[Path]) -> Decoded:
             key = "/".join(PurePosixPath(name).parts[-3:])
             if key in drawings:
                 raise InputError(f"{place} holds {key}, which was found before. Remove one copy.")
-            drawings[key] = part, _decode(content, f"{name} in {place}")
+            pixels = FORMAT.pixels_or_error(io.BytesIO(content), f"{name} in {place}")
+            drawings[key] = part, 255 - pixels[0]
         if len(drawings) == before:
             raise InputError(f"{place} holds no ALPHABET/CHARACTER/*.png. Fetch it again.")
     keys = sorted(drawings)
-    images = np.stack([drawings[key][1] for key in keys])
-    paths = [f"{drawings[key][0]}/{key}" for key in keys]
-    return images, paths
+    return np.stack([drawings[k][1] for k in keys]), [f"{drawings[k][0]}/{k}" for k in keys]
 
 
 def _contents(place: Path) -> Iterator[tuple[str, bytes]]:
@@ -113,15 +109,6 @@ def _contents(place: Path) -> Iterator[tuple[str, bytes]]:
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(
             f"{place} is not a whole zip file ({error}). Delete it and fetch it again."
-        ) from error
-
-
-def _decode(content: bytes, where: str) -> np.ndarray:
-    try:
-        return 255 - FORMAT.pixels(io.BytesIO(content))[0]
-    except Unreadable as error:
-        raise InputError(
-            f"{where} is no readable image ({error}). Fetch Omniglot again."
         ) from error
 
 

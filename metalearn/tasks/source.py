@@ -83,7 +83,7 @@ class TaskSource(ABC):
         """How a user's files become this source's inputs. With ``None``, they are plain tensors."""
         return None
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, int]:
         """Sizes for a model's constructor, where a task's tensors do not show them."""
         return {}
 
@@ -97,7 +97,7 @@ class TaskSource(ABC):
 
 
 class InteractiveSource(TaskSource):
-    """Its tasks are environments, whose data comes from playing them."""
+    """A source whose tasks are environments, whose data comes from playing them."""
 
     def pictures_of(self, task: Task) -> dict[str, "Figure"]:
         """Return figures of one played task for TensorBoard, by name.
@@ -109,7 +109,7 @@ class InteractiveSource(TaskSource):
 
 
 class PrefetchingSource(TaskSource):
-    """It can start to read the files of tasks before they are sampled."""
+    """A source that can start to read the files of tasks before they are sampled."""
 
     @abstractmethod
     def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
@@ -123,7 +123,7 @@ class PrefetchingSource(TaskSource):
 
 
 class PreprocessingSource(TaskSource):
-    """It can prepare its inputs as a pretrained model expects them."""
+    """A source that can prepare its inputs as a pretrained model expects them."""
 
     @abstractmethod
     def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
@@ -150,7 +150,7 @@ class DataFacts:
 
 
 class DataSource(TaskSource):
-    """It draws its tasks from a data set that it has examined."""
+    """A source that draws its tasks from a data set that it has examined."""
 
     @abstractmethod
     def facts(self) -> DataFacts:
@@ -175,7 +175,7 @@ def keys_of(split: str, numbers: Sequence[int], seed: int) -> Tensor:
 
 def uniform(keys: Tensor, purpose: int, *shape: int) -> np.ndarray:
     """Numbers in [0, 1) of shape (tasks, *shape). Each ``purpose`` has a stream of its own."""
-    # Dropout folds small numbers into the same keys.
+    # Dropout derives its streams from the same keys with small numbers, so start far above those.
     streams = fold(keys.numpy(), 2**31 + purpose)
     words = random_words(streams[:, None], np.arange(np.prod(shape)))
     return (words / 2**32).reshape(len(keys), *shape)

@@ -2,10 +2,9 @@
 
 import hashlib
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from statistics import median_low
-from typing import Any
 
 from metalearn.core.errors import InputError, listing, require_count, require_share
 
@@ -46,33 +45,16 @@ def held_out_splits(
     return splits | {"train": sorted(pool)}
 
 
-def warn_of_copies(items: Iterable[tuple[str, str, Hashable]], what: str) -> None:
-    """Name the items, given as (name, split, content), whose content is in another split too."""
-    first: dict[Hashable, tuple[str, str]] = {}
-    pairs = []
-    for name, split, content in items:
-        other, others_split = first.setdefault(content, (name, split))
-        if others_split != split:
-            pairs.append(f"{other} ({others_split}) = {name} ({split})")
-    if pairs:
-        log.warning(
-            "Warning: identical %s are in different splits, so held-out scores may be too good: "
-            "%s. Remove the copies.",
-            what,
-            listing(pairs, 3),
-        )
-
-
+@dataclass
 class Findings:
     """What a source found in its data, and what it left out, by reason."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.left_out: dict[str, list[str]] = defaultdict(list)
+    lines: list[str] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
     def leave_out(self, why: str, *what: str) -> None:
         if what:
-            self.left_out[why] += what
+            self.left_out.setdefault(why, []).extend(what)
 
     def omissions(self) -> list[str]:
         return [f"Left out, {why}: {listing(what)}." for why, what in self.left_out.items()]
@@ -81,8 +63,8 @@ class Findings:
         """The last omissions, to append to an error that they may have caused."""
         return "".join(f"\n{line}" for line in self.omissions()[-3:])
 
-    def as_dict(self) -> dict[str, Any]:
-        return {"found": self.lines, "left_out": dict(self.left_out)}
+    def as_dict(self) -> dict[str, object]:
+        return {"found": self.lines, "left_out": self.left_out}
 
     def report(self) -> None:
         for line in self.lines:

@@ -1,10 +1,10 @@
 """The input format of tasks that come from no file."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.targets import stored_target
-from metalearn.core.trees import map_tensors
+from metalearn.core.trees import Batch, map_tensors
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.input_format import (
+    FoundInputs,
     InputFormat,
     as_batch,
     random_batch,
@@ -64,7 +65,7 @@ class TensorFormat(TableReader):
     target_shape: list[int] | None = None
     has_classes: bool = False
 
-    def read(self, inputs: Any, **options: Any) -> Any:
+    def read(self, inputs: object, **options: str | None) -> Batch:
         if self.shape is not None and isinstance(inputs, Tensor | np.ndarray):
             return as_batch(inputs, self.shape)
         if self.shape is None and isinstance(inputs, Tensor | np.ndarray | Mapping | tuple):
@@ -72,21 +73,21 @@ class TensorFormat(TableReader):
             return map_tensors(scale_bytes, raw)
         return self._files.encode(self._files.read(inputs, **options))
 
-    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Any]:
+    def read_batches(self, inputs: object, **options: str | None) -> Iterator[Batch]:
         if isinstance(inputs, list):
             return map(self._files.encode, self._files.read_batches(inputs, **options))
         return super().read_batches(inputs, **options)
 
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+    def read_support(self, support: object, **options: str | None) -> tuple[Batch, object]:
         if isinstance(support, tuple):
             return super().read_support(support, **options)
         raw, targets = self._files.read_support(support, **options)
         return self._files.encode(raw), targets
 
-    def open_table(self, source: object, **options: Any) -> Cells:
+    def open_table(self, source: object, **options: str | None) -> Cells:
         return table_of(self._files, source, **options)
 
-    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
         return self._files.find_inputs(paths)
 
     def encode_targets(self, targets: Tensor) -> Tensor:
@@ -101,9 +102,8 @@ class TensorFormat(TableReader):
         """The format that reads files as tensors of this shape."""
         shape, target_shape = self.shape or [], self.target_shape
         if len(shape) == 1 and target_shape is not None and len(target_shape) <= 1:
-            targets = (
-                int(np.prod(target_shape)) if stored_target(vars(self)).is_continuous else None
-            )
+            is_continuous = stored_target(vars(self)).is_continuous
+            targets = math.prod(target_shape) if is_continuous else None
             return TableFormat.of_plain_numbers(shape[0], targets)
         if len(shape) == 3 and shape[0] in (1, 3):
             log.warning(

@@ -1,7 +1,6 @@
 import io
 import os
 import pickle
-import re
 import shutil
 import struct
 import zlib
@@ -13,7 +12,8 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import metalearn as ml
-from metalearn.tasks.images.decoding import ImageReader, Unreadable, readable_formats
+from metalearn.core.trees import tensors_in
+from metalearn.tasks.images.decoding import ImageReader, Unreadable
 from metalearn.tasks.images.format import ImageFormat
 from tests.files import write_images
 from tests.support import assert_same
@@ -84,8 +84,7 @@ def test_heic_is_read_or_says_what_to_install(tmp_path, monkeypatch):
     pixels, labels = form.read_support(tmp_path / "support")
     np.testing.assert_allclose(255 * pixels[0, 0], PIXELS, atol=3)
     assert labels == ["nut"]
-    others = [name for name in readable_formats() if name != "HEIF"]
-    monkeypatch.setattr("metalearn.tasks.images.decoding.readable_formats", lambda: others)
+    monkeypatch.setattr("metalearn.tasks.images.decoding.can_read_heic", lambda: False)
     with pytest.raises(ml.MetalearnError, match=r"IMG_1\.HEIC .*pip install pillow-heif"):
         form.read_support(tmp_path / "support")
 
@@ -101,25 +100,61 @@ def png_of_16_bit_colour(value):
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, data, b"IEND")))
 
 
-@pytest.mark.parametrize("white", [4095, 65535])
-def test_twelve_bits_in_a_sixteen_bit_file_are_named(white, tmp_path, caplog):
-    write_images(tmp_path, NAMES)
-    Image.fromarray(np.full((4, 4), white, np.uint16)).save(tmp_path / "c00/grey.tif")
-    Image.fromarray(np.full((4, 4), 9, np.uint16)).save(tmp_path / "c00/night.tif")
-    (tmp_path / "colour.png").write_bytes(png_of_16_bit_colour(white))
-    ml.tasks.Images(tmp_path).make_input_format().read(tmp_path / "colour.png")
-    assert caplog.text.count("are nearly black") == (2 if white == 4095 else 0)
+def write_deep_images(root, white):
+    generator = np.random.default_rng(0)
+    for name in NAMES:
+        (root / name).mkdir(parents=True)
+        for number in range(2):
+            levels = generator.integers(0, white // (1 + 3 * number) + 1, (32, 32), np.uint16)
+            Image.fromarray(levels).save(root / name / f"{number}.png")
+    return root
 
 
-def test_the_same_image_in_two_splits_is_named(tmp_path, caplog):
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_sixteen_bit_files_share_one_scale_that_keeps_their_levels(bits, tmp_path):
+    tasks = ml.tasks.Images(write_deep_images(tmp_path, 2**bits - 1), channels=1)
+    task = tasks.task("test", 0)
+    peaks = torch.cat([task.support_x, task.query_x]).amax((1, 2, 3)).sort().values
+    assert peaks.tolist() == pytest.approx([0.25] * 3 + [1] * 3, abs=0.01)
+    form = ImageFormat.from_settings(tasks.make_input_format().settings())
+    dark = tmp_path / "c00/1.png"
+    expected = np.asarray(Image.open(dark)) / (2**bits - 1)
+    np.testing.assert_allclose(form.read(dark)[0, 0], expected, atol=0.002)
+
+
+def test_a_support_set_gives_the_bit_depth_that_training_did_not(tmp_path):
+    form, root = ImageFormat(size=(32, 32)), write_deep_images(tmp_path / "new", 4095)
+    with pytest.raises(ml.InputError, match="uses 12 of 16 bits"):
+        form.read(root / "c00/0.png")
+    for support in (root, {"a": root / "c00"}, ([str(root / "c00/0.png")], ["a"])):
+        assert form.fitted_to(support).bit_depth == 12
+    assert ImageFormat(size=(32, 32), bit_depth=16).fitted_to(root).bit_depth == 16
+    (root / "colour.png").write_bytes(png_of_16_bit_colour(4095))
+    with pytest.raises(ml.InputError, match="12-bit colour would lose its levels"):
+        form.fitted_to(root).read(root / "colour.png")
+
+
+@pytest.mark.parametrize("size", [4, 32])
+def test_copies_of_an_image_are_left_out_whatever_their_file_format(size, tmp_path):
     write_images(tmp_path / "train", NAMES[:6])
     write_images(tmp_path / "test", NAMES[6:])
     shutil.copy(tmp_path / "test/c06/0.png", tmp_path / "test/c06/again.png")
-    ml.tasks.Images(tmp_path)
-    assert "identical" not in caplog.text
     Image.open(tmp_path / "train/c00/1.png").save(tmp_path / "test/c07/copy.bmp")
-    ml.tasks.Images(tmp_path, memory=0)
-    assert re.search(r"identical images .*c00/1\.png .* = test/c07/copy\.bmp", caplog.text)
+    shutil.copytree(tmp_path / "train/c01", tmp_path / "test/twin")
+    tasks = ml.tasks.Images(tmp_path, size=size)
+    (copies,) = tasks.facts().findings.left_out.values()
+    assert copies[:2] == [
+        "test/c06/again.png = test/c06/0.png",
+        "test/c07/copy.bmp = train/c00/1.png",
+    ]
+    assert tasks.class_names == NAMES
+    assert "twin" in ml.tasks.Images(tmp_path, size=size, keep_copies=True).class_names
+
+
+def test_one_image_or_folder_is_like_a_list_of_one(tmp_path):
+    form, root = ImageFormat(size=(4, 4)), write_images(tmp_path, ["a"])
+    for path in (root / "a", root / "a/0.png"):
+        assert_same([form.read(str(path)), form.read([path])], [form.read(path)] * 2, 0)
 
 
 def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, caplog):
@@ -131,7 +166,6 @@ def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, cap
     assert form.read_support(path, encoding="cp1251", decimal=",")[1][0] == "Кит c00"
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_support_classes_that_may_be_one_are_named(tmp_path, caplog):
     tasks = ml.tasks.Images(write_images(tmp_path / "all", NAMES), size=8)
     support = write_images(tmp_path / "new", ["red ant", "red_ant", "bee"], count=1)
@@ -141,6 +175,7 @@ def test_support_classes_that_may_be_one_are_named(tmp_path, caplog):
     assert "'red ant', 'red_ant' count as different classes" in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_a_damaged_or_odd_file_is_left_out(tmp_path, caplog):
     folder, generator = write_images(tmp_path, NAMES) / "c00", np.random.default_rng(0)
     for kind in ("png", "jpeg", "tiff", "gif", "bmp", "webp", "ppm"):
@@ -166,7 +201,8 @@ def test_a_data_sets_images_give_their_colours_from_0_to_1(mode):
         "grey palette": (Image.fromarray(PIXELS).convert("P"), PIXELS),
         "16 bits": (Image.fromarray(PIXELS.astype(np.uint16) * 257), PIXELS),
     }[mode]
-    x = ml.tasks.Labelled([(image, number % 15) for number in range(30)]).task("val", 0).query_x
+    examples = [(image, number % 15) for number in range(30)]
+    x = ml.tasks.Labelled(examples, keep_copies=True).task("val", 0).query_x
     np.testing.assert_allclose(255 * x[0].permute(1, 2, 0), np.atleast_3d(expected), atol=1e-3)
 
 
@@ -180,6 +216,7 @@ def test_a_crop_takes_the_centre():
     assert (ImageReader(size=(10, 10), crop=0.5).pixels(pixels) == 200).all()
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_huge_image_is_refused_by_its_header():
     content = bytearray(saved(Image.new("1", (1, 1))).getvalue())
     content[16:24] = struct.pack(">II", 13300, 13300)
@@ -235,12 +272,19 @@ def test_a_csv_a_stream_and_a_folder_give_the_same_tasks(tmp_path):
     assert torch.equal(plain.task("test", 5).support_x, sources[0].task("test", 5).support_x)
 
 
-def test_the_cache_is_used_and_notices_a_change(tmp_path, caplog):
+def test_the_cache_is_used_and_notices_damage_or_a_change(tmp_path, caplog, monkeypatch):
     caplog.set_level("INFO")
-    write_images(tmp_path, NAMES)
-    for _ in range(2):
-        ml.tasks.Images(tmp_path)
-    assert caplog.text.count("Decoding the images") == 1
+    monkeypatch.setenv("METALEARN_CACHE", str(cache := tmp_path / ".cache"))
+    first = ml.tasks.Images(write_images(tmp_path, NAMES)).task("test", 0).query_x
+    caplog.clear()
+    assert torch.equal(ml.tasks.Images(tmp_path).task("test", 0).query_x, first)
+    assert "Decoding the images" not in caplog.text
+    for stored in cache.rglob("*.npz"):
+        content = bytearray(stored.read_bytes())
+        content[len(content) // 2] ^= 255
+        stored.write_bytes(content)
+    assert torch.equal(ml.tasks.Images(tmp_path).task("test", 0).query_x, first)
+    assert caplog.text.count("Decoding the images") == 2
     file = tmp_path / "c00/0.png"
     before = file.stat()
     file.write_bytes(b"x" * before.st_size)
@@ -284,7 +328,7 @@ def test_the_benchmarks_layouts_are_read(layout, tmp_path, command, monkeypatch)
     name, side = ("cifarfs", 32) if layout == "cifar" else ("miniimagenet", 84)
     (tmp_path / name).mkdir()
     write_layout(tmp_path / name, layout)
-    tasks = ml.tasks.Images(tmp_path / name, size=side)
+    tasks = ml.tasks.Images(tmp_path / name, size=side, keep_copies=True)
     assert [len(names) for names in tasks.describe()["classes"].values()] == [5, 5, 5]
     if layout not in ("folders", "csv"):
         task = tasks.task("test", 0)
@@ -320,6 +364,22 @@ def test_tensors_and_data_sets_become_the_same_tasks():
     assert labels == [str(int(value) % 15) for value in task.query_x]
     with pytest.raises(ml.MetalearnError, match="59 labels for"):
         ml.tasks.Labelled(x, y[1:])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x, y: (x, y), lambda x, y: ({"a": x}, y), lambda x, y: (list(zip(x, y, strict=True)),)],
+)
+def test_no_query_is_a_copy_of_a_support_or_training_example(wrap):
+    x, y = torch.arange(90.0).unsqueeze(1), torch.arange(90) % 15
+    source = ml.tasks.Labelled(*wrap(x.repeat(3, 1), torch.cat([y, y, y + 15])))
+
+    def values(inputs):
+        return set(next(tensors_in(inputs)).flatten().tolist())
+
+    trained = set().union(*(values(task.query_x) for task in source.sample("train", range(20))))
+    for task in source.sample("test", range(10)):
+        assert len(values(task.query_x) - values(task.support_x) - trained) == 15
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -47,11 +47,11 @@ def test_episodes_are_uniform_shuffled_and_never_repeat_an_example():
     sizes = {"a": 3, "b": 9, "c": 4, "held out": 5}
     sampler = EpisodeSampler(sizes, ["a", "b", "c"], Protocol(ways=2, shots=2, queries=1), "train")
     episodes = sampler.draw(torch.arange(6000))
-    rows = torch.cat([episodes.support, episodes.query], dim=2)
+    labels = torch.cat([episodes.support_y, episodes.query_y], 1)
     class_of_row = torch.arange(4).repeat_interleave(torch.tensor(list(sizes.values())))
-    assert torch.equal(class_of_row[rows], episodes.classes[..., None].expand_as(rows))
-    assert (rows.flatten(1).sort().values.diff() > 0).all()
+    assert torch.equal(class_of_row[episodes.rows], episodes.classes.gather(1, labels))
+    assert (episodes.rows.sort().values.diff() > 0).all()
     orders = Counter(map(tuple, episodes.classes.tolist()))
     assert list(orders.values()) == pytest.approx([1000] * 6, rel=0.1)
-    queries_of_b = episodes.query.flatten().bincount()[3:12]
+    queries_of_b = episodes.rows[:, 4:].flatten().bincount()[3:12]
     assert queries_of_b.tolist() == pytest.approx([4000 / 9] * 9, rel=0.15)

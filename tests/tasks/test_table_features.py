@@ -64,12 +64,33 @@ def test_a_row_counter_is_named(caplog):
     assert [r.args[0] for r in caplog.records if "row counter" in r.msg] == ["n"]
 
 
-@pytest.mark.parametrize(("sampling", "ones"), [("balanced", {4}), ("stratified", {2})])
+@pytest.mark.parametrize(
+    ("sampling", "ones"), [("balanced", {4}), ("fully_balanced", {4}), ("stratified", {2})]
+)
 def test_a_support_set_takes_its_classes_as_asked(sampling, ones):
-    frame = series(rows=20).assign(y=lambda rows: (rows.time < 5).astype(int))
+    frame = series(rows=20).assign(x=range(200), y=lambda rows: (rows.time < 5).astype(int))
     source = ml.tasks.Table(frame, task_column="t", target_column="y", shots=4, sampling=sampling)
     tasks = source.sample("test", range(30))
     assert {(len(t.support_y), int(t.support_y.sum())) for t in tasks} == {(8, n) for n in ones}
+
+
+@pytest.mark.parametrize("counts", [(190, 10), (20, 20, 5), (6, 6), (9, 1)], ids=str)
+def test_queries_have_the_groups_own_class_shares(counts):
+    y = np.repeat(range(len(counts)), counts)
+    frame = series(rows=len(y)).assign(x=range(10 * len(y)), y=np.tile(y, 10))
+    source = ml.tasks.Table(frame, task_column="t", target_column="y", features=["x"], shots=5)
+    tasks = source.sample("test", range(400))
+    shares = torch.cat([task.query_y for task in tasks]).bincount().numpy()
+    assert shares / shares.sum() == pytest.approx(np.array(counts) / len(y), rel=0.25)
+    for task in tasks[:20]:
+        assert not set(task.support_x[:, 0].tolist()) & set(task.query_x[:, 0].tolist())
+        assert (task.support_y == 0).sum() == 5
+
+
+@pytest.mark.parametrize("lags", [10**12, [1, 7]])
+def test_lags_beyond_every_series_are_refused_at_once(lags):
+    with pytest.raises(ml.InputError, match=r"^lags go \d+ rows back, but the longest task has 8"):
+        ml.tasks.Table(series(), **COLUMNS, order_column="time", lags=lags)
 
 
 def write_windows(kind, frame, windows):

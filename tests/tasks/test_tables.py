@@ -1,7 +1,9 @@
+import csv
 import datetime
 import hashlib
 import re
 import zipfile
+from contextlib import nullcontext
 from decimal import Decimal
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from pyarrow import parquet
 
 import metalearn as ml
+from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 from tests.files import sales
 from tests.support import assert_same
@@ -39,10 +42,10 @@ FORMS = {
 }
 
 
-def numbers_in(source, kind="number", decimal=None):
-    cells = read_table(source, expected="ab")
+def numbers_in(source, kind="number", decimal=None, strict=True):
+    cells = read_table(source, expected="ab", strict=strict)
     cells.settle_mark([name for name in "ab" if name in cells], decimal)
-    return cells.numbers("a", kind)
+    return cells.days("a") if kind == "date" else cells.numbers("a")
 
 
 def workbook(path, *rows):
@@ -89,6 +92,10 @@ def test_every_form_of_a_table_gives_the_same_tasks(form, tmp_path):
         ("a;b\n1,5;x\n2.5;x\n", "line 3: '2.5' in 'a' is not a number"),
         ('a,b\n1,"5 inch\n2,x\n', "line 2 opens a quote that is never closed"),
         ("a,b\n1," + "long " * 30_000, [1]),
+        ("a,b\n$5,x\n-$1.5,x\nNA,x\n", [5, -1.5, np.nan]),
+        ("a;b\n1.234,5 €;x\n2 €;x\n", [1234.5, 2]),
+        ("a,b\n12 kg,x\n3kg,x\n4 lb,x\n", "line 4: '4 lb' in 'a' is not a number"),
+        ("a,b,c\n1,2,3\n2,2,3\n3,9\n", [1, 2, 3]),
         ("a,A\n1,2\n", [1]),
         ("a,a\n1,2\n", "Rename one"),
         ("aa,b\n1,2\n", "no column 'a'. Did you mean 'aa'?"),
@@ -110,11 +117,7 @@ def test_numbers_are_read_rightly_or_refused_with_the_cause(text, expected, tmp_
 @pytest.mark.parametrize(
     ("text", "expected", "warning"),
     [
-        ('a,b\n1,"\n2,x\n3,"\n4,x\n', [1, 4], "quotes join lines 2 to 4"),
-        ("a,b,c\n1,2,3\n2,3\n1,2,3\n", [1, 2, 1], "lines 3 do not have 3 cells"),
-        ("a,b,c\n1,2,\n1,234,5,\n1,2,\n", [1, 1, 1], "lines 3 do not have 3 cells"),
         ('a,b\n1.250,"1,5"\n', [1250], "line 2: '1.250' in 'a' is read as 1250. If that is wrong"),
-        ("a,b\n987,x\n1.234,x\n", [987, 1.234], "line 3: '1.234' in 'a' is read as 1.234"),
         ("a;b\n12,345;x\n", [12.345], "set `decimal`"),
         ('a,b,c\n"1,250",0.5,x\n1.250,1,"a\nnote"\n\n', [1250, 1.25], ""),
     ],
@@ -123,6 +126,68 @@ def test_a_doubtful_reading_is_named(text, expected, warning, tmp_path, caplog):
     (tmp_path / "t.csv").write_text(text)
     assert numbers_in(tmp_path / "t.csv").tolist() == expected
     assert warning in caplog.text and bool(caplog.text) == bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "read"),
+    [
+        ('a,b\n1,"\n2,x\n3,"\n4,x\n', "quotes join lines 2 to 4", [1, 4]),
+        ("a,b,c\n1,2,3\n2,3\n1,2,3\n", "lines 3 do not have 3 cells", [1, 2, 1]),
+        ("a,b,c\n1,2,\n1,234,5,\n1,2,\n", "lines 3 do not have 3 cells", [1, 1, 1]),
+        ("a,b\n987,x\n1.234,x\n", "line 3: '1.234' in 'a' may have a decimal", [987, 1.234]),
+    ],
+)
+def test_what_may_be_misread_is_refused_unless_strict_is_off(text, message, read, tmp_path, caplog):
+    (path := tmp_path / "t.csv").write_text(text)
+    with pytest.raises(ml.InputError, match=message):
+        numbers_in(path)
+    assert numbers_in(path, strict=False).tolist() == read and message in caplog.text
+
+
+def test_a_huge_cell_changes_no_limit_and_is_quoted_briefly(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n1,x\n" + "long " * 100_000 + ",x\n")
+    limit = csv.field_size_limit()
+    with pytest.raises(ml.InputError, match="line 3: 'long") as refusal:
+        numbers_in(path)
+    assert len(str(refusal.value)) < 500 and csv.field_size_limit() == limit < 500_000
+
+
+def test_a_workbooks_merged_ranges_and_escapes_keep_their_meaning(tmp_path):
+    rows = (
+        ["Sales"],
+        "abc",
+        ["x_x000D_\n", 5, "p_x000D_\nq"],
+        [None, None, "r"],
+        ["y", 6],
+        ["A note"],
+    )
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", *rows))
+    for merged in ("A1:C1", "A3:A4", "B3:B4", "B5:C5", "A6:C6"):
+        book.active.merge_cells(merged)
+    book.save(path)
+    found = map(read_table(path, expected="ab").texts, "abc")
+    assert list(found) == [["x", "x", "y", "A note"], ["5", "5", "6", ""], ["p\r\nq", "r", "6", ""]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        ("café".encode(), "café"),
+        (datetime.timedelta(hours=36), "1.5"),
+        (True, "True"),
+        *((cell, None) for cell in (b"\xff", ["billing", "urgent"], [1, 2], {"k": 1})),
+    ],
+    ids=str,
+)
+def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_path):
+    (frame := pd.DataFrame({"a": [cell], "b": ["x"]})).to_parquet(tmp_path / "t.parquet")
+    for cells in (read_table(each, expected="a") for each in (frame, tmp_path / "t.parquet")):
+        assert cells.texts("b") == ["x"]
+        if text is None:
+            with pytest.raises(ml.InputError, match=r"line 1: .* in 'a' is not a single number"):
+                cells.texts("a")
+        else:
+            assert cells.texts("a") == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -139,57 +204,84 @@ def test_stored_numbers_keep_their_value_beside_text(tmp_path):
     assert numbers_in(frame, decimal=",").tolist() == [1.25]
 
 
-def test_a_formula_without_a_stored_value_is_named(tmp_path, caplog):
+def test_a_formula_without_a_stored_value_is_refused(tmp_path, caplog):
     path = workbook(tmp_path / "t.xlsx", "ab", [1, 2], ["=B3*2", 3])
-    np.testing.assert_equal(numbers_in(path), [1, np.nan])
-    assert "formulas in 'A3'" in caplog.text
-    caplog.clear()
+    with pytest.raises(ml.InputError, match=r"line 3: .* in 'a' is a formula without its result"):
+        numbers_in(path)
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "saved.xlsx", "w") as new:
         for name in old.namelist():
             new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>6</v>", old.read(name)))
     assert (numbers_in(tmp_path / "saved.xlsx").tolist(), caplog.text) == ([1, 6], "")
 
 
-def test_long_ids_stay_apart_beside_a_gap_or_are_named(tmp_path, caplog):
+def test_long_ids_stay_apart_beside_a_gap_or_are_refused(tmp_path):
     ids = [2**62 + 1, None, 2**62 + 2]
     parquet.write_table(pa.table({"a": ids}), tmp_path / "t.parquet")
     for source in (tmp_path / "t.parquet", pd.DataFrame({"a": pd.array(ids, "Int64")})):
         assert read_table(source, expected="a").texts("a") == [str(id or "") for id in ids]
-    ml.tasks.Table(sales().assign(shop=lambda f: "1.2" + f.shop.str[-2:] + "E+18"), **COLUMNS)
-    assert "long ids that were rounded" in caplog.text
+    with pytest.raises(ml.InputError, match="in 'shop' looks like a long id that was rounded"):
+        ml.tasks.Table(sales().assign(shop=lambda f: "1.2" + f.shop.str[-2:] + "E+18"), **COLUMNS)
 
 
 @pytest.mark.skipif(pd.__version__.startswith("2."), reason="years after 2261 need pandas 3")
-def test_the_last_date_of_all_is_read_and_named(caplog):
+def test_the_last_date_of_all_is_read_but_is_no_feature():
     days = ["1970-01-02", "1970-01-02 08:00:00 +0200", datetime.date(9999, 12, 31)]
     assert numbers_in(pd.DataFrame({"a": days}), "date").tolist() == [1, 1.25, 2932896]
-    ml.tasks.Table(sales().assign(until=["9999-12-31"] + ["2024-01-31"] * 126), **COLUMNS)
-    assert "line 1: '9999-12-31' in 'until' counts as a real date" in caplog.text
+    with pytest.raises(
+        ml.InputError, match="line 1: '9999-12-31' in 'until' would count as a real"
+    ):
+        ml.tasks.Table(sales().assign(until=["9999-12-31"] + ["2024-01-31"] * 126), **COLUMNS)
 
 
 def by_week(form):
     return sales().assign(x=lambda rows: [form.format(10 + week) for week in rows.index % 12])
 
 
+@pytest.mark.parametrize("form", ["¥{}", "R$ {}", "USD {}", "{} zł", "{}kg", "{}°C", "{}%", "{} %"])
+def test_amounts_in_one_unit_are_their_numbers_and_no_other_unit_is_taken(form):
+    found, expected = (ml.tasks.Table(by_week(each), **COLUMNS) for each in (form, "{}"))
+    assert_same(contents(found), contents(expected), 0)
+    inputs = TableFormat.from_settings(found.make_input_format().settings())
+    assert_same(inputs.read(by_week(form)), inputs.read(by_week("{}")), 0)
+    with pytest.raises(ml.InputError, match="'10 lb' in 'x' has another unit"):
+        inputs.read(by_week("{} lb"))
+
+
 @pytest.mark.parametrize(
-    "form",
+    ("form", "step"),
     [
-        "¥{}00",
-        "R$ {}",
-        "USD {}",
-        "{} zł",
-        "{}kg",
-        "{}°C",
-        "{}.5k",
-        "2024-W{}",
-        "20{}Q1",
-        "2024年01月{}日",
-        "{} März 2024",
-        "1/{}/2024 9:30 AM",
-        "Mon, {} Jan 2024 09:30:00",
+        *((f, "5D") for f in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%-d %B %Y", "%b %d, %Y")),
+        *((f, "5D") for f in ("%Y年%m月%d日", "%d-%b-%y", "%A, %B %d, %Y")),
+        *((f, "125h") for f in ("%-m/%-d/%Y %I:%M %p", "%a, %d %b %Y %H:%M:%S")),
+        *((f, "MS") for f in ("%Y-%-m", "%m/%Y", "%B %Y")),
+        ("%G-W%V", "7D"),
     ],
 )
-def test_amounts_and_local_dates_are_categories_only_on_request(form):
+def test_local_dates_give_the_tasks_that_iso_dates_give(form, step):
+    frame = sales()
+    days = pd.date_range("2024-09-02", periods=9, freq=step)[frame.week]
+    found, expected = (
+        ml.tasks.Table(frame.assign(week=week)[::-1], **COLUMNS, order_column="week")
+        for week in (days.strftime(form), days)
+    )
+    assert_same(contents(found), contents(expected), 0)
+
+
+def test_a_date_with_two_readings_follows_training_or_is_refused():
+    days = pd.DataFrame({"a": ["1970Q2", "1971-Q1"]})
+    assert numbers_in(days, "date").tolist() == [90, 365]
+    unclear = sales().assign(x="01/02/1970")
+    with pytest.raises(ml.InputError, match="line 1: '01/02/1970' in 'x' can be read as two"):
+        ml.tasks.Table(unclear, **COLUMNS)
+    for form, day in (("1{}/01/1970", 31), ("01/1{}/1970", 1)):
+        table = ml.tasks.Table(sales().assign(x=lambda f, s=form: f.week.map(s.format)), **COLUMNS)
+        assert table.make_input_format().read(unclear)[0, -1] == day
+    with pytest.raises(ml.InputError, match="line 2: '32/01/2024' in 'a' is not a date"):
+        numbers_in(pd.DataFrame({"a": ["31/01/2024", "32/01/2024"]}), "date")
+
+
+@pytest.mark.parametrize("form", ["{} März 2024", "({})", "{}:30"])
+def test_other_amounts_and_dates_are_categories_only_on_request(form):
     with pytest.raises(ml.MetalearnError, match=r"line 1: .* `categorical`"):
         ml.tasks.Table(by_week(form), **COLUMNS)
     tasks = ml.tasks.Table(by_week(form), **COLUMNS, categorical=["x"])
@@ -201,9 +293,7 @@ def test_names_with_digits_are_categories(form):
     assert ml.tasks.Table(by_week(form), **COLUMNS).make_input_format().features[-1].kind == "text"
 
 
-@pytest.mark.parametrize(
-    "levels", [["16GB", "8GB"], ["10mg", "5mg", "placebo"], ["2023Q4", "2024Q1"]], ids=str
-)
+@pytest.mark.parametrize("levels", [["1TB", "8GB"], ["10mg", "5mg", "placebo"]], ids=str)
 def test_a_few_levels_with_a_suffix_are_categories_and_are_named(levels, caplog):
     frame = sales().assign(x=(levels * 127)[:127])
     ml.tasks.Table(frame, **COLUMNS, categorical=["x"])
@@ -218,7 +308,9 @@ def test_numbers_among_mostly_text_are_named(caplog):
     assert "The numbers in 'dose' count as categories" in caplog.text
 
 
-@pytest.mark.parametrize("form", ["{m:02}.{y}", "{m},{y}", "{y}.{m}", "{m:02}{y}", "15{m:02}{y}"])
+@pytest.mark.parametrize(
+    "form", ["{m:02}.{y}", "{m},{y}", "{y}.{m}", "{y}{m}", "{y}{m}7", "{m:02}{y}", "15{m:02}{y}"]
+)
 def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
     def table(form):
         months = [form.format(y=2023 + n // 12, m=n % 12 + 1) for n in sales().week + 7]
@@ -236,7 +328,7 @@ def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
 
 
 @pytest.mark.parametrize(
-    ("times", "is_named"),
+    ("times", "is_refused"),
     [
         ("11.23 12.23 01.24", True),
         ("30.01 31.01 01.02", True),
@@ -248,10 +340,10 @@ def test_dates_that_would_sort_wrongly_as_numbers_are_refused(form):
         ("2024.0 2024.25 2024.5", False),
     ],
 )
-def test_short_dates_that_may_sort_wrongly_are_named(times, is_named, caplog):
+def test_short_dates_that_may_sort_wrongly_are_refused(times, is_refused):
     frame = sales().assign(week=lambda rows: [times.split()[week // 3] for week in rows.week])
-    ml.tasks.Table(frame, **COLUMNS, order_column="week")
-    assert ("would be out of order" in caplog.text) == is_named
+    with pytest.raises(ml.InputError, match="out of order") if is_refused else nullcontext():
+        ml.tasks.Table(frame, **COLUMNS, order_column="week")
 
 
 def test_a_column_without_a_name_is_named(tmp_path, caplog):
@@ -280,12 +372,37 @@ def test_support_labels_that_may_be_one_are_named(caplog):
     assert "'Ant', 'ant' count as different classes" in caplog.text
 
 
-def test_a_task_that_is_copied_into_another_split_is_named(caplog):
-    ml.tasks.Table(sales(), **COLUMNS)
-    assert not caplog.text
-    copies = sales()[::-1].assign(shop=lambda rows: rows.shop + " (old)")
-    ml.tasks.Table(pd.concat([sales(), copies]), **COLUMNS)
-    assert "identical tasks are in different splits" in caplog.text
+def test_a_copied_group_stays_with_its_original():
+    splits = ml.tasks.Table(sales(), **COLUMNS).describe()["tasks"]
+    both = pd.concat([sales(), sales()[::-1].assign(shop=lambda rows: rows.shop + " (old)")])
+    expected = {
+        s: [n + end for n in names for end in ("", " (old)")] for s, names in splits.items()
+    }
+    assert ml.tasks.Table(both, **COLUMNS).describe()["tasks"] == expected
+    assert ml.tasks.Table(both, **COLUMNS, keep_copies=True).describe()["tasks"] != expected
+    both["part"] = np.where(
+        both.shop.isin(["Café 00 (old)", "Café 01", "Café 01 (old)"]), "test", "train"
+    )
+    tested = ml.tasks.Table(both, **COLUMNS, split_column="part").describe()["tasks"]["test"]
+    assert tested == ["Café 01", "Café 01 (old)"]
+
+
+def test_rows_are_copies_only_where_a_whole_group_is_repeated():
+    with_equal_rows = pd.concat([sales(), sales()[::5]])
+    once, twice, kept = (
+        ml.tasks.Table(pd.concat([with_equal_rows] * times), **COLUMNS, keep_copies=keep)
+        for times, keep in ((1, False), (2, False), (1, True))
+    )
+    assert once.describe() == kept.describe()
+    assert_same(*(table.training_rows()[1].sort(0).values for table in (once, twice)), 1e-6)
+
+
+def test_one_table_is_like_a_list_of_one(tmp_path):
+    form = ml.tasks.Table(sales(), **COLUMNS).make_input_format()
+    (path := tmp_path / "t.csv").write_text(CLEAN)
+    assert_same(
+        [*form.read_batches(path), *form.read_batches([str(path)])], [form.read(sales())] * 2
+    )
 
 
 def test_categories_are_expanded_only_in_the_rows_that_are_drawn():
@@ -311,7 +428,8 @@ def test_held_out_tasks_do_not_shape_the_coding():
     frame = sales()
     tasks = ml.tasks.Table(frame, **COLUMNS)
     is_held_out = ~frame.shop.isin(tasks.describe()["tasks"]["train"])
-    frame.loc[is_held_out, ["price", "region", "amount"]] = [99.0, "west", 0.5]
+    frame.loc[is_held_out, ["price", "region"]] = [99.0, "west"]
+    frame.loc[is_held_out, "amount"] *= 2
     changed = ml.tasks.Table(frame, **COLUMNS)
     assert changed.make_input_format() == tasks.make_input_format()
     assert changed.make_input_format().targets[0].mean == pytest.approx(
@@ -357,10 +475,6 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
     ("change", "options", "message"),
     [
         ({"note": lambda f: "n" + f.index.astype(str)}, {}, "looks like an id"),
-        ({"day": "31/12/2024"}, {}, "dates as 2024-12-31"),
-        ({"day": "31 Jan 2024"}, {}, "dates as 2024-12-31"),
-        ({"mass": "12 kg"}, {}, "is not a number"),
-        ({"share": "12%"}, {}, "is not a number"),
         ({"price": np.inf}, {}, "is not finite"),
         ({}, {"features": ["week", "amount"]}, "must all be different"),
         ({"amount": "18-24"}, {}, "set kind='classification'"),

@@ -1,21 +1,38 @@
 """The input format of images."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.tasks.files import files_in
-from metalearn.tasks.images.decoding import ImageReader, Unreadable, is_image, warn_of_lost_contrast
+from metalearn.tasks.images.decoding import (
+    ImageReader,
+    Source,
+    Unreadable,
+    bit_depth_for,
+    bits_used,
+    is_image,
+    opened,
+)
 from metalearn.tasks.images.layouts import find_examples
-from metalearn.tasks.input_format import ItemFormat, as_batch, random_batch, stored_as
+from metalearn.tasks.input_format import (
+    Examples,
+    FoundInputs,
+    ItemFormat,
+    as_batch,
+    random_batch,
+    stored_as,
+)
 from metalearn.tasks.splits import Findings
+from metalearn.tasks.tables.reading import is_frame
 
 _IMAGES_AT_A_TIME = 64
 
@@ -35,61 +52,55 @@ class ImageFormat(ImageReader, ItemFormat):
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         return cls(**{**settings, "size": tuple(settings["size"])})
 
-    def settings(self) -> dict[str, Any]:
-        return {k: v for k, v in super().settings().items() if k != "stretch" or v}
+    def settings(self) -> dict[str, object]:
+        return {
+            k: v for k, v in super().settings().items() if v or k not in ("stretch", "bit_depth")
+        }
 
-    def read(self, inputs: Any, **options: Any) -> Tensor:
+    def fitted_to(self, support: object, **options: str | None) -> Self:
+        """Take the bit depth from a support set, unless training has already fixed it."""
+        bits = []
+        for source in () if self.bit_depth else _sources(_listing(support, options, Findings())[0]):
+            with suppress(Unreadable), opened(_located(source), 1) as image:  # ``read`` reports it
+                bits.append(bits_used(image))
+        return replace(self, bit_depth=depth) if (depth := bit_depth_for(bits)) else self
+
+    def read(self, inputs: object, **options: str | None) -> Tensor:
+        return torch.cat(list(self.read_batches(inputs)))
+
+    def read_batches(self, inputs: object, **options: str | None) -> Iterator[Tensor]:
         if isinstance(inputs, Tensor | np.ndarray):
-            return as_batch(inputs, self.shape)
-        if hasattr(inputs, "columns"):
-            raise InputError("This model takes images. Give it the DataFrame's column of paths.")
-        sources = [inputs] if isinstance(inputs, str | Path | Image.Image) else list(inputs)
-        if not sources:
+            yield as_batch(inputs, self.shape)
+            return
+        if not (sources := _sources(inputs)):
             raise InputError("There are no images to read. Name at least one.")
-        (batch,) = self._batches(sources, len(sources))
-        return batch
+        for start in range(0, len(sources), _IMAGES_AT_A_TIME):
+            part = sources[start : start + _IMAGES_AT_A_TIME]
+            yield (
+                torch.from_numpy(np.stack([self.pixels_or_error(_located(s), s) for s in part]))
+                / 255
+            )
 
-    def read_batches(self, inputs: Any, **options: Any) -> Iterator[Tensor]:
-        if isinstance(inputs := self._files_of_folder(inputs), list) and inputs:
-            return self._batches(inputs, _IMAGES_AT_A_TIME)
-        return super().read_batches(inputs)
-
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        if isinstance(support, Mapping):
-            if not (groups := [self.read(self._files_of_folder(x)) for x in support.values()]):
-                raise InputError("The support set is empty. Give images of two or more classes.")
+    def read_support(
+        self, support: object, **options: str | None
+    ) -> tuple[Tensor, Iterable[object]]:
+        if isinstance(support, Mapping) and support:  # its values may be tensors
+            groups = [self.read(images) for images in support.values()]
             labels = [label for label, group in zip(support, groups, strict=True) for _ in group]
             return torch.cat(groups), labels
-        if hasattr(support, "columns"):
-            raise InputError(
-                "For images, give a table by its file, or give (frame['path'], frame['label'])."
-            )
-        if not isinstance(support, str | Path):
-            return super().read_support(support)
-        sources, labels = self.list_labelled(support, **options) or ([], [])
-        return self.read(sources), labels
+        sources, given = _listing(support, options, findings := Findings())
+        findings.report()
+        return self.read(sources), given
 
-    def list_labelled(self, labelled: Any, **options: Any) -> tuple[Any, Any] | None:
+    def list_labelled(self, labelled: object, **options: str | None) -> Examples | None:
         if not isinstance(labelled, str | Path):
             return None
-        findings = Findings()
-        options.pop("decimal", None)  # a list of images has no numbers
-        examples = find_examples(Path(labelled).expanduser(), findings, as_support=True, **options)
+        examples = _listing(labelled, options, findings := Findings())
         findings.report()
-        return [example.source for example in examples], [example.label for example in examples]
+        return examples
 
-    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
-        findings, images = Findings(), []
-        for path in paths:
-            if not Path(path).is_dir():
-                images.append(path)
-                continue
-            for file in files_in(Path(path)):
-                if is_image(file):
-                    images.append(str(file))
-                else:
-                    findings.leave_out("files that are not of an image type", str(file))
-        findings.report()
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
+        images = [str(image) for image in _sources(paths)]
         yield images, {"path": images}
 
     def encode(self, raw: Tensor) -> Tensor:
@@ -98,24 +109,44 @@ class ImageFormat(ImageReader, ItemFormat):
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
 
-    def _files_of_folder(self, inputs: Any) -> Any:
-        if isinstance(inputs, str | Path) and (folder := Path(inputs).expanduser()).is_dir():
-            return next(self.find_inputs([str(folder)]))[0]
-        return inputs
 
-    def _batches(self, sources: list[Any], size: int) -> Iterator[Tensor]:
-        peaks: list[int | None] = []
-        for start in range(0, len(sources), size):
-            pixels, more = zip(*map(self._read_one, sources[start : start + size]), strict=True)
-            peaks += more
-            yield torch.from_numpy(np.stack(pixels)) / 255
-        warn_of_lost_contrast(sources, peaks)
+def _located(source: Source | str) -> Source:
+    return Path(source).expanduser() if isinstance(source, str | Path) else source
 
-    def _read_one(self, source: Any) -> tuple[np.ndarray, int | None]:
-        image = Path(source).expanduser() if isinstance(source, str) else source
-        try:
-            return self.pixels_and_peak(image)
-        except Unreadable as error:
-            raise InputError(
-                f"{source} is not a readable image ({error}). Fix or remove it."
-            ) from error
+
+def _sources(inputs: object) -> list[Source | str]:
+    """One image or several as a list, with each folder replaced by its images."""
+    if is_frame(inputs):
+        raise InputError("This model takes images. Give it the DataFrame's column of paths.")
+    findings, sources = Findings(), list[Source | str]()
+    several: Iterable[Any] = (
+        inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    )
+    for source in several:
+        if isinstance(folder := _located(source), Path) and os.path.isdir(folder):  # noqa: PTH112
+            files = list(files_in(folder))
+            others = (str(file) for file in files if not is_image(file))
+            findings.leave_out("files that are not of an image type", *others)
+            sources += [file for file in files if is_image(file)]
+        else:
+            sources.append(source)
+    findings.report()
+    return sources
+
+
+def _listing(support: object, options: Mapping[str, str | None], findings: Findings) -> Examples:
+    """The images of a support set, not yet read, and their labels."""
+    if isinstance(support, tuple) and len(support) == 2:
+        return support
+    if isinstance(support, Mapping):
+        pairs = [(image, label) for label, own in support.items() for image in _sources(own)]
+    elif isinstance(support, str | Path):
+        how = {name: options.get(name) for name in ("encoding", "sheet")}
+        examples = find_examples(Path(support).expanduser(), findings, as_support=True, **how)
+        pairs = [(example.source, example.label) for example in examples]
+    else:
+        raise InputError(
+            "The support set must be a folder of class folders, the file of a table or, in Python, "
+            "a tuple such as (frame['path'], frame['label'])."
+        )
+    return [image for image, _ in pairs], [label for _, label in pairs]

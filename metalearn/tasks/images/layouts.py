@@ -5,11 +5,11 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from metalearn.core.errors import InputError, listing
+from metalearn.core.errors import InputError, listing, quoted
 from metalearn.core.wording import setting
 from metalearn.tasks.files import entries_of, files_in, read_data_pickle
 from metalearn.tasks.images.decoding import is_image
@@ -114,7 +114,7 @@ def _has_folders(folder: Path) -> bool:
 
 
 def _refuse_hidden_splits(labels: set[str]) -> None:
-    """``train_set/cat`` and ``test_set/cat`` would be two classes, and could be in two splits."""
+    """Refuse ``train_set/cat`` beside ``test_set/cat``, which would count as two classes."""
     seen: dict[str, str] = {}
     for label in sorted(labels):
         *above, name = label.split("/")
@@ -132,9 +132,11 @@ def _split_of(file: Path) -> str | None:
 
 
 def _listed(
-    file: Path, split: str | None, findings: Findings, options: dict[str, Any]
+    file: Path, split: str | None, findings: Findings, options: dict[str, str | None]
 ) -> Iterator[Example]:
-    table = read_table(file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS), **options)
+    table = read_table(
+        file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS), options=options, strict=False
+    )
     paths, labels = (
         table.texts(next((name for name in names if name in table), names[0]))
         for names in (_PATH_COLUMNS, _LABEL_COLUMNS)
@@ -144,7 +146,7 @@ def _listed(
     for line, path, label, word in zip(table.lines, paths, labels, splits, strict=True):
         where, name = f"{file.name}, line {line}", PureWindowsPath(path).as_posix()
         if word is not None and word.lower() not in SPLIT_WORDS:
-            raise InputError(f"{where}: the split is {word!r}. Write train, val or test.")
+            raise InputError(f"{where}: the split is {quoted(word)}. Write train, val or test.")
         claim = label, word and SPLIT_WORDS[word.lower()]
         if not path or not label:
             findings.leave_out("rows without a path or a label", where)
@@ -154,7 +156,9 @@ def _listed(
         elif seen[name] == claim:
             findings.leave_out("rows that repeat an image", where)
         else:
-            raise InputError(f"{where}: {path} was listed before with another label or split.")
+            raise InputError(
+                f"{where}: {quoted(path)} was listed before with another label or split."
+            )
 
 
 def _located(folder: Path, name: str, label: str) -> Path:
@@ -168,6 +172,8 @@ def _located(folder: Path, name: str, label: str) -> Path:
 def _pickled(file: Path) -> Iterator[Example]:
     content, split = read_data_pickle(file), _split_of(file)
     try:
+        if not isinstance(content, dict):
+            raise TypeError("it is not a dict")
         if "image_data" in content:
             images = np.asarray(content["image_data"])
             rows = [

@@ -1,9 +1,8 @@
 """``Images``: tasks from image files."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,20 +14,20 @@ from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.images.decoding import warn_of_lost_contrast
+from metalearn.tasks.images.decoding import bit_depth_for
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.layouts import Example, find_examples
-from metalearn.tasks.images.store import PixelStore
+from metalearn.tasks.images.store import PixelStore, fingerprints
 from metalearn.tasks.source import (
     DataFacts,
     PrefetchingSource,
     PreprocessingSource,
     keys_of,
-    uniform,
 )
-from metalearn.tasks.splits import Findings, warn_of_copies
+from metalearn.tasks.splits import Findings
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
+_MOST_VIEWS = 1000
 
 
 class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
@@ -47,6 +46,8 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
             stretched. An image that has the size already is taken as it is.
         stretch: Take the crop from the stretched image, so that it has the image's own shape.
         interpolation: One of Pillow's, by name. By default ``"bilinear"``.
+        bit_depth: How many bits of 16-bit files are in use: 8, 10, 12, 14 or 16. By default the
+            least that holds the brightest pixel of the whole set.
         augment: For training images: ``"crop"``, ``"flip"``, ``"colour"``, or torchvision
             transforms, which get uint8 tensors and must keep their shape.
         views: Give each training image this many fixed forms, of which the first is not augmented.
@@ -67,6 +68,7 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         crop: float | None = None,
         stretch: bool = False,
         interpolation: str | None = None,
+        bit_depth: int | None = None,
         augment: Sequence[str | Transform] | Transform | None = None,
         views: int | None = None,
         split: str = "given",
@@ -81,92 +83,87 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         require_count("workers", workers)
         if views is not None:
             require_count("views", views)
+            if views > _MOST_VIEWS:
+                raise InputError(f"views is above the limit of {_MOST_VIEWS}.", argument="views")
         framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}
-        self._given = {name: value for name, value in framing.items() if value}
-        self._steps = augment if isinstance(augment, list | tuple) else [augment]
-        self._channels, self._views, self._storing = channels, views, (memory, workers)
-        self._set_format(framing)
-        findings = Findings()
+        self._given = {k: v for k, v in framing.items() if v is not None and v is not False}
+        self._steps: Sequence[Any] = augment if isinstance(augment, list | tuple) else [augment]
+        self._views, self._storing, findings = views, (memory, workers), Findings()
         examples = find_examples(Path(root).expanduser(), findings, encoding=encoding, sheet=sheet)
         given = _given_splits(examples) if split == "given" else {}
-        self._sources = [example.source for example in examples]
-        self._store = PixelStore(self._sources, self._form, *self._storing)
-        for example, fault in zip(examples, self._store.faults, strict=True):
-            if fault:
-                findings.leave_out("unreadable images", f"{example.name} ({fault})")
-        sound = [row for row, fault in enumerate(self._store.faults) if not fault]
-        self._rows = torch.tensor(sound, dtype=torch.long)
-        # The digest covers only what stays the same when the data set is copied or moved.
-        facts = [(*examples[row][:2], self._store.checksums[row]) for row in sound]
-        self._digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        if self._store.is_streamed:
-            findings.lines.append(
-                f"The images exceed {memory} GB, so {workers} workers stream them."
-            )
-        sizes = Counter(examples[row].label for row in sound)
-        super().__init__(sizes, given, findings, **options)
-        warn_of_lost_contrast([example.name for example in examples], self._store.peaks)
-        split_of = {label: split for split, labels in self._splits.items() for label in labels}
-        used = [(examples[row], self._store.digests[row]) for row in sound]
-        warn_of_copies(
-            ((e.name, split_of[e.label], d) for e, d in used if e.label in split_of), "images"
+        found = list(
+            zip(examples, fingerprints([e.source for e in examples], workers), strict=True)
         )
+        findings.leave_out(
+            "unreadable images", *(f"{e.name} ({f.fault})" for e, f in found if f.fault)
+        )
+        sound = [(example, facts) for example, facts in found if not facts.fault]
+        self._sources = [example.source for example, _ in sound]
+        depth = bit_depth or bit_depth_for(facts.bits for _, facts in sound)
+        self._colours = {"channels": channels, "bit_depth": depth}
+        self._set_format(self._given)
+        # The digest covers only what stays the same when the data set is copied or moved.
+        listed = [(example.label, example.name, facts.checksum) for example, facts in sound]
+        self._digest = hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+        if self._store.is_streamed:
+            findings.lines.append(f"The images exceed {memory} GB, so they are streamed.")
+        contents = ((example.name, facts.digest) for example, facts in sound)
+        super().__init__([e.label for e, _ in sound], contents, given, findings, **options)
 
     def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
-            rows = torch.cat(self._rows_of(split, keys_of(split, numbers, seed)))
-            self._store.prefetch(self._rows[rows].tolist())
+            coming = self._numbers_in(split, keys_of(split, numbers, seed))
+            self._store.prefetch((coming % self._count).tolist())
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return super().describe() | {"content": self._digest}
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
+    def make_input_format(self) -> ImageFormat:
+        return self._form
+
+    def facts(self) -> DataFacts:
+        (height, width), facts = self._form.size, super().facts()
+        facts.chosen_settings["size"] = height if height == width else [height, width]
+        return facts
+
+    def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         if "size" in preprocessing and "size" not in self._given:
-            before = self._form
             self._set_format({**preprocessing, **self._given})
-            if self._form != before:
-                self._store = PixelStore(self._sources, self._form, *self._storing)
 
-    def _has_fixed_examples(self, split: str) -> bool:
-        return split != "train" or not self._augment or self._views is not None
+    def _set_format(self, framing: Mapping[str, object]) -> None:
+        size = framing.get("size", 32)
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        settings = {name: value for name, value in framing.items() if value is not None}
+        self._form = ImageFormat.from_settings({**settings, **self._colours, "size": sides})
+        self._augment = [_transform(step, self._form.size) for step in self._steps if step]
+        self._store = PixelStore(self._sources, self._form, *self._storing)
 
-    def _count_examples(self) -> int:
-        return len(self._rows) * ((self._views or 1) if self._augment else 1)
-
-    def _number_examples(self, rows: Tensor, split: str, key: int) -> Tensor:
-        if split != "train" or not self._augment:
-            return rows
-        views = uniform(torch.tensor([key]), 2, len(rows))[0] * (self._views or 1)
-        return rows + len(self._rows) * torch.from_numpy(views).long()
+    def _count_views(self, split: str) -> int | None:
+        return self._views if split == "train" and self._augment else 1
 
     def _read_examples(self, numbers: Tensor) -> Tensor:
-        rows, views = self._rows[numbers % len(self._rows)].tolist(), numbers // len(self._rows)
-        pixels = torch.from_numpy(self._store[rows])
-        for place in views.nonzero().flatten().tolist():
-            # By content, so that a view stays the same, and stays cached, as the data set grows.
-            with seeded_by(int(self._store.digests[rows[place]][:8], 16) + int(views[place])):
-                pixels[place] = self._augmented(pixels[place])
+        pixels = torch.from_numpy(self._store[(numbers % self._count).tolist()])
+        for image, view in zip(pixels, (numbers // self._count).tolist(), strict=True):
+            if view:
+                # Seeded by content, so that a view stays the same, and cached, as the set grows.
+                with seeded_by(
+                    int(hashlib.sha256(image.numpy().tobytes()).hexdigest()[:8], 16) + view
+                ):
+                    image.copy_(self._augmented(image))
         return pixels / 255
 
-    def _examples(self, rows: Tensor, split: str, key: int) -> Tensor:
-        if self._has_fixed_examples(split):
-            return super()._examples(rows, split, key)
-        pixels = torch.from_numpy(self._store[self._rows[rows].tolist()])
+    def _examples(self, numbers: Tensor, split: str, key: int) -> Tensor:
+        if self._count_views(split):
+            return self._read_examples(numbers)
+        pixels = torch.from_numpy(self._store[numbers.tolist()])
         with seeded_by(key):
             return torch.stack([self._augmented(image) for image in pixels]) / 255
-
-    def _set_format(self, framing: Mapping[str, Any]) -> None:
-        size = 32 if framing["size"] is None else framing["size"]
-        sides: Any = tuple(size) if isinstance(size, list | tuple) else (size, size)
-        settings = {name: value for name, value in framing.items() if value is not None}
-        self._form = ImageFormat(**settings | {"size": sides}, channels=self._channels)
-        self._augment = [_transform(step, sides) for step in self._steps if step is not None]
 
     def _augmented(self, image: Tensor) -> Tensor:
         shape = image.shape
         for transform in self._augment:
             image = transform(image)
-        if getattr(image, "shape", None) != shape or image.dtype != torch.uint8:
+        if not isinstance(image, Tensor) or (image.shape, image.dtype) != (shape, torch.uint8):
             raise InputError(
                 f"augment must return uint8 tensors of shape {tuple(shape)}, as test images are. "
                 "Leave resizing to size, and normalising to the model.",
@@ -174,17 +171,8 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
             )
         return image
 
-    def make_input_format(self) -> ImageFormat:
-        return self._form
 
-    def facts(self) -> DataFacts:
-        height, width = self._form.size
-        size = height if height == width else [height, width]
-        facts = super().facts()
-        return replace(facts, chosen_settings=facts.chosen_settings | {"size": size})
-
-
-def _transform(step: Any, size: tuple[int, int]) -> Transform:
+def _transform(step: str | Transform, size: tuple[int, int]) -> Transform:
     if callable(step):
         return step
     from torchvision.transforms import v2  # slow to import

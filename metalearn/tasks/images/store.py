@@ -1,35 +1,49 @@
 """The pixels of a data set: in memory and cached on disk, or read from their files when needed."""
 
 import hashlib
+import json
 import logging
-import zipfile
+import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from metalearn.core.errors import InputError
 from metalearn.core.files import atomic_write, cache_folder, made_once
-from metalearn.tasks.images.decoding import ImageReader, Unreadable, readable_formats
+from metalearn.tasks.images.decoding import (
+    ImageReader,
+    Unreadable,
+    bits_used,
+    can_read_heic,
+    on_white,
+    opened,
+    upright,
+)
 
 log = logging.getLogger(__name__)
 
 #: The pixels of all images, and a text about each.
 Decoded: TypeAlias = tuple[np.ndarray, list[str]]
-_FORMAT = 3
+_FORMAT = 4
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def decoded_once(
-    group: str, files: Iterable[Path], settings: object, decode: Callable[[], Decoded]
+    group: str, sources: Sequence[object], settings: object, decode: Callable[[], Decoded]
 ) -> Decoded:
-    cache = cache_folder() / group / f"{_fingerprint(files, settings)}.npz"
+    """Return the result of ``decode``, from the cache while the files and settings are the same."""
+    if len(files := [source for source in sources if isinstance(source, Path)]) < len(sources):
+        return decode()
+    cache = cache_folder() / group / f"{_cache_key(files, settings)}.npz"
     with made_once(cache):
-        damage = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
-        with suppress(*damage), np.load(cache) as stored:
+        # A damaged file raises every kind of error, and a changed byte fails the zip's checksum.
+        with suppress(Exception), np.load(cache) as stored:
             return stored["pixels"], stored["texts"].tolist()
         log.info("Decoding the images, once, into %s", cache.parent)
         pixels, texts = decode()
@@ -37,62 +51,86 @@ def decoded_once(
             with atomic_write(cache) as scratch, scratch.open("wb") as file:
                 np.savez(file, format=_FORMAT, pixels=pixels, texts=texts)
         except OSError as error:
-            log.warning(
-                "They are not cached (%s). Set METALEARN_CACHE to a writable folder.", error
-            )
+            log.warning("Not cached (%s). Set METALEARN_CACHE to a writable folder.", error)
         return pixels, texts
 
 
-def _fingerprint(files: Iterable[Path], settings: object) -> str:
+def _cache_key(files: Iterable[Path], settings: object) -> str:
     digest = hashlib.sha256(repr((_FORMAT, settings)).encode())
     for file in files:
-        try:
+        digest.update(ascii(file.absolute()).encode())
+        with suppress(OSError):
             found = file.stat()
             # A copy can keep the time of modification, but not the time of change.
-            facts = found.st_size, found.st_mtime_ns, found.st_ctime_ns
-        except OSError:
-            facts = 0, 0, 0
-        digest.update(ascii((file.absolute(), facts)).encode())
+            digest.update(ascii((found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
     return digest.hexdigest()[:24]
 
 
-_AT_A_TIME = 256
+class Fingerprint(NamedTuple):
+    """What is known of an image at any size.
+
+    Attributes:
+        checksum: Of its file.
+        digest: Of its pixels, so that it is equal for copies in other file formats.
+        bits: The result of ``bits_used``.
+        fault: Why it is unreadable, or an empty string.
+    """
+
+    checksum: str = ""
+    digest: str = ""
+    bits: int = 0
+    fault: str = ""
+
+
+def fingerprints(sources: Sequence[Path | np.ndarray], workers: int) -> list[Fingerprint]:
+    """Read every image once, so that bad files and copies are known before training."""
+
+    def read_all() -> Decoded:
+        return np.empty(0), [json.dumps(each) for each in _mapped(_fingerprint, sources, workers)]
+
+    texts = decoded_once("images", sources, can_read_heic(), read_all)[1]
+    return [Fingerprint(*json.loads(text)) for text in texts]
+
+
+def _fingerprint(source: Path | np.ndarray) -> Fingerprint:
+    try:
+        with opened(source, 512) as image:
+            bits, image = bits_used(image), on_white(upright(image))
+            if image.mode.startswith(("I", "F")):
+                ImageReader(size=(1, 1), bit_depth=16).pixels(image)  # checks its range
+            pixels = image.convert("F" if image.mode.startswith(("I", "F")) else "RGB").tobytes()
+    except Unreadable as error:
+        return Fingerprint(fault=str(error))
+    content = source.read_bytes() if isinstance(source, Path) else source.tobytes()
+    return Fingerprint(f"{zlib.crc32(content):08x}", hashlib.sha256(pixels).hexdigest()[:16], bits)
+
+
+def _mapped(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int
+) -> Iterator[Result]:
+    """In parts, since a pool would hold a future for every item."""
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(items), 256):
+            yield from pool.map(function, items[start : start + 256])
 
 
 class PixelStore:
-    """Reads every image once, so that a bad one is known before training.
-
-    Attributes:
-        faults: For each image, why it is unreadable, or an empty string.
-        checksums: For each image, a checksum of its file.
-        digests: For each image, a digest of its pixels.
-        peaks: For each image of more than eight bits, its brightest pixel. Otherwise ``None``.
-    """
+    """Images at one size. They are decoded on first use or, above ``memory``, at every use."""
 
     def __init__(
         self, sources: Sequence[Path | np.ndarray], form: ImageReader, memory: float, workers: int
     ) -> None:
         self._sources, self._form, self._workers = sources, form, workers
-        self._shape = form.shape
-        self.is_streamed = bool(len(sources) * np.prod(self._shape) > memory * 2**30)
+        self.is_streamed = len(sources) * math.prod(form.shape) > memory * 2**30
         self._pool: ThreadPoolExecutor | None = None
         self._coming: dict[int, Future[np.ndarray]] = {}
-        files = [source for source in sources if isinstance(source, Path)]
-        settings = form, self.is_streamed, readable_formats()
-        self._pixels, texts = (
-            decoded_once("images", files, settings, self._read_all) if files else self._read_all()
-        )
-        facts = (text.split(" ", 3) for text in texts)
-        self.checksums, self.digests, peaks, self.faults = zip(*facts, strict=True)
-        self.peaks = [int(peak) if peak.isdecimal() else None for peak in peaks]
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_pool": None, "_coming": {}}
 
     def prefetch(self, rows: Iterable[int]) -> None:
         """Start reading these, and forget an earlier request."""
-        if self.is_streamed:
-            self._coming = self._started(rows)
+        self._coming = self._started(rows)
 
     def __getitem__(self, rows: list[int]) -> np.ndarray:
         if not self.is_streamed:
@@ -102,36 +140,15 @@ class PixelStore:
 
     def _started(self, rows: Iterable[int]) -> dict[int, Future[np.ndarray]]:
         self._pool = self._pool or ThreadPoolExecutor(self._workers)
-        return {r: self._coming.get(r) or self._pool.submit(self._read_again, r) for r in rows}
+        return {row: self._coming.get(row) or self._pool.submit(self._read, row) for row in rows}
 
-    def _read_again(self, row: int) -> np.ndarray:
-        try:
-            return self._form.pixels(self._sources[row])
-        except Unreadable as error:
-            raise InputError(
-                f"{self._sources[row]} can no longer be read ({error}). Put it back, and resume."
-            ) from error
+    def _read(self, row: int) -> np.ndarray:
+        return self._form.pixels_or_error(self._sources[row], self._sources[row])
 
-    def _read_all(self) -> Decoded:
-        count = len(self._sources)
-        pixels = np.zeros((0 if self.is_streamed else count, *self._shape), np.uint8)
+    @cached_property
+    def _pixels(self) -> np.ndarray:
+        def read_all() -> Decoded:
+            images = _mapped(self._read, range(count := len(self._sources)), self._workers)
+            return np.fromiter(images, np.dtype((np.uint8, self._form.shape)), count), []
 
-        def read(row: int) -> str:
-            """The image's checksum, digest, peak and fault, with spaces between them."""
-            source = self._sources[row]
-            try:
-                image, peak = self._form.pixels_and_peak(source)
-            except Unreadable as error:
-                return f"- - - {error}"
-            if not self.is_streamed:
-                pixels[row] = image
-            content = source.read_bytes() if isinstance(source, Path) else source.tobytes()
-            digest = hashlib.sha256(image.tobytes()).hexdigest()[:16]
-            return f"{zlib.crc32(content):08x} {digest} {peak} "
-
-        def read_from(start: int) -> list[str]:
-            return [read(row) for row in range(start, min(start + _AT_A_TIME, count))]
-
-        with ThreadPoolExecutor(self._workers) as pool:
-            parts = pool.map(read_from, range(0, count, _AT_A_TIME))
-            return pixels, [text for part in parts for text in part]
+        return decoded_once("images", self._sources, self._form, read_all)[0]

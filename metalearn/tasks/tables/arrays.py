@@ -2,79 +2,88 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from metalearn.core.errors import InputError, first_line
+from metalearn.core.errors import InputError, first_line, quoted
 from metalearn.tasks.files import require_modest_zip
 
 MOST_ARRAY_BYTES = 8 * 2**30
 _ROWS_AT_A_TIME = 4096
+_LIST_TYPES = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _FIX = "Give every row an array of numbers of the same shape"
 
 
 class ArrayCells:
-    """It is read only if it is used, and keeps its own compact type.
+    """A column of arrays, which is read only if it is used, and keeps its own compact type.
 
     Args:
-        read: Returns the array of all the rows, or with ``is_by_row`` of the rows that it is given.
+        read: Takes the numbers of some rows, and returns those rows or all of them.
     """
 
-    def __init__(
-        self, count: int, read: Callable[..., np.ndarray], is_by_row: bool = False
-    ) -> None:
-        self.count, self._read, self._is_by_row = count, read, is_by_row
+    def __init__(self, count: int, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.count, self._read = count, read
         self._values: np.ndarray | None = None
 
     def rows(self, kept: np.ndarray) -> np.ndarray:
         if self._values is None:
-            found = self._read(np.flatnonzero(kept)) if self._is_by_row else self._read()
-            found = found if len(found) == kept.sum() else found[kept]
+            found = self._read(np.flatnonzero(kept))
             if found.dtype.kind not in "biuf" or not found[0].size:
                 raise InputError(f"An array holds {found.dtype} of shape {found.shape}. {_FIX}.")
-            self._values = for_torch(found)
+            self._values = for_torch(found if len(found) == kept.sum() else found[kept])
         return self._values
 
 
+RawColumn: TypeAlias = ArrayCells | np.ndarray | Sequence[object]
+
+
 def for_torch(array: np.ndarray) -> np.ndarray:
-    """In the machine's byte order, and in a type that torch has operators for."""
+    """Convert to the machine's byte order, and to a type that torch has operators for."""
     kind = array.dtype.str[1:]
-    return array.astype(
-        {"b1": "u1", "u2": "i4", "u4": "i8", "u8": "f8"}.get(kind, kind), copy=False
-    )
+    wider = {"b1": "u1", "u2": "i4", "u4": "i8", "u8": "f8"}
+    return array.astype(wider.get(kind, kind), copy=False)
 
 
-def as_array_cells(cells: Any, where: str, folder: Path | None) -> ArrayCells | None:
-    """A column of lists of numbers, or of the names of ``.npy`` files in a table's ``folder``."""
+def as_array_cells(cells: RawColumn, origin: str | Path, title: str) -> ArrayCells | None:
+    """Recognise a column of lists of numbers, or of ``.npy`` files beside the table."""
     if isinstance(cells, ArrayCells):
         return cells
     first = next((cell for cell in cells if not (isinstance(cell, str) and cell == "")), None)
-    if isinstance(first, list | tuple | np.ndarray) and _holds_numbers(first):
-        return ArrayCells(len(cells), partial(_stacked, cells, where, _from_list), True)
-    if isinstance(first, str) and first.strip().endswith(".npy"):
-        read = partial(_from_file, folder or Path())
-        return ArrayCells(len(cells), partial(_stacked, cells, where, read), True)
-    return None
+    is_file = isinstance(first, str) and first.strip().endswith(".npy")
+    if not (is_file or (isinstance(first, list | tuple | np.ndarray) and _holds_numbers(first))):
+        return None
+    where = f"{origin}: {quoted(title)}"
+
+    def read(row: int) -> np.ndarray:
+        try:
+            if is_file:
+                return np.load(Path(origin).parent / str(cells[row]).strip(), allow_pickle=False)
+            array = np.asarray(cells[row])
+            return np.array(array.tolist(), np.float64) if array.dtype == object else array
+        except (OSError, ValueError, EOFError, TypeError) as error:
+            raise InputError(f"{where}, row {row + 1}: {first_line(error)}. {_FIX}.") from error
+
+    return ArrayCells(
+        len(cells), lambda rows: _filled((read(r)[None] for r in rows), len(rows), where)
+    )
 
 
-def is_list_of_numbers(kind: Any) -> bool:
+def is_list_of_numbers(kind: pa.DataType) -> bool:
     """Whether an Arrow type is a list of numbers, or of such lists."""
-    if not hasattr(kind, "value_type") or pa.types.is_dictionary(kind):
-        return False
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, is_list_of_numbers
-    return any(test(kind.value_type) for test in tests)
+    return isinstance(kind, _LIST_TYPES) and any(test(kind.value_type) for test in tests)
 
 
-def read_parquet_lists(path: Path, name: str) -> np.ndarray:
+def read_parquet_lists(path: Path, name: str, rows: np.ndarray) -> np.ndarray:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:
         batches = file.iter_batches(_ROWS_AT_A_TIME, columns=[name], use_threads=False)
-        return _filled(_from_arrow(batches, f"{path}: {name!r}"), file.metadata.num_rows, name)
+        where = f"{path}: {quoted(name)}"
+        return _filled(_from_arrow(batches, where), file.metadata.num_rows, where)
 
 
 def read_array(path: Path) -> np.ndarray:
@@ -84,7 +93,7 @@ def read_array(path: Path) -> np.ndarray:
         raise InputError(f"{path} cannot be read as an array ({first_line(error)}).") from error
 
 
-def numpy_columns(path: Path, is_archive: bool) -> list[tuple[str, Any]]:
+def numpy_columns(path: Path, is_archive: bool) -> list[tuple[str, RawColumn]]:
     """An ``.npz`` file's arrays; a structured array's fields; or a matrix's columns 0, 1, ..."""
     if is_archive:
         require_modest_zip(path)
@@ -96,51 +105,35 @@ def numpy_columns(path: Path, is_archive: bool) -> list[tuple[str, Any]]:
         named = {str(at): column for at, column in enumerate(np.moveaxis(whole, 1, 0))}
     if len({len(array) for array in named.values()}) != 1:
         shapes = {name: array.shape for name, array in named.items()}
-        raise InputError(f"{path} must hold arrays with one row for each example, not {shapes}.")
+        raise InputError(
+            f"{path} must hold arrays with one row for each example, not {quoted(shapes)}."
+        )
     return [(name, _column(array)) for name, array in named.items()]
 
 
-def _column(array: np.ndarray) -> Any:
+def _column(array: np.ndarray) -> RawColumn:
     if math.prod(array.shape[1:]) > 1:
-        return ArrayCells(len(array), lambda: array)
+        return ArrayCells(len(array), lambda rows: array)
     if (array := array.reshape(-1)).dtype.kind == "f":
         return np.where(np.isnan(array), "", array.astype(object))
-    return array if array.dtype.kind in "iu" else array.astype(str).tolist()
+    return (
+        array
+        if array.dtype.kind in "iu"
+        else array.astype(object if array.dtype.kind in "Sc" else str).tolist()
+    )
 
 
-def _holds_numbers(cell: Any) -> bool:
+def _holds_numbers(cell: object) -> bool:
     if isinstance(cell, list | tuple | np.ndarray):
         return len(cell) > 0 and _holds_numbers(cell[0])
     return isinstance(cell, int | float | np.number | np.bool_)
 
 
-def _from_list(cell: Any) -> np.ndarray:
-    array = np.asarray(cell)
-    return np.array(array.tolist(), np.float64) if array.dtype == object else array
-
-
-def _from_file(folder: Path, cell: Any) -> np.ndarray:
-    return np.load(folder / str(cell).strip(), allow_pickle=False)
-
-
-def _stacked(
-    cells: Sequence[Any], where: str, read: Callable[[Any], np.ndarray], rows: np.ndarray
-) -> np.ndarray:
-    def parts() -> Iterator[np.ndarray]:
-        for row in rows:
-            try:
-                yield read(cells[row])[None]
-            except (OSError, ValueError) as error:
-                raise InputError(f"{where}, row {row + 1}: {first_line(error)}. {_FIX}.") from error
-
-    return _filled(parts(), len(rows), where)
-
-
-def _from_arrow(batches: Iterator[Any], where: str) -> Iterator[np.ndarray]:
+def _from_arrow(batches: Iterator[pa.RecordBatch], where: str) -> Iterator[np.ndarray]:
     done = 0
     for batch in batches:
         values, shape = batch.column(0), [batch.num_rows]
-        while hasattr(values.type, "value_type"):
+        while isinstance(values.type, _LIST_TYPES):
             lengths = values.value_lengths().fill_null(-1).to_numpy()
             if (is_odd := (lengths != lengths[0]) | (lengths < 1)).any():
                 row = done + is_odd.argmax() // math.prod(shape[1:]) + 1

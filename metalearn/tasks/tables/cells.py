@@ -3,27 +3,49 @@
 import logging
 import unicodedata
 from bisect import bisect
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metalearn.core.errors import InputError, listing, require_choice, suggestion
+from metalearn.core.errors import InputError, listing, quoted, require_choice, suggestion
 from metalearn.core.names import name_key
 from metalearn.core.wording import setting
-from metalearn.tasks.tables.arrays import ArrayCells, as_array_cells
+from metalearn.tasks.tables.arrays import ArrayCells, RawColumn, as_array_cells
+from metalearn.tasks.tables.spellings import (
+    MISSING,
+    YEAR_FIRST,
+    date_readings,
+    number_readings,
+    split_unit,
+)
 
 log = logging.getLogger(__name__)
 
-MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "-", "?", ".", "\u2013", "\u2014"]
-SPACERS = " '\u00a0\u202f\u2019"
-#: pandas would also take a bare year or 20240131, which are numbers here.
-ISO_DATE = r"\d{4}([-/]\d\d|[-/.]\d\d?[-/.]\d\d?([T ][\d:.]+ ?(Z|[-+][\d:]+)?)?)"
-_MOST_SHOWN = 20
+NamedColumns: TypeAlias = Iterable[tuple[object, RawColumn]]
+
+
+class Unusable(str):
+    """The text of a cell that is neither a number nor a text, such as a list."""
+
+    fault = "is not a single number or text. Write one value in each cell"
+
+
+class Uncalculated(Unusable):
+    fault = "is a formula without its result. Open the file in a spreadsheet program and save it"
+
+
+def doubt(message: str, strict: bool) -> None:
+    """Refuse input that may be misread, unless the user has chosen to accept it."""
+    if strict:
+        raise InputError(message)
+    log.warning("%s", message)
 
 
 class Cells:
@@ -33,35 +55,35 @@ class Cells:
         names: The columns' names, as the header has them.
         unnamed: The columns, counted from 1, that hold values but have no name.
         lines: Each row's line in its file. Where none are given, an empty row counts as a row.
-        skipped: The lines that are empty or repeat the header.
+        spellings: The unit, or the form of the dates, of each column that has been read with one.
     """
 
     def __init__(
         self,
-        origin: str,
-        columns: Any,
-        lines: Any = None,
+        origin: str | Path,
+        columns: NamedColumns,
+        lines: Sequence[int] | None = None,
         delimiter: str = "",
         *,
         of_texts: bool = False,
-        folder: Path | None = None,
+        strict: bool = True,
     ) -> None:
+        self.origin, self.strict, self._delimiter = origin, strict, delimiter
         titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
-        found = {t: as_array_cells(cells, f"{origin}: {t!r}", folder) for t, cells in titled}
-        self._arrays = {title: cells for title, cells in found.items() if cells is not None}
-        table = [(title, _tidied(cells)) for title, cells in titled]
+        self._arrays = {t: as_array_cells(cells, origin, t) for t, cells in titled}
+        table = [(t, _tidied(self._arrays[t] or cells)) for t, cells in titled]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
         kept |= of_texts and len(table) == 1
         if not kept.any():
             raise InputError(f"{origin} has no rows below a header.")
-        lines = np.array(lines or range(1, len(kept) + 1))
-        self.origin, self._delimiter = origin, delimiter
-        self.lines, self.skipped = lines[kept], lines[~kept]
+        numbers = np.array(lines or range(1, len(kept) + 1))
+        self._kept, self.lines, self._skipped = kept, numbers[kept], numbers[~kept].tolist()
         self.names = [title for title, _ in table if title]
         self.unnamed = [n for n, (title, c) in enumerate(table, 1) if not title and any(c != "")]
-        self._kept = kept
+        self.spellings: dict[str, str] = {}
         self._columns = {title: cells[kept] for title, cells in table}
+        self._unchecked = {title for title, cells in table if cells.dtype == object}
         self._titles: dict[str, list[str]] = {}
         for title in self.names:
             self._titles.setdefault(name_key(title), []).append(title)
@@ -73,48 +95,64 @@ class Cells:
         """The column's name as the header has it."""
         if name not in self:
             hint = suggestion(name, self.names).replace("Choose from", "It has")
-            raise InputError(f"{self.origin} has no column {name!r}. {hint}")
+            raise InputError(f"{self.origin} has no column {quoted(name)}. {hint}")
         alike = self._titles[name_key(name)]
         if len(matches := [title for title in alike if title == name] or alike) > 1:
             raise InputError(f"{self.origin} has the columns {listing(matches)}. Rename one.")
         return matches[0]
 
-    def where(self, name: str, row: int) -> str:
+    def where(self, name: str, row: int | np.integer) -> str:
         """Name a cell and its content, for the start of a message."""
-        return f"{self.origin}, line {self.lines[row]}: {self.texts(name)[row]!r} in {name!r}"
+        cell = _as_text(self._columns[self.title(name)].item(row))
+        return f"{self.origin}, line {self.lines[row]}: {quoted(cell)} in {quoted(name)}"
+
+    def report_skipped(self) -> None:
+        """Name the lines that are empty or repeat the header, where each row gets an answer."""
+        if lines := listing(self._skipped):
+            log.warning("%s has no input in lines %s, so they get no answer.", self.origin, lines)
 
     def texts(self, name: str) -> list[str]:
         """The cells without spaces at their ends. An empty cell is an empty string."""
-        cells = self._columns[self.title(name)].tolist()
-        return [str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in cells]
+        return list(map(_as_text, self._column(name).tolist()))
 
     def holds_arrays(self, name: str) -> bool:
-        return self.title(name) in self._arrays
+        return self._arrays[self.title(name)] is not None
 
     def arrays(self, name: str) -> np.ndarray:
         """An array column, with a row for each of the table's, in its stored type."""
-        if not self.holds_arrays(name):
+        if (found := self._arrays[self.title(name)]) is None:
             raise InputError(f"{self.where(name, 0)} is not an array. Give a list of numbers.")
-        return self._arrays[self.title(name)].rows(self._kept)
+        return found.rows(self._kept)
 
-    def written(self, name: str) -> Any:
-        """The text cells as an Arrow array, with nulls for stored numbers and missing values."""
-        if (column := self._columns[self.title(name)]).dtype != object:
+    def row_hashes(self, names: Sequence[str]) -> np.ndarray:
+        """A number for each row, which is equal for rows that are equal in these columns."""
+        import pandas as pd  # slow to import
+
+        columns = {
+            n: [hash(a.tobytes()) for a in self.arrays(n)] if self._arrays[n] else self._columns[n]
+            for n in names
+        }
+        return pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()
+
+    def written(self, name: str) -> pa.Array:
+        """The text cells, with nulls for stored numbers and missing values."""
+        if (column := self._column(name)).dtype != object:
             return pa.nulls(len(column), pa.large_string())
         texts = pa.array([c if isinstance(c, str) else "" for c in column], pa.large_string())
         texts = pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING)), None, texts)
         return pc.replace_substring(texts, "\u2212", "-")
 
     def settle_mark(self, names: list[str], given: str | None, trained: str | None = None) -> None:
-        """Set ``mark``, the decimal mark, if it is given or these columns show it."""
+        """Parse these columns, and set ``mark`` to the decimal mark if it is given or evident."""
         if given is not None:
             require_choice("decimal", given, (".", ","))
-        self._marks, self._trained_mark = given or ".,", trained
-        self._readings = {
-            self.title(n): _readings(self.written(n), self._marks)
-            for n in names
-            if not self.holds_arrays(n)
-        }
+        self._marks, self._trained_mark, self._readings = given or ".,", trained, {}
+        for title in (self.title(name) for name in names if not self.holds_arrays(name)):
+            readings = number_readings(texts := self.written(title), self._marks)
+            if not readings and not self._is_stored(title).any():
+                texts, self.spellings[title] = split_unit(texts)
+                readings = number_readings(texts, self._marks)
+            self._readings[title] = readings
         self._shown = {mark for r in self._readings.values() if len(r) == 1 for mark in r}
         self.mark = given or (min(self._shown) if len(self._shown) == 1 else None)
 
@@ -122,87 +160,104 @@ class Cells:
         """Whether ``settle_mark`` found only numbers and gaps in the column."""
         return bool(self._readings.get(self.title(name)))
 
-    def numbers(self, name: str, kind: str = "number", advice: str = "") -> np.ndarray:
-        """A column whose mark is settled, in float64, with NaN for gaps and dates as days."""
-        column = self._columns[self.title(name)]
-        values = self._days(name) if kind == "date" else self._parsed(name, advice).copy()
-        is_stored = column.dtype != object or np.array([not isinstance(c, str) for c in column])
+    def numbers(self, name: str, advice: str = "") -> np.ndarray:
+        """A column that ``settle_mark`` has parsed, in float64 with NaN for gaps."""
+        column, is_stored = self._column(name), self._is_stored(name)
+        values = self._parsed(self.title(name), advice).copy()
         values[is_stored] = column[is_stored]
         if (infinite := np.isinf(values)).any():
-            raise InputError(f"{self.where(name, int(infinite.argmax()))} is not finite. Empty it.")
+            raise InputError(f"{self.where(name, infinite.argmax())} is not finite. Empty it.")
         return values
 
-    def _days(self, name: str) -> np.ndarray:
-        import pandas as pd  # slow to import
+    def days(self, name: str, trained_form: str | None = None) -> np.ndarray:
+        """A column of dates as days since 1970, in the one form that fits all of its cells."""
+        texts, fitting, first_wrong = self.texts(name), dict[str, np.ndarray](), 0
+        is_given = np.array([text.lower() not in MISSING for text in texts])
+        for form, days in date_readings(texts):
+            if (is_wrong := np.isnan(days) & is_given).any():
+                first_wrong = max(first_wrong, int(is_wrong.argmax()))
+            elif form in ("", trained_form):
+                return days
+            # 31/12/24 also fits 2031-12-24, but such a reading scatters the dates over decades.
+            elif form != YEAR_FIRST or all(
+                np.nanstd(days) <= np.nanstd(d) for d in fitting.values()
+            ):
+                fitting[form] = days
+        if not fitting:
+            raise InputError(f"{self.where(name, first_wrong)} is not a date like 2024-12-31.")
+        form, days = fitting.popitem()
+        for other in fitting.values():
+            if (differs := (other != days) & is_given).any():
+                fault = "can be read as two different dates. Write dates as 2024-12-31"
+                raise InputError(f"{self.where(name, differs.argmax())} {fault}.")
+        self.spellings[self.title(name)] = "" if fitting else form
+        return days
 
-        texts = pd.Series(self.texts(name))
-        iso = texts.where(texts.str.fullmatch(ISO_DATE))
-        moments = pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True)
-        if (wrong := moments.isna() & ~texts.str.lower().isin(MISSING)).any():
-            raise InputError(f"{self.where(name, wrong.argmax())} is not a date like 2024-12-31.")
-        since_1970 = moments.dt.tz_localize(None).to_numpy() - np.datetime64(0, "D")
-        return since_1970 / np.timedelta64(1, "D")
+    def _column(self, name: str) -> np.ndarray:
+        """The cells. Those that cannot be used matter only now that their column is."""
+        column = self._columns[title := self.title(name)]
+        if title in self._unchecked:
+            self._unchecked.remove(title)
+            for row in [row for row, cell in enumerate(column) if isinstance(cell, Unusable)][:1]:
+                doubt(f"{self.where(name, row)} {column[row].fault}.", self.strict)
+        return column
 
-    def _parsed(self, name: str, advice: str) -> np.ndarray:
-        if not (readings := self._readings[self.title(name)]):
-            texts, marks = self.written(name), self._marks
-            row = bisect(range(len(texts)), 0, key=lambda n: not _readings(texts[: n + 1], marks))
-            fault = "is not a number like the others. Write plain numbers, and dates as 2024-12-31"
-            raise InputError(f"{self.where(name, row)} {fault}.{advice}")
+    def _is_stored(self, name: str) -> np.ndarray:
+        """Which cells the file stores as numbers."""
+        if (column := self._column(name)).dtype != object:
+            return np.ones(len(column), bool)
+        return np.array([not isinstance(cell, str) for cell in column])
+
+    def _parsed(self, title: str, advice: str) -> np.ndarray:
+        if not (readings := self._readings[title]):
+            texts, marks = self.written(title), self._marks
+            rows = range(len(texts))
+            row = bisect(
+                rows, 0, key=lambda n: not number_readings(split_unit(texts[: n + 1])[0], marks)
+            )
+            fault = "is not a number like the others. Use one unit, and write dates as 2024-12-31"
+            raise InputError(f"{self.where(title, row % len(texts))} {fault}.{advice}")
         point, *comma = readings.values()
         if not comma or not (differs := (point != comma[0]) & ~np.isnan(point)).any():
             return point
-        row, usual = int(differs.argmax()), "," if self._delimiter == ";" else "."
-        own = "," if "," in self.texts(name)[row] else "."
-        if self.mark:
-            is_doubtful = self.mark not in (own, usual)
-        else:
+        # What is left are cells such as 1.234 and 1,234, which fit both marks.
+        row, usual = differs.argmax(), "," if self._delimiter == ";" else "."
+        own = "," if "," in self._columns[title][row] else "."
+        where, fix = self.where(title, row), f"set {setting('data.decimal')} to . or ,"
+        fault = f"{where} may have a decimal or a thousands mark. To settle it, {fix}"
+        if not self.mark:
             is_as_trained = self._delimiter in (",", ";") or self._trained_mark in (None, own)
             if self._shown or own != usual or not is_as_trained:
-                fault = f"may have a decimal or a thousands mark. To settle it, {_decimal_fix()}"
-                raise InputError(f"{self.where(name, row)} {fault}")
-            # Beside 987, the number 1.234 may well be above a thousand.
-            is_doubtful = own != self._trained_mark and (own == "," or any(point[~differs] >= 100))
-        values = readings[self.mark or own]
-        self._readings[self.title(name)] = {self.mark or own: values}  # so that it warns once
-        if is_doubtful:
-            where = self.where(name, row)
-            fix = _decimal_fix()
+                raise InputError(fault)
+            if own != self._trained_mark and any(point[~differs] >= 100):
+                doubt(fault, self.strict)  # beside 987, 1.234 may well be above a thousand
+        values = readings[mark := self.mark or own]
+        self._readings[title] = {mark: values}  # so that it is reported once
+        if mark not in (own, usual) or (not self.mark and own == "," != self._trained_mark):
             log.warning("%s is read as %g. If that is wrong, %s", where, values[row], fix)
         return values
 
 
-def _readings(texts: Any, marks: Any) -> dict[str, np.ndarray]:
-    """The texts as numbers, under each decimal mark that fits them all."""
-    readings = {}
-    for mark in marks if len(texts) <= 100 else _readings(texts[:100], marks):  # to fail early
-        plain, group = texts, f"[{'.,'.replace(mark, '')}{SPACERS}]"
-        # Thousands marks are removed only from where they belong, so that 1,5 is never 15.
-        grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{mark}]\d*)?([eE][-+]?\d+)?$"
-        if pc.any(has_groups := pc.match_substring_regex(texts, grouped)).as_py():
-            plain = pc.if_else(has_groups, pc.replace_substring_regex(texts, group, ""), texts)
-        if mark == ",":
-            plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")
-        with suppress(pa.ArrowInvalid):
-            readings[mark] = plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    return readings
+def _as_text(cell: object) -> str:
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def _tidied(column: Any) -> np.ndarray:
+def _tidied(column: RawColumn) -> np.ndarray:
     if isinstance(column, ArrayCells):
-        return np.full(column.count, "[...]", object)
+        return np.array([Unusable("[...]")] * column.count, object)
     is_numeric = isinstance(column, np.ndarray) and column.dtype != object
-    return column if is_numeric else np.array([_tidied_cell(cell) for cell in column], object)
+    return np.asarray(column) if is_numeric else np.array([_tidied_cell(c) for c in column], object)
 
 
-def _tidied_cell(cell: Any) -> Any:
+def _tidied_cell(cell: object) -> object:
+    if isinstance(cell, bytes):  # some Parquet writers do not mark their strings as UTF-8
+        with suppress(UnicodeDecodeError):
+            cell = cell.decode()
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell.strip())
-    if isinstance(cell, np.ndarray) and cell.size > _MOST_SHOWN:
-        return "[...]"
+        return cell if isinstance(cell, Unusable) else unicodedata.normalize("NFC", cell.strip())
+    if isinstance(cell, timedelta):
+        return cell / timedelta(days=1)
+    if isinstance(cell, Iterable | complex):
+        return Unusable(cell)
     is_number = isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)
     return cell if is_number else str(cell).removesuffix(" 00:00:00")
-
-
-def _decimal_fix() -> str:
-    return f"set {setting('data.decimal')} to . or ,"

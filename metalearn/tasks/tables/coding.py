@@ -1,5 +1,6 @@
 """Between a table's columns and a model's inputs and outputs."""
 
+import hashlib
 import logging
 import math
 import zlib
@@ -28,6 +29,7 @@ class Column:
         log_unit: For a long-tailed column: ``sign(x) * log(1 + |x| / log_unit)`` is what is scaled.
         categories: Of a text column, in the order of their codes.
         limits: The lowest and the highest value in training, if they are known.
+        spelling: The unit of its amounts, or the form of its local dates, in training.
         shape, channels: Of an array: its shape, and the mean and the scale of each first index.
     """
 
@@ -38,6 +40,7 @@ class Column:
     log_unit: float | None = None
     categories: list[str] = field(default_factory=list)
     limits: list[float] | None = None
+    spelling: str | None = None
     shape: list[int] | None = None
     channels: list[list[float]] | None = None
 
@@ -56,26 +59,18 @@ class Column:
             return replace(whole, log_unit=1.0)
         by_channel = values.reshape(len(values), shape[0] if shape[1:] else 1, -1)
         mean, scale = np.nanmean(by_channel, (0, 2)), np.nanstd(by_channel, (0, 2))
-        return replace(
-            whole, channels=np.nan_to_num([mean, np.where(scale > 0, scale, 1)]).tolist()
-        )
+        channels = np.nan_to_num([mean, np.where(scale > 0, scale, 1)])
+        return replace(whole, channels=channels.tolist())
 
-    @staticmethod
-    def fitted(name: str, kind: str, values: np.ndarray, *, may_log: bool) -> "Column":
+    def fitted(self, values: np.ndarray, *, may_log: bool) -> "Column":
+        """With the scaling of these training values."""
         values, log_unit = values[~np.isnan(values)], None
         limits = [float(values.min()), float(values.max())]
-        if may_log and kind == "number" and _has_long_tail(values):
+        if may_log and self.kind == "number" and _has_long_tail(values):
             log_unit = float(np.quantile(values[values > 0], 0.05))
             values = np.log1p(values / log_unit)
-        scale = float(values.std()) if values.min() < values.max() else 1.0
-        return Column(
-            name=name,
-            kind=kind,
-            mean=float(values.mean()),
-            scale=scale,
-            log_unit=log_unit,
-            limits=limits,
-        )
+        mean, scale = float(values.mean()), float(values.std()) if np.ptp(values) else 1.0
+        return replace(self, mean=mean, scale=scale, log_unit=log_unit, limits=limits)
 
     def raw(self, cells: Cells, *, quiet: bool = False) -> np.ndarray:
         """Numbers in the user's units, or a category's code; NaN for what is missing or unknown."""
@@ -83,13 +78,16 @@ class Column:
             return np.full(len(cells.lines), np.nan)
         if self.kind == "array":
             if list((arrays := cells.arrays(self.name)).shape[1:]) != self.shape:
-                raise InputError(
-                    f"{cells.origin}: {self.name!r} has arrays of shape {list(arrays.shape[1:])}, "
-                    f"but the model was trained on {self.shape}."
-                )
+                fault = f"has the shape {list(arrays.shape[1:])}, but training had {self.shape}"
+                raise InputError(f"{cells.where(self.name, 0)} {fault}.")
             return arrays
-        if self.kind != "text":
-            return cells.numbers(self.name, self.kind)
+        if self.kind == "date":
+            return cells.days(self.name, self.spelling)
+        if self.kind == "number":
+            if (cells.spellings.get(cells.title(self.name)) or self.spelling) != self.spelling:
+                fix = f"Write numbers in the unit of training: {self.spelling or 'plain ones'}"
+                raise InputError(f"{cells.where(self.name, 0)} has another unit. {fix}.")
+            return cells.numbers(self.name)
         codes = {name_key(category): code for code, category in enumerate(self.categories)}
         texts = cells.texts(self.name)
         found = {text: codes.get(name_key(text), np.nan) for text in set(texts)}
@@ -101,24 +99,18 @@ class Column:
 
     def is_far_outside(self, raw: Tensor) -> Tensor:
         """Which values lie beyond the training range by more than twice its width."""
-        if self.limits is not None:
-            low, high = self.limits
-            raw = raw if raw.is_floating_point() else torch.stack(raw.aminmax(dim=1), 1).double()
-            margin = 2 * ((high - low) or self.scale)
-            return (raw < low - margin) | (raw > high + margin)
-        # Older descriptions have only the scaling, and categories and plain numbers not even that.
-        if (self.mean, self.scale) == (0, 1):
-            return torch.zeros_like(raw, dtype=torch.bool)
-        return _coded(self, raw).abs() > 100
+        low, high = self.limits or (-math.inf, math.inf)
+        raw = raw if raw.is_floating_point() else torch.stack(raw.aminmax(dim=1), 1).double()
+        margin = 2 * ((high - low) or self.scale)
+        return (raw < low - margin) | (raw > high + margin)
 
     def __str__(self) -> str:
-        if self.kind == "text":
-            return f"{self.name} ({len(self.categories)} categories)"
-        if self.kind == "array":
-            return f"{self.name} (arrays of {' by '.join(map(str, self.shape or ()))})"
-        if self.kind == "lag":
-            return self.name
-        return f"{self.name} ({'its logarithm' if self.log_unit else self.kind})"
+        detail = {
+            "text": f" ({len(self.categories)} categories)",
+            "array": f" (arrays of {' by '.join(map(str, self.shape or ()))})",
+            "lag": "",
+        }.get(self.kind, f" ({'its logarithm' if self.log_unit else self.kind})")
+        return self.name + detail
 
 
 def raw_columns(columns: Sequence[Column], cells: Cells, *, quiet: bool = False) -> Tensor:
@@ -171,7 +163,6 @@ class EncodedRows:
         widths = torch.tensor([len(column.categories) or 1 for column in plain], dtype=torch.long)
         self._starts, self._plain_width = widths.cumsum(0) - widths, int(widths.sum())
         self.width = self._plain_width + sum(column.width for column, _ in self._arrays)
-        self.has_arrays = bool(self._arrays)
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         taken = [(c, torch.from_numpy(array[rows])) for c, array in self._arrays]
@@ -179,6 +170,15 @@ class EncodedRows:
             return encode_columns([taken[0][0]], taken[0][1]).float()
         parts = [self._plain(rows), *(_coded(c, x.flatten(1)).float() for c, x in taken)]
         return torch.cat(parts, 1) if taken else parts[0]
+
+    def digest(self, rows: np.ndarray, y: Tensor) -> str:
+        """Identifies these rows and targets in a stored run, so its value must never change."""
+        is_dense = len(rows) * self.width <= 2**31 and not self._arrays
+        digest, step = hashlib.sha256(), 2**22 // self.width + 1
+        for table in (self if is_dense else self.compact, y):
+            for part in np.split(rows, range(step, len(rows), step)):
+                digest.update(np.round(table[part].float().numpy(), 3) + 0.0)  # -0 becomes 0
+        return digest.hexdigest()[:16]
 
     def _plain(self, rows: np.ndarray) -> Tensor:
         cells = self.compact[rows][:, : len(self._is_text)]

@@ -1,14 +1,13 @@
 """Drawing a support set and queries from the rows of one task."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from metalearn.tasks.episodes import Protocol
 
 
-@dataclass(frozen=True, kw_only=True)
-class Group:
+class Group(NamedTuple):
     """One task of a table.
 
     Attributes:
@@ -22,8 +21,7 @@ class Group:
     labels: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """The rows of one episode. If ``classes`` is set, a label is its class's place in it."""
 
     support: np.ndarray
@@ -35,8 +33,8 @@ class RowSampler:
     """Draws episodes from one task.
 
     Args:
-        classes: The number of classes. With an order column, an episode has this many times the
-            protocol's shots and queries. So it has with ``sampling`` other than ``"balanced"``.
+        classes: The number of classes. The protocol's shots and queries count for each class, so
+            an episode that ignores the classes has this many times as many rows.
         may_be_short: A task with too few rows gives fewer shots, and is still usable.
     """
 
@@ -45,8 +43,9 @@ class RowSampler:
     ) -> None:
         self.group, self._protocol = group, protocol
         self._is_by_class = group.labels is not None and group.order is None
-        self._is_by_class &= sampling == "balanced" or protocol.ways is not None
+        self._is_by_class &= sampling.endswith("balanced") or protocol.ways is not None
         self._is_stratified = sampling == "stratified" and group.labels is not None
+        self._bounds: np.ndarray | None = None
         times = 1 if self._is_by_class else classes
         self._shots, self._queries = times * protocol.shots, times * protocol.queries
         if group.order is not None:
@@ -65,6 +64,12 @@ class RowSampler:
                 self._shots = max(min(self._shots, largest - 1), 1)
             self._large = [c for c, rows in self._members.items() if len(rows) > self._shots]
             self.is_usable = len(self._large) >= (protocol.ways or 1)
+            if sampling == "balanced" and protocol.ways is None and self.is_usable:
+                # So many queries, in the task's own shares, leave each class its support rows.
+                sizes = np.array(list(map(len, self._members.values())))
+                spare = sizes - np.where(sizes > self._shots, self._shots, sizes // 2)
+                most = max((spare * sizes.sum() // sizes).min(), 1)
+                self._bounds = min(classes * self._queries, most) * sizes.cumsum() / sizes.sum()
         else:
             if may_be_short and len(group.rows) <= self._shots:
                 self._shots = max(len(group.rows) // 2, 1)
@@ -83,11 +88,15 @@ class RowSampler:
             pools = [self._members[label] for label in classes]
         elif self._is_by_class:
             pools = list(self._members.values())
-        picks = [
-            generator.choice(p, min(len(p), shots + self._queries), replace=False) for p in pools
-        ]
-        support = np.concatenate([pick[:shots] for pick in picks])
-        return Draw(support, np.concatenate([pick[shots:] for pick in picks]), classes)
+        counts = [np.clip(len(pool) - shots, 0, self._queries) for pool in pools]
+        if self._bounds is not None:  # each class's share of the queries is rounded at random
+            counts = list(np.diff((self._bounds + generator.random()).astype(int), prepend=0))
+        support, query = [], []
+        for pool, count in zip(pools, counts, strict=True):
+            pick = generator.choice(pool, min(len(pool), shots + count), replace=False)
+            support.append(pick[: len(pick) - count])
+            query.append(pick[len(pick) - count :])
+        return Draw(np.concatenate(support), np.concatenate(query), classes)
 
     def _stratified(self, generator: np.random.Generator) -> Draw:
         """Evenly spaced rows of a list that is shuffled within each class."""

@@ -1,7 +1,7 @@
 """The input format of tables."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from metalearn.core.targets import Classes, Target, Values
 from metalearn.tasks.input_format import (
     ExportNotes,
     FormatWithExportNotes,
+    FoundInputs,
     as_batch,
     random_batch,
     stored_as,
@@ -28,17 +29,17 @@ from metalearn.tasks.tables.coding import (
     is_lone_array,
     raw_columns,
 )
-from metalearn.tasks.tables.columns import labels_in, order_in
+from metalearn.tasks.tables.columns import labels_in, names_in, order_in
 from metalearn.tasks.tables.grouping import in_order, lagged, rows_by_name
-from metalearn.tasks.tables.reading import TableReader, read_table
+from metalearn.tasks.tables.reading import TableReader, one_file, read_table
 
 log = logging.getLogger(__name__)
 
 _MOST_OUTLIER_WARNINGS = 5
-_OPTIONAL_SETTINGS = ("shape", "channels", "order_column", "lags")
+_OPTIONAL_SETTINGS = ("spelling", "shape", "channels", "order_column", "lags")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Rows:
     """A table's rows, by task.
 
@@ -92,8 +93,8 @@ class TableFormat(TableReader, FormatWithExportNotes):
         columns = {key: [Column(**c) for c in settings[key]] for key in ("features", "targets")}
         return cls(**{**settings, **columns})
 
-    def settings(self) -> dict[str, Any]:
-        def without_unused(pairs: Any) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
+        def without_unused(pairs: list[tuple[str, object]]) -> dict[str, object]:
             return {key: value for key, value in pairs if value or key not in _OPTIONAL_SETTINGS}
 
         return asdict(self, dict_factory=without_unused)
@@ -106,15 +107,17 @@ class TableFormat(TableReader, FormatWithExportNotes):
     def target(self) -> Target:
         return Classes() if self.targets[0].kind == "text" else Values()
 
-    def read(self, inputs: Any, **options: Any) -> Tensor:
+    def read(self, inputs: object, **options: str | None) -> Tensor:
         if (given := self.as_tensor(inputs)) is not None:
             _warn_of_outliers(self.features, given, lambda name, row: f"Row {row + 1}: {name!r}")
             return given
         return self.read_rows(inputs, options, is_labelled=False).raw
 
-    def as_tensor(self, inputs: Any) -> Tensor | None:
+    def as_tensor(self, inputs: object) -> Tensor | None:
         """Raw inputs from a tensor, an array or a plain ``.npy`` file; ``None`` for a table."""
-        if isinstance(inputs, str | Path) and str(inputs).lower().endswith(".npy"):
+        if isinstance(inputs := one_file(inputs), str | Path) and str(inputs).lower().endswith(
+            ".npy"
+        ):
             if (array := read_array(Path(inputs).expanduser())).dtype.names:
                 return None
             if self.task_column is not None and self.task_column.isdecimal():
@@ -122,13 +125,12 @@ class TableFormat(TableReader, FormatWithExportNotes):
             inputs = array[None] if list(array.shape) == self._shape else array
         if not isinstance(inputs, Tensor | np.ndarray):
             return None
-        if any(column.kind == "array" for column in self.features):  # its bytes are counts
-            inputs = torch.as_tensor(
-                inputs if torch.is_tensor(inputs) else for_torch(inputs)
-            ).double()
+        if any(column.kind == "array" for column in self.features):  # uint8 is a count, no pixel
+            inputs = inputs if isinstance(inputs, Tensor) else torch.as_tensor(for_torch(inputs))
+            inputs = inputs.double()
         return as_batch(inputs, self._shape)
 
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+    def read_support(self, support: object, **options: str | None) -> tuple[Tensor, object]:
         if isinstance(support, tuple):
             return super().read_support(support, **options)
         rows = self.read_rows(support, options, is_labelled=True)
@@ -139,17 +141,15 @@ class TableFormat(TableReader, FormatWithExportNotes):
             )
         return rows.raw[rows.is_usable], rows.y[rows.is_usable]
 
-    def read_rows(self, source: Any, options: dict[str, Any], *, is_labelled: bool) -> Rows:
+    def read_rows(
+        self, source: object, options: Mapping[str, str | None], *, is_labelled: bool
+    ) -> Rows:
         cells = self.open_table(source, **options)
-        if len(cells.skipped) and not is_labelled:
-            log.warning(
-                "%s has no input in lines %s, so they get no answer.",
-                cells.origin,
-                listing(cells.skipped.tolist()),
-            )
+        if not is_labelled:
+            cells.report_skipped()
         count, task = len(cells.lines), self.task_column
-        groups = rows_by_name(cells.texts(task) if task and task in cells else [""] * count)
-        if is_labelled and "" in groups and len(groups) == 2:  # a name that is written only once
+        groups = rows_by_name(names_in(cells, task) if task and task in cells else [""] * count)
+        if is_labelled and "" in groups and len(groups) == 2:  # only the first row names the task
             groups = {max(groups): np.arange(count)}
         y, is_usable = np.full((count, 1), np.nan), np.ones(count, bool)
         if is_labelled or (self.lags and self.targets[0].name in cells):
@@ -158,35 +158,31 @@ class TableFormat(TableReader, FormatWithExportNotes):
             is_usable[groups[""]] = False
         raw, times = self._raw(cells), np.arange(count)
         if self.order_column is not None:
-            times = order_in(cells, self.order_column, is_mark_given="decimal" in options)
-            groups = {
-                n: in_order(cells, self.order_column, own, times) for n, own in groups.items()
-            }
+            order = self.order_column
+            form = next((column.spelling for column in self.features if column.name == order), None)
+            times = order_in(cells, order, is_mark_given="decimal" in options, form=form)
+            groups = {name: in_order(cells, order, own, times) for name, own in groups.items()}
             earlier = np.empty((count, len(self.lags)))
             for own in groups.values():
                 earlier[own] = lagged(y[own, 0], self.lags)
             raw, is_usable = self.with_lags(raw, earlier), is_usable & ~np.isnan(earlier).any(1)
-        return Rows(
-            raw=raw, groups=groups, y=y, times=times, is_usable=is_usable, lines=cells.lines
-        )
+        return Rows(raw, groups, y, times, is_usable, cells.lines)
 
     def with_lags(self, raw: Tensor, earlier: np.ndarray) -> Tensor:
-        raw = raw.clone()
-        raw[:, [at for at, c in enumerate(self.features) if c.kind == "lag"]] = raw.new_tensor(
-            earlier
-        )
+        raw, places = raw.clone(), [at for at, c in enumerate(self.features) if c.kind == "lag"]
+        raw[:, places] = raw.new_tensor(earlier)
         return raw
 
-    def open_table(self, source: Any, decimal: str | None = None, **options: Any) -> Cells:
+    def open_table(self, source: object, **options: str | None) -> Cells:
         columns = *self.features, *self.targets
-        cells = read_table(source, expected=[column.name for column in columns], **options)
+        cells = read_table(source, expected=[column.name for column in columns], options=options)
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
         if self.order_column is not None:
             numeric.append(self.order_column)
-        cells.settle_mark(numeric, decimal, self.decimal)
+        cells.settle_mark(numeric, options.get("decimal"), self.decimal)
         return cells
 
-    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
         return ((path, {}) for path in paths)
 
     def encode(self, raw: Tensor) -> Tensor:
@@ -207,17 +203,9 @@ class TableFormat(TableReader, FormatWithExportNotes):
         return examples
 
     def export_notes(self) -> ExportNotes:
-        coarse = [
-            column.name
-            for column in (*self.features, *self.targets)
-            if np.spacing(np.float32(abs(column.mean))) > column.scale / 1000
-        ]
-        warning = (
-            f"An export works in float32, which rounds {listing(coarse)} by a noticeable part of "
-            "their spread, so its answers will differ from the predictor's. Subtract a constant "
-            "from those columns, and train again."
-        )
-        return ExportNotes(warnings=[warning] if coarse else [])
+        columns = *self.features, *self.targets
+        is_rounded = (np.spacing(np.float32(abs(c.mean))) > c.scale / 1000 for c in columns)
+        return ExportNotes(needs_float64=any(is_rounded))
 
     @property
     def _shape(self) -> list[int]:
@@ -242,15 +230,11 @@ class TableFormat(TableReader, FormatWithExportNotes):
         return y, is_whole
 
     def _raw(self, cells: Cells) -> Tensor:
-        raw, has_gap = raw_columns(self.features, cells), torch.zeros(len(cells.lines)).bool()
-        for column, values in by_column(self.features, raw):
-            has_gap |= values.isnan().any(1) & (column.kind != "lag")
-        if gaps := cells.lines[has_gap.numpy()].tolist():
-            log.warning(
-                "%s lacks a feature in lines %s. It counts as the training mean, or no category.",
-                cells.origin,
-                listing(gaps),
-            )
+        raw = raw_columns(self.features, cells)
+        gaps = [x.isnan().any(1) & (c.kind != "lag") for c, x in by_column(self.features, raw)]
+        if lines := listing(cells.lines[torch.stack(gaps).any(0).numpy()].tolist()):
+            outcome = "It counts as the training mean, or no category"
+            log.warning("%s lacks a feature in lines %s. %s.", cells.origin, lines, outcome)
         _warn_of_outliers(self.features, raw, cells.where)
         return raw
 

@@ -1,19 +1,20 @@
 """Grouping a table's rows into tasks and splits, and ordering a task's rows for its lags."""
 
-import logging
-import re
+import math
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.errors import InputError, listing, quoted, require_count
 from metalearn.core.names import label_key, name_key, warn_of_look_alikes
-from metalearn.tasks.splits import SPLIT_WORDS, Findings
+from metalearn.core.wording import setting
+from metalearn.tasks.splits import SPLIT_WORDS, Findings, held_out_splits
 from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.columns import names_in
 
-log = logging.getLogger(__name__)
+_MOST_LAGGED_CELLS, _LEAST_DIFFERENT_ROWS = 2**28, 5
 
 
 def given_splits(cells: Cells, column: str, rows: dict[str, np.ndarray]) -> dict[str, str]:
@@ -25,44 +26,33 @@ def given_splits(cells: Cells, column: str, rows: dict[str, np.ndarray]) -> dict
             raise InputError(f"{cells.where(column, row)} is not train, val or test. Write one.")
         if len(splits := sorted({SPLIT_WORDS[word] for word in words})) > 1:
             raise InputError(
-                f"The task {task!r} has rows in {listing(splits)}, but whole tasks are held out. "
-                f"Give each task one value of {column!r}, or leave split_column out."
+                f"The task {quoted(task)} has rows in {listing(splits)}, but whole tasks are "
+                f"held out. Give each task one value of {column!r}, or leave split_column out."
             )
         given[task] = splits[0]
     return given
 
 
 def rows_by_task(
-    cells: Cells, column: str, has_target: np.ndarray, times: np.ndarray | None, findings: Findings
+    cells: Cells, column: str, is_whole: np.ndarray, times: np.ndarray | None, findings: Findings
 ) -> dict[str, np.ndarray]:
-    tasks = cells.texts(column)
-    is_whole = (
-        has_target & (np.array(tasks, object) != "") & (True if times is None else ~np.isnan(times))
-    )
+    """Each task's rows that have a target and a time, in the order of time."""
+    tasks = np.array(names_in(cells, column), object)
+    is_whole = is_whole & (tasks != "") & (True if times is None else ~np.isnan(times))
     why = "rows without a task, a target or an order"
     findings.leave_out(why, *(f"line {line}" for line in cells.lines[~is_whole]))
+    rows, joined = {}, list[str]()
     # Two spellings of one task must not land on both sides of the split.
-    spellings = sorted(set(tasks), reverse=True)
-    usual = {name_key(name): name for name in spellings}
-    spelt = {name: usual[name_key(name)] for name in spellings}
-    if merged := [name for name in spellings if spelt[name] != name]:
+    for own in rows_by_name(tasks.tolist(), name_key).values():
+        name, *others = sorted(set(tasks[own]))
+        joined += others
+        if len(own := own[is_whole[own]]):
+            rows[name] = own if times is None else own[times[own].argsort(kind="stable")]
+    if joined:
         findings.lines.append(
-            f"Joined to a task of the same name in another case: {listing(merged)}."
+            f"Joined to a task of the same name in another case: {listing(joined)}."
         )
-    warn_of_look_alikes(sorted(usual.values()), "tasks")
-    if rounded := [
-        name for name in spellings if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[1-9][0-9]", name)
-    ]:
-        log.warning(
-            "Warning: %s in %r look like long ids that were rounded, so different tasks may have "
-            "merged. Export that column as text.",
-            listing(rounded, 3),
-            column,
-        )
-    rows = defaultdict(list)
-    for row in np.flatnonzero(is_whole) if times is None else np.argsort(times, kind="stable"):
-        if is_whole[row]:
-            rows[spelt[tasks[row]]].append(row)
+    warn_of_look_alikes(sorted(rows), "tasks")
     # A task of one row is often a row of totals, which must not affect the split or the scaling.
     findings.leave_out("tasks of one row", *(name for name in rows if len(rows[name]) == 1))
     if all(len(members) == 1 for members in rows.values()):
@@ -70,7 +60,42 @@ def rows_by_task(
             f"No value of {column!r} has two usable rows. Name the column that groups rows into "
             f"tasks.{findings.and_omissions()}"
         )
-    return {name: np.array(rows[name]) for name in sorted(rows) if len(rows[name]) > 1}
+    return {name: rows[name] for name in sorted(rows) if len(rows[name]) > 1}
+
+
+def without_copies(
+    rows: dict[str, np.ndarray], hashes: np.ndarray, findings: Findings
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Return each task's rows once, and the first task that has the same rows.
+
+    Equal rows are ordinary in a table, so only a task whose rows are all repeated loses any.
+    """
+    kept, first, originals = {}, dict[bytes, str](), {}
+    why = f"repeats of a whole task's rows (to keep them, set {setting('data.keep_copies', True)})"
+    for name, own in rows.items():
+        counts = np.unique(hashes[own], return_counts=True)[1]
+        times = math.gcd(*counts) if len(counts) >= _LEAST_DIFFERENT_ROWS else 1
+        findings.leave_out(why, *[name] * (times > 1))
+        places = hashes[own].argsort(kind="stable")[::times]
+        kept[name] = own[np.sort(places)]
+        originals[name] = first.setdefault(hashes[own[places]].tobytes(), name)
+    return kept, originals
+
+
+def split_with_copies(
+    originals: dict[str, str], given: dict[str, str], share: float, seed: int, findings: Findings
+) -> dict[str, list[str]]:
+    """Hold out whole tasks. A copy goes where its original goes, or is left out if it may not."""
+    names = set(originals.values())
+    what = "tasks" if len(names) == len(originals) else "tasks with different rows"
+    splits = held_out_splits(names, given, share=share, seed=seed, at_least=2, what=what)
+    split_of = {name: split for split, members in splits.items() for name in members}
+    for name, original in originals.items():
+        if given.get(name) != given.get(original):
+            findings.leave_out("copies of a task in another split", f"{name} = {original}")
+        elif name != original:
+            insort(splits[split_of[original]], name)
+    return splits
 
 
 def rows_by_name(names: list[str], key: Callable[[str], str] = label_key) -> dict[str, np.ndarray]:
@@ -82,11 +107,28 @@ def rows_by_name(names: list[str], key: Callable[[str], str] = label_key) -> dic
     return {name: np.array(members) for name, members in rows.items()}
 
 
-def lag_list(lags: Any) -> list[int]:
-    """A number n means 1 to n."""
-    for lag in lags if isinstance(lags, list | tuple) else [lags or 1]:
+def lagged_targets(
+    cells: Cells, task: str, order: str, times: np.ndarray, y: np.ndarray, lags: int | Sequence[int]
+) -> tuple[list[int], np.ndarray]:
+    """The lags, where a number n means 1 to n, and each row's earlier targets.
+
+    A row without a target keeps its place in its series.
+    """
+    listed = list(lags) if isinstance(lags, Sequence) else [lags]
+    for lag in listed:
         require_count("lags", lag)
-    return sorted(set(lags)) if isinstance(lags, list | tuple) else list(range(1, (lags or 0) + 1))
+    series = [own for name, own in rows_by_name(cells.texts(task), name_key).items() if name]
+    if (back := max(listed)) + 2 > (longest := max(map(len, series), default=0)):
+        fault = f"go {back} rows back, but the longest task has {longest}. Use shorter lags"
+        raise InputError(f"lags {fault}.", argument="lags")
+    listed = list(range(1, lags + 1)) if isinstance(lags, int) else sorted(set(listed))
+    if len(y) * len(listed) > _MOST_LAGGED_CELLS:
+        raise InputError(f"lags times rows is above {_MOST_LAGGED_CELLS:,}.", argument="lags")
+    values = np.full((len(y), len(listed)), np.nan)
+    for rows in series:
+        rows = in_order(cells, order, rows[~np.isnan(times[rows])], times)
+        values[rows] = lagged(y[rows], listed)
+    return listed, values
 
 
 def lagged(series: np.ndarray, lags: Sequence[int]) -> np.ndarray:

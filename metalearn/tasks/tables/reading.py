@@ -7,15 +7,16 @@ import importlib.util
 import io
 import json
 import logging
+import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
@@ -30,7 +31,7 @@ from metalearn.tasks.tables.arrays import (
     numpy_columns,
     read_parquet_lists,
 )
-from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.cells import Cells, NamedColumns, Uncalculated, doubt
 
 log = logging.getLogger(__name__)
 
@@ -50,41 +51,64 @@ def _own_csv_parser() -> ModuleType:
 _csv = _own_csv_parser()
 
 
+class _Content(NamedTuple):
+    columns: NamedColumns
+    lines: Sequence[int] | None = None
+    delimiter: str = ""
+
+
+def is_frame(source: object) -> bool:
+    """Whether it is a table in memory, from pandas or a library like it."""
+    return hasattr(source, "columns")
+
+
+def one_file(source: object) -> object:
+    """A list of one path is like that path."""
+    if isinstance(source, list) and source and all(isinstance(s, str | Path) for s in source):
+        if len(source) > 1:
+            raise InputError(f"{listing(source, 3)} are several tables. Give one at a time.")
+        return source[0]
+    return source
+
+
 def read_table(
-    source: Any,
+    source: object,
     *,
     expected: Collection[str],
-    encoding: str | None = None,
-    sheet: str | None = None,
+    options: Mapping[str, str | None] | None = None,
     of_texts: bool = False,
+    strict: bool = True,
 ) -> Cells:
     """Read a file, or take a DataFrame. The header is the row with the most ``expected`` names.
 
-    With ``of_texts``, every line of a single column is one text, even an empty one.
+    Args:
+        options: May have the ``encoding`` and the ``sheet``.
+        of_texts: Every line of a single column is one text, even an empty one.
+        strict: Refuse what may be misread, instead of warning of it.
     """
-    if isinstance(source, Cells):
+    if isinstance(source := one_file(source), Cells):
         return source
     if not isinstance(source, str | Path):
-        return _from_frame(source, "The table")
+        return Cells("The table", _frame_columns(source), strict=strict)
     if not (path := Path(source).expanduser()).is_file():
-        raise InputError(
-            f"{path} is not a file. Name a CSV, TSV, Parquet, xlsx or JSON Lines table."
-        )
-    names = set(map(name_key, expected))
+        raise InputError(f"{path} is not a file. Name a CSV, xlsx, Parquet or JSON Lines table.")
+    names, options = set(map(name_key, expected)), options or {}
     try:
         with path.open("rb") as file:
             start = file.read(4)
         if start == b"PAR1":
-            return _from_parquet(path)
-        if start == b"\x93NUM" or path.suffix.lower() == ".npz":
-            return Cells(str(path), numpy_columns(path, is_archive=start != b"\x93NUM"))
-        if start.startswith(b"PK\x03"):
-            return _from_workbook(path, names, sheet, of_texts)
-        if start == b"\xd0\xcf\x11\xe0":
+            content = _Content(_parquet_columns(path))
+        elif start == b"\x93NUM" or path.suffix.lower() == ".npz":
+            content = _Content(numpy_columns(path, is_archive=start != b"\x93NUM"))
+        elif start.startswith(b"PK\x03"):
+            content = _from_workbook(path, names, options.get("sheet"), of_texts)
+        elif start == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path} is an old or a locked workbook. Save it as xlsx or CSV.")
-        if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-            return _from_json_lines(path, encoding)
-        return _from_text(path, names, encoding, of_texts)
+        elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+            content, of_texts = _from_json_lines(path, options.get("encoding")), True
+        else:
+            content = _from_text(path, names, options.get("encoding"), of_texts, strict)
+        return Cells(path, *content, of_texts=of_texts, strict=strict)
     except MetalearnError:
         raise
     except Exception as error:  # a damaged file raises every kind
@@ -94,12 +118,12 @@ def read_table(
 
 
 def _header_among(
-    rows: Iterable[Sequence[Any]], names: set[str], of_texts: bool
+    rows: Iterable[Sequence[object]], names: set[str], of_texts: bool
 ) -> tuple[int, int, int]:
-    """Rank the likeliest row: by how many of the names it has, by its other words, and by place."""
+    """Score the likeliest header: the expected names in it, its other words, minus its place."""
     keys = ({name_key(cell or "") for cell in row} for row in islice(rows, 50))
     words = ({key for key in row if key in names or any(map(str.isalpha, key))} for row in keys)
-    # Every row of texts has words, so they say nothing about a row that has a name.
+    # In a table of texts every row has words, so those do not count beside an expected name.
     ranks = (
         (len(row & names), 0 if of_texts and row & names else len(row - names), -place)
         for place, row in enumerate(words)
@@ -107,85 +131,93 @@ def _header_among(
     return max(ranks, default=(0, 0, 0))
 
 
-def _from_frame(source: Any, origin: str, arrays: Any = (), folder: Path | None = None) -> Cells:
+def _require_few_cells(path: Path, count: int) -> None:
+    if count > MOST_CELLS:
+        raise InputError(f"{path} is above the limit of {MOST_CELLS:,} cells. Use a part of it.")
+
+
+def _frame_columns(source: object) -> NamedColumns:
     import pandas as pd
 
     frame = pd.DataFrame(source)
     frame = frame.reset_index(drop=set(frame.index.names) <= {None, "", *frame.columns})
-    # A column with gaps becomes objects, because float64 would round long ids.
-    columns = [
-        (title, cells.to_numpy())
-        if cells.dtype.kind in "iuf" and not cells.hasnans
-        else (title, cells.astype(object).where(cells.notna(), "").tolist())
-        for title, cells in frame.items()
-    ]
-    return Cells(origin, [*columns, *arrays], folder=folder)
+    for title, cells in frame.items():
+        if cells.dtype.kind in "iuf" and not cells.hasnans:
+            yield title, cells.to_numpy()
+        else:  # a column with gaps becomes objects, because float64 would round long ids
+            yield title, cells.astype(object).where(cells.notna(), "").tolist()
 
 
-def _from_parquet(path: Path) -> Cells:
+def _parquet_columns(path: Path) -> NamedColumns:
     from pyarrow import parquet
 
-    facts = parquet.read_metadata(path)
-    if facts.num_rows * facts.num_columns > MOST_CELLS:
-        raise InputError(f"{path} is above the limit of {MOST_CELLS:,} cells. Use a part of it.")
-    fields = parquet.read_schema(path)
+    facts, fields = parquet.read_metadata(path), parquet.read_schema(path)
+    _require_few_cells(path, facts.num_rows * facts.num_columns)
     lists = [field.name for field in fields if is_list_of_numbers(field.type)]
-    table = parquet.read_table(
-        path, columns=[n for n in fields.names if n not in lists] if lists else None
-    )
-    arrays = [(n, ArrayCells(facts.num_rows, partial(read_parquet_lists, path, n))) for n in lists]
-    return _from_frame(table.to_pandas(integer_object_nulls=True), str(path), arrays, path.parent)
+    others = [name for name in fields.names if name not in lists] if lists else None
+    table = parquet.read_table(path, columns=others)
+    yield from _frame_columns(table.to_pandas(integer_object_nulls=True))
+    for name in lists:
+        yield name, ArrayCells(facts.num_rows, partial(read_parquet_lists, path, name))
 
 
-def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> Cells:
-    from openpyxl import load_workbook  # type: ignore[import-untyped]
+def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> _Content:
+    import openpyxl  # type: ignore[import-untyped]
+    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
     require_modest_zip(path)
     values, formulas = (
-        load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=data_only)
+        openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=data_only)
         for data_only in (True, False)
     )
-    pages = {page.title: page for page in values.worksheets}
+    for page in (*values.worksheets, *formulas.worksheets):
+        page.reset_dimensions()  # some programs state a wrong size
+    titles = [page.title for page in values.worksheets]
     if sheet is not None:
-        require_choice("sheet", str(sheet), pages)
-        pages = {str(sheet): pages[str(sheet)]}
-    for title in pages:
-        for book in (values, formulas):
-            book[title].reset_dimensions()  # some programs state a wrong size
-    ranks = {title: _header_among(page.values, names, of_texts) for title, page in pages.items()}
+        require_choice("sheet", str(sheet), titles)
+        titles = [str(sheet)]
+    ranks = {title: _header_among(values[title].values, names, of_texts) for title in titles}
     best, *rivals = sorted(ranks, key=lambda title: -ranks[title][0])
     if rivals and ranks[rivals[0]][0] == ranks[best][0] > 0:
         fix = f"To choose one, set {setting('data.sheet')}"
         raise InputError(f"{path} has the columns in both {best!r} and {rivals[0]!r}. {fix}.")
-    cells = list(formulas[best].rows)
+    cells, header = list(formulas[best].rows), -ranks[best][2]
     if places := [(c.row - 1, c.column - 1) for c in chain(*cells) if c.data_type == "f"]:
         cells = list(values[best].rows)
-    results = [cells[row][at] for row, at in places if cells[row][at].data_type == "n"]
-    # A program that does not calculate stores no result for a formula, or 0 for every one.
-    has_results = any(cell.value for cell in results)
-    if unknown := [c.coordinate for c in results if c.value is None or not has_results]:
-        fix = "If they have a value, open the file in a spreadsheet program and save it"
-        log.warning(
-            "%s stores nothing or 0 for the formulas in %s. %s.", path, listing(unknown), fix
-        )
+    _require_few_cells(path, len(cells) * (width := max(map(len, cells), default=0)))
     rows = [["" if c.value is None or c.data_type == "e" else c.value for c in r] for r in cells]
     while rows and all(value == "" for value in rows[-1]):
         rows.pop()
-    lines = range(2 - ranks[best][2], len(rows) + 1)
-    return Cells(
-        str(path),
-        _columns_of(rows[-ranks[best][2] :]),
-        lines,
-        of_texts=of_texts,
-        folder=path.parent,
-    )
+    # openpyxl leaves escapes such as _x000D_, for a carriage return, in the text.
+    rows = [
+        [unescape(v) if isinstance(v, str) else v for v in r] + [""] * (width - len(r))
+        for r in rows
+    ]
+    # A program that does not calculate stores no result for a formula, or 0 for every one.
+    results = [
+        (row, at) for row, at in places if row < len(rows) and cells[row][at].data_type == "n"
+    ]
+    has_results = any(rows[row][at] for row, at in results)
+    for row, at in results:
+        if rows[row][at] == "" or not has_results:
+            rows[row][at] = Uncalculated(rows[row][at])
+    # A read-only sheet does not list its merged ranges, and the other kind holds far more memory.
+    with values[best]._get_source() as xml:
+        merged = re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', xml.read())
+    for left, top, right, bottom in map(openpyxl.utils.range_boundaries, map(bytes.decode, merged)):
+        if header + 1 < top <= len(rows) and left <= width:
+            value = rows[top - 1][left - 1]
+            right = left if isinstance(value, str) else min(right, width)  # a wide text is a note
+            for below in rows[top - 1 : bottom]:
+                below[left - 1 : right] = [value] * (right - left + 1)
+    return _Content(_columns_of(rows[header:]), range(header + 2, len(rows) + 1))
 
 
-def _columns_of(rows: list[Any]) -> Iterator[tuple[Any, Any]]:
+def _columns_of(rows: Iterable[Sequence[object]]) -> NamedColumns:
     return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
 
 
-def _from_json_lines(path: Path, encoding: str | None) -> Cells:
+def _from_json_lines(path: Path, encoding: str | None) -> _Content:
     rows = {}
     for number, line in enumerate(_decoded(path, encoding).lstrip("\ufeff").split("\n"), 1):
         if line.strip():
@@ -194,12 +226,15 @@ def _from_json_lines(path: Path, encoding: str | None) -> Cells:
             if not isinstance(rows.get(number), dict):
                 raise InputError(f"{path}, line {number} is not a JSON object. Write one a line.")
     names = dict.fromkeys(chain(*rows.values()))
+    _require_few_cells(path, len(names) * len(rows))
     columns = ((n, ["" if (c := r.get(n)) is None else c for r in rows.values()]) for n in names)
-    return Cells(str(path), columns, list(rows), of_texts=True, folder=path.parent)
+    return _Content(columns, list(rows))
 
 
-def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool) -> Cells:
-    # The last line is ours. It comes out as an empty row unless a quote is left open.
+def _from_text(
+    path: Path, names: set[str], encoding: str | None, of_texts: bool, strict: bool
+) -> _Content:
+    # An empty line is added at the end: if it ends up inside a row, a quote was left open.
     text = [*io.StringIO(_decoded(path, encoding).replace("\ufeff", ""), newline=None), "\n"]
     rows_by = partial(_csv.reader, text, skipinitialspace=True)
     marks = "\x1f;\t,|" if of_texts else ";\t,|"  # the first is for a single column
@@ -214,9 +249,7 @@ def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool
         lines = text[start - 1 : end]
         are_rows = end > start and all(line.count(delimiter) >= width - 1 for line in lines)
         if are_rows and not (of_texts and _is_well_quoted(lines, delimiter)):
-            log.warning(
-                "%s: quotes join lines %d to %d into one row. Check them.", path, start, end
-            )
+            doubt(f"{path}: quotes join lines {start} to {end} into one row. Remove them.", strict)
         if "".join(row[width:]).strip():
             fix = "Put quotes around a value that holds the delimiter"
             raise InputError(f"{path}, line {start} has more cells than the header. {fix}.")
@@ -227,17 +260,12 @@ def _from_text(path: Path, names: set[str], encoding: str | None, of_texts: bool
     while rows and not rows[last := next(reversed(rows))] and (width > 1 or last == len(text)):
         del rows[last]
     usual = mode(sizes.values() or [width])
-    if odd := listing(line for line, size in sizes.items() if size != usual):
-        log.warning("%s: lines %s do not have %d cells, so they may be shifted.", path, odd, usual)
-    columns = _columns_of([header, *rows.values()])
-    return Cells(
-        str(path),
-        columns,
-        list(rows),
-        delimiter if width > 1 else "",
-        of_texts=of_texts,
-        folder=path.parent,
-    )
+    # The last row may be one of totals, and a text without its label is reported as such.
+    if not of_texts and (odd := listing(n for n in list(sizes)[:-1] if sizes[n] != usual)):
+        fault = f"do not have {usual} cells, so they may be shifted. Write every delimiter"
+        doubt(f"{path}: lines {odd} {fault}.", strict)
+    _require_few_cells(path, width * len(rows))
+    return _Content(_columns_of([header, *rows.values()]), list(rows), delimiter * (width > 1))
 
 
 def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
@@ -264,11 +292,11 @@ class TableReader(InputFormat):
     """A format whose inputs may come from a table."""
 
     @abstractmethod
-    def open_table(self, source: object, **options: Any) -> Cells:
+    def open_table(self, source: object, **options: str | None) -> Cells:
         """Return the table's cells, which ``read`` takes in place of the table."""
 
 
-def table_of(inputs: InputFormat, source: object, **options: Any) -> Cells:
+def table_of(inputs: InputFormat, source: object, **options: str | None) -> Cells:
     """The table that holds some inputs, for ``predict --keep``."""
     if not isinstance(inputs, TableReader):
         raise InputError("--keep copies a table's columns, but this predictor takes other files.")

@@ -1,52 +1,48 @@
 """``Table``: tasks from the rows of a table."""
 
 import copy
-import hashlib
-import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from statistics import median_low
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_choice, require_count
+from metalearn.core.errors import InputError, listing, require_choice, require_flag
 from metalearn.core.introspection import repr_of
-from metalearn.core.names import name_key, warn_of_look_alikes
 from metalearn.core.task import Task
-from metalearn.core.wording import setting
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
 from metalearn.tasks.source import DataFacts, DataSource, sizes_of
-from metalearn.tasks.splits import Findings, held_out_splits, spread, warn_of_copies
+from metalearn.tasks.splits import Findings, spread
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
 from metalearn.tasks.tables.columns import (
+    coded_classes,
     fitted_features,
     has_classes,
     labels_in,
     order_in,
     target_values,
+    warn_if_identifier,
 )
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.grouping import (
     given_splits,
-    in_order,
-    lag_list,
-    lagged,
-    rows_by_name,
+    lagged_targets,
     rows_by_task,
+    split_with_copies,
+    without_copies,
 )
 from metalearn.tasks.tables.reading import read_table
 
-log = logging.getLogger(__name__)
-
-_MOST_DENSE_CELLS = 2**31
+_SAMPLINGS = ("balanced", "random", "stratified", "fully_balanced")
 _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
 
 
@@ -70,7 +66,8 @@ class Table(DataSource):
             a number n for 1 to n. A task's first rows then serve only as lags.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
         sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
-            many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares.
+            many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares. The
+            queries have the task's own shares, except with ``"fully_balanced"`` or ``ways``.
         kind: ``"regression"`` or ``"classification"``. By default, a target of texts or of ten
             whole numbers at most has classes.
         ways: Draw so many of a task's classes and shuffle their labels, for classes that differ
@@ -86,6 +83,10 @@ class Table(DataSource):
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
         encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: A workbook's sheet, if several have the columns.
+        strict: With ``False``, what may be misread is only a warning, such as a row that is short
+            of cells or an id that looks rounded.
+        keep_copies: Treat a group that repeats another's rows like any other. By default both go
+            to the same split, and a group whose rows are all there twice has each only once.
 
     Examples:
         >>> import pandas as pd
@@ -98,7 +99,7 @@ class Table(DataSource):
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         *,
         task_column: str,
         target_column: str,
@@ -120,106 +121,96 @@ class Table(DataSource):
         decimal: str | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        strict: bool = True,
+        keep_copies: bool = False,
     ) -> None:
-        roles = [
-            str(name) for name in (task_column, target_column, order_column) if name is not None
-        ]
-        require_choice("sampling", sampling, ("balanced", "random", "stratified"))
-        if sampling == "stratified" and (ways is not None or train_ways is not None):
-            raise InputError(
-                "sampling cannot be 'stratified' with ways, which draws the same number of rows "
-                "from each class. Leave one of the two out.",
-                argument="sampling",
-            )
-        expected = [*roles, *_names(features or ())]
-        cells = read_table(root, expected=expected, encoding=encoding, sheet=sheet)
-        task, target, *order = map(cells.title, roles)
-        split = None if split_column is None else cells.title(str(split_column))
-        names = [name for name in _feature_names(cells, features, task, target) if name != split]
-        if order and order[0] in (task, target):
-            raise InputError(
-                f"order_column is {order[0]!r}, which is also the "
-                f"{'task' if order[0] == task else 'target'}. Name a column of times or positions.",
-                argument="order_column",
-            )
-        given = {cells.title(name) for name in _names(categorical)}
-        cells.settle_mark([target, *order, *(n for n in names if n not in given)], decimal)
+        require_choice("sampling", sampling, _SAMPLINGS)
+        require_flag("strict", strict)
+        require_flag("keep_copies", keep_copies)
+        self._sampling, self._findings = sampling, (findings := Findings())
+
+        # Find the columns.
+        roles = _names([task_column, target_column, order_column])
+        how = {"encoding": encoding, "sheet": sheet}
+        cells = read_table(root, expected=roles + _names(features), options=how, strict=strict)
+        task, target, *order = roles = list(map(cells.title, roles))
+        split = list(map(cells.title, _names(split_column)))
+        names = _feature_names(cells, features, roles, split, findings)
+        declared = set(map(cells.title, _names(categorical)))
+        cells.settle_mark([target, *order, *(n for n in names if n not in declared)], decimal)
         is_classes = has_classes(cells, target, "classification" if ways and not kind else kind)
-        if (ways or train_ways) and (order or not is_classes or not ways):
-            raise InputError(
-                "ways needs classes, and no order_column. Leave ways and train_ways out.",
-                argument="ways",
-            )
-        self._findings = findings = Findings()
-        if features is None:
-            findings.leave_out("columns without a name", *(f"column {n}" for n in cells.unnamed))
+        if (ways or train_ways) and (
+            order or not (is_classes and ways) or sampling == "stratified"
+        ):
+            fault = "needs classes, no order_column, and a sampling other than 'stratified'"
+            raise InputError(f"ways {fault}. Leave ways and train_ways out.", argument="ways")
         y = labels_in(cells, target) if is_classes else target_values(cells, target)
         times = order_in(cells, order[0], is_mark_given=decimal is not None) if order else None
-        is_whole, lags = y != "" if is_classes else ~np.isnan(y), lag_list(lags)
-        earlier = np.empty((len(y), 0))
+        back, earlier = list[int](), np.empty((len(y), 0))
         if lags:
             if times is None or is_classes:
-                raise InputError(
-                    "lags needs an order_column, and a target of numbers.", argument="lags"
-                )
-            earlier = _lagged_targets(cells, task, order[0], times, y, lags)
-        rows = rows_by_task(cells, task, is_whole, times, findings)
+                raise InputError("lags needs an order_column and numeric targets.", argument="lags")
+            back, earlier = lagged_targets(cells, task, order[0], times, y, lags)
+
+        # Group the rows into tasks, and hold some out.
+        rows = rows_by_task(cells, task, y != "" if is_classes else ~np.isnan(y), times, findings)
         rows = {name: own[~np.isnan(earlier[own]).any(1)] for name, own in rows.items()}
         findings.leave_out("tasks shorter than the lags", *(n for n in rows if len(rows[n]) < 2))
         rows = {name: own for name, own in rows.items() if len(own) > 1}
-        if not rows:
-            raise InputError(
-                f"No task has {max(lags) + 2} rows. Use shorter lags.", argument="lags"
-            )
-        given_split = {} if split is None else given_splits(cells, split, rows)
-        self._splits = held_out_splits(
-            rows, given_split, share=held_out, seed=split_seed, at_least=2, what="tasks"
-        )
+        originals = {name: name for name in rows}
+        if not keep_copies:
+            rows, originals = without_copies(rows, cells.row_hashes([*roles[1:], *names]), findings)
+        given = given_splits(cells, split[0], rows) if split else {}
+        self._splits = split_with_copies(originals, given, held_out, split_seed, findings)
+        rows = {name: rows[name] for name in sorted(chain(*self._splits.values()))}
+
+        # Code the columns by the training rows.
         training = np.concatenate([rows[name] for name in self._splits["train"]])
-        time_column = order[0] if order else None
-        columns = fitted_features(
-            cells, names, given, training, findings, order=time_column, may_be_none=bool(lags)
-        )
+        columns = fitted_features(cells, names, declared, training, findings)
+        if not columns and not lags:
+            fault = "has no feature column beside the task and the target"
+            raise InputError(f"{cells.origin} {fault}.{findings.and_omissions()}")
+        for name in (c.name for c in columns if c.kind == "number" and c.name not in order):
+            warn_if_identifier(name, cells.numbers(name))
+        codes = None
         if is_classes:
-            goal, rows = self._code_classes(
-                cells, target, y, rows, training, is_shared=ways is None
-            )
+            used = np.concatenate(list(rows.values()))
+            classes, codes = coded_classes(target, y, used, None if ways else training, findings)
+            rows = {name: own[codes[own] >= 0] for name, own in rows.items()}
+            goal = Column(name=target, kind="text", categories=[] if ways else classes)
+            self._y = torch.from_numpy(codes)
+            if ways:
+                self.class_names = classes
         else:
-            goal = Column.fitted(target, "number", y[training], may_log=False)
+            goal = Column(name=target, spelling=cells.spellings.get(target) or None)
+            goal = goal.fitted(y[training], may_log=False)
             self._y = encode_columns([goal], torch.from_numpy(y).unsqueeze(1)).float()
         plain = [column for column in columns if column.kind != "array"]
         raw = torch.cat([raw_columns(plain, cells, quiet=True), torch.from_numpy(earlier)], 1)
-        columns[len(plain) : len(plain)] = [
-            replace(goal, name=f"{target} (lag {lag})", kind="lag") for lag in lags
-        ]
+        lag_columns = [replace(goal, name=f"{target} (lag {lag})", kind="lag") for lag in back]
         self._form = TableFormat(
-            features=columns,
+            features=[*plain, *lag_columns, *columns[len(plain) :]],
             targets=[goal],
             task_column=task,
             decimal=cells.mark,
-            order_column=time_column if lags else None,
-            lags=lags,
+            order_column=order[0] if lags else None,
+            lags=back,
         )
-        self._x, self._sampling = EncodedRows(columns, raw, cells), sampling
-        self._latest_lag = len(plain) if lags else None
-        warn_of_copies(self._contents(rows), "tasks")
+        self._x, self._latest_lag = EncodedRows(self._form.features, raw, cells), len(plain)
+
+        # Choose the size of an episode, and the tasks that can give one.
         self._times, self._used = times, np.concatenate(list(rows.values()))
-        self._classes, labels = len(goal.categories), self._y.numpy() if is_classes else None
-        groups = {
-            name: Group(
-                number=number,
-                rows=members,
-                order=None if times is None else times[members],
-                labels=None if labels is None else labels[members],
-            )
-            for number, (name, members) in enumerate(rows.items())
+        self._classes = len(goal.categories)
+        self._groups = {
+            name: Group(number, own, *(None if of is None else of[own] for of in (times, codes)))
+            for number, (name, own) in enumerate(rows.items())
         }
         counts = {"ways": ways, "train_ways": train_ways} if ways is not None else {}
         counts |= {"train_shots": train_shots, "train_queries": train_queries}
-        self._counts = fitted_counts(self._typical(groups), shots, queries, 5 if is_classes else 10)
-        self._groups, self._protocols = groups, protocols(**counts, **self._counts)
-        self._samplers = self._usable(groups, self._protocols)
-        self._report(groups, int(raw.isnan()[self._used].sum()))
+        self._counts = fitted_counts(self._typical(), shots, queries, 5 if is_classes else 10)
+        self._protocols = protocols(**counts, **self._counts)
+        self._samplers = {split: self._usable(split) for split in self._protocols}
+        self._report(int(raw.isnan()[self._used].sum()))
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         return [self._task(self._samplers[split], key) for key in keys.tolist()]
@@ -242,113 +233,58 @@ class Table(DataSource):
     def __repr__(self) -> str:
         return repr_of(self, **self.facts().chosen_settings, groups=sizes_of(self._splits))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"tasks": self._splits, "content": self._digest}
 
     @cached_property
     def _digest(self) -> str:
-        """Runs store this, so it is of the one-hot rows wherever those could fit in memory."""
-        is_dense = len(self._used) * self._x.width <= _MOST_DENSE_CELLS and not self._x.has_arrays
-        inputs, step = self._x if is_dense else self._x.compact, 2**22 // self._x.width + 1
-        digest = hashlib.sha256()
-        for table in (inputs, self._y):
-            for start in range(0, len(self._used), step):
-                part = table[self._used[start : start + step]].float().numpy()
-                digest.update(np.round(part, 3) + 0.0)  # adding 0 turns -0 into 0
-        return digest.hexdigest()[:16]
+        return self._x.digest(self._used, self._y)
 
     def _task(self, samplers: list[RowSampler], key: int) -> Task:
         generator = np.random.default_rng(key)
         sampler = samplers[generator.integers(len(samplers))]
         draw = sampler.draw(generator)
         rows = np.concatenate([draw.support, draw.query])
-        support_y, query_y = self._y[draw.support], self._y[draw.query]
+        y, shots = self._y[rows], len(draw.support)
         extras = {"group": torch.tensor(sampler.group.number)}
         if self._times is not None:
             # Counted from the last support row, because float32 would round a timestamp.
             since = self._times[rows] - self._times[draw.support[-1]]
             extras["order"] = torch.from_numpy(since).float()
-        if self._latest_lag is not None:
+        if self._form.lags:
             extras["latest_lag"] = self._x.compact[draw.query, self._latest_lag].unsqueeze(1)
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
-            support_y, query_y = (
-                (y[:, None] == classes).long().argmax(1) for y in (support_y, query_y)
-            )
+            y = (y[:, None] == classes).long().argmax(1)
         ways = (self._classes or None) if draw.classes is None else len(draw.classes)
-        x, shots = self._x[rows], len(draw.support)
-        fields = x[:shots], support_y, x[shots:], query_y
-        return Task(*fields, ways=ways, key=key, extras=extras)
+        x = self._x[rows]
+        return Task(x[:shots], y[:shots], x[shots:], y[shots:], ways=ways, key=key, extras=extras)
 
-    def _code_classes(
-        self,
-        cells: Cells,
-        target: str,
-        texts: np.ndarray,
-        rows: dict[str, np.ndarray],
-        training: np.ndarray,
-        *,
-        is_shared: bool,
-    ) -> tuple[Column, dict[str, np.ndarray]]:
-        classes = sorted(set(texts[training] if is_shared else texts) - {""})
-        require_count(f"The number of classes in {target!r}", len(classes), minimum=2)
-        warn_of_look_alikes(sorted(set(texts) - {""}), "classes")
-        codes = {label: code for code, label in enumerate(classes)}
-        labels = np.array([codes.get(text, -1) for text in texts])
-        self._y = torch.from_numpy(labels)
-        if not is_shared:
-            self.class_names = classes
-        unseen = Counter(
-            texts[row] for members in rows.values() for row in members[labels[members] < 0]
-        )
-        if 2 * unseen.total() > sum(map(len, rows.values())) - len(training):
-            raise InputError(
-                f"Most held-out rows have a {target!r} that no training task has, such as "
-                f"{listing(unseen, 3)}. If each task has its own classes, set "
-                f"{setting('data.ways')}. If these are amounts, write plain numbers and set "
-                f"{setting('data.kind', 'regression')}."
-            )
-        why = "rows of a class that no training task has"
-        self._findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
-        known = {name: members[labels[members] >= 0] for name, members in rows.items()}
-        return Column(name=target, kind="text", categories=classes if is_shared else []), known
-
-    def _contents(self, rows: dict[str, np.ndarray]) -> Iterator[tuple[str, str, bytes]]:
-        """Each task's name and split, and a digest of its rows in any order."""
-        table = torch.column_stack([self._x.compact, self._y]).numpy()
-        for split, names in self._splits.items():
-            for name in names:
-                content = b"".join(sorted(map(bytes, table[rows[name]])))
-                yield name, split, hashlib.sha256(content).digest()
-
-    def _typical(self, groups: dict[str, Group]) -> int:
+    def _typical(self) -> int:
+        """The median number of rows that a task has for each class, or in all."""
+        groups = self._groups.values()
         if self._form.target.is_continuous or self._times is not None:
-            return median_low(len(group.rows) for group in groups.values()) // max(self._classes, 1)
-        labels = (group.labels for group in groups.values() if group.labels is not None)
-        return median_low(size for each in labels for size in Counter(each.tolist()).values())
+            return median_low(len(group.rows) for group in groups) // max(self._classes, 1)
+        return median_low(n for g in groups for n in Counter(self._y[g.rows].tolist()).values())
 
     def _sampler(self, group: Group, split: str) -> RowSampler:
         settings = self._protocols[split], self._classes or 1, self._sampling
         return RowSampler(group, *settings, may_be_short=split == "train")
 
-    def _usable(
-        self, groups: dict[str, Group], by_split: dict[str, Any]
-    ) -> dict[str, list[RowSampler]]:
-        usable = {}
-        for split, protocol in by_split.items():
-            samplers = {n: self._sampler(groups[n], split) for n in self._splits[split]}
-            short = [f"{n}: {len(s.group.rows)}" for n, s in samplers.items() if not s.is_usable]
-            self._findings.leave_out(f"tasks with too few rows for {protocol.shots} shots", *short)
-            usable[split] = [sampler for sampler in samplers.values() if sampler.is_usable]
-            if not usable[split]:
-                raise InputError(
-                    f"No task of the {split} split has rows enough for {protocol.shots} shots and "
-                    f"a query. Lower the shots.{self._findings.and_omissions()}"
-                )
-        return usable
+    def _usable(self, split: str) -> list[RowSampler]:
+        samplers = {name: self._sampler(self._groups[name], split) for name in self._splits[split]}
+        short = [f"{name}: {len(s.group.rows)}" for name, s in samplers.items() if not s.is_usable]
+        shots = self._protocols[split].shots
+        self._findings.leave_out(f"tasks with too few rows for {shots} shots", *short)
+        if len(short) == len(samplers):
+            raise InputError(
+                f"No task of the {split} split has rows enough for {shots} shots and a query. "
+                f"Lower the shots.{self._findings.and_omissions()}"
+            )
+        return [sampler for sampler in samplers.values() if sampler.is_usable]
 
-    def _report(self, groups: dict[str, Group], gaps: int) -> None:
-        sizes, (target,) = [len(group.rows) for group in groups.values()], self._form.targets
+    def _report(self, gaps: int) -> None:
+        sizes, (target,) = [len(group.rows) for group in self._groups.values()], self._form.targets
         aim = "Regression" if self._form.target.is_continuous else "Classification"
         used = ", ".join(str(len(samplers)) for samplers in self._samplers.values())
         features = [str(column) for column in self._form.features]
@@ -367,12 +303,10 @@ class Table(DataSource):
         self._findings.report()
 
     def _describe_protocol(self) -> str:
-        is_by_class = self._sampling == "balanced" or not self._classes
+        is_by_class = self._sampling.endswith("balanced") or not self._classes
         is_by_class &= not self._form.target.is_continuous
-        shots, queries = (
-            self._counts[name] * (1 if is_by_class else self._classes or 1)
-            for name in ("shots", "queries")
-        )
+        test, times = self._protocols["test"], 1 if is_by_class else self._classes or 1
+        shots, queries = times * test.shots, times * test.queries
         return f"Each gives {shots} shots and up to {queries} queries{' a class' * is_by_class}."
 
     def make_input_format(self) -> TableFormat:
@@ -382,29 +316,26 @@ class Table(DataSource):
         return DataFacts(chosen_settings=dict(self._counts), findings=self._findings)
 
 
-def _names(names: Any) -> list[str]:
-    return [str(name) for name in (names if isinstance(names, list | tuple) else [names])]
+def _names(names: object) -> list[str]:
+    listed = names if isinstance(names, list | tuple) else [names]
+    return [str(name) for name in listed if name is not None]
 
 
 def _feature_names(
-    cells: Cells, features: Sequence[str] | None, task: str, target: str
+    cells: Cells, features: object, roles: list[str], split: list[str], findings: Findings
 ) -> list[str]:
-    others = [name for name in cells.names if name not in (task, target)]
-    names = [cells.title(name) for name in _names(others if features is None else features)]
-    if task == target or {task, target} & set(names) or len(set(names)) < len(names):
+    """``roles`` has the task, the target, and the order column if there is one."""
+    task, target, *order = roles
+    if order and order[0] in (task, target):
+        fault = f"is also the {'task' if order[0] == task else 'target'}. Name a column of times"
+        raise InputError(f"order_column {fault}.", argument="order_column")
+    if features is None:
+        findings.leave_out("columns without a name", *(f"column {n}" for n in cells.unnamed))
+        features = [name for name in cells.names if name not in (task, target)]
+    names = [title for title in map(cells.title, _names(features)) if title not in split]
+    if len({task, target, *names}) < 2 + len(names):
         raise InputError(
             f"The task ({task!r}), the target ({target!r}) and the features ({listing(names)}) "
             "must all be different columns."
         )
     return names
-
-
-def _lagged_targets(
-    cells: Cells, task: str, order: str, times: np.ndarray, y: np.ndarray, lags: list[int]
-) -> np.ndarray:
-    """Rows without a target keep their place in the series."""
-    values = np.full((len(y), len(lags)), np.nan)
-    for name, rows in rows_by_name(cells.texts(task), name_key).items():
-        if name and len(rows := in_order(cells, order, rows[~np.isnan(times[rows])], times)):
-            values[rows] = lagged(y[rows], lags)
-    return values

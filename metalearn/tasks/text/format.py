@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,28 +15,32 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.hubs import model_library, tokenizer_of
-from metalearn.core.wording import setting, worded
+from metalearn.core.trees import Batch
+from metalearn.core.wording import setting
 from metalearn.tasks.images.decoding import is_image
 from metalearn.tasks.input_format import (
+    Examples,
     ExportNotes,
     FormatWithExportNotes,
+    FoundInputs,
     ItemFormat,
     SequenceFormat,
     stored_as,
 )
 from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.reading import TableReader, read_table
+from metalearn.tasks.tables.reading import TableReader, is_frame, read_table
 
 log = logging.getLogger(__name__)
 
 _TEXTS_AT_A_TIME = 1024
-_TABLE_NAME = re.compile(r"(?i).*\.(csv|tsv|xlsx|parquet|jsonl|ndjson)")
 
 
 @stored_as("text")
 @dataclass(frozen=True, kw_only=True)
 class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes):
     """Strings, or a table with a column of them. Raw inputs are token ids and their mask.
+
+    As an input, a ``str`` is always a text, and a ``Path`` is a table.
 
     Args:
         tokenizer: The content of a ``tokenizer.json``, which also truncates and pads.
@@ -47,47 +51,46 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
     label_column: str = "label"
 
     @classmethod
-    def of_model(cls, name: str, length: int = 128, **columns: str) -> Self:
-        """With the tokenizer of a Hugging Face model, cut to ``length`` tokens at most."""
+    def of_model(cls, name: str, length: int | None = None) -> Self:
+        """With a Hugging Face model's tokenizer. It cuts at ``length`` or the model's own limit."""
         own = tokenizer_of(name)
         if (tokenizer := getattr(own, "backend_tokenizer", None)) is None:
             raise InputError(f"{name} has no tokenizer.json to store. Choose a model that has.")
+        length = own.model_max_length if length is None else length
         require_count("length", length, minimum=tokenizer.num_special_tokens_to_add(False) + 1)
         tokenizer.enable_truncation(min(length, own.model_max_length))
         tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")
-        return cls(tokenizer=tokenizer.to_str(), **columns)
+        return cls(tokenizer=tokenizer.to_str())
 
-    def with_columns(self, **options: Any) -> Self:
-        return replace(self, **{k: v for k, v in options.items() if k.endswith("_column")})
+    def with_columns(self, **options: str | None) -> Self:
+        return replace(self, **{k: v for k, v in options.items() if k.endswith("_column") and v})
 
-    def read(self, inputs: Any, **options: Any) -> dict[str, Tensor]:
-        tokens = self.tokens_of(self._texts_in(inputs, options))
-        return self.padded(tokens)
+    def read(self, inputs: object, **options: str | None) -> dict[str, Tensor]:
+        return self.padded(self.tokens_of(self._texts_in(inputs, options)))
 
-    def read_batches(self, inputs: Any, **options: Any) -> Iterator[dict[str, Tensor]]:
+    def read_batches(self, inputs: object, **options: str | None) -> Iterator[dict[str, Tensor]]:
         tokens = self.tokens_of(self._texts_in(inputs, options))
         longest = max(map(len, tokens))
         for start in range(0, len(tokens), _TEXTS_AT_A_TIME):
             yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME], longest)
 
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
+    def read_support(
+        self, support: object, **options: str | None
+    ) -> tuple[Batch, Iterable[object]]:
         texts, labels = self.list_labelled(support, **options)
         return self.read(texts), labels
 
-    def list_labelled(self, labelled: Any, **options: Any) -> tuple[list[str], Any]:
+    def list_labelled(self, labelled: object, **options: str | None) -> Examples:
         if isinstance(labelled, tuple) and len(labelled) == 2:
             return self._texts_in(labelled[0], options), labelled[1]
-        is_mapping = isinstance(labelled, Mapping)
-        if is_mapping and not {self.text_column, self.label_column} <= labelled.keys():
+        if isinstance(labelled, Mapping) and {self.text_column, self.label_column} - set(labelled):
             groups = {label: self._texts_in(texts, {}) for label, texts in labelled.items()}
             labels = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], labels
         cells = self.open_table(labelled, **options)
         titles = [self._column(cells, role, options) for role in ("text", "label")]
         if titles[0] == titles[1]:
-            raise InputError(
-                f"{titles[0]!r} cannot be both the texts and the labels. Name another."
-            )
+            raise InputError(f"{titles[0]!r} cannot be both texts and labels. Name another.")
         texts, labels = map(cells.texts, titles)
         if not any(labels):
             raise InputError(f"{cells.origin} has no row with a label. Fill some in.")
@@ -101,20 +104,18 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         spaced = (re.sub(r"[_/.-]+|(?<=[a-z])(?=[A-Z])", " ", name) for name in classes)
         return self.padded(self.tokens_of(list(spaced), warn=False))
 
-    def find_inputs(self, paths: Sequence[str]) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
         return ((Path(path), {}) for path in paths)
 
-    def batches_by_length(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Any]]:
-        """Texts of like length go together, without the padding that none of them needs."""
+    def batches_by_length(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Batch]]:
+        """Sort the texts by length, and pad each batch only to its own longest."""
         lengths = raw["attention_mask"].sum(1)
         for rows in lengths.argsort(stable=True).split(size):
             longest = int(lengths[rows[-1]])
             yield rows, {name: tensor[rows, :longest] for name, tensor in raw.items()}
 
     def example_inputs(self) -> dict[str, Tensor]:
-        return self.padded(
-            self.tokens_of(["one two three", "a", "a text of five words"], warn=False)
-        )
+        return self.padded(self.tokens_of(["one two three", "a", "a text of five"], warn=False))
 
     def export_notes(self) -> ExportNotes:
         return ExportNotes(files={"tokenizer.json": self.tokenizer})
@@ -127,16 +128,10 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
                 tokens.append(np.array(found.ids[: sum(found.attention_mask)] or [self._pad], "i4"))
                 truncated += bool(found.overflowing)
         if warn and (empty := texts.count("")):
-            log.warning(
-                "Warning: %d of %d texts are empty, and count like any other.", empty, len(texts)
-            )
-        if truncated and warn:
-            log.warning(
-                "Warning: %d of %d texts were truncated to their first %d tokens. To raise that "
-                "limit, set %s.",
-                *(truncated, len(texts), self._tokenizer.truncation["max_length"]),
-                worded(python="`length`", command="data.length, or --length for a backbone"),
-            )
+            log.warning("%d of %d texts are empty, and count like any other.", empty, len(texts))
+        if warn and truncated:
+            counts = truncated, len(texts), self._tokenizer.truncation["max_length"]
+            log.warning("%d of %d texts were truncated to their first %d tokens.", *counts)
         return tokens
 
     def padded(self, tokens: Sequence[np.ndarray], length: int = 0) -> dict[str, Tensor]:
@@ -146,36 +141,35 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         ids[mask] = torch.from_numpy(np.concatenate(tokens)).long()
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    def open_table(self, source: Any, **options: Any) -> Cells:
+    def open_table(self, source: object, **options: str | None) -> Cells:
         if isinstance(source, str | Path) and (is_image(Path(source)) or Path(source).is_dir()):
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
         own = self.with_columns(**options)
-        how = {name: options.get(name) for name in ("encoding", "sheet")}
-        return read_table(
-            source, expected=[own.text_column, own.label_column], of_texts=True, **how
-        )
+        expected = own.text_column, own.label_column
+        return read_table(source, expected=expected, options=options, of_texts=True)
 
-    def _column(self, cells: Cells, role: str, options: Mapping[str, Any]) -> str:
+    def _column(self, cells: Cells, role: str, options: Mapping[str, str | None]) -> str:
         stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")
         name = given or (role if stored not in cells and role in cells else stored)
         return column_of(cells, name, role)
 
-    def _texts_in(self, inputs: Any, options: Mapping[str, Any]) -> list[str]:
-        is_name = isinstance(inputs, str) and _TABLE_NAME.fullmatch(inputs)
-        if is_name or isinstance(inputs, Path | Cells) or hasattr(inputs, "columns"):
+    def _texts_in(self, inputs: object, options: Mapping[str, str | None]) -> list[str]:
+        if isinstance(inputs, Path | Cells) or is_frame(inputs):
             cells = self.open_table(inputs, **options)
-            if lines := listing(cells.skipped.tolist()):
-                log.warning(
-                    "%s has no input in lines %s, so they get no answer.", cells.origin, lines
-                )
+            cells.report_skipped()
             return cells.texts(self._column(cells, "text", options))
-        texts: list[Any] = [inputs] if isinstance(inputs, str | Mapping) else list(inputs)
-        if not texts:
+        several = inputs if isinstance(inputs, Iterable) else [inputs]
+        if not (items := [inputs] if isinstance(inputs, str | Mapping) else list(several)):
             raise InputError("There are no texts. Give at least one.")
-        for place, text in enumerate(texts, 1):
-            if not isinstance(text, str):
-                raise InputError(f"Text {place} is {text!r:.40}. Give strings, '' for no text.")
-        return [unicodedata.normalize("NFC", text.strip()) for text in texts]
+        texts = []
+        for place, item in enumerate(items, 1):
+            if isinstance(item, Path):
+                texts += self._texts_in(item, options)
+            elif isinstance(item, str):
+                texts.append(unicodedata.normalize("NFC", item.strip()))
+            else:
+                raise InputError(f"Text {place} is {item!r:.40}. Give strings, '' for no text.")
+        return texts
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -1,18 +1,22 @@
 """``Texts``: tasks from a table of labelled texts."""
 
 import hashlib
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.introspection import show_inherited_arguments
+from metalearn.core.names import name_key
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.source import PreprocessingSource
-from metalearn.tasks.splits import Findings, held_out_splits, warn_of_copies
+from metalearn.tasks.splits import Findings, held_out_splits
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.text.format import TextFormat, column_of
 
@@ -30,82 +34,81 @@ class Texts(ClassTasks, PreprocessingSource):
             out.
         tokenizer: The Hugging Face model whose tokenizer to use. By default that of the
             ``Pretrained`` model that is trained.
-        length: Longer texts are truncated to this many tokens.
+        length: Longer texts are truncated to this many tokens. By default the model's own length.
         encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: A workbook's sheet, if several have the columns.
+        strict: With ``False``, what is doubtful in the file is only a warning, as for ``Table``.
     """
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         *,
         text_column: str = "text",
         label_column: str = "label",
         group_column: str | None = None,
         tokenizer: str | Path | None = None,
-        length: int = 128,
+        length: int | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        strict: bool = True,
         held_out: float = 0.2,
         split_seed: int = 0,
         **options: Any,
     ) -> None:
         roles = {"text": text_column, "label": label_column, "group": group_column}
         names = {role: str(name) for role, name in roles.items() if name is not None}
-        cells = read_table(
-            root, expected=names.values(), encoding=encoding, sheet=sheet, of_texts=True
-        )
+        how = {"encoding": encoding, "sheet": sheet}
+        cells = read_table(root, expected=names.values(), options=how, of_texts=True, strict=strict)
         titles = [column_of(cells, name, role) for role, name in names.items()]
         if len(set(titles)) < len(titles):
             raise InputError(f"The columns {listing(titles)} must differ. Name another.")
         texts, labels, *groups = map(cells.texts, titles)
-        findings = Findings()
-        unlabelled = (
-            str(line) for line, label in zip(cells.lines, labels, strict=True) if not label
-        )
-        findings.leave_out("lines without a label", *unlabelled)
+        findings, lines = Findings(), zip(cells.lines, labels, strict=True)
+        findings.leave_out("lines without a label", *(str(n) for n, label in lines if not label))
         rows = sorted((label, text) for label, text in zip(labels, texts, strict=True) if label)
         self._texts = [text for _, text in rows]
         self._digest = hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
-        given = (
-            _splits_by_group(labels, groups[0], held_out, split_seed, findings) if groups else {}
-        )
-        sizes = Counter(label for label, _ in rows)
-        super().__init__(
-            sizes, given, findings, held_out=held_out, split_seed=split_seed, **options
-        )
-        split_of = {label: split for split, members in self._splits.items() for label in members}
-        used = ((label, text) for label, text in rows if text and label in split_of)
-        warn_of_copies(((f"{t:.30} in {c}", split_of[c], t) for c, t in used), "texts")
+        given = {}
+        if groups:
+            given = _splits_by_group(labels, groups[0], held_out, split_seed, findings)
+        contents = ((f"{text:.30} in {label}", name_key(text)) for label, text in rows)
+        options |= {"held_out": held_out, "split_seed": split_seed}
+        super().__init__([label for label, _ in rows], contents, given, findings, **options)
         self._length, self._given_tokenizer = length, tokenizer
         self._columns = {"text_column": titles[0], "label_column": titles[1]}
-        self._form: TextFormat | None = None
-        self._tokenizer: object = None
-        if tokenizer is not None:
-            self.use_preprocessing({})
+        self._tokenizer: object = tokenizer
 
-    def use_preprocessing(self, preprocessing: Mapping[str, Any]) -> None:
-        if (name := self._given_tokenizer or preprocessing.get("tokenizer")) is None:
+    def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
+        """The model's ``tokenizer`` is a name, or the ``TextFormat`` that a run has stored."""
+        offered = preprocessing.get("tokenizer")
+        chosen = offered if isinstance(offered, TextFormat) else self._given_tokenizer or offered
+        if chosen is None:
             raise InputError("The model takes images, but the data is text. Choose a text model.")
-        if name != self._tokenizer:
-            self._form = TextFormat.of_model(str(name), self._length, **self._columns)
-            self._tokenizer, self._tokens = name, self._form.tokens_of(self._texts)
-            self._longest = max(map(len, self._tokens))
+        if chosen != self._tokenizer:
+            self._tokenizer = chosen
+            vars(self).pop("_tokenized", None)
 
     def make_input_format(self) -> TextFormat:
-        if self._form is None:
-            raise InputError(
-                "Texts has no tokenizer. Give it tokenizer=NAME, the name of a Hugging Face model."
-            )
-        return self._form
+        return self._tokenized[0]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return super().describe() | {"content": self._digest}
 
+    @cached_property
+    def _tokenized(self) -> tuple[TextFormat, list[np.ndarray], int]:
+        """The format, each text's tokens, and the most tokens in a text."""
+        if (own := self._tokenizer) is None:
+            raise InputError("Texts has no tokenizer. Give it a model's, as tokenizer=NAME.")
+        form = own if isinstance(own, TextFormat) else TextFormat.of_model(str(own), self._length)
+        tokens = form.tokens_of(self._texts)
+        return form.with_columns(**self._columns), tokens, max(map(len, tokens))
+
     def _read_examples(self, numbers: Tensor) -> dict[str, Tensor]:
-        # Every task is padded alike, so that tasks can be batched.
-        form = self.make_input_format()
-        return form.padded([self._tokens[number] for number in numbers.tolist()], self._longest)
+        form, tokens, longest = self._tokenized
+        own = [tokens[number] for number in numbers.tolist()]
+        # Only tasks of one width can be batched, so widths come in steps of 128 tokens.
+        return form.padded(own, min(longest, 128 * math.ceil(max(map(len, own)) / 128)))
 
 
 def _splits_by_group(
