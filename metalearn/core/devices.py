@@ -31,22 +31,16 @@ def device_named(name: str | torch.device, key: str = "device") -> torch.device:
 
 def accelerator_types() -> list[str]:
     """The kinds of accelerator that this process has begun to use."""
-    return [kind for kind in ("cuda", "xpu", "mps", _custom_type()) if _is_in_use(kind)]
-
-
-def _custom_type() -> str:
-    return torch._C._get_privateuse1_backend_name()
-
-
-def _is_in_use(kind: str) -> bool:
-    if kind == "mps":  # it cannot say whether it is initialised
-        return _has_mps()
-    return hasattr(torch, kind) and getattr(torch, kind).is_initialized()
+    kinds = _compiled_types(torch._C._get_privateuse1_backend_name())
+    # MPS cannot say whether it is initialised.
+    return [kind for kind in kinds if kind == "mps" or getattr(torch, kind).is_initialized()]
 
 
 @functools.cache
-def _has_mps() -> bool:
-    return torch.backends.mps.is_available()
+def _compiled_types(custom: str) -> list[str]:
+    built = {"cuda": torch.cuda._is_compiled(), "xpu": torch.xpu._is_compiled()}
+    built |= {"mps": torch.backends.mps.is_available(), custom: custom in vars(torch)}
+    return [kind for kind, is_built in built.items() if is_built]
 
 
 def _generators() -> list[tuple[ModuleType, int]]:
@@ -68,7 +62,8 @@ def set_random_state(states: list[Tensor]) -> None:
 def seed_generators(seed: int) -> None:
     """Unlike ``torch.manual_seed``, it queues nothing for an accelerator that is not in use."""
     torch.default_generator.manual_seed(seed)
-    for module in (getattr(torch, kind) for kind in accelerator_types()):
+    for kind in accelerator_types():
+        module = getattr(torch, kind)
         getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
 

@@ -89,7 +89,7 @@ class Driver:
 
         A gradient by aliases is a partial one, even if one weight was computed from another.
         """
-        return {name: weight.view_as(weight) for name, weight in weights.items()}
+        return {name: weight[...] for name, weight in weights.items()}
 
     def check_limit(self, message: str, value: Tensor, limit: float) -> None:
         """Warn if ``value`` is above ``limit`` or is NaN."""

@@ -3,14 +3,14 @@
 The mode replaces fused kernels by their stand-ins, and draws random numbers from the task's key.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.keys import Key
-from metalearn.core.modes import Args, InterceptOperators, Kwargs, TorchFunction
+from metalearn.core.modes import NOTHING, Args, InterceptOperators, Kwargs, TorchFunction
 from metalearn.core.randomness import MAY_DRAW, draw_by_key
 from metalearn.core.scope import SCOPE, RandomStream, Scope, current_scope
 from metalearn.core.stand_ins import STAND_INS, StandIns
@@ -22,7 +22,8 @@ _table = ContextVar("stand_ins", default=STAND_INS)
 
 
 class _Kernels(TorchFunctionMode):
-    stand_ins = STAND_INS
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
 
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -54,19 +55,36 @@ class exact_kernels:
         self._further, self._scope = further, scope
 
     def __enter__(self) -> None:
-        self._scope_token = SCOPE.set(self._scope or current_scope())
-        table = _table.get() | self._further if self._further else _table.get()
-        self._table_token, mode = _table.set(table), active_kernels()
-        self._is_outermost = mode is None
-        self._mode = mode or _Kernels().__enter__()
-        self._outer_table, self._mode.stand_ins = self._mode.stand_ins, table
+        self._token = self._scope and SCOPE.set(self._scope)
+        self._is_outermost = (mode := active_kernels()) is None
+        self._mode = mode or _Kernels(_table.get())
+        if self._is_outermost:
+            torch._C._push_on_torch_function_stack(self._mode)
+        if self._further:
+            self._mode.stand_ins = _table.get() | self._further
+            self._table_token = _table.set(self._mode.stand_ins)
 
     def __exit__(self, *error: object) -> None:
-        self._mode.stand_ins = self._outer_table
+        if self._further:
+            _table.reset(self._table_token)
+            self._mode.stand_ins = _table.get()
         if self._is_outermost:
-            self._mode.__exit__(None, None, None)
-        _table.reset(self._table_token)
-        SCOPE.reset(self._scope_token)
+            torch._C._pop_torch_function_stack()
+        if self._token:
+            SCOPE.reset(self._token)
+
+
+class kernels_suspended:
+    """For the package's own arithmetic, which needs no stand-in, and is faster without the mode."""
+
+    def __enter__(self) -> None:
+        count = torch._C._len_torch_function_stack()
+        is_on_top = count and type(torch._C._get_function_stack_at(count - 1)) is _Kernels
+        self._mode = torch._C._pop_torch_function_stack() if is_on_top else None
+
+    def __exit__(self, *error: object) -> None:
+        if self._mode is not None:
+            torch._C._push_on_torch_function_stack(self._mode)
 
 
 def entered(task: Task, scope: Scope) -> Scope:
@@ -78,7 +96,7 @@ def entered(task: Task, scope: Scope) -> Scope:
 
 def in_task(task: Task) -> AbstractContextManager[None]:
     scope = current_scope()
-    return nullcontext() if task is scope.task else exact_kernels(scope=entered(task, scope))
+    return NOTHING if task is scope.task else exact_kernels(scope=entered(task, scope))
 
 
 def keyed(key: Key) -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -18,6 +18,8 @@ Operator: TypeAlias = torch._ops.OpOverload
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 
+#: A context that does nothing.
+NOTHING = nullcontext()
 #: A context for the package's own bookkeeping. A function mode slows down even reading a shape.
 without_function_modes = torch._C.DisableTorchFunction
 #: A context whose operators are neither traced nor counted.
@@ -44,7 +46,9 @@ def backward_pass_number() -> int:
 
 def autograd_enabled() -> AbstractContextManager[object]:
     """Turn autograd on, even in inference mode."""
-    return _leaving_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad()
+    if torch.is_inference_mode_enabled():
+        return _leaving_inference_mode()
+    return NOTHING if torch.is_grad_enabled() else torch.enable_grad()
 
 
 @contextmanager

@@ -6,22 +6,25 @@ an input of a traced graph, so a new mask needs no new compilation.
 
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, suggestion
 
+#: A module and all its parts, by path.
+Modules: TypeAlias = dict[str, torch.nn.Module]
 _USUAL_HEADS = ("head", "fc", "classifier")
 
 
-def modules_in(root: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+def modules_in(root: torch.nn.Module | Modules) -> Modules:
     """``dict(root.named_modules())``, without its generators, since every forward pass needs it.
 
     This and the functions that use it also take its result, to save another walk.
     """
     if not isinstance(root, torch.nn.Module):
-        return dict(root)
+        return root
     found, seen = {}, set()
     pending: list[tuple[str, torch.nn.Module | None]] = [("", root)]
     while pending:
@@ -29,12 +32,12 @@ def modules_in(root: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[st
         if module is not None and id(module) not in seen:
             seen.add(id(module))
             found[path] = module
-            for name, part in reversed(module._modules.items()):
+            for name, part in reversed(module._modules.items()) if module._modules else ():
                 pending.append((f"{path}.{name}" if path else name, part))
     return found
 
 
-def parameters_in(modules: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, Tensor]:
+def parameters_in(modules: torch.nn.Module | Modules) -> dict[str, Tensor]:
     """``dict(named_parameters())``."""
     found: dict[str, Tensor] = {}
     seen = set()
@@ -99,7 +102,7 @@ def set_mask(module: torch.nn.Module, name: str, kept: Tensor) -> None:
     module.get_submodule(path).register_buffer(leaf + _SUFFIX, kept, persistent=False)
 
 
-def masks_of(module: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, Tensor]:
+def masks_of(module: torch.nn.Module | Modules) -> dict[str, Tensor]:
     """The mask of each parameter that has one, by the parameter's name."""
     return {
         f"{path}.{leaf}".lstrip("."): mask

@@ -142,8 +142,10 @@ def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
     return Task(*data, ways=task.ways, key=key, extras=extras)
 
 
-def task_tensors(task: Task) -> list[Tensor]:
-    return list(tensors_in(_contents(task)))
+def task_tensors(tasks: Tasks) -> list[Tensor]:
+    return list(
+        tensors_in(_contents(tasks) if isinstance(tasks, Task) else [*map(_contents, tasks)])
+    )
 
 
 def with_tensors(template: Task, tensors: Iterable[Tensor]) -> Task:

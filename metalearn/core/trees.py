@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
+from types import NoneType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -31,15 +32,18 @@ def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
 
 
 def tensors_in(tree: object) -> Iterator[Tensor]:
-    """Yield the tensors in the order in which ``map_tensors`` visits them."""
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, (tuple, list, Mapping)):
-        for value in tree if isinstance(tree, (tuple, list)) else tree.values():
-            if isinstance(value, Tensor):
-                yield value
-            elif value is not None:
-                yield from tensors_in(value)
+    """The tensors, in the order in which ``map_tensors`` visits them."""
+    found, pending = [], [tree]
+    while pending:
+        if isinstance(value := pending.pop(), Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            pending += reversed(value)
+        elif not isinstance(value, (NoneType, int, float, str)) and isinstance(
+            value, (dict, Mapping)
+        ):
+            pending += reversed(list(value.values()))
+    return iter(found)
 
 
 def refilled(tree: Tree, tensors: Iterable[Tensor]) -> Tree:

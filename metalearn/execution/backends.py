@@ -10,7 +10,7 @@ import torch
 from metalearn.core.driver import Diagnostic
 from metalearn.core.errors import ExecutionError
 from metalearn.core.randomness import seed_for_task
-from metalearn.core.task import Task, task_tensors
+from metalearn.core.task import Task, Tasks, listed, task_tensors
 from metalearn.execution.compiling import compiled, missing_compiler
 from metalearn.execution.graph.program import Finish, uncompiled
 from metalearn.execution.graph.tracing import without_autocast
@@ -82,15 +82,15 @@ class Loop(Backend):
         return self.run(plan.function, batch, progress)
 
     @staticmethod
-    def run(function: TaskFunction, batch: Task, progress: Progress) -> Results:
-        """The caller restores the global generators."""
+    def run(function: TaskFunction, tasks: Tasks, progress: Progress) -> Results:
+        """It sets the tasks' keys and seeds the global generators, which the caller restores."""
         total = ResultSum()
-        for task in batch.unbind():
+        for task in listed(tasks):
             task.key = int(task.key or 0)  # integers hash faster
             seed_for_task(task.key)  # for the draws that a graph cannot hold, such as rrelu's
             results = function(task)
-            listed = {name: value.unsqueeze(0) for name, value in results.listed.items()}
-            total.add(Results(summed=results.summed, listed=listed))
+            rows = {name: value.unsqueeze(0) for name, value in results.listed.items()}
+            total.add(Results(summed=results.summed, listed=rows))
             progress(1)
         return total.total()
 

@@ -20,24 +20,33 @@ class Group:
     places: Sequence[int]
 
 
-def group_by_shape(tasks: Tasks, fallback_key: int) -> list[Group]:
-    """A task without a key gets one from ``fallback_key`` and its place."""
-    key: int | torch.Tensor
+def with_keys(tasks: Tasks, fallback_key: int) -> Tasks:
+    """A task without a key gets one from ``fallback_key`` and its place. A list is copied."""
     if isinstance(tasks, Task):
-        places = range(batch_size(tasks))
-        if not isinstance(tasks.key, torch.Tensor):
-            key = fallback_key if tasks.key is None else tasks.key
-            first, device = fold(key, 0) // 2, task_tensors(tasks)[0].device
-            tasks = replace(tasks, key=torch.arange(first, first + len(places), device=device))
-        return [Group(tasks, places)]
+        count, device = batch_size(tasks), task_tensors(tasks)[0].device
+        if isinstance(tasks.key, torch.Tensor):
+            return tasks
+        first = fold(fallback_key if tasks.key is None else tasks.key, 0) // 2
+        return replace(tasks, key=torch.arange(first, first + count, device=device))
     if not isinstance(tasks, Sequence) or not tasks or not all(isinstance(t, Task) for t in tasks):
         raise InputError("Give a Task with a leading task axis, or a list of one or more Tasks.")
-    alike: dict[Hashable, dict[int, Task]] = defaultdict(dict)
+    keyed, first = [], fold(fallback_key, 0) // 2
     for place, task in enumerate(tasks):
-        key = fold(fallback_key, 0) // 2 + place if task.key is None else task.key
+        key = first + place if task.key is None else task.key
         if isinstance(key, torch.Tensor):  # reading it would wait for the device
             key = key.reshape(()).to(task_tensors(task)[0].device, torch.long)
-        alike[task_layout(replace(task, key=None))][place] = replace(task, key=key)
+        keyed.append(
+            Task(**vars(task) | {"key": key if isinstance(key, torch.Tensor) else key % 2**63})
+        )
+    return keyed
+
+
+def group_by_shape(tasks: Tasks) -> list[Group]:
+    if isinstance(tasks, Task):
+        return [Group(tasks, range(batch_size(tasks)))]
+    alike: dict[Hashable, dict[int, Task]] = defaultdict(dict)
+    for place, task in enumerate(tasks):
+        alike[task_layout(replace(task, key=None))][place] = task
     return [Group(Task.stack(list(same.values())), list(same)) for same in alike.values()]
 
 

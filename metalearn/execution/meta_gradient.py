@@ -13,12 +13,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
-from metalearn.core.gradients import grad
+from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.introspection import repr_of
 from metalearn.core.parameters import masked, masks_of, parameters_in
 from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, Tasks
-from metalearn.execution.outside import DataGradients, GraphSearch, data_gradient_names
+from metalearn.execution.outside import (
+    DataGradients,
+    OutsideTensors,
+    data_gradient_names,
+    next_node_number,
+)
 from metalearn.execution.padding import Padding, with_real_rows
 from metalearn.execution.ranks import Reducer, rank_count, require_joined, take_first_ranks
 from metalearn.execution.results import Results, WeakTensorKey
@@ -89,6 +94,8 @@ class MetaGradient:
         options: Any = {"execution": execution, "chunk_size": chunk_size}
         options["expected_calls"] = expected_calls
         module = algorithm if balance is None else torch.nn.ModuleList([algorithm, balance])
+        self._trainable: Totals = {}
+        self._outside = OutsideTensors(module)
         self._runner = Runner(self._one_task, module, **options)
         self._padding = None if execution == "loop" else Padding(self._one_task)
         self._means: dict[str, TaskMean] = defaultdict(partial(TaskMean, algorithm, **options))
@@ -119,6 +126,9 @@ class MetaGradient:
         is_idle = reducer is not None and isinstance(tasks, Sequence) and not tasks
         totals: Totals = {}
         if not is_idle:
+            parameters = parameters_in(self.algorithm).items()
+            self._trainable = {("gradient", n): p for n, p in parameters if p.requires_grad}
+            self._outside.start_call()
             with torch.enable_grad():
                 tasks = tasks if self._padding is None else self._padding(tasks)
                 results = self._runner(tasks, after_group=data.take_from)
@@ -211,8 +221,7 @@ class MetaGradient:
         return {name: summed / count for name, summed in sums["metric"].items()}
 
     def _one_task(self, task: Task) -> Results:
-        trainable = {n: p for n, p in parameters_in(self.algorithm).items() if p.requires_grad}
-        search, data = GraphSearch(), data_gradient_names(task)
+        first_node, data = next_node_number(), data_gradient_names(task)
         driver = current_scope().driver
         with driven_by(replace(driver, recompute=True) if self._recompute else driver):
             outcome = self.algorithm.objective(with_real_rows(task))
@@ -222,19 +231,31 @@ class MetaGradient:
         else:
             objective = self._balance.weighted_sum(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
-        inputs: Totals = {("gradient", name): p for name, p in trainable.items()} | data
-        inputs |= {WeakTensorKey(t): t for t in search.other_leaves(objective, inputs.values())}
+        inputs: Totals = self._trainable | data
+        others, is_older = self._outside.find(objective, inputs.values(), first_node)
+        inputs.update(zip(map(WeakTensorKey, others), others, strict=True))
         if not inputs:
             raise GradientError("Every parameter is frozen. Unfreeze at least one.")
-        found = grad(objective, inputs, retain_graph=search.reaches_older_graph, unused="none")
+        if not objective.requires_grad:
+            raise GradientError(
+                "The objective has no graph: it was detached, or computed under no_grad."
+            )
+        with explaining_autograd_errors():
+            found = torch.autograd.grad(
+                objective, [*inputs.values()], None, is_older, allow_unused=True
+            )
         summed: Totals = {
-            (kind, n): value for kind, named in kinds.items() for n, value in named.items()
+            (kind, n): value.detach() for kind, named in kinds.items() for n, value in named.items()
         }
-        summed |= {key: g.to_dense() for key, g in found.items() if g is not None}
+        summed |= {
+            key: g.to_dense() if g.is_sparse else g
+            for key, g in zip(inputs, found, strict=True)
+            if g is not None
+        }
         listed: Totals = {name: as_metric(value) for name, value in outcome.metrics.items()}
         for name, tensor in data.items():
             listed[name] = summed.pop(name) if name in summed else torch.zeros_like(tensor)
-        return Results(summed={key: v.detach() for key, v in summed.items()}, listed=listed)
+        return Results(summed=summed, listed=listed)
 
     def _summable(self, name: str, new: Tensor) -> Tensor:
         """For a counter, its change, which stays exact in a floating-point sum over ranks."""

@@ -24,22 +24,25 @@ class Settings:
 
     Attributes:
         values: Each of them, under a label.
+        tensors: Those that it reaches, apart from its own parameters and buffers.
         always_changing: While some change at every call, a phrase that names them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_quiet: bool = False) -> None:
+        self.tensors: list[Tensor] = []
         self.values: tuple[tuple[str, Hashable], ...] = ()
         self.scheduled: list[tuple[torch.nn.Module, str]] = []
         self.always_changing: str | None = None
         self._modules: list[torch.nn.Module] = []
         self._reach = Reach()
-        self._changes, self._seen, self._has_warned = 0, set[int](), False
+        self._changes, self._seen, self._has_warned = 0, set[int](), is_quiet
 
     def update(self, modules: list[torch.nn.Module]) -> None:
         before = self.values
         if modules != self._modules or not self._reach.is_unchanged():
             self._modules, self._reach = modules, Reach(modules)
             self.values = (("", tuple(map(type, modules))), *self._reach.settings())
+            self.tensors = [each for each in self._reach.found.values() if isinstance(each, Tensor)]
             self.scheduled = [(each, name) for each in modules for name in scheduled_numbers(each)]
         if before is self.values or before in ((), self.values):
             self._changes, self.always_changing = 0, None

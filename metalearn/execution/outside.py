@@ -1,48 +1,66 @@
 """Gradients for tensors that are not the algorithm's parameters: task data, and closures."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import ExecutionError
+from metalearn.core.parameters import modules_in
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, task_tensors
-from metalearn.execution import torch_internals
+from metalearn.execution.module_state import Settings
 from metalearn.execution.results import Results
 from metalearn.inner.second_order import nodes_behind
+from metalearn.nn.audit import is_due
 
 
-class GraphSearch:
-    """Finds what an objective depends on. Make it before the objective runs.
+class OutsideTensors:
+    """Finds the tensors beyond an algorithm's parameters that its objective depends on.
 
-    Attributes:
-        reaches_older_graph: The objective uses a result that was computed before it started. That
-            result's graph must be kept for the other tasks.
+    That takes a walk over each task's graph. It is left out if the latest audit found none, and the
+    algorithm's code can reach no other tensor that requires grad.
     """
 
-    def __init__(self) -> None:
-        self._first_node = torch_internals.next_node_number()
-        self.reaches_older_graph = False
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._settings = module, Settings(is_quiet=True)
+        self._calls, self._has_found, self._is_needed = 0, False, True
 
-    def other_leaves(self, objective: Tensor, known: Iterable[Tensor]) -> list[Tensor]:
-        """The leaves that ``objective.backward()`` would reach, apart from those in ``known``."""
-        known = list(known)
+    def start_call(self) -> None:
+        self._calls += 1
+        self._settings.update(list(modules_in(self._module).values()))
+        may_exist = self._has_found or any(t.requires_grad for t in self._settings.tensors)
+        self._is_needed = may_exist or is_due(self._calls)
+
+    def find(
+        self, objective: Tensor, known: Collection[Tensor], first_node: int
+    ) -> tuple[list[Tensor], bool]:
+        """The other leaves that ``backward`` would reach, and whether it reaches an older graph.
+
+        An older graph is one from before ``first_node``. It must be kept for the other tasks.
+        """
+        is_traced = current_scope().driver.is_traced
+        if not (self._is_needed or is_traced):
+            return [], False
         ids, stops = set(map(id, known)), {tensor.grad_fn for tensor in known}
-        leaves = []
-        for node in nodes_behind(objective.grad_fn, stops):
-            if type(node).__name__ == "AccumulateGrad":
-                if id(node.variable) not in ids:
-                    leaves.append(node.variable)
-            elif node not in stops and torch_internals.node_number(node) < self._first_node:
-                self.reaches_older_graph = True
-        if self.reaches_older_graph and current_scope().driver.is_traced:
+        nodes = nodes_behind(objective.grad_fn, stops)
+        accumulating = (node for node in nodes if type(node).__name__ == "AccumulateGrad")
+        leaves = [node.variable for node in accumulating if id(node.variable) not in ids]
+        # A leaf's node has the highest possible number.
+        is_older = any(node._sequence_nr() < first_node for node in set(nodes) - stops)
+        if is_older and is_traced:
             raise ExecutionError(
                 "the code uses a tensor that was computed with a graph outside the task; compute "
                 "it inside the loss, pass it in the task's extras, or detach it"
             )
-        return leaves
+        self._has_found |= is_older or bool(leaves)
+        return leaves, is_older
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that each thread makes, in order."""
+    return torch.autograd._get_sequence_nr()
 
 
 def data_gradient_names(task: Task) -> dict[tuple[str, int], Tensor]:

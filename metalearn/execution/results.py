@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,8 +27,7 @@ class WeakTensorKey:
         return isinstance(other, WeakTensorKey) and self._reference is other._reference
 
 
-@dataclass(frozen=True, kw_only=True)
-class Results:
+class Results(NamedTuple):
     """Tensors by name. Over many tasks, ``summed`` ones add up and ``listed`` ones are stacked.
 
     A ``WeakTensorKey`` in ``summed`` names the gradient of a tensor outside the algorithm. If that
@@ -63,10 +61,13 @@ class ResultSum:
         self._rows: list[dict[Any, Tensor]] = []
 
     def add(self, part: Results) -> None:
-        for name, value in part.summed.items():
-            if isinstance(name, WeakTensorKey) and name() is None:
-                continue
-            self._summed[name] = self._summed[name] + value if name in self._summed else value
+        sums, own = self._summed, part.summed
+        if sums and sums.keys() == own.keys():  # the usual case, in one call
+            added = torch._foreach_add(list(sums.values()), list(map(own.__getitem__, sums)))
+            self._summed = dict(zip(sums, added, strict=True))
+        else:
+            for name, value in part.with_outside(lambda key: key() is not None).summed.items():
+                sums[name] = sums[name] + value if name in sums else value
         self._rows.append(part.listed)
 
     def total(self) -> Results:

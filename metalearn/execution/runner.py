@@ -23,7 +23,7 @@ from metalearn.core.modes import SharedSwitch
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.core.wording import setting, users_line
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend
-from metalearn.execution.grouping import group_by_shape, in_given_order
+from metalearn.execution.grouping import group_by_shape, in_given_order, with_keys
 from metalearn.execution.module_state import ModuleState, Settings
 from metalearn.execution.plan import Plan
 from metalearn.execution.results import Results, ResultSum, TaskFunction
@@ -84,8 +84,10 @@ class Runner:
         self._calls += 1
         # How often a graph is traced or reviewed must not show in the global generator.
         with _out_of_memory_explained(), _RANDOM_STATE_KEPT:
-            groups = group_by_shape(tasks, fallback_key=fold(self._seed, self._calls))
-            state, results = self._state_to_trace(), ResultSum()
+            tasks, state = with_keys(tasks, fold(self._seed, self._calls)), self._state_to_trace()
+            if state is None and not any(tensor.requires_grad for tensor in task_tensors(tasks)):
+                return LOOP.run(self._function, tasks, self.on_progress)
+            groups, results = group_by_shape(tasks), ResultSum()
             for group in groups:
                 batch = map_task(_cut_from_its_graph, group.batch)
                 if state is None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from metalearn.core.approximations import held_constant
-from metalearn.core.driver import Carried, LongLoop
+from metalearn.core.driver import Carried, Driver, LongLoop
 from metalearn.core.errors import GradientError, InputError, listing, require_count, require_flag
 from metalearn.core.gradients import explaining_autograd_errors
-from metalearn.core.kernels import exact_kernels
+from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.keys import Key
 from metalearn.core.modes import autograd_enabled, without_function_modes
 from metalearn.core.parameters import masked, matching
@@ -228,17 +228,15 @@ def inner_gradients(
     loss: Tensor, weights: Weights, *, second_order: bool, is_audited: bool = True
 ) -> Weights:
     """The gradient by each of the weights that the loss depends on."""
-    with without_function_modes():
+    found: Iterable[Tensor | None] = ()
+    with kernels_suspended(), explaining_autograd_errors():
         if loss.numel() != 1:
             shape = tuple(loss.shape)
             raise GradientError(f"The inner loss has shape {shape}. Reduce it to a scalar.")
-        has_graph = loss.requires_grad
-        if has_graph and second_order and is_audited:
-            require_second_derivative(loss, weights.values())
-    found: Iterable[Tensor | None] = ()
-    if has_graph:
-        # Even at first order, the loss may share a graph with the weights it starts from.
-        with explaining_autograd_errors():
+        if loss.requires_grad:
+            if second_order and is_audited:
+                require_second_derivative(loss, weights.values())
+            # Even at first order, the loss may share a graph with the weights it starts from.
             inputs = list(weights.values())
             found = torch.autograd.grad(loss, inputs, None, True, second_order, allow_unused=True)
     gradients = {name: g for name, g in zip(weights, found, strict=False) if g is not None}
@@ -399,7 +397,9 @@ class _Loop:
         if not self._keep_graph:
             weights |= {name: weights[name].detach().requires_grad_() for name in self._moving}
             memory = map_tensors(Tensor.detach, memory)
-        weights, step = self._marked(weights), state.step + steps
+        step = state.step + steps
+        if step < self.end or type(self._driver) is not Driver:  # the others count or record steps
+            weights = self._marked(weights)
         anchors = anchored(state._anchors, (weights, memory)) if step % 100 == 0 else state._anchors
         return State(weights, memory, step, state.adapting, moved.key, anchors)
 

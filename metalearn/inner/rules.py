@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_flag, require_number
+from metalearn.core.kernels import kernels_suspended
 from metalearn.core.trees import Weights
 
 Rate: TypeAlias = float | Tensor
@@ -70,7 +71,9 @@ class TensorByTensor:
     weight_decay: Rate = 0.0
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.lr, Tensor | Mapping) or _is_list(self.lr) or callable(self.lr)):
+        if not (
+            isinstance(self.lr, (dict, Tensor, Mapping)) or _is_list(self.lr) or callable(self.lr)
+        ):
             require_number("lr", self.lr)
         for name, value in vars(self).items():
             if name in ("nesterov", "centered"):
@@ -84,11 +87,22 @@ class TensorByTensor:
         return {name: {} for name in weights}
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
-        moved, state, rates = {}, dict(state), self._rates_at(step)
+        rates = self._rates_at(step)
+        with kernels_suspended():
+            return self._update(weights, gradients, dict(state), rates)
+
+    def _update(
+        self,
+        weights: Weights,
+        gradients: Weights,
+        state: dict[str, Weights],
+        rates: Rate | Mapping[str, Rate],
+    ) -> dict[str, Any]:
+        moved = {}
+        by_name = rates if isinstance(rates, Mapping) else dict.fromkeys(gradients, rates)
         for name, gradient in gradients.items():
-            if isinstance(rates, Mapping) and name not in rates:
+            if (lr := by_name.get(name)) is None:
                 raise InputError(f"lr has no rate for {name!r}. Give one for each adapting weight.")
-            lr = rates[name] if isinstance(rates, Mapping) else rates
             state[name] = dict(state[name])
             weight = weights[name]
             direction = by_component(partial(self._direction, memory=state[name]), weight, gradient)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -15,7 +15,12 @@ from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.kernels import entered, exact_kernels, in_task
-from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
+from metalearn.core.modes import (
+    NOTHING,
+    autograd_enabled,
+    usable_by_autograd,
+    without_function_modes,
+)
 from metalearn.core.parameters import freeze_matching, masked, masks_of, modules_in
 from metalearn.core.randomness import rewinding
 from metalearn.core.scope import Adapting, BufferWrites, Scoring, current_scope, wants_graph
@@ -496,7 +501,7 @@ def step_counts(algorithm: Algorithm, steps: int | None) -> list[int | None]:
 def _given(extras: object, ways: int | None) -> AbstractContextManager[None]:
     """Let the running task have these extras and ways, where they are not ``None``."""
     if extras is None and ways is None:
-        return nullcontext()
+        return NOTHING
     scope = current_scope()
     task = scope.task or Task(None, None, None, None)
     with torch.inference_mode(False):

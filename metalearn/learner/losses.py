@@ -1,6 +1,7 @@
 """A user's loss: what it may return, and how torch's losses inside it treat a task."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.modes import TorchFunction
 from metalearn.core.stand_ins import StandIns
 from metalearn.core.targets import LossCall
@@ -19,6 +21,12 @@ _CLASSIFICATION: tuple[TorchFunction, ...] = (F.cross_entropy, F.nll_loss)
 _ELEMENTWISE: tuple[TorchFunction, ...] = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+)
+_ELEMENTWISE_MODULES = (
+    torch.nn.MSELoss,
+    torch.nn.L1Loss,
+    torch.nn.SmoothL1Loss,
+    torch.nn.HuberLoss,
 )
 _REDUCTIONS: tuple[TorchFunction, ...] = (Tensor.mean, torch.mean, Tensor.sum, torch.sum)
 
@@ -59,6 +67,8 @@ def scores_in(output: object) -> Any:
 
 
 def as_metric(value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype is torch.float32 and not value.requires_grad:
+        return value
     metric = torch.as_tensor(value).detach()
     return metric.to(torch.promote_types(metric.dtype, torch.float32))
 
@@ -104,6 +114,12 @@ class LossCalls:
     def stand_ins(self) -> StandIns:
         return {loss: partial(self._call, loss) for loss in _CLASSIFICATION}
 
+    def around(self, loss: Loss, is_real: Tensor | None) -> AbstractContextManager[None]:
+        """The context to call a loss in. ``is_real`` flags the rows that are not padding."""
+        if is_real is None and (loss in _ELEMENTWISE or type(loss) in _ELEMENTWISE_MODULES):
+            return kernels_suspended()  # it calls nothing that has a stand-in
+        return exact_kernels(_without_padding(is_real, self.stand_ins()))
+
     def _call(self, loss: TorchFunction, scores: Tensor, labels: Tensor, **options: Any) -> Tensor:
         if not labels.is_floating_point():
             if (scores.shape, labels.shape) == self._shapes:
@@ -116,7 +132,7 @@ class LossCalls:
         return loss(scores, labels, **options)
 
 
-def without_padding(is_real: Tensor | None, stand_ins: StandIns) -> StandIns:
+def _without_padding(is_real: Tensor | None, stand_ins: StandIns) -> StandIns:
     """Leave the rows where ``is_real`` is false out of torch's losses and of whole means and sums.
 
     The caller must check that a loss does nothing else with its rows.

@@ -60,7 +60,8 @@ def _by_batch(
 
 def apply_norm(binding: bind[torch.nn.Module], norm: str, weights: Mapping[str, Tensor]) -> None:
     """Normalise by the batch in hand or by stored statistics in any mode, and update nothing."""
-    layers = batch_norms(binding.modules)
+    if not (layers := batch_norms(binding.modules)):
+        return
     by_batch = _by_batch(layers, norm, weights, binding.module.training)
     for prefix, layer in layers.items():
         binding.changes[prefix[:-1]] = {"training": by_batch, "track_running_stats": not by_batch}

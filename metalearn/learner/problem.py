@@ -1,7 +1,7 @@
 """``Problem``: a model with its loss, its normalisation and its head, to run on given weights."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import GradientError, InputError
-from metalearn.core.kernels import exact_kernels
-from metalearn.core.modes import without_function_modes
+from metalearn.core.modes import NOTHING, without_function_modes
 from metalearn.core.reach import Reach
 from metalearn.core.scope import Scoring, current_scope
 from metalearn.core.targets import Classes, Target, target_of
@@ -25,7 +24,6 @@ from metalearn.learner.losses import (
     named_losses,
     scores_in,
     total,
-    without_padding,
 )
 from metalearn.learner.normalization import apply_norm, uses_batch_statistics
 from metalearn.nn.audit import Watcher, ambiguous_weights, reaches_any
@@ -65,7 +63,7 @@ class Problem(NamedTuple):
                 return self.predict(weights, placeholder)
         with (binding := self.binding(weights)) as bound:
             is_audited = binding.audit.is_due(kind := ("predict", len(binding.displaced())))
-            with Watcher(binding.audit, binding.displaced()) if is_audited else nullcontext():
+            with Watcher(binding.audit, binding.displaced()) if is_audited else NOTHING:
                 output = call_model(bound, x)
         if is_audited:
             binding.audit.passed(kind)
@@ -80,11 +78,12 @@ class Problem(NamedTuple):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.score(weights, placeholder, y, with_metrics=with_metrics)
         task, binding = current_scope().task, self.binding(weights)
-        target = target_of(y, None if task is None else task.ways)
         is_real = task.real_rows_of(y) if isinstance(task, PaddedTask) else None
-        kind, watchers = self._audit(binding, weights, y)
+        with without_function_modes():
+            target = target_of(y, None if task is None else task.ways)
+            kind, is_audited = self._count_call(binding, y)
         calls = LossCalls()
-        with watchers:
+        with self._watchers(binding, y) if is_audited else NOTHING:
             if self.loss is not None:
                 with binding as bound:
                     args, kwargs = arguments_for(bound, x)
@@ -92,7 +91,7 @@ class Problem(NamedTuple):
                 if isinstance(scores := scores_in(output), Tensor):
                     target.check_outputs(scores)
                     calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
-                with exact_kernels(without_padding(is_real, calls.stand_ins())):
+                with calls.around(self.loss, is_real):
                     result = self.loss(output, y)
             else:
                 assert self.objective is not None
@@ -104,23 +103,22 @@ class Problem(NamedTuple):
                 with binding as bound, BoundModel(binding, bound, self, x, on_prediction) as model:
                     result = binding.result(self.objective(model, x, y, _extras_of(task)))
                 scores = scores_in(model.prediction)
-        if kind is not None:
+        if is_audited:
             binding.audit.passed(kind)
         self._note_writes(binding, partial(self._repeat, x, y, task))
-        losses = named_losses(result)
+        with without_function_modes():
+            losses = named_losses(result)
         if not with_metrics:
             return Outcome(losses=losses, metrics={})
         metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
         metrics["loss"] = total(losses)
         with without_function_modes():
             metrics |= target.metrics(calls.scored_part(scores), y, calls.seen, is_real)
-        return Outcome(losses=losses, metrics={n: value.detach() for n, value in metrics.items()})
+            return Outcome(losses=losses, metrics={n: m.detach() for n, m in metrics.items()})
 
-    def _audit(
-        self, binding: Binding, weights: Mapping[str, Tensor], y: Batch
-    ) -> tuple[Hashable, ExitStack]:
-        """The watchers of this call, if it is audited, and the kind of call that it counts as."""
-        function, audit, watchers = self.loss or self.objective, binding.audit, ExitStack()
+    def _count_call(self, binding: Binding, y: Batch) -> tuple[Hashable, bool]:
+        """The kind of call that this is, and whether it is audited."""
+        function, audit = self.loss or self.objective, binding.audit
         reads_model = audit.finding(
             ("reach", self.identity, id(function)),
             lambda: reaches_any(Reach(others=[function]), binding.modules),
@@ -132,25 +130,16 @@ class Problem(NamedTuple):
                 binding.changes.setdefault(path, {}).update({n: vars(part)[n] for n in HOOK_TABLES})
         elif reads_model:  # it may read what forward has left in an attribute, such as a penalty
             binding.in_place = True
-        with without_function_modes():
-            form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
-            displaced = binding.displaced()
-            # Weights without a graph cannot be told from the start weights by their gradient.
-            displaced = {i: n for i, n in displaced.items() if weights[n].requires_grad}
-        kind = (
-            self.identity,
-            id(function),
-            self.model.training,
-            len(displaced),
-            self.head is None,
-            form,
-        )
-        if not audit.is_due(kind):
-            return None, watchers
-        if self.head is not None:
-            watchers.enter_context(self.head.confirming(self.model))
-        watchers.enter_context(Watcher(audit, displaced, y))
-        return kind, watchers
+        form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
+        fast = len(_displaced_with_graph(binding))
+        kind = self.identity, id(function), self.model.training, fast, self.head is None, form
+        return kind, audit.is_due(kind)
+
+    @contextmanager
+    def _watchers(self, binding: Binding, y: Batch) -> Iterator[None]:
+        watcher = Watcher(binding.audit, _displaced_with_graph(binding), y)
+        with NOTHING if self.head is None else self.head.confirming(self.model), watcher:
+            yield
 
     def _scored_outputs(
         self, target: Target, scores: Tensor, y: Batch, weights: Mapping[str, Tensor]
@@ -273,6 +262,13 @@ class BoundModel:
         for tensor in tensors_in(inputs) if self._by_batch else ():
             if tensor.requires_grad and (tensor.is_leaf or not only_leaves):
                 self._contexts.enter_context(tensor.register_hook(_refuse_input_gradient))
+
+
+def _displaced_with_graph(binding: Binding) -> dict[int, str]:
+    """A detached fast weight may be the start weight itself, which the loss is free to read."""
+    return {
+        i: name for i, name in binding.displaced().items() if binding.weights[name].requires_grad
+    }
 
 
 def _refresh_derived_weights(layer: torch.nn.Module) -> None:

@@ -6,6 +6,7 @@ new form of the model, which covers its layers, attributes and hooks, and for ea
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -20,6 +21,8 @@ from metalearn.core.wording import setting
 
 Finding = TypeVar("Finding")
 
+#: The number of attributes that torch gives each module, before its own.
+_BOOKKEEPING = len(vars(torch.nn.Module()))
 _MOST_FORMS, _MOST_KINDS = 16, 256
 _INNER_LOOPS = frozenset({"unroll", "trajectory", "advance"})
 _ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
@@ -103,18 +106,19 @@ class Watcher(TorchFunctionMode):
             _refuse_broadcast(name, args[:2], self._shapes)
         result = func(*args, **(kwargs or {}))
         # torch.compile cannot trace what follows, and would confuse one function with another.
-        if torch.compiler.is_dynamo_compiling():
-            return result
-        # Reading a parameter's shape, type or device is harmless.
-        is_about_form = name.endswith("_like") or name.startswith("new_")
-        if not is_about_form and next(tensors_in(result), None) is not None:
-            for number in self._displaced.keys() & map(id, tensors_in((args, kwargs))):
-                self._refuse_use(self._displaced[number], number in self._held)
+        if self._displaced and not torch.compiler.is_dynamo_compiling():
+            for argument in (*args, *kwargs.values()) if kwargs else args:
+                for each in argument if isinstance(argument, list | tuple) else (argument,):
+                    if id(each) in self._displaced:
+                        self._refuse_use(each, name, result)
         return result
 
-    @staticmethod
-    def _refuse_use(name: str, is_held_by_model: bool) -> None:
-        if is_held_by_model:
+    def _refuse_use(self, parameter: Tensor, function: str, result: object) -> None:
+        # Reading a parameter's shape, type or device is harmless.
+        if function.endswith("_like") or function.startswith("new_") or not [*tensors_in(result)]:
+            return
+        name = self._displaced[id(parameter)]
+        if id(parameter) in self._held:
             raise GradientError(
                 f"The model ignores its fast weight {name!r}: it uses the Parameter through a "
                 "reference kept in a list, dict or closure. Read it from its module in forward, or "
@@ -139,21 +143,25 @@ def reaches_any(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
     return any(id(vars(module)) in own for module in found)
 
 
-_audits: "weakref.WeakKeyDictionary[torch.nn.Module, dict[Hashable, Audit]]"
+_audits: "weakref.WeakKeyDictionary[torch.nn.Module, list[tuple[list[object], Audit]]]"
 _audits = weakref.WeakKeyDictionary()
 
 
 def audit_of(modules: Mapping[str, torch.nn.Module]) -> Audit:
     """The audit of a model in its present form. It is kept outside the model."""
-    form: list[Hashable] = []
+    form: list[object] = []
     for module in modules.values():
-        form += type(module), *map(type, module.__dict__.values())
-        form += *module._forward_hooks, *module._forward_pre_hooks
-    forms = _audits.setdefault(origin_of(modules[""])() or modules[""], {})
-    if (audit := forms.get(key := tuple(form))) is None:
-        if len(forms) >= _MOST_FORMS:
-            forms.clear()
-        audit = forms[key] = Audit(modules)
+        own = module.__dict__
+        form += type(module), *map(type, islice(own.values(), _BOOKKEEPING, None))
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            form += *own["_forward_hooks"], *own["_forward_pre_hooks"]
+    origin = origin_of(modules[""])() or modules[""]
+    # A list, since comparing forms is quicker than hashing them, and the latest usually matches.
+    known = _audits.get(origin) or []
+    for earlier, audit in known:
+        if earlier == form:
+            return audit
+    _audits[origin] = [(form, audit := Audit(modules)), *known[:_MOST_FORMS]]
     return audit
 
 

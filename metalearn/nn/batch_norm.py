@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -11,11 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from metalearn.core.errors import InputError
 from metalearn.core.modes import backward_pass_number
-from metalearn.core.parameters import modules_in
+from metalearn.core.parameters import Modules, modules_in
 from metalearn.core.wording import setting
 
 
-def batch_norms(model: torch.nn.Module | Mapping[str, torch.nn.Module]) -> dict[str, BatchNorm]:
+def batch_norms(model: torch.nn.Module | Modules) -> dict[str, BatchNorm]:
     """The batch-norm layers, by the prefix of their weights' names."""
     return {
         f"{path}.".lstrip("."): layer

@@ -6,8 +6,9 @@ instead, under a lock, and they are undone afterwards.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ from metalearn.core.approximations import declare_opaque
 from metalearn.core.checkpointing import extend_checkpointing, replayable
 from metalearn.core.kernels import exact_kernels
 from metalearn.core.modes import (
+    NOTHING,
     Args,
     Kwargs,
     autograd_enabled,
@@ -49,7 +51,8 @@ Handler: TypeAlias = Callable[[torch.nn.Module, Call], object]
 #: New values for some attributes of submodules, by their paths.
 Changes: TypeAlias = dict[str, dict[str, object]]
 
-HOOK_TABLES = [name for name in vars(torch.nn.Module()) if name.startswith("_forward_")]
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+_OWN_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 _IN_PLACE = threading.RLock()
 _handlers: ContextVar[tuple[Mapping[Hashable, Handler], ...]] = ContextVar("handlers", default=())
 
@@ -98,17 +101,26 @@ class bind(Generic[AnyModule]):
         self.handlers: dict[Hashable, Handler] = {}
         self.stand_ins: StandIns | None = None
         self._buffers: list[_Buffer] = []
+        self._first_copies: list[Tensor | None] = []
         self._hides_graph = False
 
     def __enter__(self) -> AnyModule:
         extend_checkpointing()
+        if not (self.in_place or self.audit.has_inner_loop):
+            self._add_weights()
+            if not self._buffers:  # the usual case needs only one context
+                bound = self._with_handlers(shallow_copy(self.modules, self.changes))
+                self._context: AbstractContextManager[object] = exact_kernels(self.stand_ins)
+                self._context.__enter__()
+                return bound
         with ExitStack() as contexts:
             if self.in_place:
                 contexts.enter_context(exclusively(True))
             if self.audit.has_inner_loop:
                 self._hides_graph = not torch.is_grad_enabled()
                 contexts.enter_context(autograd_enabled())
-            self._add_weights()
+            if self.in_place or self.audit.has_inner_loop:
+                self._add_weights()
             contexts.enter_context(exact_kernels(self.stand_ins))
             if self._buffers:
                 contexts.enter_context(replayable(self._copy_buffers))
@@ -175,7 +187,7 @@ class bind(Generic[AnyModule]):
         """A checkpointed segment starts from new copies too, when it is recomputed."""
         for _, table, key, value in self._buffers:
             table[key] = value.clone()
-        return nullcontext()
+        return NOTHING
 
     def _with_handlers(self, parts: Mapping[str, Any]) -> AnyModule:
         for handlers in filter(None, (self.handlers, *_handlers.get())):
@@ -215,14 +227,15 @@ def shallow_copy(
     for path, module in modules.items():
         copies[id(module)] = copy = object.__new__(type(module))
         own = copy.__dict__
-        own.update(module.__dict__, _origin=origin_of(module))
-        for name in ("_parameters", "_buffers", *HOOK_TABLES):
+        own["_origin"] = weakref.ref(module)  # unless the module is itself a copy, and has one
+        own.update(module.__dict__)
+        for name in _OWN_TABLES:
             own[name] = own[name].copy()
-        own.update(changes.get(path, ()))
+        if path in changes:
+            own.update(changes[path])
     for copy in copies.values():
-        parts = copy._modules
-        own_parts = zip(parts, map(copies.get, map(id, parts.values())), strict=True)
-        copy.__dict__["_modules"] = dict(own_parts)
+        for name, part in (parts := copy._modules).items():
+            parts[name] = copies.get(id(part))
     return dict(zip(modules, copies.values(), strict=True))
 
 
@@ -231,7 +244,7 @@ def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
 
     A backward pass takes no lock, since it may run on a device's thread while its caller holds it.
     """
-    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else nullcontext()
+    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else NOTHING
 
 
 @contextmanager

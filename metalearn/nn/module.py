@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from metalearn.core.checkpointing import extend_checkpointing
 from metalearn.core.errors import InputError
 from metalearn.core.kernels import active_kernels, exact_kernels
+from metalearn.core.modes import NOTHING
 from metalearn.nn.audit import Watcher
 from metalearn.nn.binding import bind
 
@@ -37,8 +37,11 @@ class Module(torch.nn.Module):
         self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
     ) -> Any:
         if weights is None:
-            is_compiled = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
-            if is_compiled or active_kernels():
+            if (
+                torch.compiler.is_dynamo_compiling()
+                or active_kernels()
+                or torch.compiler.is_exporting()
+            ):
                 return super().__call__(*args, **kwargs)
             extend_checkpointing()
             with exact_kernels():
@@ -46,7 +49,7 @@ class Module(torch.nn.Module):
         with (binding := bind(self, weights)) as bound:
             audit, displaced = binding.audit, binding.displaced()
             is_audited = audit.is_due(kind := ("call", self.training, len(displaced)))
-            with Watcher(audit, displaced) if is_audited else nullcontext():
+            with Watcher(audit, displaced) if is_audited else NOTHING:
                 output = super(Module, bound).__call__(*args, **kwargs)
         if is_audited:
             audit.passed(kind)
