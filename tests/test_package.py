@@ -80,7 +80,7 @@ def test_public_objects_say_what_they_hold(tmp_path):
         (ml.tasks.Fixed(test=[task]), "Fixed(test=1)"),
         (ml.rl.Navigation(horizon=7), "horizon=7"),
         (task, "Task(support_x=float32[5, 1], "),
-        (maml, "lr=0.5, steps=1, norm='transductive'"),
+        (maml, "lr=0.5, steps=1, norm='support'"),
         (maml.make_support_set(*support), "SupportSet(x=float32[5, 1], y=float32[5, 1], steps=1)"),
         (ml.MetaGradient(maml), "algorithm='MAML', execution='auto'"),
         (ml.Trainer(maml, sinusoids, optimizer, run_dir=tmp_path, steps=3), "step=0, steps=3)"),

@@ -1,15 +1,13 @@
 """``Driver``: how inner steps are taken. It never changes what they compute."""
 
-import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
+from metalearn.core.errors import GradientError
 from metalearn.core.keys import Key
 from metalearn.core.trees import Weights
 
@@ -42,20 +40,14 @@ class LongLoop:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """A check on a tensor's value. ``message`` has a ``{}`` for the size of the excess."""
+    """A condition that a traced graph can only return, to be checked once it has run."""
 
     message: str
     number: int = 0
 
-    def check(self, excess: Tensor) -> None:
-        if (worst := excess.max().item()) > 0:
-            # To the nearest power of ten, so that Python does not repeat it for every task.
-            size = (
-                "infinite"
-                if worst >= 1
-                else f"about {10 ** round(math.log10(worst / (1 - worst))):g}"
-            )
-            warnings.warn(self.message.format(size), stacklevel=2)
+    def check(self, has_failed: Tensor) -> None:
+        if has_failed.any():
+            raise GradientError(self.message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +83,9 @@ class Driver:
         """
         return {name: weight[...] for name, weight in weights.items()}
 
-    def check_limit(self, message: str, value: Tensor, limit: float) -> None:
-        """Warn if ``value`` is above ``limit`` or is NaN."""
-        value = value.detach().float()
-        # Mapped to below 1, because a graph is compared with its code on the scale of all results.
-        self._report(message, torch.where(value <= limit, 0, (value / (1 + value)).nan_to_num(1)))
+    def require(self, condition: Tensor, message: str) -> None:
+        """Raise a ``GradientError`` unless the condition holds, now or after a graph has run."""
+        self._report(message, condition.logical_not().float())
 
-    def _report(self, message: str, excess: Tensor) -> None:
-        Diagnostic(message).check(excess)
+    def _report(self, message: str, has_failed: Tensor) -> None:
+        Diagnostic(message).check(has_failed)

@@ -1,6 +1,5 @@
 """From an algorithm and a batch of tasks to gradients."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -33,8 +32,6 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import as_metric, total
 from metalearn.learner.placement import real_parameter
 
-log = logging.getLogger(__name__)
-
 #: Sums over tasks, by kind and name.
 Totals: TypeAlias = dict[Any, Tensor]
 _TASKS = ("count", "tasks")
@@ -60,7 +57,8 @@ class MetaGradient:
             but one, which is the one before the head.
         distributed: Take the mean over the tasks of all ranks of ``torch.distributed``. Every rank
             must then make each call, with its own tasks or an empty list. The first call copies the
-            first rank's parameters and buffers to the others.
+            first rank's parameters and buffers to the others. By default it is on whenever the
+            process is in a group of several ranks.
 
     Examples:
         >>> import torch
@@ -81,16 +79,15 @@ class MetaGradient:
         expected_calls: int | None = None,
         balance: GradNorm | None = None,
         shared: str | None = None,
-        distributed: bool = False,
+        distributed: bool | None = None,
     ) -> None:
         _require_plain_algorithm(algorithm)
         require_flag("recompute", recompute)
-        require_flag("distributed", distributed)
+        require_flag("distributed", distributed is None or distributed)
         self.algorithm, self._recompute, self._distributed = algorithm, recompute, distributed
         self._balance = balance
         self._shared = "" if balance is None else _shared_name(algorithm.model, shared)
         self._reducer: Reducer | None = None
-        self._has_warned = False
         options: Any = {"execution": execution, "chunk_size": chunk_size}
         options["expected_calls"] = expected_calls
         module = algorithm if balance is None else torch.nn.ModuleList([algorithm, balance])
@@ -143,7 +140,11 @@ class MetaGradient:
             if _TASKS not in totals:
                 raise InputError("No rank was given a task. Give at least one rank one or more.")
             if outside or data.tensors:
-                self._warn_of_partial_gradients()
+                raise GradientError(
+                    "Tensors outside the algorithm require grad, and their gradients cannot be "
+                    "averaged over the ranks. Make them part of the algorithm or its model, or "
+                    "detach them. Or pass distributed=False, and average every gradient yourself."
+                )
         count = int(totals.pop(_TASKS))
         self._add_outside_gradients(data, outside, count)
         return self._apply(totals, count)
@@ -185,7 +186,7 @@ class MetaGradient:
     def _reducer_for_job(self) -> Reducer | None:
         if self._distributed:
             require_joined()
-        if not self._distributed or rank_count() == 1:
+        if self._distributed is False or rank_count() == 1:
             return None
         if self._reducer is None:
             take_first_ranks([*self.algorithm.parameters(), *self.algorithm.buffers()])
@@ -270,22 +271,13 @@ class MetaGradient:
         }
         return {name: masked({shared: g}, masks_of(model))[shared] for name, g in found.items()}
 
-    def _warn_of_partial_gradients(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Warning: tensors outside the algorithm require grad, and each rank gives them "
-                "only its own tasks' share of the gradient. To train them, add their .grad up over "
-                "the ranks, or make them part of the algorithm. Otherwise detach them."
-            )
-
 
 def _require_plain_algorithm(algorithm: object) -> None:
     parts = algorithm.modules() if isinstance(algorithm, torch.nn.Module) else ()
     if any(isinstance(part, DistributedDataParallel) for part in parts):
         raise InputError(
             "DistributedDataParallel would never synchronise these gradients, since they do not "
-            "come from backward(). Remove it, and use MetaGradient(..., distributed=True), or "
+            "come from backward(). Remove it, and run MetaGradient or "
             "Trainer under torchrun."
         )
     if not isinstance(algorithm, Algorithm):

@@ -91,5 +91,5 @@ class Counting(Driver):
         self.work.boundaries += 1
         return super().mark_step(weights)
 
-    def check_limit(self, message: str, value: torch.Tensor, limit: float) -> None:
+    def require(self, condition: torch.Tensor, message: str) -> None:
         """Values mean nothing after steps were skipped."""

@@ -16,20 +16,40 @@ from metalearn.core.errors import (
     require_number,
 )
 from metalearn.core.gradients import grad
+from metalearn.core.kernels import keyed
+from metalearn.core.modes import NOTHING
+from metalearn.core.randomness import next_key
 from metalearn.core.scope import current_scope, wants_graph
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.loop import inner_gradients
-from metalearn.inner.solvers import conjugate_gradient, dense_solution, dot, neumann_series
+from metalearn.inner.solvers import (
+    after_steps,
+    conjugate_gradient,
+    conjugate_gradient_steps,
+    dense_solution,
+    dot,
+    neumann_steps,
+)
 
 _NEWTON_STEPS = 10
+#: A solve that has not converged is continued for up to this many times its ``steps``.
+_MOST_ROUNDS = 100
 _NOT_A_MINIMUM = (
-    "The weights given to implicit are not near a minimum of the loss: their distance from one, "
-    "relative to their size, is {}. The gradient may be wrong. Solve the inner problem further, "
-    "or raise tolerance if this is near enough."
+    "The weights given to implicit are not near a minimum of the loss, so the gradient would be "
+    "wrong. Solve the inner problem further, or raise tolerance if this is near enough."
+)
+_AT_A_KINK = (
+    "The loss given to implicit has a kink at these weights, as a lasso has at zero, so its "
+    "Hessian does not describe the minimum. Smooth the loss, give implicit only the weights that "
+    "are off the kink, or use unroll."
 )
 _NOT_CONVERGED = (
-    "The linear solve in implicit has not converged: its relative residual is {}. The gradient "
-    "may be wrong. Raise steps, or add damping if the Hessian is singular or not positive."
+    "The linear solve in implicit has not converged, so the gradient would be wrong. Raise steps, "
+    "use solver='exact', or add damping if the Hessian is singular or not positive."
+)
+_ONLY_ONCE = (
+    "The result of implicit has only a first derivative, by backward or grad. It does not work "
+    "with create_graph, torch.func or vectorize=True. Leave those out, or use unroll."
 )
 
 
@@ -53,10 +73,12 @@ def implicit(
             returned as they are.
         solver: ``"cg"`` for conjugate gradient; ``"neumann"`` for the Neumann series, which finds
             its own step size; or ``"exact"``, which forms the Hessian, for up to 10,000 weights.
-        steps: The Hessian-vector products of the first two.
+        steps: The Hessian-vector products of the first two. If these do not reach ``tolerance``,
+            the solve goes on for up to 100 times as many.
         damping: Added to the Hessian's diagonal. That steadies the solve, and biases it.
-        tolerance: Warn if the solve's relative residual is above this, or if the weights are more
-            than ten times this from a minimum, relative to their size. ``None`` skips both checks.
+        tolerance: The largest relative residual of the solve. It is an error if that is not
+            reached, if the weights are more than ten times this from a minimum, relative to their
+            size, or if the loss has a kink there. ``None`` accepts any result as an approximation.
 
     Examples:
         >>> strength = torch.tensor(1.0, requires_grad=True)
@@ -71,25 +93,42 @@ def implicit(
     if tolerance is not None:
         require_number("tolerance", tolerance)
     if isinstance(solution, Tensor):
-        options: Any = {"solver": solver, "steps": steps, "damping": damping}
-        named = {"solution": solution}
-        found = implicit(lambda w: loss_at(w["solution"]), named, tolerance=tolerance, **options)
-        return found["solution"]
+        named = {"w": solution}
+        return implicit(
+            lambda w: loss_at(w["w"]),
+            named,
+            solver=solver,
+            steps=steps,
+            damping=damping,
+            tolerance=tolerance,
+        )["w"]
     if not isinstance(solution, Mapping) or not all(map(torch.is_tensor, solution.values())):
         raise InputError(f"solution must be a tensor or a dict of tensors, not {solution!r:.60}.")
     if not wants_graph():
         return dict(solution)
+    if torch._C._are_functorch_transforms_active():
+        raise GradientError(_ONLY_ONCE)
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in solution.items()
         if value.is_floating_point() or value.is_complex()
     }
-    slope = inner_gradients(loss_at(dict(solution) | leaves), leaves, second_order=True)
+
+    def slope_at(weights: Weights, *, second_order: bool = False) -> Weights:
+        return inner_gradients(
+            loss_at(dict(solution) | weights), weights, second_order=second_order
+        )
+
+    key = next_key()
+    with NOTHING if key is None else keyed(key):
+        slope = slope_at(leaves, second_order=True)
     if not any(part.requires_grad for part in slope.values()):
         raise GradientError("The loss is linear in the weights, so it has no minimum.")
     weights = {name: leaves[name] for name in slope}
     problem = _Problem(weights, slope, solver, steps, damping, tolerance, current_scope().driver)
-    problem.check_minimum()
+    if tolerance is not None:
+        with NOTHING if key is None else keyed(key):
+            problem.require_smooth_minimum(slope_at, tolerance)
     return dict(solution) | dict(zip(slope, _Implicit.apply(problem, *slope.values()), strict=True))
 
 
@@ -113,33 +152,55 @@ class _Problem:
             return curved
         return {name: curved[name] + self.damping * part for name, part in vector.items()}
 
-    @torch.no_grad()
-    def check_minimum(self) -> None:
+    def require_smooth_minimum(
+        self, slope_at: Callable[[Weights], Weights], tolerance: float
+    ) -> None:
         """The length of Newton's step estimates the distance, whatever the scale of the loss."""
-        if self.tolerance is None:
-            return
-        slope = {name: part.detach() for name, part in self.slope.items()}
-        step = conjugate_gradient(replace(self, damping=0).hessian_product, slope, _NEWTON_STEPS)
-        distance = _length(step) / _length(self.weights).clamp(min=1e-3)
+        slope, product = (
+            map_tensors(Tensor.detach, self.slope),
+            replace(self, damping=0).hessian_product,
+        )
+        with torch.no_grad():
+            step = conjugate_gradient(product, slope, _NEWTON_STEPS)
+            distance = _length(step) / _length(self.weights).clamp(min=1e-3)
+            expected = _difference(slope, product(step))
+            moved = map_tensors(Tensor.requires_grad_, _difference(self.weights, step))
+        # If the loss is smooth, the Hessian predicts the slope after so short a step.
+        surprise = _length(_difference(slope | slope_at(moved), expected))
+        is_rounding = distance < torch.finfo(distance.dtype).eps ** 0.5
+        is_kink = (surprise > _length(slope) / 2) & ~is_rounding
+        has_zeros = torch.stack([(weight == 0).any() for weight in self.weights.values()]).any()
+        is_near = distance <= 10 * tolerance
+        self.driver.require(~(is_kink & (is_near | has_zeros)), _AT_A_KINK)
         # A slope that gave no step has no positive curvature along it.
-        distance = distance.where((distance > 0) | (_length(slope) == 0), torch.inf)
-        self.driver.check_limit(_NOT_A_MINIMUM, distance, 10 * self.tolerance)
+        self.driver.require(is_near & ((distance > 0) | (_length(slope) == 0)), _NOT_A_MINIMUM)
 
     def solve(self, target: Weights) -> Weights:
         if self.solver == "exact":
             found, is_positive = dense_solution(self.hessian_product, target)
-        else:
-            solver = conjugate_gradient if self.solver == "cg" else neumann_series
-            found = solver(self.hessian_product, target, self.steps)
-        if self.tolerance is not None:
-            if self.solver == "exact":
-                distance = torch.where(is_positive, 0.0, torch.inf)
-                self.driver.check_limit(_NOT_A_MINIMUM, distance, 0)
-            image, size = self.hessian_product(found), _length(target)
-            residual = _length({name: image[name] - part for name, part in target.items()})
-            relative = (residual / size).where(size > 0, 0)
-            self.driver.check_limit(_NOT_CONVERGED, relative, self.tolerance)
+            if self.tolerance is not None:
+                self.driver.require(is_positive, _NOT_A_MINIMUM)
+                self.driver.require(self._has_converged(found, found, target), _NOT_CONVERGED)
+            return found
+        solver = conjugate_gradient_steps if self.solver == "cg" else neumann_steps
+        solutions, tail = solver(self.hessian_product, target), self.steps // 5
+        found = next(solutions)
+        for _ in range(1 if self.driver.is_traced else _MOST_ROUNDS):
+            earlier = after_steps(solutions, self.steps - tail, found)
+            found = after_steps(solutions, tail, earlier)
+            if self.tolerance is None:
+                return found
+            has_converged = self._has_converged(found, earlier, target)
+            if not self.driver.is_traced and has_converged:
+                break
+        self.driver.require(has_converged, _NOT_CONVERGED)
         return found
+
+    def _has_converged(self, found: Weights, earlier: Weights, target: Weights) -> Tensor:
+        """A small residual is not enough: in a badly scaled system the solution may still move."""
+        residual = _length(_difference(self.hessian_product(found), target))
+        change, tolerance = _length(_difference(found, earlier)), self.tolerance or 0
+        return (residual <= tolerance * _length(target)) & (change <= tolerance * _length(found))
 
 
 class _Implicit(torch.autograd.Function):
@@ -152,13 +213,16 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise GradientError(
-                "The result of implicit can be differentiated only once. Leave out create_graph, "
-                "or use unroll."
-            )
+        if torch.is_grad_enabled() or any(
+            map(torch._C._functorch.is_legacy_batchedtensor, gradients)
+        ):
+            raise GradientError(_ONLY_ONCE)
         found = ctx.problem.solve(dict(zip(ctx.problem.weights, gradients, strict=True)))
         return None, *(-part for part in found.values())
+
+
+def _difference(first: Weights, second: Weights) -> Weights:
+    return {name: first[name] - part for name, part in second.items()}
 
 
 def _length(vector: Weights) -> Tensor:

@@ -1,6 +1,8 @@
 """Solving symmetric linear systems that are known only by their products with a vector."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import TypeAlias
 
 import torch
@@ -27,8 +29,8 @@ def conjugate_gradient(
 ) -> Weights:
     """Solve ``system(x) = target`` for a symmetric positive definite system, starting at zero.
 
-    It can be traced. It stays where it is once it meets curvature
-    that is not positive, or once the residual is no more than rounding.
+    It can be traced. It stops moving at curvature that is not positive, and once the residual is
+    no more than rounding.
 
     Args:
         system: Multiplies the matrix by a dict of tensors.
@@ -44,13 +46,24 @@ def conjugate_gradient(
         >>> found["x"].round(decimals=4)
         tensor([1., 2.])
     """
-    solution = {name: torch.zeros_like(part) for name, part in target.items()}
+    solutions = conjugate_gradient_steps(system, target, orthogonalize=orthogonalize)
+    return after_steps(solutions, steps, next(solutions))
+
+
+def after_steps(solutions: Iterator[Weights], steps: int, latest: Weights) -> Weights:
+    """The solution after this many more steps, or the last one if the solver ends before."""
+    return deque(chain([latest], islice(solutions, steps)), maxlen=1).pop()
+
+
+def conjugate_gradient_steps(
+    system: System, target: Weights, *, orthogonalize: bool = False
+) -> Iterator[Weights]:
+    """Yield the solution after 0, 1, 2, ... steps. On a CPU it ends once it cannot improve."""
+    yield (solution := {name: torch.zeros_like(part) for name, part in target.items()})
     residual, direction, size = target, target, dot(target, target)
     is_going, rounding = size > 0, size * torch.finfo(size.dtype).eps ** 2
     earlier: list[tuple[Weights, Tensor]] = []
-    for _ in range(steps):
-        if size.is_cpu and not current_scope().driver.is_traced and not is_going:
-            break
+    while not size.is_cpu or current_scope().driver.is_traced or is_going:
         image = _image(system, direction)
         curvature = dot(direction, image)
         is_going = is_going & (curvature > 0) & (size > rounding)
@@ -65,18 +78,18 @@ def conjugate_gradient(
         size, previous = dot(residual, residual), size
         kept = torch.where(is_going, size / previous, 0)
         direction = {name: residual[name] + kept * direction[name] for name in target}
-    return solution
+        yield solution
 
 
-def neumann_series(system: System, target: Weights, steps: int) -> Weights:
-    """Sum ``steps`` terms of the series for the inverse, with a step size that converges."""
+def neumann_steps(system: System, target: Weights) -> Iterator[Weights]:
+    """Yield the partial sums of the series for the inverse, with a step size that converges."""
     rate = 1 / _largest_eigenvalue(system, target)
     solution = term = {name: rate * part for name, part in target.items()}
-    for _ in range(steps):
+    while True:
+        yield solution
         image = _image(system, term)
         term = {name: term[name] - rate * image[name] for name in target}
         solution = {name: solution[name] + term[name] for name in target}
-    return solution
 
 
 def dense_solution(system: System, target: Weights) -> tuple[Weights, Tensor]:

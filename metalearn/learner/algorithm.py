@@ -1,6 +1,5 @@
 """``Algorithm``: the base of every method."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -32,9 +31,9 @@ from metalearn.learner.losses import Loss, Objective, Outcome, total
 from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
 from metalearn.learner.subclassing import Method, checking_arguments, wrap_method
-from metalearn.nn.audit import audit_of
+from metalearn.nn.audit import audit_of, exclusively
 from metalearn.nn.batch_norm import batch_norms
-from metalearn.nn.binding import altered, exclusively
+from metalearn.nn.binding import altered
 from metalearn.nn.head import Head
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import TaskSource
@@ -52,7 +51,7 @@ class Algorithm(torch.nn.Module):
         loss: ``loss(prediction, y)``, which returns a scalar or a dict of named scalars.
         objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` has the
             current weights.
-        norm: Where batch norm's statistics come from: ``"transductive"``, ``"support"``,
+        norm: Where batch norm's statistics come from: ``"support"``, ``"transductive"``,
             ``"tracked"``, ``"running"`` or ``"frozen"``. The default is the first, or the last for
             a model with a ``Pretrained`` backbone.
 
@@ -107,6 +106,7 @@ class Algorithm(torch.nn.Module):
         self.is_norm_default = norm is None
         self._loss, self._objective = loss, objective
         self._head: Head | None = None
+        self._pending_buffers = normalization.PendingBuffers()
         self._identity = object()  # the audit counts each algorithm's calls under it
         normalization.check_norm(model, self.norm)
 
@@ -222,6 +222,9 @@ class Algorithm(torch.nn.Module):
     def forward(self, task: Task) -> Tensor:
         """The objective of one task, as a scalar to call ``backward`` on.
 
+        Running statistics and other buffers advance once for each step of the optimizer, by the
+        mean over the calls before it. That happens at the first call after the step.
+
         Args:
             task: One task, without a task axis.
         """
@@ -230,13 +233,10 @@ class Algorithm(torch.nn.Module):
                 f"An algorithm is called with one Task, not a {type(task).__name__}. "
                 "Use predict(x, weights) for outputs, and MetaGradient for several tasks."
             )
+        self._pending_buffers.apply_after_step(self)
         outcome = self.objective(task)
-        if outcome.buffers and self.training:
-            warnings.warn(
-                "Calling an algorithm leaves its running statistics and other buffers unchanged. "
-                "Use MetaGradient, which updates them once for each outer step.",
-                stacklevel=4,
-            )
+        if outcome.buffers and self.training and torch.is_grad_enabled():
+            self._pending_buffers.add(self, outcome.buffers)
         return total(outcome.losses)
 
     def adapt_to(self, task: Task, *, steps: int | None = None) -> Weights:

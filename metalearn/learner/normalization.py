@@ -1,4 +1,4 @@
-"""What each value of ``norm`` means for a model's batch-norm layers."""
+"""What each value of ``norm`` means for a model's batch-norm layers, and updating their buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ NORMS = (*BATCH_NORM_MODES, "layer", "group", "none")
 def default_norm(model: torch.nn.Module) -> str:
     """A part of the model that has batch norm may declare its ``default_norm``."""
     declaring = [m for m in model.modules() if hasattr(m, "default_norm") and batch_norms(m)]
-    return str(declaring[0].default_norm) if declaring else "transductive"
+    return str(declaring[0].default_norm) if declaring else "support"
 
 
 def check_norm(model: torch.nn.Module, norm: str) -> None:
@@ -117,3 +117,28 @@ def updated_buffers(
                 updated[name] = (1 - share) * before + share * value
         updated[f"{prefix}num_batches_tracked"] = count
     return {f"model.{name}": new for name, new in updated.items()}
+
+
+class PendingBuffers:
+    """The new buffers of the tasks since an optimizer last stepped, in a user's own loop."""
+
+    __slots__ = ("_count", "_sums", "_versions")  # so that it does not count among the settings
+
+    def __init__(self) -> None:
+        self._count, self._sums, self._versions = 0, Weights(), (0, 0)
+
+    def add(self, module: torch.nn.Module, buffers: Weights) -> None:
+        self._count, self._versions = self._count + 1, _versions(module)
+        self._sums = {name: new.detach() + self._sums.get(name, 0) for name, new in buffers.items()}
+
+    def apply_after_step(self, module: torch.nn.Module) -> None:
+        if self._count and (now := _versions(module)) != self._versions:
+            # If something else has written to the buffers, these values are out of date.
+            for name, summed in self._sums.items() if now[1] == self._versions[1] else ():
+                module.get_buffer(name).copy_(summed / self._count)
+            self._count, self._sums = 0, {}
+
+
+def _versions(module: torch.nn.Module) -> tuple[int, int]:
+    """Autograd's counts of the writes to the parameters, and to the buffers."""
+    return sum(p._version for p in module.parameters()), sum(b._version for b in module.buffers())

@@ -82,12 +82,15 @@ class Problem(NamedTuple):
         with without_function_modes():
             target = target_of(y, None if task is None else task.ways)
             kind, is_audited = self._count_call(binding, y)
+        reads_model = self._reads_model(binding)
         calls = LossCalls()
         with self._watchers(binding, y) if is_audited else NOTHING:
             if self.loss is not None:
                 with binding as bound:
                     args, kwargs = arguments_for(bound, x)
                     output = binding.result(bound(*args, **kwargs))
+                if reads_model:  # forward may have left it a penalty in an attribute
+                    binding.copy_back(bound)
                 if isinstance(scores := scores_in(output), Tensor):
                     target.check_outputs(scores)
                     calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
@@ -99,6 +102,8 @@ class Problem(NamedTuple):
 
                 def on_prediction(scores: Tensor) -> None:
                     calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
+                    if reads_model:
+                        binding.copy_back(bound)
 
                 with binding as bound, BoundModel(binding, bound, self, x, on_prediction) as model:
                     result = binding.result(self.objective(model, x, y, _extras_of(task)))
@@ -116,24 +121,33 @@ class Problem(NamedTuple):
             metrics |= target.metrics(calls.scored_part(scores), y, calls.seen, is_real)
             return Outcome(losses=losses, metrics={n: m.detach() for n, m in metrics.items()})
 
-    def _count_call(self, binding: Binding, y: Batch) -> tuple[Hashable, bool]:
-        """The kind of call that this is, and whether it is audited."""
-        function, audit = self.loss or self.objective, binding.audit
-        reads_model = audit.finding(
+    def _reads_model(self, binding: Binding) -> bool:
+        """Whether the loss or the objective refers to the original model, as through a closure."""
+        function = self.loss or self.objective
+        reads_model = binding.audit.finding(
             ("reach", self.identity, id(function)),
             lambda: reaches_any(Reach(others=[function]), binding.modules),
         )
-        if reads_model and self.objective is not None and binding.in_place:
-            raise ambiguous_weights("can read")
-        if reads_model and self.objective is not None:  # it may add hooks there, as capture does
-            for path, part in binding.modules.items():
+        if reads_model and self.objective is not None:
+            if binding.in_place:
+                raise ambiguous_weights("can read")
+            for path, part in binding.modules.items():  # it may add hooks there, as capture does
                 binding.changes.setdefault(path, {}).update({n: vars(part)[n] for n in HOOK_TABLES})
-        elif reads_model:  # it may read what forward has left in an attribute, such as a penalty
-            binding.in_place = True
+        return reads_model
+
+    def _count_call(self, binding: Binding, y: Batch) -> tuple[Hashable, bool]:
+        """The kind of call that this is, and whether it is audited."""
         form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
         fast = len(_displaced_with_graph(binding))
-        kind = self.identity, id(function), self.model.training, fast, self.head is None, form
-        return kind, audit.is_due(kind)
+        kind = (
+            self.identity,
+            id(self.loss or self.objective),
+            self.model.training,
+            fast,
+            self.head is None,
+            form,
+        )
+        return kind, binding.audit.is_due(kind)
 
     @contextmanager
     def _watchers(self, binding: Binding, y: Batch) -> Iterator[None]:

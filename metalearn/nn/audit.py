@@ -4,8 +4,10 @@ Watching is slow, so only calls 1, 2, 4, 8 and so on are audited. The count star
 new form of the model, which covers its layers, attributes and hooks, and for each kind of call.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TypeVar
 
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import GradientError, InputError
-from metalearn.core.modes import Args, Kwargs, TorchFunction
+from metalearn.core.modes import NOTHING, Args, Kwargs, TorchFunction, backward_pass_number
 from metalearn.core.reach import Reach
 from metalearn.core.trees import tensors_in
 from metalearn.core.wording import setting
@@ -24,6 +26,7 @@ Finding = TypeVar("Finding")
 #: The number of attributes that torch gives each module, before its own.
 _BOOKKEEPING = len(vars(torch.nn.Module()))
 _MOST_FORMS, _MOST_KINDS = 16, 256
+_IN_PLACE = threading.RLock()
 _INNER_LOOPS = frozenset({"unroll", "trajectory", "advance"})
 _ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
@@ -32,6 +35,14 @@ _ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul",
 def is_due(call: int) -> bool:
     """Whether the call with this number, counted from 1, is audited."""
     return call.bit_count() == 1 or call % 1024 == 0
+
+
+def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
+    """Keep other threads from a model while it is changed in place.
+
+    A backward pass takes no lock, since it may run on a device's thread while its caller holds it.
+    """
+    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else NOTHING
 
 
 def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
@@ -161,7 +172,8 @@ def audit_of(modules: Mapping[str, torch.nn.Module]) -> Audit:
     for earlier, audit in known:
         if earlier == form:
             return audit
-    _audits[origin] = [(form, audit := Audit(modules)), *known[:_MOST_FORMS]]
+    with exclusively(True):  # another thread may be changing this model in place
+        _audits[origin] = [(form, audit := Audit(modules)), *known[:_MOST_FORMS]]
     return audit
 
 

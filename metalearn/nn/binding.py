@@ -5,7 +5,6 @@ or attributes refer to its own submodules would bypass that copy. It gets the sa
 instead, under a lock, and they are undone afterwards.
 """
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -24,14 +23,13 @@ from metalearn.core.modes import (
     Args,
     Kwargs,
     autograd_enabled,
-    backward_pass_number,
     without_function_modes,
 )
 from metalearn.core.parameters import modules_in, parameters_in
 from metalearn.core.scope import Setting
 from metalearn.core.stand_ins import StandIns
 from metalearn.core.trees import Tree, Weights, map_tensors
-from metalearn.nn.audit import audit_of, origin_of
+from metalearn.nn.audit import audit_of, exclusively, origin_of
 from metalearn.nn.weights import AnyModule, check_weights
 
 
@@ -53,7 +51,6 @@ Changes: TypeAlias = dict[str, dict[str, object]]
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _OWN_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
-_IN_PLACE = threading.RLock()
 _handlers: ContextVar[tuple[Mapping[Hashable, Handler], ...]] = ContextVar("handlers", default=())
 
 
@@ -138,6 +135,16 @@ class bind(Generic[AnyModule]):
     def result(self, output: Tree) -> Tree:
         """Pass each output through this. It drops a graph that only an inner loop needed."""
         return map_tensors(Tensor.detach, output) if self._hides_graph else output
+
+    def copy_back(self, bound: torch.nn.Module) -> None:
+        """Give the original the attributes that the copy's ``forward`` has assigned."""
+        for path, part in () if self.in_place else modules_in(bound).items():
+            own = vars(self.modules[path])
+            ours = {"_origin", "forward", *_OWN_TABLES, *self.changes.get(path, ())}
+            own.update(
+                (n, vars(part)[n])
+                for n in vars(part).keys() - ours - {*_derived_from_weights(part)}
+            )
 
     def displaced(self) -> dict[int, str]:
         """The names of the parameters that other tensors replace, by their ``id``."""
@@ -237,14 +244,6 @@ def shallow_copy(
         for name, part in (parts := copy._modules).items():
             parts[name] = copies.get(id(part))
     return dict(zip(modules, copies.values(), strict=True))
-
-
-def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
-    """Keep other threads from a model while it is changed in place.
-
-    A backward pass takes no lock, since it may run on a device's thread while its caller holds it.
-    """
-    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else NOTHING
 
 
 @contextmanager

@@ -74,10 +74,25 @@ def test_tracked_statistics_behave_as_in_ordinary_training(execution):
     assert not found.transductive
 
 
-def test_a_loop_of_ones_own_is_told_that_running_statistics_stand_still():
-    maml, task, _ = adapted("running")
-    with pytest.warns(UserWarning, match="Use MetaGradient"):
-        maml(task)
+def test_a_loop_of_ones_own_updates_running_statistics_as_meta_gradient_does():
+    own, tasks = adapted("running")[0], class_tasks((1, 4, 4))
+    twin = copy.deepcopy(own)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (own, twin)]
+    for _ in range(2):
+        (sum(map(own, tasks.unbind())) / 3).backward()
+        ml.MetaGradient(twin)(tasks)
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    own(tasks.unbind()[0])
+    assert own.model[1].num_batches_tracked == 2
+    assert_same(own.state_dict(), twin.state_dict())
+
+
+def test_by_default_a_query_gets_the_same_answer_alone_and_from_a_materialized_model():
+    maml, task, weights = adapted(None)
+    together = maml.predict(task.query_x, weights)
+    assert_same(maml.predict(task.query_x[:1], weights), together[:1])
+    assert_same(ml.nn.materialize(maml.model, weights).eval()(task.query_x), together)
 
 
 def test_statistics_that_cannot_exist_are_refused():

@@ -16,6 +16,7 @@ from tests.support import (
     assert_matches_finite_differences,
     assert_matches_loop,
     assert_same,
+    class_tasks,
     gradients_of,
     meta_gradient,
     regression_tasks,
@@ -308,3 +309,35 @@ def test_an_attribute_that_forces_a_new_trace_at_each_call_is_named(caplog):
     for maml.calls in range(8):
         step(tasks)
     assert sum("calls" in message for message in caplog.messages) == 1
+
+
+def test_a_head_wider_than_the_ways_has_one_accuracy_however_the_loss_is_written():
+    model, tasks = nn.Linear(4, 30).double(), class_tasks((4,))
+    model.bias.data[3:] += 10  # an output beyond the ways is always the largest
+
+    def by_hand(scores, y):
+        return -scores[:, :3].log_softmax(1).gather(1, y[:, None]).mean()
+
+    losses = F.cross_entropy, by_hand
+    usual, own = (ml.evaluate(ml.MAML(model, loss=f, lr=0.5), tasks).per_task for f in losses)
+    right = model(tasks.query_x)[..., :3].argmax(2) == tasks.query_y
+    assert_same(own, usual)
+    assert_same(own["accuracy"][:, 0], right.double().mean(1))
+
+
+def test_an_objective_may_turn_an_adapter_off_as_peft_does():
+    def objective(model, x, y, extras):
+        model[0].requires_grad_(False), model[0].requires_grad_(True)
+        return F.mse_loss(model(x), y)
+
+    model, tasks = tanh_network(), regression_tasks()
+    expected = meta_gradient(ml.MAML(model, loss=F.mse_loss), tasks)
+    assert_same(meta_gradient(ml.MAML(model, objective=objective), tasks), expected)
+
+
+def test_a_tensor_that_joins_the_loss_between_audits_gets_its_gradient():
+    shift, tasks = torch.zeros((), dtype=torch.float64), regression_tasks()
+    maml = ml.MAML(tanh_network(), loss=lambda p, y: F.mse_loss(p + shift, y))
+    step = ml.MetaGradient(maml, execution="loop")
+    step(tasks), step(tasks), shift.requires_grad_(), step(tasks)
+    assert_same(shift.grad, ml.grad(sum(map(maml, tasks.unbind())) / 3, shift))

@@ -1,0 +1,226 @@
+import copy
+import functools
+import pickle
+import queue
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import metalearn as ml
+from tests.support import assert_matches_finite_differences, assert_same, class_tasks, meta_gradient
+
+
+def shifted(module):
+    return {name: parameter + 0.1 for name, parameter in module.named_parameters()}
+
+
+def tied_network():
+    twice, last = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    last.weight = twice.weight
+    return torch.nn.Sequential(twice, torch.nn.Tanh(), twice, last)
+
+
+MODULES = {
+    "tied": tied_network,
+    "lstm": lambda: torch.nn.LSTM(2, 3),
+    "transformer": lambda: torch.nn.TransformerEncoderLayer(2, 1, 4, dropout=0),
+    "parametrized": lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)),
+    "hooked": lambda: torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2)).eval(),
+}
+
+
+@pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+def test_any_module_runs_on_other_weights_and_stays_intact(make):
+    module, x = make().double(), torch.randn(3, 2).double()
+    reference, parameters = copy.deepcopy(module), dict(module.named_parameters())
+    before = reference(x)
+    for parameter in reference.parameters():
+        parameter.data += 0.1
+    view = ml.nn.functional(module)
+
+    assert_same(view(x, weights=shifted(view)), reference(x))
+    with ml.nn.swapped(module, shifted(module)):
+        assert_same(module(x), reference(x))
+    assert_same(ml.nn.materialize(module, shifted(module))(x), reference(x))
+
+    assert_same(copy.deepcopy(view)(x), before)
+    assert_same(module(x), before)
+    for owner in (module, view):
+        assert {n: id(p) for n, p in owner.named_parameters()} == {
+            n: id(p) for n, p in parameters.items()
+        }
+
+
+def test_a_view_shares_its_mode_and_survives_pickling():
+    module, x = tied_network(), torch.randn(2)
+    view = ml.nn.functional(module)
+    view.eval()
+    assert not module.training
+    loaded = pickle.loads(pickle.dumps(view))
+    assert_same(loaded(x, weights=shifted(loaded)), view(x, weights=shifted(view)))
+
+
+def test_the_parameters_return_after_an_error():
+    module = torch.nn.Linear(2, 2)
+    weight = module.weight
+    with pytest.raises(ZeroDivisionError), ml.nn.swapped(module, shifted(module)):
+        raise ZeroDivisionError
+    assert module.weight is weight
+
+
+def test_a_materialized_module_is_separate_and_keeps_ties():
+    module = tied_network()
+    fixed = ml.nn.materialize(module, dict(module.named_parameters()))
+    assert fixed[3].weight is fixed[0].weight
+    assert fixed[0].weight.data_ptr() != module[0].weight.data_ptr()
+
+
+def test_a_tied_weight_is_given_once():
+    view = ml.nn.functional(tied_network())
+    with pytest.raises(ml.MetalearnError, match=r"tied to '0\.weight'"):
+        view(torch.ones(2), weights=dict(view.named_parameters(remove_duplicate=False)))
+
+
+def test_a_layer_that_ignores_its_fast_weight_is_named():
+    class Hoarder(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.kept[0].T + self.bias
+
+    layer = Hoarder(2, 2)
+    layer.kept = [layer.weight]
+    model = ml.nn.Sequential(layer)
+    with pytest.raises(ml.MetalearnError, match=r"ignores its fast weight '0\.weight'"):
+        model(torch.ones(2), weights=shifted(model))
+
+
+class Watched(torch.nn.Module):
+    """Calls ``check`` in the middle of each pass."""
+
+    def __init__(self, check=lambda: None):
+        super().__init__()
+        self.first, self.norm = torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4)
+        self.dropout, self.head = torch.nn.Dropout(), torch.nn.Linear(4, 3)
+        self.check = check
+
+    def forward(self, x):
+        self.latest = self.dropout(self.norm(self.first(x)))
+        self.check()
+        return self.head(self.latest.tanh())
+
+
+class Hooked(Watched):
+    """Its hook refers to the model, so a copy would use the original's weights."""
+
+    def __init__(self, check=lambda: None):
+        super().__init__(check)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.first.register_forward_hook(lambda layer, args, output: self.gain * output)
+
+
+ALGORITHMS = [ml.MAML, ml.ANIL, ml.CAVIA, ml.ProtoNet, ml.ProtoMAML, ml.MAMLPlusPlus]
+
+
+@pytest.mark.parametrize("kind", ALGORITHMS)
+def test_the_model_is_untouched_even_during_a_call(kind):
+    snapshots, hidden = [], queue.SimpleQueue()  # in which the audit cannot find the model
+
+    def snapshot():
+        hidden.put(model := hidden.get())
+        tables = (vars(part).items() for part in model.modules())
+        snapshots.append(
+            [
+                (n, [*map(id, v.values())] if isinstance(v, dict) else id(v))
+                for t in tables
+                for n, v in t
+            ]
+        )
+
+    hidden.put(model := Watched(snapshot).double())
+    algorithm, tasks = kind(model, loss=F.cross_entropy), class_tasks((2,))
+    snapshot()
+    ml.MetaGradient(algorithm, execution="loop")(tasks)
+    ml.evaluate(algorithm, tasks, execution="loop")
+    assert len(snapshots) > 10 and all(each == snapshots[0] for each in snapshots)
+
+
+@pytest.mark.parametrize("network", [Watched, Hooked])
+@pytest.mark.parametrize("kind", [ml.MAML, ml.ProtoNet])
+def test_threads_that_share_a_learner_get_their_own_answers(kind, network):
+    model = network(lambda: time.sleep(0.001)).double()
+    algorithm, parameters = kind(model, loss=F.cross_entropy), list(model.parameters())
+
+    def answer(task):
+        if task.key % 2:  # in eval mode, while other threads use dropout
+            return ml.evaluate(algorithm, [task], execution="loop").per_task
+        return algorithm(task)
+
+    tasks = class_tasks((2,), count=16).unbind()
+    expected, random_state = list(map(answer, tasks)), torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(answer, tasks)), expected)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert model.training and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_threads_leave_torchs_kernel_switches_as_they_were():
+    layers, x = [ml.nn.functional(MODULES[n]()) for n in ("lstm", "transformer")], torch.ones(50, 2)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda layer: layer(x, weights=shifted(layer)), layers * 20))
+    assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+class Aliased(torch.nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+        self.run = {
+            "list": [self.layer],
+            "method": [self.layer.forward],
+            "closure": [lambda x: self.layer(x)],
+            "partial": [functools.partial(torch.nn.Module.__call__, self.layer)],
+        }[way]
+
+    def forward(self, x):
+        return self.run[0](x)
+
+
+@pytest.mark.parametrize("way", ["list", "method", "closure", "partial"])
+def test_a_layer_that_is_reached_by_another_reference_gets_its_fast_weights(way):
+    model, x = ml.nn.functional(Aliased(way)), torch.randn(3, 2)
+    weights = shifted(model)
+    for _ in range(3):  # the third call is not audited
+        assert_same(model(x, weights=weights), F.linear(x, *weights.values()))
+
+
+def test_a_loss_may_read_what_forward_left_in_an_attribute():
+    model, tasks = Watched().double(), class_tasks((2,))
+
+    def objective(bound, x, y, extras):
+        return F.cross_entropy(bound(x), y) + bound.latest.square().mean()
+
+    def loss(prediction, y):
+        return F.cross_entropy(prediction, y) + model.latest.square().mean()
+
+    given, closing = ml.MAML(model, objective=objective), ml.MAML(model, loss=loss)
+    assert_matches_finite_differences(given, tasks.unbind()[0])
+    assert_same(meta_gradient(closing, tasks), meta_gradient(given, tasks))
+
+
+def test_only_calls_1_2_4_and_so_on_are_watched():
+    modes = []
+
+    class Probe(ml.nn.Linear):
+        def forward(self, x):
+            modes.append(torch._C._len_torch_function_stack())
+            return super().forward(x)
+
+    layer = Probe(2, 2)
+    for _ in range(9):
+        layer(torch.ones(2), weights=shifted(layer))
+    layer.register_forward_hook(lambda *args: None)  # a new form of the model
+    layer(torch.ones(2), weights=shifted(layer))
+    assert modes == [2, 2, 1, 2, 1, 1, 1, 2, 1, 2]
