@@ -46,7 +46,7 @@ def _task_by_task(model: nn.Module, batch: Tasks, query_loss: Callable[[ml.Task]
 
 
 def ours(work: Workload, model: nn.Sequential, batch: ml.Task, **options: Any) -> list[Step]:
-    maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=work.steps)
+    maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=work.steps, norm="transductive")
     options.setdefault("execution", "compiled")
     meta_gradient = ml.MetaGradient(maml, **options)
     return [partial(_gradients, model, lambda: meta_gradient(batch))]

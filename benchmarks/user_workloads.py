@@ -100,7 +100,7 @@ def contender(name: str, who: str, device: str, **options: Any) -> Callable[[], 
         each.to(device) if isinstance(each, ml.Task) else [task.to(device) for task in each]
         for each in case.batches()
     )
-    maml = ml.MAML(model, loss=case.loss, lr=INNER_RATE, steps=case.steps)
+    maml = ml.MAML(model, loss=case.loss, lr=INNER_RATE, steps=case.steps, norm="transductive")
     meta_gradient = None if who in CONTENDERS else ml.MetaGradient(maml, execution=who, **options)
 
     def step() -> Tensor:

@@ -61,7 +61,7 @@ class ALPaCA(GradientBased):
         weight, bias = (prior[name].to(features.dtype) for name in head.names())
         with torch.autocast(features.device.type, enabled=False):
             scaled, mean = self._scaled(features), F.linear(features, weight, bias)
-            if y.is_floating_point():
+            if head.target(y).is_continuous:
                 change = _ridge_operator(scaled, 1.0) @ (y.reshape(mean.shape).to(mean) - mean)
             else:
                 change = _softmax_mode(scaled, mean, y)
@@ -72,7 +72,7 @@ class ALPaCA(GradientBased):
     def training_objective(self, task: Task) -> Outcome:
         weights = self.adapt_to(task)
         outcome = self.score_queries(weights, task)
-        if not task.query_y.is_floating_point() or self._has_objective:
+        if self._has_objective or not self.find_head().target(task.query_y).is_continuous:
             return outcome
         with torch.no_grad():
             factor, prediction = self._variance_factor(task.query_x, task.support_x, weights)

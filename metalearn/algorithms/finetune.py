@@ -58,7 +58,7 @@ class FineTune(GradientBased):
         options: dict[str, Any] = {}
         if self.classifier is not None:
             if self.classifier.weight.shape == self.find_head().layer.weight.shape:
-                options["ways"] = self.classifier.out_features  # or it passes for the fixed head
+                options["ways"] = self.classifier.out_features  # or it would be cut to the ways
             weights |= self.find_head().weights(*self.classifier.parameters())
         support, query = (
             self.score(weights, x, y if ids is None else ids[y], **options).losses
@@ -72,8 +72,7 @@ class FineTune(GradientBased):
 
     def _class_ids(self, task: Task) -> Tensor | None:
         ids = task.extras.get("classes") if isinstance(task.extras, Mapping) else None
-        has_labels = isinstance(task.support_y, Tensor) and not task.support_y.is_floating_point()
-        if self.classifier is None and ids is not None and has_labels:
+        if self.classifier is None and ids is not None and task.target.has_probabilities:
             raise InputError(
                 "These tasks shuffle their labels, so ordinary training needs the data set's "
                 "own. Set FineTune's argument classes to the number of classes in the data set."

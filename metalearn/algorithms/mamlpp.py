@@ -147,7 +147,7 @@ class _ByStep:
     rules: list[UpdateRule]
     norms: list[Weights]
 
-    def init(self, weights: Weights) -> Any:
+    def init(self, weights: Weights) -> object:
         return self.rules[0].init(weights)
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class _Preconditioned:
     rule: UpdateRule
     transform: Callable[[Weights], Weights]
 
-    def init(self, weights: Weights) -> Any:
+    def init(self, weights: Weights) -> object:
         return self.rule.init(weights)
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import Algorithm, InputError
@@ -46,15 +45,14 @@ class R2D2(Algorithm):
     ) -> dict[str, Tensor]:
         if not isinstance(y, Tensor):
             raise InputError("R2D2 regresses on the targets, so they must be one tensor.")
-        head, has_classes = self.find_head(), not y.is_floating_point()
-        targets = F.one_hot(y.long(), head.count_classes(y, ways)) if has_classes else y
-        targets = targets.reshape(len(y), -1)
+        target = (head := self.find_head()).target(y, ways)
+        targets = target.as_matrix(y)
         blank = dict(self.model.named_parameters()) | head.zeros(targets.shape[1])
         if steps == 0:
             return blank
         features = head.features(lambda: self.loss(blank, x, y))
         ridge, scale = (
-            (start or (10 if has_classes else 1)) * factor
+            (start or (1 if target.is_continuous else 10)) * factor
             for start, factor in zip(self._starts, self.log_factors.exp(), strict=True)
         )
         with torch.autocast(features.device.type, enabled=False):

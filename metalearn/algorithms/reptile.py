@@ -34,8 +34,8 @@ class Reptile(GradientBased):
         *,
         lr: float = 0.001,
         steps: int = 5,
-        rule: Any = "adam",
-        rule_options: Mapping[str, Any] | None = None,
+        rule: object = "adam",
+        rule_options: Mapping[str, object] | None = None,
         batch_size: int | None = None,
         **options: Any,
     ) -> None:

@@ -1,9 +1,13 @@
-"""What ``help`` and ``repr`` show of the public classes."""
+"""Looking into classes: their ``repr`` and ``help``, their arguments, and wrapping their methods."""
 
+import functools
 import inspect
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+from weakref import WeakSet
+
+from metalearn.core.errors import InputError
 
 _ARGS_SECTION = re.compile(r"^Args:\n((?: .*\n?)+)", re.MULTILINE)
 _MOST_ITEMS = 6
@@ -48,3 +52,57 @@ def _with_inherited_entries(cls: type, names: Collection[str]) -> str:
     prose, *later = re.split(r"\n+(?=(?:Attributes|Examples):\n)", text)
     arguments = ["\n".join(["Args:", *listed])] if listed else []
     return "\n\n".join([prose, *arguments, *later])
+
+
+Method: TypeAlias = Callable[..., Any]
+
+_wrappers: WeakSet[Method] = WeakSet()
+
+
+def wrap_method(
+    cls: type, name: str, decorate: Callable[[Method], Method], *, always: bool = False
+) -> None:
+    """Decorate a method of ``cls``, even one that comes from a mixin.
+
+    One that is inherited with its wrapper is left alone, unless ``always`` is set.
+    """
+    found, is_own = getattr(cls, name), name in vars(cls)
+    if not (is_own or always) and found in _wrappers:
+        return
+
+    def inherited(self: object, /, *args: object, **kwargs: object) -> object:
+        return getattr(super(cls, self), name)(*args, **kwargs)
+
+    wrapper = functools.wraps(found)(decorate(found if is_own else inherited))
+    _wrappers.add(wrapper)
+    setattr(cls, name, wrapper)
+
+
+class Construction:
+    """The arguments that an algorithm was made with, from which a run's folder describes it."""
+
+    # Without a __dict__, so that execution does not search it for settings.
+    __slots__ = ("args", "kwargs", "owner")
+
+    def __init__(self, owner: type, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self.owner, self.args, self.kwargs = owner, args, kwargs
+
+
+def construction_of(made: object) -> Construction | None:
+    return vars(made).get("_construction")
+
+
+def checking_arguments(cls: type, unsupported: Mapping[str, str], init: Method) -> Method:
+    """Wraps each ``__init__``, to refuse the unsupported arguments and to remember the others."""
+
+    def checked_init(self: object, /, *args: object, **kwargs: object) -> None:
+        for name in sorted(unsupported.keys() & kwargs.keys()):
+            raise InputError(
+                f"{name} does not apply to {cls.__name__}, because {unsupported[name]}. Leave it "
+                "out.",
+                argument=name,
+            )
+        vars(self).setdefault("_construction", Construction(cls, args, kwargs))
+        init(self, *args, **kwargs)
+
+    return checked_init

@@ -46,7 +46,7 @@ def _first_folds(keys: Tensor, count: int) -> Tensor:
     return fold(keys.unsqueeze(-1), torch.arange(1, count + 1, device=keys.device))
 
 
-def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Any:
+def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     """Register a hash as one operator. Inlining its arithmetic makes compiling very slow."""
     torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
     torch.library.impl(f"metalearn::{name}", "default", function)

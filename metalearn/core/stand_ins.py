@@ -187,7 +187,7 @@ def _adaptive_avg_pool2d(input: Tensor, output_size: int | tuple[int, int]) -> T
     return F.adaptive_avg_pool2d(input, output_size)
 
 
-def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Apple's kernel has no second derivative."""
     if not input.is_mps or kwargs.get("return_indices"):
         return F.max_pool2d(input, *args, **kwargs)

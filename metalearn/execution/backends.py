@@ -15,9 +15,8 @@ from metalearn.execution.compiling import compiled, missing_compiler
 from metalearn.execution.graph.program import Finish, uncompiled
 from metalearn.execution.graph.tracing import without_autocast
 from metalearn.execution.module_state import ModuleState
-from metalearn.execution.plan import Plan
+from metalearn.execution.plan import Plan, Work
 from metalearn.execution.results import Results, ResultSum, TaskFunction
-from metalearn.execution.work import Work
 
 #: Hears how many more tasks are finished.
 Progress: TypeAlias = Callable[[int], None]

@@ -1,4 +1,4 @@
-"""From an algorithm and a batch of tasks to gradients."""
+"""From an algorithm and a batch of tasks to gradients, or to the mean of another function."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,8 @@ from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.introspection import repr_of
 from metalearn.core.parameters import masked, masks_of, parameters_in
 from metalearn.core.scope import current_scope, driven_by
-from metalearn.core.task import Task, Tasks
+from metalearn.core.task import Task, Tasks, batch_size
+from metalearn.core.trees import map_tensors
 from metalearn.execution.outside import (
     DataGradients,
     OutsideTensors,
@@ -27,7 +28,6 @@ from metalearn.execution.padding import Padding, with_real_rows
 from metalearn.execution.ranks import Reducer, rank_count, require_joined, take_first_ranks
 from metalearn.execution.results import Results, WeakTensorKey
 from metalearn.execution.runner import Runner
-from metalearn.execution.task_mean import TaskMean
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import as_metric, total
 from metalearn.learner.placement import real_parameter
@@ -150,7 +150,7 @@ class MetaGradient:
         return self._apply(totals, count)
 
     def mean_over_tasks(
-        self, method: Callable[..., Mapping[str, Tensor]], tasks: Tasks, *arguments: Any
+        self, method: Callable[..., Mapping[str, Tensor]], tasks: Tasks, *arguments: object
     ) -> dict[str, Tensor]:
         """Average something else than the gradient, with the same execution and the same ranks.
 
@@ -305,3 +305,45 @@ def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
         parameter.grad = torch.div(summed, float(count), out=torch.empty_like(parameter))
     else:
         parameter.grad.add_(summed, alpha=1 / count)
+
+
+_COUNT = ("count",)
+
+
+class TaskMean:
+    """``options`` are those of ``Runner``.
+
+    Attributes:
+        function: ``function(task, *arguments)`` returns tensors by name.
+    """
+
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        self.function: Callable[..., Mapping[str, Tensor]] | None = None
+        self.runner = Runner(self._one_task, module, quiet=True, **options)
+        self._module, self._reducer = module, Reducer()
+
+    def __call__(self, tasks: Tasks, arguments: object, *, over_ranks: bool) -> dict[str, Tensor]:
+        totals: Totals = {}
+        if isinstance(tasks, Task) or tasks:
+            count = len(tasks) if isinstance(tasks, Sequence) else batch_size(tasks)
+            with torch.enable_grad():
+                totals = self.runner(_carrying(tasks, arguments, count)).summed
+            totals[_COUNT] = torch.tensor(count)
+        if over_ranks:
+            totals = self._reducer.sum_over_ranks(totals, real_parameter(self._module))
+        count = int(totals.pop(_COUNT))
+        return {name: summed / count for name, summed in totals.items()}
+
+    def _one_task(self, task: Task) -> Results:
+        assert self.function is not None
+        extras, arguments = task.extras
+        found = self.function(replace(task, extras=extras), *arguments)
+        return Results(summed={name: value.detach() for name, value in found.items()}, listed={})
+
+
+def _carrying(tasks: Tasks, arguments: object, count: int) -> Tasks:
+    """The arguments travel in each task, which makes them inputs of a traced graph."""
+    if not isinstance(tasks, Task):
+        return [replace(task, extras=(task.extras, arguments)) for task in tasks]
+    for_each = map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), arguments)
+    return replace(tasks, extras=(tasks.extras, for_each))

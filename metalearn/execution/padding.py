@@ -1,7 +1,7 @@
 """Padding small tasks of many sizes to one size, where that is shown to change nothing."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ from metalearn.core.modes import InterceptOperators
 from metalearn.core.task import PaddedTask, Task, Tasks, task_tensors
 from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.backends import LOOP
+from metalearn.execution.plan import Work
 from metalearn.execution.results import Results, TaskFunction
-from metalearn.execution.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +47,13 @@ class Padding:
     That is tested at calls 1, 2, 4, ...: padding with noise must change no result.
 
     Attributes:
-        state: The calls with tasks to pad, and the most rows to pad them to; 0 rules it out.
+        state: The calls with tasks to pad, and the most rows to pad them to; 0 rules it out, and -1
+            means that it has not been tested.
     """
 
     def __init__(self, function: TaskFunction) -> None:
         self._function = function
-        self.state: dict[str, Any] = {"calls": 0, "most_rows": None}
+        self.state: dict[str, int] = {"calls": 0, "most_rows": -1}
 
     def __call__(self, tasks: Tasks) -> Tasks:
         """One padded batch, or else the tasks as they are."""
@@ -144,7 +145,7 @@ def _noise_like(values: Tensor) -> Tensor:
 
 
 def _agree(found: Results, expected: Results) -> bool:
-    def are_close(first: Mapping[Any, Tensor], second: Mapping[Any, Tensor]) -> bool:
+    def are_close(first: Mapping[Hashable, Tensor], second: Mapping[Hashable, Tensor]) -> bool:
         a, b = (torch.cat([each[name].flatten() for name in second]) for each in (first, second))
         return bool((a - b).norm() <= torch.finfo(b.dtype).eps ** 0.65 * b.norm())
 

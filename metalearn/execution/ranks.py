@@ -73,7 +73,7 @@ def own_gpu() -> int:
     return local
 
 
-def _fresh_name(store: Any, number: int, count: int, timeout: timedelta) -> str:
+def _fresh_name(store: dist.Store, number: int, count: int, timeout: timedelta) -> str:
     """A name that the living ranks agree on.
 
     The store outlives a restart, and still holds the keys left by workers from before it.
@@ -120,7 +120,7 @@ def all_reduce(tensor: Tensor) -> None:
 
 
 def from_every_rank(value: Value) -> list[Value]:
-    values: list[Any] = [value] * rank_count()
+    values = [value] * rank_count()
     if len(values) > 1:
         with _explained():
             dist.all_gather_object(values, value)
@@ -180,7 +180,9 @@ class Reducer:
     def __init__(self) -> None:
         self._layout: dict[Hashable, tuple[torch.Size, torch.dtype]] = {}
 
-    def sum_over_ranks(self, own: Mapping[Any, Tensor], like: Tensor) -> dict[Any, Tensor]:
+    def sum_over_ranks(
+        self, own: Mapping[Hashable, Tensor], like: Tensor
+    ) -> dict[Hashable, Tensor]:
         """``like`` gives the device, and the least precision, of the exchange."""
         layout = {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()}
         if self._layout and (sums := self._exchange(own, layout, like)) is not None:
@@ -190,8 +192,8 @@ class Reducer:
         return self._exchange(own, {}, like) or {}
 
     def _exchange(
-        self, own: Mapping[Any, Tensor], layout: Mapping[Any, Any], like: Tensor
-    ) -> dict[Any, Tensor] | None:
+        self, own: Mapping[Hashable, Tensor], layout: Mapping[Hashable, object], like: Tensor
+    ) -> dict[Hashable, Tensor] | None:
         """Return ``None`` if any rank has a tensor that the agreed layout has no place for."""
         is_stale = any(self._layout.get(name) != entry for name, entry in layout.items())
         own = {} if is_stale else own

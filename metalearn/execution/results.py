@@ -1,7 +1,7 @@
 """What a one-task function returns, and adding that up over tasks."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -40,7 +40,7 @@ class Results(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [*self.summed.values(), *self.listed.values()]
 
-    def with_outside(self, is_kept: Callable[[Any], bool]) -> "Results":
+    def with_outside(self, is_kept: Callable[[WeakTensorKey], bool]) -> "Results":
         """Keep only the outside gradients whose key passes the test."""
         summed = {
             key: value
@@ -57,8 +57,8 @@ class ResultSum:
     """Adds up each part as it comes, so that memory does not grow with the number of tasks."""
 
     def __init__(self) -> None:
-        self._summed: dict[Any, Tensor] = {}
-        self._rows: list[dict[Any, Tensor]] = []
+        self._summed: dict[Hashable, Tensor] = {}
+        self._rows: list[dict[Hashable, Tensor]] = []
 
     def add(self, part: Results) -> None:
         sums, own = self._summed, part.summed

@@ -16,6 +16,8 @@ from metalearn.core.kernels import kernels_suspended
 from metalearn.core.trees import Weights
 
 Rate: TypeAlias = float | Tensor
+#: One rate for all the weights, or one for each by name.
+Rates: TypeAlias = Rate | Mapping[str, Rate]
 
 _NUMBERS = (
     *("weight_decay", "momentum", "dampening", "eps", "alpha", "rho", "lr_decay"),
@@ -66,7 +68,7 @@ def by_component(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 class TensorByTensor:
     """The base of the built-in rules."""
 
-    lr: Rate | Mapping[str, Rate] | Sequence[Any] | Callable[[int], Any]
+    lr: Rates | Sequence[Rates] | Callable[[int], Rates]
     _: KW_ONLY
     weight_decay: Rate = 0.0
 
@@ -96,8 +98,8 @@ class TensorByTensor:
         weights: Weights,
         gradients: Weights,
         state: dict[str, Weights],
-        rates: Rate | Mapping[str, Rate],
-    ) -> dict[str, Any]:
+        rates: Rates,
+    ) -> dict[str, object]:
         moved = {}
         by_name = rates if isinstance(rates, Mapping) else dict.fromkeys(gradients, rates)
         for name, gradient in gradients.items():
@@ -118,7 +120,7 @@ class TensorByTensor:
                 )
         return {"weights": moved, "state": state}
 
-    def _rates_at(self, step: int) -> Any:
+    def _rates_at(self, step: int) -> Rates:
         rates: Any = self.lr
         if _is_list(rates):
             return rates[min(step, len(rates) - 1)]
@@ -141,7 +143,7 @@ def _is_on(setting: Rate) -> bool:
     return isinstance(setting, Tensor) or setting != 0
 
 
-def require_betas(betas: Any) -> None:
+def require_betas(betas: Sequence[Rate] | Tensor) -> None:
     is_pair = (
         betas.shape == (2,) if isinstance(betas, Tensor) else _is_list(betas) and len(betas) == 2
     )
@@ -365,7 +367,7 @@ class Clipped:
             if bound is not None:
                 require_number(name, bound, positive=True)
 
-    def init(self, weights: Weights) -> Any:
+    def init(self, weights: Weights) -> object:
         return self.rule.init(weights)
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:

@@ -12,7 +12,12 @@ from torch.nn.parameter import is_lazy
 
 from metalearn.core.approximations import is_declared_constant
 from metalearn.core.errors import GradientError, InputError, listing, require_kind
-from metalearn.core.introspection import show_inherited_arguments
+from metalearn.core.introspection import (
+    Method,
+    checking_arguments,
+    show_inherited_arguments,
+    wrap_method,
+)
 from metalearn.core.kernels import entered, exact_kernels, in_task
 from metalearn.core.modes import (
     NOTHING,
@@ -30,7 +35,6 @@ from metalearn.learner import normalization
 from metalearn.learner.losses import Loss, Objective, Outcome, total
 from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
-from metalearn.learner.subclassing import Method, checking_arguments, wrap_method
 from metalearn.nn.audit import audit_of, exclusively
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import altered
@@ -122,7 +126,7 @@ class Algorithm(torch.nn.Module):
     # What a subclass writes or overrides.
 
     def adapt(
-        self, x: Any, y: Any, *, steps: int | None = None, ways: int | None = None
+        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
         """Return weights for ``self.model`` that fit the support set ``x, y``.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -86,7 +86,7 @@ class GradientBased(Algorithm):
         first_order: bool = False,
         truncate: int | None = None,
         rule: str | UpdateRule | Callable[..., UpdateRule] = "sgd",
-        rule_options: Mapping[str, Any] | None = None,
+        rule_options: Mapping[str, object] | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         rates: Mapping[str, float] | None = None,

@@ -57,7 +57,7 @@ class Problem(NamedTuple):
         apply_norm(binding, self.norm, weights)
         return binding
 
-    def predict(self, weights: Mapping[str, Tensor], x: Batch) -> Any:
+    def predict(self, weights: Mapping[str, Tensor], x: Batch) -> object:
         if isinstance(x, Embedded):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.predict(weights, placeholder)

@@ -44,7 +44,7 @@ def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]
     return _RULES[rule]
 
 
-def default_options(rule: object) -> dict[str, Any]:
+def default_options(rule: object) -> dict[str, object]:
     """The settings of a rule that is given by name."""
     fields = dataclasses.fields(_RULES[rule]) if isinstance(rule, str) else ()
     return {field.name: field.default for field in fields if field.name != "lr"}
@@ -126,8 +126,8 @@ class LearntOptions(torch.nn.Module):
             self._starts[name] = [math.log(v / (1 - v) if limit == 1 else v) for v in values]
             self.register_parameter(name, torch.nn.Parameter(like.new_zeros(len(values))))
 
-    def forward(self) -> dict[str, Any]:
-        options = {}
+    def forward(self) -> dict[str, object]:
+        options: dict[str, object] = {}
         for name, starts in self._starts.items():
             inverse = torch.sigmoid if name in _SHARES else torch.exp
             offsets = self.get_parameter(name)

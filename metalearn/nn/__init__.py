@@ -1,7 +1,6 @@
 """Layers that take ``weights=``, and the same for any other torch module."""
 
 from metalearn.core.approximations import stop_gradient
-from metalearn.nn.activations import capture
 from metalearn.nn.binding import swapped
 from metalearn.nn.layers import (
     BatchNorm1d,
@@ -17,12 +16,12 @@ from metalearn.nn.layers import (
     LayerNorm,
     Linear,
     MultiheadAttention,
+    Quantizer,
     Sequential,
 )
 from metalearn.nn.module import Module, functional
-from metalearn.nn.quantizer import Quantizer
 from metalearn.nn.weights import materialize
-from metalearn.nn.wrappers import WithContext
+from metalearn.nn.wrappers import WithContext, capture
 
 __all__ = [
     "BatchNorm1d",

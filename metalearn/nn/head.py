@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from metalearn.core.errors import (
 )
 from metalearn.core.modes import backward_pass_number
 from metalearn.core.parameters import head_candidates, linear_layers
-from metalearn.core.targets import Classes
+from metalearn.core.targets import Classes, Target, target_of
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 from metalearn.nn.binding import Call, bind, intercepting
@@ -106,6 +107,10 @@ class Head:
             called.append(path)
 
         return _watching_linear_layers(model, watch)
+
+    def target(self, y: Tensor, ways: int | None = None) -> Target:
+        """What to fit the head to. Soft labels are fitted as values, even if there are ``ways``."""
+        return replace(target_of(y), ways=ways)
 
     def count_classes(self, y: object, ways: int | None) -> int:
         """The rows that a head needs for these labels: ``ways``, or else the highest plus one."""

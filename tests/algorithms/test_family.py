@@ -54,7 +54,7 @@ def test_anil_and_boil_adapt_one_part_and_train_both(method, moves_head):
 
 def test_meta_sgd_has_a_rate_for_each_element_of_either_sign(task):
     model = small_convnet()
-    algorithm = scrambled(ml.MetaSGD(model, loss=F.cross_entropy, lr=0.01))
+    algorithm = scrambled(ml.MetaSGD(model, loss=F.cross_entropy, lr=0.01, norm="transductive"))
     rates, gradients = algorithm.rates(), support_gradients(model, task)
     assert rates["0.weight"].shape == (3, 1, 3, 3) and rates["0.weight"].min() < 0
     expected = {n: p - rates[n] * gradients[n] for n, p in model.named_parameters()}
@@ -104,7 +104,9 @@ def test_maml_plus_plus_anneals_its_loss_and_its_order(part, step, shares, first
 
 def test_maml_plus_plus_has_rates_and_batch_norm_for_each_step(task):
     model = small_convnet()
-    algorithm = scrambled(ml.MAMLPlusPlus(model, loss=F.cross_entropy, steps=2))
+    algorithm = scrambled(
+        ml.MAMLPlusPlus(model, loss=F.cross_entropy, steps=2, norm="transductive")
+    )
     rates, offsets = algorithm.rates(), algorithm.norm_offsets.tensors()
     weights = dict(model.named_parameters())
     for step in range(4):
@@ -159,7 +161,7 @@ def test_reptile_takes_batches_without_replacement():
 
 def test_cavia_adapts_a_context_from_zero_that_enters_by_film(task):
     network = small_convnet()
-    cavia = ml.CAVIA(network, loss=F.cross_entropy, context_size=4, steps=2)
+    cavia = ml.CAVIA(network, loss=F.cross_entropy, context_size=4, steps=2, norm="transductive")
     weights = adapted(cavia, task)
     assert [n for n, p in cavia.model.named_parameters() if not torch.equal(weights[n], p)] == [
         "context"
