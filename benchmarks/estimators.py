@@ -8,7 +8,7 @@ from torch import Tensor
 
 import metalearn as ml
 from metalearn.core.trees import map_tensors
-from metalearn.rl.rollouts import Episodes, Rollouts
+from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
 
 HORIZON, DISCOUNT, RATE = 3, 0.9, 1.0
 #: By state and action. State 2 is terminal, and every episode starts in state 0.
@@ -82,7 +82,7 @@ def exact_gradient(*, one_episode: bool) -> Tensor:
 # The expectations of the library's estimators.
 
 
-def rollouts_of(algorithm: Any, paths: list[Path], logits: Tensor) -> Rollouts:
+def rollouts_of(paths: list[Path], logits: Tensor) -> Rollouts:
     def table(column: Callable[[list[int], list[int]], Tensor]) -> Tensor:
         rows = [column(states, actions) for states, actions, _ in paths]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[None]
@@ -96,12 +96,14 @@ def rollouts_of(algorithm: Any, paths: list[Path], logits: Tensor) -> Rollouts:
         final_observations=torch.zeros(1, len(paths), 2).double(),
         truncated=torch.zeros(1, len(paths), dtype=torch.bool),
     )
-    return map_tensors(lambda tensor: tensor[0], algorithm._with_advantages(episodes))
+    plain = {"baseline": False, "bootstrap": False, "normalize": False}
+    rollouts = with_advantages(episodes, discount=DISCOUNT, gae_lambda=1.0, **plain)
+    return map_tensors(lambda tensor: tensor[0], rollouts)
 
 
-def expected_rollouts(algorithm: Any, logits: Tensor) -> Rollouts:
+def expected_rollouts(logits: Tensor) -> Rollouts:
     """Every episode, weighed by its chance. The losses are linear in the rewards."""
-    rollouts = rollouts_of(algorithm, PATHS, logits)
+    rollouts = rollouts_of(PATHS, logits)
     shares = len(PATHS) * torch.stack([chance_of(path, logits.detach()) for path in PATHS])[:, None]
     episodes = rollouts.episodes._replace(rewards=shares * rollouts.episodes.rewards)
     return Rollouts(episodes, shares * rollouts.advantages, rollouts.scale)
@@ -116,16 +118,16 @@ def expected_gradient(
     algorithm = ml.rl.MAMLVPG(policy, **plain, **options)
     if one_episode:
         cases = [
-            (rollouts_of(algorithm, [p], logits), after_one_episode(p, logits), chance_of(p, START))
+            (rollouts_of([p], logits), after_one_episode(p, logits), chance_of(p, START))
             for p in PATHS
         ]
     else:
-        cases = [(expected_rollouts(algorithm, logits), after_exact_step(logits), torch.ones(()))]
+        cases = [(expected_rollouts(logits), after_exact_step(logits), torch.ones(()))]
     meta_gradient, total = ml.MetaGradient(algorithm, execution=execution), torch.zeros_like(START)
     extras = {"usual_return": torch.tensor(0.7).double()}  # any baseline leaves the mean as it is
     for support, adapted, chance in cases:
         algorithm.zero_grad()
-        query = expected_rollouts(algorithm, adapted)
+        query = expected_rollouts(adapted)
         meta_gradient([ml.Task([support], None, query, None, extras=extras)])
         total -= chance * policy.weight.grad  # type: ignore[operator]
     return total

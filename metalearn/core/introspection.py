@@ -1,4 +1,4 @@
-"""Looking into classes: their ``repr`` and ``help``, their arguments, and wrapping their methods."""
+"""Looking into classes: their ``repr`` and ``help``, their arguments, and wrapping methods."""
 
 import functools
 import inspect

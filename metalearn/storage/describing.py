@@ -60,7 +60,7 @@ def describe_model(algorithm: Algorithm) -> Stored:
 
 def describe_algorithm(algorithm: Algorithm) -> Stored:
     """The ``algorithm`` entry, or ``None`` there and the reason under ``algorithm_problem``."""
-    made, cls = construction_of(algorithm), type(algorithm)
+    made, cls = vars(algorithm).get("_construction"), type(algorithm)
     try:
         if made is None or made.owner.__init__ is not cls.__init__:
             raise _NotDescribable(f"the arguments of {cls.__name__} are not known")

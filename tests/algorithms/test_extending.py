@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import runpy
 import shutil
 from dataclasses import replace
@@ -22,7 +23,6 @@ from tests.support import (
     tanh_network,
 )
 
-PACKAGE = Path(ml.__file__).parent
 METHODS = [
     cls
     for name in ml.__all__
@@ -34,34 +34,39 @@ by_name = pytest.mark.parametrize("cls", METHODS, ids=lambda cls: cls.__name__)
 
 @by_name
 def test_a_method_uses_only_public_names(cls):
+    inherited = {*dir(ml.GradientBased(torch.nn.Linear(1, 1), loss=F.mse_loss))}
     for node in ast.walk(ast.parse(Path(inspect.getfile(cls)).read_text())):
+        assert not (isinstance(node, ast.Import) and "metalearn" in ast.unparse(node))
+        assert not (isinstance(node, ast.ImportFrom) and node.level)
         if isinstance(node, ast.ImportFrom) and node.module.startswith("metalearn"):
             module = {"metalearn": ml, "metalearn.nn": ml.nn, "metalearn.inner": ml.inner}[
                 node.module
             ]
             assert {alias.name for alias in node.names} <= set(module.__all__)
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and node.attr[1] != "_":
-            inherited = {*dir(ml.GradientBased(torch.nn.Linear(1, 1), loss=F.mse_loss))}
+            assert isinstance(node.value, ast.Name) and node.value.id == "self"
             assert node.attr not in inherited
 
 
 @by_name
-def test_a_copy_of_a_method_outside_the_package_is_the_same_method(cls, tmp_path):
+def test_a_copy_of_a_method_outside_the_package_runs_batched_like_the_original(cls, tmp_path):
     copied = runpy.run_path(shutil.copy(inspect.getfile(cls), tmp_path))[cls.__name__]
+    assert not issubclass(copied, cls)
     tasks, found = class_tasks((4,)), []
-    for each in (cls, copied):
+    for each, execution in ((cls, "loop"), (copied, "batched")):
         torch.manual_seed(0)
         model = ml.models.MLP(4, 3, hidden=[5], activation="tanh").double()
-        found.append(meta_gradient(each(model, loss=F.cross_entropy).double(), tasks))
-    assert_same(*found, 0)
+        found.append(meta_gradient(each(model, loss=F.cross_entropy).double(), tasks, execution))
+    assert_same(*found)
+    assert any(value is not None and value.any() for n, value in found[1].items() if "body" in n)
 
 
 @by_name
 def test_a_method_shows_and_explains_its_arguments(cls):
     parameters = inspect.signature(cls).parameters
     assert all(p.kind is not p.VAR_KEYWORD for p in parameters.values())
-    explained = cls.__doc__.partition("Args:")[2]
-    assert [name for name in parameters if name not in explained] == []
+    explained = re.findall(r"^ {4}(\w+): \S", cls.__doc__.partition("Args:")[2], re.MULTILINE)
+    assert explained == list(parameters) and "model" in explained
 
 
 class Steps:
@@ -131,8 +136,10 @@ def test_support_statistics_reach_an_adapt_from_a_mixin_and_one_inside_another()
         (teacher, taught),
         (mixed, mixed.adapt(task.support_x, task.support_y)),
     ):
-        alone = algorithm.predict(task.query_x[:2], weights)
-        assert_same(alone, algorithm.predict(task.query_x, weights)[:2])
+        hidden = F.linear(task.support_x, weights["0.weight"], weights["0.bias"])
+        assert_same(weights["1.running_mean"], hidden.mean(0))
+        assert_same(weights["1.running_var"], hidden.var(0, correction=0))
+        assert not torch.equal(weights["0.weight"], algorithm.model[0].weight)
 
 
 @pytest.mark.parametrize("execution", ["loop", "batched"])
@@ -142,6 +149,7 @@ def test_evaluation_runs_the_algorithm_that_was_trained(cls, execution):
     algorithm.steps = 3
     evaluation = ml.evaluate(algorithm, tasks, execution=execution)
     assert evaluation.per_task["loss"].shape == (3, 4)
+    assert len(evaluation.per_task["loss"].unique()) == 12
     for steps in range(4):
         algorithm.steps = steps
         for number, task in enumerate(tasks.unbind()):
@@ -149,6 +157,14 @@ def test_evaluation_runs_the_algorithm_that_was_trained(cls, execution):
                 assert evaluation.per_task[name][number, steps] == pytest.approx(value.item(), 1e-9)
     means = {name: rows[:, -1].mean().item() for name, rows in evaluation.per_task.items()}
     assert {name: each.mean for name, each in evaluation.metrics.items()} == pytest.approx(means)
+
+
+@pytest.mark.parametrize("cls", [Mixed, HeadThenAll, AfterAnother, Halfway, AbsoluteQueryError])
+def test_an_algorithm_of_ones_own_has_the_gradient_of_finite_differences(cls):
+    algorithm, tasks = cls(tanh_network(), loss=F.mse_loss), regression_tasks()
+    assert_matches_finite_differences(algorithm, tasks.unbind()[0])
+    assert all(parameter.grad.any() for parameter in algorithm.parameters())
+    assert_matches_loop(algorithm, tasks)
 
 
 class ClassMeans(ml.Algorithm):
@@ -168,7 +184,12 @@ def test_a_closed_form_head_may_have_a_zero_bias_and_any_number_of_classes():
     assert_matches_loop(algorithm, tasks)
     source = ml.tasks.Labelled(torch.randn(300, 4), torch.arange(300) % 30, ways=3)
     x, y = torch.eye(4).repeat(2, 1), torch.arange(8) % 4
-    assert len(ml.Predictor.from_algorithm(algorithm, source, (x, y)).classes) == 4
+    predictor = ml.Predictor.from_algorithm(algorithm, source, (x, y))
+    features = algorithm.model.body(x.double())
+    assert len(predictor.classes) == 4
+    assert torch.equal(
+        predictor.predict(x).probabilities.argmax(1), (features @ features[:4].T).argmax(1)
+    )
 
 
 def test_the_hooks_of_gradient_based_give_the_plain_loop_that_they_describe():
