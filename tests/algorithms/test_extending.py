@@ -65,7 +65,8 @@ def test_a_copy_of_a_method_outside_the_package_runs_batched_like_the_original(c
 def test_a_method_shows_and_explains_its_arguments(cls):
     parameters = inspect.signature(cls).parameters
     assert all(p.kind is not p.VAR_KEYWORD for p in parameters.values())
-    explained = re.findall(r"^ {4}(\w+): \S", cls.__doc__.partition("Args:")[2], re.MULTILINE)
+    section = cls.__doc__.partition("Args:")[2].partition("\n\n")[0]
+    explained = re.findall(r"^ {4}(\w+): \S", section, re.MULTILINE)
     assert explained == list(parameters) and "model" in explained
 
 
