@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,11 @@ def score_command(options: argparse.Namespace) -> int:
 
 def export_command(options: argparse.Namespace) -> int:
     out = checked_output(options.out, _EXPORT, reads=[options.predictor])
-    _opened(options).export(out)
+    predictor = _opened(options)
+    # The exporters warn about their own code, which the user cannot act on.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        predictor.export(out)
     log.info("Wrote %s", options.out)
     return 0
 
@@ -207,12 +212,14 @@ def _confusion_picture(scores: Mapping[str, Any]) -> Any:
     figure = Figure(figsize=(inches, inches), layout="constrained")
     title = f"{scores['accuracy']:.1%} of {scores['count']} are correct"
     axes = figure.add_subplot(title=title, xlabel="predicted class", ylabel="true class")
-    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    axes.imshow(
+        shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto"
+    )
     if size <= _MOST_NAMED_CLASSES:
         # With their numbers, since the font lacks some scripts.
         names = [f"{' '.join(n.split()):.28} ({at})" for at, n in enumerate(scores["per_class"], 1)]
         style: Any = {"fontsize": 8 if has_counts else 6, "parse_math": False}
-        axes.set_xticks(range(size), names, rotation=90, **style)
+        axes.set_xticks(range(counts.shape[1]), names[: counts.shape[1]], rotation=90, **style)
         axes.set_yticks(range(size), names, **style)
     for row, column in counts.nonzero().tolist() if has_counts else ():
         colour = "white" if shares[row, column] > 0.5 else "black"

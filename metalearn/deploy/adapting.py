@@ -1,161 +1,229 @@
-"""From a user's support set to final weights."""
+"""Adapting an algorithm to each group of a support set. A set without groups counts as one."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, listing
 from metalearn.core.kernels import in_task
-from metalearn.core.targets import Target
 from metalearn.core.targets.classes import TooFewOutputs
 from metalearn.core.task import Task
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Weights, map_tensors, rows_of
 from metalearn.core.wording import setting, worded
-from metalearn.deploy.faults import divergence_fix, has_diverged, support_loss, wrong_head
-from metalearn.deploy.folds import cross_validate
-from metalearn.deploy.frozen_features import adapts_only_head, ridge_entries, steps_only_head
-from metalearn.deploy.support import read_support
-from metalearn.deploy.table_tasks import adapt_to_each_task, task_entries
-from metalearn.evaluation.intervals import posterior
-from metalearn.learner.algorithm import Algorithm
+from metalearn.deploy.adapted import Adapted, Examples, Group
+from metalearn.deploy.calibration import cross_validated, with_ridge_head
+from metalearn.deploy.support import Support, head_inputs, head_path, part_of
+from metalearn.evaluation.intervals import posterior, prior_weights
+from metalearn.execution.results import Results
+from metalearn.execution.runner import Runner
+from metalearn.learner.algorithm import Algorithm, with_statistics
+from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.losses import scores_in
-from metalearn.learner.placement import evaluating
 from metalearn.models.pretrained import backbone_in
-from metalearn.tasks import InputFormat
-from metalearn.tasks.tables.format import TableFormat
 
 log = logging.getLogger(__name__)
+
+_MOST_POOLED_ROWS = 2000
+#: Adaptation has diverged if the support loss, which it minimises, has risen by this share.
+_DIVERGED_RISE = 0.1
 
 
 def adapt_to_support(
     algorithm: Algorithm,
-    inputs: InputFormat,
-    support: Any,
-    options: dict[str, Any],
-    *,
-    target: Target,
-    has_variable_ways: bool,
+    start: Adapted,
+    support: Support,
     steps: int | None,
-    extras: Any,
     calibrate: bool | None,
-) -> tuple[dict[str, Any], Any]:
-    """A predictor's entries that depend on the support set, and a few of its raw inputs.
+    may_cut_head: bool,
+) -> Adapted:
+    """Fill in ``start`` from the support set. The algorithm is in eval mode.
 
-    With ``calibrate=None``, folds are held out for the novelty threshold alone.
+    Args:
+        calibrate: With ``None``, examples are held out for the novelty threshold alone.
+        may_cut_head: Whether the model was trained with a head wider than some of its tasks.
     """
-    tasks = {}
-    if isinstance(inputs, TableFormat) and inputs.task_column and not isinstance(support, tuple):
-        rows = inputs.read_rows(support, options, is_labelled=True)
-        tasks = {"tasks": task_entries(rows, with_history=bool(inputs.lags))}
-        if not rows.is_usable.any():
-            raise InputError(
-                f"The first {max(inputs.lags)} rows of a task serve only as lags, so no row is "
-                "left to adapt to. Give more rows."
-            )
-        if len(rows.groups) > 1:
-            if extras is not None or calibrate:
-                raise InputError("extras and calibrate are for a support set of one task.")
-            with _not_transductive(algorithm):
-                prior, own, entries = adapt_to_each_task(algorithm, inputs, rows, steps)
-            tasks["tasks"] |= {"weights": own, "unadapted": entries.pop("unadapted")}
-            entries["weights"] = stored_weights(algorithm.model, prior)
-            return entries | tasks, rows.raw[:4]
-        support = rows.raw[rows.is_usable], rows.y[rows.is_usable]
-        inputs = _AlreadyRead(**vars(inputs))
-    with _not_transductive(algorithm):
-        read = read_support(
-            algorithm, inputs, support, options, target=target, known=inputs.classes, extras=extras
-        )
-        may_use_ridge = target.has_probabilities and calibrate and steps is None
-        may_use_ridge = may_use_ridge and backbone_in(algorithm.model) is not None
-        weights: Weights = dict(algorithm.model.named_parameters())
-        # A ridge head replaces the model's own, which then need not fit the number of classes.
-        if not (may_use_ridge and steps_only_head(algorithm)):
-            with evaluating(algorithm) as evaluated, in_task(read.task):
-                weights = _final_weights(
-                    evaluated, read.task, read.target.names, steps, has_variable_ways
-                )
-        entries = {
-            "classes": read.target.names,
-            "weights": stored_weights(algorithm.model, weights),
-        }
-        if may_use_ridge and adapts_only_head(algorithm, weights):
-            entries |= ridge_entries(algorithm, inputs, read)
-        elif target.has_probabilities and calibrate is not False:
-            entries |= cross_validate(algorithm, read.task, weights, steps, bool(calibrate))
-        elif target.is_continuous:
-            with evaluating(algorithm) as evaluated, in_task(read.task):
-                entries["posteriors"] = [posterior(evaluated, read.task, weights)]
-    return entries | tasks, read.sample
-
-
-class _AlreadyRead(TableFormat):
-    """Takes a support set that ``read_rows`` has checked."""
-
-    def read_support(self, support: Any, **options: Any) -> tuple[Any, Any]:
-        return support
+    target, is_one = support.target, len(support.groups) == 1
+    if not is_one and (support.task.extras or calibrate):
+        raise InputError("extras and calibrate are for a support set of one task.")
+    adapted = replace(start, target=target, groups=tuple(support.groups))
+    prefers_ridge = target.has_probabilities and calibrate and steps is None
+    prefers_ridge = prefers_ridge and backbone_in(algorithm.model) is not None
+    weights: Weights = dict(algorithm.model.named_parameters())
+    # A ridge head replaces the model's own, which then need not fit the number of classes.
+    if not (prefers_ridge and _steps_only_head(algorithm)):
+        try:
+            weights, groups = _adapt_groups(algorithm, adapted, support, steps)
+        except TooFewOutputs as error:
+            raise _wrong_head(algorithm, error.outputs, target.names or []) from None
+        adapted = replace(adapted, groups=groups)
+        if target.names:
+            weights = _fitting_classes(algorithm, weights, support, may_cut_head and is_one)
+    adapted = replace(adapted, weights=stored_weights(algorithm.model, weights))
+    if prefers_ridge and _changes_only_head(algorithm, weights):
+        return with_ridge_head(algorithm, adapted, support)
+    if target.has_probabilities and is_one and calibrate is not False:
+        adapt = partial(_adapt_one, algorithm, steps)
+        adapted = cross_validated(algorithm, adapted, support.task, weights, adapt, calibrate)
+        if adapted.ridge and _changes_only_head(algorithm, weights):
+            features = head_inputs(algorithm, weights, support.task.support_x)
+            adapted = replace(adapted, examples=Examples(features, support.task.support_y.cpu()))
+    if adapted.errors and any(group.posterior for group in adapted.groups):
+        adapted = replace(adapted, errors=adapted.errors._replace(layer=head_path(algorithm)))
+    return adapted
 
 
 def stored_weights(model: torch.nn.Module, weights: Weights) -> Weights:
+    """A copy of the weights on the CPU, with the model's other persistent buffers."""
     kept = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in kept}
-    return {name: weight.detach().cpu().clone() for name, weight in (buffers | weights).items()}
+    return map_tensors(_copied, buffers | weights)
 
 
-@contextmanager
-def _not_transductive(algorithm: Algorithm) -> Iterator[None]:
-    norm = algorithm.norm
-    if algorithm.transductive:
-        log.warning(
-            "Warning: this run is transductive: its test normalised each task's queries together. "
-            "A predictor answers for one input alone, by the support set's statistics, which "
-            "usually costs accuracy, most with few shots. Measure it with %s, or train with %s.",
-            worded(
-                python="ml.evaluate after setting algorithm.norm = 'support'",
-                command="'metalearn evaluate RUN model.norm=support'",
-            ),
-            setting("model.norm", "support"),
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _adapt_groups(
+    algorithm: Algorithm, start: Adapted, support: Support, steps: int | None
+) -> tuple[Weights, tuple[Group, ...]]:
+    """The shared weights, and each group with those of its weights that differ from them."""
+    is_one = len(support.groups) == 1
+    has_prior = start.target.is_continuous or bool(start.inputs.classes)
+    if not (is_one or has_prior):
+        raise InputError(
+            f"The support set has {len(support.groups)} tasks, but in this run each task has its "
+            "own classes, so a predictor serves one. Keep one task's rows."
         )
-        algorithm.norm = "support"
-    try:
-        yield
-    finally:
-        algorithm.norm = norm
+    tasks = {g: part_of(support.task, rows) for g, rows in support.groups.items() if len(rows)}
+    if empty := [group.name for group in support.groups if group not in tasks]:
+        log.warning("Warning: %s have no row to adapt to, so they get the prior.", listing(empty))
+    fitted = dict(zip(tasks, _adapt_all(algorithm, list(tasks.values()), steps), strict=True))
+    stops = {group: _best_step(algorithm, tasks[group], fitted[group], steps) for group in tasks}
+    stops = {group: step for group, step in stops.items() if step is not None}
+    for group, step in stops.items():
+        fitted[group] = algorithm.adapt_to(tasks[group], steps=step)
+        if step == 0 and "no_inner_steps" not in algorithm.ablation_weights(tasks[group]):
+            del fitted[group]  # this algorithm learns nothing before its first step
+    fix = (
+        "Look for mistyped or extreme values in the support set, or train with a lower value of "
+        f"{setting('algorithm.lr')}."
+    )
+    broken = [g for g, own in fitted.items() if not all(w.isfinite().all() for w in own.values())]
+    if broken or not (fitted or has_prior):
+        raise InputError(f"Adaptation{_to(broken)} diverged, and gave no usable weights. {fix}")
+    if stops:
+        log.warning(
+            "Warning: adaptation%s diverged, so it stops at the inner step with the lowest support "
+            "loss: %s. %s",
+            *(_to(list(stops)), listing(stops.values()), fix),
+        )
+    if is_one and fitted:
+        (shared,) = fitted.values()
+    else:
+        stride = len(support.task.support_y) // _MOST_POOLED_ROWS + 1
+        with in_task(pooled := part_of(support.task, slice(None, None, stride))):
+            prior = prior_weights(algorithm, pooled)
+            shared = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
+        log.info("Adapted to %d tasks, from %d rows.", len(fitted), len(support.task.support_y))
+    differing = [n for n, w in shared.items() if any(not w.equal(f[n]) for f in fitted.values())]
+
+    def finished(group: Group) -> Group:
+        own = fitted.get(group, shared)
+        state = None
+        if group in fitted and start.target.is_continuous:
+            with in_task(tasks[group]):
+                state = posterior(algorithm, tasks[group], own)
+        weights, state = map_tensors(_copied, ({name: own[name] for name in differing}, state))
+        return replace(group, weights=weights, is_adapted=group in fitted, posterior=state)
+
+    return shared, tuple(map(finished, support.groups))
 
 
-def _final_weights(
-    algorithm: Algorithm, task: Task, classes: list[str] | None, steps: int | None, may_cut: bool
-) -> Weights:
-    try:
+def _to(groups: list[Group]) -> str:
+    names = listing(group.name for group in groups if group.name)
+    return names and f" to {names}"
+
+
+def _adapt_all(algorithm: Algorithm, tasks: list[Task], steps: int | None) -> list[Weights]:
+    """The first task shows which weights change. The others run in batches of equal shape."""
+    first, own = algorithm.adapt_to(tasks[0], steps=steps), dict(algorithm.model.named_parameters())
+    changing = [n for n in first if n not in own or first[n].data_ptr() != own[n].data_ptr()]
+
+    def adapt(task: Task) -> Results:
         weights = algorithm.adapt_to(task, steps=steps)
-        if classes:
-            rows = scores_in(algorithm.predict(task.support_x, weights)).shape[1]
-            if may_cut and rows > len(classes):
-                rows = len(classes)
-                weights |= {name: weights[name][:rows] for name in algorithm.find_head().names()}
-    except TooFewOutputs as error:
-        raise wrong_head(algorithm, error.outputs, classes or []) from None
-    if classes and rows != len(classes):
-        raise wrong_head(algorithm, rows, classes)
-    if not all(weight.isfinite().all() for weight in weights.values()):
-        raise InputError(f"Adapting gave weights that are not finite. {divergence_fix()}")
-    if algorithm.steps is not None:
-        _warn_if_diverged(algorithm, task, weights, steps)
-    return weights
+        return Results(summed={}, listed={name: weights[name].clone() for name in changing})
+
+    run = Runner(adapt, algorithm, execution="auto", chunk_size=None, expected_calls=1, quiet=True)
+    stacked = run(tasks[1:]).listed if tasks[1:] else {}
+    return [
+        first,
+        *(first | {n: w[at] for n, w in stacked.items()} for at in range(len(tasks) - 1)),
+    ]
 
 
-def _warn_if_diverged(algorithm: Algorithm, task: Task, final: Weights, steps: int | None) -> None:
-    loss_at = partial(support_loss, algorithm, task)
-    start, end = loss_at(algorithm.adapt_to(task, steps=0)), loss_at(final)
-    if has_diverged(start, end):
-        path = map(loss_at, algorithm.weights_by_step(task, steps=steps))
-        step = next((step for step, loss in enumerate(path) if has_diverged(start, loss)), steps)
-        log.warning(
-            "Warning: adaptation diverged at inner step %s. The support loss rose from %.3g to "
-            "%.3g, so the predictions cannot be trusted. %s",
-            *(step, start, end, divergence_fix()),
-        )
+def _adapt_one(algorithm: Algorithm, steps: int | None, task: Task) -> Weights:
+    best = _best_step(algorithm, task, weights := algorithm.adapt_to(task, steps=steps), steps)
+    return weights if best is None else algorithm.adapt_to(task, steps=best)
+
+
+def _best_step(algorithm: Algorithm, task: Task, final: Weights, steps: int | None) -> int | None:
+    """If adaptation has diverged, the number of steps that gives the lowest support loss."""
+    if algorithm.steps is None or not (algorithm.default_steps() if steps is None else steps):
+        return None
+
+    def loss_at(weights: Weights) -> float:
+        x, y = task.support_x, task.support_y
+        with in_task(task), torch.enable_grad():  # an objective may differentiate by its input
+            if isinstance(algorithm, GradientBased):  # it may have a support loss of its own
+                loss = algorithm.make_support_set(x, y, ways=task.ways).loss(weights)
+            else:
+                loss = algorithm.loss(weights, x, y)
+        return loss.nan_to_num(math.inf, math.inf, math.inf).item()
+
+    first = loss_at(algorithm.adapt_to(task, steps=0))
+    if loss_at(final) <= first + _DIVERGED_RISE * abs(first) + 1e-6:
+        return None
+    losses = list(map(loss_at, algorithm.weights_by_step(task, steps=steps)))
+    return losses.index(min(losses))
+
+
+def _fitting_classes(
+    algorithm: Algorithm, weights: Weights, support: Support, may_cut: bool
+) -> Weights:
+    """The weights with one output for each class, or an error."""
+    classes, x = support.target.names or [], rows_of(support.task.support_x, slice(2))
+    with in_task(support.task):
+        outputs = scores_in(algorithm.predict(x, weights)).shape[1]
+    if outputs == len(classes):
+        return weights
+    if outputs < len(classes) or not may_cut:
+        raise _wrong_head(algorithm, outputs, classes)
+    return weights | {name: weights[name][: len(classes)] for name in algorithm.find_head().names()}
+
+
+def _wrong_head(algorithm: Algorithm, outputs: int, classes: list[str]) -> InputError:
+    others = worded(
+        python="ProtoMAML, ProtoNet, R2D2 or ALPaCA",
+        command="algorithm=protomaml, protonet, r2d2 or alpaca",
+    )
+    return InputError(
+        f"{type(algorithm).__name__} learnt a head for {outputs} classes, but there are "
+        f"{len(classes)}: {listing(classes)}. Give it {outputs}, or train with {others}, whose "
+        "heads take any number."
+    )
+
+
+def _steps_only_head(algorithm: Algorithm) -> bool:
+    """Whether it is known, without adapting, that everything before the head stays as it is."""
+    if not isinstance(algorithm, GradientBased) or algorithm.norm != "frozen":
+        return False
+    own, head = algorithm.adapting_parameters(), f"{head_path(algorithm)}."
+    return bool(own) and all(name.startswith(head) for name in own)
+
+
+def _changes_only_head(algorithm: Algorithm, weights: Weights) -> bool:
+    head, own = f"{head_path(algorithm)}.".lstrip("."), algorithm.model.state_dict()
+    return all(n.startswith(head) or (n in own and w.equal(own[n])) for n, w in weights.items())

@@ -5,12 +5,9 @@ import importlib
 import json
 import logging
 import re
-import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +29,7 @@ _METADATA = "metalearn.json"
 
 
 def export_network(
-    network: torch.nn.Module, inputs: InputFormat, metadata: dict[str, Any], path: Path
+    network: torch.nn.Module, inputs: InputFormat, metadata: Mapping[str, object], path: Path
 ) -> None:
     """Write the network, and keep the file only if it gives the same answers at two batch sizes."""
     write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
@@ -45,7 +42,11 @@ def export_network(
             "An export needs example inputs, and this model's input format gives none. Use save, "
             "or write example_inputs() in an InputFormat of your own."
         )
-    examples = map_tensors(lambda t: t.float() if t.is_floating_point() else t, examples)
+    notes = inputs.export_notes() if isinstance(inputs, FormatWithExportNotes) else ExportNotes()
+    dtype = torch.float64 if notes.warnings else torch.float32
+    if notes.warnings:
+        log.info("The export takes and gives float64, since float32 would round its columns.")
+    examples = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, examples)
     names, tensors = ["input"], [examples]
     if "tasks" in metadata:
         examples = {"input": examples, "task": torch.arange(len(examples)) - 1}
@@ -53,16 +54,13 @@ def export_network(
     elif isinstance(examples, Mapping):
         names, tensors = list(examples), list(examples.values())
         network = _WithNamedInputs(network, names)
-    notes = inputs.export_notes() if isinstance(inputs, FormatWithExportNotes) else ExportNotes()
     beside = {path.with_suffix(f".{end}"): text for end, text in notes.files.items()}
     for file, text in beside.items():
         _require_free(file, text, path)
-    shape: dict[int, Any] = {0: torch.export.Dim("batch", min=1)}
+    shape: dict[int, object] = {0: torch.export.Dim("batch", min=1)}
     if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
-    for warning in notes.warnings:
-        log.warning("Warning: %s", warning)
-    with atomic_write(path) as scratch, _quietly(), torch.no_grad():
+    with atomic_write(path) as scratch, torch.no_grad():
         try:
             traced = tuple(tensor[:2].clone() for tensor in tensors)
             shapes = torch.export.ShapesCollection()
@@ -117,7 +115,10 @@ def _require_free(file: Path, text: str, export: Path) -> None:
 
 
 def _write_pt2(
-    program: Any, names: list[str], metadata: dict[str, Any], path: Path
+    program: torch.export.ExportedProgram,
+    names: list[str],
+    metadata: Mapping[str, object],
+    path: Path,
 ) -> Callable[..., Tensor]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
@@ -128,7 +129,10 @@ def _write_pt2(
 
 
 def _write_onnx(
-    program: Any, names: list[str], metadata: dict[str, Any], path: Path
+    program: torch.export.ExportedProgram,
+    names: list[str],
+    metadata: Mapping[str, object],
+    path: Path,
 ) -> Callable[..., Tensor]:
     try:
         onnxruntime, *_ = map(importlib.import_module, ("onnxruntime", "onnx", "onnxscript"))
@@ -138,13 +142,14 @@ def _write_onnx(
             "metalearn's extra 'onnx'."
         ) from error
     try:
-        converted: Any = torch.onnx.export(
+        converted = torch.onnx.export(
             program, input_names=names, output_names=["output"], verbose=False
         )
     except Exception as error:
         raise InputError(
             f"ONNX cannot hold this model ({first_line(error)[:160]}). Use .pt2."
         ) from error
+    assert converted is not None
     model = converted.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # they hold this machine's paths
@@ -158,16 +163,3 @@ def _write_onnx(
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the exporters' warnings, which are about their own code and not the user's."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

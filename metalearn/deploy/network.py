@@ -1,164 +1,159 @@
-"""The module that a predictor runs and exports."""
+"""Running a predictor's model: from raw inputs to answers."""
 
-import copy
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.targets import stored_target
-from metalearn.core.trees import map_tensors
+from metalearn.core.targets.base import Answers
+from metalearn.core.trees import Batch, Weights, concatenated, count_of, map_tensors, rows_of
 from metalearn.core.wording import worded
-from metalearn.deploy.ridge_head import RidgeHead
-from metalearn.evaluation.intervals import error_quantile, spread_of
+from metalearn.deploy.adapted import Adapted, Group
+from metalearn.deploy.support import INPUTS_AT_A_TIME
+from metalearn.evaluation.intervals import error_quantile
 from metalearn.learner.losses import scores_in
+from metalearn.learner.normalization import apply_norm
+from metalearn.learner.placement import real_parameter, set_precision
+from metalearn.nn import materialize
+from metalearn.nn.binding import bind
 from metalearn.nn.module import call_model
-from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import in_batches
 
-#: An answer puts a task's weights and a hook into the model, which another thread must not see.
-_ONE_AT_A_TIME = threading.RLock()
+
+def model_holding(weights: Weights, model: torch.nn.Module) -> torch.nn.Module:
+    """A separate model in eval mode on the CPU, for ``Network``.
+
+    Statistics for each call of a layer are left to ``bind``, which shares them without a lock.
+    """
+    by_call = _statistics_by_call(weights)
+    own = materialize(model, {n: w for n, w in weights.items() if n not in by_call}).cpu()
+    set_precision(own, next(w.dtype for w in weights.values() if w.is_floating_point()))
+    return own.eval()
 
 
 class Network(torch.nn.Module):
-    """From raw inputs to probabilities, or to values in the user's units."""
+    """A predictor's content with the model that runs it. No call changes either of them."""
 
-    def __init__(self, inputs: InputFormat, model: torch.nn.Module, stored: dict[str, Any]) -> None:
+    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
         super().__init__()
-        self.inputs, self.model = inputs, model
-        self._target = stored_target(stored)
-        self._temperature = stored.get("temperature", 1.0)
-        ridge = stored.get("ridge_head") or {}
-        self.ridge_head = RidgeHead(**ridge.get("state", {}))
-        self._head_layer, self._ridge_head_answers = ridge.get("layer"), ridge.get("answers", False)
-        self._stored = stored
+        self.adapted, self.model = adapted, model
+        self.ridge_head = adapted.ridge.head if adapted.ridge else None
+        self._weights = dict(model.named_parameters()) | _statistics_by_call(adapted.weights)
 
-    def forward(self, x: Any) -> Tensor:
-        if self._ridge_head_answers:
-            return self._decoded(x, *self._run_with_features(x))
-        return self._decoded(x, self._run(x))
+    def forward(self, x: Batch) -> Tensor:
+        """For an export, whose model holds all its weights and is shared with nobody."""
+        return self._answer(self.model, self.adapted.groups[0], x).outputs
 
+    @torch.no_grad()
     def answer(
-        self, x: Any, task: int | None, *, novelty: bool = False, level: float | None = None
-    ) -> dict[str, Tensor]:
-        """``outputs``, and on request ``novelty``, or an interval's half-width as ``margin``.
+        self, raw: Batch, group: Group, *, novelty: bool = False, level: float | None = None
+    ) -> Answers:
+        """One group's answers, on request with their novelty or with intervals of this level."""
+        if not count_of(raw):
+            raise InputError("There are no inputs. Give at least one.")
+        device, places, parts = real_parameter(self.model).device, [], []
+        weights = {name: w.to(device) for name, w in (self._weights | group.weights).items()}
+        for rows, x in in_batches(
+            self.adapted.inputs, map_tensors(Tensor.cpu, raw), INPUTS_AT_A_TIME
+        ):
+            apply_norm(binding := bind(self.model, weights), "frozen", weights)
+            with binding as model:
+                parts.append(binding.result(self._answer(model, group, x, novelty, level)))
+            places.append(rows)
+        return rows_of(concatenated(parts), torch.cat(places).argsort())
 
-        Args:
-            task: The number of one of the predictor's tasks, or ``None`` for the prior.
-        """
-        tasks = self._stored.get("tasks") or {}
-        own = {} if task is None else {n: w[task] for n, w in tasks.get("weights", {}).items()}
-        if novelty:
-            with _holding(self.model, own):
-                outputs, features = self._run_with_features(x)
-            found = self._decoded(x, outputs, features)
-            return {"outputs": found, "novelty": self.ridge_head.novelty(features)}
-        with _holding(self.model, own):
-            if level is None:
-                return {"outputs": self(x)}
-            if task is None or (own and tasks["names"][task] in tasks["unadapted"]):
-                errors, state = self._stored["intervals"]["prior"], None
-            else:
-                errors, state = (
-                    self._stored["intervals"]["adapted"],
-                    self._stored["posteriors"][task],
-                )
-            margin = error_quantile(errors, level)
-            if state is None:
-                outputs = self._run(x)
-            else:
-                outputs, features = self._run_with_features(x, self._stored["intervals"]["layer"])
-                margin = margin * spread_of(state, features)
-        middle = self.inputs.decode(outputs.double())
-        upper = self.inputs.decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
-        return {"outputs": middle, "margin": (upper - middle).abs()}
+    def require_independent_answers(self, raw: Batch) -> None:
+        group = self.adapted.groups[0]
+        together, alone = (self.answer(x, group).outputs[0] for x in (raw, rows_of(raw, [0])))
+        if not torch.allclose(together, alone, rtol=1e-3, atol=1e-3):
+            raise InputError(
+                "In eval mode, the model answers differently for an input alone than in a batch. "
+                "Remove what mixes a batch's inputs or draws random numbers."
+            )
 
-    def _decoded(self, x: object, outputs: Tensor, features: Tensor | None = None) -> Tensor:
-        def to_units(values: Tensor) -> Tensor:
-            # Raw inputs in float64 get answers in float64, which a large mean needs.
-            if isinstance(x, Tensor) and x.is_floating_point():
-                values = values.to(x.dtype)
-            return self.inputs.decode(values)
-
-        scores = self.ridge_head(features) if self._ridge_head_answers else outputs
-        return self._target.decode(scores, self._temperature, to_units)
-
-    def _run(self, x: Any) -> Tensor:
-        like = next(p for p in self.model.parameters() if p.is_floating_point())
-        prepared = map_tensors(
-            lambda t: t.to(like.dtype) if t.is_floating_point() else t, self.inputs.encode(x)
+    def _answer(
+        self,
+        model: torch.nn.Module,
+        group: Group,
+        x: Batch,
+        novelty: bool = False,
+        level: float | None = None,
+    ) -> Answers:
+        ridge, errors, inputs = self.adapted.ridge, self.adapted.errors, self.adapted.inputs
+        if level is not None and errors:
+            outputs, features = self._run(model, x, errors.layer)
+            margin = error_quantile(errors.adapted if group.is_adapted else errors.prior, level)
+            if group.posterior:
+                margin = margin * group.posterior.spread(features)
+            middle = inputs.decode(outputs.double())
+            upper = inputs.decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
+            return Answers(middle, margin=(upper - middle).abs())
+        uses_ridge = ridge and (ridge.answers or novelty)
+        outputs, features = self._run(model, x, ridge.layer if ridge and uses_ridge else None)
+        scores = ridge.head(features) if ridge and ridge.answers else outputs
+        # Raw inputs in float64 get answers in float64, which a target with a large mean needs.
+        dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else scores.dtype
+        decoded = self.adapted.target.decode(
+            scores, self.adapted.temperature, lambda values: inputs.decode(values.to(dtype))
         )
-        if like.is_cpu:  # an export must not name a device
-            return scores_in(call_model(self.model, prepared))
-        prepared = map_tensors(lambda tensor: tensor.to(like.device), prepared)
-        return scores_in(call_model(self.model, prepared)).cpu()
+        return Answers(decoded, novelty=ridge.head.novelty(features) if ridge and novelty else None)
 
-    def _run_with_features(self, x: Any, path: str | None = None) -> tuple[Tensor, Tensor]:
-        seen: list[Tensor] = []
-        layer = self.model.get_submodule(path or str(self._head_layer))
-        with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-            outputs = self._run(x)
-        return outputs, seen[0] if seen[0].is_cpu else seen[0].cpu()
+    def _run(self, model: torch.nn.Module, x: Batch, layer: str | None) -> tuple[Tensor, Tensor]:
+        """The model's outputs and the layer's input. Without a layer, the outputs twice."""
+        like, seen = real_parameter(model), list[Tensor]()
+        encoded = self.adapted.inputs.encode(x)
+        x = map_tensors(lambda t: t.to(like.dtype) if t.is_floating_point() else t, encoded)
+        if not like.is_cpu:  # an export must not name a device
+            x = map_tensors(lambda tensor: tensor.to(like.device), x)
+        if layer is None:
+            outputs = scores_in(call_model(model, x))
+        else:  # the hook is on this call's own copy of the model
+            with model.get_submodule(layer).register_forward_pre_hook(
+                lambda _, a: seen.append(a[0])
+            ):
+                outputs = scores_in(call_model(model, x))
+        found = outputs, seen[0] if seen else outputs
+        return found if like.is_cpu else map_tensors(Tensor.cpu, found)
 
 
-class TaskNetwork(torch.nn.Module):
-    """For an export: a network that takes each row's task number. Other numbers get the prior."""
+class GroupedNetwork(torch.nn.Module):
+    """For an export: it takes each row's group number, and other numbers get the prior."""
 
-    def __init__(self, network: Network, by_task: dict[str, Tensor]) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network)
-        self._count = len(next(iter(by_task.values())))
-        self._layers = torch.nn.ModuleList()
-        for path in sorted({name.rpartition(".")[0] for name in by_task}):
-            layer = self.network.model.get_submodule(path)
+        self.network, self._count = network, len(network.adapted.groups)
+        stacked = network.adapted.stacked_weights()
+        self._paths = sorted({name.rpartition(".")[0] for name in stacked})
+        for path in self._paths:
+            layer = network.model.get_submodule(path)
             if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
                 raise InputError(
                     f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so "
                     "they cannot share an export. Export one at a time, with "
                     f"{worded(python='for_task(name)', command='--task NAME')}."
                 )
-            own = (by_task.get(f"{path}.{name}") for name in ("weight", "bias"))
-            self._layers.append(_LinearByTask(layer, *own, count=self._count))
-            self.network.model.set_submodule(path, self._layers[-1])
+            network.model.set_submodule(path, by_group := _LinearByGroup())
+            for name, prior in layer.named_parameters():
+                own = stacked.get(f"{path}.{name}", prior.expand(self._count, *prior.shape))
+                by_group.register_parameter(name, torch.nn.Parameter(torch.cat([own, prior[None]])))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        places = [torch.where((task >= 0) & (task < self._count), task, self._count)]
+        row = task.where((task >= 0) & (task < self._count), self._count)
         with ExitStack() as hooks:
-            for layer in self._layers:
-                hook = layer.register_forward_pre_hook(lambda _, given: (*given, *places))
-                hooks.enter_context(hook)
+            for layer in map(self.network.model.get_submodule, self._paths):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, a: (*a, row)))
             return self.network(x)
 
 
-class _LinearByTask(torch.nn.Module):
-    def __init__(self, prior: torch.nn.Linear, *own: Tensor | None, count: int) -> None:
-        super().__init__()
-        self.weight, self.bias = (
-            torch.nn.Parameter(
-                torch.cat(
-                    [usual.expand(count, *usual.shape) if mine is None else mine, usual[None]]
-                ),
-                requires_grad=False,
-            )
-            for usual, mine in zip((prior.weight, prior.bias), own, strict=True)
-        )
+class _LinearByGroup(torch.nn.Module):
+    weight: Tensor
+    bias: Tensor
 
-    def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        return (self.weight[task] * x.unsqueeze(1)).sum(2) + self.bias[task]
+    def forward(self, x: Tensor, row: Tensor) -> Tensor:
+        return (self.weight[row] * x.unsqueeze(1)).sum(2) + self.bias[row]
 
 
-@contextmanager
-def _holding(model: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    with _ONE_AT_A_TIME:
-        own = model.state_dict(keep_vars=True) if weights else {}
-        before = {name: own[name].data for name in weights}
-        try:
-            for name, weight in weights.items():
-                own[name].data = weight.to(own[name].device)
-            yield
-        finally:
-            for name, weight in before.items():
-                own[name].data = weight
+def _statistics_by_call(weights: Weights) -> Weights:
+    ends = "running_mean", "running_var"
+    return {name: rows for name, rows in weights.items() if name.endswith(ends) and rows.ndim == 2}

@@ -1,11 +1,11 @@
 """``Predictor``: an adapted model that takes a user's files and answers in their terms."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,33 +14,38 @@ from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.introspection import repr_of
-from metalearn.core.targets import stored_target
-from metalearn.core.targets.base import (
-    Answers,
-)
-from metalearn.core.trees import concatenated, count_of, map_tensors, rows_of
+from metalearn.core.targets import Classes, stored_target
+from metalearn.core.targets.base import Answers
+from metalearn.core.trees import Batch, concatenated, rows_of
 from metalearn.core.wording import setting, worded
+from metalearn.deploy.adapted import Adapted, HeldOutErrors
 from metalearn.deploy.adapting import adapt_to_support, stored_weights
-from metalearn.deploy.calibration import novelty_threshold
+from metalearn.deploy.calibration import novelty_threshold, with_ridge_head
 from metalearn.deploy.exporting import export_network
-from metalearn.deploy.frozen_features import fit_on_frozen_features
-from metalearn.deploy.network import Network, TaskNetwork
-from metalearn.deploy.routing import routed_answers, task_number
-from metalearn.deploy.support import read_labelled, require_equal_counts
+from metalearn.deploy.network import GroupedNetwork, Network, model_holding
+from metalearn.deploy.routing import routed_answers
+from metalearn.deploy.support import (
+    FrozenFeatures,
+    read_labelled,
+    read_support,
+    require_equal_counts,
+)
+from metalearn.evaluation.intervals import MOST_TARGETS, as_deployed
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.placement import real_parameter, set_precision
+from metalearn.learner.placement import real_parameter
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, take_preprocessing
 from metalearn.nn import materialize
+from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.describing import inputs_of
 from metalearn.storage.loading import input_format_from, load, stored_inputs
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.specs import rebuilt
-from metalearn.storage.upgrading import FORMAT, upgraded
+from metalearn.storage.specs import Stored, rebuilt
+from metalearn.storage.upgrading import upgraded
 from metalearn.tasks import InputFormat, TaskSource
 from metalearn.tasks.images.format import ImageFormat
-from metalearn.tasks.input_format import BUILT_IN_FORMATS, in_batches
+from metalearn.tasks.input_format import BUILT_IN_FORMATS
 from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tensors import input_format_of
 from metalearn.tasks.text.format import TextFormat
@@ -49,7 +54,6 @@ log = logging.getLogger(__name__)
 
 #: The version of an export's metadata.
 EXPORT_FORMAT = 1
-_INPUTS_AT_A_TIME = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +83,11 @@ class Predictor:
     """A model that is adapted to one support set, with its preprocessing and class names.
 
     Make one with ``from_backbone``, ``from_run``, ``from_algorithm`` or ``load``. Its answer for an
-    input does not depend on the other inputs.
+    input does not depend on the other inputs, and threads may share it.
 
     Args:
-        stored: The contents of a predictor's file. The class methods supply these three.
-        model: The network that takes its weights.
-        input_format: How inputs are read. By default, as ``stored`` describes.
+        adapted: What the predictor knows. The class methods supply both arguments.
+        model: A model that holds its weights.
 
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
@@ -100,24 +103,12 @@ class Predictor:
         torch.Size([3, 1])
     """
 
-    def __init__(
-        self,
-        stored: Mapping[str, Any],
-        model: torch.nn.Module,
-        input_format: InputFormat | None = None,
-    ) -> None:
-        self.target = stored_target(stored)
-        self.classes = self.target.names
-        self._stored = dict(stored)
-        names = (stored.get("tasks") or {}).get("names", ())
-        self.tasks: list[str] | None = names if len(names) > 1 else None
-        self.input_format = input_format or input_format_from(
-            stored["inputs"], "The predictor", False
-        )
-        self._dtype = next(w.dtype for w in stored["weights"].values() if w.is_floating_point())
-        fixed = materialize(model, stored["weights"]).cpu().requires_grad_(False)
-        set_precision(fixed, self._dtype)
-        self._network = Network(self.input_format, fixed, self._stored).eval()
+    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
+        self._adapted, self._network = adapted, Network(adapted, model)
+        self.target, self.classes = adapted.target, adapted.target.names
+        self.input_format = adapted.inputs
+        names = [group.name or "" for group in adapted.groups]
+        self.tasks = names if len(names) > 1 else None
 
     def __repr__(self) -> str:
         model = self._network.model
@@ -130,19 +121,20 @@ class Predictor:
     def from_backbone(
         cls,
         name: str | Path,
-        support: Any,
+        support: object,
         *,
         length: int | None = None,
         device: str = "cpu",
-        **table_options: Any,
-    ) -> "Predictor":
+        **table_options: object,
+    ) -> Self:
         """Fit a ridge head on a pretrained model's features, with no training run.
 
         Args:
             name: A model of images or texts, as for ``models.Pretrained``.
             support: A folder of class folders, a table of texts, or a dict from class to images or
                 texts.
-            length: Longer texts are truncated to this many tokens; by default 128.
+            length: Longer texts are truncated to this many tokens. By default, to the
+                model's own length.
             device: Where the model runs, now and in the predictor.
             table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read a table, if its
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
@@ -151,32 +143,27 @@ class Predictor:
         takes_text = "tokenizer" in preprocessing_of(str(name))
         with random_state_kept():
             model = Pretrained(str(name), 1, tune=0, middle=takes_text).to(device_named(device))
-        inputs = _input_format_for(model, length)
-        inputs = _with_columns(inputs, table_options)
-        stored = {
-            "format": FORMAT,
-            "kind": "predictor",
-            "model": model.description,
-            "wrapper": None,
-            "inputs": inputs.describe(),
-            "weights": stored_weights(model, dict(model.named_parameters())),
-        }
-        entries = fit_on_frozen_features(model, inputs, support, table_options, {})
-        return cls(stored | entries, model, inputs).to(device)
+        adapted = Adapted(
+            inputs=_for_support(_input_format_for(model, length), support, table_options),
+            target=Classes(),
+            model=model.description,
+            weights=stored_weights(model, dict(model.named_parameters())),
+        )
+        return cls(adapted, model.eval())._with_ridge_head(support, table_options)
 
     @classmethod
     def from_run(
         cls,
         run: str | Path,
-        support: Any,
+        support: object,
         *,
         steps: int | None = None,
         trust_code: bool = False,
-        extras: Any = None,
+        extras: object = None,
         calibrate: bool | None = None,
         device: str = "cpu",
-        **table_options: Any,
-    ) -> "Predictor":
+        **table_options: object,
+    ) -> Self:
         """Adapt a run's final fit, or else its best checkpoint.
 
         Args:
@@ -197,28 +184,26 @@ class Predictor:
         """
         folder = RunFolder(run)
         algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
-        algorithm, stored = algorithm.to(device_named(device)), stored_inputs(folder)
-        inputs = input_format_from(stored["inputs"], Path(run) / "inputs.json", trust_code)
-        if calibrate is None and stored.get("calibrate"):
+        algorithm, facts = algorithm.to(device_named(device)), stored_inputs(folder)
+        inputs = input_format_from(facts["inputs"], Path(run) / "inputs.json", trust_code)
+        facts["intervals"] = folder.read_json("intervals.json")
+        if calibrate is None and facts.get("calibrate"):
             calibrate = True
-        stored["intervals"] = folder.read_json("intervals.json")
-        how = {"steps": steps, "extras": extras, "calibrate": calibrate}
-        return cls._from_support(algorithm, stored, inputs, support, table_options, **how).to(
-            device
-        )
+        how = table_options, steps, extras, calibrate
+        return cls(*_adapted(algorithm, facts, inputs, support, *how)).to(device)
 
     @classmethod
     def from_algorithm(
         cls,
         algorithm: Algorithm,
         tasks: TaskSource,
-        support: Any,
+        support: object,
         *,
         steps: int | None = None,
-        extras: Any = None,
+        extras: object = None,
         calibrate: bool | None = None,
-        **table_options: Any,
-    ) -> "Predictor":
+        **table_options: object,
+    ) -> Self:
         """Adapt an algorithm that is already in memory.
 
         Args:
@@ -234,14 +219,14 @@ class Predictor:
                 texts.
         """
         take_preprocessing(tasks, algorithm.model)
-        stored, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
-        how = {"steps": steps, "extras": extras, "calibrate": calibrate}
-        return cls._from_support(algorithm, stored, inputs, support, table_options, **how)
+        facts, inputs = inputs_of(algorithm, tasks), input_format_of(tasks)
+        how = table_options, steps, extras, calibrate
+        return cls(*_adapted(algorithm, facts, inputs, support, *how))
 
     @classmethod
     def load(
         cls, path: str | Path, *, trust_code: bool = False, model: torch.nn.Module | None = None
-    ) -> "Predictor":
+    ) -> Self:
         """Open a saved predictor.
 
         Args:
@@ -253,21 +238,22 @@ class Predictor:
         stored = upgraded("predictor", stored, path)
         if stored.get("kind") != "predictor":
             raise InputError(f"{path} is not a predictor. Make one with {_maker()}.")
-        if model is None:
-            if stored["model"] is None:
-                raise InputError(
-                    f"{path} was made from a module in Python, which it cannot build. Use "
-                    "Predictor.load(path, model=an_instance)."
-                )
-            model = rebuilt("model", stored["model"], path, trust_code)
+        if model is None and stored["model"] is None:
+            raise InputError(
+                f"{path} was made from a module in Python, which it cannot build. Use "
+                "Predictor.load(path, model=an_instance)."
+            )
+        built = rebuilt("model", stored["model"], path, trust_code) if model is None else model
         if stored["wrapper"]:
-            model = rebuilt("wrapper", stored["wrapper"], path, trust_code, model)
-        return cls(stored, model, input_format_from(stored["inputs"], path, trust_code))
+            built = rebuilt("wrapper", stored["wrapper"], path, trust_code, built)
+        adapted = Adapted.from_file(stored, input_format_from(stored["inputs"], path, trust_code))
+        return cls(adapted, model_holding(adapted.weights, built))
 
-    def with_examples(self, support: Any, **table_options: Any) -> "Predictor":
+    def with_examples(self, support: object, **table_options: object) -> Self:
         """A new predictor that also knows these examples, of new classes or of its own.
 
-        It needs frozen features, and fits a ridge head on the stored ones and the new ones.
+        It needs frozen features, and fits a ridge head on the stored ones and the new ones. This
+        predictor stays as it is, and the two share their model.
 
         Args:
             support: A folder of class folders, or a dict from class to images or texts; a table's
@@ -276,26 +262,24 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts.
         """
-        if not self._stored.get("support"):
+        if not self._adapted.examples:
             raise InputError(
                 "This predictor keeps no frozen features of classes, so no examples can be "
                 "added. Make it again from all the examples. One from a backbone keeps them, and "
                 "so does one from a run that adapts only its head, as the recipe for photographs "
                 "does."
             )
-        model, inputs = self._network.model, self.input_format
-        _checked(inputs, table_options)
-        entries = fit_on_frozen_features(model, inputs, support, table_options, self._stored)
-        return self._with(self._stored | entries)
+        _check_options(self.input_format, table_options)
+        return self._with_ridge_head(support, table_options)
 
     def predict(
         self,
-        inputs: Any,
+        inputs: object,
         *,
         interval: float | None = None,
         novelty: bool = False,
         false_alarm_rate: float = 0.05,
-        **table_options: Any,
+        **table_options: object,
     ) -> Predictions:
         """Answer for each input, in order.
 
@@ -309,59 +293,52 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts.
         """
-        _checked(self.input_format, table_options)
+        _check_options(form := self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
         if interval is not None:
             self._require_intervals()
-        form = self.input_format
-        if isinstance(form, TableFormat) and self._stored.get("tasks"):
-            if (given := form.as_tensor(inputs)) is None:
-                inputs = form.read_rows(inputs, table_options, is_labelled=False)
-                return self._predictions(inputs, threshold, interval)
-            if self.tasks:
-                raise InputError(
-                    f"This predictor serves {len(self.tasks)} tasks, so it needs a table with the "
-                    f"column {form.task_column!r}. For an array, choose one with "
-                    f"{worded(python='for_task', command='--task')}."
-                )
-            inputs = given
-        return self._predictions(form.read_batches(inputs, **table_options), threshold, interval)
+        read: Rows | Iterable[Batch]
+        if isinstance(form, TableFormat) and form.as_tensor(inputs) is None:
+            read = form.read_rows(inputs, table_options, is_labelled=False)
+        else:
+            read = form.read_batches(inputs, **table_options)
+        found = self._answers(read, threshold, interval)
+        fields = self.target.prediction_fields(found)
+        return Predictions(**fields, novelty=found.novelty, unknown=found.unknown)
 
-    def to(self, device: str | torch.device) -> "Predictor":
+    def to(self, device: str | torch.device) -> Self:
         """Run the model on this device from now on. Inputs and answers stay on the CPU.
 
         Args:
             device: Such as ``"cpu"``, ``"cuda"`` or ``"auto"``.
         """
-        self._network.model.to(device_named(device))
+        model, device = self._network.model, device_named(device)
+        if real_parameter(model).device != torch.empty(0, device=device).device:
+            moved = model_holding(self._adapted.weights, model).to(device)  # others may share it
+            self._network = Network(self._adapted, moved)
         return self
 
-    def for_task(self, name: str) -> "Predictor":
+    def for_task(self, name: str) -> Self:
         """The predictor of one of its ``tasks``.
 
         Args:
             name: A value of the table's task column.
         """
-        if (number := task_number(self.tasks or [], str(name))) is None:
+        if not self.tasks or (group := self._adapted.group_named(str(name))) is None:
             raise InputError(
                 f"{name!r} is none of the predictor's tasks: {listing(self.tasks or ())}."
             )
-        stored, tasks = dict(self._stored), self._stored["tasks"]
-        stored["weights"] = stored["weights"] | {n: w[number] for n, w in tasks["weights"].items()}
-        stored["tasks"] = {k: [tasks[k][number]] for k in ("names", "history") if k in tasks}
-        stored["posteriors"] = [stored["posteriors"][number]]
-        if tasks["names"][number] in tasks["unadapted"] and (errors := stored.get("intervals")):
-            stored["intervals"] = errors | {"adapted": errors["prior"]}
-        return self._with(stored)
+        part, model = self._adapted.only(group), self._network.model
+        return type(self)(part, model_holding(part.weights, model)).to(real_parameter(model).device)
 
     def score(
         self,
-        labelled: Any,
+        labelled: object,
         *,
         novelty: bool = False,
         false_alarm_rate: float = 0.05,
-        **table_options: Any,
-    ) -> dict[str, Any]:
+        **table_options: object,
+    ) -> dict[str, object]:
         """Measure the predictor, and return what ``metalearn score`` prints.
 
         Args:
@@ -372,29 +349,16 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts.
         """
-        _checked(self.input_format, table_options)
+        _check_options(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        form = self.input_format
-        batches: Any
-        kept: Any = slice(None)
-        if (
-            isinstance(form, TableFormat)
-            and self._stored.get("tasks")
-            and not isinstance(labelled, tuple)
-        ):
-            batches = form.read_rows(labelled, table_options, is_labelled=True)
-            y = batches.y
-            kept = self.target.are_given(y)
-        elif self.tasks:
-            raise InputError(
-                "This predictor serves several tasks. Give it a table that names them."
-            )
-        else:
-            batches, y = read_labelled(form, labelled, table_options)
-        errors = (self._stored.get("intervals") or {}).get("adapted", ())
-        found = self._answers(batches, threshold, 0.9 if len(errors) >= 9 else None)
+        read, y = read_labelled(self.input_format, labelled, table_options)
+        errors = self._adapted.errors
+        found = self._answers(read, threshold, 0.9 if errors and len(errors.adapted) >= 9 else None)
         require_equal_counts("The labelled set", len(found.outputs), len(y))
-        return self.target.score_answers(rows_of(found, kept), y[kept])
+        if isinstance(read, Rows):
+            is_given = self.target.are_given(read.y)
+            found, y = rows_of(found, torch.from_numpy(is_given)), read.y[is_given]
+        return self.target.score_answers(found, y)
 
     def save(self, path: str | Path) -> None:
         """Write tensors and plain values, which ``load`` opens without the run or the data.
@@ -402,7 +366,7 @@ class Predictor:
         Args:
             path: The file to write, or to replace.
         """
-        write_tensors(Path(path), self._stored)
+        write_tensors(Path(path), self._adapted.to_file())
 
     def export(self, path: str | Path) -> None:
         """Write a ``.pt2`` or an ``.onnx`` file that runs without this package.
@@ -410,136 +374,123 @@ class Predictor:
         Args:
             path: The file to write. Its ending chooses the format.
         """
-        metadata = {
-            "format": EXPORT_FORMAT,
-            **{key: self._stored[key] for key in ("classes", "inputs")},
-        }
-        network: torch.nn.Module = self._network
-        if self.tasks and (by_task := self._stored["tasks"]["weights"]):
-            network, metadata["tasks"] = TaskNetwork(self._network, by_task), self.tasks
-        export_network(network, self.input_format, metadata, Path(path))
+        inputs = self.input_format
+        metadata = {"format": EXPORT_FORMAT, "classes": self.classes, "inputs": inputs.describe()}
+        network = Network(self._adapted, materialize(self._network.model, self._adapted.weights))
+        if is_grouped := bool(self._adapted.groups[0].weights):
+            metadata["tasks"] = self.tasks
+        exported = GroupedNetwork(network.cpu()) if is_grouped else network
+        export_network(exported.requires_grad_(False), inputs, metadata, Path(path))
 
-    @classmethod
-    def _from_support(
-        cls,
-        algorithm: Algorithm,
-        run: Mapping[str, Any],
-        inputs: InputFormat,
-        support: Any,
-        table_options: dict[str, Any],
-        **how: Any,
-    ) -> "Predictor":
-        if run.get("is_interactive"):
-            raise InputError(
-                "A policy adapts by playing episodes, not on a support set. In Python, call "
-                "ml.load(run).adapt_to_environment(env), and export the result."
-            )
-        model, own = algorithm.model, _with_columns(inputs, table_options)
-        how["has_variable_ways"] = run.get("has_variable_ways", False)
-        entries, sample = adapt_to_support(
-            algorithm, inputs, support, table_options, target=stored_target(run), **how
-        )
-        stored = {
-            "format": FORMAT,
-            "kind": "predictor",
-            "model": run["model"],
-            "wrapper": model.description if isinstance(model, Wrapper) else None,
-            "inputs": run["inputs"] if own is inputs else own.describe(),
-        }
-        if errors := run.get("intervals"):
-            layer = algorithm.find_head().path if any(entries["posteriors"]) else None
-            tensors = {
-                name: torch.tensor(rows, dtype=torch.float64) for name, rows in errors.items()
-            }
-            stored["intervals"] = tensors | {"layer": layer}
-        predictor = cls(stored | entries, model, own)
-        predictor._require_independent_answers(sample)
-        return predictor
-
-    def _with(self, stored: dict[str, Any]) -> "Predictor":
+    def _with_ridge_head(self, support: object, options: dict[str, object]) -> Self:
         model = self._network.model
-        return type(self)(stored, model, self.input_format).to(real_parameter(model).device)
+        frozen = FrozenFeatures(
+            model, loss=self.target.loss, norm="frozen" if batch_norms(model) else None
+        )
+        with as_deployed(frozen) as view:
+            read = read_support(view, self._adapted, support, options)
+            self._adapted.groups_for([group.name or "" for group in read.groups])  # no other task's
+            return type(self)(with_ridge_head(view, self._adapted, read), model)
 
     def _threshold(self, false_alarm_rate: float) -> float:
         if not self.target.has_probabilities or self.tasks:
             raise InputError("Novelty is for classes, and for a predictor that serves one task.")
-        if not (ridge_head := self._stored.get("ridge_head")):
+        if not (ridge := self._adapted.ridge):
             raise InputError(
                 "This predictor has nothing to measure novelty with. Make it again with "
                 f"{_maker()}, without "
                 f"{worded(python='calibrate=False', command='--no-calibrate')}. The model's head "
                 "must be a Linear layer."
             )
-        return novelty_threshold(ridge_head["held_out_novelty"], false_alarm_rate)
+        return novelty_threshold(
+            ridge.held_out_novelty, false_alarm_rate, fits_tail=ridge.fits_tail
+        )
 
     def _require_intervals(self) -> None:
         if not self.target.is_continuous:
             raise InputError("Intervals are for values, but this predictor gives classes.")
-        if not self._stored.get("intervals"):
+        if not self._adapted.errors:
             raise InputError(
                 "This predictor has no held-out errors to make intervals from. A run keeps them "
-                f"when it finishes, so resume an older run with {setting('resume', True)}, and "
-                "adapt it again."
+                f"when it finishes, if its model predicts up to {MOST_TARGETS:,} real targets for "
+                f"each input. Resume an older run with {setting('resume', True)}, and adapt again."
             )
 
-    def _predictions(
-        self, inputs: Any, threshold: float | None, level: float | None
-    ) -> Predictions:
-        found = self._answers(inputs, threshold, level)
-        fields = self.target.prediction_fields(found)
-        return Predictions(**fields, novelty=found.novelty, unknown=found.unknown)
-
-    def _answers(self, inputs: Any, threshold: float | None, level: float | None) -> Answers:
-        """``inputs`` are a table's ``Rows``, or batches of raw inputs."""
-
-        def answer(raw: Any, task: int | None) -> dict[str, Tensor]:
-            wanted: Any = {"task": task, "novelty": threshold is not None, "level": level}
-            return self._outputs(raw, partial(self._network.answer, **wanted))
-
-        if isinstance(inputs, Rows) and isinstance(self.input_format, TableFormat):
-            answers = routed_answers(answer, self.input_format, inputs, self._stored["tasks"])
+    def _answers(
+        self, inputs: Rows | Iterable[Batch], threshold: float | None, level: float | None
+    ) -> Answers:
+        answer = partial(self._network.answer, novelty=threshold is not None, level=level)
+        if isinstance(inputs, Rows):
+            found = routed_answers(answer, self._adapted, inputs)
         else:
-            answers = concatenated([answer(raw, 0) for raw in inputs])
-        outputs, novelty, margin = answers["outputs"], answers.get("novelty"), answers.get("margin")
-        if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
+            (group,) = self._adapted.groups_for([""])
+            found = concatenated([answer(raw, group) for raw in inputs])
+        if not (is_finite := found.outputs.reshape(len(found.outputs), -1).isfinite().all(1)).all():
             raise InputError(
                 f"The answer for input {int((~is_finite).nonzero()[0]) + 1} is not finite. Look "
                 "for an extreme or missing value in it."
             )
-        unknown = None if novelty is None or threshold is None else novelty > threshold
-        return Answers(outputs, margin, novelty, unknown)
-
-    @torch.no_grad()
-    def _outputs(self, raw: Any, run: Callable[[Any], Any]) -> Any:
-        if not count_of(raw):
-            raise InputError("There are no inputs. Give at least one.")
-        batches = in_batches(self.input_format, map_tensors(Tensor.cpu, raw), _INPUTS_AT_A_TIME)
-        rows, parts = zip(*((rows, run(batch)) for rows, batch in batches), strict=True)
-        return rows_of(concatenated(parts), torch.cat(rows).argsort())
-
-    def _require_independent_answers(self, raw: Any) -> None:
-        together, alone = (self._outputs(x, self._network)[:1] for x in (raw, rows_of(raw, [0])))
-        if not torch.allclose(together, alone, rtol=1e-3, atol=1e-3):
-            raise InputError(
-                "In eval mode, the model answers differently for an input alone than in a batch. "
-                "Remove what mixes a batch's inputs or draws random numbers."
-            )
+        if found.novelty is None or threshold is None:
+            return found
+        return found._replace(unknown=found.novelty > threshold)
 
 
-def _checked(inputs: InputFormat, options: dict[str, Any]) -> dict[str, Any]:
-    """A user's own format may take any option."""
-    if type(inputs) in BUILT_IN_FORMATS.values():
+def _adapted(
+    algorithm: Algorithm,
+    facts: Stored,
+    inputs: InputFormat,
+    support: object,
+    options: dict[str, object],
+    steps: int | None,
+    extras: object,
+    calibrate: bool | None,
+) -> tuple[Adapted, torch.nn.Module]:
+    """A predictor's content and model. ``facts`` has what a run records about its inputs."""
+    if facts.get("is_interactive"):
+        raise InputError(
+            "A policy adapts by playing episodes, not on a support set. In Python, call "
+            "ml.load(run).adapt_to_environment(env), and export the result."
+        )
+    if algorithm.transductive:
+        log.warning(
+            "Warning: this run is transductive: its test normalised each task's queries together. "
+            "A predictor answers for one input alone, by the support set's statistics, which "
+            "usually costs accuracy. Measure it with %s.",
+            worded(
+                python="ml.evaluate after setting algorithm.norm = 'support'",
+                command="'metalearn evaluate RUN model.norm=support'",
+            ),
+        )
+    start = Adapted(
+        inputs=_for_support(inputs, support, options),
+        target=stored_target(facts),
+        model=facts["model"],
+        wrapper=algorithm.model.description if isinstance(algorithm.model, Wrapper) else None,
+    )
+    if rows := facts.get("intervals"):
+        after, before = torch.tensor([rows["adapted"], rows["prior"]], dtype=torch.float64)
+        start = replace(start, errors=HeldOutErrors(after, before))
+    with as_deployed(algorithm) as view:
+        read = read_support(view, start, support, options, extras)
+        may_cut_head = facts.get("has_variable_ways", False)
+        adapted = adapt_to_support(view, start, read, steps, calibrate, may_cut_head)
+    model = model_holding(adapted.weights, algorithm.model)
+    Network(adapted, model).require_independent_answers(read.sample)
+    return adapted, model
+
+
+def _check_options(inputs: InputFormat, options: dict[str, object]) -> None:
+    if type(inputs) in BUILT_IN_FORMATS.values():  # a user's own format may take any option
         columns = ("text_column", "label_column") if isinstance(inputs, TextFormat) else ()
         for name in options:
             require_choice(
                 "An option of these inputs", name, ("decimal", "encoding", "sheet", *columns)
             )
-    return options
 
 
-def _with_columns(inputs: InputFormat, options: dict[str, Any]) -> InputFormat:
-    """A predictor of texts remembers the columns that its support set was read from."""
-    _checked(inputs, options)
+def _for_support(inputs: InputFormat, support: object, options: dict[str, object]) -> InputFormat:
+    """The format with what a predictor remembers about how its support set was read."""
+    _check_options(inputs, options)
     return inputs.with_columns(**options) if isinstance(inputs, TextFormat) else inputs
 
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.targets.classes import fit_temperature
-from metalearn.deploy.calibration import can_be_held_out, rank_in_class
 
 # The candidates for each setting. The first serves if no example can be held out.
 _CURVATURES = (0.5, 0.2, 0.85)
@@ -40,7 +39,7 @@ class RidgeHead(torch.nn.Module):
     def __init__(self, **state: Tensor) -> None:
         super().__init__()
         for name, tensor in state.items():
-            self.register_buffer(name, tensor)
+            self.register_buffer(name, tensor.contiguous())
 
     def forward(self, features: Tensor) -> Tensor:
         x = F.normalize(features.to(self.origin.dtype) - self.origin)
@@ -48,7 +47,7 @@ class RidgeHead(torch.nn.Module):
         return regression + x @ self.weighted_means.T
 
     def novelty(self, features: Tensor) -> Tensor:
-        """One minus the top score, which is shrunk for an input beyond all the support set."""
+        """One minus the top score, which shrinks for an input farther out than the support set."""
         nearness = (self.radius / (features - self.origin).norm(dim=1)).nan_to_num(1).clamp(max=1)
         return 1 - self(features).amax(1) * nearness
 
@@ -84,6 +83,26 @@ def fit_ridge_head(
     return best[1]
 
 
+def rank_in_class(labels: Tensor) -> Tensor:
+    """For each example, how many earlier ones have its label."""
+    ordered, order = labels.sort(stable=True)
+    return (torch.arange(len(labels)) - torch.searchsorted(ordered, ordered))[order.argsort()]
+
+
+def can_be_held_out(labels: Tensor) -> Tensor:
+    """For each example, whether its class has another."""
+    return labels.bincount()[labels] > 1
+
+
+def _without_stray(features: Tensor, labels: Tensor) -> Tensor:
+    """Leave out one example that is so far from all others that it would set their centre."""
+    far = (features - features.mean(0)).norm(dim=1).argmax()
+    others = features[torch.arange(len(features)) != far]
+    distances = (features - others.mean(0)).norm(dim=1).topk(2).values
+    is_stray = len(others) > 3 and distances[0] > 2 * distances[1] and can_be_held_out(labels)[far]
+    return others if is_stray else features
+
+
 def _candidates(
     features: Tensor, labels: Tensor, ways: int, names: Tensor | None
 ) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
@@ -92,14 +111,15 @@ def _candidates(
     if names is not None:
         features, labels = torch.cat([features, names]), torch.cat([labels, torch.arange(ways)])
         weights = F.pad(weights, (0, 0, 0, ways), value=_NAME_WEIGHT)
-    origin, members = features.mean(0), F.one_hot(labels, ways).double()
+    usual, members = _without_stray(features, labels), F.one_hot(labels, ways).double()
+    origin = usual.mean(0)
     x = F.normalize(features - origin)
     sums = members.T @ (weights * x)
     means = F.normalize(sums)
     own_mean = (x * F.normalize(sums[labels] - weights * x)).sum(1, keepdim=True)
     left_out_cosines = (x @ means.T).scatter(1, labels.unsqueeze(1), own_mean)
     centres = x[rank_in_class(labels).argsort(stable=True)[:_MOST_CENTRES]]
-    shared = {"origin": origin, "radius": (features - origin).norm(dim=1).max(), "centres": centres}
+    shared = {"origin": origin, "radius": (usual - origin).norm(dim=1).max(), "centres": centres}
     for curvature in map(x.new_tensor, _CURVATURES):
         solutions = _ridge_solutions(x, centres, curvature, members - 1 / ways, weights)
         for (coefficients, bias, left_out), share in product(solutions, _MEAN_WEIGHTS):

@@ -1,40 +1,35 @@
-"""Answering each row of a table with its own task's weights, and continuing its series."""
+"""Answering each row of a table with its own group's weights, and continuing its series."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing
-from metalearn.core.names import label_key
+from metalearn.core.errors import listing
+from metalearn.core.targets.base import Answers
 from metalearn.core.trees import concatenated, rows_of
+from metalearn.deploy.adapted import Adapted
 from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tables.grouping import lagged
 
 log = logging.getLogger(__name__)
 
-#: From raw inputs and a task's number, or ``None`` for the prior, to tensors with a row for each.
-Answer = Callable[[Tensor, int | None], dict[str, Tensor]]
 
-
-def routed_answers(
-    answer: Answer, inputs: TableFormat, rows: Rows, known: Mapping[str, Any]
-) -> dict[str, Tensor]:
-    """``known`` is the predictor's entry ``tasks``."""
-    numbers, parts = _task_numbers(inputs, rows, known["names"]), []
-    serves_one, gaps = len(known["names"]) == 1, []
-    for (name, members), number in zip(rows.groups.items(), numbers, strict=True):
-        weights = 0 if serves_one else number
-        if not inputs.lags:
-            parts.append(answer(rows.raw[members], weights))
+def routed_answers(answer: Callable[..., Answers], adapted: Adapted, rows: Rows) -> Answers:
+    """``answer(raw, group)`` answers for some rows of one group."""
+    inputs, parts, gaps = adapted.inputs, [], []
+    groups = adapted.groups_for(list(rows.groups))
+    for (name, members), group in zip(rows.groups.items(), groups, strict=True):
+        if not (isinstance(inputs, TableFormat) and inputs.lags):
+            parts.append(answer(rows.raw[members], group))
             continue
-        history = np.empty((0, 2)) if number is None else known["history"][number].numpy()
+        history = np.empty((0, 2)) if group.history is None else group.history.numpy()
         if len(history) > 1 and (steps := rows.times[members[0]] - history[-1, 0]) > 0:
             gaps += [name] * bool(steps > 1.5 * np.diff(history[:, 0]).max())
-        parts.append(_continued(answer, weights, inputs, rows, members, history))
+        parts.append(_continued(partial(answer, group=group), inputs, rows, members, history))
     if gaps:
         log.warning(
             "Warning: the rows of %s start well after the support set ends, but are taken to "
@@ -45,43 +40,13 @@ def routed_answers(
     return rows_of(concatenated(parts), torch.from_numpy(order))
 
 
-def task_number(names: list[str], name: str) -> int | None:
-    keys = list(map(label_key, names))
-    return keys.index(label_key(name)) if label_key(name) in keys else None
-
-
-def _task_numbers(inputs: TableFormat, rows: Rows, names: list[str]) -> list[int | None]:
-    by_key = {label_key(name): number for number, name in enumerate(names)}
-    if list(rows.groups) == [""] and len(names) > 1:
-        raise InputError(
-            f"This predictor serves {len(names)} tasks, so its inputs need the column "
-            f"{inputs.task_column!r}."
-        )
-    if list(rows.groups) == [""] or (names == [""] and len(rows.groups) == 1):
-        return [0]
-    if len(names) == 1:
-        by_key[""] = 0
-    numbers = [by_key.get(label_key(name)) for name in rows.groups]
-    others = listing(n for n, number in zip(rows.groups, numbers, strict=True) if number is None)
-    if others and len(names) > 1:
-        log.warning("Warning: %s had no support rows, so they get the prior.", others)
-    elif others and names != [""]:
-        log.warning(
-            "Warning: this predictor was adapted to the task %r, but also answers for %s as if "
-            "they were that. Adapt to a table with all their rows.",
-            *(names[0], others),
-        )
-    return numbers
-
-
 def _continued(
-    answer: Answer,
-    task: int | None,
+    answer: Callable[[Tensor], Answers],
     inputs: TableFormat,
     rows: Rows,
     members: np.ndarray,
     history: np.ndarray,
-) -> dict[str, Tensor]:
+) -> Answers:
     """Each row's lags are earlier targets where those are known, and else earlier predictions."""
     times = np.union1d(history[:, 0], rows.times[members])
     series, places = np.full(len(times), np.nan), times.searchsorted(rows.times[members])
@@ -96,11 +61,11 @@ def _continued(
         own, first = places[start:end], max(places[start] - 2 * longest, 0)
         values = _carried_back(lagged(series[first : own[-1] + 1], range(1, longest + 1)))
         lags = values[own - first][:, np.array(inputs.lags) - 1]
-        found = answer(inputs.with_lags(rows.raw[members[start:end]], lags), task)
-        if "margin" in found:  # errors add up as in a random walk
-            found["margin"][0] *= (1 + ahead) ** 0.5
+        found = answer(inputs.with_lags(rows.raw[members[start:end]], lags))
+        if found.margin is not None:  # errors add up as in a random walk
+            found.margin[0] *= (1 + ahead) ** 0.5
         if np.isnan(series[own[-1]]):
-            series[own[-1]] = found["outputs"][-1, 0].item()
+            series[own[-1]] = found.outputs[-1, 0].item()
         parts.append(found)
         start, ahead = end, ahead + 1 if len(own) == 1 else 1
     return concatenated(parts)

@@ -1,45 +1,59 @@
-"""From a user's labelled examples to a task, with frozen layers already applied."""
+"""From a user's labelled examples to tasks, and from those to the features that a head takes."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from metalearn.core.errors import InputError
 from metalearn.core.targets import Target
 from metalearn.core.task import Task
-from metalearn.core.trees import concatenated, count_of, map_tensors
+from metalearn.core.trees import Batch, Weights, concatenated, count_of, map_tensors, rows_of
+from metalearn.deploy.adapted import Adapted, Group
 from metalearn.embedding.embedder import embedder_for
 from metalearn.embedding.store import FeatureStore
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import placed_task
+from metalearn.nn.head import Head
+from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import ItemFormat
+from metalearn.tasks.tables.format import Rows, TableFormat
 
-log = logging.getLogger(__name__)
+INPUTS_AT_A_TIME = 64
+#: Fitting a head takes several matrices with a score for each example and class.
+_MOST_SCORES = 50_000_000
 
 
-@dataclass(frozen=True)
-class Support:
-    """A support set as a task whose queries are the same examples.
+class Support(NamedTuple):
+    """A support set that has been read.
 
     Attributes:
+        task: All its examples, which are also the queries.
+        groups: Each group, not yet adapted, and the numbers of its examples.
         target: What the examples ask for, with the names of their classes.
         sample: A few of the raw inputs.
     """
 
     task: Task
+    groups: dict[Group, Tensor]
     target: Target
-    sample: Any
+    sample: Batch
 
 
 def read_labelled(
-    inputs: InputFormat, labelled: Any, options: dict[str, Any]
-) -> tuple[Iterator[Any], Any]:
-    """Raw inputs in batches, and all the labels or targets."""
+    inputs: InputFormat, labelled: object, options: dict[str, object]
+) -> tuple[Rows | Iterator[Batch], Sized]:
+    """A table's rows or else batches of raw inputs, and all the labels or targets."""
+    if isinstance(inputs, TableFormat) and not isinstance(labelled, tuple):
+        rows = inputs.read_rows(labelled, options, is_labelled=True)
+        return rows, rows.y
     if isinstance(inputs, ItemFormat) and (listed := inputs.list_labelled(labelled, **options)):
         return inputs.read_batches(listed[0]), listed[1]
     raw, y = inputs.read_support(labelled, **options)
@@ -48,24 +62,32 @@ def read_labelled(
 
 def read_support(
     algorithm: Algorithm,
-    inputs: InputFormat,
-    support: Any,
-    options: dict[str, Any],
-    *,
-    target: Target,
-    known: Sequence[str],
-    extras: Any = None,
+    start: Adapted,
+    support: object,
+    options: dict[str, object],
+    extras: object = None,
 ) -> Support:
-    """``known`` has the classes that come first."""
-    batches, y = read_labelled(inputs, support, options)
-    target, y = target.read_support(y, known, inputs.encode_targets)
-    raw = next(batches)
-    x = inputs.encode(raw)
+    """The classes that ``start`` knows come first. Frozen layers are applied here, once."""
+    inputs = start.inputs
+    batches, given = read_labelled(inputs, support, options)
+    groups = {Group(): torch.arange(len(given))}
+    if isinstance(rows := batches, Rows):
+        batches, given = iter([rows.raw[rows.is_usable]]), rows.y[rows.is_usable]
+        groups = _groups_of(rows, inputs.lags if isinstance(inputs, TableFormat) else ())
+    known = start.target.names or inputs.classes
+    target, y = start.target.read_support(given, known, inputs.encode_targets)
+    if (count := max(map(len, groups.values()))) * (target.ways or 0) > _MOST_SCORES:
+        raise InputError(
+            f"The support set has {target.ways:,} classes for {count:,} examples, and the product "
+            f"of the two may be at most {_MOST_SCORES:,}. Check that the labels are classes and "
+            "not ids, or give fewer examples."
+        )
+    x = inputs.encode(raw := next(batches))
     first = Task(x, y, x, y, ways=target.ways, key=0, extras={} if extras is None else extras)
-    x = _joined(algorithm, inputs, first, map(inputs.encode, batches))
+    x = _embedded(algorithm, inputs, first, map(inputs.encode, batches))
     require_equal_counts("The support set", count_of(x), len(y))
     task = placed_task(algorithm, replace(first, support_x=x, query_x=x))
-    return Support(task, target, map_tensors(lambda tensor: tensor[:4].clone(), raw))
+    return Support(task, groups, target, map_tensors(lambda tensor: tensor[:4].clone(), raw))
 
 
 def require_equal_counts(what: str, inputs: int, targets: int) -> None:
@@ -73,8 +95,62 @@ def require_equal_counts(what: str, inputs: int, targets: int) -> None:
         raise InputError(f"{what} has {inputs} inputs and {targets} targets.")
 
 
-def _joined(algorithm: Algorithm, inputs: InputFormat, first: Task, others: Iterator[Any]) -> Any:
-    """All the inputs. If they can be embedded, only one batch of them is in memory at a time."""
+def part_of(task: Task, rows: Tensor | slice) -> Task:
+    x, y = rows_of((task.support_x, task.support_y), rows)
+    return replace(task, support_x=x, support_y=y, query_x=x, query_y=y)
+
+
+def head_path(algorithm: Algorithm) -> str:
+    layer = _head(algorithm).layer
+    return next(path for path, part in algorithm.model.named_modules() if part is layer)
+
+
+@torch.no_grad()
+def head_inputs(algorithm: Algorithm, weights: Mapping[str, Tensor], x: Batch) -> Tensor:
+    """The features that the model's head gets, with a row for each example."""
+    head, batches = _head(algorithm), torch.arange(count_of(x)).split(INPUTS_AT_A_TIME)
+    passes = (partial(algorithm.predict, rows_of(x, rows), weights) for rows in batches)
+    features = torch.cat([head.features(model_pass).cpu() for model_pass in passes])
+    if len(features) != count_of(x) or not features.isfinite().all():
+        raise InputError(
+            "The model's head does not get one finite row for each example. Look for extreme "
+            "values in the support set."
+        )
+    return features
+
+
+class FrozenFeatures(Algorithm):
+    """Adapts only the head, so that the embedder takes the frozen layers before it as the trunk."""
+
+    def adapt(
+        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
+    ) -> Weights:
+        head = self.find_head()
+        return dict(self.model.named_parameters()) | head.zeros(head.count_classes(y, ways))
+
+
+def _head(algorithm: Algorithm) -> Head:
+    """Unlike ``find_head``, this does not make the algorithm insist that the layer runs last."""
+    return Head(unwrapped(algorithm.model), "A predictor")
+
+
+def _groups_of(rows: Rows, lags: Sequence[int]) -> dict[Group, Tensor]:
+    if not rows.is_usable.any():
+        raise InputError(
+            f"The first {max(lags, default=0)} rows of a task only supply lagged values, so no row "
+            "is left to adapt to. Give more rows."
+        )
+    groups, numbers = {}, rows.is_usable.cumsum() - 1
+    for name, own in rows.groups.items():
+        history = torch.tensor(np.stack([rows.times[own], rows.y[own, 0]], 1)) if lags else None
+        groups[Group(name, history=history)] = torch.tensor(numbers[own[rows.is_usable[own]]])
+    return groups
+
+
+def _embedded(
+    algorithm: Algorithm, inputs: InputFormat, first: Task, others: Iterator[Batch]
+) -> Batch:
+    """All the inputs. If the model has a frozen trunk, they go through it one batch at a time."""
     parts, total = chain([first.support_x], others), len(first.support_y)
     y = first.support_y[: count_of(first.support_x)]
     embedder = None
@@ -84,6 +160,7 @@ def _joined(algorithm: Algorithm, inputs: InputFormat, first: Task, others: Iter
         return concatenated(list(parts))
     store = FeatureStore(embedder)
     store.drop_if_stale(map_tensors(lambda tensor: tensor[:3], first.support_x))
-    options: Any = {"unit": " examples", "delay": 1, "leave": False, "disable": None}
-    with tqdm(desc="embedding", total=total, **options) as bar:
+    with tqdm(
+        None, "embedding", total, leave=False, disable=None, unit=" examples", delay=1
+    ) as bar:
         return concatenated([store.embed(x, bar.update) for x in parts])

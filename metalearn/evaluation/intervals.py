@@ -5,9 +5,10 @@ deviation for an algorithm with a Bayesian linear head, and otherwise 1.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -16,15 +17,19 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Batch, Weights
 from metalearn.core.wording import setting
-from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.algorithm import Algorithm, with_statistics
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
+from metalearn.nn.binding import altered
 
-#: The pooled noise counts as this many of a task's own residuals.
+#: A run with more targets than this for each example keeps no errors.
+MOST_TARGETS = 10_000
+#: In a task's estimate of its noise, the noise of training counts as this many rows.
 _PRIOR_ROWS = 8
-_MOST_STORED_ERRORS = 999
+#: Between these numbers of errors are kept for each target: fewer if there are many targets.
+_FEWEST_ERRORS, _MOST_ERRORS, _ERRORS_IN_ALL = 99, 999, 100_000
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,60 @@ class HeldOut:
         return (self.targets - self.predictions).abs() / self.spreads
 
 
+@runtime_checkable
+class _HasBayesianHead(Protocol):
+    """An algorithm such as ALPaCA. It also has a buffer ``noise``, with each target's variance."""
+
+    def prior_scales(self) -> Tensor: ...
+
+
+class Posterior(NamedTuple):
+    """The posterior of a Bayesian linear head, given one support set.
+
+    Attributes:
+        scales: The prior's deviation for each feature, and last for the bias.
+        explained: The directions of the scaled features in which the support set reduces the
+            variance. Each row's squared length is the share by which it does.
+        noise: The variance of each target's noise.
+    """
+
+    scales: Tensor
+    explained: Tensor
+    noise: Tensor
+
+    def spread(self, features: Tensor) -> Tensor:
+        """The predictive deviation of each target, given the head's inputs."""
+        scaled = F.pad(features.to(self.scales), (0, 1), value=1.0) * self.scales
+        variance = scaled.square().sum(1) - (scaled @ self.explained.T).square().sum(1)
+        return ((1 + variance.clamp(min=0)).unsqueeze(1) * self.noise).sqrt()
+
+
+@contextmanager
+def as_deployed(algorithm: Algorithm) -> Iterator[Algorithm]:
+    """The algorithm in eval mode, and not transductive, since a predictor may get a lone input."""
+    norm = "support" if algorithm.transductive else algorithm.norm
+    with altered(algorithm, norm=norm) as view, evaluating(view) as deployed:
+        yield deployed
+
+
+def held_out_rows(algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
+    """The fields of ``HeldOut`` for one task, stacked, as a predictor would answer its queries."""
+    with as_deployed(algorithm) if algorithm.transductive else nullcontext(algorithm) as deployed:
+        weights = with_statistics(deployed, weights, task.support_x, task.support_y)
+        found = _outputs(deployed, task.query_x, weights)
+        prior = _outputs(deployed, task.query_x, prior_weights(deployed, task))
+        y, spread = task.query_y.reshape(found.shape), torch.ones_like(found)
+        if (state := posterior(deployed, task, weights)) is not None:
+            spread = state.spread(_features(deployed, task.query_x, weights))
+    return torch.stack([y, found, spread.to(found), (y - prior).abs()])
+
+
 def held_out_predictions(algorithm: Algorithm, tasks: Iterable[Task]) -> HeldOut:
     rows = []
     with evaluating(algorithm) as algorithm:
         for task in (placed_task(algorithm, task) for task in tasks):
             with in_task(task):
-                weights = algorithm.adapt_to(task)
-                found = _outputs(algorithm, task.query_x, weights)
-                prior = _outputs(algorithm, task.query_x, prior_weights(algorithm, task))
-                y, spread = task.query_y.reshape(found.shape), torch.ones_like(found)
-                if (state := posterior(algorithm, task, weights)) is not None:
-                    spread = spread_of(state, _features(algorithm, task.query_x, weights))
-            rows.append(torch.stack([y, found, spread.to(found), (y - prior).abs()]))
+                rows.append(held_out_rows(algorithm, task, algorithm.adapt_to(task)))
     return HeldOut(*torch.cat(rows, 1).cpu().double())
 
 
@@ -59,9 +106,9 @@ def prior_weights(algorithm: Algorithm, task: Task) -> Weights:
     return algorithm.ablation_weights(task)["no_adaptation"]
 
 
-def posterior(algorithm: Any, task: Task, weights: Weights) -> dict[str, Tensor] | None:
-    """What ``spread_of`` needs, for an algorithm that has ``prior_scales()`` and ``noise``."""
-    if not hasattr(algorithm, "prior_scales"):
+def posterior(algorithm: Algorithm, task: Task, weights: Weights) -> Posterior | None:
+    """``None`` unless the algorithm has a Bayesian head."""
+    if not isinstance(algorithm, _HasBayesianHead):
         return None
     scales, x = algorithm.prior_scales().double(), task.support_x
     features = F.pad(_features(algorithm, x, weights).double(), (0, 1), value=1.0) * scales
@@ -70,20 +117,15 @@ def posterior(algorithm: Any, task: Task, weights: Weights) -> dict[str, Tensor]
     prior = _outputs(algorithm, x, prior_weights(algorithm, task))
     residuals = (task.support_y.reshape(prior.shape) - prior).double()
     own = residuals.square().sum(0) - (shares * (left.T @ residuals)).square().sum(0)
-    noise = (_PRIOR_ROWS * algorithm.noise + own.clamp(min=0)) / (_PRIOR_ROWS + len(residuals))
-    state = {"scales": scales, "explained": shares * right, "noise": noise}
-    return {name: tensor.detach().cpu() for name, tensor in state.items()}
-
-
-def spread_of(state: dict[str, Tensor], features: Tensor) -> Tensor:
-    scaled = F.pad(features.cpu().double(), (0, 1), value=1.0) * state["scales"]
-    doubt = scaled.square().sum(1) - (scaled @ state["explained"].T).square().sum(1)
-    return ((1 + doubt.clamp(min=0)).unsqueeze(1) * state["noise"]).sqrt()
+    trained = _PRIOR_ROWS * algorithm.get_buffer("noise")
+    noise = (trained + own.clamp(min=0)) / (_PRIOR_ROWS + len(residuals))
+    return Posterior(scales.detach(), shares * right, noise)
 
 
 def thinned(errors: Tensor) -> list[list[float]]:
-    """Sorted, and few enough to store. They keep their meaning for ``error_quantile``."""
-    ordered, count = errors.sort(0).values, min(len(errors), _MOST_STORED_ERRORS)
+    """Evenly spaced quantiles of the errors, few enough to store, for ``error_quantile``."""
+    allowed = max(_ERRORS_IN_ALL // errors.shape[1], _FEWEST_ERRORS)
+    ordered, count = errors.sort(0).values, min(len(errors), _MOST_ERRORS, allowed)
     places = (torch.arange(1, count + 1) * (len(errors) + 1) / (count + 1)).ceil().long() - 1
     return ordered[places.clamp(max=len(errors) - 1)].tolist()
 
@@ -100,10 +142,10 @@ def error_quantile(ordered: Tensor, level: float) -> Tensor:
     return ordered[rank - 1]
 
 
-def _outputs(algorithm: Algorithm, x: Any, weights: Weights) -> Tensor:
+def _outputs(algorithm: Algorithm, x: Batch, weights: Weights) -> Tensor:
     found = scores_in(algorithm.predict(x, weights))
     return found.reshape(len(found), -1)
 
 
-def _features(algorithm: Algorithm, x: Any, weights: Weights) -> Tensor:
+def _features(algorithm: Algorithm, x: Batch, weights: Weights) -> Tensor:
     return algorithm.find_head().features(lambda: algorithm.predict(x, weights))

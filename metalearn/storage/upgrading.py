@@ -77,6 +77,14 @@ def _predictor(predictor: Stored, version: int, file: Path) -> None:
         context = predictor.pop("context")
         predictor["wrapper"] = context and Spec("metalearn.nn.WithContext", context).stored()
     predictor["model"] = _model(predictor["model"])
+    # Entries that did not apply were left out. A group without a name answers for every row.
+    tasks = predictor.get("tasks") or {"names": [None], "weights": {}}
+    nothing = [None] * len(tasks["names"])
+    predictor["tasks"] = {"unadapted": [], "history": nothing} | tasks
+    absent = dict.fromkeys(("ridge_head", "support", "intervals"))
+    predictor |= absent | {"temperature": 1.0, "posteriors": nothing} | predictor
+    if predictor["ridge_head"]:
+        predictor["ridge_head"]["fits_tail"] = False
 
 
 def _model(old: Stored | None) -> Stored | None:

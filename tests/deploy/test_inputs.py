@@ -79,11 +79,18 @@ def test_a_predictor_without_a_stored_range_names_an_extreme_value(caplog):
     assert "line 2: '2000' in 'price' is far outside what was trained on." in caplog.text
 
 
-def test_an_export_warns_of_values_that_float32_cannot_tell_apart(tmp_path, caplog):
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_an_export_takes_float64_if_float32_would_round_a_column(suffix, tmp_path):
     table = sales().assign(price=lambda rows: 1714564800 + 10 * rows.week)
-    by_price(table, table[:8]).export(tmp_path / "m.pt2")
-    assert "float32, which rounds 'price'" in caplog.text
-    assert by_price(sales()).input_format.export_notes().warnings == []
+    (predictor := by_price(table, table[:8])).export(path := tmp_path / f"m.{suffix}")
+    times = table[["price"]][:8].to_numpy(float)
+    if suffix == "pt2":
+        found = torch.export.load(path).module()(torch.tensor(times))
+    else:
+        session = pytest.importorskip("onnxruntime").InferenceSession(path)
+        found = torch.tensor(session.run(None, {"input": times})[0])
+    assert_same(found, predictor.predict(times).values, 1e-5)
+    assert len(found.unique()) == 8
 
 
 def test_the_keys_that_settle_a_table_serve_every_command(command):

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -221,9 +223,93 @@ def test_every_algorithm_gives_a_predictor_that_is_stored_whole(name, tmp_path):
     assert_same(found, algorithm.predict(task.query_x, weights).softmax(1), 1e-4)
 
 
-@pytest.mark.parametrize(("typo", "diverges"), [(1, False), (100, True)])
-def test_an_adaptation_that_diverges_is_named_with_its_inner_step(typo, diverges, caplog):
+@pytest.mark.parametrize("typo", [1, 6, 100, 1e12])
+def test_an_adaptation_that_diverges_ends_no_worse_than_it_began(typo, caplog):
     maml = ml.MAML(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss(), lr=0.1, steps=3)
     x, y = torch.tensor([[0.5], [1.0], [typo]]), torch.tensor([[0.5], [1.0], [1.0]])
-    ml.Predictor.from_algorithm(maml, ml.tasks.Sinusoids(), (x, y))
-    assert ("diverged at inner step 1" in caplog.text) == diverges
+    values = ml.Predictor.from_algorithm(maml, ml.tasks.Sinusoids(), (x, y)).predict(x).values
+    assert F.mse_loss(values.float(), y) <= 1.0001 * F.mse_loss(maml.model(x), y)
+    assert ("diverged" in caplog.text) == (typo > 1)
+
+
+def labelled(width):
+    return ml.tasks.Labelled(torch.randn(60, width), torch.arange(60) % 15, ways=3)
+
+
+def test_classes_that_no_step_has_learnt_are_refused():
+    maml = ml.MAML(torch.nn.Linear(2, 3), loss=F.cross_entropy, lr=1000.0, steps=1)
+    with pytest.raises(ml.InputError, match="diverged"):
+        ml.Predictor.from_algorithm(maml, labelled(2), (torch.ones(4, 2), list("abcc")))
+
+
+def test_a_label_for_each_row_is_refused_before_anything_is_computed():
+    protonet = ml.ProtoNet(ml.models.MLP(1, 3), loss=F.cross_entropy)
+    with pytest.raises(ml.InputError, match="8,000 classes"):
+        ml.Predictor.from_algorithm(protonet, labelled(1), (torch.randn(8000, 1), range(8000)))
+
+
+class Repeated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 3)
+
+    def forward(self, x):
+        return self.head(self.norm(self.norm(x).exp()))
+
+
+def test_a_batch_norm_that_runs_twice_is_saved_opened_and_exported(tmp_path):
+    maml = ml.MAML(Repeated(), loss=F.cross_entropy, norm="support").eval()
+    x, y, new = torch.randn(9, 2), torch.arange(9) % 3, torch.randn(5, 2)
+    ml.Predictor.from_algorithm(maml, labelled(2), (x, y)).save(tmp_path / "p.pt")
+    predictor = ml.Predictor.load(tmp_path / "p.pt", model=Repeated())
+    expected = maml.predict(new, maml.adapt(x, y)).softmax(1)
+    assert_same(predictor.predict(new).probabilities, expected, 1e-4)
+    predictor.export(tmp_path / "m.pt2")
+    assert_same(torch.export.load(tmp_path / "m.pt2").module()(new), expected, 1e-4)
+
+
+def test_a_thread_answers_while_another_is_inside_with_examples():
+    def pause(*_):
+        if threading.current_thread() is not threading.main_thread() and not resume.is_set():
+            is_inside.set()
+            assert resume.wait(30), "the answer waited for with_examples"
+
+    is_inside, resume, model = threading.Event(), threading.Event(), ml.models.MLP(4, 3)
+    model.body.register_forward_hook(pause)
+    x, protonet = torch.randn(9, 4), ml.ProtoNet(model, loss=F.cross_entropy)
+    predictor = ml.Predictor.from_algorithm(protonet, labelled(4), (x[:6], list("aabbcc")))
+    expected = predictor.predict(x).probabilities
+    with ThreadPoolExecutor(1) as pool:
+        more = pool.submit(predictor.with_examples, (x[6:], list("ddd")))
+        assert is_inside.wait(30)
+        found = predictor.predict(x).probabilities
+        resume.set()
+        assert more.result().classes == list("abcd")
+    assert torch.equal(found, expected) and predictor.classes == list("abc")
+
+
+def flagged(kind, x, y, new):
+    """The share of new inputs that a threshold from folds, or from the ridge head, marks."""
+    algorithm = ml.MAML(torch.nn.Sequential(torch.nn.Linear(32, 3)), loss=F.cross_entropy, lr=1e-3)
+    predictor = ml.Predictor.from_algorithm(algorithm, labelled(32), (x, y))
+    if kind == "ridge":
+        predictor = predictor.with_examples((x, y))
+    return predictor.predict(new, novelty=True).unknown.float().mean()
+
+
+@pytest.mark.parametrize("kind", ["folds", "ridge"])
+@pytest.mark.parametrize(("copies", "noise"), [(2, 0.02), (4, 0.1)])
+def test_near_copies_raise_no_false_alarms(kind, copies, noise):
+    centres, y = torch.randn(3, 32), torch.arange(21) % 3
+    x = (centres[y] + 0.7 * torch.randn(21, 32)).repeat(copies, 1)
+    new = centres.repeat(200, 1) + 0.7 * torch.randn(600, 32)
+    assert flagged(kind, x + noise * torch.randn_like(x), y.repeat(copies), new) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["folds", "ridge"])
+@pytest.mark.parametrize("size", [1, 30])
+def test_one_stray_example_does_not_blind_novelty(kind, size):
+    centres, y = torch.randn(23, 32), torch.arange(15) % 3
+    x = centres[y] + 0.4 * torch.randn(15, 32)
+    x[0] = size * torch.randn(32)
+    assert flagged(kind, x, y, centres[3:].repeat(10, 1) + 0.4 * torch.randn(200, 32)) > 0.4

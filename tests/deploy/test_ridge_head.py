@@ -1,8 +1,8 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix, roc_auc_score
+from torch.distributions import Exponential, Normal
 
 from metalearn.core.targets.classes import class_scores, fit_temperature, novelty_scores
 from metalearn.deploy import ridge_head
@@ -74,7 +74,7 @@ def test_identical_examples_and_an_absent_class_give_finite_scores():
 def test_an_input_far_beyond_its_class_is_novel():
     means = 3 * torch.eye(3)
     fit = fit_ridge_head(*clusters(means, 20, 0.3), 3)
-    threshold = novelty_threshold(1 - fit.held_out.amax(1), 0.05)
+    threshold = novelty_threshold(1 - fit.held_out.amax(1), 0.05, fits_tail=True)
     far = means.mean(0) + 20 * (means - means.mean(0))
     assert fit.head.novelty(means).max() < threshold < fit.head.novelty(far).min()
 
@@ -90,11 +90,17 @@ def test_a_few_correct_examples_do_not_give_certainty():
     assert torch.tensor(1 / temperature).sigmoid() == pytest.approx(7 / 8, abs=1e-3)
 
 
-@pytest.mark.parametrize(("count", "rate"), [(39, 0.1), (4, 0.2)])
-def test_the_threshold_has_its_false_alarm_rate(count, rate, caplog):
-    thresholds = [novelty_threshold(torch.rand(count), 0.1) for _ in range(500)]
-    assert 1 - np.mean(thresholds) == pytest.approx(rate, abs=0.02)
-    assert ("20.0%" in caplog.text) == (count == 4)
+@pytest.mark.parametrize("count", [2, 4, 6, 15, 59])
+@pytest.mark.parametrize("kind", ["normal", "exponential"])
+def test_the_threshold_has_its_false_alarm_rate(kind, count):
+    law = {"normal": Normal(0.0, 1.0), "exponential": Exponential(1.0)}[kind]
+    thresholds = [novelty_threshold(s, 0.05, fits_tail=True) for s in law.sample((1000, count))]
+    assert 0.02 < 1 - law.cdf(torch.tensor(thresholds)).mean() < (0.06 if kind == "normal" else 0.1)
+
+
+def test_a_stored_threshold_without_a_tail_is_the_highest_score(caplog):
+    assert novelty_threshold(torch.arange(4.0), 0.05, fits_tail=False) == 3
+    assert "20.0%" in caplog.text
 
 
 def test_the_scores_agree_with_scikit_learn_and_with_a_worked_example():

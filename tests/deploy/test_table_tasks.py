@@ -11,6 +11,7 @@ import torch
 
 import metalearn as ml
 from metalearn.cli import main
+from metalearn.core.trees import tensors_in
 from tests.support import assert_same
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"
@@ -86,7 +87,7 @@ def test_each_row_gets_what_its_own_tasks_predictor_gives(algorithm, command):
         own = torch.tensor(found[found.shop == name][["prediction", "upper"]].to_numpy())
         assert_same(own, torch.cat([alone.values, alone.upper], 1), 1e-4)
     new.drop(columns="shop").to_csv("nameless.csv", index=False)
-    assert "need the column 'shop'" in command("predict p.pt nameless.csv", 1).err
+    assert "a table with the task column" in command("predict p.pt nameless.csv", 1).err
     if algorithm in ("cavia", "maml model.norm=support"):
         assert "--task" in command("export p.pt --out m.pt2", 1).err
     elif algorithm != "r2d2":
@@ -105,10 +106,39 @@ def test_each_row_gets_what_its_own_tasks_predictor_gives(algorithm, command):
     assert sorted(as_x) == pytest.approx(sorted(found[found.shop == "x"].prediction))
 
 
-def test_a_predictor_of_one_task_says_when_it_gets_another(run, caplog):
+def test_a_predictor_of_one_task_answers_for_no_other(run):
     new = shops(["x", "y"])
-    ml.Predictor.from_run(run, new[new.shop == "x"]).predict(new)
-    assert "adapted to the task 'x', but also answers for 'y'" in caplog.text
+    own = new[new.shop == "x"]
+    named, part = ml.Predictor.from_run(run, own), ml.Predictor.from_run(run, new).for_task("x")
+    nameless = ml.Predictor.from_run(run, own.drop(columns="shop"))
+    for predictor in (named, part, nameless):
+        assert_same(predictor.predict(own).values, named.predict(own).values, 1e-4)
+        for use in (predictor.predict, predictor.score):
+            with pytest.raises(ml.InputError, match=r"rows of .*'y'"):
+                use(new)
+
+
+def test_one_groups_file_holds_nothing_of_the_others(run, tmp_path):
+    def saved(support):
+        ml.Predictor.from_run(run, support).for_task("y").save(tmp_path / "p.pt")
+        tensors = tensors_in(torch.load(tmp_path / "p.pt"))
+        return [bytes(tensor.untyped_storage()) for tensor in tensors]
+
+    new = shops(["x", "y", "z"])
+    assert saved(new) == saved(new.assign(amount=new.amount + 5 * (new.shop == "z")))
+
+
+def test_a_group_whose_steps_diverge_gets_the_prior_and_the_others_are_adapted(caplog):
+    tasks = ml.tasks.Table(
+        shops(list("abcdefghij")), task_column="shop", target_column="amount", features=["price"]
+    )
+    maml = ml.MAML(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss(), lr=0.1, steps=40)
+    new = shops(["x", "y"], seed=1)
+    new.loc[0, "price"] = 5000
+    predictor = ml.Predictor.from_algorithm(maml, tasks, new)
+    assert "adaptation to 'x' diverged" in caplog.text
+    x, y, other = predictor.predict(pd.DataFrame({"shop": ["x", "y", "other"], "price": 1})).values
+    assert x == other != y
 
 
 def test_classes_are_routed_too(command):

@@ -1,0 +1,189 @@
+"""``Adapted``: everything that a predictor knows, as an immutable value, and its stored form."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError, listing
+from metalearn.core.names import label_key
+from metalearn.core.targets import Target, stored_target
+from metalearn.core.trees import Weights, map_tensors
+from metalearn.core.wording import worded
+from metalearn.deploy.ridge_head import RidgeHead
+from metalearn.evaluation.intervals import Posterior
+from metalearn.storage.specs import Stored
+from metalearn.storage.upgrading import FORMAT
+from metalearn.tasks import InputFormat
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """What was learnt from the support rows of one of a table's tasks, or from a whole support set.
+
+    Attributes:
+        name: Its value in the task column: ``""`` if the support set had no such column, and
+            ``None`` if that was not recorded.
+        weights: Those of its weights that are not shared by all groups.
+        is_adapted: If not, it answers with the prior, which is the model before adaptation.
+        posterior: For intervals, if the algorithm has a Bayesian head.
+        history: With lags, a row of a time and a target for each of its support rows.
+    """
+
+    name: str | None = ""
+    weights: Weights = field(default_factory=dict)
+    is_adapted: bool = True
+    posterior: Posterior | None = None
+    history: Tensor | None = None
+
+
+class Ridge(NamedTuple):
+    """A ridge head on the input of the model's layer ``layer``.
+
+    Attributes:
+        answers: Whether it replaces the model's own head. Otherwise it only measures novelty.
+        held_out_novelty: The novelty of support examples while they were held out.
+        fits_tail: Whether ``novelty_threshold`` may fit a tail to those scores.
+    """
+
+    layer: str
+    head: RidgeHead
+    answers: bool
+    held_out_novelty: Tensor
+    fits_tail: bool = True
+
+
+class Examples(NamedTuple):
+    """The support set's frozen features and labels, from which the ridge head can be refitted."""
+
+    features: Tensor
+    y: Tensor
+
+
+class HeldOutErrors(NamedTuple):
+    """A run's sorted errors after and before adaptation. A posterior takes ``layer``'s input."""
+
+    adapted: Tensor
+    prior: Tensor
+    layer: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Adapted:
+    """A predictor's content. All its tensors are on the CPU, and are never written to.
+
+    Attributes:
+        model: The description from which the model is built, if it has one.
+        wrapper: That of the module which the algorithm put around the model, if any.
+        weights: All the parameters and buffers. With one group they are that group's, and with
+            several they are the prior's.
+        temperature: The divisor of class scores.
+    """
+
+    inputs: InputFormat
+    target: Target
+    model: Stored | None
+    wrapper: Stored | None = None
+    weights: Weights = field(default_factory=dict)
+    groups: tuple[Group, ...] = (Group(),)
+    temperature: float = 1.0
+    ridge: Ridge | None = None
+    examples: Examples | None = None
+    errors: HeldOutErrors | None = None
+
+    def group_named(self, name: str) -> Group | None:
+        return self._by_name.get(name) or self._by_name.get(label_key(name))
+
+    def groups_for(self, names: Sequence[str]) -> list[Group]:
+        """The group that answers for each value of a table's task column, or ``""`` for none."""
+        named = [name for name in names if name]
+        if len(self.groups) == 1:
+            own = self.groups[0].name
+            others = [name for name in named if label_key(name) != label_key(own or named[0])]
+            if others and own is not None:
+                raise InputError(
+                    f"This predictor was adapted to one task{f', {own!r}' * bool(own)}, but there "
+                    f"are rows of {listing(others if own else named)}. Adapt to a table with rows "
+                    "of each task, or remove the task column to answer all rows as that one task."
+                )
+            return [self.groups[0]] * len(names)
+        if not named:
+            raise InputError(
+                f"This predictor serves {len(self.groups)} tasks, so it needs a table with the "
+                f"task column. Or choose one with {worded(python='for_task', command='--task')}."
+            )
+        if new := [name for name in names if self.group_named(name) is None]:
+            log.warning("Warning: %s had no support rows, so they get the prior.", listing(new))
+        return [self.group_named(name) or Group(name, is_adapted=False) for name in names]
+
+    def only(self, group: Group) -> Self:
+        """The part for one group. It is copied, since a saved view would hold all groups' data."""
+        weights = self.weights | map_tensors(Tensor.clone, group.weights)
+        return replace(self, weights=weights, groups=(replace(group, weights={}),))
+
+    def stacked_weights(self) -> Weights:
+        """The weights in which the groups differ, with a row for each group."""
+        names = self.groups[0].weights
+        return {name: torch.stack([group.weights[name] for group in self.groups]) for name in names}
+
+    def to_file(self) -> dict[str, object]:
+        """Tensors and plain values, in the layout that the manual describes."""
+        groups, ridge = self.groups, None
+        if self.ridge:
+            ridge = self.ridge._asdict()
+            ridge["state"] = dict(ridge.pop("head").state_dict())
+        return {
+            "format": FORMAT,
+            "kind": "predictor",
+            "model": self.model,
+            "wrapper": self.wrapper,
+            "inputs": self.inputs.describe(),
+            "classes": self.target.names,
+            "weights": self.weights,
+            "temperature": self.temperature,
+            "ridge_head": ridge,
+            "support": self.examples and self.examples._asdict(),
+            "intervals": self.errors and self.errors._asdict(),
+            "posteriors": [group.posterior and group.posterior._asdict() for group in groups],
+            "tasks": {
+                "names": [group.name for group in groups],
+                "weights": self.stacked_weights(),
+                "unadapted": [group.name for group in groups if not group.is_adapted],
+                "history": [group.history for group in groups],
+            },
+        }
+
+    @classmethod
+    def from_file(cls, file: Stored, inputs: InputFormat) -> Self:
+        """The reverse of ``to_file``."""
+        tasks, groups = file["tasks"], []
+        for row, name in enumerate(tasks["names"]):
+            weights = {key: stacked[row] for key, stacked in tasks["weights"].items()}
+            own = file["posteriors"][row]
+            is_adapted, history = name not in tasks["unadapted"], tasks["history"][row]
+            groups.append(Group(name, weights, is_adapted, own and Posterior(**own), history))
+        if ridge := dict(file["ridge_head"] or {}):
+            ridge["head"] = RidgeHead(**ridge.pop("state"))
+        return cls(
+            inputs=inputs,
+            target=stored_target(file),
+            model=file["model"],
+            wrapper=file["wrapper"],
+            weights=file["weights"],
+            groups=tuple(groups),
+            temperature=file["temperature"],
+            ridge=Ridge(**ridge) if ridge else None,
+            examples=file["support"] and Examples(**file["support"]),
+            errors=file["intervals"] and HeldOutErrors(**file["intervals"]),
+        )
+
+    @cached_property
+    def _by_name(self) -> dict[str, Group]:
+        exact = {group.name: group for group in self.groups if group.name is not None}
+        return {label_key(name): group for name, group in exact.items()} | exact
