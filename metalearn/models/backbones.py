@@ -1,21 +1,18 @@
-"""Loading a pretrained network, without its head, from torchvision, timm or Hugging Face.
-
-An *architecture* is plain values from which the same network is built again, with no download.
-"""
+"""Loading a pretrained network, without its head, from torchvision, timm or Hugging Face."""
 
 import json
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 import torch
+from PIL import Image
 
 from metalearn.core.errors import InputError, require_choice
-from metalearn.core.hubs import loading_model, model_library
+from metalearn.core.hubs import loading_model, model_file, model_library
 from metalearn.core.parameters import head_candidates
-from metalearn.models.preprocessing import matching_preprocessing
+from metalearn.models.pooling import Pooling, declared_pooling
+from metalearn.models.preprocessing import Preprocessing, image_size_in, matching_preprocessing
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 #: What torchvision changes in these networks when it loads their pretrained weights.
@@ -23,166 +20,186 @@ _AS_PRETRAINED = {
     "inception_v3": {"transform_input": True, "init_weights": False},
     "googlenet": {"transform_input": True, "init_weights": False, "aux_logits": False},
 }
+#: Settings of transformers that would hide patches at random, or change the form of the output.
+_AS_ENCODER = {"mask_ratio": 0.0, "use_cache": False, "return_dict": True}
+#: These make their decoder's input from the text. Of other such models, only the encoder is used.
+_FEED_THEIR_DECODER = ("bart", "bigbird_pegasus", "fsmt", "led", "mbart", "mvp", "plbart")
 
 
-def architecture_of(name: str) -> dict[str, Any]:
+class Architecture(Pooling, Preprocessing):
+    """Plain values from which the same network is built again, with no download.
+
+    Attributes:
+        model: The name in torchvision or timm, whose constructor gets ``arguments``.
+        config: The configuration of a transformers model.
+        adds_pooler: The model pools by a mean, but its class leaves that layer out unless asked.
+        revision: The commit of the Hugging Face repository that it was read from.
+        weights: The file of a torchvision model's weights.
+        tuned: The parameters that train, if they are not those that ``tune`` finds.
+    """
+
+    library: str
+    model: NotRequired[str]
+    arguments: NotRequired[dict[str, object]]
+    config: NotRequired[dict[str, Any]]
+    adds_pooler: NotRequired[bool]
+    revision: NotRequired[str]
+    weights: NotRequired[str]
+    tuned: NotRequired[list[str]]
+
+
+def architecture_of(name: str) -> Architecture:
     """Reads only the model's small configuration files."""
     with loading_model(name):
-        library = _library_of(name)
-        if library == "torchvision":
+        if Path(name).is_dir():
+            config = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
+            if "architecture" in config:
+                own, arguments = config["pretrained_cfg"], config.get("model_args", {})
+                return _timm_architecture(config["architecture"], own, arguments)
+        elif name.startswith("torchvision/"):
             return _torchvision_architecture(name.removeprefix("torchvision/"))
-        return _timm_architecture(name) if library == "timm" else _transformers_architecture(name)
+        elif name.startswith("timm/"):
+            timm, tagged = model_library("timm"), name.removeprefix("timm/")
+            require_choice("The timm model", model := tagged.partition(".")[0], timm.list_models())
+            return _timm_architecture(model, timm.get_pretrained_cfg(tagged).to_dict(), {})
+        return _transformers_architecture(name)
 
 
-def preprocessing_of(name: str, architecture: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def preprocessing_of(name: str, architecture: Architecture | None = None) -> dict[str, Any]:
     """The arguments with which ``tasks.Images`` or ``tasks.Texts`` suit this model."""
-    return (architecture or architecture_of(name))["preprocessing"] or {"tokenizer": name}
+    return dict((architecture or architecture_of(name))["preprocessing"] or {"tokenizer": name})
 
 
-def backbone(
-    architecture: Mapping[str, Any], name: str | None, weights: str | None
-) -> torch.nn.Module:
-    """With the weights of the model ``name``, or of the file ``weights``, or else random ones."""
-    library = architecture["library"]
-    require_choice("The library", library, ("torchvision", "timm", "transformers"))
-    if weights is not None and library != "torchvision":
-        raise InputError(
-            "weights is for torchvision's models. Give the model's folder as name.",
-            argument="weights",
-        )
-    with loading_model(name or library):
-        if library == "transformers":
-            return _transformers_backbone(architecture["config"], name)
-        if library == "timm":
-            require_choice(
-                "The timm model", architecture["model"], model_library("timm").list_models()
-            )
-            source = architecture["model"] if name is None else _timm_source(name)
-            options = {**architecture["arguments"], "num_classes": 0}
-            return model_library("timm").create_model(
-                source, pretrained=name is not None, **options
-            )
-        return _torchvision_backbone(architecture, name is not None, weights)
+def backbone(architecture: Architecture, name: str | None = None) -> torch.nn.Module:
+    """The network in eval mode, with the weights of the model ``name`` or else random ones.
+
+    A weight that the model's files lack is NaN, so the features show whether they use it.
+    """
+    builders = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+    require_choice("The library", architecture["library"], builders)
+    with loading_model(name or architecture["library"]):
+        return builders[architecture["library"]](architecture, name).eval()
 
 
-def _library_of(name: str) -> str:
-    if Path(name).is_dir():
-        config = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
-        return "timm" if "architecture" in config else "transformers"
-    owner = name.partition("/")[0]
-    return owner if owner in ("torchvision", "timm") else "transformers"
-
-
-def _torchvision_architecture(model: str) -> dict[str, Any]:
+def _torchvision_architecture(model: str) -> Architecture:
     from torchvision import models
 
     require_choice("The torchvision model", model, models.list_models(models))
     own = models.get_model_weights(model).DEFAULT.transforms()
     crop = own.crop_size[0] / own.resize_size[0]
     images = matching_preprocessing(own, [crop], own.interpolation.value)
-    arguments = _AS_PRETRAINED.get(model, {})
+    arguments: dict[str, object] = {**_AS_PRETRAINED.get(model, {})}
     return {"library": "torchvision", "model": model, "arguments": arguments, **images}
 
 
-def _torchvision_backbone(
-    architecture: Mapping[str, Any], is_trained: bool, weights: str | None
-) -> torch.nn.Module:
+def _torchvision(architecture: Architecture, name: str | None) -> torch.nn.Module:
     from torchvision import models
 
-    model, arguments = architecture["model"], dict(architecture.get("arguments", {}))
-    if is_trained and not weights:
-        network = models.get_model(model, weights="DEFAULT")
+    if name is not None and "weights" not in architecture:
+        network = models.get_model(architecture["model"], weights="DEFAULT")
     else:
-        network = models.get_model(model, **arguments)
-    if is_trained and weights:
-        state = torch.load(weights, map_location="cpu", weights_only=True)
-        unused = ("aux1.", "aux2.")  # GoogLeNet's heads for training
-        network.load_state_dict({k: v for k, v in state.items() if not k.startswith(unused)})
+        network = models.get_model(architecture["model"], **architecture.get("arguments", {}))
     for path in head_candidates(network)[:1]:
         network.set_submodule(path, torch.nn.Identity())
+    if name is not None and "weights" in architecture:
+        state = torch.load(architecture["weights"], map_location="cpu", weights_only=True)
+        # torchvision's own files of DenseNet have "norm.1" for "norm1".
+        renamed = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")
+        state = {renamed.sub(r"\1\2", key): value for key, value in state.items()}
+        _mark_missing(network, network.load_state_dict(state, strict=False).missing_keys)
     return network
 
 
-def _timm_source(name: str) -> str:
-    return f"local-dir:{name}" if Path(name).is_dir() else name.removeprefix("timm/")
-
-
-def _timm_architecture(name: str) -> dict[str, Any]:
-    timm, arguments = model_library("timm"), {}
-    if Path(name).is_dir():
-        config = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
-        model, own = config["architecture"], config["pretrained_cfg"]
-        arguments = config.get("model_args", {})
-    else:
-        model = _timm_source(name).partition(".")[0]
-        require_choice("The timm model", model, timm.list_models())
-        own = timm.models.get_pretrained_cfg(_timm_source(name)).to_dict()
+def _timm_architecture(
+    model: str, own: dict[str, object], arguments: dict[str, object]
+) -> Architecture:
+    timm = model_library("timm")
     settings = timm.data.resolve_data_config(pretrained_cfg=own)
     if settings["input_size"][0] != 3:
-        raise InputError(f"{name} does not take colour images. Choose a model that does.")
+        raise InputError(f"{model} does not take colour images. Choose a model that does.")
     process = timm.data.create_transform(**settings)
     images = matching_preprocessing(process, [settings["crop_pct"]], settings["interpolation"])
     images["preprocessing"]["size"] = list(settings["input_size"][1:])
     return {"library": "timm", "model": model, "arguments": arguments, **images}
 
 
-def _transformers_architecture(name: str) -> dict[str, Any]:
+def _timm(architecture: Architecture, name: str | None) -> torch.nn.Module:
+    timm, arguments = model_library("timm"), architecture["arguments"]
+    require_choice("The timm model", architecture["model"], timm.list_models())
+    options = {**arguments, "num_classes": 0, "pretrained": False}
+    # Some networks take their size from the settings of their default weights, not of these.
+    size = {"input_size": (3, *image_size_in(architecture["preprocessing"]))}
+    network = timm.create_model(architecture["model"], pretrained_cfg_overlay=size, **options)
+    if name is not None:
+        # Asked for another head than the file's, timm would pass over all missing weights.
+        source = f"local-dir:{name}" if Path(name).is_dir() else name.removeprefix("timm/")
+        state = timm.create_model(source, pretrained=True, **arguments).state_dict()
+        _mark_missing(network, network.load_state_dict(state, strict=False).missing_keys)
+    return network
+
+
+def _transformers_architecture(name: str) -> Architecture:
     transformers = model_library("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     settings = json.loads(config.to_json_string(use_diff=False))
     unwanted = ("id2label", "label2id", "auto_map", "architectures", "dtype")
     settings = {k: v for k, v in settings.items() if k not in unwanted and k[0] != "_"}
-    found = {"library": "transformers", "config": settings, "preprocessing": {}}
-    if "vocab_size" in settings and "image_size" not in settings:  # BEiT has both
-        return found | {"pooling": _text_pooling(name)}
+    found: Architecture = {"library": "transformers", "config": settings, "preprocessing": {}}
+    if not Path(name).is_dir() and (path := model_file(name, "config.json")):
+        found["revision"] = path.parent.name  # the hub's cache has a folder for each commit
+    with torch.device("meta"):
+        network = _transformers(found, None)
+    if (takes := network.main_input_name) == "input_ids":
+        return {**found, **declared_pooling(name, found.get("revision"))}
+    if takes != "pixel_values":
+        raise InputError(
+            f"{name} is a {config.model_type} model, which takes {takes}. Choose an encoder of "
+            "images or texts."
+        )
+    if not any(re.search("cls_token|class_", key) for key, _ in network.named_parameters()):
+        found["has_class_token"] = False
+    if config.model_type == "data2vec-vision" and config.use_mean_pooling:
+        found["adds_pooler"] = True
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     own = processor.to_dict()
     resized = own["size"].get("shortest_edge") or own["size"].get("height") or 1
     kept = (own.get("crop_size") or {}).get("height")
     crops = [crop for crop in (own.get("crop_pct"), kept and kept / resized, 1.0) if crop]
 
-    def process(image: Any) -> torch.Tensor:
+    def process(image: Image.Image) -> torch.Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0]
 
-    return found | matching_preprocessing(process, crops, _INTERPOLATIONS[own.get("resample", 2)])
+    interpolation = _INTERPOLATIONS[own.get("resample", 2)]
+    return {**found, **matching_preprocessing(process, crops, interpolation)}
 
 
-def _text_pooling(name: str) -> str:
-    """The mean over tokens, unless a sentence-transformers model declares the first token."""
-    try:
-        path = model_library("transformers").utils.cached_file(name, "1_Pooling/config.json")
-    except OSError:
-        return "mean"
-    declared = json.loads(Path(path).read_text(encoding="utf-8"))
-    is_first = declared.get("pooling_mode_cls_token") or declared.get("pooling_mode") == "cls"
-    return "first" if is_first else "mean"
-
-
-def _transformers_backbone(settings: Mapping[str, Any], name: str | None) -> torch.nn.Module:
-    transformers = model_library("transformers")
+def _transformers(architecture: Architecture, name: str | None) -> torch.nn.Module:
+    transformers, settings = model_library("transformers"), architecture["config"]
+    settings = {key: _AS_ENCODER.get(key, value) for key, value in settings.items()}
+    config, kind = transformers.AutoConfig.for_model(**settings), settings["model_type"]
+    is_t5 = kind in ("t5", "mt5", "umt5")  # their files often have no decoder
+    loader = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
     options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
-    if name is not None:
-        with _without_progress_bar(transformers.logging):
-            network = transformers.AutoModel.from_pretrained(name, **options)
+    options |= {"add_pooling_layer": True} if architecture.get("adds_pooler") else {}
+    if name is None:
+        network = loader.from_config(config, **options)
     else:
-        config = transformers.AutoConfig.for_model(**settings)
-        network = transformers.AutoModel.from_config(config, **options)
+        options |= {"revision": architecture.get("revision"), "output_loading_info": True}
+        network, report = loader.from_pretrained(name, config=config, **options)
+        # A pooler that is kept is only a norm, which starts as the identity.
+        _mark_missing(network, [key for key in report["missing_keys"] if "pooler." not in key])
     if "vision_config" in settings:  # a model of images and texts, such as CLIP
         return network.vision_model
-    pooler = getattr(network, "pooler", None)
+    if config.is_encoder_decoder and not is_t5 and kind not in _FEED_THEIR_DECODER:
+        return network.get_encoder() if network.main_input_name == "input_ids" else network
+    pooler = dict(network.named_children()).get("pooler")
     if pooler is not None and any(isinstance(m, torch.nn.Linear) for m in pooler.modules()):
-        network.pooler = None  # trained for another purpose, or not at all
+        # It was trained for another purpose, or not at all. Some text models always call it.
+        network.pooler = torch.nn.Identity() if network.main_input_name == "input_ids" else None
     return network
 
 
-@contextmanager
-def _without_progress_bar(settings: Any) -> Iterator[None]:
-    """transformers draws one into log files too."""
-    is_hidden = settings.is_progress_bar_enabled() and not sys.stderr.isatty()
-    if is_hidden:
-        settings.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if is_hidden:
-            settings.enable_progress_bar()
+def _mark_missing(network: torch.nn.Module, names: list[str]) -> None:
+    for name, tensor in network.state_dict().items():
+        if name in names and tensor.is_floating_point():
+            tensor.fill_(torch.nan)

@@ -4,13 +4,14 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from metalearn import nn
 from metalearn.core.errors import InputError, require_choice, require_count
+from metalearn.core.trees import Weights
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -19,12 +20,13 @@ def described(init: Init) -> Init:
     """Keep a built-in model's arguments, from which a predictor builds it again."""
 
     @functools.wraps(init)
-    def keeping(model: Any, *args: Any, **kwargs: Any) -> None:
+    def keeping(model: torch.nn.Module, *args: object, **kwargs: object) -> None:
         init(model, *args, **kwargs)
         if type(model).__module__ == init.__module__:  # a subclass is the user's own
             _, *given = inspect.signature(init).bind(model, *args, **kwargs).arguments.items()
             plain = {k: v if isinstance(v, int | float | str) else list(v) for k, v in given}
-            model.description = {"_target_": f"metalearn.models.{type(model).__name__}", **plain}
+            target = f"metalearn.models.{type(model).__name__}"
+            vars(model)["description"] = {"_target_": target, **plain}
 
     return cast(Init, keeping)
 
@@ -36,7 +38,7 @@ class BodyAndHead(nn.Module):
         self.body = nn.Sequential(*body)
         self.head = nn.Linear(features, outputs)
 
-    def forward(self, x: Tensor, *, weights: Any = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, *, weights: Weights | None = None) -> Tensor:  # type: ignore[override]
         return self.head(self.body(x)) if weights is None else self(x, weights=weights)
 
 

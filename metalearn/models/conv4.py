@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +51,7 @@ class Conv4(BodyAndHead):
         final_pool: bool = True,
         centre: bool = False,
     ) -> None:
-        sizes: Any = list(channels) if isinstance(channels, list | tuple) else [channels] * 4
+        sizes = list(channels) if isinstance(channels, Sequence) else [channels] * 4
         for size in sizes:
             require_count("channels", size)
         if len(sizes) != 4:

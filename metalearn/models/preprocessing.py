@@ -1,7 +1,7 @@
 """Finding the settings with which we prepare an image as a backbone's own processor does."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -15,10 +15,23 @@ from metalearn.tasks.images.decoding import ImageReader
 _TOLERANCE = 0.01
 
 
+class Preprocessing(TypedDict):
+    """``preprocessing`` has the arguments of ``tasks.Images``, and is empty for a text model."""
+
+    preprocessing: dict[str, Any]
+    mean: NotRequired[list[float]]
+    std: NotRequired[list[float]]
+    is_bgr: NotRequired[bool]
+
+
+def image_size_in(arguments: Mapping[str, int | list[int]]) -> list[int]:
+    return [size] * 2 if isinstance(size := arguments["size"], int) else list(size)
+
+
 def matching_preprocessing(
     process: Callable[[Image.Image], Tensor], crops: Iterable[float], interpolation: str
-) -> dict[str, Any]:
-    """An architecture's ``preprocessing``, ``mean``, ``std`` and ``is_bgr``, or else an error.
+) -> Preprocessing:
+    """Our settings that give the same input as ``process``, or else an error.
 
     Processors have too many options to interpret, so this measures what ``process`` does.
 

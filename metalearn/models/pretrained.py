@@ -1,33 +1,44 @@
 """A pretrained backbone under a new head."""
 
+import inspect
+import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import re
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Self
+from pathlib import Path
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import InputError, require_count, require_flag
-from metalearn.core.hubs import loading_model, tokenizer_of
-from metalearn.core.wording import worded
-from metalearn.models.backbones import architecture_of, backbone, preprocessing_of
-from metalearn.tasks import TaskSource
+from metalearn.core.errors import InputError, first_line, listing, require_count, require_flag
+from metalearn.core.hubs import loading_model
+from metalearn.core.wording import setting, worded
+from metalearn.models.backbones import Architecture, architecture_of, backbone, preprocessing_of
+from metalearn.models.pooling import Pool
+from metalearn.models.preprocessing import image_size_in
+from metalearn.models.tuning import last_blocks
+from metalearn.tasks import InputFormat, TaskSource
+from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.source import PreprocessingSource
+from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
 
-# Features of this length give usable logits and inner rates, whatever the backbone.
-_SQUARED_LENGTH = 10.0
+#: ``tokenize`` pads short texts to one length, so that the results of several calls can be stacked.
+_LEAST_TOKENS = 64
 
 
 class Pretrained(nn.Module):
     """Images (N, C, H, W) from 0 to 1, or the dict from ``tokenize``, to (N, outputs).
 
     It normalises images as the backbone expects. The backbone stays in eval mode, so it has no
-    dropout, and an algorithm's ``norm`` defaults to ``"frozen"`` for it.
+    dropout, and an algorithm's ``norm`` defaults to ``"frozen"`` for it. A backbone is refused if
+    its files lack weights, or if its features are random or depend on a text's padding.
 
     Args:
         name: ``"torchvision/resnet18"``, ``"timm/resnet18.a1_in1k"``, a Hugging Face repository
@@ -50,14 +61,14 @@ class Pretrained(nn.Module):
 
     def __init__(
         self,
-        name: str,
+        name: str | Path,
         outputs: int,
         *,
         tune: int | str = 1,
         adapter: bool = False,
         middle: bool = False,
-        weights: str | None = None,
-        architecture: Mapping[str, Any] | None = None,
+        weights: str | Path | None = None,
+        architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
         require_count("outputs", outputs)
@@ -65,7 +76,14 @@ class Pretrained(nn.Module):
         require_flag("middle", middle)
         if tune != "all":
             require_count("tune", tune, minimum=0)
-        plan = dict(architecture or architecture_of(str(name)))
+        self._architecture = plan = (architecture or architecture_of(str(name))).copy()
+        if weights is not None and plan["library"] != "torchvision":
+            raise InputError(
+                "weights is for torchvision's models. Give the model's folder as name.",
+                argument="weights",
+            )
+        if weights is not None:
+            plan["weights"] = str(weights)
         self.name, self.preprocessing = str(name), preprocessing_of(str(name), plan)
         self.description = {
             "_target_": "metalearn.models.Pretrained",
@@ -75,21 +93,29 @@ class Pretrained(nn.Module):
         self._takes_text = "mean" not in plan
         if middle and not self._takes_text:
             raise InputError("middle is for text models. Turn it off.", argument="middle")
-        self._body_options = {"output_hidden_states": True} if middle else {}
-        for key in () if self._takes_text else ("mean", "std"):
-            self.register_buffer(key, torch.tensor(plan[key]).view(-1, 1, 1), persistent=False)
+        if not self._takes_text:
+            for key, values in {"mean": plan["mean"], "std": plan["std"]}.items():
+                self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        self._middle, self._own_size = middle, [] if self._takes_text else self.image_size()
         # Modules of their own, so that a frozen trunk can be skipped together with them.
         self.normalize = _Normalize(plan.get("is_bgr", False))
-        self.body = backbone(plan, None if architecture else self.name, weights).eval()
-        self.pool = _Pool(plan.get("pooling", "mean"), middle)
-        if isinstance(tune, int):
-            _freeze_before_last_blocks(self.body, tune)
+        self.body = backbone(plan, None if architecture else self.name)
+        self.pool = Pool(plan, middle)
+        self._body_arguments = tuple(inspect.signature(self.body.forward).parameters)
         with torch.no_grad(), loading_model(self.name):
-            width = self.features(self._example()).shape[1]
+            width = (self.features(self._example()) if architecture else self._checked()).shape[1]
+            if "tuned" in plan or tune == 0:
+                self._train_only(plan.get("tuned", []))
+            elif isinstance(tune, int):
+                self._train_only(
+                    last_blocks(self.body, tune, lambda: self.features(self._example()))
+                )
         self.adapter = _Adapter(width) if adapter else None
         self.head = nn.Linear(width, outputs)
 
-    def forward(self, x: Any, *, weights: Any = None) -> Tensor:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, x: Tensor | Mapping[str, Tensor], *, weights: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
         if weights is not None:
             return self(x, weights=weights)
         features = self.features(x)
@@ -100,41 +126,122 @@ class Pretrained(nn.Module):
         self.body.eval()
         return self
 
-    def tokenize(self, texts: Sequence[str], *, length: int = 64) -> dict[str, Tensor]:
+    def tokenize(self, texts: Sequence[str], *, length: int | None = None) -> dict[str, Tensor]:
         """Return a text model's inputs: a dict of ``input_ids`` and ``attention_mask``.
 
         Args:
             texts: The strings.
-            length: Each is truncated or padded to this many tokens.
+            length: Each is cut or padded to this many tokens, and at most to the model's own limit.
+                By default they are padded to the longest, or to 64 tokens if that is more.
         """
-        options = {"padding": "max_length", "truncation": True, "max_length": length}
-        return dict(tokenizer_of(self.name)(list(texts), return_tensors="pt", **options))
+        if not self._takes_text:
+            raise InputError(f"{self.name} takes images, so it has no tokenizer.")
+        form = self.preprocessing["tokenizer"]
+        form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length)
+        tokens = [each[:length] for each in form.tokens_of(list(texts))]
+        width = length or max(_LEAST_TOKENS, *map(len, tokens))
+        return form.padded(
+            tokens, min(width, json.loads(form.tokenizer)["truncation"]["max_length"])
+        )
 
-    def _example(self) -> Any:
-        if self._takes_text:
-            return {"input_ids": torch.ones(1, 2, dtype=torch.long)}
-        return torch.zeros(1, 3, *self.image_size())
-
-    def features(self, x: Any) -> Tensor:
+    def features(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
         """The backbone's pooled features, scaled to a squared length of 10.
 
         Args:
             x: Images, or the dict from ``tokenize``.
         """
-        if self._takes_text != isinstance(x, Mapping) or not (self._takes_text or x.ndim == 4):
+        if self._takes_text and isinstance(x, Mapping):
+            mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
+            return self.pool(self.body(**x, output_hidden_states=self._middle), mask)
+        if self._takes_text or not isinstance(x, Tensor) or x.ndim != 4:
             wanted = "texts, as tokens" if self._takes_text else "images of shape (N, C, H, W)"
             raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
-        if self._takes_text:
-            mask = x.get("attention_mask", torch.ones_like(x["input_ids"]))
-            return self.pool(self.body(**x, **self._body_options), mask)
-        if 2 * x.shape[2] <= self.image_size()[0]:
-            _warn_of_small_images(self.name, x.shape[2], self.image_size()[0])
-        return self.pool(self.body(self.normalize(x, self.mean, self.std)), None)
+        return self.pool(self._run_on_images(self.normalize(x, self.mean, self.std)), None)
 
     def image_size(self) -> list[int]:
-        """The height and width that an image model was trained on."""
-        size = self.preprocessing["size"]
-        return [size] * 2 if isinstance(size, int) else list(size)
+        """The height and width of the images that ``preprocessing`` asks for."""
+        return image_size_in(self.preprocessing)
+
+    def restore(self, architecture: Architecture | None, inputs: InputFormat | None) -> None:
+        """Take over a stored run's settings, in place of what the model's files say today.
+
+        Args:
+            architecture: The one in the run's description of this model.
+            inputs: The run's input format, which has its image size or its tokenizer.
+        """
+        if architecture is not None:
+            self.description["architecture"] = self._architecture = architecture
+            self.pool.follow(architecture)
+            if "tuned" in architecture:
+                self._train_only(architecture["tuned"])
+        if isinstance(inputs, TextFormat):
+            self.preprocessing = {"tokenizer": inputs}
+        elif isinstance(inputs, ImageFormat):
+            stored, keys = inputs.describe(), ("size", "crop", "stretch", "interpolation")
+            self.preprocessing = {key: stored[key] for key in keys if key in stored}
+
+    def load_backbone(self) -> None:
+        """Give a model that was built from an ``architecture`` its pretrained weights again."""
+        with torch.no_grad(), loading_model(self.name):
+            self.body.load_state_dict(backbone(self._architecture, self.name).state_dict())
+            self._checked()
+
+    def _run_on_images(self, x: Tensor) -> object:
+        options: dict[str, object] = {}
+        if "noise" in self._body_arguments:  # MAE would shuffle its patches at random
+            patches = x[0, 0].numel() // self._architecture["config"]["patch_size"] ** 2
+            options["noise"] = torch.arange(patches, device=x.device).expand(len(x), -1)
+        if (size := list(x.shape[2:])) == self._own_size:
+            return self.body(x, **options)
+        if 2 * size[0] <= self._own_size[0]:
+            _warn_of_small_images(self.name, size[0], self._own_size[0])
+        if "interpolate_pos_encoding" in self._body_arguments:
+            options["interpolate_pos_encoding"] = True
+        try:
+            return self.body(x, **options)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if not re.search("size|shape|height|width", str(error)):
+                raise
+            raise InputError(
+                f"{self.name} cannot take images of size {size} ({first_line(error)}). Use its "
+                f"own, with {setting('data.size', self._own_size[0])}."
+            ) from error
+
+    def _train_only(self, names: list[str]) -> None:
+        for name, parameter in self.body.named_parameters():
+            parameter.requires_grad_(name in names)
+
+    def _example(self, padding: int = 0) -> Tensor | dict[str, Tensor]:
+        like = next(self.body.parameters())
+        if not self._takes_text:
+            shape = 1, 3, *self._own_size
+            return torch.arange(math.prod(shape)).to(like).view(shape).cos().abs()
+        pad = self._architecture["config"].get("pad_token_id") or 0
+        ids = torch.tensor([[3, 4, 2, 4, 3, 2] + [pad] * padding], device=like.device)
+        return {"input_ids": ids, "attention_mask": (torch.arange(ids.numel()) < 6).to(ids)[None]}
+
+    def _checked(self) -> Tensor:
+        """Complete the loaded backbone and check it. Return the features of an example."""
+        self.pool.load_dense_layers(self.name, self._architecture.get("revision"))
+        missing = {name: w for name, w in self.body.state_dict().items() if w.isnan().any()}
+        if not (features := self.features(self._example())).isfinite().all():
+            raise InputError(
+                f"The files of {self.name} lack weights for {listing(missing or ['it'], 3)}. "
+                "Save the network itself, since a wrapper around it adds a prefix to each name."
+            )
+        for weight in missing.values():  # the features do not use it
+            weight.nan_to_num_()
+        faults = {
+            0: "differ from call to call",
+            5: "depend on a text's padding, and so on its batch",
+        }
+        for padding in faults if self._takes_text else [0]:
+            if (self.features(self._example(padding)) - features).norm() > 1e-4 * features.norm():
+                raise InputError(
+                    f"The features of {self.name}, a {type(self.body).__name__}, "
+                    f"{faults[padding]}. Choose a model of another architecture."
+                )
+        return features
 
 
 def backbone_in(model: torch.nn.Module) -> Pretrained | None:
@@ -166,22 +273,6 @@ class _Normalize(torch.nn.Module):
         return ((x.flip(1) if self._is_bgr else x) - mean) / std
 
 
-class _Pool(torch.nn.Module):
-    def __init__(self, text_pooling: str, middle: bool) -> None:
-        super().__init__()
-        self.text_pooling, self._middle = text_pooling, middle
-
-    def forward(self, output: Any, mask: Tensor | None) -> Tensor:
-        if mask is None:
-            return _scaled(_image_features(output))
-        last = output.last_hidden_state
-        features = _scaled(last[:, 0] if self.text_pooling == "first" else _mean(last, mask))
-        if not self._middle:
-            return features
-        middle = output.hidden_states[2 * (len(output.hidden_states) - 1) // 3]
-        return _scaled(torch.cat([features, _scaled(_mean(middle, mask))], 1))
-
-
 class _Adapter(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -190,43 +281,3 @@ class _Adapter(torch.nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features + F.linear(features, self.weight, self.bias)
-
-
-def _mean(tokens: Tensor, mask: Tensor) -> Tensor:
-    return (tokens * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
-
-
-def _scaled(features: Tensor) -> Tensor:
-    squared_length = (features * features).sum(1, keepdim=True)
-    return features * torch.rsqrt(squared_length / _SQUARED_LENGTH + 1e-12)
-
-
-def _image_features(output: Any) -> Tensor:
-    if isinstance(output, Tensor):
-        return output
-    pooled, states = getattr(output, "pooler_output", None), output.last_hidden_state
-    if pooled is not None:
-        return pooled.flatten(1)
-    return states[:, 0] if states.ndim == 3 else states.mean((2, 3))
-
-
-def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The items of the outermost lists of layers."""
-    for child in module.children():
-        if isinstance(child, torch.nn.ModuleList | torch.nn.Sequential):
-            yield from (block for block in child if list(block.parameters()))
-        else:
-            yield from _blocks(child)
-
-
-def _freeze_before_last_blocks(body: torch.nn.Module, count: int) -> None:
-    blocks = list(_blocks(body))
-    if count > len(blocks):
-        raise InputError(
-            f"tune is {count}, but the model has {len(blocks)} blocks. Use 'all'.", argument="tune"
-        )
-    first = next(blocks[-count].parameters()) if count else None
-    for parameter in body.parameters():
-        if parameter is first:
-            break
-        parameter.requires_grad_(False)
