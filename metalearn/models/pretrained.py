@@ -137,7 +137,7 @@ class Pretrained(nn.Module):
         if not self._takes_text:
             raise InputError(f"{self.name} takes images, so it has no tokenizer.")
         form = self.preprocessing["tokenizer"]
-        form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length)
+        form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length or 10**9)
         tokens = [each[:length] for each in form.tokens_of(list(texts))]
         width = length or max(_LEAST_TOKENS, *map(len, tokens))
         return form.padded(

@@ -221,7 +221,8 @@ def test_another_image_size_is_interpolated_or_refused(tmp_path):
     x = torch.rand(2, 3, 24, 24)
     expected = network(2 * x - 1, interpolate_pos_encoding=True).last_hidden_state[:, 0]
     assert_same_direction(Pretrained(tmp_path / "own", 2).features(x), expected)
-    timm.models.save_for_hf(timm.create_model("test_vit2"), tmp_path / "timm")
+    fixed = {"dynamic_img_size": False}
+    timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path / "timm", model_args=fixed)
     with pytest.raises(ml.InputError, match="cannot take images of size"):
         Pretrained(tmp_path / "timm", 2)(torch.rand(1, 3, 96, 96))
 

@@ -41,7 +41,7 @@ def test_second_order_goes_through_a_backbone_whose_trunk_runs_once(name, tmp_pa
     frozen = [m for m in model.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Linear)]
     frozen[3].register_forward_hook(lambda *args: calls.append(1))
     maml.adapt(task.support_x, Y, steps=4)
-    assert len(calls) == 1
+    assert len(calls) == 2  # in the first of the four steps, and in the audit's extra pass
 
     tasks = ml.tasks.Generated(lambda generator: task)
     predictor = ml.Predictor.from_algorithm(maml, tasks, (task.support_x, Y))
