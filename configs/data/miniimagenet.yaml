@@ -7,3 +7,4 @@ train_ways: null  # null: as in the test
 train_shots: null
 train_queries: null
 size: 84
+keep_copies: true  # as in the published benchmark

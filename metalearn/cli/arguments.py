@@ -79,7 +79,7 @@ def adapt_parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="cross-validate a run on the support set; the default for images and texts",
     )
-    add("--length", type=int, help="with a backbone, the most tokens in a text; by default 128")
+    add("--length", type=int, help="with a backbone, the most tokens in a text; by default its own")
     _add_reading_options(parser)
     return parser
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,11 +68,9 @@ def build_trainer(
     if config["trainer"].get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
         log.info("There is no final fit with pruning, or with a source that cannot pool splits.")
         config["trainer"]["final_fit"] = False
-    own = dict(config["trainer"])
-    for key in ("device", "dtype", "callbacks", "test_on"):
-        own.pop(key, None)
-    with_finetune = own.pop("compare_finetune")
-    own["compare"] |= with_finetune
+    handled = "device", "dtype", "callbacks", "test_on", "compare_finetune"
+    own = {key: value for key, value in config["trainer"].items() if key not in handled}
+    own["compare"] |= (with_finetune := config["trainer"]["compare_finetune"])
     return Trainer(
         algorithm,
         tasks,
@@ -132,12 +131,9 @@ def build_algorithm(
 
 def _needs_equal_ways(config: Stored) -> bool:
     """Whether ``max_ways`` may give training more ways than a head of fixed size can have."""
-    if config["data"].get("variable"):
-        return False
-    if not config["data"].get("max_ways") or config["data"].get("train_ways") is not None:
-        return False
-    target = target_in("algorithm", config["algorithm"])
-    return inspect.isclass(target) and issubclass(target, GradientBased)
+    data, target = config["data"], target_in("algorithm", config["algorithm"])
+    may_differ = data.get("max_ways") and not (data.get("variable") or data.get("train_ways"))
+    return bool(may_differ) and inspect.isclass(target) and issubclass(target, GradientBased)
 
 
 def autocast_of(config: Stored) -> torch.dtype | None:
@@ -149,15 +145,11 @@ def device_of(config: Stored) -> torch.device:
 
 
 def _misjudged_head(model: object, x: Batch | None) -> str | None:
-    if not isinstance(model, torch.nn.Module) or hasattr(model, "head_name"):
-        return None
-    try:
-        if any(map(is_lazy, model.parameters())):
-            return None
-        with evaluating(model) as model, random_state_kept():
-            return misjudged_head(model, x)
-    except Exception:  # an objective may prepare the input; a real fault shows in the first task
-        return None
+    # The call may fail if an objective prepares the input. A real fault shows in the first task.
+    if isinstance(model, torch.nn.Module) and not hasattr(model, "head_name"):
+        with suppress(Exception), evaluating(model) as copied, random_state_kept():
+            return None if any(map(is_lazy, model.parameters())) else misjudged_head(copied, x)
+    return None
 
 
 def callback_sections(listed: object) -> list[object]:
@@ -203,14 +195,9 @@ def build_tasks(section: Stored) -> TaskSource:
         section |= facts_of(tasks).chosen_settings
         return tasks
     arguments = built("data", dict(spec.arguments))
-    in_training = {
-        key: value
-        for key in ("ways", "shots", "queries")
-        if (value := arguments.pop(f"train_{key}", None)) is not None
-    }
-    return Generated(
-        partial(target, **arguments), train_function=partial(target, **arguments | in_training)
-    )
+    own = {key: arguments.pop(f"train_{key}", None) for key in ("ways", "shots", "queries")}
+    in_training = arguments | {key: value for key, value in own.items() if value is not None}
+    return Generated(partial(target, **arguments), train_function=partial(target, **in_training))
 
 
 def _fill_in_sizes(config: Stored, tasks: TaskSource, example: Task) -> None:
@@ -263,7 +250,8 @@ def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
     rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
     rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
     rival["trainer"] |= {"callbacks": None, "test_on": None}
-    return build_trainer(rival | {"init_from": None}, tasks=tasks)
+    is_resumed = on_first_rank(RunFolder(rival["run_dir"]).can_resume)
+    return build_trainer(rival | {"init_from": None}, is_resumed=is_resumed, tasks=tasks)
 
 
 def _build_optimizer(

@@ -45,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     if arguments is None:
         keep_freed_memory()
+        if not sys.stderr.isatty():  # transformers would draw them into a log file too
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     given = list(sys.argv[1:] if arguments is None else arguments)
     wants_traceback = "--traceback" in given or os.environ.get("HYDRA_FULL_ERROR") == "1"
     given = [argument for argument in given if argument != "--traceback"]

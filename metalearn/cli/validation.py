@@ -1,7 +1,6 @@
 """Refusing a misspelt key or an impossible value, wherever it was written."""
 
 import inspect
-import logging
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 from functools import partial
@@ -43,8 +42,6 @@ from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in
 from metalearn.training.settings import check_settings
 
-log = logging.getLogger(__name__)
-
 DTYPES = ("float32", "float64", "bfloat16")
 _TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler", "balancing")
 #: Keys that the command reads itself, whatever the section's target takes.
@@ -74,7 +71,7 @@ def checked_config(composed: DictConfig, job: HydraConf) -> Stored:
     for key in dotted(suggested).keys() - known.keys():
         _refuse(f"suggested.{key}", [f"suggested.{name}" for name in known], known)
     files, typed = chosen_files(job), typed_values(job.overrides.task)
-    own = [*(key for f in files if not f.is_built_in for key in dotted(f.sections)), *typed]
+    own = [*(record := composed_from(job))["recipe"], *typed]
     for name in (name for name in _TARGETED if isinstance(config.get(name), dict)):
         valid = partial(_valid_keys, name, section := config[name])
         is_replaced = drop_leftovers(name, section, files, typed, valid)
@@ -87,7 +84,7 @@ def checked_config(composed: DictConfig, job: HydraConf) -> Stored:
     for key in dict.fromkeys(key for key in own if key.startswith("suggested.")):
         if dotted(config).keys().isdisjoint(followers_of(key, raw)):
             warn_of_unread(key)
-    return config | {"composed_from": composed_from(job)}
+    return config | {"composed_from": record}
 
 
 def _overrule_suggestions(config: Stored, own: Collection[str]) -> None:
@@ -96,12 +93,13 @@ def _overrule_suggestions(config: Stored, own: Collection[str]) -> None:
     # Rates that were learnt for some number of steps often diverge over more.
     if algorithm.get("learn_rates") and not any(key.endswith(".eval_steps") for key in own):
         algorithm["eval_steps"] = None
+    has_one_loss = algorithm["_target_"] in ("metalearn.IMAML", "metalearn.Reptile")
+    if has_one_loss and not any(key.startswith("balancing") for key in own):
+        config["balancing"] = {"_target_": None}
+    # The weights of init_from fit only a model with the same connections.
     if config["init_from"] is not None and model.get("skip") and "model.skip" not in own:
         earlier = RunFolder(str(config["init_from"])).read_settings().get("model", {})
         model["skip"] = earlier.get("skip", not earlier)
-        log.info(
-            "model.skip is %s, as in the run that init_from names.", str(model["skip"]).lower()
-        )
 
 
 def check_config(config: Stored) -> None:
@@ -114,11 +112,9 @@ def check_config(config: Stored) -> None:
                 f"{name}.KEY, or in a recipe's defaults write 'override /{name}: NAME'."
             )
     valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
-    valid |= {
-        "trainer": list(root["trainer"]),
-        "execution": list(built_in_values("execution", "auto")),
-    }
-    valid["pruning"] = list(built_in_values("pruning", "magnitude"))
+    valid["trainer"] = list(root["trainer"])
+    for name, fullest in (("execution", "auto"), ("pruning", "magnitude")):
+        valid[name] = list(built_in_values(name, fullest))
     top_level = [*root.keys() - {"defaults", "hydra", "suggested"}, *sections, "composed_from"]
     everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
     for key, value in config.items():

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from metalearn.core.introspection import construction_of
 from metalearn.core.task import task_tensors
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import real_parameter
@@ -60,7 +61,7 @@ def describe_model(algorithm: Algorithm) -> Stored:
 
 def describe_algorithm(algorithm: Algorithm) -> Stored:
     """The ``algorithm`` entry, or ``None`` there and the reason under ``algorithm_problem``."""
-    made, cls = vars(algorithm).get("_construction"), type(algorithm)
+    made, cls = construction_of(algorithm), type(algorithm)
     try:
         if made is None or made.owner.__init__ is not cls.__init__:
             raise _NotDescribable(f"the arguments of {cls.__name__} are not known")

@@ -4,7 +4,9 @@ No other module asks for a file's format. When a default changes, a function her
 default into older files, so that they behave as they did.
 """
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +17,14 @@ from metalearn.storage.specs import Spec, Stored, model_spec, sections_in, targe
 #: The version of runs and predictors. Raise it when a stored value or a default changes meaning.
 FORMAT = 3
 
+#: For each class or kind of input, the arguments with which it behaves as before format 3.
+OLD_DEFAULTS: dict[str, dict[str, object]] = {
+    "images": {"bit_depth": 16},
+    "metalearn.tasks.Images": {"keep_copies": True, "bit_depth": 16},
+    "metalearn.tasks.Labelled": {"keep_copies": True},
+    "metalearn.tasks.Texts": {"keep_copies": True, "strict": False, "length": 128},
+    "metalearn.tasks.Table": {"keep_copies": True, "strict": False, "sampling": "balanced"},
+}
 _MOVED_LOSSES = {
     "metalearn.storage.rebuilding._cross_entropy": "torch.nn.functional.cross_entropy",
     "metalearn.storage.rebuilding._squared_error": "torch.nn.functional.mse_loss",
@@ -37,6 +47,11 @@ def _config(config: Stored, version: int, file: Path) -> None:
         return  # the notes of a user of Trainer
     before = dotted(config)
     _fill_in_old_defaults(config)
+    if config["data"].get("_target_") == "metalearn.tasks.Table":
+        # Cells such as 8GB or 2024Q1 were read as categories, and are now numbers and dates.
+        with suppress(OSError, ValueError):  # a run that was killed at once has no inputs.json
+            features = json.loads(file.with_name("inputs.json").read_bytes())["inputs"]["features"]
+            config["data"]["categorical"] = [f["name"] for f in features if f["kind"] == "text"]
     # Typing one of these values again must not count as a change when the run is resumed.
     after = dotted(config)
     config["composed_from"] = {"upgraded": {k: v for k, v in before.items() if after.get(k) != v}}
@@ -44,7 +59,7 @@ def _config(config: Stored, version: int, file: Path) -> None:
 
 def _inputs(inputs: Stored, version: int, file: Path) -> None:
     inputs.setdefault("calibrate", False)
-    _fill_in_old_defaults(inputs["model"])
+    _fill_in_old_defaults(inputs)
 
 
 def _description(description: Stored, version: int, file: Path) -> None:
@@ -77,6 +92,7 @@ def _predictor(predictor: Stored, version: int, file: Path) -> None:
         context = predictor.pop("context")
         predictor["wrapper"] = context and Spec("metalearn.nn.WithContext", context).stored()
     predictor["model"] = _model(predictor["model"])
+    _fill_in_old_defaults(predictor["inputs"])
     # Entries that did not apply were left out. A group without a name answers for every row.
     tasks = predictor.get("tasks") or {"names": [None], "weights": {}}
     nothing = [None] * len(tasks["names"])
@@ -102,12 +118,11 @@ def _model(old: Stored | None) -> Stored | None:
 
 def _fill_in_old_defaults(value: object) -> None:
     for section in list(sections_in(value)):
-        for key, old in _OLD_DEFAULTS.get(section.get("_target_", ""), {}).items():
-            section.setdefault(key, old)
+        path = section.get("_target_", section.get("kind"))
+        section |= OLD_DEFAULTS.get(str(path), {}) | section
+        if path == "metalearn.tasks.Table" and section["sampling"] == "balanced":
+            section["sampling"] = "fully_balanced"
 
-
-#: For each class, the values that stand for how it behaved before format 3.
-_OLD_DEFAULTS: dict[str, dict[str, object]] = {}
 
 _UPGRADES: dict[str, Callable[[Stored, int, Path], None]] = {
     "config": _config,

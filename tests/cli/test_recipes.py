@@ -83,13 +83,13 @@ def test_learnt_rates_are_tested_for_the_steps_that_they_were_learnt_for(typed, 
 
 ALGORITHMS = sorted(path.stem for path in CONFIGS.glob("algorithm/*.yaml"))
 FOR_ENVIRONMENTS = {"maml_trpo", "maml_vpg", "promp"}
-FOR_CLASSES = {"protonet", "protomaml"}
+FOR_VALUES = {*ALGORITHMS} - FOR_ENVIRONMENTS - {"protonet", "protomaml"}
 #: How each generated source is chosen, and the algorithms that suit it.
 SOURCES = {
-    "experiment=sinusoid": {*ALGORITHMS} - FOR_ENVIRONMENTS - FOR_CLASSES,
-    "experiment=oscillator": {*ALGORITHMS} - FOR_ENVIRONMENTS - FOR_CLASSES,
+    "experiment=sinusoid": FOR_VALUES,
+    "experiment=oscillator": FOR_VALUES - {"alpaca", "r2d2"},  # no closed form fits an equation
     "experiment=bandit": FOR_ENVIRONMENTS,
-    "experiment=navigation": FOR_ENVIRONMENTS,
+    "experiment=navigation data.horizon=5": FOR_ENVIRONMENTS,
 }
 
 
@@ -97,7 +97,7 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_algorithm_works_on_the_sources_that_suit_it(source, algorithm, command):
     short = "trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=4"
-    line = f"train {source} algorithm={algorithm} {short} run_dir=a"
+    line = f"train {source} algorithm={algorithm} {short} trainer.compare_finetune=false run_dir=a"
     if algorithm not in SOURCES[source]:
         errors = command(line, 1).err
         assert "--traceback" not in errors and not Path("a").exists(), errors

@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+import metalearn as ml
 from tests.files import messages
 from tests.release import observations
 from tests.release.record import write_data
@@ -54,6 +56,30 @@ def test_a_stored_run_and_its_predictor_answer_as_they_did(stored, command, tmp_
     assert "run" in command("compare run").out.splitlines()[1]
     assert "at step 2" in command(f"{started['train']} resume=true trainer.steps=3").err
     assert json.loads(Path("run/results.json").read_text())["steps"] == 3
+
+
+def test_a_python_run_of_format_2_keeps_its_norm(tmp_path):
+    shutil.copytree(HERE.parent / "stored/format2/python_norm", tmp_path, dirs_exist_ok=True)
+    nn, x = torch.nn, torch.linspace(-1, 1, 5).unsqueeze(1)
+    answers = torch.tensor(json.loads((tmp_path / "answers.json").read_text()))
+    saved = ml.Predictor.load(tmp_path / "predictor.pt")
+    for predictor in (saved, ml.Predictor.from_run(tmp_path, (x, x.sin()))):
+        torch.testing.assert_close(predictor.predict(x).values, answers)
+    assert ml.load(tmp_path).norm == "transductive"
+    for steps in (3, 4):
+        model = nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        maml = ml.MAML(model, loss=nn.functional.mse_loss)
+        short = {"steps": steps, "meta_batch": 2, "val_tasks": 2, "test_tasks": 3}
+        parts = maml, ml.tasks.Sinusoids(), torch.optim.Adam(maml.parameters())
+        ml.Trainer(*parts, run_dir=tmp_path, **short).fit(resume=True)
+        assert maml.norm == ml.load(tmp_path).norm == "transductive"
+
+
+def test_a_python_run_of_format_2_finds_the_commands_default_loss():
+    algorithm = ml.load(run := HERE.parent / "stored/format2/python_loss")
+    then = json.loads((run / "results.json").read_text())["test"]["loss"]["by_step"]
+    now = ml.evaluate(algorithm, ml.tasks.Sinusoids(), count=3).loss.by_step
+    assert now == pytest.approx(then, 1e-4)
 
 
 @pytest.mark.parametrize("stored", sorted(HERE.parent.glob("stored/*/text_predictor.pt")))
