@@ -32,7 +32,7 @@ def measure_scaling() -> list[dict[str, Any]]:
 
 
 def _measure(what: str, name: str, tasks: int, steps: int, execution: str) -> dict[str, float]:
-    work = replace(WORKLOADS[name], tasks=tasks, steps=steps, norm="transductive")
+    work = replace(WORKLOADS[name], tasks=tasks, steps=steps)
     model, batch = work.model(), work.batch()
     maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=steps, norm="transductive")
     (step,) = ours(work, model, batch, execution=execution, recompute=what == "recompute")

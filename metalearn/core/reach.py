@@ -10,22 +10,25 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import partial
+from numbers import Number
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_PLAIN = (type(None), str, bytes, int, float, complex, np.generic, torch.dtype, range)
+_PLAIN = (type(None), str, int, float, bytes, np.generic, torch.dtype, range, Enum, Number)
 _MOST_ITEMS, _MOST_DEPTH = 256, 12
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"} | {"_origin"}
 #: Torch or this package calls these, so the user's own code need not name them.
 _CALLED = frozenset({"forward", "backward", "init", "update", "training"})
+_CALLED |= {"__call__", "__getitem__", "__getattr__", "__float__", "__wrapped__"}
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
 
@@ -132,6 +135,7 @@ class Reach:
     def _add_module(self, module: torch.nn.Module, depth: int, *, with_parts: bool) -> None:
         own, kind = vars(module), type(module)
         skipped = _BOOKKEEPING.union(scheduled := scheduled_numbers(module))
+        # Of a scheduled number, it matters only that it stays a number.
         self._add(
             kind.__name__,
             scheduled,
@@ -171,14 +175,27 @@ class Reach:
 
     def _add_object(self, value: object, depth: int) -> None:
         if not isinstance(table := getattr(value, "__dict__", None), Mapping):
-            return
+            if not _is_users(type(value).__module__):
+                return
+            slots = [
+                n
+                for n in dir(type(value))
+                if isinstance(getattr(type(value), n), MemberDescriptorType)
+            ]
+            self._add(
+                type(value).__name__, slots, lambda: [getattr(value, n, None) for n in slots], depth
+            )
+            table = {}
         if isinstance(value, type | ModuleType):
             if _is_users(value.__module__ if isinstance(value, type) else value.__name__):
                 self._by_name.append((value.__name__, table, set(), depth))
             return
         kind = type(value)
         self._sizes.append((table, len(table)))
-        if _is_users(kind.__module__) or kind.__module__ in sys.stdlib_module_names:
+        if (
+            _is_users(kind.__module__)
+            or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+        ):
             is_module = isinstance(value, torch.nn.Module)
             for each in (table, *(table[name] for name in _TABLES if is_module)):
                 self._by_name.append((kind.__name__, each, set(), depth))
@@ -189,13 +206,10 @@ class Reach:
 
     def _follow_new_names(self) -> bool:
         for owner, table, done, depth in self._by_name:
-            new = [n for n in table if n not in done and (n in self.names or n in _SPECIAL)]
+            new = [n for n in table if n not in done and n in self.names]
             done.update(new)
             self._add_entries(owner, table, new, depth)
         return bool(self._pending)
-
-
-_SPECIAL = frozenset({"__call__", "__getitem__", "__getattr__", "__float__"})
 
 
 def scheduled_numbers(module: torch.nn.Module) -> list[str]:
@@ -212,6 +226,8 @@ def _summary(value: object) -> Hashable:
         return id(value) if value.is_leaf else None
     if isinstance(value, FunctionType):
         return value.__code__
+    if isinstance(value, type | ModuleType):
+        return repr(value)
     if isinstance(value, Mapping | list | tuple | set | deque):
         return type(value), len(value)
     if callable(value) and not hasattr(value, "__dict__"):

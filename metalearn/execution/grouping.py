@@ -1,5 +1,6 @@
 """Sorting tasks into batches of one shape."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -35,9 +36,8 @@ def with_keys(tasks: Tasks, fallback_key: int) -> Tasks:
         key = first + place if task.key is None else task.key
         if isinstance(key, torch.Tensor):  # reading it would wait for the device
             key = key.reshape(()).to(task_tensors(task)[0].device, torch.long)
-        keyed.append(
-            Task(**vars(task) | {"key": key if isinstance(key, torch.Tensor) else key % 2**63})
-        )
+        keyed.append(own := copy.copy(task))
+        own.key = key if isinstance(key, torch.Tensor) else key % 2**63
     return keyed
 
 

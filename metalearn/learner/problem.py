@@ -1,21 +1,20 @@
 """``Problem``: a model with its loss, its normalisation and its head, to run on given weights."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import GradientError, InputError
 from metalearn.core.modes import NOTHING, without_function_modes
 from metalearn.core.reach import Reach
 from metalearn.core.scope import Scoring, current_scope
 from metalearn.core.targets import Classes, Target, target_of
 from metalearn.core.task import PaddedTask, Task
-from metalearn.core.trees import Batch, Weights, layout_of, tensors_in
-from metalearn.core.wording import setting
+from metalearn.core.trees import Batch, Weights, layout_of
+from metalearn.learner.bound_model import BoundModel, extras_of
 from metalearn.learner.losses import (
     Loss,
     LossCalls,
@@ -25,13 +24,12 @@ from metalearn.learner.losses import (
     scores_in,
     total,
 )
-from metalearn.learner.normalization import apply_norm, uses_batch_statistics
+from metalearn.learner.normalization import apply_norm
 from metalearn.nn.audit import Watcher, ambiguous_weights, reaches_any
 from metalearn.nn.binding import HOOK_TABLES, bind
 from metalearn.nn.head import Head
 from metalearn.nn.module import arguments_for, call_model
 from metalearn.nn.trunk import Embedded
-from metalearn.nn.wrappers import Wrapper, unwrapped
 
 Binding: TypeAlias = bind[torch.nn.Module]
 
@@ -77,37 +75,37 @@ class Problem(NamedTuple):
         if isinstance(x, Embedded):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.score(weights, placeholder, y, with_metrics=with_metrics)
-        task, binding = current_scope().task, self.binding(weights)
+        task, binding, calls = current_scope().task, self.binding(weights), LossCalls()
         is_real = task.real_rows_of(y) if isinstance(task, PaddedTask) else None
+        reads_model = self._reads_model(binding)
         with without_function_modes():
             target = target_of(y, None if task is None else task.ways)
-            kind, is_audited = self._count_call(binding, y)
-        reads_model = self._reads_model(binding)
-        calls = LossCalls()
+            is_audited = binding.audit.is_due(kind := self._kind_of_call(binding, y))
+
+        def on_prediction(output: object) -> None:
+            if reads_model:  # forward may have left a penalty in an attribute, for the loss
+                binding.copy_back(bound)
+            if isinstance(scores := scores_in(output), Tensor):
+                calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
+
         with self._watchers(binding, y) if is_audited else NOTHING:
             if self.loss is not None:
                 with binding as bound:
                     args, kwargs = arguments_for(bound, x)
                     output = binding.result(bound(*args, **kwargs))
-                if reads_model:  # forward may have left it a penalty in an attribute
-                    binding.copy_back(bound)
                 if isinstance(scores := scores_in(output), Tensor):
                     target.check_outputs(scores)
-                    calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
+                on_prediction(output)
                 with calls.around(self.loss, is_real):
                     result = self.loss(output, y)
-            else:
-                assert self.objective is not None
+            elif self.objective is not None:
                 binding.stand_ins = calls.stand_ins()
-
-                def on_prediction(scores: Tensor) -> None:
-                    calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
-                    if reads_model:
-                        binding.copy_back(bound)
-
-                with binding as bound, BoundModel(binding, bound, self, x, on_prediction) as model:
-                    result = binding.result(self.objective(model, x, y, _extras_of(task)))
-                scores = scores_in(model.prediction)
+                with (
+                    binding as bound,
+                    BoundModel(binding, bound, self.norm, x, on_prediction) as model,
+                ):
+                    result = binding.result(self.objective(model, x, y, extras_of(task)))
+                output = model.prediction
         if is_audited:
             binding.audit.passed(kind)
         self._note_writes(binding, partial(self._repeat, x, y, task))
@@ -118,7 +116,7 @@ class Problem(NamedTuple):
         metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
         metrics["loss"] = total(losses)
         with without_function_modes():
-            metrics |= target.metrics(calls.scored_part(scores), y, calls.seen, is_real)
+            metrics |= target.metrics(calls.scored_part(scores_in(output)), y, calls.seen, is_real)
             return Outcome(losses=losses, metrics={n: m.detach() for n, m in metrics.items()})
 
     def _reads_model(self, binding: Binding) -> bool:
@@ -135,19 +133,11 @@ class Problem(NamedTuple):
                 binding.changes.setdefault(path, {}).update({n: vars(part)[n] for n in HOOK_TABLES})
         return reads_model
 
-    def _count_call(self, binding: Binding, y: Batch) -> tuple[Hashable, bool]:
-        """The kind of call that this is, and whether it is audited."""
+    def _kind_of_call(self, binding: Binding, y: Batch) -> Hashable:
+        """What the audit's findings depend on. It counts the calls of each kind apart."""
         form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
-        fast = len(_displaced_with_graph(binding))
-        kind = (
-            self.identity,
-            id(self.loss or self.objective),
-            self.model.training,
-            fast,
-            self.head is None,
-            form,
-        )
-        return kind, binding.audit.is_due(kind)
+        function, fast = id(self.loss or self.objective), len(_displaced_with_graph(binding))
+        return self.identity, function, self.model.training, fast, self.head is None, form
 
     @contextmanager
     def _watchers(self, binding: Binding, y: Batch) -> Iterator[None]:
@@ -175,8 +165,8 @@ class Problem(NamedTuple):
         if self.objective is None:
             call_model(model, x)
         else:
-            with BoundModel(binding, model, self, x, None) as bound:
-                self.objective(bound, x, y, _extras_of(task))
+            with BoundModel(binding, model, self.norm, x, lambda output: None) as bound:
+                self.objective(bound, x, y, extras_of(task))
 
     def _note_writes(
         self, binding: Binding, call: Callable[[Binding, torch.nn.Module], object]
@@ -198,124 +188,8 @@ class Problem(NamedTuple):
                     running.writes.setdefault((self.model, name), repeat)
 
 
-class BoundModel:
-    """The model that an objective is given. Its layers and parameters have the fast weights.
-
-    Attributes:
-        weights: The current weights by name, for a penalty on them.
-        prediction: What the model last returned for the input ``x``.
-    """
-
-    def __init__(
-        self,
-        binding: Binding,
-        bound: torch.nn.Module,
-        problem: Problem,
-        x: Batch,
-        on_prediction: Callable[[Tensor], None] | None,
-    ) -> None:
-        self._binding, self._bound, self._x, self._on_prediction = binding, bound, x, on_prediction
-        self._network: Any = unwrapped(bound)
-        self._by_batch = uses_batch_statistics(bound, problem.norm, binding.weights)
-        self._contexts = ExitStack()
-        self.weights = binding.weights
-        self.prediction: object = None
-
-    def __enter__(self) -> "BoundModel":
-        if isinstance(self._bound, Wrapper):
-            self._contexts.enter_context(self._bound.applied())
-        for layer in self._network.modules():
-            _refresh_derived_weights(layer)
-            if self._by_batch:  # an input that is not a leaf may be the output of the layer before
-                hook = layer.register_forward_pre_hook(lambda _, args: self._guard(args, True))
-                self._contexts.enter_context(hook)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._contexts.close()
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For ``isinstance(model, MyModel)``."""
-        return type(self._network)
-
-    @property
-    def start_weights(self) -> Weights:
-        """The meta-parameters, as aliases that the audit does not take for a mistake."""
-        with without_function_modes():
-            return {name: own.view_as(own) for name, own in self._binding.parameters.items()}
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        self._guard((args, kwargs), False)
-        is_one_input = len(args) == 1 and not kwargs
-        output = (
-            call_model(self._network, args[0]) if is_one_input else self._network(*args, **kwargs)
-        )
-        if args and args[0] is self._x:
-            self.prediction = output
-            if self._on_prediction and isinstance(scores := scores_in(output), Tensor):
-                self._on_prediction(scores)
-        return output
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._network, name)
-
-    def __getitem__(self, key: object) -> object:
-        return self._network[key]
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(self._network)
-
-    def __len__(self) -> int:
-        return len(self._network)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def _guard(self, inputs: object, only_leaves: bool) -> None:
-        for tensor in tensors_in(inputs) if self._by_batch else ():
-            if tensor.requires_grad and (tensor.is_leaf or not only_leaves):
-                self._contexts.enter_context(tensor.register_hook(_refuse_input_gradient))
-
-
 def _displaced_with_graph(binding: Binding) -> dict[int, str]:
     """A detached fast weight may be the start weight itself, which the loss is free to read."""
     return {
         i: name for i, name in binding.displaced().items() if binding.weights[name].requires_grad
     }
-
-
-def _refresh_derived_weights(layer: torch.nn.Module) -> None:
-    """Weight norm, spectral norm and torch's pruning compute their weight in a hook."""
-    for hook in layer._forward_pre_hooks.values():
-        if type(hook).__module__.startswith("torch.nn.utils"):
-            was_training, layer.training = layer.training, False  # for no power iteration
-            hook(layer, ())
-            layer.training = was_training
-
-
-def _refuse_input_gradient(gradient: Tensor) -> NoReturn:
-    raise GradientError(
-        "The objective differentiates the model by its input, but batch statistics couple the "
-        "points, so the result is not each point's own derivative. Use a layer norm, no norm, or "
-        f"{setting('model.norm', 'frozen')}."
-    )
-
-
-class MissingExtra(InputError, KeyError):
-    """An objective reads ``extras``, and none were given."""
-
-    __str__ = BaseException.__str__  # KeyError's own would put the message in quotes
-
-
-class _NoExtras(dict[str, object]):
-    def __missing__(self, name: str) -> NoReturn:
-        raise MissingExtra(
-            f"The objective reads extras[{name!r}], but no extras were given. Put them in the "
-            "Task, or pass extras= to adapt, loss, score or Predictor.from_run."
-        )
-
-
-def _extras_of(task: Task | None) -> object:
-    is_empty = task is None or (isinstance(task.extras, dict) and not task.extras)
-    return _NoExtras() if task is None or is_empty else task.extras

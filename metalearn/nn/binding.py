@@ -5,11 +5,13 @@ or attributes refer to its own submodules would bypass that copy. It gets the sa
 instead, under a lock, and they are undone afterwards.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeAlias
 
 import torch
@@ -154,10 +156,10 @@ class bind(Generic[AnyModule]):
     def written_buffers(self) -> Weights:
         """The new values of the persistent buffers that the bound module has written to."""
         written: Weights = {}
-        for (name, table, key, value), copy in zip(self._buffers, self._first_copies, strict=True):
+        for (name, table, key, value), first in zip(self._buffers, self._first_copies, strict=True):
             now = table[key]
             if name and now is not None and now.shape == value.shape and not now.is_inference():
-                written |= {name: now} if now is not copy or now._version > 0 else {}
+                written |= {name: now} if now is not first or now._version > 0 else {}
         return written
 
     def _add_weights(self) -> None:
@@ -201,20 +203,17 @@ class bind(Generic[AnyModule]):
             for path, part in parts.items():
                 if (handler := handlers.get(origin_of(part))) is not None:
                     table = self.changes.setdefault(path, {}) if self.in_place else vars(part)
-                    forward: Any = table.get("forward", part.forward)
-                    table["forward"] = partial(_handled, handler, part, forward)
+                    earlier = table.get("forward", vars(part).get("forward"))
+                    # A weak reference, since a cycle would keep the weights' graph in memory.
+                    table["forward"] = partial(_handled, handler, weakref.ref(part), earlier)
         return parts[""]
 
 
 def _handled(
-    handler: Handler,
-    layer: torch.nn.Module,
-    forward: Callable[..., object],
-    /,
-    *args: object,
-    **kwargs: object,
+    handler: Handler, reference: Callable[[], Any], earlier: Any, /, *args: object, **kwargs: object
 ) -> object:
-    return handler(layer, Call(forward, args, kwargs))
+    layer = reference()
+    return handler(layer, Call(earlier or MethodType(type(layer).forward, layer), args, kwargs))
 
 
 def _prepare_embedding(
@@ -232,16 +231,16 @@ def shallow_copy(
     """New objects for a tree of modules, which share all tensors and settings but ``changes``."""
     copies: dict[int, torch.nn.Module] = {}
     for path, module in modules.items():
-        copies[id(module)] = copy = object.__new__(type(module))
-        own = copy.__dict__
+        copies[id(module)] = object.__new__(type(module))
+        own = copies[id(module)].__dict__
         own["_origin"] = weakref.ref(module)  # unless the module is itself a copy, and has one
         own.update(module.__dict__)
         for name in _OWN_TABLES:
             own[name] = own[name].copy()
         if path in changes:
             own.update(changes[path])
-    for copy in copies.values():
-        for name, part in (parts := copy._modules).items():
+    for each in copies.values():
+        for name, part in (parts := each._modules).items():
             parts[name] = copies.get(id(part))
     return dict(zip(modules, copies.values(), strict=True))
 
@@ -273,15 +272,21 @@ def _derived_from_weights(module: torch.nn.Module) -> list[str]:
 
 @contextmanager
 def altered(module: AnyModule, **attributes: object) -> Iterator[AnyModule]:
-    """The module with other attributes, whose training modes may be changed inside the block."""
+    """The module with other attributes, whose training mode may be changed inside the block."""
     modules = modules_in(module)
     if audit_of(modules).is_copyable:
-        yield shallow_copy(modules, {"": attributes})[""]  # type: ignore[misc]
+        changes: Changes = {"": attributes}
+        for path, part in modules.items():
+            # A layer's own train() may write to its weights, as those that merge an adapter do.
+            if type(part).train is not torch.nn.Module.train:
+                changes.setdefault(path, {})["_parameters"] = copy.deepcopy(part._parameters)
+        yield shallow_copy(modules, changes)[""]  # type: ignore[misc]
         return
     with exclusively(True):
-        changes: Changes = {path: {"training": part.training} for path, part in modules.items()}
+        changes = {path: {"training": part.training} for path, part in modules.items()}
         changes[""] |= attributes
-        with changed_in_place(modules, changes):
+        with changed_in_place(modules, changes), ExitStack() as restore:
+            restore.callback(module.train, module.training)
             yield module
 
 

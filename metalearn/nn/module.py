@@ -14,6 +14,7 @@ from metalearn.core.kernels import active_kernels, exact_kernels
 from metalearn.core.modes import NOTHING
 from metalearn.nn.audit import Watcher
 from metalearn.nn.binding import bind
+from metalearn.nn.weights import check_weights
 
 
 class Module(torch.nn.Module):
@@ -46,6 +47,10 @@ class Module(torch.nn.Module):
             extend_checkpointing()
             with exact_kernels():
                 return super().__call__(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():  # the compiler understands only torch's own way
+            check_weights(self, dict(self.named_parameters()), weights)
+            buffers = {name: weights.get(name, own).clone() for name, own in self.named_buffers()}
+            return torch.func.functional_call(self, {**weights, **buffers}, args, kwargs)
         with (binding := bind(self, weights)) as bound:
             audit, displaced = binding.audit, binding.displaced()
             is_audited = audit.is_due(kind := ("call", self.training, len(displaced)))

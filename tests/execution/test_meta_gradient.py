@@ -1,6 +1,6 @@
 import logging
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -170,6 +170,11 @@ class Schedule:
         return self.rate
 
 
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
 SCALE, SCHEDULE = 1.0, Schedule()
 
 
@@ -177,6 +182,8 @@ def changing_scales():
     """For each way to keep a number, a function that reads it and one that sets it."""
     listed, named, space, array = [1.0], {"scale": 1.0}, SimpleNamespace(scale=1.0), np.ones(1)
     config, closed = OmegaConf.create({"loss": {"scale": 1.0}}), 1.0
+
+    slotted = Slotted()
 
     def set_closed(value):
         nonlocal closed
@@ -186,6 +193,7 @@ def changing_scales():
         "list": (lambda: listed[0], partial(listed.__setitem__, 0)),
         "dict": (lambda: named["scale"], partial(named.__setitem__, "scale")),
         "namespace": (lambda: space.scale, partial(setattr, space, "scale")),
+        "slots": (lambda: slotted.scale, partial(setattr, slotted, "scale")),
         "array": (lambda: float(array[0]), array.fill),
         "config": (lambda: config.loss.scale, partial(setattr, config.loss, "scale")),
         "closure": (lambda: closed, set_closed),

@@ -1,8 +1,10 @@
 import copy
 import functools
+import gc
 import pickle
 import queue
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -224,3 +226,52 @@ def test_only_calls_1_2_4_and_so_on_are_watched():
     layer.register_forward_hook(lambda *args: None)  # a new form of the model
     layer(torch.ones(2), weights=shifted(layer))
     assert modes == [2, 2, 1, 2, 1, 1, 1, 2, 1, 2]
+
+
+class Merging(torch.nn.Linear):
+    """Adds its adapter to its weight in eval mode, and takes it out again for training."""
+
+    is_merged = False
+
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += -1 if mode else 1
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, self.weight + (not self.is_merged), self.bias)
+
+
+@pytest.mark.parametrize("is_copyable", [True, False])
+def test_evaluation_leaves_a_layer_that_merges_its_weights_in_eval_mode(is_copyable):
+    model, tasks = Merging(2, 3).double(), class_tasks((2,))
+    model.itself = [] if is_copyable else [model]
+    maml, before = ml.MAML(model, loss=F.cross_entropy), model.weight.clone()
+    found = ml.evaluate(maml, tasks).per_task["loss"][:, -1]
+    assert_same(model.weight, before)
+    assert_same(found, torch.stack(list(map(maml, tasks.unbind()))))
+
+
+def test_a_pass_leaves_no_cycle_that_holds_the_fast_weights():
+    maml, task = (
+        ml.ProtoMAML(Watched().double(), loss=F.cross_entropy),
+        class_tasks((2,)).unbind()[0],
+    )
+    for _ in range(2):
+        maml(task)
+    gc.disable()
+    try:
+        weights = maml.adapt(task.support_x, task.support_y)
+        reference = weakref.ref(weights["first.weight"])
+        del weights
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_call_with_weights_compiles_as_one_graph():
+    model, x = ml.nn.Sequential(ml.nn.Linear(2, 3), ml.nn.BatchNorm1d(3)), torch.randn(4, 2)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_same(compiled(x, weights=shifted(model)), model(x, weights=shifted(model)), 1e-6)
+    assert not model[1].running_mean.any()
