@@ -27,7 +27,12 @@ from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import backbone_in
 from metalearn.nn.head import misjudged_head
 from metalearn.storage.checkpoints import load_weights, read_checkpoint
-from metalearn.storage.loading import algorithm_from, stored_inputs
+from metalearn.storage.loading import (
+    algorithm_from,
+    architecture_in,
+    input_format_from,
+    inputs_if_any,
+)
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import (
     Spec,
@@ -39,7 +44,7 @@ from metalearn.storage.specs import (
     parameters_of,
     target_in,
 )
-from metalearn.tasks import Generated, TaskSource
+from metalearn.tasks import Generated, TaskSource, Texts
 from metalearn.tasks.source import InteractiveSource, facts_of
 from metalearn.training.trainer import Trainer
 
@@ -101,27 +106,34 @@ def build_tasks_and_algorithm(
     if run is None and tasks is None:
         _take_preprocessing(config["data"], config["model"])
     tasks = tasks or build_tasks(config["data"])
-    example = tasks.task("train", 0)
+    inputs = run and on_first_rank(lambda: inputs_if_any(run))
+    if run and inputs and isinstance(tasks, Texts) and inputs["inputs"]["kind"] == "text":
+        then = on_first_rank(run.read_config)["data"]
+        if all(config["data"].get(key) == then.get(key) for key in ("tokenizer", "length")):
+            tasks.use_preprocessing(
+                {"tokenizer": input_format_from(inputs["inputs"], run.path, False)}
+            )
+    example = tasks.task("test" if run else "train", 0)  # data to test on may have no other split
     if _needs_equal_ways(config) and example.ways != (ways := tasks.task("test", 0).ways):
         log.info("This algorithm may learn a head of one size, so it trains on %d ways too.", ways)
         config["data"]["train_ways"] = ways
         example = (tasks := build_tasks(config["data"])).task("train", 0)
     _fill_in_sizes(config, tasks, example)
     x = None if isinstance(tasks, InteractiveSource) else example.support_x
-    return tasks, build_algorithm(config, example.target, run, x)
+    return tasks, build_algorithm(config, example.target, inputs, x)
 
 
 def build_algorithm(
-    config: Stored, target: Target, run: RunFolder | None, example: Batch | None = None
+    config: Stored, target: Target, inputs: Stored | None, example: Batch | None = None
 ) -> Algorithm:
-    """A stored ``run`` has its backbone's architecture, so nothing is read by name again."""
+    """A stored run's ``inputs`` have its backbone's architecture, so its files are not needed."""
     section = dict(config["model"])
-    if run and section["_target_"] == _PRETRAINED:
-        stored = on_first_rank(lambda: (run.path / "inputs.json").exists() and stored_inputs(run))
-        if stored and config["trainer"].get("store_frozen", True):
-            section["architecture"] = stored["model"]["architecture"]
+    if inputs and section["_target_"] == _PRETRAINED:
+        section["architecture"] = architecture_in(inputs)
     torch.manual_seed(config["seed"])
     model = model_spec(section).build("model")
+    if "architecture" in section and not config["trainer"].get("store_frozen", True):
+        model.load_backbone()  # the trainer notes the frozen weights before it loads a checkpoint
     may_misjudge = example is not None and not is_built_in(section)
     if may_misjudge and (head := _misjudged_head(model, example)):
         config["model"]["head_name"] = vars(model)["head_name"] = head

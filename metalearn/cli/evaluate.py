@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 #: The keys that other data takes over from the run's.
 _SEEDS = ("split_seed", "eval_seed")
-_PROTOCOL = ("ways", "shots", "queries", "variable", "max_ways", "horizon", *_SEEDS)
+_PROTOCOL = ("ways", "shots", "queries", "variable", "max_ways", "horizon", "tokenizer", "length")
 _PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0"} <= set(header))
 _TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(path)))
 
@@ -58,7 +58,7 @@ def evaluate_command(options: argparse.Namespace) -> int:
         tasks, algorithm = build_tasks_and_algorithm(config, tasks, folder)
     else:
         tasks, seen = _saved_tasks(options.tasks, folder, typed), []
-        algorithm = build_algorithm(config, stored_target(stored_inputs(folder)), folder)
+        algorithm = build_algorithm(config, stored_target(inputs := stored_inputs(folder)), inputs)
         count = tasks.count_tasks("test", sys.maxsize)
     restore(algorithm, folder, checkpoint)
     if saved is not None:
@@ -139,9 +139,8 @@ def _other_data(folder: RunFolder, stored: Stored, typed: Stored) -> Stored:
     defaults = built_in_values("data", typed["data"])
     section = {key: value for key, value in defaults.items() if "${" not in str(value)}
     takes = [*parameters_of(target_in("data", section)), *_SEEDS]
-    # The keys of a table's format mean something else than the source's.
-    inputs = {} if _table_encoding(folder) else stored_inputs(folder)["inputs"]
-    kept = {key: value for key, value in stored.items() if key in _PROTOCOL} | inputs
+    kept = {key: value for key, value in stored.items() if key in (*_PROTOCOL, *_SEEDS)}
+    kept |= form if (form := stored_inputs(folder)["inputs"])["kind"] == "images" else {}
     section |= {key: value for key, value in kept.items() if key in takes and key != "kind"}
     section |= {key: value for key, value in stored.items() if f"data.{key}" in typed}
     for key in defaults:

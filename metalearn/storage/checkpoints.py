@@ -17,6 +17,7 @@ from metalearn.core.wording import setting
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import in_precision
+from metalearn.models.pretrained import Pretrained
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored
@@ -162,7 +163,14 @@ def load_weights(algorithm: Algorithm, checkpoint: Stored, *, model_only: bool) 
 def _left_out_weights(model: torch.nn.Module, checkpoint: Stored) -> dict[str, Tensor]:
     """The model's own values of the frozen weights, if they are those that the run had."""
     own, left_out = model.state_dict(), checkpoint.get("left_out", {})
-    if other := [n for n, digest in left_out.items() if n not in own or _digest(own[n]) != digest]:
+
+    def differing() -> list[str]:
+        return [n for n, digest in left_out.items() if n not in own or _digest(own[n]) != digest]
+
+    for backbone in (part for part in model.modules() if isinstance(part, Pretrained)):
+        if differing():  # it was built from its architecture, with random weights
+            backbone.load_backbone()
+    if other := differing():
         raise InputError(
             f"This run did not store its frozen weights, and the model has other values than the "
             f"run's for {listing(other, 3)}. Build the model from the same pretrained weights or "

@@ -17,6 +17,7 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.normalization import check_norm, default_norm
 from metalearn.learner.placement import set_precision
+from metalearn.models.backbones import Architecture
 from metalearn.models.pretrained import backbone_in
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.storage.run_folder import RunFolder, is_command_config
@@ -28,6 +29,7 @@ from metalearn.storage.specs import (
     parameters_of,
     rebuilt,
     require_trust,
+    sections_in,
     target_in,
     targets_in,
 )
@@ -72,7 +74,7 @@ def load(
 
 def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: Stored) -> None:
     """Load the weights, and bring annealed settings to where the run's test found them."""
-    _keep_settings(algorithm, folder.read_json("inputs.json"), lambda: _norm_of(folder, checkpoint))
+    _keep_settings(algorithm, inputs_if_any(folder), lambda: _norm_of(folder, checkpoint))
     load_weights(algorithm, checkpoint, model_only=False)
     if step := max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0)):
         planned = folder.read_settings().get("trainer", {}).get("steps", step)
@@ -82,7 +84,7 @@ def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: Stored) -> None
 def keep_stored_settings(algorithm: Algorithm, folder: RunFolder) -> None:
     """Before resuming, replace today's defaults by what the run started with. All ranks call it."""
     if on_first_rank(folder.can_resume):
-        inputs = on_first_rank(lambda: folder.read_json("inputs.json"))
+        inputs = on_first_rank(lambda: inputs_if_any(folder))
         norm = partial(on_first_rank, lambda: _norm_of(folder, read_last(folder) or {}))
         _keep_settings(algorithm, inputs, norm)
 
@@ -91,14 +93,21 @@ def _keep_settings(algorithm: Algorithm, inputs: Stored | None, norm: Callable[[
     """``norm`` may read a checkpoint, so it is called only if the algorithm was given none."""
     if algorithm.is_norm_default and algorithm.norm == default_norm(algorithm.model):
         algorithm.norm = norm()
-    if (backbone := backbone_in(algorithm.model)) is None or not inputs:
-        return
-    if (form := inputs["inputs"])["kind"] == "images":
-        keys = form.keys() & {"size", "crop", "stretch", "interpolation"}
-        backbone.preprocessing = {key: form[key] for key in keys}
-    if plan := (inputs["model"] or {}).get("architecture"):
-        backbone.pool.text_pooling = plan.get("pooling", "mean")
-        backbone.description["architecture"] = plan
+    if inputs and (backbone := backbone_in(algorithm.model)):
+        is_built_in = inputs["inputs"]["kind"] in BUILT_IN_FORMATS
+        form = input_format_from(inputs["inputs"], "The run", False) if is_built_in else None
+        backbone.restore(architecture_in(inputs), form)
+
+
+def inputs_if_any(folder: RunFolder) -> Stored | None:
+    return stored_inputs(folder) if (folder.path / "inputs.json").exists() else None
+
+
+def architecture_in(inputs: Stored) -> Architecture | None:
+    """That of the first pretrained backbone in the model of ``stored_inputs``, or ``None``."""
+    return next(
+        (s["architecture"] for s in sections_in(inputs["model"]) if "architecture" in s), None
+    )
 
 
 def _norm_of(folder: RunFolder, checkpoint: Stored) -> str:

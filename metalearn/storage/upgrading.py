@@ -5,13 +5,19 @@ default into older files, so that they behave as they did.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 
+import torch
+
+from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import require_format
 from metalearn.core.trees import dotted
+from metalearn.models.backbones import backbone
 from metalearn.storage.specs import Spec, Stored, model_spec, sections_in, targets_in
 
 #: The version of runs and predictors. Raise it when a stored value or a default changes meaning.
@@ -25,6 +31,7 @@ OLD_DEFAULTS: dict[str, dict[str, object]] = {
     "metalearn.tasks.Texts": {"keep_copies": True, "strict": False, "length": 128},
     "metalearn.tasks.Table": {"keep_copies": True, "strict": False, "sampling": "balanced"},
 }
+_PRETRAINED = "metalearn.models.Pretrained"
 _MOVED_LOSSES = {
     "metalearn.storage.rebuilding._cross_entropy": "torch.nn.functional.cross_entropy",
     "metalearn.storage.rebuilding._squared_error": "torch.nn.functional.mse_loss",
@@ -112,7 +119,7 @@ def _model(old: Stored | None) -> Stored | None:
         return model_spec(old).stored()
     head = {} if old["head_name"] is None else {"head_name": old["head_name"]}
     # The layers around a backbone are ours, and have changed since.
-    structure = {} if "metalearn.models.Pretrained" in targets_in(old) else old["structure"]
+    structure = {} if _PRETRAINED in targets_in(old) else old["structure"]
     return replace(Spec.read(old["_object_"]), attributes=head, structure=structure).stored()
 
 
@@ -122,6 +129,28 @@ def _fill_in_old_defaults(value: object) -> None:
         section |= OLD_DEFAULTS.get(str(path), {}) | section
         if path == "metalearn.tasks.Table" and section["sampling"] == "balanced":
             section["sampling"] = "fully_balanced"
+        if (plan := section.get("architecture")) and path == _PRETRAINED:
+            count = section["tune"]
+            plan |= {"tuned": _tuned(json.dumps(plan), count)} if count not in (0, "all") else {}
+
+
+@cache
+def _tuned(architecture: str, count: int) -> list[str]:
+    """What ``tune`` trained: all from the last ``count`` items of the outermost lists of layers."""
+
+    def blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+        for child in module.children():
+            is_list = isinstance(child, torch.nn.ModuleList | torch.nn.Sequential)
+            yield from (
+                (b for b in child.children() if [*b.parameters()]) if is_list else blocks(child)
+            )
+
+    with random_state_kept():
+        body = backbone(json.loads(architecture))
+    first = next(list(blocks(body))[-count].parameters())
+    return [
+        name for name, _ in dropwhile(lambda item: item[1] is not first, body.named_parameters())
+    ]
 
 
 _UPGRADES: dict[str, Callable[[Stored, int, Path], None]] = {
