@@ -74,7 +74,7 @@ trainer:
   monitor_mode: null       # min or max; null: from the metric's name
   patience: null           # stop after this many validations without improvement
   callbacks: null          # a list of import paths, or of sections with a _target_
-  check: warn              # warn, error or skip, if the first meta-gradient differs from finite differences
+  check: auto              # a meta-gradient that differs from finite differences: auto or error stop the run; warn; skip
   embed: true              # run frozen layers once for each example, and cache their outputs
   store_frozen: true       # with false, checkpoints hold only a checksum of each frozen weight
   test_on: null            # further data to test on: for each name, a section like data

@@ -16,7 +16,7 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
 class GradNorm(torch.nn.Module):
-    """Weighs several losses so that they train at like rates.
+    """Weighs several losses so that they train at similar rates.
 
     Each weighted loss's gradient norm at a shared layer is drawn towards the mean of those norms,
     times (its loss / its initial loss, relative to the others') ** ``alpha``.
@@ -58,15 +58,13 @@ class GradNorm(torch.nn.Module):
         require_number("lr", lr)
         self.n_losses, self.alpha, self.lr = n_losses, alpha, lr
         self.register_buffer("weights", torch.ones(n_losses))
-        self.register_buffer("initial_losses", torch.zeros(n_losses))  # zeros: not taken yet
+        self.register_buffer("initial_losses", torch.zeros(n_losses))  # zero until the first call
         self.register_buffer("moments", torch.zeros(2, n_losses))
         self.register_buffer("steps", torch.tensor(0))
         if weights is not None:
-            self._set_weights(self._checked("weight", weights, may_be_zero=False))
+            self._set_weights(self._checked("weight", weights))
         if initial_losses is not None:
-            self.initial_losses.copy_(
-                self._checked("initial loss", initial_losses, may_be_zero=False)
-            )
+            self.initial_losses.copy_(self._checked("initial loss", initial_losses))
 
     def forward(self, losses: Values, shared: Tensor | Sequence[Tensor]) -> Tensor:
         """The weighted sum, with the weights as they were. In training mode they then take a step.
@@ -79,7 +77,8 @@ class GradNorm(torch.nn.Module):
         total = self.weighted_sum(labelled)
         if self.training:
             inputs = [shared] if isinstance(shared, Tensor) else list(shared)
-            self.update(labelled, [_norm(label, loss, inputs) for label, loss in labelled.items()])
+            found = (shared_gradients(label, loss, inputs) for label, loss in labelled.items())
+            self.update(labelled, list(map(torch.nn.utils.get_total_norm, found)))
         return total
 
     def weighted_sum(self, losses: Values) -> Tensor:
@@ -102,10 +101,10 @@ class GradNorm(torch.nn.Module):
         if not self.training:
             return
         is_first = not self.initial_losses.any()
-        losses = self._checked("initial loss" if is_first else "loss", loss_values, not is_first)
+        losses = self._checked("initial loss" if is_first else "loss", loss_values)
         if isinstance(loss_values, Mapping) and isinstance(grad_norms, Mapping):
             grad_norms = {name: grad_norms[name] for name in loss_values}
-        norms = self._checked("gradient norm", grad_norms, may_be_zero=True)
+        norms = self._checked("gradient norm", grad_norms)
         if is_first:
             self.initial_losses.copy_(losses)
         progress = losses / self.initial_losses
@@ -135,20 +134,15 @@ class GradNorm(torch.nn.Module):
         self.weights.copy_(weights * self.n_losses / weights.sum())
 
     def _labelled(self, role: str, values: Values) -> dict[Any, Tensor]:
-        items: Any = values.items() if isinstance(values, Mapping) else enumerate(values)
-        labelled = {
-            label: value if isinstance(value, Tensor) else self.weights.new_tensor(value)
-            for label, value in items
-        }
-        if len(labelled) != self.n_losses or any(v.numel() != 1 for v in labelled.values()):
-            shapes = {label: tuple(value.shape) for label, value in labelled.items()}
-            raise InputError(
-                f"GradNorm needs a scalar {role} for each of {self.n_losses}, not {shapes}."
-            )
-        return {label: value.reshape(()) for label, value in labelled.items()}
+        pairs = values.items() if isinstance(values, Mapping) else enumerate(values)
+        found = {n: v if isinstance(v, Tensor) else self.weights.new_tensor(v) for n, v in pairs}
+        if len(found) != self.n_losses or any(value.numel() != 1 for value in found.values()):
+            shapes, n = {label: tuple(value.shape) for label, value in found.items()}, self.n_losses
+            raise InputError(f"GradNorm needs a scalar {role} for each of {n}, not {shapes}.")
+        return {label: value.reshape(()) for label, value in found.items()}
 
-    def _checked(self, role: str, values: Values, may_be_zero: bool) -> Tensor:
-        labelled = self._labelled(role, values)
+    def _checked(self, role: str, values: Values) -> Tensor:
+        labelled, may_be_zero = self._labelled(role, values), role in ("loss", "gradient norm")
         for label, value in labelled.items():
             if not (value.isfinite() and (value > 0 or (may_be_zero and value == 0))):
                 raise InputError(
@@ -174,7 +168,3 @@ def shared_gradients(label: object, loss: Tensor, shared: list[Tensor]) -> list[
             "loss depends on, and see that the model's weight was not replaced."
         )
     return gradients
-
-
-def _norm(label: object, loss: Tensor, shared: list[Tensor]) -> Tensor:
-    return torch.nn.utils.get_total_norm(shared_gradients(label, loss, shared))

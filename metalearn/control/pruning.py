@@ -1,4 +1,4 @@
-"""Magnitude pruning that lasts."""
+"""Magnitude pruning, in which a pruned entry stays zero."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -59,7 +59,7 @@ class Pruner:
         self._known = dict(self._model.named_parameters())
         self._included = _included(self._known, include)
         self._initial = {n: p.detach().clone() for n, p in self._included.items() if rewind}
-        held = self._held_by_optimizer()
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         if loose := [n for n, p in self._included.items() if p.requires_grad and id(p) not in held]:
             raise InputError(
                 f"The optimizer does not hold {listing(loose)}. Build it after the model has all "
@@ -80,8 +80,7 @@ class Pruner:
     @property
     def masks(self) -> dict[str, Tensor]:
         """For each included parameter, ``True`` where an entry survives."""
-        masks = masks_of(self._model)
-        return {name: masks[name] for name in self._included}
+        return {name: mask_of(self._model, name) for name in self._included}
 
     @property
     def sparsity(self) -> float:
@@ -101,8 +100,7 @@ class Pruner:
         require_share("The share to prune", share)
         require_choice("of", of, ("all", "remaining"))
         self._require_same_parameters()
-        names = list(self._included)
-        kept: dict[str, Tensor] = {}
+        names, kept = list(self._included), dict[str, Tensor]()
         for group in [names] if self._scope == "global" else [[name] for name in names]:
             kept |= self._survivors(group, share, of)
         for name, parameter in self._included.items():
@@ -122,9 +120,8 @@ class Pruner:
             state: What ``state_dict`` returned.
         """
         require_format(state, 1, "This pruner's state")
-        if _shapes(state["masks"]) != _shapes(self._included) or (
-            state["initial"].keys() != self._initial.keys()
-        ):
+        shapes = [{n: t.shape for n, t in each.items()} for each in (state["masks"], self.masks)]
+        if shapes[0] != shapes[1] or state["initial"].keys() != self._initial.keys():
             raise InputError(
                 f"The state is of a pruner of {listing(state['masks'])} with rewind="
                 f"{bool(state['initial'])}. Use the same model, include and rewind."
@@ -158,36 +155,27 @@ class Pruner:
         self._zero_weights()
         if isinstance(self._optimizer, torch.optim.LBFGS):
             self._optimizer.state.clear()  # its history mixes all parameters
-        masks = self.masks
-        for group in self._optimizer.param_groups:
-            held = {id(parameter) for parameter in group["params"]}
-            for name, parameter in self._included.items():
-                if id(parameter) in held:
-                    state = self._optimizer.state.get(parameter, {})
-                    _clear_moments(state, masks[name], group["lr"], everything=forget_survivors)
+        rates = {id(p): g["lr"] for g in self._optimizer.param_groups for p in g["params"]}
         for name, parameter in self._included.items():
             self._zero_gradient(name, parameter)
+            if state := self._optimizer.state.get(parameter):
+                kept = mask_of(self._model, name)
+                _clear_moments(state, kept, rates[id(parameter)], everything=forget_survivors)
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, *_: object) -> None:
         self._require_same_parameters()
         for name, parameter in self._included.items():
             self._zero_gradient(name, parameter)
 
     def _zero_gradient(self, name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None:
+        if (found := parameter.grad) is not None:
             kept = mask_of(self._model, name)
-            sparse = parameter.grad.is_sparse
-            parameter.grad = (
-                parameter.grad * kept if sparse else parameter.grad.masked_fill_(~kept, 0)
-            )
+            parameter.grad = found * kept if found.is_sparse else found.masked_fill_(~kept, 0)
 
     @torch.no_grad()
-    def _zero_weights(self, *_: Any) -> None:
+    def _zero_weights(self, *_: object) -> None:
         for name, mask in self.masks.items():
             self._included[name].masked_fill_(~mask, 0)
-
-    def _held_by_optimizer(self) -> set[int]:
-        return {id(p) for group in self._optimizer.param_groups for p in group["params"]}
 
     def _require_same_parameters(self) -> None:
         now = dict(self._model.named_parameters())
@@ -200,18 +188,12 @@ class Pruner:
                 )
 
 
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
-
-
 def _included(parameters: Mapping[str, Tensor], include: Sequence[str] | None) -> dict[str, Tensor]:
     matrices = [name for name, parameter in parameters.items() if parameter.ndim >= 2]
     names = matrices if include is None else matching(parameters, include, "include")
     if not names:
-        raise InputError(
-            f"include selects nothing. Give patterns over {listing(parameters)}.",
-            argument="include",
-        )
+        problem = f"include selects nothing. Give patterns over {listing(parameters)}."
+        raise InputError(problem, argument="include")
     return {name: parameters[name] for name in names}
 
 
@@ -231,8 +213,5 @@ def gradual_sparsity(sparsity: float, *, start: int, end: int, rounds: int) -> d
     require_count("start", start, minimum=0)
     require_count("end", end, minimum=start)
     require_count("rounds", rounds)
-    return {
-        start + (end - start) * done // max(rounds - 1, 1): sparsity
-        * (1 - (1 - (done + 1) / rounds) ** 3)
-        for done in range(rounds)
-    }
+    steps = [start + (end - start) * done // max(rounds - 1, 1) for done in range(rounds)]
+    return {step: sparsity * (1 - (1 - n / rounds) ** 3) for n, step in enumerate(steps, start=1)}

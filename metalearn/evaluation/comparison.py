@@ -1,244 +1,196 @@
-"""Comparing a meta-learned algorithm with baselines, on the same test tasks."""
+"""Comparing a meta-learned algorithm with other learners, on the same test tasks."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from math import inf, isfinite, isnan, nan
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.kernels import in_task
-from metalearn.core.targets import Target
-from metalearn.core.targets.base import (
-    BaselineInputs,
-    Examples,
-)
+from metalearn.core.targets import Target, Values
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, Weights
+from metalearn.core.trees import Weights
+from metalearn.evaluation.baselines import (
+    Measure,
+    Variant,
+    baseline_scores,
+    feature_baselines,
+    input_baselines,
+    table_baselines,
+)
+from metalearn.evaluation.by_step import RecordsMetrics, extras_of
 from metalearn.evaluation.estimates import GROUP, Scores, estimate
-from metalearn.evaluation.evaluator import Evaluator, batches_of
-from metalearn.evaluation.pooled import pooled_baselines
-from metalearn.execution.ranks import Report, shared_among_ranks
-from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.losses import scores_in
-from metalearn.learner.placement import evaluating, placed_task
+from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks
+from metalearn.learner.algorithm import Algorithm, problem_of
+from metalearn.learner.losses import Loss, named_losses, scores_in, total
+from metalearn.learner.placement import evaluating, in_precision, real_parameter
+from metalearn.nn.binding import altered
 from metalearn.tasks import Table, TaskSource
+from metalearn.tasks.source import InteractiveSource
 from metalearn.tasks.tables.format import TableFormat
 
 _TASKS_TO_TUNE_ON = 50
 _RATE_FACTORS = (0.1, 1 / 3, 1.0, 3.0, 10.0)
+_LOWER_IS_BETTER = ("loss", "squared_error")
+#: Starts the name of an ablation's entry in the test's scores.
+ABLATION = "(ablation) "
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Comparison:
-    """Scores are each test task's ``Target.comparison_score``, in the user's units.
+    """Scores other learners by the run's own accuracy, return or loss.
 
-    Attributes:
-        test: The meta-learned algorithm's metrics on the test tasks.
+    Args:
+        algorithm: The meta-learned one.
+        tasks: The source as the user gave it.
+        val: The tasks on which the others' hyperparameters are chosen.
+        test: The tasks of the run's test.
+        example: One task on the algorithm's device.
+        metrics: The names of the metrics that the algorithm reports.
+        make_evaluator: ``Evaluator``, with the run's execution.
     """
 
+    algorithm: Algorithm
     tasks: TaskSource
-    test: Scores
-    test_tasks: int
-    val_tasks: int
-    seed: int
-    report: Report
+    val: HeldOutTasks
+    test: HeldOutTasks
+    example: Task
+    metrics: Collection[str]
+    make_evaluator: Callable[..., Evaluator]
 
-    def of_algorithm(self, algorithm: Algorithm, split: str = "test") -> Tensor:
-        def score(task: Task) -> Tensor:
-            return self._scores(algorithm, lambda own, task: {"": own.adapt_to(task)}, task)[""]
+    def __post_init__(self) -> None:
+        if not isinstance(self.tasks, Table):  # whose baselines are cheap
+            self.val = self.val._replace(wanted=min(self.val.wanted, _TASKS_TO_TUNE_ON))
+        self._is_played, self._on_features = isinstance(self.tasks, InteractiveSource), False
+        own = "return" if self._is_played else self.example.target.comparison_metric
+        self._metric = self._name = own if own in self.metrics else "loss"
+        self._others: Scores = {}
 
-        return self._each(score, split)
+    def observe_ablations(self, algorithm: Algorithm, task: Task, weights: Weights) -> Scores:
+        """For the test's own pass: the scores with parts of the adaptation left out."""
+        ablations = algorithm.ablation_weights(task).items()
+        return {ABLATION + name: self._score(algorithm, task, each) for name, each in ablations}
 
-    def with_best_rate(self, algorithm: Any) -> Tensor:
-        """A baseline gets the inner rate that suits it best on validation tasks."""
-        takes_no_step = algorithm.steps == 0 and not algorithm.eval_steps
-        if takes_no_step or not isinstance(getattr(algorithm, "lr", None), int | float):
-            return self.of_algorithm(algorithm)
-        own = algorithm.lr
+    def add_algorithm(self, name: str, algorithm: Algorithm) -> None:
+        """Score it at the inner rate that suits it best on the validation tasks."""
 
-        def at_rate(factor: float, split: str) -> Tensor:
-            algorithm.lr = own * factor
-            try:
-                return self.of_algorithm(algorithm, split)
-            finally:
-                algorithm.lr = own
+        def score(view: Algorithm, task: Task) -> Scores:
+            if isinstance(view, RecordsMetrics):
+                return {name: view.recorded_metrics(task, None)[self._metric][-1]}
+            with in_task(task):
+                return {name: self._score(view, task, view.adapt_to(task))}
 
-        best = min(_RATE_FACTORS, key=lambda factor: self._badness(at_rate(factor, "val")))
-        return at_rate(best, "test")
+        def scores(tasks: HeldOutTasks, **attributes: float) -> Tensor:
+            with altered(algorithm, **attributes) as view:
+                if self._is_played:  # it plays its own episodes
+                    tasks = tasks._replace(source=view.bind_tasks(self.tasks))
+                evaluator = self.make_evaluator(view, score, expected_tasks=tasks.wanted)
+                return tasks.scores(evaluator.scores)[name]
 
-    def with_ablations(self, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
-        """The algorithm's scores, and those without adaptation or any other part that it names."""
-        own = self.of_algorithm(algorithm)
-        score = partial(self._scores, algorithm, lambda own, task: own.ablation_weights(task))
-        rows = self._rows(score, "test")
-        return own, {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
+        rate, best = vars(algorithm).get("lr"), {}
+        if isinstance(rate, int | float) and (algorithm.steps != 0 or algorithm.eval_steps):
+            rates = [rate * factor for factor in _RATE_FACTORS]
+            best["lr"] = min(rates, key=lambda lr: self._badness(scores(self.val, lr=lr)))
+        self._others[name] = scores(self.test, **best)
 
-    def of_simple_learners(self) -> dict[str, Tensor]:
-        example = self._example()
-        if not isinstance(example.support_x, Tensor):
-            return {}
-        found = self._of_baselines("inputs", lambda task: (task.support_x, task.query_x))
-        if isinstance(example.extras, dict) and "order" in example.extras:
-            found |= self._of_baselines(
-                "order", lambda task: task.extras["order"].tensor_split([len(task.support_y)])
-            )
-        return found
+    def add_baselines(self) -> None:
+        """Score the simple learners, each with its best hyperparameters on validation tasks."""
+        if (measured := self._measure()) is None:
+            return
+        (target, measure), example = measured, self.example
+        variants = feature_baselines(target, example, self.algorithm)
+        self._on_features = bool(variants)
+        variants = variants or input_baselines(target, example)
+        variants += table_baselines(target, example, self.tasks)
 
-    def of_pooled_models(self, table: Table) -> dict[str, Tensor]:
-        def drawn(split: str, count: int) -> list[Task]:
-            return [table.task(split, number, seed=self.seed) for number in range(count)]
+        def scores(tasks: HeldOutTasks, keyed: dict[str, Variant]) -> Scores:
+            return tasks.scores(partial(baseline_scores, keyed, measure)) if keyed else {}
 
-        return pooled_baselines(table, drawn("val", self.val_tasks), drawn("test", self.test_tasks))
+        keyed = {str(place): variant for place, variant in enumerate(variants)}
+        tried, best = scores(self.val, keyed), {variant.name: variant for variant in variants}
+        for key in sorted(keyed, key=lambda key: self._badness(tried[key]))[::-1]:
+            best[keyed[key].name] = keyed[key]
+        self._others |= scores(self.test, best)
 
-    def on_frozen_features(self, algorithm: Algorithm, pool: torch.nn.Module) -> dict[str, Tensor]:
-        """The baselines on what ``pool`` returns, scaled to length 1."""
+    def results(self, test: Scores) -> dict[str, Any]:
+        """The entry of ``results.json``, given the scores from the test's own pass."""
+        by_step, declared = test[self._metric], self.tasks.make_input_format()
+        ablated = {n.removeprefix(ABLATION): s for n, s in test.items() if n.startswith(ABLATION)}
+        has_units = self._name == "squared_error" and isinstance(declared, TableFormat)
+        unit = declared.targets[0].scale ** 2 if has_units else 1
+        others = {"no_adaptation": by_step[:, 0]} | ablated | self._others
+        others = {name: unit * scores for name, scores in others.items()}
+        is_higher = self._name not in _LOWER_IS_BETTER
+        found = paired_differences(unit * by_step[:, -1], others, test.get(GROUP), is_higher)
+        found |= {"on_frozen_features": True} if self._on_features else {}
+        is_shuffled = "classes" in extras_of(self.example)
+        return {"metric": self._name, "has_shuffled_labels": is_shuffled, **found}
 
-        def features(x: Batch) -> Tensor:
-            seen: list[Tensor] = []
-            hook = pool.register_forward_hook(lambda *call: seen.append(call[-1]))
-            with hook, evaluating(algorithm) as evaluated:
-                evaluated.predict(x, dict(evaluated.model.named_parameters()))
-            return F.normalize(seen[0].flatten(1).cpu().double())
+    @torch.enable_grad()  # an objective may differentiate the model by its input
+    def _score(self, algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
+        own, theirs = problem_of(self.algorithm), problem_of(algorithm)
+        if theirs.identity is not own.identity and self._metric == "loss":
+            theirs = theirs._replace(loss=own.loss, objective=own.objective)  # a rival's may differ
+            return theirs.score(weights, task.query_x, task.query_y).metrics["loss"]
+        metrics = algorithm.score_queries(weights, task, update=False).metrics
+        return metrics.get(self._metric, metrics["loss"] * nan)
 
-        def both(task: Task) -> tuple[Tensor, Tensor]:
-            placed = placed_task(algorithm, task)
-            return features(placed.support_x), features(placed.query_x)
+    def _measure(self) -> tuple[Target, Measure] | None:
+        """What baselines predict and how they are scored, or ``None`` if the loss rules them out.
 
-        return self._of_baselines("features", both)
-
-    def paired(self, own: Tensor, others: dict[str, Tensor]) -> dict[str, Any]:
-        """Each ``difference`` is the meta-learned model's score minus the other's."""
-        declared, groups = self.tasks.make_input_format(), self.test.get(GROUP)
-        # A column of labels has the scale 1.
-        unit = declared.targets[0].scale ** 2 if isinstance(declared, TableFormat) else 1
-        extras, scaled = self._example().extras, {n: unit * s for n, s in others.items()}
-        return {
-            "metric": self._target.comparison_metric,
-            "has_shuffled_labels": isinstance(extras, dict) and "classes" in extras,
-            **paired_differences(
-                unit * own, scaled, groups, is_higher_better=self._is_higher_better()
-            ),
-        }
-
-    @cached_property
-    def _target(self) -> Target:
-        return self._example().target.reported(self.test)
-
-    def _is_higher_better(self) -> bool:
-        return self._target.is_higher_better
-
-    def _scores(
-        self,
-        algorithm: Algorithm,
-        named_weights: Callable[[Algorithm, Task], dict[str, Weights]],
-        task: Task,
-    ) -> dict[str, Tensor]:
-        task, scores = placed_task(algorithm, task), {}
-        with evaluating(algorithm) as algorithm, in_task(task):
-            for name, weights in named_weights(algorithm, task).items():
-                outputs = scores_in(algorithm.predict(task.query_x, weights))
-                scores[name] = task.target.comparison_score(outputs, task.query_y).cpu()
-        return scores
-
-    def _of_baselines(
-        self, kind: BaselineInputs, inputs_of: Callable[[Task], Sequence[Tensor]]
-    ) -> dict[str, Tensor]:
-        """The test scores of the target's baselines, each with its best option on validation tasks.
-
-        ``inputs_of`` returns a task's support and query inputs. It may be slow, so it runs once
-        for all the baselines and their options.
+        They predict the targets themselves, so the loss must be 0 for a perfect prediction. A loss
+        of logits or of a distribution's parameters is not.
         """
-        y = self._example().support_y
-        baselines = self._target.baselines(kind, y) if isinstance(y, Tensor) else {}
+        task, y, values = self.example, self.example.query_y, Values()
+        if self._is_played or not isinstance(y, Tensor):
+            return None
+        if self._metric != "loss":
+            return task.target, task.target.comparison_score
+        loss, like = problem_of(self.algorithm).loss, real_parameter(self.algorithm)
 
-        def scores(tried: list[tuple[str, float]], split: str) -> Tensor:
-            def row(task: Task) -> Tensor:
-                support, query = (x.reshape(len(x), -1).double() for x in inputs_of(task))
-                examples = Examples(support, task.support_y, query, task.query_y)
-                return torch.stack([baselines[n].score(examples, option) for n, option in tried])
+        def measure(loss: Loss, outputs: Tensor, y: Tensor) -> Tensor:
+            y = in_precision(y.to(like.device), like.dtype)
+            return total(named_losses(loss(outputs.reshape(y.shape).to(like), y)))
 
-            return self._each(row, split).T if tried else torch.empty(0, 0)
-
-        tried = [(n, o) for n, b in baselines.items() if len(b.options) > 1 for o in b.options]
-        badness = dict(zip(tried, map(self._badness, scores(tried, "val")), strict=True))
-        best = [
-            min(((name, option) for option in b.options), key=lambda pair: badness.get(pair, 0))
-            for name, b in baselines.items()
-        ]
-        return dict(zip(baselines, scores(best, "test"), strict=True))
+        # The user's code may raise anything on inputs that it was not written for.
+        with suppress(Exception), evaluating(self.algorithm) as view, in_task(task):
+            weights = view.adapt_to(task, steps=0)
+            squared = values.comparison_score(scores_in(view.predict(task.query_x, weights)), y)
+            if self._score(view, task, weights).isclose(squared):
+                self._name = values.comparison_metric
+                return values, values.comparison_score
+            if loss and abs(measure(loss, y, y)) <= measure(loss, y - y.max() - 1, y) / 1000 < inf:
+                return values, partial(measure, loss)
+        return None
 
     def _badness(self, scores: Tensor) -> float:
-        sign = -1 if self._is_higher_better() else 1
-        return (sign * scores.mean()).nan_to_num(torch.inf).item()
-
-    def _count(self, split: str) -> int:
-        wanted = self.test_tasks if split == "test" else min(self.val_tasks, _TASKS_TO_TUNE_ON)
-        return self.tasks.count_tasks(split, wanted)
-
-    def _example(self) -> Task:
-        return self.tasks.task("test", 0, seed=self.seed)
-
-    def _each(self, score: Callable[[Task], Tensor], split: str = "test") -> Tensor:
-        return torch.stack(self._rows(score, split)).double()
-
-    def _rows(self, score: Callable[[Task], Any], split: str) -> list[Any]:
-        def score_share(numbers: range, advance: Callable[[int], None]) -> list[Any]:
-            rows = []
-            for batch in batches_of(self.tasks, split, numbers, self.seed):
-                for task in batch.unbind() if isinstance(batch, Task) else batch:
-                    rows.append(score(task))
-                    advance(1)
-            return rows
-
-        shares = shared_among_ranks(score_share, self._count(split), self.report)
-        return [row for share in shares for row in share]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReturnComparison(Comparison):
-    """``tasks`` are environments, and scores are returns after adaptation."""
-
-    def of_algorithm(self, algorithm: Algorithm, split: str = "test") -> Tensor:
-        evaluator = Evaluator(
-            algorithm, steps=None, execution="loop", chunk_size=None, expected_tasks=1
-        )
-        source, count = algorithm.bind_tasks(self.tasks), self._count(split)
-        scores = evaluator.scores_over_ranks(source, split, count, self.seed, self.report)
-        return scores["return"][:, -1]
-
-    def with_ablations(self, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
-        returns = self.test["return"]
-        return returns[:, -1], {"no_adaptation": returns[:, 0]}
-
-    def paired(self, own: Tensor, others: dict[str, Tensor]) -> dict[str, Any]:
-        found = paired_differences(own, others, None, is_higher_better=True)
-        return {"metric": "return", "has_shuffled_labels": False, **found}
-
-    def _is_higher_better(self) -> bool:
-        return True
+        sign = 1 if self._metric in _LOWER_IS_BETTER else -1
+        return (sign * scores.mean()).nan_to_num(inf).item()
 
 
 def paired_differences(
-    own: Tensor, others: dict[str, Tensor], groups: Tensor | None, *, is_higher_better: bool
+    own: Tensor, others: Scores, groups: Tensor | None, is_higher_better: bool
 ) -> dict[str, Any]:
+    """Each ``difference`` is the meta-learned model's score minus the other's."""
+
     def summary(scores: Tensor) -> dict[str, Any]:
         found = estimate(scores.unsqueeze(1), groups)
         return {"mean": found.mean, "ci95": found.ci95}
 
     def merit(name: str) -> float:
-        mean: Any = against[name]["mean"]  # over the groups, as it is shown
-        return -math.inf if math.isnan(mean) else mean if is_higher_better else -mean
+        mean = against[name]["mean"]  # over the groups, as it is shown
+        return -inf if isnan(mean) else mean if is_higher_better else -mean
 
     against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
     return {"meta_learned": summary(own), "best_other": max(against, key=merit), "against": against}
 
 
 def as_text(comparison: dict[str, Any]) -> str:
-    is_higher_better = comparison["metric"] != "squared_error"
+    is_higher_better = comparison["metric"] not in _LOWER_IS_BETTER
     form = ".1%" if comparison["metric"] == "accuracy" else ".4g"
 
     def figure(found: dict[str, Any], sign: str = "") -> str:
@@ -246,32 +198,25 @@ def as_text(comparison: dict[str, Any]) -> str:
         return f"{found['mean']:{sign}{form}}{interval}"
 
     def verdict(difference: dict[str, Any]) -> str:
-        if not math.isfinite(difference["mean"]):
+        if not isfinite(difference["mean"]):
             return "one of the two diverged"
         if difference["ci95"] is None or not abs(difference["mean"]) > difference["ci95"]:
             return "no clear difference"
         is_better = (difference["mean"] > 0) == is_higher_better
         return f"meta-learning is {'better' if is_better else 'worse'}"
 
-    metric = comparison["metric"].replace("_", " ")
+    against, best = comparison["against"], comparison["best_other"]
+    names = {name: name.replace("_", " ") for name in against}
+    names |= {"nearest_centroid": "class means"} if comparison.get("on_frozen_features") else {}
+    heading = comparison["metric"].replace("_", " "), "meta-learned minus this (95% interval)", ""
     rows = [("meta-learned", figure(comparison["meta_learned"]), "", "")]
-    names = {name: name.replace("_", " ") for name in comparison["against"]}
-    if comparison.get("on_frozen_features"):
-        names["nearest_centroid"] = "class means"
-    for name, other in comparison["against"].items():
+    for name, other in against.items():
         # A task's labels are arbitrary, so a model that has not seen them can only guess.
         is_chance = name == "no_adaptation" and comparison["has_shuffled_labels"]
         outcome = "this is chance" if is_chance else verdict(other["difference"])
-        difference = figure(other["difference"], "+")
-        rows.append((names[name], figure(other), difference, outcome))
+        rows.append((names[name], figure(other), figure(other["difference"], "+"), outcome))
     width = max(22, *(len(cell) + 2 for row in rows for cell in row[1:3]))
-    lines = [
-        f"{'On the same test tasks':<24}{metric:<{width}}meta-learned minus this (95% interval)",
-        *(f"{a:<24}{b:<{width}}{c:<{width}}{d}".rstrip() for a, b, c, d in rows),
-    ]
-    best = comparison["best_other"]
-    lines.append(
-        f"Against the best of the others, {names[best]}: "
-        f"{verdict(comparison['against'][best]['difference'])}."
-    )
-    return "\n".join(lines)
+    rows.insert(0, ("On the same test tasks", *heading))
+    lines = [f"{a:<24}{b:<{width}}{c:<{width}}{d}".rstrip() for a, b, c, d in rows]
+    outcome = verdict(against[best]["difference"])
+    return "\n".join([*lines, f"Against the best of the others, {names[best]}: {outcome}."])

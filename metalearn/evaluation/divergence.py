@@ -1,7 +1,7 @@
 """Finding the task and the inner step at which adaptation diverged."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from metalearn.core.kernels import in_task
 from metalearn.core.task import Task, task_tensors
 from metalearn.core.wording import setting
 from metalearn.evaluation.by_step import RecordsMetrics
+from metalearn.evaluation.estimates import Scores
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import total
 
@@ -35,23 +36,27 @@ def diagnose_step(algorithm: Algorithm, tasks: dict[int, Task], step: int) -> No
     )
 
 
-def warn_of_divergence(losses: Tensor, which_tasks: str) -> None:
-    """``losses`` has a row for each task and a column for each inner step."""
-    start = losses[:, :1]
+def report_divergence(scores: Scores, which_tasks: str, required: Collection[str]) -> None:
+    """Raise if a ``required`` metric ends up not finite. Warn of any other loss that diverges."""
+
+    def message(problem: str, is_bad: Tensor) -> str:
+        task, step = is_bad.nonzero()[0].tolist()
+        return (
+            f"{problem} in {int(is_bad.any(1).sum())} of the {which_tasks} tasks, first in task "
+            f"{task} after inner step {step}. {_inner_fix()}, or look for extreme values in the "
+            "held-out data."
+        )
+
+    for name in filter(scores.__contains__, required):
+        if (is_bad := ~scores[name].isfinite())[:, -1].any():
+            raise NotFiniteError(message(f"The {name} is not finite", is_bad & is_bad[:, -1:]))
+    losses, start = scores["loss"], scores["loss"][:, :1]
     usual = start.abs().maximum(start.abs().nanmedian())
-    has_blown_up = (losses - start > _BLOWN_UP * usual) & (usual > 0)
-    for problem, is_bad in (
-        ("is not finite", ~losses.isfinite()),
-        (f"grows more than {_BLOWN_UP}-fold", has_blown_up & has_blown_up[:, -1:]),
-    ):
-        if len(places := is_bad.nonzero()):
-            task, step = places[0].tolist()
-            log.warning(
-                "Warning: the loss %s in %d of the %s tasks, first in task %d after inner step "
-                "%d. %s, or look for extreme values in the held-out data.",
-                *(problem, len(places[:, 0].unique()), which_tasks, task, step, _inner_fix()),
-            )
-            return
+    is_large = (losses - start > _BLOWN_UP * usual) & (usual > 0)
+    if (is_bad := ~losses.isfinite()).any():
+        log.warning("Warning: the loss %s", message("is not finite", is_bad))
+    elif (is_bad := is_large & is_large[:, -1:]).any():
+        log.warning("Warning: the loss %s", message(f"grows more than {_BLOWN_UP}-fold", is_bad))
 
 
 def _inner_fix() -> str:
@@ -59,10 +64,9 @@ def _inner_fix() -> str:
 
 
 def _cause(algorithm: Algorithm, task: Task) -> tuple[str | None, float]:
-    recorded = (
-        algorithm.recorded_metrics(task, None) if isinstance(algorithm, RecordsMetrics) else {}
-    )
-    if recorded and not _is_finite(recorded.values()):
+    """What goes wrong in this task, or else the size of its gradient's largest entry."""
+    found = algorithm.recorded_metrics(task, None) if isinstance(algorithm, RecordsMetrics) else {}
+    if not _is_finite(found.values()):
         return f"the policy diverges as it adapts. {_inner_fix()}", 0
     if not _is_finite(task_tensors(task)):
         return "the data is not finite, before inner step 1. Remove or replace those values", 0
@@ -74,10 +78,7 @@ def _cause(algorithm: Algorithm, task: Task) -> tuple[str | None, float]:
         losses = [algorithm.loss(weights, task.support_x, task.support_y) for weights in path]
     steps = max(len(path), 1)
     if losses and not _is_finite(losses[:1]):
-        fix = (
-            f"Lower {setting('optimizer.lr')}, or look for extreme data, or a log or a division in "
-            "the loss"
-        )
+        fix = f"Lower {setting('optimizer.lr')}, or look for extreme data, a log or a division"
         return f"the support loss is {losses[0].item()} at inner step 1 of {steps}. {fix}", 0
     for number, weights in enumerate([*path[1:], final], start=1):
         if not _is_finite([*weights.values(), *losses[number : number + 1]]):

@@ -58,16 +58,12 @@ class Evaluation:
     def as_dict(self) -> dict[str, Any]:
         """Plain values, as ``results.json`` holds them. Each metric is under its own name."""
         fields = asdict(replace(self, metrics={}, per_task={}))
-        del fields["metrics"], fields["per_task"]
         others = {name: asdict(estimate) for name, estimate in self._other_metrics().items()}
-        return {name: value for name, value in fields.items() if value is not None} | others
+        return {name: value for name, value in fields.items() if value not in (None, {})} | others
 
     def _other_metrics(self) -> dict[str, Estimate]:
-        return {
-            name: estimate
-            for name, estimate in self.metrics.items()
-            if name not in ("loss", "accuracy") and not name.startswith("loss/")
-        }
+        names = [n for n in self.metrics if n != "accuracy" and n.partition("/")[0] != "loss"]
+        return {name: self.metrics[name] for name in names}
 
     def __str__(self) -> str:
         def phrase(name: str, estimate: Estimate, form: str) -> str:
@@ -79,19 +75,21 @@ class Evaluation:
         if "return" not in self.metrics:  # the loss is then minus the return
             parts.append(phrase("loss", self.loss, ".3f"))
         parts += [phrase(name, found, ".4g") for name, found in self._other_metrics().items()]
-        if self.groups is None:
-            parts.append(f"{self.tasks} tasks")
-        else:
-            parts.append(f"{self.tasks} draws from {self.groups} held-out tasks")
+        drawn_from = "" if self.groups is None else f"draws from {self.groups} held-out "
+        parts.append(f"{self.tasks} {drawn_from}tasks")
         return ", ".join([*parts, "transductive"] if self.transductive else parts)
+
+
+def joined(parts: list[Scores]) -> Scores:
+    """The rows of all parts. A metric that only some tasks report is left out."""
+    names = [name for name in parts[0] if all(name in part for part in parts)] if parts else []
+    return {name: torch.cat([part[name] for part in parts]) for name in names}
 
 
 def summarised(scores: Scores, *, transductive: bool) -> Evaluation:
     groups, per_task = scores.get(GROUP), {n: rows for n, rows in scores.items() if n != GROUP}
     if taken := [name for name in _OTHER_KEYS if name in per_task]:
-        raise InputError(
-            f"A metric cannot be named {taken[0]!r}, which results.json uses already. Rename it."
-        )
+        raise InputError(f"results.json has a key {taken[0]!r} of its own. Rename that metric.")
     estimates = {name: estimate(rows, groups) for name, rows in per_task.items()}
     named = {n.removeprefix("loss/"): e for n, e in estimates.items() if n.startswith("loss/")}
     return Evaluation(
@@ -107,7 +105,7 @@ def summarised(scores: Scores, *, transductive: bool) -> Evaluation:
 
 
 def estimate(rows: Tensor, groups: Tensor | None) -> Estimate:
-    """Tasks from one group are not independent, so each group counts once."""
+    """Tasks from one group are not independent, so the mean and the interval are over groups."""
     if groups is not None:
         _, places, sizes = groups.unique(return_inverse=True, return_counts=True)
         rows = rows.new_zeros(len(sizes), rows.shape[1]).index_add(0, places, rows) / sizes[:, None]

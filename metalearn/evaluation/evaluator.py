@@ -1,22 +1,23 @@
 """Scoring an algorithm on held-out tasks, after each inner step."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from metalearn.core.errors import InputError, first_line, require_count
-from metalearn.core.kernels import in_task
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, Tasks, task_tensors
 from metalearn.core.trees import byte_size
-from metalearn.embedding.once import EmbedOnce
-from metalearn.embedding.source import embedded
-from metalearn.evaluation.by_step import metrics_by_step
-from metalearn.evaluation.divergence import warn_of_divergence
-from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, summarised
+from metalearn.embedding.source import EmbedOnce, embedded
+from metalearn.evaluation.by_step import extras_of, metrics_by_step
+from metalearn.evaluation.divergence import report_divergence
+from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, joined, summarised
 from metalearn.execution.ranks import Report, shared_among_ranks
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
@@ -27,7 +28,10 @@ from metalearn.tasks import TaskSource
 from metalearn.tasks.fixed import as_source
 from metalearn.tasks.source import InteractiveSource
 
-TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
+#: Is told how many tasks have just been finished.
+Advance: TypeAlias = Callable[[int], None]
+
+_TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
 _ENVIRONMENTS_AT_A_TIME = 40
 
 
@@ -42,7 +46,7 @@ def evaluate(
     execution: str = "auto",
     chunk_size: int | None = None,
 ) -> Evaluation:
-    """Adapt to each task in eval mode and score its queries. No state changes.
+    """Adapt to each task in eval mode and score its queries. The algorithm stays as it is.
 
     Args:
         algorithm: The algorithm to score.
@@ -76,105 +80,106 @@ def evaluate(
     evaluator = Evaluator(
         algorithm, steps=steps, execution=execution, chunk_size=chunk_size, expected_tasks=count
     )
-    return evaluator.summary(evaluator.scores(batches), "evaluated")
+    return evaluator.summary(evaluator.scores(batches), "evaluated", required=())
 
 
 class Evaluator:
-    """``evaluate`` for repeated use: it keeps what it has traced."""
+    """``evaluate`` for repeated use: it keeps what it has traced.
+
+    Args:
+        score: From the algorithm in eval mode and one task to that task's scores.
+    """
 
     def __init__(
         self,
         algorithm: Algorithm,
+        score: Callable[[Algorithm, Task], dict[str, Tensor]] | None = None,
         *,
-        steps: int | None,
         execution: str,
         chunk_size: int | None,
         expected_tasks: int,
+        steps: int | None = None,
         autocast: torch.dtype | None = None,
     ) -> None:
-        if steps is not None:
-            require_count("steps", steps, minimum=0)
-        self._algorithm, self._steps, self._autocast = algorithm, steps, autocast
-        self._view = algorithm
-        self._embed_once = EmbedOnce()
-        self.runner = Runner(
-            self._one_task,
-            algorithm,
-            execution=execution,
-            chunk_size=chunk_size,
-            expected_calls=math.ceil(expected_tasks / TASKS_AT_A_TIME),
-            quiet=True,
-        )
+        require_count("steps", 0 if steps is None else steps, minimum=0)
+        self._algorithm = self._view = algorithm
+        self._score = score or partial(metrics_by_step, steps=steps)
+        self._autocast, self._embed_once = autocast, EmbedOnce()
+        runner = partial(Runner, self._one_task, algorithm, execution=execution, quiet=True)
+        calls = math.ceil(expected_tasks / _TASKS_AT_A_TIME)
+        self.runner = runner(chunk_size=chunk_size, expected_calls=calls)
 
-    def scores(self, batches: Iterable[Tasks]) -> Scores:
+    def scores(self, batches: Iterable[Tasks], advance: Advance = lambda tasks: None) -> Scores:
         parts = []
         self._embed_once.forget()
         with evaluating(self._algorithm) as view, autocasting(view, self._autocast):
-            self.runner.module = self._view = view
+            self.runner.module, self.runner.on_progress, self._view = view, advance, view
             for tasks in batches:
                 tasks = tasks if self._autocast else self._embed_once(view, tasks)
-                listed = self.runner(placed_tasks(self._algorithm, tasks)).listed
+                listed = self.runner(placed_tasks(view, tasks)).listed
                 parts.append({name: rows.cpu().double() for name, rows in listed.items()})
-        return _joined(parts)
+        return joined(parts)
 
     def scores_over_ranks(
         self, source: TaskSource, split: str, count: int, seed: int, report: Report
     ) -> Scores:
-        """Each rank scores its share of the tasks, and gets the scores of all."""
+        return HeldOutTasks(source, split, count, seed, report).scores(self.scores)
 
-        def score_share(numbers: range, advance: Callable[[int], None]) -> Scores:
-            self.runner.on_progress = advance
-            return self.scores(batches_of(source, split, numbers, seed))
-
-        count = source.count_tasks(split, count)
-        return _joined([share for share in shared_among_ranks(score_share, count, report) if share])
-
-    def summary(self, scores: Scores, which_tasks: str) -> Evaluation:
-        warn_of_divergence(scores["loss"], which_tasks)
+    def summary(
+        self, scores: Scores, which_tasks: str, required: Collection[str] = ("loss",)
+    ) -> Evaluation:
+        """The means. A ``required`` metric that is not finite raises ``NotFiniteError``."""
+        report_divergence(scores, which_tasks, required)
         return summarised(scores, transductive=self._algorithm.transductive)
 
     def _one_task(self, task: Task) -> Results:
         try:
-            listed = metrics_by_step(self._view, task, self._steps)
+            listed = self._score(self._view, task)
         except Exception as error:
-            if not current_scope().driver.is_traced and self._works_in_training_mode(task):
+            if not current_scope().driver.is_traced and self._fails_only_in_eval_mode(task):
                 raise InputError(
                     f"The algorithm works in training mode, but fails in eval mode: "
                     f"{first_line(error)} If the model returns its losses only in training mode, "
                     "as detectors do, call model.train() at the start of the objective."
                 ) from error
             raise
-        if isinstance(task.extras, Mapping) and "group" in task.extras:
-            listed[GROUP] = torch.as_tensor(task.extras["group"]).clone()
+        if (group := extras_of(task).get("group")) is not None:
+            listed[GROUP] = torch.as_tensor(group).clone()
         return Results(summed={}, listed=listed)
 
-    def _works_in_training_mode(self, task: Task) -> bool:
-        """Whether the model's mode alone makes one pass fail."""
-        outcomes = []
+    def _fails_only_in_eval_mode(self, task: Task) -> bool:
+        working = []
         for is_training in (True, False):
-            with (
-                suppress(Exception),
-                evaluating(self._view) as algorithm,
-                torch.enable_grad(),
-                in_task(task),
-            ):
-                algorithm.model.train(is_training)
-                own = dict(algorithm.model.named_parameters())
-                algorithm.score(own, task.support_x, task.support_y)
-                outcomes.append(is_training)
-        return outcomes == [True]
+            with suppress(Exception), evaluating(self._view) as view, torch.enable_grad():
+                own = dict(view.model.train(is_training).named_parameters())
+                view.score_queries(own, task, update=False)
+                working.append(is_training)
+        return working == [True]
 
 
-def _joined(parts: list[Scores]) -> Scores:
-    """A metric that only some tasks report is left out."""
-    names = [name for name in parts[0] if all(name in part for part in parts)] if parts else []
-    return {name: torch.cat([part[name] for part in parts]) for name in names}
+class HeldOutTasks(NamedTuple):
+    """The first tasks of a split. Every score of a run is computed through ``scores``."""
+
+    source: TaskSource
+    split: str
+    wanted: int
+    seed: int
+    report: Report
+
+    def scores(self, score: Callable[[Iterable[Tasks], Advance], Scores]) -> Scores:
+        """Each rank scores its share of the tasks, and gets the scores of all."""
+
+        def score_share(numbers: range, advance: Advance) -> Scores:
+            return score(batches_of(self.source, self.split, numbers, self.seed), advance)
+
+        count = self.source.count_tasks(self.split, self.wanted)
+        return joined(list(filter(None, shared_among_ranks(score_share, count, self.report))))
 
 
 def batches_of(source: TaskSource, split: str, numbers: range, seed: int) -> Iterator[Tasks]:
     at_a_time = _ENVIRONMENTS_AT_A_TIME
     if not isinstance(source, InteractiveSource):
         size = max(byte_size(task_tensors(source.task(split, 0, seed=seed))), 1)
-        at_a_time = max(min(TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
+        at_a_time = max(min(_TASKS_AT_A_TIME, _BYTES_AT_A_TIME // size), 1)
     for start in range(0, len(numbers), at_a_time):
         yield source.sample(split, numbers[start : start + at_a_time], seed=seed)

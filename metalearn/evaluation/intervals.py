@@ -5,7 +5,7 @@ deviation for an algorithm with a Bayesian linear head, and otherwise 1.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -15,13 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights
 from metalearn.core.wording import setting
 from metalearn.learner.algorithm import Algorithm, with_statistics
 from metalearn.learner.losses import scores_in
-from metalearn.learner.placement import evaluating, placed_task
+from metalearn.learner.placement import evaluating
 from metalearn.nn.binding import altered
 
 #: A run with more targets than this for each example keeps no errors.
@@ -91,15 +90,6 @@ def held_out_rows(algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
         if (state := posterior(deployed, task, weights)) is not None:
             spread = state.spread(_features(deployed, task.query_x, weights))
     return torch.stack([y, found, spread.to(found), (y - prior).abs()])
-
-
-def held_out_predictions(algorithm: Algorithm, tasks: Iterable[Task]) -> HeldOut:
-    rows = []
-    with evaluating(algorithm) as algorithm:
-        for task in (placed_task(algorithm, task) for task in tasks):
-            with in_task(task):
-                rows.append(held_out_rows(algorithm, task, algorithm.adapt_to(task)))
-    return HeldOut(*torch.cat(rows, 1).cpu().double())
 
 
 def prior_weights(algorithm: Algorithm, task: Task) -> Weights:

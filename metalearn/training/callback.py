@@ -2,51 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing
+import metalearn as ml
+from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
 from metalearn.evaluation.estimates import Evaluation
-from metalearn.learner.algorithm import Algorithm
 from metalearn.storage.specs import scalar_attributes
-from metalearn.tasks import TaskSource
-
-
-class RunningTrainer(Protocol):
-    """The part of ``Trainer`` that the built-in callbacks use. ``Trainer`` documents it."""
-
-    algorithm: Algorithm
-    tasks: TaskSource
-    optimizer: torch.optim.Optimizer
-    run_dir: str | Path
-    steps: int
-    meta_batch: int
-    eval_seed: int
-    log_every: int
-    validate_every: int
-    config: Mapping[str, Any]
-    _gradient_norm: Tensor | float
-    _source: TaskSource
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def best_step(self) -> int | None: ...
-
-    @property
-    def rank(self) -> int: ...
-
-    def stop(self) -> None: ...
-
-    def forget_best(self) -> None: ...
-
-    def log(self, name: str, value: float) -> None: ...
 
 
 class Callback:
@@ -63,14 +29,14 @@ class Callback:
     def __repr__(self) -> str:
         return repr_of(self, **scalar_attributes(self))
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: "ml.Trainer") -> None:
         """``fit`` begins, or resumes at ``trainer.step``. Any saved state is already loaded.
 
         Args:
             trainer: The running ``Trainer``.
         """
 
-    def on_step(self, trainer: Any, step: int, metrics: Mapping[str, Tensor]) -> None:
+    def on_step(self, trainer: "ml.Trainer", step: int, metrics: Mapping[str, Tensor]) -> None:
         """An outer step is finished.
 
         Args:
@@ -79,7 +45,7 @@ class Callback:
             metrics: What ``MetaGradient`` returned. They may still be on the device.
         """
 
-    def on_progress(self, trainer: Any, phase: str, done: int, total: int) -> None:
+    def on_progress(self, trainer: "ml.Trainer", phase: str, done: int, total: int) -> None:
         """A phase other than training has advanced.
 
         Args:
@@ -90,7 +56,7 @@ class Callback:
             total: How many there are in all.
         """
 
-    def on_validation(self, trainer: Any, step: int, evaluation: Evaluation) -> None:
+    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         """A validation is finished. The first one is at step 0. A checkpoint follows each.
 
         Args:
@@ -99,7 +65,7 @@ class Callback:
             evaluation: The scores.
         """
 
-    def on_test(self, trainer: Any, step: int, evaluation: Evaluation) -> None:
+    def on_test(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         """The test is finished. The algorithm has the best checkpoint's weights.
 
         Args:
@@ -108,7 +74,7 @@ class Callback:
             evaluation: The scores.
         """
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: "ml.Trainer") -> None:
         """``fit`` ends, even after an error or a signal. Close files here.
 
         Args:
@@ -129,6 +95,7 @@ class Callback:
 
 log = logging.getLogger(__name__)
 
+_SEQUENCES = (list, tuple, torch.Size)
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
@@ -155,21 +122,16 @@ class CallbackList:
         return {name: state for name, state in states.items() if state}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
-        for name, callback in self._named.items():
-            if name in states:
-                callback.load_state_dict(states[name])
-        unused = [n.removeprefix("user.") for n in states if n not in self._named and "." in n]
-        if unused:
-            log.warning(
-                "Warning: the run saved the state of %s, which is no longer among its callbacks. "
-                "Later checkpoints will not have it.",
-                listing(unused),
-            )
+        for name, state in states.items():
+            if name in self._named:
+                self._named[name].load_state_dict(state)
+            elif name.startswith("user."):
+                log.warning("Warning: the run no longer has the callback %s.", name[5:])
 
 
-def _require_plain(value: Any, owner: str) -> None:
-    """Anything else would make the whole checkpoint unreadable without running code."""
-    if isinstance(value, dict) or type(value) in (list, tuple, torch.Size):
+def _require_plain(value: object, owner: str) -> None:
+    """Checkpoints are read with ``weights_only``, which any other type would make fail."""
+    if isinstance(value, Collection) and (isinstance(value, dict) or type(value) in _SEQUENCES):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             _require_plain(item, owner)
     elif type(value) not in _PLAIN and not isinstance(value, Tensor):

@@ -1,12 +1,13 @@
 """An outer optimizer and a schedule for its rate that torch lacks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.optimizer import ParamsT
 
 from metalearn.core.errors import require_count, require_number, require_share
 from metalearn.core.introspection import repr_of
@@ -36,7 +37,7 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         *,
         lr: float = 0.001,
         weight_decay: float = 0.01,
@@ -113,9 +114,8 @@ class WarmupCosine(LambdaLR):
         def factor(step: int) -> float:
             if step < rising:
                 return (step + 1) / (rising + 1)
-            return (
-                1 + math.cos(math.pi * min((step - rising) / max(total_steps - rising, 1), 1))
-            ) / 2
+            done = min((step - rising) / max(total_steps - rising, 1), 1)
+            return (1 + math.cos(math.pi * done)) / 2
 
         super().__init__(optimizer, factor)
         self._total_steps, self._warmup = total_steps, warmup

@@ -1,157 +1,144 @@
-"""The outer update: optimizer, schedule and clipping."""
+"""The outer update: meta-gradient, clipping, optimizer and schedule."""
 
-import logging
 import math
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from metalearn.core.errors import InputError, NotFiniteError
+from metalearn.core.errors import InputError, NotFiniteError, listing
+from metalearn.core.reach import scheduled_numbers
 from metalearn.core.task import Tasks
 from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.learner.algorithm import Algorithm
-
-log = logging.getLogger(__name__)
+from metalearn.learner.algorithm import Algorithm, overrides
+from metalearn.learner.placement import autocasting
+from metalearn.storage.specs import Stored
+from metalearn.training.settings import Settings
+from metalearn.training.signals import StopRequests
 
 
 class OuterUpdate:
-    def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
-        *,
-        clip_norm: float | None,
-        clip_value: float | None,
-    ) -> None:
-        held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        own = {id(parameter): parameter for parameter in parameters}
-        if held.keys().isdisjoint(own):
-            raise InputError(
-                "The optimizer holds none of the algorithm's parameters. Build it from "
-                "algorithm.parameters()."
-            )
-        if others := [p for number, p in held.items() if number not in own and p.requires_grad]:
-            log.warning(
-                "Warning: the optimizer holds %d tensors that are not part of the algorithm, so "
-                "checkpoints will not have them. Assign their module to an attribute of the "
-                "algorithm.",
-                len(others),
-            )
-        self.parameters, self.optimizer, self.scheduler = (
-            [*parameters, *others],
-            optimizer,
-            scheduler,
+    """``take_outer_step`` gets this in place of a ``MetaGradient``, so that it also clips.
+
+    Attributes:
+        outside: The tensors that the optimizer trains, and that are no part of the algorithm.
+        norm: Of the latest step's first gradient, before clipping.
+    """
+
+    def __init__(self, settings: Settings, requests: StopRequests) -> None:
+        self._settings, self._requests, algorithm = settings, requests, settings.algorithm
+        self.meta_gradient = MetaGradient(
+            algorithm,
+            execution=settings.execution,
+            chunk_size=settings.chunk_size,
+            recompute=settings.recompute,
+            balance=settings.balance,
+            shared=settings.shared,
+            expected_calls=max(settings.steps, 1),
+            distributed=True,
         )
-        self._clip_norm, self._clip_value = clip_norm, clip_value
-        self._first_settings = self._settings()
+        self.mean_over_tasks = self.meta_gradient.mean_over_tasks
+        held = [tensor for group in settings.optimizer.param_groups for tensor in group["params"]]
+        own = _checked_parameters(algorithm, set(held))
+        self.outside: list[Tensor] = [t for t in held if t.requires_grad and t not in own]
+        self._first_settings = self._optimizer_settings()
+        self.norm: Tensor | float = math.nan
         self._first_bad_step: Tensor | None = None
 
-    def step(
-        self, algorithm: Algorithm, tasks: Tasks, meta_gradient: "CheckedGradient"
-    ) -> dict[str, Tensor]:
-        metrics = algorithm.take_outer_step(tasks, meta_gradient, self.optimizer)
+    def step(self, tasks: Tasks, number: int) -> dict[str, Tensor]:
+        self._number, self._norms = number, list[Tensor]()
+        metrics = self._settings.algorithm.take_outer_step(tasks, self, self._settings.optimizer)
+        self.norm = next(iter(self._norms), math.nan)
         self._advance_schedule()
         return metrics
 
-    def after_validation(self, loss: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(loss)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": self.optimizer.state_dict(), "first_settings": self._first_settings}
-
-    def resume(self, stored: dict[str, Any], steps: int, validation: dict[int, float]) -> None:
-        """Restore the optimizer, but let settings that the user has changed take effect.
-
-        The schedule is replayed, not restored, so that it follows a new length or rate too.
-        """
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r".*`(lr_scheduler|optimizer).step\(\)`")
-            for step in range(1, steps + 1 if self.scheduler else 0):
-                self._advance_schedule()
-                if step in validation:
-                    self.after_validation(validation[step])
-        replayed = self._settings()
-        self.optimizer.load_state_dict(stored["state"])
-        for group, now, first, first_then in zip(
-            self.optimizer.param_groups,
-            replayed,
-            self._first_settings,
-            stored["first_settings"],
-            strict=True,
-        ):
-            is_scheduled = self.scheduler is not None or "initial_lr" in first_then
-            group.update(
-                (name, value)
-                for name, value in now.items()
-                if is_scheduled or first.get(name) != first_then.get(name)
-            )
-
-    def _settings(self) -> list[dict[str, Any]]:
-        return [
-            {name: value for name, value in group.items() if name != "params"}
-            for group in self.optimizer.param_groups
-        ]
-
-    def _advance_schedule(self) -> None:
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+    def __call__(self, tasks: Tasks) -> dict[str, Tensor]:
+        """Compute and clip the meta-gradient. One that is not finite is never applied."""
+        own, utils = self._settings, torch.nn.utils
+        for parameter in (parameters := [*own.algorithm.parameters(), *self.outside]):
+            parameter.grad = None
+        with autocasting(own.algorithm, own.autocast), self._requests.exchanged() as flags:
+            metrics = self.meta_gradient(tasks, also_sum=flags)
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        norm = utils.get_total_norm(gradients)
+        if not norm.is_cpu:  # without waiting for the device
+            is_bad, before = ~(metrics["loss"] + norm).isfinite(), self._first_bad_step
+            now = is_bad * self._number
+            self._first_bad_step = now if before is None else before.where(before > 0, now)
+            for tensor in (norm, *gradients):
+                tensor.masked_fill_(is_bad, 0)
+        elif not math.isfinite(metrics["loss"].item() + norm.item()):
+            raise NotFiniteError(f"Outer step {self._number} is not finite.")
+        if own.clip_norm is not None:
+            utils.clip_grads_with_norm_(parameters, own.clip_norm, norm)
+        if own.clip_value is not None:
+            utils.clip_grad_value_(parameters, own.clip_value)
+        self._norms.append(norm)
+        return metrics
 
     def first_bad_step(self) -> int:
         """The number of the first step on an accelerator that was not finite, or else 0."""
         found, self._first_bad_step = self._first_bad_step, None
         return 0 if found is None else int(found)
 
-    def clip(self, loss: Tensor, number: int) -> Tensor:
-        """Return the norm from before clipping. A gradient that is not finite is never applied."""
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if norm.is_cpu:
-            if not math.isfinite(loss.item() + norm.item()):
-                raise NotFiniteError(f"Outer step {number} is not finite.")
-        else:
-            is_bad, before = ~(loss + norm).isfinite(), self._first_bad_step
-            now = is_bad * number
-            self._first_bad_step = now if before is None else before.where(before > 0, now)
-            norm = norm.masked_fill(is_bad, 0)
-            for gradient in gradients:
-                gradient.masked_fill_(is_bad, 0)
-        if self._clip_norm is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self._clip_norm, norm)
-        if self._clip_value is not None:
-            torch.nn.utils.clip_grad_value_(self.parameters, self._clip_value)
-        return norm
+    def after_validation(self, step: int, losses: Mapping[int, float]) -> None:
+        """A plateau schedule counts the regular validations, and not one that ends a run."""
+        is_regular = step and step % self._settings.validate_every == 0 and step in losses
+        if is_regular and isinstance(self._settings.scheduler, ReduceLROnPlateau):
+            self._settings.scheduler.step(losses[step])
+
+    def rates(self) -> list[float]:
+        """The outer rates, and the algorithm's ``scheduled`` numbers, such as the inner rate."""
+        return [table[name] for table, name in self._places_of_rates()]
+
+    def set_rates(self, rates: list[float]) -> None:
+        for (table, name), rate in zip(self._places_of_rates(), rates, strict=False):
+            table[name] = rate
+
+    def state_dict(self) -> Stored:
+        state = self._settings.optimizer.state_dict()
+        return {"state": state, "first_settings": self._first_settings}
+
+    def resume(self, stored: Stored, steps: int, validation: Mapping[int, float]) -> None:
+        """Restore the optimizer, but let settings that the user has changed take effect.
+
+        The schedule is replayed, not restored, so that it follows a new length or rate too.
+        """
+        optimizer, has_schedule = self._settings.optimizer, self._settings.scheduler is not None
+        vars(optimizer)["_opt_called"] = True  # or torch warns that the scheduler steps first
+        for step in range(1, steps + 1 if has_schedule else 0):
+            self._advance_schedule()
+            self.after_validation(step, validation)
+        settings = self._optimizer_settings(), self._first_settings, stored["first_settings"]
+        optimizer.load_state_dict(stored["state"])
+        for group, now, first, first_then in zip(optimizer.param_groups, *settings, strict=True):
+            is_scheduled = has_schedule or "initial_lr" in first_then
+            group |= {n: now[n] for n in now if is_scheduled or first.get(n) != first_then.get(n)}
+
+    def _optimizer_settings(self) -> list[Stored]:
+        groups = self._settings.optimizer.param_groups
+        return [{name: group[name] for name in group if name != "params"} for group in groups]
+
+    def _places_of_rates(self) -> list[tuple[Stored, str]]:
+        algorithm, groups = self._settings.algorithm, self._settings.optimizer.param_groups
+        outer = [(group, "lr") for group in groups if isinstance(group.get("lr"), int | float)]
+        return outer + [(vars(algorithm), name) for name in scheduled_numbers(algorithm)]
+
+    def _advance_schedule(self) -> None:
+        if not isinstance(scheduler := self._settings.scheduler, ReduceLROnPlateau | None):
+            scheduler.step()
 
 
-class CheckedGradient:
-    """The ``MetaGradient`` of outer step ``number``, which also clips and refuses NaN.
-
-    Attributes:
-        norms: The norm of each gradient so far, before clipping.
-    """
-
-    def __init__(
-        self,
-        meta_gradient: MetaGradient,
-        outer: OuterUpdate,
-        number: int,
-        around: Callable[[], AbstractContextManager[Tensor | None]],
-    ) -> None:
-        self._meta_gradient, self._outer = meta_gradient, outer
-        self._number, self._around = number, around
-        self.mean_over_tasks = meta_gradient.mean_over_tasks
-        self.norms: list[Tensor] = []
-
-    def __call__(self, tasks: Tasks) -> dict[str, Tensor]:
-        for parameter in self._outer.parameters:
-            parameter.grad = None
-        with self._around() as flags:
-            metrics = self._meta_gradient(tasks, also_sum=flags)
-        self.norms.append(self._outer.clip(metrics["loss"], self._number))
-        return metrics
+def _checked_parameters(algorithm: Algorithm, held: set[Tensor]) -> set[Tensor]:
+    """The algorithm's parameters. Learnt rates and the like must be among the ``held`` ones."""
+    own, fix = dict(algorithm.named_parameters()), "Build it from algorithm.parameters()."
+    if held.isdisjoint(own.values()):
+        raise InputError(f"The optimizer holds none of the algorithm's parameters. {fix}")
+    missing = [n for n, p in own.items() if p.requires_grad and p not in held]
+    missing = [name for name in missing if not name.startswith("model.")]
+    if missing and not overrides(algorithm, Algorithm, "take_outer_step"):
+        raise InputError(
+            f"The optimizer lacks {listing(missing)}, which would not be learnt. {fix}"
+        )
+    return set(own.values())

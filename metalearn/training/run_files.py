@@ -3,10 +3,8 @@
 import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from metalearn.core.errors import InputError, RunError
-from metalearn.core.files import write_tensors
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import on_first_rank, rank
 from metalearn.storage.describing import (
@@ -16,12 +14,12 @@ from metalearn.storage.describing import (
     inputs_of,
 )
 from metalearn.storage.run_folder import RunFolder, is_command_config
-from metalearn.storage.specs import scalar_attributes
+from metalearn.storage.specs import Stored, scalar_attributes
 from metalearn.training.settings import Settings
 
 
 class RunFiles:
-    """Make it before the model first runs, since a description must show the model as built."""
+    """A run's descriptions. Make it before the model first runs, which may add attributes."""
 
     def __init__(self, settings: Settings, *, resume: bool) -> None:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
@@ -34,12 +32,8 @@ class RunFiles:
         """Hold the folder's lock, and explain a full disk."""
         try:
             with ExitStack() as held:
-
-                def claim() -> None:
-                    held.enter_context(self.folder.locked())
-                    self._require_usable()
-
-                on_first_rank(claim)
+                on_first_rank(lambda: held.enter_context(self.folder.locked()))
+                on_first_rank(self._require_usable)  # again, now that no other process can write
                 yield
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -51,22 +45,18 @@ class RunFiles:
 
     def write_start(self, *, is_new: bool) -> None:
         settings = self._settings
-        if rank():
-            return
-        if is_command_config(settings.config):  # first, so that a run that is killed now has it
+        if self._model is None:  # first, so that a command that is killed now can resume
             self.folder.write_config(settings.config)
         self.folder.write_json("split.json", settings.tasks.describe())
         if settings.config and self._model is not None:
             self.folder.write_config(settings.config)
         inputs = inputs_of(settings.algorithm, settings.tasks)
-        if not is_new and not (self.folder.read_json("inputs.json") or {}).get("calibrate"):
-            inputs["calibrate"] = False  # the predictors of a format 1 run answer as they did
+        if not is_new and (stored := self.folder.read_json("inputs.json")):
+            inputs["calibrate"] = stored["calibrate"]  # so that its predictors answer as they did
         self.folder.write_json("inputs.json", inputs)
         self._write_description()
-        if is_new and (settings.compare or settings.final_fit):
-            write_tensors(self.folder.start, settings._checkpoint(0))
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def write_results(self, results: Stored) -> None:
         if rank() == 0:
             self._write_description()  # a callback may have changed the algorithm's settings
             self.folder.write_json("results.json", results)
@@ -85,19 +75,10 @@ class RunFiles:
             return
         own = self._settings
         sections = describe_settings(own.algorithm, own.tasks, own.optimizer, own.eval_seed)
-        trainer = {
-            name: value
-            for name, value in scalar_attributes(own).items()
-            if name in Settings.__dataclass_fields__
-            and name not in ("run_dir", "eval_seed", "callbacks")
-        }
-        sections |= {
-            "seed": trainer.pop("seed"),
-            "execution": {
-                name: trainer.pop(name) for name in ("execution", "chunk_size", "recompute")
-            },
-            "scheduler": {"_target_": own.scheduler and type(own.scheduler).__name__},
-            "trainer": trainer,
-        }
+        names = Settings.__dataclass_fields__.keys() - {"run_dir", "eval_seed", "callbacks"}
+        trainer = {name: value for name, value in scalar_attributes(own).items() if name in names}
+        execution = {name: trainer.pop(name) for name in ("execution", "chunk_size", "recompute")}
+        sections |= {"seed": trainer.pop("seed"), "execution": execution, "trainer": trainer}
+        sections["scheduler"] = {"_target_": own.scheduler and type(own.scheduler).__name__}
         algorithm = describe_algorithm(own.algorithm)
         self.folder.write_json("description.json", self._model | algorithm | {"settings": sections})

@@ -1,28 +1,47 @@
-"""Everything that changes in a run, and saving and resuming it."""
+"""Everything that changes in a run: taking a step, saving, and resuming."""
 
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
+import metalearn as ml
 from metalearn.core.devices import random_state, set_random_state
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, NotFiniteError
 from metalearn.core.files import write_tensors
-from metalearn.evaluation.evaluator import Evaluator
-from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.execution.ranks import from_every_rank, rank
+from metalearn.evaluation.divergence import diagnose_step
+from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks
+from metalearn.execution.ranks import (
+    Interrupted,
+    Report,
+    from_every_rank,
+    on_first_rank,
+    own_share,
+    rank,
+)
+from metalearn.learner.placement import placed_task, placed_tasks
 from metalearn.storage.checkpoints import (
+    checkpoint_of,
     describe_changes,
     environment_of,
+    frozen_digests,
     load_weights,
+    read_checkpoint,
     write_last,
 )
 from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.specs import Stored
+from metalearn.tasks import TaskSource
+from metalearn.tasks.source import PrefetchingSource
 from metalearn.training.callback import CallbackList
+from metalearn.training.callbacks.progress import say
 from metalearn.training.outer_update import OuterUpdate
-from metalearn.training.settings import Settings
+from metalearn.training.settings import Monitor
+from metalearn.training.signals import StopRequests
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +52,9 @@ class Record:
 
     Attributes:
         best_score: The monitored metric at ``best_step``, negated if lower is better.
-        monitor: That metric's name and mode. Format 1 has none, which stands for the default.
+        monitor: That metric's name and mode. ``None`` stands for the default.
         validation: The validation loss at each step that had a validation.
+        rates: For a final fit, each step's ``OuterUpdate.rates``, which a callback may have set.
     """
 
     step: int = 0
@@ -43,6 +63,7 @@ class Record:
     best_score: float = -math.inf
     monitor: list[str] | None = None
     validation: dict[int, float] = field(default_factory=dict)
+    rates: dict[int, list[float]] = field(default_factory=dict)
     execution: str = "auto"
     reason: str = ""
 
@@ -50,118 +71,151 @@ class Record:
 class RunState:
     """Every rank holds the same state. Only the first one writes it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, algorithm = settings, settings.algorithm
-        self.record, self.callbacks = Record(), CallbackList(())
-        self.outer = OuterUpdate(
-            list(algorithm.parameters()),
-            settings.optimizer,
-            settings.scheduler,
-            clip_norm=settings.clip_norm,
-            clip_value=settings.clip_value,
-        )
-        self.meta_gradient = MetaGradient(
-            algorithm,
-            execution=settings.execution,
-            chunk_size=settings.chunk_size,
-            recompute=settings.recompute,
-            balance=settings.balance,
-            shared=settings.shared,
-            expected_calls=max(settings.steps, 1),
-            distributed=True,
-        )
-        validations = settings.steps // settings.validate_every
-        self.evaluator = Evaluator(
-            algorithm,
-            steps=None,
-            execution="loop" if settings.execution == "loop" else "auto",
-            chunk_size=settings.chunk_size,
-            expected_tasks=settings.test_tasks + settings.val_tasks * validations,
-            autocast=settings.autocast,
-        )
+    monitor: Monitor
 
-    def save(self, folder: RunFolder, *, is_best: bool = False) -> None:
-        algorithm = self._settings.algorithm
-        runners = self.meta_gradient, self.evaluator.runner
-        checkpoint = self._settings._checkpoint(
+    def __init__(self, trainer: "ml.Trainer") -> None:
+        self.trainer, self.folder, self.record = trainer, RunFolder(trainer.run_dir), Record()
+        self.callbacks, self.requests = CallbackList(()), StopRequests()
+        self.outer = OuterUpdate(trainer, self.requests)
+        self._as_built = {} if trainer.store_frozen else frozen_digests(trainer.algorithm.model)
+        parts = {"pruner": trainer.pruner, "balance": trainer.balance}
+        self._controls = {name: part for name, part in parts.items() if part is not None}
+        execution = "loop" if trainer.execution == "loop" else "auto"
+        self.make_evaluator = partial(
+            Evaluator, execution=execution, chunk_size=trainer.chunk_size, autocast=trainer.autocast
+        )
+        count = trainer.test_tasks + trainer.val_tasks * (trainer.steps // trainer.validate_every)
+        self.evaluator = self.make_evaluator(trainer.algorithm, expected_tasks=count)
+
+    def take_step(self, source: TaskSource, step: int, is_repeated: bool) -> dict[str, Tensor]:
+        """Take the outer step that follows ``step`` finished ones, and return its metrics."""
+        trainer, record, size = self.trainer, self.record, self.trainer.meta_batch
+        trainer.algorithm.set_progress(step, trainer.steps)
+        if is_repeated:
+            self.outer.set_rates(record.rates.get(step, []))
+        elif trainer.final_fit:
+            record.rates[step] = self.outer.rates()
+        own = own_share(range(step * size, (step + 1) * size))
+        tasks = source.sample("train", own, seed=trainer.seed) if own else []
+        if own and isinstance(source, PrefetchingSource):
+            source.prefetch("train", [number + size for number in own], seed=trainer.seed)
+        try:
+            metrics = self.outer.step(placed_tasks(trainer.algorithm, tasks), step + 1)
+        except NotFiniteError:
+            raise self._diagnosis(source, step + 1) from None
+        gradient = self.outer.meta_gradient
+        record.execution, record.reason = gradient.execution, gradient.reason
+        return metrics
+
+    def require_finite_steps(self, source: TaskSource) -> None:
+        """On an accelerator, steps are checked only here, since that waits for the device."""
+        if number := self.outer.first_bad_step():
+            raise self._diagnosis(source, number)
+
+    def held_out(self, source: TaskSource, split: str, phase: str = "") -> HeldOutTasks:
+        own = self.trainer
+        count, name = (own.val_tasks, "validation") if split == "val" else (own.test_tasks, split)
+        return HeldOutTasks(source, split, count, own.eval_seed, self.reporter(phase or name))
+
+    def reporter(self, phase: str) -> Report:
+        """A function that tells the callbacks of progress, and ends the phase after a signal."""
+
+        def report(done: int, total: int) -> None:
+            for callback in self.callbacks:
+                callback.on_progress(self.trainer, phase, done, total)
+            if self.requests.signal and done < total:
+                raise Interrupted
+
+        return report
+
+    def say(self, line: str) -> None:
+        if self.trainer.progress and rank() == 0:
+            say(line)
+
+    def checkpoint(self, step: int, **rest: object) -> Stored:
+        """The weights, with the tensors that only the optimizer holds."""
+        rest |= {"outside": [t.detach() for t in self.outer.outside]} if self.outer.outside else {}
+        return checkpoint_of(self.trainer.algorithm, step, as_built=self._as_built, **rest)
+
+    def read(self, path: Path) -> Stored:
+        """Only the first rank needs to see the run's folder."""
+        return on_first_rank(lambda: read_checkpoint(path))
+
+    def load_weights(self, checkpoint: Stored) -> None:
+        load_weights(self.trainer.algorithm, checkpoint, model_only=False)
+        own, stored = self.outer.outside, checkpoint.get("outside", self.outer.outside)
+        if (then := [list(t.shape) for t in stored]) != (now := [list(t.shape) for t in own]):
+            raise InputError(
+                f"Outside the algorithm, the run's optimizer held tensors of the shapes {then}, "
+                f"and this one holds {now}. Build the optimizer as the run did."
+            )
+        for tensor, value in zip(own, stored, strict=True):
+            tensor.detach().copy_(value)
+
+    def save(self, *, is_best: bool = False) -> None:
+        runners, folder = (self.outer.meta_gradient, self.evaluator.runner), self.folder
+        checkpoint = self.checkpoint(
             self.record.step,
             optimizer=self.outer.state_dict(),
-            controls={name: part.state_dict() for name, part in self._controls().items()},
+            controls={name: part.state_dict() for name, part in self._controls.items()},
             trainer=vars(self.record),
             random_state=torch.get_rng_state(),
             device_random_states=random_state()[1:],
             identity=self._identity(),
-            surroundings=environment_of(algorithm),
+            surroundings=environment_of(self.trainer.algorithm),
             executions=from_every_rank([runner.state_dict() for runner in runners]),
             callbacks=self.callbacks.state_dict(),
         )
         if rank() == 0:
-            # The best one first: a run that resumes from last.pt counts on it.
-            if is_best:
-                folder.final.unlink(missing_ok=True)  # it repeats the run up to the best step
+            if is_best:  # before last.pt, whose record says that best.pt has this step
+                folder.final.unlink(missing_ok=True)  # these two belong to the earlier best
                 (folder.path / "intervals.json").unlink(missing_ok=True)
                 write_tensors(folder.best, checkpoint)
             write_last(folder, checkpoint)
 
-    def resume(
-        self, folder: RunFolder, checkpoint: dict[str, Any], default_monitor: list[str]
-    ) -> None:
-        settings, record = self._settings, Record(**checkpoint["trainer"])
-        record.monitor = record.monitor or default_monitor
-        then = checkpoint["identity"] | {"monitor": record.monitor}
-        if changes := describe_changes(then, self._identity() | {"monitor": self.record.monitor}):
+    def resume(self, checkpoint: Stored, default_monitor: Monitor) -> None:
+        trainer, path, record = self.trainer, self.folder.path, Record(**checkpoint["trainer"])
+        record.monitor = record.monitor or list(default_monitor)
+        then = {"monitor": record.monitor, "controls": list(checkpoint["controls"])}
+        now = {"monitor": list(self.monitor), "controls": list(self._controls)}
+        if changes := describe_changes(checkpoint["identity"] | then, self._identity() | now):
             raise InputError(
-                f"{folder.path} cannot resume with other settings: {changes}. Repeat the "
-                "run's own, or choose another run_dir."
+                f"{path} cannot resume with other settings: {changes}. Repeat the run's own, or "
+                "choose another run_dir."
             )
-        if record.step > settings.steps:
+        if record.step > trainer.steps:
             raise InputError(
-                f"{folder.path} has taken {record.step} steps already, more than the "
-                f"{settings.steps} asked for. Ask for {record.step} or more."
+                f"{path} has taken {record.step} steps already, more than the {trainer.steps} "
+                f"asked for. Ask for {record.step} or more."
             )
         self.record = record
-        load_weights(settings.algorithm, checkpoint, model_only=False)
-        regular = {s: v for s, v in record.validation.items() if s % settings.validate_every == 0}
-        self.outer.resume(checkpoint["optimizer"], record.step, regular)
-        self._resume_controls(checkpoint["controls"])
+        self.load_weights(checkpoint)
+        self.outer.resume(checkpoint["optimizer"], record.step, record.validation)
+        for name, part in self._controls.items():
+            part.load_state_dict(checkpoint["controls"][name])
         self.callbacks.load_state_dict(checkpoint["callbacks"])
         if record.step:
-            settings.algorithm.set_progress(record.step - 1, settings.steps)
-        environment = environment_of(settings.algorithm)
-        if changes := describe_changes(checkpoint["surroundings"], environment):
-            log.warning(
-                "Warning: %s, so the run will round differently from an unbroken one.", changes
-            )
+            trainer.algorithm.set_progress(record.step - 1, trainer.steps)
+        then, now = checkpoint["surroundings"], environment_of(trainer.algorithm)
+        if changes := describe_changes(then, now):
+            log.warning("Warning: %s, so the run will round unlike an unbroken one.", changes)
         else:
             of_training, of_evaluation = checkpoint["executions"][rank()]
-            self.meta_gradient.load_state_dict(of_training)
+            self.outer.meta_gradient.load_state_dict(of_training)
             self.evaluator.runner.load_state_dict(of_evaluation)
-        is_same_device = checkpoint["surroundings"]["hardware"] == environment["hardware"]
-        of_devices = checkpoint.get("device_random_states", []) if is_same_device else []
-        set_random_state([checkpoint["random_state"], *of_devices])
-        log.info("Resuming %s at step %d", folder.path, record.step)
+        on_devices = checkpoint["device_random_states"] * (then["hardware"] == now["hardware"])
+        set_random_state([checkpoint["random_state"], *on_devices])
+        log.info("Resuming %s at step %d", path, record.step)
 
-    def _identity(self) -> dict[str, Any]:
-        """What must not change in a run, as far as it shows without a configuration."""
-        settings = self._settings
-        return {
-            "algorithm": type(settings.algorithm).__name__,
-            "inner steps": settings.algorithm.steps,
-            "norm": settings.algorithm.norm,
-            "optimizer": type(settings.optimizer).__name__,
-            "seed": settings.seed,
-            "meta_batch": settings.meta_batch,
-        }
+    def _identity(self) -> dict[str, object]:
+        """The settings that a resumed run must share with the original, in Python too."""
+        own, algorithm = self.trainer, self.trainer.algorithm
+        kinds = {"algorithm": type(algorithm).__name__, "optimizer": type(own.optimizer).__name__}
+        inner = {"inner steps": algorithm.steps, "norm": algorithm.norm}
+        return {**kinds, **inner, "seed": own.seed, "meta_batch": own.meta_batch}
 
-    def _controls(self) -> dict[str, Any]:
-        parts = {"pruner": self._settings.pruner, "balance": self._settings.balance}
-        return {name: part for name, part in parts.items() if part is not None}
-
-    def _resume_controls(self, states: dict[str, Any]) -> None:
-        if states.keys() != self._controls().keys():
-            raise InputError(
-                f"The run was started with {' and '.join(states) or 'no pruner and no balance'}. "
-                "Resume with the same, or start a new run from its weights."
-            )
-        for name, part in self._controls().items():
-            part.load_state_dict(states[name])
+    def _diagnosis(self, source: TaskSource, step: int) -> NotFiniteError:
+        own, algorithm = self.trainer, self.trainer.algorithm
+        numbers = range((step - 1) * own.meta_batch, step * own.meta_batch)
+        tasks = {n: placed_task(algorithm, source.task("train", n, seed=own.seed)) for n in numbers}
+        return diagnose_step(algorithm, tasks, step)

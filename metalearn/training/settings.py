@@ -1,40 +1,41 @@
 """The arguments of ``Trainer``, and their checks."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+import metalearn as ml
 from metalearn.control.gradnorm import GradNorm
 from metalearn.control.pruning import Pruner
 from metalearn.core.errors import (
     InputError,
     require_choice,
     require_count,
-    require_flag,
-    require_number,
+    require_kind,
     require_share,
 )
+from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.algorithm import Algorithm
-from metalearn.storage.checkpoints import checkpoint_of, frozen_digests
 from metalearn.tasks import TaskSource
 from metalearn.tasks.fixed import as_source
 from metalearn.tasks.mixed import require_same_encoding
 from metalearn.training.callback import Callback
 
-_FLAGS = (
-    "progress",
-    "recompute",
-    "compare",
-    "compare_finetune",
-    "embed",
-    "final_fit",
-    "store_frozen",
+_KINDS = {
+    "flag": "progress recompute compare compare_finetune embed final_fit store_frozen "
     "deterministic",
-)
+    "count": "steps seed eval_seed",
+    "positive count": "meta_batch chunk_size patience log_every validate_every checkpoint_every "
+    "val_tasks test_tasks",
+    "positive number": "clip_norm clip_value",
+}
+_CHOICES = {"check": ("auto", "error", "warn", "skip"), "monitor_mode": ("min", "max")}
+_OPTIONAL = ("chunk_size", "clip_norm", "clip_value", "patience", "monitor_mode", "autocast")
 
 
 @dataclass(eq=False)
@@ -71,47 +72,39 @@ class Settings:
     prune_at: Mapping[int, float] = field(default_factory=dict)
     balance: GradNorm | None = None
     shared: str | None = None
-    check: str = "warn"
+    check: str = "auto"
     embed: bool = True
     store_frozen: bool = True
-    test_on: Mapping[str, Any] = field(default_factory=dict)
+    test_on: Mapping[str, TaskSource] = field(default_factory=dict)
     final_fit: bool = False
     compare: bool = False
-    rivals: Mapping[str, Self] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)
+    rivals: Mapping[str, "ml.Trainer"] = field(default_factory=dict)
+    config: Mapping[str, object] = field(default_factory=dict)
     progress: bool = True
 
     def __post_init__(self) -> None:
         self.tasks = as_source(self.tasks)
-        if getattr(self.tasks, "_is_test_only", False):
-            raise InputError("With test_only, no class is left to train on. Turn it off.")
         if not isinstance(self.test_on, Mapping):
             raise InputError("test_on must map names to sources of tasks.", argument="test_on")
         self.test_on = {name: as_source(tasks, "test") for name, tasks in self.test_on.items()}
         for name, tasks in self.test_on.items():
             require_same_encoding(self.tasks.make_input_format(), tasks.make_input_format(), name)
-        self._as_built = {} if self.store_frozen else frozen_digests(self.algorithm.model)
-        is_list = isinstance(self.callbacks, Sequence)
-        if not is_list or not all(isinstance(each, Callback) for each in self.callbacks):
-            raise InputError(
-                f"callbacks must be a list of instances of ml.Callback, not {self.callbacks!r}.",
-                argument="callbacks",
-            )
+        given = self.callbacks
+        if not (isinstance(given, Sequence) and all(isinstance(c, Callback) for c in given)):
+            problem = f"callbacks must be a list of instances of ml.Callback, not {given!r}."
+            raise InputError(problem, argument="callbacks")
+        if isinstance(self.scheduler, ReduceLROnPlateau) and self.scheduler.mode != "min":
+            raise InputError("ReduceLROnPlateau follows the validation loss. Give it mode='min'.")
         check_settings(vars(self))
         self._check_pruning()
         if self.final_fit:
             self.tasks.with_held_out_data()  # refuses now, and not after the training
 
-    def _checkpoint(self, step: int, **rest: Any) -> dict[str, Any]:
-        return checkpoint_of(self.algorithm, step, as_built=self._as_built, **rest)
-
     def _check_pruning(self) -> None:
         if self.prune_at and self.pruner is None:
             raise InputError("prune_at needs a pruner. Pass pruner=Pruner(algorithm, optimizer).")
         if self.final_fit and self.pruner is not None:
-            raise InputError(
-                "final_fit does not repeat the pruning. Turn it off.", argument="final_fit"
-            )
+            raise InputError("final_fit cannot repeat pruning. Turn it off.", argument="final_fit")
         for step, sparsity in self.prune_at.items():
             require_count("A step of prune_at", step, minimum=0)
             require_share("A sparsity of prune_at", sparsity)
@@ -125,25 +118,53 @@ class Settings:
             raise InputError(f"Pruned entries stay pruned, so sparsity cannot fall: {planned}.")
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
+def check_settings(settings: Mapping[str, object]) -> None:
     """Refuse impossible values among any of ``Trainer``'s arguments."""
-    optional = ("chunk_size", "clip_norm", "clip_value", "patience", "monitor_mode")
+    kinds = {name: kind for kind, names in _KINDS.items() for name in names.split()}
     for name, value in settings.items():
-        if name in optional and value is None:
+        if name in _OPTIONAL and value is None:
             continue
-        if name in ("steps", "seed", "eval_seed"):
-            require_count(name, value, minimum=0)
-        elif name in ("meta_batch", "chunk_size", "patience") or name.endswith(
-            ("_every", "_tasks")
-        ):
-            require_count(name, value)
-        elif name in ("clip_norm", "clip_value"):
-            require_number(name, value, positive=True)
-        elif name in _FLAGS:
-            require_flag(name, value)
-        elif name == "check":
-            require_choice(name, value, ("warn", "error", "skip"))
-        elif name == "monitor_mode":
-            require_choice(name, value, ("min", "max"))
-        elif name == "autocast" and value not in (None, torch.bfloat16):
+        if name in kinds:
+            require_kind(kinds[name], name, value)
+        elif name in _CHOICES:
+            require_choice(name, value, _CHOICES[name])
+        elif name == "autocast" and value != torch.bfloat16:
             raise InputError(f"autocast must be torch.bfloat16 or None, not {value!r}.")
+
+
+_WORDS = {
+    "max": "accuracy acc auc auprc auroc f1 precision recall r2 return reward iou dice psnr ssim",
+    "min": "loss error err mae mse rmse mape smape nll ece brier perplexity distance l1 l2",
+}
+
+
+class Monitor(NamedTuple):
+    """The metric that chooses the best checkpoint. ``mode`` is ``"min"`` or ``"max"``."""
+
+    name: str
+    mode: str
+
+    @staticmethod
+    def choose(name: str | None, mode: str | None, example: Evaluation) -> "Monitor":
+        """Fill in what the user left open. ``example`` shows which metrics there are."""
+        if name is None:
+            name = "accuracy" if "accuracy" in example.metrics else "loss"
+        require_choice("monitor", name, example.metrics)
+        words = {"loss"} if name.startswith("loss/") else set(re.split(r"[^a-z0-9]", name.lower()))
+        modes = [mode] if mode else [m for m, known in _WORDS.items() if words & set(known.split())]
+        if len(modes) != 1 or (not mode and words & {"neg", "negative"}):
+            raise InputError(
+                f"monitor_mode must be 'min' or 'max', because the name {name!r} does not say "
+                "whether lower or higher is better.",
+                argument="monitor_mode",
+            )
+        return Monitor(name, modes[0])
+
+    def score(self, evaluation: Evaluation) -> float:
+        """The metric, with its sign turned so that higher is better."""
+        require_choice("monitor", self.name, evaluation.metrics)
+        return self.signed(evaluation.metrics[self.name].mean)
+
+    def signed(self, value: float) -> float:
+        """Turn a value of the metric into a score, or a score back into that value."""
+        return value if self.mode == "max" else -value

@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,19 +11,15 @@ from torch import Tensor
 from metalearn.execution.ranks import from_every_rank, rank_count
 
 
-class StopRequests(ExitStack):
-    """Notes SIGTERM and Ctrl-C inside the block. A second Ctrl-C stops at once.
-
-    A request may reach only one rank. The properties show it once all ranks have heard of it.
+class StopRequests:
+    """A request may reach only one rank. The properties show it once all ranks have heard of it.
 
     Attributes:
         signal: The signal that came to this process, or 0.
+        wants_end: Whether a callback of this process has asked to end the training.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.signal, self._wants_end = 0, False
-        self._agreed = [False, False]
+    signal, wants_end, _agreed = 0, False, (False, False)
 
     @property
     def is_interrupted(self) -> bool:
@@ -36,37 +31,39 @@ class StopRequests(ExitStack):
         """Whether the run must stop training and start its test."""
         return self._known()[1]
 
-    def ask_to_end_training(self) -> None:
-        self._wants_end = True
-
     def agree(self) -> None:
         """Exchange the requests with the other ranks."""
-        self._agreed = list(map(any, zip(*from_every_rank(self._own()), strict=True)))
+        signals, ends = zip(*from_every_rank(self._own()), strict=True)
+        self._agreed = any(signals), any(ends)
 
     @contextmanager
     def exchanged(self) -> Iterator[Tensor]:
         """Like ``agree``, for a block that adds the tensor up over the ranks."""
         flags = torch.tensor(self._own(), dtype=torch.int64)
         yield flags
-        self._agreed = flags.bool().tolist()
+        self._agreed = bool(flags[0]), bool(flags[1])
 
-    def _own(self) -> list[bool]:
-        return [bool(self.signal), self._wants_end]
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Note SIGTERM and Ctrl-C inside the block. A second Ctrl-C stops at once."""
+        self.signal, self.wants_end = 0, False
+        is_main = threading.current_thread() is threading.main_thread()
+        with ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
+                # A handler that was set in C cannot be put back. Submitit ignores the SIGTERM that
+                # SLURM sends before a preemption, and then requeues the job.
+                owner = getattr(before := signal.getsignal(number), "__module__", "")
+                if before is not None and not owner.startswith("submitit."):
+                    restore.callback(signal.signal, number, signal.signal(number, self._note))
+            yield
 
-    def _known(self) -> list[bool]:
+    def _own(self) -> tuple[bool, bool]:
+        return bool(self.signal), self.wants_end
+
+    def _known(self) -> tuple[bool, bool]:
         return self._own() if rank_count() == 1 else self._agreed
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                # SLURM sends SIGTERM before a preemption. Submitit ignores it, and then requeues.
-                if getattr(signal.getsignal(number), "__module__", "").startswith("submitit."):
-                    continue
-                before = signal.signal(number, self._note)
-                self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-        return self
-
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: object) -> None:
         if number == self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number

@@ -120,7 +120,7 @@ def test_in_meta_training_the_norms_are_those_of_the_mean_gradients(execution, o
         kept = pruner.masks["body.1.weight"]
         norms = [ml.grad(mean, shared, retain_graph=True)[kept].norm() for mean in means]
         maml.zero_grad()
-        twin._weighted_sum(means).backward()
+        twin.weighted_sum(means).backward()
         twin.update(means, norms)
         expected = gradients_of(maml)
         maml.zero_grad()

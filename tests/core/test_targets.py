@@ -5,7 +5,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score
 
 from metalearn.core.targets import Classes, Values, stored_target, target_of
-from metalearn.core.targets.base import Answers, Examples
+from metalearn.core.targets.base import Answers
 
 
 @pytest.mark.parametrize("target", [Classes(), Values()])
@@ -13,10 +13,17 @@ def test_a_run_stores_its_kind_of_target(target):
     assert stored_target({"inputs": {}, **target.describe()}) == target
 
 
-def test_integers_without_ways_count_as_classes_only_if_an_accuracy_was_measured():
-    target = target_of(torch.tensor([3, 0, 7]))
-    assert target.reported(["loss"]).comparison_metric == "squared_error"
-    assert target.reported(["loss", "accuracy"]).comparison_metric == "accuracy"
+def test_a_stored_run_takes_integers_without_ways_for_amounts():
+    y = torch.tensor([3, 0, 7])
+    assert (target_of(y).reported(), target_of(y, 8).reported()) == (Values(), Classes(8))
+
+
+def test_the_confusion_matrix_has_columns_only_for_the_predictors_classes():
+    labels = ["b", "b", *(f"id {number}" for number in range(3000))]
+    answers = Answers(torch.tensor([[0.1, 0.9], *[[0.8, 0.2]] * 3001]))
+    scores = Classes(2, ["a", "b"]).score_answers(answers, labels)
+    assert scores["confusion"] == [[0, 0], [1, 1], *[[1, 0]] * 3000]
+    assert [scores["per_class"][name]["accuracy"] for name in ("a", "b", "id 0")] == [None, 0.5, 0]
 
 
 def test_a_support_set_names_its_classes_after_the_known_ones():
@@ -39,8 +46,8 @@ def test_delta_auprc_agrees_with_scikit_learn_on_tied_scores():
 
 def test_the_ridge_baseline_agrees_with_scikit_learn():
     generator = torch.Generator().manual_seed(0)
-    task = Examples(*(torch.randn(9, n, generator=generator).double() for n in (3, 2, 3, 2)))
-    support_x, support_y, query_x, query_y = (tensor.numpy() for tensor in task)
-    expected = np.square(Ridge(0.7).fit(support_x, support_y).predict(query_x) - query_y).mean()
-    ridge = Values().baselines("inputs", task.support_y)["ridge"]
-    assert ridge.score(task, 0.7).item() == pytest.approx(expected)
+    x, y, queries = (torch.randn(9, n, generator=generator).double() for n in (3, 2, 3))
+    found = [ridge(x, y, queries) for ridge in Values().baselines("inputs", y)["ridge"]]
+    for outputs, strength in zip(found, np.logspace(-3, 2, 6), strict=True):
+        expected = Ridge(strength).fit(x.numpy(), y.numpy()).predict(queries.numpy())
+        assert outputs.numpy() == pytest.approx(expected)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
+from metalearn.evaluation.gradient_check.checking import check_quickly
 from tests.custom_functions import Applying, DeclaredReverse, KeepsIntermediate, Reverse, detaching
 from tests.support import (
     assert_same,
@@ -37,6 +38,56 @@ def test_a_sound_algorithm_passes_and_is_left_as_it_was():
     assert report.no_gradient == ["model.spare"]
     assert report.not_adapting == ["model.spare", "model.head.bias"]
     assert_same((maml.state_dict(), gradients_of(maml)), before, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", [ml.MAML, ml.MetaSGD, ml.ANIL])
+def test_the_model_is_untouched_even_while_it_is_checked_or_evaluated(kind):
+    class Spy(torch.nn.Module):
+        def forward(self, x):
+            self.report()
+            return x
+
+    class Look:  # without a __dict__, or the model would count as one that refers to itself
+        __slots__ = ("algorithm", "seen")
+
+        def __call__(self):
+            tensors = [(p.dtype, p.grad) for p in self.algorithm.parameters()]
+            self.seen.add((*tensors, self.algorithm.model.training, torch.get_default_dtype()))
+
+    look = Look()
+    look.algorithm, look.seen = kind(tanh_network(spy := Spy()).float(), loss=F.mse_loss), set()
+    spy.report, tasks = look, regression_tasks().unbind()
+    look()
+    assert ml.check(look.algorithm, tasks, executions=[]).difference_error < 1e-4
+    ml.evaluate(look.algorithm, tasks, execution="loop")
+    assert len(look.seen) == 1
+
+
+def test_a_parameter_that_the_code_holds_itself_is_checked_too():
+    momentum = torch.nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+    report = report_on(rule_options={"momentum": momentum})
+    assert report.ok and report.no_gradient == [] and momentum.item() == 0.5
+
+
+@pytest.mark.parametrize("norm", ["transductive", "support", "running"])
+def test_a_healthy_convnet_passes_the_check_before_training(norm):
+    layers = torch.nn.Conv2d(1, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU(inplace=True)
+    rest = torch.nn.MaxPool2d(2), torch.nn.Dropout(0.3), torch.nn.Flatten(), torch.nn.Linear(36, 3)
+    maml = ml.MAML(torch.nn.Sequential(*layers, *rest), loss=F.cross_entropy, lr=0.4, norm=norm)
+    for task in class_tasks((1, 8, 8)).unbind():
+        task.support_x[..., :5] = task.query_x[..., :5] = 0  # a blank background ties the pooling
+        check_quickly(maml, [task], "error")
+        assert ml.check(maml, task, executions=[]).difference_error < 1e-4
+
+
+def test_a_gradient_of_zero_stops_a_run_only_if_every_task_has_it():
+    maml = ml.MAML(tanh_network(), loss=lambda found, y: (y - found).relu().mean())
+    satisfied, other, _ = regression_tasks().unbind()
+    satisfied.query_y -= 100
+    other.query_y += 100
+    check_quickly(maml, [satisfied, satisfied, satisfied, other], "auto")
+    with pytest.raises(ml.MetalearnError, match="zero"):
+        check_quickly(maml, [satisfied, satisfied], "auto")
 
 
 def test_weights_that_sit_on_a_kink_do_not_fool_it():
@@ -112,6 +163,12 @@ def in_float32(x):
     return torch.softmax(x, -1, dtype=torch.float32).to(x.dtype) + x.float().square().to(x.dtype)
 
 
+def filling_a_new_tensor(x):
+    result = torch.zeros(x.shape)
+    result[:] = x
+    return result
+
+
 def with_sample(x):
     return x * torch.distributions.Normal(x, 1.0).sample()
 
@@ -128,7 +185,9 @@ def with_harmless_cuts(x):
     return (x - x.max().detach()).softmax(-1)
 
 
-@pytest.mark.parametrize("function", [in_float32, with_sample, with_harmless_cuts])
+@pytest.mark.parametrize(
+    "function", [in_float32, filling_a_new_tensor, with_sample, with_harmless_cuts]
+)
 def test_a_right_gradient_raises_no_alarm(function):
     report = report_on(Applying(function))
     assert report.ok and report.inconclusive is None and report.difference_error < 1e-4, report

@@ -31,7 +31,7 @@ def test_second_order_goes_through_a_backbone_whose_trunk_runs_once(name, tmp_pa
         x = [model.tokenize(t, length=8) for t in (["a cat", "my tax form"], ["dogs", "a bill"])]
     task = ml.Task(x[0], Y, x[1], Y, ways=2)
     maml = ml.MAML(model, loss=F.cross_entropy, lr=0.05, steps=2, norm="frozen")
-    check_quickly(maml, task, must_pass=True)
+    check_quickly(maml, [task], "error")
     exact = meta_gradient(maml, [task])
     maml.first_order = True
     last = next(key for key, value in exact.items() if value is not None and value.ndim > 1)

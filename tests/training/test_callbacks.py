@@ -109,7 +109,7 @@ def test_callbacks_can_be_listed_in_a_configuration(command, tmp_path):
     listed = f"'trainer.callbacks=[{{_target_:{__name__}.Losses}}]'"
     quick = "run_dir=a trainer.val_tasks=2 trainer.test_tasks=2 execution=loop"
     command(f"train {quick} trainer.steps=2 {listed}")
-    command("train run_dir=a resume=true trainer.steps=3")
+    command("train run_dir=a resume=true trust_code=true trainer.steps=3")
     assert len(checkpoint(tmp_path / "a")["callbacks"]["user.Losses"]["losses"]) == 3
 
 

@@ -58,7 +58,7 @@ def test_a_damaged_checkpoint_costs_one_interval_in_a_moved_folder(damage, comma
     last.write_bytes(content[: 999 if damage == "cut short" else None])
     if damage == "deleted":
         last.unlink()
-    assert "previous.pt, at step 4" in command("train run_dir=b resume=true").err
+    assert "previous.pt, at step 4" in command("train run_dir=b resume=true trust_code=true").err
     assert outcome(tmp_path / "b") == expected
 
 
@@ -74,18 +74,21 @@ def test_a_full_disk_keeps_the_last_checkpoint(command, monkeypatch, tmp_path):
 
     monkeypatch.setattr(Path, "write_bytes", until_full)
     assert "disk is full" in command(f"{RUN} run_dir=a", 1).err
-    assert "at step 2" in command("train run_dir=a resume=true").err
+    assert "at step 2" in command("train run_dir=a resume=true trust_code=true").err
     assert outcome(tmp_path / "a") == outcome(tmp_path / "whole")
 
 
 def test_a_second_writer_and_other_surroundings_are_noticed(command):
     command(f"{RUN} run_dir=a")
     with RunFolder("a").locked():
-        assert "Another process is writing" in command("train run_dir=a resume=true", 1).err
+        assert (
+            "Another process is writing"
+            in command("train run_dir=a resume=true trust_code=true", 1).err
+        )
     checkpoint = torch.load("a/checkpoints/last.pt")
     checkpoint["surroundings"]["threads"] = 99
     torch.save(checkpoint, "a/checkpoints/last.pt")
-    assert "threads was 99" in command("train run_dir=a resume=true").err
+    assert "threads was 99" in command("train run_dir=a resume=true trust_code=true").err
 
 
 def fit(tmp_path, loss, spoil=lambda y: y, rate=1e-3, **options):

@@ -1,4 +1,7 @@
 import json
+import logging
+import signal
+import warnings
 
 import pytest
 import torch
@@ -126,16 +129,71 @@ def test_a_bad_checkpoint_stops_a_resume(tmp_path, spoil, message):
         trainer(tmp_path).fit(resume=True)
 
 
-@pytest.mark.parametrize(
-    ("function", "is_wrong"),
-    [(torch.relu, False), (KeepsIntermediate.apply, True), (lambda x: x * x.detach(), True)],
-)
-def test_a_wrong_meta_gradient_is_reported_before_step_one(tmp_path, caplog, function, is_wrong):
-    if is_wrong:
-        with pytest.raises(ml.MetalearnError, match="differs from finite differences"):
-            trainer(tmp_path, Applying(function), check="error").fit()
-    trainer(tmp_path, Applying(function), steps=1).fit()
-    assert ("differs from finite differences" in caplog.text) == is_wrong
+@pytest.mark.parametrize("function", [KeepsIntermediate.apply, lambda x: x * x.detach()])
+def test_a_wrong_meta_gradient_stops_the_run_before_anything_is_written(tmp_path, caplog, function):
+    with pytest.raises(ml.MetalearnError, match=r"differs from finite differences.*The cause is"):
+        trainer(tmp_path / "a", Applying(function)).fit()
+    assert not (tmp_path / "a").exists()
+    trainer(tmp_path, Applying(function), steps=1, check="warn").fit()
+    assert "differs from finite differences" in caplog.text
+
+
+def test_a_check_that_cannot_run_stops_only_a_run_that_insists(tmp_path):
+    def only_in_float32(x):
+        assert x.dtype == torch.float32
+        return x
+
+    assert trainer(tmp_path / "a", Applying(only_in_float32), steps=1).fit().tasks == 4
+    with pytest.raises(ml.MetalearnError, match="cannot be checked in float64"):
+        trainer(tmp_path / "b", Applying(only_in_float32), check="error").fit()
+
+
+def shifted(folder, **options):
+    """A run whose loss has a trained tensor of its own."""
+    torch.manual_seed(0)
+    shift = torch.full((), 2.0, requires_grad=True)
+    maml = ml.MAML(torch.nn.Linear(1, 1), loss=lambda found, y: F.mse_loss(found + shift, y))
+    optimizer = torch.optim.SGD(
+        [{"params": maml.parameters(), "lr": 0.01}, {"params": [shift]}], 1.1
+    )
+    short = {"meta_batch": 2, "val_tasks": 4, "test_tasks": 4, "validate_every": 1}
+    run = ml.Trainer(maml, ml.tasks.Sinusoids(), optimizer, run_dir=folder, **short | options)
+    return run.fit(resume=True), shift
+
+
+def test_a_tensor_that_only_the_optimizer_holds_is_resumed_and_tested_at_its_best(tmp_path):
+    expected, shift = shifted(tmp_path / "whole", steps=6, execution="loop")
+    shifted(tmp_path / "cut", steps=3, execution="loop")
+    assert shifted(tmp_path / "cut", steps=6, execution="loop")[0] == expected
+    last, best = (checkpoint(tmp_path / "cut", name)["outside"] for name in ("last", "best"))
+    assert last == checkpoint(tmp_path / "whole")["outside"] and last != best == [shift]
+
+
+def test_settings_that_would_silently_not_work_are_refused(tmp_path):
+    meta_sgd = ml.MetaSGD(torch.nn.Linear(1, 1), loss=F.mse_loss)
+    of_model = torch.optim.Adam(meta_sgd.model.parameters())
+    with pytest.raises(ml.InputError, match="would not be learnt"):
+        ml.Trainer(meta_sgd, ml.tasks.Sinusoids(), of_model, run_dir=tmp_path, steps=1)
+    with pytest.raises(ml.InputError, match="follows the validation loss"):
+        trainer(tmp_path, schedule=lambda outer: lr_scheduler.ReduceLROnPlateau(outer, "max"))
+
+
+def test_a_run_leaves_the_process_as_it_found_it(tmp_path):
+    def switches():
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return deterministic, handlers, logging.getLogger("metalearn").handlers[:]
+
+    def record(x):
+        seen.add((torch.get_default_dtype(), id(warnings.filters)))
+        return x
+
+    seen, before = set(), switches()
+    cosine = {"schedule": lambda outer: lr_scheduler.CosineAnnealingLR(outer, 6)}
+    for steps in (1, 2):
+        run = trainer(tmp_path, Applying(record), steps=steps, deterministic=True, **cosine)
+        run.fit(resume=True)
+    assert switches() == before and seen == {(torch.float32, id(warnings.filters))}
 
 
 def test_first_order_is_not_reported_as_wrong(tmp_path, caplog):

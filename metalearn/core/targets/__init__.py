@@ -19,7 +19,7 @@ def target_of(y: object, ways: int | None = None) -> Target:
         y: The targets of a task, or of a batch of tasks.
         ways: The number of classes, if it is known.
     """
-    for kind in _TARGETS:
+    for kind in _TARGETS:  # a plain loop, since each call of a loss comes here
         if kind.accepts(y, ways):
             break
     return kind(ways)
@@ -34,6 +34,4 @@ def stored_target(entries: Mapping[str, object]) -> Target:
     """
     if isinstance(names := entries.get("classes"), list):
         return Classes(len(names), names)
-    return next(
-        (kind() for kind in _TARGETS if kind.describe().items() <= entries.items()), Values()
-    )
+    return next((k() for k in _TARGETS if k.describe().items() <= entries.items()), Values())

@@ -1,7 +1,7 @@
 """``Target``: everything that depends on the kind of prediction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, TypeAlias, TypedDict
 
@@ -19,33 +19,12 @@ class LossCall(NamedTuple):
     is_reduced: bool
 
 
-class Examples(NamedTuple):
-    """One task's tensors, for a baseline. The inputs are float64, with a row for each example."""
-
-    support_x: Tensor
-    support_y: Tensor
-    query_x: Tensor
-    query_y: Tensor
-
-
-class Baseline(NamedTuple):
-    """A learner that sees only a task's support set.
-
-    Attributes:
-        score: Fits the support set with one option, and returns its score on the queries.
-        options: The values of its hyperparameter, among which validation tasks choose.
-    """
-
-    score: Callable[[Examples, float], Tensor]
-    options: tuple[float, ...] = (0.0,)
-
-
+#: A baseline: from a support set's inputs and targets and the queries' inputs to outputs. The
+#: inputs are float64, with a row for each example.
+Learner: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 #: What a baseline takes: a task's inputs, a frozen backbone's features, or a table's order column.
 BaselineInputs: TypeAlias = Literal["inputs", "features", "order"]
-#: A model that was fitted on all the training tasks of a table, from inputs to outputs.
-PooledModel: TypeAlias = Callable[[Tensor], Tensor]
-PooledKind: TypeAlias = Literal["linear", "boosting"]
-#: A conversion between the model's units and the user's, by an ``InputFormat``.
+#: A conversion between the model's units and the user's, or a model of all of a table's rows.
 Convert: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -88,9 +67,8 @@ class Target(ABC):
     has_probabilities: ClassVar[bool] = False
     #: Whether answers are amounts, which have intervals and can be drawn as a curve.
     is_continuous: ClassVar[bool] = False
-    #: The name of ``comparison_score`` in a run's results, and whether more of it is better.
+    #: The name of ``comparison_score`` in a run's results.
     comparison_metric: ClassVar[str]
-    is_higher_better: ClassVar[bool]
 
     ways: int | None = None
     names: list[str] | None = field(default=None, compare=False)
@@ -124,18 +102,14 @@ class Target(ABC):
         """Refuse outputs that cannot predict this target."""
 
     def metrics(
-        self,
-        outputs: object,
-        y: object,
-        loss_calls: Sequence[LossCall] = (),
-        is_real: Tensor | None = None,
+        self, outputs: object, y: object, calls: Sequence[LossCall], is_real: Tensor | None
     ) -> dict[str, Tensor]:
         """What is reported beside the loss.
 
         Args:
             outputs: The model's outputs, or ``None`` if the objective did not call it on ``x``.
             y: The targets.
-            loss_calls: They show which labels the loss ignores, and which axis holds the classes.
+            calls: They show which labels the loss ignores, and which axis holds the classes.
             is_real: In a padded task, which rows are examples.
         """
         return {}
@@ -146,8 +120,8 @@ class Target(ABC):
 
     # Stored runs.
 
-    def reported(self, measured: Collection[str] = ()) -> "Target":
-        """The target in whose terms a run reports and answers, given the metrics of its test."""
+    def reported(self) -> "Target":
+        """The target in whose terms a stored run answers."""
         return self
 
     @staticmethod
@@ -158,9 +132,7 @@ class Target(ABC):
     # Predictors.
 
     @abstractmethod
-    def read_support(
-        self, y: object, known: Sequence[str], encode: Convert
-    ) -> tuple["Target", Tensor]:
+    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> "Support":
         """From a user's labels or values to the target that they define, and a task's targets.
 
         Args:
@@ -193,20 +165,21 @@ class Target(ABC):
 
     @abstractmethod
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The one figure by which learners are compared on a task's queries."""
+        """The ``comparison_metric`` of a baseline's outputs for a task's queries."""
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, Baseline]:
-        """The simple learners that suit these inputs and a task's targets, by name."""
+    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
+        """The simple learners that suit these inputs and a task's targets, by name.
+
+        Each has a variant for each value of its hyperparameter. Validation tasks choose one.
+        """
         return {}
 
-    def pooled_models(
-        self, kind: PooledKind, x: Tensor, y: Tensor, groups: Tensor
-    ) -> list[PooledModel]:
+    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
         """Models of all of a table's training rows, to be tried with an offset for each task.
 
-        The first ignores ``groups``, which has each row's task.
+        The first of each list ignores ``groups``, which has each row's task.
         """
-        return []
+        return {}
 
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
         """What to add to a pooled model's outputs to fit a task's support set.
@@ -214,3 +187,7 @@ class Target(ABC):
         ``shrinkage`` is the weight, in rows, of the prior that the offset is 0.
         """
         return torch.zeros_like(outputs[0])
+
+
+#: The target that a user's support set defines, and the set's targets as a task holds them.
+Support: TypeAlias = tuple[Target, Tensor]

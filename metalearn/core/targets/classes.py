@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -14,14 +15,12 @@ from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.names import label_names, matched_to_classes, numbered_labels
 from metalearn.core.targets.base import (
     Answers,
-    Baseline,
     BaselineInputs,
     Convert,
-    Examples,
+    Learner,
     LossCall,
-    PooledKind,
-    PooledModel,
     PredictionFields,
+    Support,
     Target,
 )
 from metalearn.core.targets.values import Values
@@ -43,8 +42,7 @@ class TooFewOutputs(InputError):
 class Classes(Target):
     """Integer labels counted from 0, or any targets of a task that has ``ways``."""
 
-    has_probabilities = True
-    comparison_metric, is_higher_better = "accuracy", True
+    has_probabilities, comparison_metric = True, "accuracy"
 
     @staticmethod
     def accepts(y: object, ways: int | None) -> bool:
@@ -91,33 +89,36 @@ class Classes(Target):
             raise error
 
     def metrics(
-        self,
-        outputs: object,
-        y: object,
-        loss_calls: Sequence[LossCall] = (),
-        is_real: Tensor | None = None,
+        self, outputs: object, y: object, calls: Sequence[LossCall], is_real: Tensor | None
     ) -> dict[str, Tensor]:
         if not _are_integers(y):
             return {}
         if is_real is not None:
             y = y.long().where(is_real.reshape(-1, *[1] * (y.ndim - 1)), -1)
-        share = _accuracy(outputs, y, loss_calls)
+        share = _accuracy(outputs, y, calls)
         return {} if share is None else {"accuracy": share}
 
     def ranking_metrics(self, outputs: Tensor, y: Tensor, positive: Tensor) -> dict[str, Tensor]:
-        return {"delta_auprc": _delta_auprc(outputs, y, positive)}
+        """The average precision minus the share of positive queries. Tied scores count together."""
+        is_positive = (y == positive).to(outputs.dtype)
+        is_own = torch.arange(outputs.shape[1], device=outputs.device) == positive
+        odds = (outputs * is_own).sum(1) - outputs.masked_fill(is_own, -torch.inf).logsumexp(1)
+        ordered, order = odds.sort()
+        below = torch.searchsorted(ordered, odds)
+        positive_from = is_positive[order].flip(0).cumsum(0).flip(0)
+        precisions = positive_from[below.clamp(max=len(odds) - 1)] / (len(odds) - below)
+        average = precisions @ is_positive / is_positive.sum().clamp(min=1)
+        return {"delta_auprc": average - is_positive.mean()}
 
-    def reported(self, measured: Collection[str] = ()) -> Target:
+    def reported(self) -> Target:
         # Without ways, integers may be counts that the user's own loss regresses on.
-        return Values() if self.ways is None and "accuracy" not in measured else self
+        return Values() if self.ways is None else self
 
     @staticmethod
     def describe() -> dict[str, object]:
         return {"has_classes": True}
 
-    def read_support(
-        self, y: object, known: Sequence[str], encode: Convert
-    ) -> tuple[Target, Tensor]:
+    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> Support:
         names, labels = numbered_labels(label_names(y), known)
         return Classes(len(names), names), labels
 
@@ -141,38 +142,31 @@ class Classes(Target):
         return {**scores, **novelty_scores(answers.novelty, answers.unknown, is_known)}
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        scored = self.count_scored_outputs(outputs, y)
-        # A label beyond the ways shows that the task uses the further outputs too.
-        if scored is not None and y.max() < scored:
-            outputs = outputs[:, :scored]
-        share = self.metrics(outputs, y).get("accuracy")
-        return F.mse_loss(outputs, y) if share is None else share
+        return (outputs.argmax(1) == y).double().mean()
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, Baseline]:
+    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
         if inputs == "order" or not self.has_one_label_each(y):
             return {}
-        found = {"nearest_centroid": Baseline(_nearest_centroid)}
+        found: dict[str, list[Learner]] = {"nearest_centroid": [_nearest_centroid]}
         if inputs == "features":
-            found["logistic_regression"] = Baseline(_logistic_regression, _INVERSE_PENALTIES)
+            found["logistic_regression"] = [partial(_logistic, c) for c in _INVERSE_PENALTIES]
         return found
 
-    def pooled_models(
-        self, kind: PooledKind, x: Tensor, y: Tensor, groups: Tensor
-    ) -> list[PooledModel]:
+    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
         from sklearn import ensemble, linear_model  # slow to import
 
         ways = self.count_outputs(y)
         can_stop = bool(y.bincount()[y].min() > 1) and len(y) >= 20 * ways
         boosting = ensemble.HistGradientBoostingClassifier(early_stopping=can_stop, random_state=0)
-        model = linear_model.LogisticRegression(max_iter=1000) if kind == "linear" else boosting
-        model.fit(x.numpy(), y.numpy())
 
-        def log_probabilities(rows: Tensor) -> Tensor:
+        def log_probabilities(kind: str, rows: Tensor) -> Tensor:
             shares = np.zeros((len(rows), ways))
-            shares[:, model.classes_] = model.predict_proba(rows.numpy())
+            shares[:, fitted[kind].classes_] = fitted[kind].predict_proba(rows.numpy())
             return torch.from_numpy(shares).clamp(min=1e-9).log()
 
-        return [log_probabilities]
+        models = {"linear": linear_model.LogisticRegression(max_iter=1000), "boosting": boosting}
+        fitted = {kind: model.fit(x.numpy(), y.numpy()) for kind, model in models.items()}
+        return {kind: [partial(log_probabilities, kind)] for kind in models}
 
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
         offset, targets = torch.zeros_like(outputs[0]), self.as_matrix(y)
@@ -213,18 +207,6 @@ def _share_right(scores: Tensor, labels: Tensor, ignored: set[int]) -> Tensor:
     return ((scores.argmax(1) == labels) & counts).to(dtype).sum() / counts.to(dtype).sum()
 
 
-def _delta_auprc(scores: Tensor, y: Tensor, label: Tensor) -> Tensor:
-    """The average precision minus the share of positive queries. Tied scores count together."""
-    is_positive = (y == label).to(scores.dtype)
-    is_own = torch.arange(scores.shape[1], device=scores.device) == label
-    odds = (scores * is_own).sum(1) - scores.masked_fill(is_own, -torch.inf).logsumexp(1)
-    ordered, order = odds.sort()
-    below = torch.searchsorted(ordered, odds)
-    positive_from = is_positive[order].flip(0).cumsum(0).flip(0)
-    precisions = positive_from[below.clamp(max=len(odds) - 1)] / (len(odds) - below)
-    return precisions @ is_positive / is_positive.sum().clamp(min=1) - is_positive.mean()
-
-
 def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
     """The divisor of the scores that minimises the cross-entropy, and that minimum.
 
@@ -245,17 +227,25 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
 def class_scores(
     probabilities: Tensor, labels: list[str], classes: Sequence[str]
 ) -> tuple[dict[str, object], Tensor]:
-    """The scores, and for each input whether its label is one of the classes."""
+    """The scores, and for each input whether its label is one of the classes.
+
+    The confusion matrix has a row for each label, but a column only for each class.
+    """
     labels = matched_to_classes(labels, classes)
     if others := sorted(set(labels) - set(classes)):
         log.warning("Warning: the predictor has no class %s, so those are errors.", listing(others))
     numbers = {name: number for number, name in enumerate([*classes, *others])}
-    truth, size = torch.tensor([numbers[label] for label in labels]), len(numbers)
+    truth, size = torch.tensor([numbers[label] for label in labels]), len(classes)
     confidence, predicted = probabilities.double().max(1)
-    confusion = (truth * size + predicted).bincount(minlength=size * size).view(size, size)
+    confusion = (truth * size + predicted).bincount(minlength=len(numbers) * size).view(-1, size)
     is_right = (predicted == truth).double()
     bins = (confidence * _CONFIDENCE_BINS).long().clamp(max=_CONFIDENCE_BINS - 1)
-    rows = zip(numbers, confusion.sum(1).tolist(), confusion.diagonal().tolist(), strict=True)
+    rows = zip(
+        numbers,
+        confusion.sum(1).tolist(),
+        truth.bincount(is_right, len(numbers)).tolist(),
+        strict=True,
+    )
     scores: dict[str, object] = {
         "count": len(labels),
         "accuracy": is_right.mean().item(),
@@ -281,15 +271,14 @@ def novelty_scores(novelty: Tensor, unknown: Tensor, is_known: Tensor) -> dict[s
     return {name: None if value.isnan() else value.item() for name, value in figures.items()}
 
 
-def _nearest_centroid(task: Examples, _: float) -> Tensor:
-    classes = task.support_y.unique()
-    centres = torch.stack([task.support_x[task.support_y == label].mean(0) for label in classes])
-    return (classes[torch.cdist(task.query_x, centres).argmin(1)] == task.query_y).double().mean()
+def _nearest_centroid(x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+    classes = y.unique()
+    centres = torch.stack([x[y == label].mean(0) for label in classes])
+    return F.one_hot(classes[torch.cdist(queries, centres).argmin(1)].long())
 
 
-def _logistic_regression(task: Examples, inverse_penalty: float) -> Tensor:
+def _logistic(inverse_penalty: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
     from sklearn.linear_model import LogisticRegression  # slow to import
 
-    model = LogisticRegression(C=inverse_penalty, max_iter=1000)
-    model.fit(task.support_x.numpy(), task.support_y.numpy())
-    return torch.tensor(model.score(task.query_x.numpy(), task.query_y.numpy())).double()
+    model = LogisticRegression(C=inverse_penalty, max_iter=1000).fit(x.numpy(), y.numpy())
+    return F.one_hot(torch.from_numpy(model.predict(queries.numpy())).long())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,13 +12,11 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.targets.base import (
     Answers,
-    Baseline,
     BaselineInputs,
     Convert,
-    Examples,
-    PooledKind,
-    PooledModel,
+    Learner,
     PredictionFields,
+    Support,
     Target,
 )
 
@@ -29,7 +28,7 @@ class Values(Target):
     """Real numbers. It also stands for targets that only the user's own loss understands."""
 
     is_continuous = True
-    comparison_metric, is_higher_better = "squared_error", False
+    comparison_metric = "squared_error"
 
     @staticmethod
     def accepts(y: object, ways: int | None) -> bool:
@@ -49,9 +48,7 @@ class Values(Target):
     def describe() -> dict[str, object]:
         return {"has_classes": False}
 
-    def read_support(
-        self, y: object, known: Sequence[str], encode: Convert
-    ) -> tuple[Target, Tensor]:
+    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> Support:
         return self, encode(torch.as_tensor(y, dtype=torch.float64))
 
     def are_given(self, y: np.ndarray) -> np.ndarray:
@@ -70,10 +67,8 @@ class Values(Target):
         values, margin = answers.outputs, answers.margin
         targets = torch.as_tensor(y, dtype=torch.float64)
         if values.numel() != targets.numel():
-            raise InputError(
-                f"Each input has {targets[0].numel()} targets, but {values[0].numel()} are "
-                "predicted."
-            )
+            given, predicted = targets[0].numel(), values[0].numel()
+            raise InputError(f"Each input has {given} targets, but {predicted} are predicted.")
         errors = (values.double() - targets.reshape(values.shape)).abs()
         return {
             "count": len(values),
@@ -83,41 +78,40 @@ class Values(Target):
         }
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return F.mse_loss(outputs, y)
+        return F.mse_loss(outputs.reshape(y.shape), y.to(outputs))
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, Baseline]:
+    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
         if inputs == "order":
-            return {"straight_line": Baseline(_ridge)}
-        return {"ridge": Baseline(_ridge, _RIDGES)} if inputs == "inputs" else {}
+            return {"straight_line": [partial(_ridge, 0.0)]}
+        return {"ridge": [partial(_ridge, each) for each in _RIDGES]} if inputs == "inputs" else {}
 
-    def pooled_models(
-        self, kind: PooledKind, x: Tensor, y: Tensor, groups: Tensor
-    ) -> list[PooledModel]:
-        plain = mixed = _regressor(kind, x, y)
-        # The second fits the model and the training tasks' offsets in turn, as a mixed model does.
-        for _ in range(_BACKFITTING_ROUNDS):
-            offsets = groups.bincount((y - mixed(x)).flatten()) / (groups.bincount() + 1)
-            mixed = _regressor(kind, x, y - offsets[groups].unsqueeze(1))
-        return [plain, mixed]
+    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
+        from sklearn import ensemble, linear_model  # slow to import
+
+        boosting = partial(ensemble.HistGradientBoostingRegressor, early_stopping=True)
+        makers = {"linear": linear_model.RidgeCV, "boosting": partial(boosting, random_state=0)}
+
+        def fitted(kind: str, y: Tensor) -> Convert:
+            model = makers[kind]().fit(x.numpy(), y.flatten().numpy())
+            return lambda rows: torch.from_numpy(model.predict(rows.numpy())).double().unsqueeze(1)
+
+        def plain_and_mixed(kind: str) -> list[Convert]:
+            """The second fits the model and the tasks' offsets in turn, as a mixed model does."""
+            plain = mixed = fitted(kind, y)
+            for _ in range(_BACKFITTING_ROUNDS):
+                offsets = groups.bincount((y - mixed(x)).flatten()) / (groups.bincount() + 1)
+                mixed = fitted(kind, y - offsets[groups].unsqueeze(1))
+            return [plain, mixed]
+
+        return {kind: plain_and_mixed(kind) for kind in makers}
 
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
         return (y - outputs).sum(0) / (len(outputs) + shrinkage)
 
 
-def _ridge(task: Examples, strength: float) -> Tensor:
-    """The squared error of ridge regression. The intercept is not penalised."""
-    y, query_y = (each.reshape(len(each), -1).double() for each in (task.support_y, task.query_y))
-    centre = task.support_x.mean(0)
-    left, singular, right = torch.linalg.svd(task.support_x - centre, full_matrices=False)
+def _ridge(strength: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+    """Ridge regression. The intercept is not penalised."""
+    centre, y = x.mean(0), y.reshape(len(y), -1).double()
+    left, singular, right = torch.linalg.svd(x - centre, full_matrices=False)
     gain = torch.where(singular > 1e-9, singular / (singular**2 + strength), 0)
-    slopes = right.T @ (gain[:, None] * (left.T @ (y - y.mean(0))))
-    return F.mse_loss((task.query_x - centre) @ slopes + y.mean(0), query_y)
-
-
-def _regressor(kind: PooledKind, x: Tensor, y: Tensor) -> PooledModel:
-    from sklearn import ensemble, linear_model  # slow to import
-
-    boosting = ensemble.HistGradientBoostingRegressor(early_stopping=True, random_state=0)
-    model = linear_model.RidgeCV() if kind == "linear" else boosting
-    model.fit(x.numpy(), y.flatten().numpy())
-    return lambda rows: torch.from_numpy(model.predict(rows.numpy())).double().unsqueeze(1)
+    return (queries - centre) @ right.T @ (gain[:, None] * (left.T @ (y - y.mean(0)))) + y.mean(0)

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +13,20 @@ from metalearn.core.driver import Driver
 from metalearn.core.errors import (
     ExecutionError,
     GradientError,
-    MetalearnError,
+    NotFiniteError,
     first_line,
     listing,
     require_choice,
 )
+from metalearn.core.gradients import grad
 from metalearn.core.scope import driven_by
 from metalearn.core.task import Task, map_task
-from metalearn.evaluation.gradient_check.causes import established_causes
+from metalearn.core.trees import byte_size
+from metalearn.core.wording import setting
 from metalearn.evaluation.gradient_check.differences import TOLERANCE, Differences
-from metalearn.evaluation.gradient_check.float64 import on_float64_copies, promoting
-from metalearn.execution.meta_gradient import MetaGradient
+from metalearn.evaluation.gradient_check.float64 import Promote, in_float64, precise_objective
+from metalearn.execution.results import Results
+from metalearn.execution.runner import Runner
 from metalearn.learner.algorithm import Algorithm
 
 
@@ -61,17 +63,12 @@ class CheckReport:
         return self.ok
 
     def __str__(self) -> str:
-        def figure(value: float | str | None, form: str) -> str:
-            if value is None:
-                return "not compared"
-            return value if isinstance(value, str) else form.format(value)
+        def figure(value: float | str | None, form: str = "off by {:.1e}") -> str:
+            return form.format(value) if isinstance(value, float) else str(value or "not compared")
 
         rows = {
-            "Finite differences": figure(self.difference_error, "off by {:.1e}"),
-            **{
-                f"{name.capitalize()} against the loop": figure(result, "off by {:.1e}")
-                for name, result in self.executions.items()
-            },
+            "Finite differences": figure(self.difference_error),
+            **{f"{n.title()} against the loop": figure(v) for n, v in self.executions.items()},
             "First against second order": figure(self.first_order_distance, "{:.1%} apart"),
             "Declared approximations": listing(self.declared) or "none",
             "Without a gradient": listing(self.no_gradient, limit=30) or "none",
@@ -88,8 +85,11 @@ class CheckReport:
 
 log = logging.getLogger(__name__)
 
-_MOST_DIRECTIONS = 24
-_EXECUTION_TOLERANCE = 1e-9
+_MOST_DIRECTIONS, _MOST_FROZEN_BYTES, _EXECUTION_TOLERANCE = 24, 2**26, 1e-9
+_ALL_ZERO = (
+    "The meta-gradient of every parameter is zero, so the outer loop would learn nothing. The "
+    "loss must change smoothly with the model's output."
+)
 _NOT_REPEATABLE = (
     "the objective gives another value each time for the same weights; draw its random numbers "
     "with torch, and keep no state in it"
@@ -102,7 +102,7 @@ def check(
     *,
     executions: Sequence[str] = ("batched", "compiled"),
 ) -> CheckReport:
-    """Verify the meta-gradient in float64, near the present weights. No state changes.
+    """Verify the meta-gradient in float64, near the present weights, which stay as they are.
 
     Args:
         algorithm: The algorithm to check.
@@ -119,138 +119,118 @@ def check(
     """
     for execution in executions:
         require_choice("An execution", execution, ("batched", "compiled"))
-    tasks = _prepared(algorithm, [task] if isinstance(task, Task) else task)
-    report = CheckReport()
-    with on_float64_copies(algorithm):
+    given = [task] if isinstance(task, Task) else task
+    tasks = [_prepared(algorithm, each, key) for key, each in enumerate(given)]
+    with in_float64(algorithm) as precise:
         try:
-            _compare_differences(algorithm, tasks[0], report, _MOST_DIRECTIONS)
+            report = _compare_differences(precise, tasks[0], _MOST_DIRECTIONS)
         except GradientError as error:
             return CheckReport(faults=[str(error)])
         if report.inconclusive == _NOT_REPEATABLE:
             return report
-        report.not_adapting = _not_adapting(algorithm, tasks[0])
+        with torch.no_grad(), Promote():
+            adapted, own = precise.adapt_to(tasks[0]), precise.model.named_parameters()
+        report.not_adapting = [f"model.{name}" for name, start in own if start.equal(adapted[name])]
         with suppress(GradientError):  # a first-order method may have no second order
-            orders = (_gradient(algorithm, tasks[:1], first_order=flag) for flag in (True, False))
+            orders = (_gradient(precise, tasks[:1], "loop", flag) for flag in (True, False))
             report.first_order_distance = _distance(*orders)
-        _compare_executions(algorithm, tasks, executions, report)
+        expected = _gradient(precise, tasks, "loop")
+        for name in executions:
+            try:
+                report.executions[name] = off = _distance(_gradient(precise, tasks, name), expected)
+            except ExecutionError as error:
+                report.executions[name] = f"cannot run ({first_line(error.__cause__ or error)})"
+                continue
+            if not off <= _EXECUTION_TOLERANCE:
+                report.faults.append(
+                    f"The execution {name!r} is off the loop by {off:.1e}. Use 'loop', and look "
+                    "for state that the model or the loss changes as it runs."
+                )
     return report
 
 
-def check_quickly(algorithm: Algorithm, task: Task, *, must_pass: bool) -> None:
-    """Finite differences along a single direction."""
-    report = CheckReport()
+def check_quickly(algorithm: Algorithm, tasks: Iterable[Task], mode: str) -> None:
+    """Finite differences along a single direction. ``mode`` is ``Trainer``'s ``check``.
+
+    A fault must show on two tasks, so that a chance run of kinks stops no run. A gradient of zero
+    must show on all, since a hinge loss or a sparse reward gives that on some.
+    """
+    frozen = byte_size([p for p in algorithm.parameters() if not p.requires_grad])
+    if mode != "error" and frozen > _MOST_FROZEN_BYTES:
+        log.info("Skipping the gradient check, since it would copy the frozen weights.")
+        return
+    faults: list[str] = []
     try:
-        with on_float64_copies(algorithm):
-            _compare_differences(algorithm, _prepared(algorithm, [task])[0], report, 1)
-    except MetalearnError:
-        raise
-    except Exception as error:  # the check is optional, and the user's code may raise any kind
-        report.faults.append(f"The meta-gradient cannot be checked in float64: {first_line(error)}")
+        for task in tasks:  # drawn outside the block, which may change the algorithm's weights
+            with in_float64(algorithm) as precise:
+                report = _compare_differences(precise, _prepared(algorithm, task, 0), 1)
+            faults += [fault for fault in report.faults if fault != _ALL_ZERO]
+            if len(faults) == 2 or (report.ok and not faults):
+                break
+    except Exception as error:  # the user's code may raise any kind in float64
+        message = f"meta-gradient cannot be checked in float64: {first_line(error)}"
+        if mode == "error":
+            raise GradientError(f"The {message}") from error
+        report = CheckReport(inconclusive=f"the {message}".rstrip("."))
     if report.inconclusive:
         log.info("The check of the meta-gradient is inconclusive: %s.", report.inconclusive)
-    for fault in report.faults:
-        if must_pass:
-            raise GradientError(fault)
-        log.warning("Warning: %s", fault)
+    elif report.faults and mode == "warn":
+        log.warning("Warning: %s", report.faults[0])
+    elif report.faults:
+        way_out = f"To train anyway, set {setting('trainer.check', 'skip')}."
+        raise GradientError(f"{report.faults[0]} {way_out}")
 
 
-def _compare_differences(
-    algorithm: Algorithm, task: Task, report: CheckReport, directions: int
-) -> None:
+def _compare_differences(algorithm: Algorithm, task: Task, directions: int) -> CheckReport:
     differences = Differences(algorithm, task)
-    names, declared = list(differences.parameters), differences.approximations
     if not math.isfinite(differences.value):
-        report.faults.append(
-            f"The objective is {differences.value}, so it has no gradient to check."
-        )
-        return
-    report.declared = sorted(declared.held | declared.opaque)
-    report.no_gradient = [
-        n for n, g in differences.gradients.items() if g is None or not g.to_dense().any()
-    ]
-    if report.no_gradient == names:
-        report.faults.append(
-            "The meta-gradient of every parameter is zero, so the outer loop would learn nothing "
-            "from this task. The loss must change smoothly with the model's output."
-        )
-        return
+        raise NotFiniteError(f"The objective is {differences.value}, so it has no gradient.")
+    names, declared = list(differences.parameters), differences.approximations
+    zero = [n for n, g in differences.gradients.items() if g is None or not g.to_dense().any()]
+    report = CheckReport(declared=sorted(declared.held | declared.opaque), no_gradient=zero)
+    if zero == names:
+        return replace(report, faults=[_ALL_ZERO])
     size = math.ceil(len(names) / directions)
-    groups = [names[start : start + size] for start in range(0, len(names), size)]
-    slopes = [differences.compare(group) for group in groups]
-    error = max(slope.error for slope in slopes)
+    groups = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
+    slopes = {group: differences.compare(group) for group in groups}
+    error = max(slope.error for slope in slopes.values())
     if error > TOLERANCE and not differences.is_repeatable():
-        report.inconclusive = _NOT_REPEATABLE
-        return
+        return replace(report, inconclusive=_NOT_REPEATABLE)
     report.difference_error = error
     if error <= TOLERANCE or declared.opaque:
-        return
-    wrong = [
-        n for group, slope in zip(groups, slopes, strict=True) if slope.is_wrong for n in group
-    ]
-    if not wrong:
-        report.inconclusive = (
-            "the objective is too rough near these weights, from rounding or kinks"
-        )
-        return
-    causes = established_causes(algorithm, task, differences, wrong)
-    which = f" of {listing(wrong)}" if directions > 1 else ""
+        return report
+    if not (wrong := [n for group, slope in slopes.items() if slope.is_wrong for n in group]):
+        return replace(report, inconclusive="rounding or kinks make the objective too rough here")
+    causes, which = differences.causes(wrong), f" of {listing(wrong)}" if directions > 1 else ""
     because = f"The cause is {' and '.join(causes)}." if causes else "Its cause was not found."
-    error = max(slope.error for slope in slopes if slope.is_wrong)
+    error = max(slope.error for slope in slopes.values() if slope.is_wrong)
     report.faults.append(
         f"The meta-gradient{which} differs from finite differences by {error:.2%}. {because} If "
         "that is meant, use ml.nn.stop_gradient, or mark the function with ml.approximate."
     )
-
-
-def _compare_executions(
-    algorithm: Algorithm, tasks: list[Task], executions: Sequence[str], report: CheckReport
-) -> None:
-    expected = _gradient(algorithm, tasks)
-    for execution in executions:
-        try:
-            distance = _distance(_gradient(algorithm, tasks, execution), expected)
-        except ExecutionError as error:
-            report.executions[execution] = f"cannot run ({first_line(error.__cause__ or error)})"
-            continue
-        report.executions[execution] = distance
-        if not distance <= _EXECUTION_TOLERANCE:
-            report.faults.append(
-                f"The execution {execution!r} is off the loop by {distance:.1e}. Use 'loop', and "
-                "look for state that the model or the loss changes as it runs."
-            )
-
-
-class _OwnGradientsOnly(MetaGradient):
-    """A check must not add to the ``.grad`` of tensors outside the algorithm."""
-
-    def _add_outside_gradients(self, *arguments: Any) -> None:
-        pass
+    return report
 
 
 def _gradient(
-    algorithm: Algorithm,
-    tasks: list[Task],
-    execution: str = "loop",
-    first_order: bool | None = None,
+    algorithm: Algorithm, tasks: list[Task], execution: str, first_order: bool | None = None
 ) -> Tensor:
-    with on_float64_copies(algorithm, jitter=0), driven_by(Driver(first_order=first_order)):
-        _OwnGradientsOnly(algorithm, execution=execution)(tasks)
-        parts = [p * 0 if p.grad is None else p.grad for p in algorithm.parameters()]
-        return torch.cat([part.detach().flatten() for part in parts])
+    """The sum over the tasks. Unlike ``MetaGradient``, this writes to no ``.grad`` or buffer."""
+    trainable = {name: p for name, p in algorithm.named_parameters() if p.requires_grad}
+
+    def one_task(task: Task) -> Results:
+        objective = precise_objective(algorithm, task)
+        found = grad(objective, trainable, retain_graph=True, unused="zeros")
+        return Results(summed={n: g.to_dense().detach() for n, g in found.items()}, listed={})
+
+    runner = Runner(one_task, algorithm, execution=execution, chunk_size=None, expected_calls=1)
+    with driven_by(Driver(first_order=first_order)):
+        return torch.cat([summed.flatten() for summed in runner(tasks).summed.values()])
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
-def _not_adapting(algorithm: Algorithm, task: Task) -> list[str]:
-    with torch.no_grad(), promoting():
-        weights = algorithm.adapt_to(task)
-    own = algorithm.model.named_parameters()
-    return [f"model.{name}" for name, start in own if torch.equal(weights[name], start)]
-
-
-def _prepared(algorithm: Algorithm, tasks: Sequence[Task]) -> list[Task]:
-    device = next(algorithm.parameters()).device
-    keyed = (replace(t, key=place if t.key is None else t.key) for place, t in enumerate(tasks))
-    return [map_task(Tensor.detach, task.to(device, torch.float64)) for task in keyed]
+def _prepared(algorithm: Algorithm, task: Task, key: int) -> Task:
+    task = replace(task, key=key if task.key is None else task.key)
+    return map_task(Tensor.detach, task.to(next(algorithm.parameters()).device, torch.float64))

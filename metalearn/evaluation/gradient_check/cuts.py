@@ -1,18 +1,21 @@
-"""Finding where a user's code cuts the graph, and holding those values constant."""
+"""Finding where a user's code cuts the graph, or replaces its derivative."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import torch
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.approximations import held_constant
+from metalearn.core.modes import Args, Kwargs, TorchFunction
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.core.wording import PACKAGE, TORCH, users_line
 
 _READS = frozenset({"detach", "data", "item", "tolist", "numpy", "__float__", "tensor"})
+_LIBRARIES = ("torch.", "metalearn.")
 _ABOUT_THE_TENSOR = frozenset({"size", "dim", "numel", "__len__", "data_ptr", "__set__"})
 
 
@@ -25,22 +28,32 @@ class HoldCuts(TorchFunctionMode):
 
     Attributes:
         places: A description of each cut that was seen, with its file and line.
+        functions: Each of the user's ``autograd.Function`` classes, with its first arguments.
     """
 
     def __init__(self, held: Collection[str] | None) -> None:
         super().__init__()
         self.places: dict[str, None] = {}
-        self._held = held
+        self.functions: dict[type[Function], Args] = {}
+        users = (f for f in Function.__subclasses__() if not f.__module__.startswith(_LIBRARIES))
+        self._held, self._forwards = held, {inspect.unwrap(f.forward).__code__: f for f in users}
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, kind = kwargs or {}, _kind_of_cut(func)
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        # Forward-mode autograd is off only inside a custom Function, which has its own derivative.
+        is_custom = not torch._C._is_fwd_grad_enabled()
+        kwargs, kind = kwargs or {}, None if is_custom else _kind_of_cut(func)
+        for frame, _ in traceback.walk_stack(sys._getframe()) if is_custom else ():
+            if (function := self._forwards.get(frame.f_code)) is not None:
+                names, rest, _, values = inspect.getargvalues(frame)
+                given = *map(values.get, names), *values.get(rest or "", ())
+                has_context = function.setup_context is Function.setup_context
+                self.functions.setdefault(function, given[has_context:])
         if kind is None or not any(t.requires_grad for t in tensors_in((args, kwargs))):
             return func(*args, **kwargs)
-        frames = traceback.StackSummary.extract(
-            traceback.walk_stack(sys._getframe()), limit=60, lookup_lines=False
-        )
+        stack = traceback.walk_stack(sys._getframe())
+        frames = traceback.StackSummary.extract(stack, limit=60, lookup_lines=False)
         callers = [frame for frame in frames if frame.name != "__torch_function__"]
         if any(f.filename.startswith(f"{TORCH}distributions") for f in callers[:3]):
             name = "sampling"
@@ -59,19 +72,13 @@ class HoldCuts(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _kind_of_cut(func: Callable[..., Any]) -> str | None:
-    name = getattr(func, "__name__", "")
+def _kind_of_cut(func: TorchFunction) -> str | None:
     # Reading an attribute such as .data arrives as the __get__ of a descriptor.
-    attribute = (
-        getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else ""
-    )
+    is_attribute = (name := getattr(func, "__name__", "")) == "__get__"
+    name = getattr(func.__self__, "__name__", "") if is_attribute else name  # type: ignore[attr-defined]
     if name == "register_hook":
         return "gradient hook"
-    # Forward-mode autograd is off only inside a custom Function, which states its own derivative.
-    if not torch._C._is_fwd_grad_enabled():
-        return None
-    if (attribute or name) in _READS:
-        return f".{attribute or name}"
-    if torch.is_grad_enabled() or name in _ABOUT_THE_TENSOR or attribute not in ("", "T", "mT"):
-        return None
-    return "no_grad"
+    if name in _READS:
+        return f".{name}"
+    reads_values = name in ("T", "mT") if is_attribute else name not in _ABOUT_THE_TENSOR
+    return "no_grad" if reads_values and not torch.is_grad_enabled() else None

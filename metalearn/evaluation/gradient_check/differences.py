@@ -2,27 +2,30 @@
 
 import math
 import random
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import gradcheck, gradgradcheck
 
 from metalearn.core.approximations import collecting
 from metalearn.core.devices import random_state_kept
 from metalearn.core.gradients import grad
+from metalearn.core.modes import Args, attributes_set
 from metalearn.core.task import Task
+from metalearn.core.trees import map_tensors
 from metalearn.evaluation.gradient_check.cuts import HoldCuts
-from metalearn.evaluation.gradient_check.float64 import noise_like
+from metalearn.evaluation.gradient_check.float64 import noise_like, precise_objective
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.losses import total
+from metalearn.learner.placement import in_precision
 
 # A step that crosses a ReLU's kink spoils the difference, so any one that agrees is enough. The
 # long steps are for code that still rounds to float32, such as an extension.
 _SHORT_STEPS, _LONG_STEPS = (1e-6, 1e-7, 1e-5, 1e-8), (1e-4, 1e-3)
-_ROUNDING = 1e-14
+_ROUNDING, _MOST_CUTS_TO_TRY = 1e-14, 16
 TOLERANCE = 1e-4
 
 
@@ -39,14 +42,10 @@ class Slope(NamedTuple):
 
 
 class Differences:
-    """Moves the algorithm's parameters, which must be float64 copies, and puts them back.
+    """Compares a gradient with finite differences, for an algorithm from ``in_float64``.
 
     Args:
         held: The cuts in the graph to treat as declared constants. ``None`` means all of them.
-
-    Attributes:
-        cuts: The places where the user's code cuts the graph.
-        root: The last node of the objective's graph.
     """
 
     def __init__(self, algorithm: Algorithm, task: Task, held: Collection[str] | None = ()) -> None:
@@ -54,8 +53,9 @@ class Differences:
         self.parameters = {n: p for n, p in algorithm.named_parameters() if p.requires_grad}
         with collecting() as self.approximations:
             objective = self._objective()
-        self.value, self.root, self.cuts = objective.item(), objective.grad_fn, self._holding.places
-        self.gradients: dict[str, Tensor | None] = grad(objective, self.parameters, unused="none")
+        self.value = objective.item()
+        # The graph is kept, since the loss may use a result that the user computed earlier.
+        self.gradients = grad(objective, self.parameters, retain_graph=True, unused="none")
 
     def is_repeatable(self) -> bool:
         """Whether the same weights give the same objective again."""
@@ -89,29 +89,46 @@ class Differences:
         clear = [size for size in errors if gaps[size] > 10 * max(noise, bends[size]) / size]
         return Slope(min(errors[size] for size in clear or errors), is_wrong=bool(clear))
 
+    def causes(self, names: Sequence[str]) -> list[str]:
+        """The cuts and custom functions that are shown to make the gradient of ``names`` wrong."""
+
+        def agrees_holding(cuts: list[str]) -> bool:
+            return not Differences(self._algorithm, self._task, cuts).compare(names).is_wrong
+
+        cuts = list(self._holding.places)
+        needed = cuts if 0 < len(cuts) <= _MOST_CUTS_TO_TRY and agrees_holding(cuts) else []
+        for cut in list(needed):
+            if (others := [other for other in needed if other != cut]) and agrees_holding(others):
+                needed = others
+        functions = self._holding.functions.items()
+        return needed + sorted(f"{f.__name__}.backward" for f, a in functions if _is_wrong(f, a))
+
     def _objective(self) -> Tensor:
-        with _same_random_numbers(), self._holding:
-            return total(self._algorithm.objective(self._task).losses)
+        """Each call draws the same numbers from the generators of torch, NumPy and Python."""
+        of_numpy, of_python = np.random.get_state(), random.getstate()
+        try:
+            with random_state_kept(), self._holding:
+                return precise_objective(self._algorithm, self._task)
+        finally:
+            np.random.set_state(of_numpy)
+            random.setstate(of_python)
 
     def _at(self, direction: dict[str, Tensor], distance: float) -> float:
-        centre = {name: self.parameters[name].data for name in direction}
-        try:
-            for name, part in direction.items():
-                self.parameters[name].data = centre[name] + distance * part
-            with collecting(replay=self.approximations):
-                return self._objective().item()
-        finally:
-            for name, value in centre.items():
-                self.parameters[name].data = value
+        own = self.parameters
+        moved = ((own[n], "data", own[n].data + distance * part) for n, part in direction.items())
+        with attributes_set(*moved), collecting(replay=self.approximations):
+            return self._objective().item()
 
 
-@contextmanager
-def _same_random_numbers() -> Iterator[None]:
-    """Rewind the global generators of torch, NumPy and Python after the block."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    try:
-        with random_state_kept():
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+def _is_wrong(function: type[torch.autograd.Function], args: Args) -> bool:
+    """Test a custom function alone, on the arguments that it got in the task."""
+
+    def as_leaf(tensor: Tensor) -> Tensor:
+        values = in_precision(tensor.detach(), torch.float64).clone()
+        return values.requires_grad_(tensor.requires_grad)
+
+    call = function.apply, map_tensors(as_leaf, args)
+    options = {"raise_exception": False, "fast_mode": True, "check_undefined_grad": False}
+    with random_state_kept(), suppress(RuntimeError, ValueError):  # it cannot be tested alone
+        return not (gradcheck(*call, **options) and gradgradcheck(*call, **options))
+    return False

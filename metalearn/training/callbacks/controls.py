@@ -3,15 +3,13 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
-from metalearn.control.gradnorm import GradNorm
-from metalearn.control.pruning import Pruner
+import metalearn as ml
 from metalearn.evaluation.estimates import Evaluation
-from metalearn.training.callback import Callback, RunningTrainer
-from metalearn.training.monitor import Monitor
+from metalearn.training.callback import Callback
+from metalearn.training.settings import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -24,58 +22,46 @@ class EarlyStopping(Callback):
 
     def __init__(self, monitor: Monitor, patience: int, first_step: int) -> None:
         self._monitor, self._patience, self._first_step = monitor, patience, first_step
-        self._best, self._waited = -math.inf, 0
+        self._best, self._waited = -math.inf, 0.0
 
-    def on_start(self, trainer: RunningTrainer) -> None:
+    def on_start(self, trainer: "ml.Trainer") -> None:
         self._stop_if_due(trainer)
 
-    def on_validation(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         if step < self._first_step:
             return
         score = self._monitor.score(evaluation)
-        self._best, self._waited = (
-            (score, 0) if score > self._best else (self._best, self._waited + 1)
-        )
+        self._waited = 0 if score > self._best else self._waited + 1
+        self._best = max(self._best, score)
         self._stop_if_due(trainer)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return {"best": self._best, "waited": self._waited}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
         self._best, self._waited = state["best"], state["waited"]
 
-    def _stop_if_due(self, trainer: RunningTrainer) -> None:
+    def _stop_if_due(self, trainer: "ml.Trainer") -> None:
         if self._waited >= self._patience and trainer.step < trainer.steps:
-            log.info(
-                "Stopping at step %d: the validation %s has not improved in %d validations.",
-                *(trainer.step, self._monitor.name, self._waited),
-            )
+            stalled = f"the validation {self._monitor.name} has not improved in {self._waited:g}"
+            log.info("Stopping at step %d: %s validations.", trainer.step, stalled)
             trainer.stop()
 
 
-class PruningSchedule(Callback):
-    """Prunes to ``prune_at[step]`` after that many outer steps, and logs the sparsity."""
+class Controls(Callback):
+    """Prunes as ``prune_at`` says, and logs the sparsity and the weights of the losses."""
 
-    def __init__(self, pruner: Pruner, prune_at: Mapping[int, float]) -> None:
-        self._pruner, self._prune_at = pruner, prune_at
+    def on_start(self, trainer: "ml.Trainer") -> None:
+        if trainer.pruner and trainer.step == 0 and 0 in trainer.prune_at:
+            trainer.pruner.prune(trainer.prune_at[0])
 
-    def on_start(self, trainer: RunningTrainer) -> None:
-        if trainer.step == 0 and 0 in self._prune_at:
-            self._pruner.prune(self._prune_at[0])
-
-    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
-        if step in self._prune_at:
-            self._pruner.prune(self._prune_at[step])
+    def on_step(self, trainer: "ml.Trainer", step: int, metrics: Mapping[str, Tensor]) -> None:
+        is_logged = step % trainer.log_every == 0 or step == trainer.steps
+        if trainer.pruner and step in trainer.prune_at:
+            trainer.pruner.prune(trainer.prune_at[step])
             trainer.forget_best()  # a denser checkpoint must not be the one that is tested
-        if step % trainer.log_every == 0 or step == trainer.steps:
-            trainer.log("pruning/sparsity", self._pruner.sparsity)
-
-
-class LossWeights(Callback):
-    def __init__(self, balance: GradNorm, names: list[str]) -> None:
-        self._balance, self._names = balance, names
-
-    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
-        if step % trainer.log_every == 0 or step == trainer.steps:
-            for name, weight in zip(self._names, self._balance.weights.tolist(), strict=True):
-                trainer.log(f"loss_weight/{name}", weight)
+        if trainer.pruner and is_logged:
+            trainer.log("pruning/sparsity", trainer.pruner.sparsity)
+        if trainer.balance and is_logged:
+            for place, name in enumerate(trainer._trial.loss_names):
+                trainer.log(f"loss_weight/{name}", trainer.balance.weights[place].item())

@@ -1,20 +1,21 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from logging import getLogger
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+import metalearn as ml
 from metalearn.evaluation.estimates import Evaluation
-from metalearn.training.callback import Callback, RunningTrainer
+from metalearn.training.callback import Callback
 
 _SECONDS_BETWEEN_LINES = 10
 #: Scoring that ends sooner than this gets no line of its own.
@@ -26,22 +27,20 @@ class Progress(Callback):
 
     def __init__(self) -> None:
         self._recent, self._open = RecentSteps(), ExitStack()
-        self._seconds_per_step: float | None = None
-        self._next_step_line = self._next_phase_line = self._phase_started = 0.0
+        self._seconds_per_step = self._next_step_line = self._next_phase_line = self._started = 0.0
         self._bar: tqdm | None = None
-        self._embedding: tqdm | None = None
         self._description = ""
 
-    def on_start(self, trainer: RunningTrainer) -> None:
-        if sys.stderr.isatty():
-            form = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = self._open.enter_context(
-                tqdm(initial=trainer.step, total=trainer.steps, bar_format=form, dynamic_ncols=True)
-            )
+    def on_start(self, trainer: "ml.Trainer") -> None:
+        # The bar borrows the logger's handlers, which two threads could not both give back.
+        if sys.stderr.isatty() and threading.current_thread() is threading.main_thread():
+            form, start = "{percentage:3.0f}%|{bar}| {desc}", trainer.step
+            bar = tqdm(initial=start, total=trainer.steps, bar_format=form, dynamic_ncols=True)
+            self._bar = self._open.enter_context(bar)
             if getLogger("metalearn").handlers:
                 self._open.enter_context(logging_redirect_tqdm([getLogger("metalearn")]))
 
-    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
+    def on_step(self, trainer: "ml.Trainer", step: int, metrics: Mapping[str, Tensor]) -> None:
         shown = {n: metrics[n] for n in ("loss", "accuracy", "return") if n in metrics}
         is_last, now = step == trainer.steps, time.perf_counter()
         self._recent.add(step, shown, is_last=is_last)
@@ -71,15 +70,13 @@ class Progress(Callback):
 
     def on_progress(self, trainer: object, phase: str, done: int, total: int) -> None:
         now = time.perf_counter()
-        if phase == "embedding" and self._shows_embedding(done, total):
-            return
         if done == 0:
-            self._phase_started = now
+            self._started = now
             self._next_phase_line = max(self._next_phase_line, now + _SECONDS_BEFORE_FIRST_LINE)
         elif done == total and self._bar is not None:
             self._bar.set_description_str(self._description)
         elif done < total and now >= self._next_phase_line:
-            left = tqdm.format_interval((total - done) * (now - self._phase_started) / done)
+            left = tqdm.format_interval((total - done) * (now - self._started) / done)
             unit = "examples" if phase == "embedding" else "tasks"
             line = f"{phase} {done}/{total} {unit}, {left} left"
             self._next_phase_line = now + (_SECONDS_BETWEEN_LINES if self._bar is None else 0.2)
@@ -88,31 +85,16 @@ class Progress(Callback):
             else:
                 self._bar.set_description_str(line)
 
-    def _shows_embedding(self, done: int, total: int) -> bool:
-        """On a terminal it has a bar of its own, since it may take most of the run."""
-        if done == 0 and self._embedding is None and sys.stderr.isatty():
-            options: Any = {"unit": " examples", "delay": 1, "leave": False, "smoothing": 0}
-            self._embedding = self._open.enter_context(
-                tqdm(desc="embedding", total=total, **options)
-            )
-        if (bar := self._embedding) is None:
-            return False
-        bar.update(done - bar.n)
-        if done == total:
-            bar.close()
-            self._embedding = None
-        return True
-
-    def on_validation(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         if step:
             mark = " *" if trainer.best_step == step else ""
             say(f"Validation at step {step}: {evaluation}{mark}")
 
-    def on_test(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+    def on_test(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         tested_step = step if trainer.best_step is None else trainer.best_step
         say(f"Test, with the weights of step {tested_step}: {evaluation}")
 
-    def on_end(self, trainer: RunningTrainer) -> None:
+    def on_end(self, trainer: "ml.Trainer") -> None:
         self._open.close()
 
 
@@ -122,31 +104,31 @@ def say(line: str) -> None:
 
 
 class RecentSteps:
-    """
+    """The metrics and the speed of the steps since the last report.
+
     Attributes:
         rows: The metrics of each step that is not reported yet.
     """
 
     def __init__(self) -> None:
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[dict[str, Tensor | float]] = []
         self._since: tuple[int, float] | None = None
         self._started = time.perf_counter()
 
-    def add(self, step: int, metrics: Mapping[str, Any], *, is_last: bool) -> None:
+    def add(self, step: int, metrics: Mapping[str, Tensor | float], *, is_last: bool) -> None:
         self.rows.append(dict(metrics))
         if self._since is None:
             # The first step's time goes into compiling, so it counts only if it is the only one.
             self._since = (step - 1, self._started) if is_last else (step, time.perf_counter())
 
     def as_numbers(self) -> list[dict[str, float]]:
-        """The rows, with one wait for the device in all."""
-        held = [(row, n) for row in self.rows for n, value in row.items() if torch.is_tensor(value)]
-        if held:
-            device = next((row[n].device for row, n in held if not row[n].is_cpu), "cpu")
-            values = torch.stack([row[name].reshape(()).to(device) for row, name in held])
-            for (row, name), value in zip(held, values.tolist(), strict=True):
-                row[name] = value
-        return self.rows
+        """The rows as Python numbers. They leave the device in one transfer."""
+        tensors = [v.reshape(()) for row in self.rows for v in row.values() if torch.is_tensor(v)]
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
+        read = iter(torch.stack([t.to(device) for t in tensors]).tolist() if tensors else ())
+        for row in self.rows:
+            row |= {name: next(read) for name, value in row.items() if torch.is_tensor(value)}
+        return [{name: float(value) for name, value in row.items()} for row in self.rows]
 
     def take(self, step: int) -> tuple[dict[str, float], float | None]:
         """Return the mean of each metric, and the seconds for one step if any were timed."""

@@ -6,12 +6,14 @@ TensorBoard and matplotlib are imported on use, to keep ``import metalearn`` qui
 import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import metalearn as ml
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import first_line
 from metalearn.core.trees import dotted
@@ -19,8 +21,9 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.placement import placed_task
 from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.specs import Stored
 from metalearn.tasks.source import InteractiveSource
-from metalearn.training.callback import Callback, RunningTrainer
+from metalearn.training.callback import Callback
 from metalearn.training.callbacks.progress import RecentSteps
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,7 @@ class TensorBoard(Callback):
         self._pictured_step = -1
         self._failed: set[str] = set()
 
-    def on_start(self, trainer: RunningTrainer) -> None:
+    def on_start(self, trainer: "ml.Trainer") -> None:
         from torch.utils.tensorboard import SummaryWriter
         from torch.utils.tensorboard.summary import hparams
 
@@ -54,19 +57,16 @@ class TensorBoard(Callback):
         first_new_step = trainer.step + 1 if self._kept_bytes else trainer.step
         self._writer = SummaryWriter(str(self._folder), purge_step=first_new_step, flush_secs=10)
         settings = trainer.config or {"steps": trainer.steps, "meta_batch": trainer.meta_batch}
-        plain = {
-            key: value if isinstance(value, int | float | str) else str(value)
-            for key, value in dotted(settings).items()
-        }
+        flat = dotted(settings).items()
+        plain = {key: v if isinstance(v, int | float | str) else str(v) for key, v in flat}
         # Without the first of the three summaries, TensorBoard takes its columns from all runs.
         _, start, _ = hparams(plain, {})
         self._writer._get_file_writer().add_summary(start)
 
-    def on_step(self, trainer: RunningTrainer, step: int, metrics: Mapping[str, Tensor]) -> None:
+    def on_step(self, trainer: "ml.Trainer", step: int, metrics: Mapping[str, Tensor]) -> None:
         is_last = step == trainer.steps
-        self._recent.add(
-            step, {**metrics, "gradient_norm": trainer._gradient_norm}, is_last=is_last
-        )
+        norm = trainer._state.outer.norm  # gradient_norm would wait for the device
+        self._recent.add(step, {**metrics, "gradient_norm": norm}, is_last=is_last)
         if step % trainer.log_every == 0 or is_last:
             self._write_training(trainer, step)
         if step % trainer.validate_every == 0 or is_last:
@@ -76,37 +76,34 @@ class TensorBoard(Callback):
                     tag = f"weight_gradient_norm/{name.removeprefix('model.')}"
                     self.write(tag, parameter.grad.norm().item(), step)
 
-    def on_validation(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         self._write_evaluation("val", step, evaluation)
         interval = max(trainer.steps // _PICTURES_IN_A_RUN, 1)
         if step // interval != self._pictured_step // interval or step == trainer.steps:
             self._pictured_step = step
             self._write_pictures(trainer, step, evaluation)
 
-    def on_test(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
+    def on_test(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         self._write_evaluation("test", step, evaluation)
 
-    def on_end(self, trainer: RunningTrainer) -> None:
+    def on_end(self, trainer: "ml.Trainer") -> None:
         if self._writer is not None:
             self._writer.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Stored:
         self._writer.flush()
         sizes = {file.name: file.stat().st_size for file in self._folder.glob(_EVENTS)}
-        return {
-            "events": sizes,
-            "unlogged": self._recent.as_numbers(),
-            "pictured": self._pictured_step,
-        }
+        rows = self._recent.as_numbers()
+        return {"events": sizes, "unlogged": rows, "pictured": self._pictured_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept_bytes, self._recent.rows = state["events"], state["unlogged"]
-        self._pictured_step = state.get("pictured", -1)
+        self._pictured_step = state["pictured"]
 
     def write(self, tag: str, value: float, step: int) -> None:
         self._writer.add_scalar(tag, value, step)
 
-    def _write_training(self, trainer: RunningTrainer, step: int) -> None:
+    def _write_training(self, trainer: "ml.Trainer", step: int) -> None:
         means, seconds = self._recent.take(step)
         scalars = {f"train/{name}": value for name, value in means.items()}
         if seconds:
@@ -126,29 +123,24 @@ class TensorBoard(Callback):
             for count, value in enumerate(estimate.by_step if name == "return" else ()):
                 self.write(f"{split}/return_step_{count}", value, step)
 
-    def _write_pictures(self, trainer: RunningTrainer, step: int, evaluation: Evaluation) -> None:
-        from metalearn.training.callbacks.pictures import by_step_picture, pixels_of, task_pictures
+    def _write_pictures(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
+        from metalearn.training import pictures
 
-        def draw_task() -> dict[str, Any]:
-            tasks = [
-                placed_task(trainer.algorithm, source.task("val", 0, seed=trainer.eval_seed))
-                for source in (trainer.tasks, trainer._source)
-            ]
-            with random_state_kept():
-                source = trainer._source
-                own = source.pictures_of(tasks[1]) if isinstance(source, InteractiveSource) else {}
-                return own or task_pictures(trainer.algorithm, *tasks)
+        def draw_task() -> "dict[str, pictures.Figure]":
+            source, val = trainer._trial.tasks, partial(placed_task, trainer.algorithm)
+            task = val(source.task("val", 0, seed=trainer.eval_seed))
+            if isinstance(source, InteractiveSource):
+                return source.pictures_of(task)
+            raw = val(trainer.tasks.task("val", 0, seed=trainer.eval_seed))
+            return pictures.task_pictures(trainer.algorithm, raw, task)
 
-        drawings = {"the curves": lambda: {"by_inner_step": by_step_picture(evaluation)}}
-        for what, draw in (drawings | {"a task": draw_task}).items():
+        drawings = {"the curves": partial(pictures.curve_pictures, evaluation), "a task": draw_task}
+        for what in sorted(drawings.keys() - self._failed):
             try:
-                figures = {} if what in self._failed else draw()
-                images = {name: pixels_of(figure) for name, figure in figures.items()}
+                with random_state_kept():
+                    for name, figure in drawings[what]().items():
+                        pixels = pictures.pixels_of(figure)
+                        self._writer.add_image(f"val/{name}", pixels, step, dataformats="HWC")
             except Exception as error:  # a picture is optional, and it runs the user's code
                 self._failed.add(what)
-                log.warning(
-                    "Warning: TensorBoard gets no picture of %s (%s).", what, first_line(error)
-                )
-                continue
-            for name, pixels in images.items():
-                self._writer.add_image(f"val/{name}", pixels, step, dataformats="HWC")
+                log.warning("Warning: no picture of %s is drawn (%s).", what, first_line(error))

@@ -1,6 +1,4 @@
-"""Pictures for TensorBoard."""
-
-from typing import Any
+"""A run's pictures. Import this on use, since matplotlib is slow to import."""
 
 import numpy as np
 import torch
@@ -14,10 +12,12 @@ from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
 from metalearn.evaluation.estimates import Evaluation
+from metalearn.evaluation.intervals import HeldOut
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import evaluating
+from metalearn.tasks import InputFormat
 
-_MOST_CLASSES, _MOST_EXAMPLES = 10, 3
+_MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS = 10, 3, 300
 
 
 def pixels_of(figure: Figure) -> np.ndarray:
@@ -26,7 +26,7 @@ def pixels_of(figure: Figure) -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
-def by_step_picture(evaluation: Evaluation) -> Figure:
+def curve_pictures(evaluation: Evaluation) -> dict[str, Figure]:
     curves = {"query loss": evaluation.loss, "query accuracy": evaluation.accuracy}
     if "return" in evaluation.metrics:
         curves = {"return": evaluation.metrics["return"]}
@@ -37,6 +37,22 @@ def by_step_picture(evaluation: Evaluation) -> Figure:
         axes.plot(estimate.by_step, marker="o")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
+    return {"by_inner_step": figure}
+
+
+def interval_picture(test: HeldOut, quantile: Tensor, inputs: InputFormat, title: str) -> Figure:
+    """The predictions of the first target against its true values, in the user's units."""
+    rows = torch.linspace(0, len(test.targets) - 1, min(len(test.targets), _MOST_POINTS)).long()
+    values = test.targets, test.predictions, test.predictions + quantile * test.spreads
+    truth, found, upper = (inputs.decode(value[rows])[:, 0].numpy() for value in values)
+    figure, margin = Figure(figsize=(5.5, 5.5), layout="constrained"), upper - found
+    axes = figure.add_subplot(title=title, xlabel="true value", ylabel="prediction")
+    is_covered = abs(truth - found) <= margin
+    for shown, style, label in ((is_covered, "C0.", "covered"), (~is_covered, "C3.", "missed")):
+        points = truth[shown], found[shown], margin[shown]
+        axes.errorbar(*points, fmt=style, elinewidth=0.4, alpha=0.6, label=label)
+    axes.axline((float(truth[0]), float(truth[0])), slope=1, color="black", linewidth=0.8)
+    axes.legend()
     return figure
 
 
@@ -57,7 +73,7 @@ def task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str,
     return {}
 
 
-def _flat(tensor: Tensor) -> Any:
+def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.flatten().float().cpu().numpy()
 
 

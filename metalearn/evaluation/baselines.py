@@ -1,0 +1,128 @@
+"""The simple learners that a run is compared with: which of them apply, and their inputs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metalearn.core.targets.base import BaselineInputs, Convert, Learner, Target
+from metalearn.core.task import Task, Tasks, listed
+from metalearn.evaluation.by_step import extras_of
+from metalearn.evaluation.estimates import Scores, joined
+from metalearn.evaluation.evaluator import Advance
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import evaluating, placed_task
+from metalearn.models.pretrained import backbone_in
+from metalearn.nn.binding import Call, intercepting
+from metalearn.tasks import Table, TaskSource
+
+#: From a baseline's outputs and the targets of a task's queries to its score.
+Measure: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+#: For each task, a learner's inputs: the rows of its support set, and then those of its queries.
+Inputs: TypeAlias = Callable[[list[Task]], Sequence[Tensor]]
+
+#: The weight, in rows, of the prior that a task's offset from a pooled model is 0.
+_SHRINKAGES = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+
+
+class Variant(NamedTuple):
+    """A baseline with one choice of its hyperparameters."""
+
+    name: str
+    inputs: Inputs
+    learner: Learner
+
+
+def feature_baselines(target: Target, example: Task, algorithm: Algorithm) -> list[Variant]:
+    """Those that use the output of a pretrained model's backbone, scaled to length 1."""
+    if (backbone := backbone_in(algorithm.model)) is None:
+        return []
+
+    def features(task: Task) -> Tensor:
+        task, seen = placed_task(algorithm, task), []
+
+        def keep(pool: torch.nn.Module, call: Call) -> object:
+            seen.append(call())
+            return seen[-1]
+
+        with evaluating(algorithm) as view, intercepting({backbone.pool: keep}):
+            for x in (task.support_x, task.query_x):
+                view.predict(x, dict(view.model.named_parameters()))
+        return F.normalize(torch.cat([seen[0], seen[len(seen) // 2]]).flatten(1).cpu().double())
+
+    return _variants(target, example, "features", features)
+
+
+def input_baselines(target: Target, example: Task) -> list[Variant]:
+    """Those that use the inputs as the model gets them, or a table's order column."""
+    found = _variants(target, example, "inputs", _rows) if torch.is_tensor(example.query_x) else []
+    if "order" in extras_of(example):
+        found += _variants(target, example, "order", lambda task: task.extras["order"])
+    return found
+
+
+def table_baselines(target: Target, example: Task, table: TaskSource) -> list[Variant]:
+    """What a statistician would try: models of all training rows, with an offset for each task."""
+    if not isinstance(table, Table) or "classes" in example.extras:  # with shuffled labels
+        return []
+
+    def outputs(model: Convert, tasks: list[Task]) -> Sequence[Tensor]:
+        rows = [_rows(task).flatten(1) for task in tasks]  # one call, as each has a high fixed cost
+        return model(torch.cat(rows)).split(list(map(len, rows)))
+
+    def with_offset(shrinkage: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        return queries + target.fit_offset(x, y, shrinkage)
+
+    def latest(task: Task) -> Tensor:
+        """With lags, the model is given the latest of them, so this baseline is too."""
+        last = task.extras.get("latest_lag", task.support_y[-1]).expand_as(task.query_y)
+        return target.as_matrix(torch.cat([task.support_y, last]))
+
+    found = []
+    for kind, models in target.pooled_models(*table.training_rows()).items():
+        inputs = [partial(outputs, model) for model in models]
+        found.append(Variant(f"pooled_{kind}", inputs[0], _as_given))
+        learners = [partial(with_offset, shrinkage) for shrinkage in _SHRINKAGES]
+        found += [Variant(f"{kind}_with_offsets", i, each) for i in inputs for each in learners]
+    if "order" in example.extras:
+        found.append(Variant("last_value", lambda tasks: list(map(latest, tasks)), _as_given))
+    return found
+
+
+def baseline_scores(
+    variants: Mapping[str, Variant], measure: Measure, batches: Iterable[Tasks], advance: Advance
+) -> Scores:
+    """Each variant's score on each task, under the variant's key."""
+    parts = []
+    for tasks in ([task.to("cpu") for task in listed(batch)] for batch in batches):
+        inputs = {each: each(tasks) for each in {variant.inputs for variant in variants.values()}}
+        for place, task in enumerate(tasks):
+            parts.append(row := Scores())
+            for key, variant in variants.items():
+                x = inputs[variant.inputs][place].double()
+                support, queries = x.reshape(len(x), -1).tensor_split([len(task.support_y)])
+                outputs = variant.learner(support, task.support_y, queries)
+                row[key] = measure(outputs, task.query_y).detach().cpu().double().reshape(1)
+            advance(1)
+    return joined(parts)
+
+
+def _variants(
+    target: Target, example: Task, kind: BaselineInputs, of_task: Callable[[Task], Tensor]
+) -> list[Variant]:
+    def inputs(tasks: list[Task]) -> Sequence[Tensor]:
+        return list(map(of_task, tasks))
+
+    learners = target.baselines(kind, example.support_y).items()
+    return [Variant(name, inputs, learner) for name, each in learners for learner in each]
+
+
+def _rows(task: Task) -> Tensor:
+    return torch.cat([task.support_x, task.query_x])
+
+
+def _as_given(x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+    return queries

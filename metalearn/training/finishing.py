@@ -1,0 +1,229 @@
+"""What follows the last outer step: the test with its intervals and comparison, and a final fit."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metalearn.core.devices import random_state_kept
+from metalearn.core.errors import InputError, NotFiniteError
+from metalearn.core.files import write_tensors
+from metalearn.core.kernels import in_task
+from metalearn.core.task import Task
+from metalearn.core.trees import Weights
+from metalearn.embedding.source import compute_ahead
+from metalearn.evaluation.by_step import Observer, metrics_by_step
+from metalearn.evaluation.comparison import ABLATION, Comparison, as_text
+from metalearn.evaluation.estimates import Evaluation, Scores
+from metalearn.evaluation.intervals import (
+    MOST_TARGETS,
+    HeldOut,
+    error_quantile,
+    held_out_rows,
+    thinned,
+)
+from metalearn.execution import ranks
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import evaluating
+from metalearn.storage.checkpoints import read_checkpoint
+from metalearn.storage.outputs import PICTURE, checked_output, write_picture
+from metalearn.storage.specs import Stored
+from metalearn.tasks import TaskSource
+from metalearn.tasks.tensors import input_format_of
+from metalearn.training.preparing import Trial
+from metalearn.training.run_state import RunState
+
+log = logging.getLogger(__name__)
+
+#: The entry of the scores that has each task's predictions, for intervals.
+_QUERIES = "(queries)"
+_LEVEL, _MOST_QUERIES, _MOST_VALUES = 0.9, 256, 2**21
+
+
+class FinalTest:
+    """Tests the best checkpoint, which it loads.
+
+    The algorithm adapts once to each test task. Observers take the errors for intervals and the
+    ablations for the comparison from that same pass.
+    """
+
+    def __init__(self, state: RunState, trial: Trial) -> None:
+        self._state, self._trial, self._trainer = state, trial, state.trainer
+        self.best = ranks.on_first_rank(lambda: read_checkpoint(state.folder.best_checkpoint()))
+        self._coverage_line = ""
+        state.load_weights(self.best)
+
+    def run(self, write: Callable[[Stored], None]) -> Evaluation:
+        """``write`` gets all the results so far after each part, so that a failure loses none."""
+        state, trainer = self._state, self._trainer
+        val, test = (state.held_out(self._trial.tasks, split) for split in ("val", "test"))
+        observers, comparison = self._interval_observers(), self._comparison()
+        observers += [comparison.observe_ablations] if trainer.compare else []
+        evaluator = state.evaluator  # it may have a compiled graph already
+        if observers:
+            score, count = partial(metrics_by_step, observers=observers), val.wanted + test.wanted
+            evaluator = state.make_evaluator(trainer.algorithm, score, expected_tasks=count)
+        scores = test.scores(evaluator.scores)
+        metrics = {n: rows for n, rows in scores.items() if not n.startswith((_QUERIES, ABLATION))}
+        evaluation = evaluator.summary(metrics, "test", ("loss", state.monitor.name))
+        results = self._results(evaluation)
+        if _QUERIES in scores and _QUERIES in (of_val := val.scores(evaluator.scores)):
+            results |= ranks.on_first_rank(
+                lambda: self._keep_errors(of_val[_QUERIES], scores[_QUERIES])
+            )
+        write(results)
+        if others := self._trial.other_tests:
+            results["test_on"] = {name: self._test_on(name, others[name]) for name in others}
+            write(results)
+        for callback in state.callbacks:
+            callback.on_test(trainer, state.record.step, evaluation)
+        if trainer.compare:
+            self._add_others(comparison)
+            write(results | {"comparison": (found := comparison.results(scores))})
+            state.say(f"{as_text(found)}{self._coverage_line}")
+        return evaluation
+
+    def _results(self, evaluation: Evaluation) -> dict[str, object]:
+        record, monitor, pruner = self._state.record, self._state.monitor, self._trainer.pruner
+        return {
+            "steps": record.step,
+            **({"stopped_early": True} if record.step < self._trainer.steps else {}),
+            "best_step": self.best["step"],
+            "seconds": round(record.seconds, 1),
+            "execution": record.execution,
+            "execution_reason": record.reason,
+            **({"sparsity": pruner.sparsity} if pruner else {}),
+            "monitor_mode": monitor.mode,
+            "val": {monitor.name: monitor.signed(record.best_score)},
+            "test": evaluation.as_dict(),
+        }
+
+    def _test_on(self, name: str, tasks: TaskSource) -> dict[str, object]:
+        evaluator = self._state.evaluator
+        scores = self._state.held_out(tasks, "test").scores(evaluator.scores)
+        self._state.say(f"Test on {name}: {(evaluation := evaluator.summary(scores, name))}")
+        return evaluation.as_dict()
+
+    def _interval_observers(self) -> list[Observer]:
+        """One for a regression whose targets are what the model returns, and otherwise none."""
+        task, tasks = self._trial.example, self._trainer.val_tasks + self._trainer.test_tasks
+        y = task.query_y
+
+        def observe(algorithm: Algorithm, task: Task, weights: Weights) -> Scores:
+            """Each task gives as many rows, spread over its queries or filled up with NaN."""
+            rows = held_out_rows(algorithm, task, weights)
+            count = min(max(_MOST_VALUES // (tasks * rows.shape[2]), 1), _MOST_QUERIES)
+            rows = rows[:, :: math.ceil(rows.shape[1] / count)]
+            rows = F.pad(rows, (0, 0, 0, count - rows.shape[1]), value=math.nan)
+            return {_QUERIES: rows} if task.query_y.shape[1:] == y.shape[1:] else {}
+
+        if task.target.is_continuous and isinstance(y, Tensor) and y.ndim and not y.is_complex():
+            with suppress(Exception), evaluating(self._trainer.algorithm) as view, in_task(task):
+                with random_state_kept():
+                    rows = held_out_rows(view, task, view.adapt_to(task, steps=0))
+                return [observe] if rows.shape[2] <= MOST_TARGETS else []
+        return []
+
+    def _keep_errors(self, of_val: Tensor, of_test: Tensor) -> dict[str, object]:
+        """Write ``intervals.json``. The coverage is the test's, with a quantile from validation."""
+        val, test, both = map(_held_out, (of_val, of_test, torch.cat([of_val, of_test])))
+        errors, folder = {"adapted": both.errors(), "prior": both.prior_errors}, self._state.folder
+        if not all(each.isfinite().all() for each in errors.values()):
+            return {}
+        folder.write_json("intervals.json", {name: thinned(each) for name, each in errors.items()})
+        if len(val.targets) < 1 / (1 - _LEVEL):
+            return {}
+        quantile = error_quantile(val.errors().sort(0).values, _LEVEL)
+        coverage = (test.errors() <= quantile).double().mean().item()
+        summary = f"{_LEVEL:.0%} intervals cover {coverage:.1%} of the test's queries"
+        self._coverage_line = f"\n{summary}."
+        if self._trainer.compare:
+            from metalearn.training.pictures import interval_picture  # slow to import
+
+            figure = interval_picture(test, quantile, input_format_of(self._trainer.tasks), summary)
+            try:
+                path = checked_output(str(folder.path / "predictions.png"), PICTURE, flag="")
+                write_picture(path, figure)
+            except InputError as error:  # a file of that name is the user's own
+                log.warning("Warning: no picture of the predictions is written.%s", error)
+        return {"intervals": {"level": _LEVEL, "test_coverage": coverage}}
+
+    def _comparison(self) -> Comparison:
+        state, trainer, trial = self._state, self._trainer, self._trial
+        val, test = (state.held_out(trial.tasks, split, "comparison") for split in ("val", "test"))
+        context = trial.example, trial.evaluation.metrics, state.make_evaluator
+        return Comparison(trainer.algorithm, trainer.tasks, val, test, *context)
+
+    def _add_others(self, comparison: Comparison) -> None:
+        state = self._state
+        try:
+            if ranks.on_first_rank(state.folder.start.exists):
+                state.load_weights(state.read(state.folder.start))
+                comparison.add_algorithm("untrained_start", self._trainer.algorithm)
+            comparison.add_baselines()
+        finally:
+            state.load_weights(self.best)
+        for name, rival in self._trainer.rivals.items():
+            log.info("Training %s, for the comparison.", name)
+            try:
+                rival.fit(resume=True)
+            except NotFiniteError as error:
+                log.warning("Warning: %s is left out of the comparison. %s", name, error)
+            else:
+                comparison.add_algorithm(name, rival.algorithm)
+
+
+def _held_out(by_task: Tensor) -> HeldOut:
+    rows = by_task.transpose(0, 1).flatten(1, 2)
+    return HeldOut(*rows[:, ~rows[0].isnan().all(1)])
+
+
+class FinalFit:
+    """Repeats a run up to its best step, on all the data. Make it before the run's first step."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, own = state, state.trainer
+        self._parts = [part for part in (own.optimizer, own.scheduler, own.balance) if part]
+        self._starts = [copy.deepcopy(part.state_dict()) for part in self._parts]
+
+    def run(self, tasks: TaskSource, best: Stored) -> None:
+        """Write ``final.pt``, unless it is there. Everything then returns to the run's end."""
+        state, trainer, steps = self._state, self._state.trainer, best["step"]
+        if ranks.on_first_rank(state.folder.final.exists):
+            return
+        ends = [copy.deepcopy(part.state_dict()) for part in self._parts]
+        tasks, rates, size = tasks.with_held_out_data(), state.outer.rates(), trainer.meta_batch
+        try:
+            self._restore(self._starts, state.read(state.folder.start))
+            compute_ahead(
+                tasks, [("train", steps * size, trainer.seed)], state.reporter("embedding")
+            )
+            state.reporter("final fit")(0, steps * size)
+            trainer.algorithm.train()
+            with random_state_kept():
+                for step in range(steps):
+                    state.take_step(tasks, step, is_repeated=True)
+                    state.outer.after_validation(step + 1, state.record.validation)
+                    for callback in state.callbacks:
+                        callback.on_progress(trainer, "final fit", (step + 1) * size, steps * size)
+                    if state.requests.is_interrupted:
+                        raise ranks.Interrupted
+            state.require_finite_steps(tasks)
+            if ranks.rank() == 0:
+                write_tensors(state.folder.final, state.checkpoint(steps))
+        finally:
+            self._restore(ends, best)
+            trainer.algorithm.set_progress(max(state.record.step - 1, 0), trainer.steps)
+            state.outer.set_rates(rates)
+        state.say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")
+
+    def _restore(self, states: list[Stored], checkpoint: Stored) -> None:
+        for part, state in zip(self._parts, states, strict=True):
+            part.load_state_dict(copy.deepcopy(state))
+        self._state.load_weights(checkpoint)
