@@ -13,7 +13,7 @@ from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, concatenated, rows_of
 from metalearn.deploy.adapted import Adapted, Examples, Ridge
-from metalearn.deploy.ridge_head import can_be_held_out, fit_ridge_head, rank_in_class
+from metalearn.deploy.ridge_head import can_be_held_out, fit_ridge_head, novelty_head, rank_in_class
 from metalearn.deploy.support import Support, head_inputs, head_path, part_of
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
@@ -66,7 +66,7 @@ def cross_validated(
 
     def held_out(is_held: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own, held = adapt(kept := part_of(task, ~is_held)), rows_of(task.support_x, is_held)
-        head = fit_ridge_head(head_inputs(algorithm, own, kept.support_x), y[~is_held], ways).head
+        head = novelty_head(head_inputs(algorithm, own, kept.support_x), y[~is_held], ways)
         novelty = head.novelty(head_inputs(algorithm, own, held))
         return scores_in(algorithm.predict(held, own)).cpu(), is_held.nonzero()[:, 0], novelty
 
@@ -89,7 +89,7 @@ def cross_validated(
     if calibrate:
         _report_held_out(scores, y[rows])
         adapted = replace(adapted, temperature=adapted.target.fit_temperature(scores, y[rows]))
-    head, novelty = fit_ridge_head(features, y, ways).head, novelty[torch.isin(rows, first)]
+    head, novelty = novelty_head(features, y, ways), novelty[torch.isin(rows, first)]
     return replace(adapted, ridge=Ridge(head_path(algorithm), head, False, novelty))
 
 

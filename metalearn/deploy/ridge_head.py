@@ -73,7 +73,7 @@ def fit_ridge_head(
     for used in choices:
         for state, left_out in _candidates(features.double(), labels, ways, used):
             held_out = left_out[: len(labels)][is_held].float()
-            head = RidgeHead(**{name: tensor.to(features.dtype) for name, tensor in state.items()})
+            head = RidgeHead(**state).to(features.dtype)
             if not is_held.any():
                 return RidgeFit(head, _USUAL_TEMPERATURE, held_out, used is not None)
             temperature, loss = fit_temperature(held_out, labels[is_held])
@@ -81,6 +81,12 @@ def fit_ridge_head(
                 best = loss, RidgeFit(head, temperature, held_out, used is not None)
     assert best is not None
     return best[1]
+
+
+def novelty_head(features: Tensor, labels: Tensor, ways: int) -> RidgeHead:
+    """A head with fixed settings, so that those of different folds score on one scale."""
+    state, _ = next(_candidates(features.double(), labels, ways, None))
+    return RidgeHead(**state).to(features.dtype)
 
 
 def rank_in_class(labels: Tensor) -> Tensor:

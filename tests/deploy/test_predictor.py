@@ -312,4 +312,4 @@ def test_one_stray_example_does_not_blind_novelty(kind, size):
     centres, y = torch.randn(23, 32), torch.arange(15) % 3
     x = centres[y] + 0.4 * torch.randn(15, 32)
     x[0] = size * torch.randn(32)
-    assert flagged(kind, x, y, centres[3:].repeat(10, 1) + 0.4 * torch.randn(200, 32)) > 0.4
+    assert flagged(kind, x, y, centres[3:].repeat(10, 1) + 0.4 * torch.randn(200, 32)) > 0.7
