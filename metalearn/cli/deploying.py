@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +25,9 @@ from metalearn.storage.outputs import (
     write_picture,
 )
 from metalearn.tasks.tables.reading import table_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +123,7 @@ def export_command(options: argparse.Namespace) -> int:
     return 0
 
 
-def _table_options(options: argparse.Namespace) -> dict[str, Any]:
+def _table_options(options: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in TABLE_OPTIONS if (value := getattr(options, name))}
 
 
@@ -130,14 +133,14 @@ def _opened(options: argparse.Namespace) -> Predictor:
 
 
 def _with_kept_columns(
-    predictor: Predictor, source: Any, options: argparse.Namespace
-) -> tuple[Any, dict[str, list[str]]]:
+    predictor: Predictor, source: object, options: argparse.Namespace
+) -> tuple[object, dict[str, list[str]]]:
     cells = table_of(predictor.input_format, source, **_table_options(options))
     return cells, {cells.title(name): cells.texts(name) for name in options.keep}
 
 
 def _is_backbone(name: str) -> bool:
-    """A model's folder, or a hub's OWNER/MODEL that is not a mistyped path."""
+    """Whether the name is a model's folder, or a hub's OWNER/MODEL and not a mistyped path."""
     if (path := Path(name).expanduser()).is_dir():
         return (path / "config.json").exists() and not (path / "checkpoints").exists()
     if re.fullmatch(r"\w[\w.-]*", name):
@@ -167,7 +170,7 @@ def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _predictions(identifiers: Collection[str]) -> OutputKind:
-    """Earlier predictions may have other classes, but no column that the user has added."""
+    """Earlier predictions may be replaced, even of other classes, unless the user added columns."""
 
     def is_own(header: list[str]) -> bool:
         others = (name for name in header if name not in identifiers)
@@ -179,7 +182,7 @@ def _predictions(identifiers: Collection[str]) -> OutputKind:
     return csv_output("a CSV file of predictions", is_own)
 
 
-def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]]:
+def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, object]]:
     if answers.values is not None:
         named = {"prediction": answers.values, "lower": answers.lower, "upper": answers.upper}
         columns = {
@@ -194,14 +197,15 @@ def _rows(predictor: Predictor, answers: Predictions) -> Iterator[dict[str, Any]
     elif answers.labels is not None and answers.probabilities is not None:
         names = [f"probability_{name}" for name in predictor.classes or ()]
         for at, shares in enumerate(answers.probabilities.tolist()):
-            row = {"prediction": answers.labels[at], **dict(zip(names, shares, strict=True))}
+            row: dict[str, object] = {"prediction": answers.labels[at]}
+            row |= zip(names, shares, strict=True)
             if answers.novelty is not None and answers.unknown is not None:
                 unknown = "true" if answers.unknown[at] else "false"
                 row |= {"novelty": answers.novelty[at].item(), "unknown": unknown}
             yield row
 
 
-def _confusion_picture(scores: Mapping[str, Any]) -> Any:
+def _confusion_picture(scores: Mapping[str, Any]) -> "Figure":
     """Each row is shaded by its shares, so that small classes show as well as large ones."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -216,7 +220,7 @@ def _confusion_picture(scores: Mapping[str, Any]) -> Any:
         shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto"
     )
     if size <= _MOST_NAMED_CLASSES:
-        # With their numbers, since the font lacks some scripts.
+        # Each name comes with its number, since the font cannot show every script.
         names = [f"{' '.join(n.split()):.28} ({at})" for at, n in enumerate(scores["per_class"], 1)]
         style: Any = {"fontsize": 8 if has_counts else 6, "parse_math": False}
         axes.set_xticks(range(counts.shape[1]), names[: counts.shape[1]], rotation=90, **style)

@@ -31,7 +31,8 @@ class Group:
         name: Its value in the task column: ``""`` if the support set had no such column, and
             ``None`` if that was not recorded.
         weights: Those of its weights that are not shared by all groups.
-        is_adapted: If not, it answers with the prior, which is the model before adaptation.
+        is_adapted: Whether it was adapted as fully as in the run's test. If not, its intervals are
+            those of the prior, which is the model before adaptation.
         posterior: For intervals, if the algorithm has a Bayesian head.
         history: With lags, a row of a time and a target for each of its support rows.
     """

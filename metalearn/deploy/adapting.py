@@ -129,15 +129,16 @@ def _adapt_groups(
             shared = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
         log.info("Adapted to %d tasks, from %d rows.", len(fitted), len(support.task.support_y))
     differing = [n for n, w in shared.items() if any(not w.equal(f[n]) for f in fitted.values())]
+    takes_all_steps = steps is None or steps >= algorithm.default_steps()
 
     def finished(group: Group) -> Group:
         own = fitted.get(group, shared)
-        state = None
-        if group in fitted and start.target.is_continuous:
+        is_adapted, state = takes_all_steps and group in tasks and group not in stops, None
+        if is_adapted and start.target.is_continuous:
             with in_task(tasks[group]):
                 state = posterior(algorithm, tasks[group], own)
         weights, state = map_tensors(_copied, ({name: own[name] for name in differing}, state))
-        return replace(group, weights=weights, is_adapted=group in fitted, posterior=state)
+        return replace(group, weights=weights, is_adapted=is_adapted, posterior=state)
 
     return shared, tuple(map(finished, support.groups))
 

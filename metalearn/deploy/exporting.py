@@ -31,11 +31,10 @@ _METADATA = "metalearn.json"
 def export_network(
     network: torch.nn.Module, inputs: InputFormat, metadata: Mapping[str, object], path: Path
 ) -> None:
-    """Write the network, and keep the file only if it gives the same answers at two batch sizes."""
+    """Write a network on the CPU. The file is kept only if it answers alike at two batch sizes."""
     write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"{path} must end in .pt2 or .onnx.")
-    network = copy.deepcopy(network).cpu().float()
     examples = inputs.example_inputs()
     if examples is None:
         raise InputError(
@@ -43,8 +42,8 @@ def export_network(
             "or write example_inputs() in an InputFormat of your own."
         )
     notes = inputs.export_notes() if isinstance(inputs, FormatWithExportNotes) else ExportNotes()
-    dtype = torch.float64 if notes.warnings else torch.float32
-    if notes.warnings:
+    dtype = torch.float64 if notes.needs_float64 else torch.float32
+    if notes.needs_float64:
         log.info("The export takes and gives float64, since float32 would round its columns.")
     examples = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, examples)
     names, tensors = ["input"], [examples]
@@ -60,13 +59,14 @@ def export_network(
     shape: dict[int, object] = {0: torch.export.Dim("batch", min=1)}
     if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
+    exported = copy.deepcopy(network).float().requires_grad_(False)
     with atomic_write(path) as scratch, torch.no_grad():
         try:
             traced = tuple(tensor[:2].clone() for tensor in tensors)
             shapes = torch.export.ShapesCollection()
             for tensor in traced:
                 shapes[tensor] = shape
-            program = torch.export.export(network, traced, dynamic_shapes=shapes)
+            program = torch.export.export(exported, traced, dynamic_shapes=shapes)
         except Exception as error:  # the exporter raises every kind
             raise InputError(
                 f"torch cannot export this model for every batch size ({first_line(error)[:160]}). "
@@ -109,7 +109,7 @@ class _WithNamedInputs(torch.nn.Module):
 
 
 def _require_free(file: Path, text: str, export: Path) -> None:
-    """The file may be replaced only if it belongs to an earlier export of the same name."""
+    """A file beside the export may be replaced only if an earlier export of that name wrote it."""
     if file.exists() and not export.exists() and file.read_bytes() != text.encode():
         raise InputError(f"{file} would be overwritten. Move it, or give the export another name.")
 

@@ -120,20 +120,20 @@ class Network(torch.nn.Module):
 class GroupedNetwork(torch.nn.Module):
     """For an export: it takes each row's group number, and other numbers get the prior."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
         super().__init__()
-        self.network, self._count = network, len(network.adapted.groups)
-        stacked = network.adapted.stacked_weights()
+        self.network, self._count = Network(adapted, model), len(adapted.groups)
+        stacked = adapted.stacked_weights()
         self._paths = sorted({name.rpartition(".")[0] for name in stacked})
         for path in self._paths:
-            layer = network.model.get_submodule(path)
+            layer = model.get_submodule(path)
             if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
                 raise InputError(
                     f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so "
                     "they cannot share an export. Export one at a time, with "
                     f"{worded(python='for_task(name)', command='--task NAME')}."
                 )
-            network.model.set_submodule(path, by_group := _LinearByGroup())
+            model.set_submodule(path, by_group := _LinearByGroup())
             for name, prior in layer.named_parameters():
                 own = stacked.get(f"{path}.{name}", prior.expand(self._count, *prior.shape))
                 by_group.register_parameter(name, torch.nn.Parameter(torch.cat([own, prior[None]])))

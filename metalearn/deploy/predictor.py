@@ -1,7 +1,7 @@
 """``Predictor``: an adapted model that takes a user's files and answers in their terms."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from metalearn.deploy.network import GroupedNetwork, Network, model_holding
 from metalearn.deploy.routing import routed_answers
 from metalearn.deploy.support import (
     FrozenFeatures,
+    Options,
     read_labelled,
     read_support,
     require_equal_counts,
@@ -125,7 +126,7 @@ class Predictor:
         *,
         length: int | None = None,
         device: str = "cpu",
-        **table_options: object,
+        **table_options: str | None,
     ) -> Self:
         """Fit a ridge head on a pretrained model's features, with no training run.
 
@@ -140,7 +141,7 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts.
         """
-        takes_text = "tokenizer" in preprocessing_of(str(name))
+        support, takes_text = _rereadable(support), "tokenizer" in preprocessing_of(str(name))
         with random_state_kept():
             model = Pretrained(str(name), 1, tune=0, middle=takes_text).to(device_named(device))
         adapted = Adapted(
@@ -162,7 +163,7 @@ class Predictor:
         extras: object = None,
         calibrate: bool | None = None,
         device: str = "cpu",
-        **table_options: object,
+        **table_options: str | None,
     ) -> Self:
         """Adapt a run's final fit, or else its best checkpoint.
 
@@ -202,7 +203,7 @@ class Predictor:
         steps: int | None = None,
         extras: object = None,
         calibrate: bool | None = None,
-        **table_options: object,
+        **table_options: str | None,
     ) -> Self:
         """Adapt an algorithm that is already in memory.
 
@@ -249,7 +250,7 @@ class Predictor:
         adapted = Adapted.from_file(stored, input_format_from(stored["inputs"], path, trust_code))
         return cls(adapted, model_holding(adapted.weights, built))
 
-    def with_examples(self, support: object, **table_options: object) -> Self:
+    def with_examples(self, support: object, **table_options: str | None) -> Self:
         """A new predictor that also knows these examples, of new classes or of its own.
 
         It needs frozen features, and fits a ridge head on the stored ones and the new ones. This
@@ -279,7 +280,7 @@ class Predictor:
         interval: float | None = None,
         novelty: bool = False,
         false_alarm_rate: float = 0.05,
-        **table_options: object,
+        **table_options: str | None,
     ) -> Predictions:
         """Answer for each input, in order.
 
@@ -337,7 +338,7 @@ class Predictor:
         *,
         novelty: bool = False,
         false_alarm_rate: float = 0.05,
-        **table_options: object,
+        **table_options: str | None,
     ) -> dict[str, object]:
         """Measure the predictor, and return what ``metalearn score`` prints.
 
@@ -376,13 +377,13 @@ class Predictor:
         """
         inputs = self.input_format
         metadata = {"format": EXPORT_FORMAT, "classes": self.classes, "inputs": inputs.describe()}
-        network = Network(self._adapted, materialize(self._network.model, self._adapted.weights))
-        if is_grouped := bool(self._adapted.groups[0].weights):
-            metadata["tasks"] = self.tasks
-        exported = GroupedNetwork(network.cpu()) if is_grouped else network
-        export_network(exported.requires_grad_(False), inputs, metadata, Path(path))
+        model = materialize(self._network.model, self._adapted.weights).cpu()
+        network: torch.nn.Module = Network(self._adapted, model)
+        if self._adapted.groups[0].weights:
+            network, metadata["tasks"] = GroupedNetwork(self._adapted, model), self.tasks
+        export_network(network, inputs, metadata, Path(path))
 
-    def _with_ridge_head(self, support: object, options: dict[str, object]) -> Self:
+    def _with_ridge_head(self, support: object, options: Options) -> Self:
         model = self._network.model
         frozen = FrozenFeatures(
             model, loss=self.target.loss, norm="frozen" if batch_norms(model) else None
@@ -440,7 +441,7 @@ def _adapted(
     facts: Stored,
     inputs: InputFormat,
     support: object,
-    options: dict[str, object],
+    options: Options,
     steps: int | None,
     extras: object,
     calibrate: bool | None,
@@ -461,6 +462,7 @@ def _adapted(
                 command="'metalearn evaluate RUN model.norm=support'",
             ),
         )
+    support = _rereadable(support)
     start = Adapted(
         inputs=_for_support(inputs, support, options),
         target=stored_target(facts),
@@ -479,7 +481,7 @@ def _adapted(
     return adapted, model
 
 
-def _check_options(inputs: InputFormat, options: dict[str, object]) -> None:
+def _check_options(inputs: InputFormat, options: Options) -> None:
     if type(inputs) in BUILT_IN_FORMATS.values():  # a user's own format may take any option
         columns = ("text_column", "label_column") if isinstance(inputs, TextFormat) else ()
         for name in options:
@@ -488,9 +490,20 @@ def _check_options(inputs: InputFormat, options: dict[str, object]) -> None:
             )
 
 
-def _for_support(inputs: InputFormat, support: object, options: dict[str, object]) -> InputFormat:
+def _rereadable(support: object) -> object:
+    """With lists in place of iterators such as ``Path.glob``, since images are read twice."""
+    if isinstance(support, Mapping):
+        return {label: _rereadable(examples) for label, examples in support.items()}
+    if type(support) is tuple:
+        return tuple(map(_rereadable, support))
+    return list(support) if isinstance(support, Iterator) else support
+
+
+def _for_support(inputs: InputFormat, support: object, options: Options) -> InputFormat:
     """The format with what a predictor remembers about how its support set was read."""
     _check_options(inputs, options)
+    if isinstance(inputs, ImageFormat):
+        return inputs.fitted_to(support, **options)
     return inputs.with_columns(**options) if isinstance(inputs, TextFormat) else inputs
 
 
@@ -504,7 +517,7 @@ def _deployed_checkpoint(folder: RunFolder) -> str:
 
 def _input_format_for(model: Pretrained, length: int | None) -> InputFormat:
     if "tokenizer" in (settings := model.preprocessing):
-        return TextFormat.of_model(settings["tokenizer"], 128 if length is None else length)
+        return TextFormat.of_model(settings["tokenizer"], length)
     if length is not None:
         raise InputError(f"length is for texts, but {model.name} takes images. Leave it out.")
     return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})

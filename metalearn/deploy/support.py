@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,10 +21,14 @@ from metalearn.embedding.store import FeatureStore
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import placed_task
 from metalearn.nn.head import Head
+from metalearn.nn.trunk import Embedded
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import ItemFormat
 from metalearn.tasks.tables.format import Rows, TableFormat
+
+#: How to read a user's table, such as its decimal mark.
+Options: TypeAlias = Mapping[str, str | None]
 
 INPUTS_AT_A_TIME = 64
 #: Fitting a head takes several matrices with a score for each example and class.
@@ -48,32 +52,33 @@ class Support(NamedTuple):
 
 
 def read_labelled(
-    inputs: InputFormat, labelled: object, options: dict[str, object]
+    inputs: InputFormat, labelled: object, options: Options
 ) -> tuple[Rows | Iterator[Batch], Sized]:
     """A table's rows or else batches of raw inputs, and all the labels or targets."""
     if isinstance(inputs, TableFormat) and not isinstance(labelled, tuple):
         rows = inputs.read_rows(labelled, options, is_labelled=True)
         return rows, rows.y
     if isinstance(inputs, ItemFormat) and (listed := inputs.list_labelled(labelled, **options)):
-        return inputs.read_batches(listed[0]), listed[1]
+        return inputs.read_batches(listed[0]), list(listed[1])
     raw, y = inputs.read_support(labelled, **options)
-    return iter([raw]), y
+    return iter([raw]), y if isinstance(y, Sized) else list(y)
 
 
 def read_support(
     algorithm: Algorithm,
     start: Adapted,
     support: object,
-    options: dict[str, object],
+    options: Options,
     extras: object = None,
 ) -> Support:
     """The classes that ``start`` knows come first. Frozen layers are applied here, once."""
     inputs = start.inputs
-    batches, given = read_labelled(inputs, support, options)
-    groups = {Group(): torch.arange(len(given))}
-    if isinstance(rows := batches, Rows):
-        batches, given = iter([rows.raw[rows.is_usable]]), rows.y[rows.is_usable]
-        groups = _groups_of(rows, inputs.lags if isinstance(inputs, TableFormat) else ())
+    read, given = read_labelled(inputs, support, options)
+    if isinstance(read, Rows):
+        groups = _groups_of(read, inputs.lags if isinstance(inputs, TableFormat) else ())
+        read, given = iter([read.raw[read.is_usable]]), read.y[read.is_usable]
+    else:
+        groups = {Group(): torch.arange(len(given))}
     known = start.target.names or inputs.classes
     target, y = start.target.read_support(given, known, inputs.encode_targets)
     if (count := max(map(len, groups.values()))) * (target.ways or 0) > _MOST_SCORES:
@@ -82,9 +87,9 @@ def read_support(
             f"of the two may be at most {_MOST_SCORES:,}. Check that the labels are classes and "
             "not ids, or give fewer examples."
         )
-    x = inputs.encode(raw := next(batches))
+    x = inputs.encode(raw := next(read))
     first = Task(x, y, x, y, ways=target.ways, key=0, extras={} if extras is None else extras)
-    x = _embedded(algorithm, inputs, first, map(inputs.encode, batches))
+    x = _embedded(algorithm, inputs, first, map(inputs.encode, read))
     require_equal_counts("The support set", count_of(x), len(y))
     task = placed_task(algorithm, replace(first, support_x=x, query_x=x))
     return Support(task, groups, target, map_tensors(lambda tensor: tensor[:4].clone(), raw))
@@ -149,7 +154,7 @@ def _groups_of(rows: Rows, lags: Sequence[int]) -> dict[Group, Tensor]:
 
 def _embedded(
     algorithm: Algorithm, inputs: InputFormat, first: Task, others: Iterator[Batch]
-) -> Batch:
+) -> Batch | Embedded:
     """All the inputs. If the model has a frozen trunk, they go through it one batch at a time."""
     parts, total = chain([first.support_x], others), len(first.support_y)
     y = first.support_y[: count_of(first.support_x)]

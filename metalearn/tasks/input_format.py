@@ -221,10 +221,6 @@ class ExportNotes:
     files: dict[str, str] = field(default_factory=dict)
     needs_float64: bool = False
 
-    @property
-    def warnings(self) -> list[str]:
-        return ["float32 rounds some of the inputs noticeably."] * self.needs_float64
-
 
 class FormatWithExportNotes(InputFormat):
     """A format whose exports need more than the traced model."""

@@ -36,6 +36,8 @@ def test_a_backbone_and_a_folder_give_a_predictor_that_is_scored(command, photos
         scores = json.loads(command("score p.pt support --picture c.png").out)
     assert list(scores) == ["count", "accuracy", "ece", "per_class", "confusion"]
     assert scores["confusion"] == (8 * torch.eye(3)).tolist() and scores["ece"] < 0.1
+    unknown = json.loads(command("score p.pt all --picture c.png").out)["confusion"]
+    assert torch.tensor(unknown).shape == (4, 3)
     Image.new("L", (9, 9)).save("mine.png")
     assert "left alone" in command("score p.pt support --picture mine.png", 1).err
     assert "novelty" not in table(command("predict p.pt all"))
@@ -125,6 +127,11 @@ def test_a_run_that_adapts_its_body_is_calibrated_by_folds(command, photos, tmp_
     assert table(command("predict p.pt all --novelty")).novelty.idxmax() >= 24
     assert "--no-calibrate" in command("predict plain.pt all --novelty", 1).err
     assert "from all the examples" in command("adapt p.pt more --out q.pt", 1).err
+
+
+def test_a_support_set_may_hold_iterators_and_one_path_is_one_input(photos):
+    predictor = ml.Predictor.from_backbone("own", {c: Path("support", c).glob("*") for c in "ab"})
+    assert predictor.predict("support/b/0.png").labels == ["b"]
 
 
 def test_a_format_1_predictor_says_how_to_get_novelty(command, photos):

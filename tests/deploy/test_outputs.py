@@ -1,5 +1,6 @@
 """No command loses a user's file or output, or runs code that the user has not trusted."""
 
+import csv
 import io
 import os
 import shutil
@@ -100,6 +101,14 @@ def test_csv_is_utf8_on_any_standard_output_and_holds_no_formula(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     write_csv(None, [["猫", "=1+1", "-1", -1 / 3, 2, None]])
     assert stdout.buffer.getvalue().decode() == "猫,'=1+1,-1,-0.33333333,2,\n"
+
+
+def test_a_kept_text_stays_one_cell(command):
+    notes = ["plain", "first\r=1+1", "a\r\nb", 'say "x",\n@y']
+    sales()[:4].assign(note=notes).to_json("new.jsonl", orient="records", lines=True)
+    command("predict predictor.pt new.jsonl --keep note --out a.csv")
+    with Path("a.csv").open(newline="", encoding="utf-8") as file:
+        assert [row["note"] for row in csv.DictReader(file)] == notes
 
 
 def test_a_closed_pipe_is_reported_in_one_line(monkeypatch, capsys):
