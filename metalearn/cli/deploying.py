@@ -123,7 +123,7 @@ def export_command(options: argparse.Namespace) -> int:
     return 0
 
 
-def _table_options(options: argparse.Namespace) -> dict[str, str]:
+def _table_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in TABLE_OPTIONS if (value := getattr(options, name))}
 
 

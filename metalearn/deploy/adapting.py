@@ -127,6 +127,7 @@ def _adapt_groups(
         with in_task(pooled := part_of(support.task, slice(None, None, stride))):
             prior = prior_weights(algorithm, pooled)
             shared = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
+    if not is_one:
         log.info("Adapted to %d tasks, from %d rows.", len(fitted), len(support.task.support_y))
     differing = [n for n, w in shared.items() if any(not w.equal(f[n]) for f in fitted.values())]
     takes_all_steps = steps is None or steps >= algorithm.default_steps()

@@ -76,7 +76,7 @@ def read_support(
     read, given = read_labelled(inputs, support, options)
     if isinstance(read, Rows):
         groups = _groups_of(read, inputs.lags if isinstance(inputs, TableFormat) else ())
-        read, given = iter([read.raw[read.is_usable]]), read.y[read.is_usable]
+        given, read = read.y[read.is_usable], iter([read.raw[read.is_usable]])
     else:
         groups = {Group(): torch.arange(len(given))}
     known = start.target.names or inputs.classes
