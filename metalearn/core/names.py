@@ -31,7 +31,7 @@ def warn_of_look_alikes(names: Iterable[str], what: str) -> None:
     """Warn of names that may be two spellings of one thing, such as ``red ant`` and ``Red_ant``."""
     groups = defaultdict(list)
     for name in names:
-        groups[_loose_key(name)].append(name)
+        groups[loose_key(name)].append(name)
     if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
         log.warning(
             "Warning: %s count as different %s. If some are the same, write them the same way.",
@@ -40,7 +40,7 @@ def warn_of_look_alikes(names: Iterable[str], what: str) -> None:
         )
 
 
-def _loose_key(name: str) -> str:
+def loose_key(name: str) -> str:
     """``label_key``, but also without accents, leading zeros, and separators beside letters."""
     plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", label_key(name)))
     plain = re.sub(r"(?<![0-9.])0+(?=[0-9])", "", plain)

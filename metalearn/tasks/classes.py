@@ -5,15 +5,16 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median_low
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count, require_flag
+from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
-from metalearn.core.names import warn_of_look_alikes
+from metalearn.core.names import loose_key, warn_of_look_alikes
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, rows_of
 from metalearn.core.wording import setting
@@ -25,13 +26,40 @@ from metalearn.tasks.episodes import (
     VariableSampler,
     protocols,
 )
-from metalearn.tasks.source import DataFacts, DataSource, TaskSource, sizes_of, uniform
+from metalearn.tasks.source import (
+    DataFacts,
+    DataSource,
+    TaskSource,
+    require_flags,
+    sizes_of,
+    uniform,
+)
 from metalearn.tasks.splits import SPLITS, Findings, held_out_splits, spread
 
 _USUAL_COUNT = 5
 
 
-class ClassTasks(DataSource):
+class EpisodeSource(DataSource):
+    """A source of N-way K-shot episodes, whose splits consist of whole classes."""
+
+    _splits: dict[str, list[str]]
+    _samplers: dict[str, EpisodeSampler]
+
+    def __repr__(self) -> str:
+        test = self._samplers["test"]
+        counts = {"ways": test.ways, "shots": test.shots, "queries": test.queries}
+        shown = {} if self._facts.has_variable_ways else counts
+        return repr_of(self, **shown, classes=sizes_of(self._splits))
+
+    def describe(self) -> dict[str, object]:
+        return {"classes": self._splits}
+
+    def _facts_with(self, variable: bool, findings: Findings | None = None) -> DataFacts:
+        most = max(sampler.ways for sampler in self._samplers.values()) if variable else 0
+        return DataFacts(has_variable_ways=variable, most_ways=most, findings=findings)
+
+
+class ClassTasks(EpisodeSource):
     """Episodes from labelled examples. A subclass reads the examples by their numbers.
 
     Args:
@@ -78,19 +106,14 @@ class ClassTasks(DataSource):
         split_seed: int = 0,
         keep_copies: bool = False,
     ) -> None:
-        require_flag("keep_copies", keep_copies)
+        require_flags(variable=variable, test_only=test_only, keep_copies=keep_copies)
+        require_count("max_ways", MOST_WAYS if max_ways is None else max_ways, minimum=2)
         kept = range(len(labels)) if keep_copies else _first_of_each(contents, findings)
         # The samplers count rows class by class. This has each row's example.
         self._kept = torch.tensor(sorted(kept, key=labels.__getitem__), dtype=torch.long)
-        sizes = dict(sorted(Counter(labels[number] for number in kept).items()))
-        self._count = len(labels)
-        self.class_names, self._findings, self._sizes = list(sizes), findings, sizes
-        if max_ways is not None:
-            require_count("max_ways", max_ways, minimum=2)
-        require_flag("variable", variable)
-        require_flag("test_only", test_only)
-        self._is_test_only = test_only
-        self._has_variable_ways, self._most_ways = variable, max_ways or MOST_WAYS
+        self._sizes = sizes = dict(sorted(Counter(labels[number] for number in kept).items()))
+        self.class_names, self._count, self._is_test_only = list(sizes), len(labels), test_only
+        self._variable_ways = (max_ways or MOST_WAYS) if variable else None
         if variable:
             ways, train_ways, train_shots, train_queries, shots, queries = *[None] * 4, 1, 1
         warn_of_look_alikes(sizes, "classes")
@@ -102,36 +125,30 @@ class ClassTasks(DataSource):
                 named = [name for name in names if given.get(name) == "test"]
                 self._splits = dict.fromkeys(SPLITS, named or names)
             else:
+                kin = None if keep_copies else {name: loose_key(name) for name in names}
                 self._splits = held_out_splits(
-                    names, given, share=held_out, seed=split_seed, at_least=5, what="classes"
+                    names, given, held_out, split_seed, "classes", at_least=5, kin=kin
                 )
             counts = fitted_counts(median_low([sizes[n] for n in names] or [2]), shots, queries)
-            counts |= {"train_shots": train_shots, "train_queries": train_queries}
-            usable = {
-                split: self._large_enough(split, sizes, protocol.shots + protocol.queries)
-                for split, protocol in protocols(**counts).items()
-            }
+            by_split = partial(protocols, train_shots=train_shots, train_queries=train_queries)
+            usable = {s: self._large_enough(s, p, findings) for s, p in by_split(**counts).items()}
             fewest = max(min(max_ways or _USUAL_COUNT, *map(len, usable.values())), 2)
             if max_ways and ways is None and train_ways is None:
                 train_ways = max(min(max_ways, len(usable["train"])), 2)
-            self._counts = {"ways": fewest if ways is None else ways, **counts}
-            self._samplers = {
-                split: self._sampler(usable[split], protocol, split)
-                for split, protocol in protocols(train_ways=train_ways, **self._counts).items()
-            }
+            counts = {"ways": fewest if ways is None else ways, **counts}
+            chosen = by_split(train_ways=train_ways, **counts)
+            self._samplers = {s: self._sampler(usable[s], chosen[s], s) for s in SPLITS}
         except InputError as error:
             raise InputError(f"{error}{findings.and_omissions()}") from None
-        used = ", ".join(str(len(members)) for members in usable.values())
-        size = "A task has {ways} ways, {shots} shots and {queries} queries.".format(**self._counts)
+        self._facts = self._facts_with(variable, findings)
+        self._facts.chosen_settings.update({} if variable else counts)
+        size = "A task has {ways} ways, {shots} shots and {queries} queries.".format(**counts)
         if variable:
-            size = f"A task has up to {self.model_arguments()['outputs']} ways, and variable shots."
-        findings.lines += [
-            f"Found {sum(sizes.values())} examples of {len(sizes)} classes, with "
-            f"{spread(sizes.values())} each.",
-            f"Classes to test on: {len(usable['test'])}. {size}"
-            if test_only
-            else f"Classes to train, validate and test on: {used}. {size}",
-        ]
+            size = f"A task has up to {self._facts.most_ways} ways, and variable shots."
+        used = "train, validate and test on: " + ", ".join(str(len(n)) for n in usable.values())
+        used = f"test on: {len(usable['test'])}" if test_only else used
+        found = f"{len(kept)} examples of {len(sizes)} classes, with {spread(sizes.values())} each"
+        findings.lines += [f"Found {found}.", f"Classes to {used}. {size}"]
         findings.report()
 
     @abstractmethod
@@ -182,39 +199,20 @@ class ClassTasks(DataSource):
         own, pooled = self._samplers["train"], copy.copy(self)
         protocol = Protocol(ways=own.ways, shots=own.shots, queries=own.queries)
         names = [name for name, size in self._sizes.items() if size >= own.shots + own.queries]
-        sampler = self._sampler(names, protocol, "train", own.ways)
-        pooled._samplers = self._samplers | {"train": sampler}
+        pooled._variable_ways = self._variable_ways and own.ways  # the model has no more outputs
+        pooled._samplers = self._samplers | {"train": pooled._sampler(names, protocol, "train")}
         return pooled
 
-    def __repr__(self) -> str:
-        return repr_of(self, **self.facts().chosen_settings, classes=sizes_of(self._splits))
-
-    def describe(self) -> dict[str, object]:
-        return {"classes": self._splits}
-
-    def facts(self) -> DataFacts:
-        names = () if self._has_variable_ways else ("ways", "shots", "queries")
-        return DataFacts(
-            has_variable_ways=self._has_variable_ways,
-            chosen_settings={name: self._counts[name] for name in names},
-            findings=self._findings,
-        )
-
-    def model_arguments(self) -> dict[str, int]:
-        most = max(sampler.ways for sampler in self._samplers.values())
-        return {"outputs": most} if self._has_variable_ways else {}
-
-    def _sampler(
-        self, names: list[str], protocol: Protocol, split: str, most_ways: int | None = None
-    ) -> EpisodeSampler:
-        if self._has_variable_ways:
-            return VariableSampler(self._sizes, names, most_ways or self._most_ways, split)
+    def _sampler(self, names: list[str], protocol: Protocol, split: str) -> EpisodeSampler:
+        if self._variable_ways:
+            return VariableSampler(self._sizes, names, self._variable_ways, split)
         return EpisodeSampler(self._sizes, names, protocol, split)
 
-    def _large_enough(self, split: str, sizes: Mapping[str, int], needed: int) -> list[str]:
+    def _large_enough(self, split: str, protocol: Protocol, findings: Findings) -> list[str]:
+        sizes, needed = self._sizes, protocol.shots + protocol.queries
         small = [f"{name}: {sizes[name]}" for name in self._splits[split] if sizes[name] < needed]
         why = f"classes with fewer than the {needed} examples that shots and queries need"
-        self._findings.leave_out(why, *small)
+        findings.leave_out(why, *small)
         return [name for name in self._splits[split] if sizes[name] >= needed]
 
 

@@ -62,8 +62,8 @@ class Fixed(DataSource):
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
         #: If the tasks came from a table, the description of how its rows were scaled and coded.
         self.table_encoding: dict[str, object] | None = None
-        self._ways = {task.ways for tasks in self._tasks.values() for task in tasks}
-        self._has_variable_ways = len(self._ways) > 1
+        if len(ways := {task.ways or 0 for tasks in self._tasks.values() for task in tasks}) > 1:
+            self._facts = DataFacts(has_variable_ways=True, most_ways=max(ways))
 
     @staticmethod
     def load(path: str | Path) -> "Fixed":
@@ -95,10 +95,8 @@ class Fixed(DataSource):
             split: [map_tensors(lambda t: t.detach().clone(), vars(task)) for task in tasks]
             for split, tasks in self._tasks.items()
         }
-        write_tensors(
-            Path(path).expanduser(),
-            {"format": _FORMAT, "kind": "tasks", "splits": splits, "table": self.table_encoding},
-        )
+        stored = {"kind": "tasks", "splits": splits, "table": self.table_encoding}
+        write_tensors(Path(path).expanduser(), {"format": _FORMAT, **stored})
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> list[Task]:
         keys = keys_of(split, numbers, seed).tolist()
@@ -119,17 +117,11 @@ class Fixed(DataSource):
         is_streamed = split == "train" and self._stream is not None
         return wanted if is_streamed else min(wanted, len(self._of(split)))
 
-    def facts(self) -> DataFacts:
-        return DataFacts(has_variable_ways=self._has_variable_ways)
-
     def __repr__(self) -> str:
         return repr_of(self, **sizes_of(self._tasks))
 
     def describe(self) -> dict[str, object]:
-        return {"tasks": {split: len(tasks) for split, tasks in self._tasks.items()}}
-
-    def model_arguments(self) -> dict[str, int]:
-        return {"outputs": max(ways or 0 for ways in self._ways)} if self._has_variable_ways else {}
+        return {"tasks": sizes_of(self._tasks)}
 
     def _training_task(self, number: int, seed: int) -> Task:
         if self._stream is not None:

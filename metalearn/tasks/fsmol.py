@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.task import Task
-from metalearn.tasks.source import DataFacts
 from metalearn.tasks.tables.arrays import ArrayCells
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.source import Table
@@ -65,14 +64,11 @@ class FSMol(Table):
             split_seed=split_seed,
             keep_copies=True,
         )
+        self._facts.chosen_settings.clear()  # the table's counts are for each class, unlike ours
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
         ranked = {"positive_label": torch.tensor(1)}
         return [replace(task, extras=task.extras | ranked) for task in super().build(split, keys)]
-
-    def facts(self) -> DataFacts:
-        # The table's counts are for each class, unlike this constructor's.
-        return replace(super().facts(), chosen_settings={})
 
     def _describe_protocol(self) -> str:
         return f"Each gives {2 * self._protocols['test'].shots} shots."

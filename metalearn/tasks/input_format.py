@@ -45,10 +45,8 @@ class InputFormat(ABC):
     classes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return repr_of(
-            self, **{k: v for k, v in public.items() if isinstance(v, float | int | str)}
-        )
+        simple = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str)}
+        return repr_of(self, **{k: v for k, v in simple.items() if not k.startswith("_")})
 
     @abstractmethod
     def read(self, inputs: Any, **options: str | None) -> Any:
@@ -190,8 +188,12 @@ class ItemFormat(InputFormat):
     """
 
     @abstractmethod
-    def list_labelled(self, labelled: object, **options: str | None) -> Examples | None:
-        """Return inputs for ``read_batches`` and their labels, or ``None`` to read all at once."""
+    def list_labelled(self, labelled: object, **options: str | None) -> Examples:
+        """Return inputs for ``read_batches``, not yet read, and their labels."""
+
+    def read_support(self, support: object, **options: str | None) -> tuple[Batch, object]:
+        inputs, labels = self.list_labelled(support, **options)
+        return self.read(inputs), labels
 
 
 class SequenceFormat(InputFormat):

@@ -74,9 +74,8 @@ class Labelled(ClassTasks):
         # With the same key, a data set that augments its examples changes copies alike.
         batch = self._examples(torch.tensor([number]), "test", 0)
         parts = (t.detach().cpu().to_dense().flatten() for t in tensors_in(batch))
-        return hashlib.sha256(
-            b"".join(t.view(torch.uint8).numpy().tobytes() for t in parts)
-        ).digest()
+        content = b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts)
+        return hashlib.sha256(content).digest()
 
     def _count_views(self, split: str) -> int | None:
         return None if self._is_dataset else 1

@@ -67,9 +67,10 @@ class Mixed(DataSource, PreprocessingSource):
             for split, bounds in self._bounds.items()
             for source in compress(self._sources, np.diff(bounds, prepend=0))
         ]
-        self._outputs = max(s.model_arguments().get("outputs") or ways or 0 for s, ways in served)
+        most = max(s.model_arguments().get("outputs") or ways or 0 for s, ways in served)
         is_variable = any(facts_of(source).has_variable_ways for source in self._sources)
-        self._has_variable_ways = is_variable or len({ways for _, ways in served}) > 1
+        is_variable |= len({ways for _, ways in served}) > 1
+        self._facts = DataFacts(has_variable_ways=is_variable, most_ways=most)
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Tasks:
         if split == "train":
@@ -99,9 +100,6 @@ class Mixed(DataSource, PreprocessingSource):
         ]
         return int(min([wanted, *np.concatenate(ends)]))
 
-    def facts(self) -> DataFacts:
-        return DataFacts(has_variable_ways=self._has_variable_ways)
-
     def __repr__(self) -> str:
         return repr_of(self, sources=self._sources)
 
@@ -115,9 +113,6 @@ class Mixed(DataSource, PreprocessingSource):
         for source in self._sources:
             if isinstance(source, PreprocessingSource):
                 source.use_preprocessing(preprocessing)
-
-    def model_arguments(self) -> dict[str, int]:
-        return {"outputs": self._outputs} if self._outputs else {}
 
     def _picks(self, split: str, keys: Tensor) -> np.ndarray:
         return np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")

@@ -16,11 +16,10 @@ from metalearn.core.errors import (
     InputError,
     require_choice,
     require_count,
-    require_flag,
     require_number,
 )
-from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, Tasks
+from metalearn.tasks.classes import EpisodeSource
 from metalearn.tasks.episodes import (
     MOST_WAYS,
     Episode,
@@ -37,13 +36,12 @@ from metalearn.tasks.omniglot_files import (
     load_characters,
     split_characters,
 )
-from metalearn.tasks.source import DataFacts, DataSource, sizes_of, uniform
-from metalearn.tasks.splits import SPLITS
+from metalearn.tasks.source import require_flags, uniform
 
 log = logging.getLogger(__name__)
 
 
-class Omniglot(DataSource):
+class Omniglot(EpisodeSource):
     """Handwritten characters of shape (1, 28, 28), from 0 (paper) to 1 (ink).
 
     A task's characters are distinct and get their labels in random order. ``extras["classes"]``
@@ -95,19 +93,16 @@ class Omniglot(DataSource):
     ) -> None:
         require_choice("split", split, SPLIT_KINDS)
         require_count("split_seed", split_seed, minimum=0)
-        require_flag("rotations", rotations)
-        require_flag("mirror", mirror)
         require_number("jitter", jitter)
-        require_flag("download", download)
-        require_flag("variable", variable)
-        require_flag("within_alphabet", within_alphabet)
+        require_flags(rotations=rotations, mirror=mirror, download=download)
+        require_flags(variable=variable, within_alphabet=within_alphabet)
         require_count("train_group_size", train_group_size)
         if variable and within_alphabet:
             raise InputError(
                 "within_alphabet needs a fixed number of ways. Turn it or variable off.",
                 argument="within_alphabet",
             )
-        self._mirror, self._jitter, self._has_variable_ways = mirror, jitter, variable
+        self._mirror, self._jitter = mirror, jitter
         by_split = protocols(
             ways=ways,
             shots=shots,
@@ -119,47 +114,36 @@ class Omniglot(DataSource):
         if root is None:
             root = Path(os.environ.get("METALEARN_DATA") or "data") / "omniglot"
         characters = load_characters(Path(str(root)).expanduser(), may_download=download)
-        found = len(characters.sizes), len(characters.images)
-        if found != (CHARACTER_COUNT, 20 * CHARACTER_COUNT):
-            log.warning(
-                "%s holds %d characters and %d drawings, where Omniglot has 1623 and 32460. "
-                "Results will not compare with published ones.",
-                root,
-                *found,
-            )
-        self.class_names = list(characters.sizes)
+        sizes = characters.sizes
+        if (found := (len(sizes), len(characters.images))) != (CHARACTER_COUNT, 32460):
+            fault = "holds %d characters and %d drawings, where Omniglot has 1623 and 32460"
+            log.warning(f"%s {fault}. Results will not compare with published ones.", root, *found)
+        self.class_names, self._samplers = list(sizes), {}
         self._splits = split_characters(characters, split, split_seed)
-        self._samplers = {
-            name: VariableSampler(characters.sizes, members, MOST_WAYS, name)
-            if variable
-            else EpisodeSampler(characters.sizes, members, by_split[name], name)
-            for name, members in self._splits.items()
-        }
+        for name, members in self._splits.items():
+            group = train_group_size if name == "train" else ways if within_alphabet else 1
+            if variable:
+                self._samplers[name] = VariableSampler(sizes, members, MOST_WAYS, name)
+            elif group > 1:
+                families = _by_alphabet(members, 1 if name == "train" else group, name)
+                self._samplers[name] = GroupedSampler(sizes, families, by_split[name], name, group)
+            else:
+                self._samplers[name] = EpisodeSampler(sizes, members, by_split[name], name)
+        self._facts = self._facts_with(variable)
         alphabets = [_alphabet(name) for name in self.class_names]
         self._alphabets = torch.from_numpy(np.unique(alphabets, return_inverse=True)[1])
-        for name in () if variable else SPLITS:
-            size = train_group_size if name == "train" else ways if within_alphabet else 1
-            if size > 1:
-                families = _by_alphabet(self._splits[name], 1 if name == "train" else size, name)
-                self._samplers[name] = GroupedSampler(
-                    characters.sizes, families, by_split[name], name, size
-                )
         upright = torch.from_numpy(characters.images).unsqueeze(1)
         turns = range(4 if rotations else 1)
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
 
     def build(self, split: str, keys: Tensor) -> Tasks:
-        if not self._has_variable_ways:
+        if not self._facts.has_variable_ways:
             return self._batch(split, keys, self._samplers[split].draw(keys))
         episodes = (Episode(*(t[None] for t in e)) for e in self._samplers[split].draw_each(keys))
         return [
             replace(self._batch(split, key, episode).unbind()[0], key=int(key))
             for key, episode in zip(keys.split(1), episodes, strict=True)
         ]
-
-    def model_arguments(self) -> dict[str, int]:
-        most = max(sampler.ways for sampler in self._samplers.values())
-        return {"outputs": most} if self._has_variable_ways else {}
 
     def _batch(self, split: str, keys: Tensor, episodes: Episode) -> Task:
         classes, rows, support_y, query_y = episodes
@@ -188,16 +172,6 @@ class Omniglot(DataSource):
             return torch.from_numpy(uniform(keys, purpose, classes.shape[1]))
         numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
         return torch.from_numpy(numbers).gather(1, self._alphabets[classes])
-
-    def facts(self) -> DataFacts:
-        return DataFacts(has_variable_ways=self._has_variable_ways)
-
-    def __repr__(self) -> str:
-        test = self._samplers["test"]
-        return repr_of(self, ways=test.ways, shots=test.shots, classes=sizes_of(self._splits))
-
-    def describe(self) -> dict[str, object]:
-        return {"classes": self._splits}
 
     def make_input_format(self) -> InputFormat:
         return FORMAT

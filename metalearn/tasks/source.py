@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, require_count
+from metalearn.core.errors import InputError, require_choice, require_count, require_flag
 from metalearn.core.introspection import repr_of
 from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task, Tasks
@@ -140,11 +140,13 @@ class DataFacts:
 
     Attributes:
         has_variable_ways: Whether the number of classes changes from task to task.
+        most_ways: The most classes in a task, where one task does not show that.
         chosen_settings: The constructor's arguments that were left open, with their values.
         findings: What was found in the data, and what was left out.
     """
 
     has_variable_ways: bool = False
+    most_ways: int = 0
     chosen_settings: dict[str, object] = field(default_factory=dict)
     findings: Findings | None = None
 
@@ -152,9 +154,14 @@ class DataFacts:
 class DataSource(TaskSource):
     """A source that draws its tasks from a data set that it has examined."""
 
-    @abstractmethod
+    _facts = DataFacts()
+
     def facts(self) -> DataFacts:
         """Return what was found in the data, and the settings that were chosen from it."""
+        return self._facts
+
+    def model_arguments(self) -> dict[str, int]:
+        return {"outputs": self._facts.most_ways} if self._facts.most_ways else {}
 
 
 def facts_of(source: TaskSource) -> DataFacts:
@@ -163,6 +170,11 @@ def facts_of(source: TaskSource) -> DataFacts:
 
 def sizes_of(splits: Mapping[str, Sized]) -> dict[str, int]:
     return {split: len(members) for split, members in splits.items()}
+
+
+def require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        require_flag(name, value)
 
 
 def keys_of(split: str, numbers: Sequence[int], seed: int) -> Tensor:

@@ -1,9 +1,11 @@
 """Holding out whole classes or tasks, and telling the user what was found and left out."""
 
-import hashlib
 import logging
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import chain
 from statistics import median_low
 
 from metalearn.core.errors import InputError, listing, require_count, require_share
@@ -18,31 +20,44 @@ SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 def held_out_splits(
     names: Collection[str],
     given: Mapping[str, str],
-    *,
     share: float,
     seed: int,
-    at_least: int,
     what: str,
+    *,
+    at_least: int,
+    kin: Mapping[str, str] | None = None,
 ) -> dict[str, list[str]]:
     """Return the names in each split. A split that is not ``given`` is drawn from training.
 
     A drawn split gets ``share`` of the names. It gets up to ``at_least`` names if that is more, and
-    leaves as many to train on. It depends on the seed and the names, but not on their order.
+    leaves as many to train on. It depends on the seed and the names, but not on their order. Names
+    with the same value in ``kin`` count as one, and stay together.
     """
     require_count("split_seed", seed, minimum=0)
     require_share("held_out", share)
     splits = {s: sorted(n for n in names if given.get(n, "train") == s) for s in SPLITS}
-    missing = [split for split in ("test", "val") if not splits[split]]
-    pool = sorted(splits["train"], key=lambda n: hashlib.sha256(ascii((seed, n)).encode()).digest())
+    missing, families = [split for split in ("test", "val") if not splits[split]], defaultdict(list)
+    for name in splits["train"]:
+        families[kin[name] if kin else name].append(name)
+    pool = sorted(families.values(), key=lambda f: sha256(ascii((seed, f[0])).encode()).digest())
     size = max(round(share * len(pool)), min(at_least, len(pool) // (len(missing) + 1)), 1)
     if len(pool) <= size * len(missing):
         raise InputError(
-            f"There are {len(pool)} {what} to train on ({listing(pool)}), too few to hold out "
+            f"{len(pool)} different {what} ({listing(f[0] for f in pool)}) are too few to hold out "
             f"{size} for validation and for the test. Add {what}, or lower held_out."
         )
     for split in missing:
-        splits[split], pool = sorted(pool[:size]), pool[size:]
-    return splits | {"train": sorted(pool)}
+        splits[split], pool = sorted(chain(*pool[:size])), pool[size:]
+    return splits | {"train": sorted(chain(*pool))}
+
+
+def one_for_each(pairs: Iterable[tuple[str, str]], what: str, fix: str) -> dict[str, str]:
+    """From each example's class or task and its split or group, find that of each class or task."""
+    found = dict(unique := sorted(set(pairs)))
+    if mixed := sorted({name for name, value in unique if found[name] != value}):
+        fault = f"are in more than one {what}, but must be held out whole"
+        raise InputError(f"{listing(mixed, 3)} {fault}. {fix}.")
+    return found
 
 
 @dataclass

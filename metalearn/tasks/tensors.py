@@ -43,8 +43,9 @@ def input_format_of(tasks: TaskSource) -> InputFormat:
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(y, Tensor)):
         return TensorFormat()
-    shapes = {"shape": list(x.shape[1:]), "target_shape": list(y.shape[1:])}
-    return TensorFormat.from_settings({**shapes, **task.target.reported().describe()})
+    has_pixels = x.ndim == 4 and bool(((x >= 0) & (x <= 1)).all())
+    own = {"shape": list(x.shape[1:]), "target_shape": list(y.shape[1:]), "has_pixels": has_pixels}
+    return TensorFormat.from_settings({**own, **task.target.reported().describe()})
 
 
 @stored_as("tensors")
@@ -53,17 +54,19 @@ class TensorFormat(TableReader):
     """Tensors, as the tasks hold them.
 
     If the user gives files instead, vectors are read from a table with the columns x and y, or
-    x1, x2 and so on, and inputs of shape (1 or 3, height, width) are read from images.
+    x1, x2 and so on, and inputs of shape (1 or 3, height, width) are read from stretched images.
 
     Args:
         shape: The shape of one input, if it is a single floating-point tensor.
         target_shape: The shape of one target.
         has_classes: The entry of ``Target.describe``.
+        has_pixels: Whether the inputs run from 0 to 1, so that image files can stand for them.
     """
 
     shape: list[int] | None = None
     target_shape: list[int] | None = None
     has_classes: bool = False
+    has_pixels: bool = True
 
     def read(self, inputs: object, **options: str | None) -> Batch:
         if self.shape is not None and isinstance(inputs, Tensor | np.ndarray):
@@ -105,13 +108,8 @@ class TensorFormat(TableReader):
             is_continuous = stored_target(vars(self)).is_continuous
             targets = math.prod(target_shape) if is_continuous else None
             return TableFormat.of_plain_numbers(shape[0], targets)
-        if len(shape) == 3 and shape[0] in (1, 3):
-            log.warning(
-                "Warning: this model was trained on tensors. Images are stretched to %d by %d "
-                "pixels and scaled from 0 to 1. If training prepared them in another way, give "
-                "the tasks an InputFormat.",
-                *shape[1:],
-            )
+        if len(shape) == 3 and shape[0] in (1, 3) and self.has_pixels:
+            log.info("Images are stretched to %d by %d pixels, and run from 0 to 1.", *shape[1:])
             return ImageFormat(size=(shape[1], shape[2]), channels=shape[0])
         raise InputError(
             "This model was not trained on files. In Python, give it tensors, and a tuple of "

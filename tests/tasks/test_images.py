@@ -15,6 +15,7 @@ import metalearn as ml
 from metalearn.core.trees import tensors_in
 from metalearn.tasks.images.decoding import ImageReader, Unreadable
 from metalearn.tasks.images.format import ImageFormat
+from metalearn.tasks.tensors import input_format_of
 from tests.files import write_images
 from tests.support import assert_same
 
@@ -380,6 +381,13 @@ def test_no_query_is_a_copy_of_a_support_or_training_example(wrap):
     trained = set().union(*(values(task.query_x) for task in source.sample("train", range(20))))
     for task in source.sample("test", range(10)):
         assert len(values(task.query_x) - values(task.support_x) - trained) == 15
+
+
+def test_image_files_stand_for_tensors_only_if_those_ran_from_0_to_1(tmp_path):
+    x, y, folder = torch.rand(30, 3, 4, 4), torch.arange(30) % 15, write_images(tmp_path, "a") / "a"
+    assert input_format_of(ml.tasks.Labelled(x, y)).read(folder).shape == (4, 3, 4, 4)
+    with pytest.raises(ml.InputError, match="not trained on files"):
+        input_format_of(ml.tasks.Labelled((x - 0.5) / 0.25, y)).read(folder)
 
 
 def test_a_class_may_be_called_train(tmp_path):

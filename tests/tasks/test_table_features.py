@@ -132,10 +132,10 @@ def test_arrays_stay_compact_beside_other_features_and_an_odd_one_is_named(tmp_p
     frame = series().assign(bits=list(counts))
     frame.to_parquet(path := tmp_path / "t.parquet")
     source = ml.tasks.Table(path, **COLUMNS)
-    assert source._x._arrays[0][1].dtype == np.uint8
+    assert source._data.x._arrays[0][1].dtype == np.uint8
     form = source.make_input_format()
-    assert_same(form.encode(form.read(path)).float(), source._x[np.arange(80)], 1e-5)
-    assert_same(source._x[np.arange(80)][:, 2:], torch.tensor(counts).log1p(), 1e-6)
+    assert_same(form.encode(form.read(path)).float(), source._data.x[np.arange(80)], 1e-5)
+    assert_same(source._data.x[np.arange(80)][:, 2:], torch.tensor(counts).log1p(), 1e-6)
     frame.at[5, "bits"] = counts[5, :-1]
     frame.to_parquet(path)
     with pytest.raises(ml.InputError, match="row 6"):

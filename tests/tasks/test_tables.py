@@ -359,9 +359,12 @@ def test_a_column_without_a_name_is_named(tmp_path, caplog):
         *((*pair, False) for pair in [("1-11", "11-1"), ("A-", "A"), ("-1", "1"), ("1.05", "1.5")]),
     ],
 )
-def test_tasks_that_may_be_one_are_named(one, other, are_alike, caplog):
-    ml.tasks.Table(sales().replace({"Café 00": one, "Café 01": other}), **COLUMNS)
-    assert ("count as different tasks" in caplog.text) == are_alike
+def test_tasks_that_may_be_one_are_named_and_stay_together(one, other, are_alike, caplog):
+    frame, together = sales().replace({"Café 00": one, "Café 01": other}), set()
+    for seed in range(8):
+        splits = ml.tasks.Table(frame, **COLUMNS, split_seed=seed).describe()["tasks"]
+        together.add(any({one, other} <= set(names) for names in splits.values()))
+    assert ("count as different tasks" in caplog.text) == are_alike == all(together)
 
 
 def test_support_labels_that_may_be_one_are_named(caplog):
@@ -410,10 +413,10 @@ def test_categories_are_expanded_only_in_the_rows_that_are_drawn():
     tasks = ml.tasks.Table(frame, **COLUMNS, categorical=["code"])
     form = tasks.make_input_format()
     dense = form.encode(form.read(frame)).float()
-    assert tasks._x.compact.shape == (127, 4)
-    assert_same(tasks._x[np.arange(127)], dense, 0)
+    assert tasks._data.x.compact.shape == (127, 4)
+    assert_same(tasks._data.x[np.arange(127)], dense, 0)
     # Stored runs hold the digest of the expanded rows.
-    content = torch.cat([dense.flatten(), tasks._y.flatten()]).numpy().round(3) + 0.0
+    content = torch.cat([dense.flatten(), tasks._data.y.flatten()]).numpy().round(3) + 0.0
     assert tasks.describe()["content"] == hashlib.sha256(content).hexdigest()[:16]
 
 

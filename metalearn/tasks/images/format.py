@@ -1,7 +1,7 @@
 """The input format of images."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from metalearn.core.errors import InputError
@@ -53,15 +54,15 @@ class ImageFormat(ImageReader, ItemFormat):
         return cls(**{**settings, "size": tuple(settings["size"])})
 
     def settings(self) -> dict[str, object]:
-        return {
-            k: v for k, v in super().settings().items() if v or k not in ("stretch", "bit_depth")
-        }
+        optional = "stretch", "bit_depth"
+        return {k: v for k, v in super().settings().items() if v or k not in optional}
 
     def fitted_to(self, support: object, **options: str | None) -> Self:
         """Take the bit depth from a support set, unless training has already fixed it."""
-        bits = []
-        for source in () if self.bit_depth else _sources(_listing(support, options, Findings())[0]):
-            with suppress(Unreadable), opened(_located(source), 1) as image:  # ``read`` reports it
+        inputs, bits = None if self.bit_depth else _listing(support, options, Findings())[0], []
+        # An iterator can be read only once, and a bad file is reported when it is read.
+        for source in _sources(inputs, Findings()) if isinstance(inputs, Collection | Path) else ():
+            with suppress(Unreadable), opened(_located(source), 1) as image:
                 bits.append(bits_used(image))
         return replace(self, bit_depth=depth) if (depth := bit_depth_for(bits)) else self
 
@@ -72,35 +73,21 @@ class ImageFormat(ImageReader, ItemFormat):
         if isinstance(inputs, Tensor | np.ndarray):
             yield as_batch(inputs, self.shape)
             return
-        if not (sources := _sources(inputs)):
+        sources = _sources(inputs, findings := Findings())
+        findings.report()
+        if not sources:
             raise InputError("There are no images to read. Name at least one.")
         for start in range(0, len(sources), _IMAGES_AT_A_TIME):
-            part = sources[start : start + _IMAGES_AT_A_TIME]
-            yield (
-                torch.from_numpy(np.stack([self.pixels_or_error(_located(s), s) for s in part]))
-                / 255
-            )
+            yield torch.cat(list(map(self._read_one, sources[start : start + _IMAGES_AT_A_TIME])))
 
-    def read_support(
-        self, support: object, **options: str | None
-    ) -> tuple[Tensor, Iterable[object]]:
-        if isinstance(support, Mapping) and support:  # its values may be tensors
-            groups = [self.read(images) for images in support.values()]
-            labels = [label for label, group in zip(support, groups, strict=True) for _ in group]
-            return torch.cat(groups), labels
-        sources, given = _listing(support, options, findings := Findings())
-        findings.report()
-        return self.read(sources), given
-
-    def list_labelled(self, labelled: object, **options: str | None) -> Examples | None:
-        if not isinstance(labelled, str | Path):
-            return None
+    def list_labelled(self, labelled: object, **options: str | None) -> Examples:
         examples = _listing(labelled, options, findings := Findings())
         findings.report()
         return examples
 
     def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
-        images = [str(image) for image in _sources(paths)]
+        images = list(map(str, _sources(paths, findings := Findings())))
+        findings.report()
         yield images, {"path": images}
 
     def encode(self, raw: Tensor) -> Tensor:
@@ -109,20 +96,24 @@ class ImageFormat(ImageReader, ItemFormat):
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
 
+    def _read_one(self, source: Source | str | Tensor) -> Tensor:
+        if isinstance(source, Tensor):
+            return as_batch(source[None], self.shape)
+        return torch.tensor(self.pixels_or_error(_located(source), source)[None]) / 255
+
 
 def _located(source: Source | str) -> Source:
     return Path(source).expanduser() if isinstance(source, str | Path) else source
 
 
-def _sources(inputs: object) -> list[Source | str]:
+def _sources(inputs: Any, findings: Findings) -> list[Any]:
     """One image or several as a list, with each folder replaced by its images."""
     if is_frame(inputs):
         raise InputError("This model takes images. Give it the DataFrame's column of paths.")
-    findings, sources = Findings(), list[Source | str]()
-    several: Iterable[Any] = (
-        inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-    )
-    for source in several:
+    if isinstance(inputs, Tensor | np.ndarray):
+        return list(torch.as_tensor(inputs))
+    sources = list[object]()
+    for source in [inputs] if isinstance(inputs, str | Path | Image.Image) else inputs:
         if isinstance(folder := _located(source), Path) and os.path.isdir(folder):  # noqa: PTH112
             files = list(files_in(folder))
             others = (str(file) for file in files if not is_image(file))
@@ -130,7 +121,6 @@ def _sources(inputs: object) -> list[Source | str]:
             sources += [file for file in files if is_image(file)]
         else:
             sources.append(source)
-    findings.report()
     return sources
 
 
@@ -139,10 +129,9 @@ def _listing(support: object, options: Mapping[str, str | None], findings: Findi
     if isinstance(support, tuple) and len(support) == 2:
         return support
     if isinstance(support, Mapping):
-        pairs = [(image, label) for label, own in support.items() for image in _sources(own)]
+        pairs = [(x, label) for label, own in support.items() for x in _sources(own, findings)]
     elif isinstance(support, str | Path):
-        how = {name: options.get(name) for name in ("encoding", "sheet")}
-        examples = find_examples(Path(support).expanduser(), findings, as_support=True, **how)
+        examples = find_examples(Path(support).expanduser(), findings, options, as_support=True)
         pairs = [(example.source, example.label) for example in examples]
     else:
         raise InputError(

@@ -3,9 +3,9 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,9 @@ _LABEL_COLUMNS = ("label", "class", "category")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
 
 
+Options: TypeAlias = Mapping[str, str | None]
+
+
 class Example(NamedTuple):
     """One image. Its ``name`` stays the same when the data set is moved."""
 
@@ -31,11 +34,11 @@ class Example(NamedTuple):
 
 
 def find_examples(
-    root: Path, findings: Findings, *, as_support: bool = False, **table_options: str | None
+    root: Path, findings: Findings, options: Options, *, as_support: bool = False
 ) -> list[Example]:
     """Return the images, sorted by class and name.
 
-    A support set has no splits, so one of its classes may be called "train". ``table_options`` are
+    A support set has no splits, so one of its classes may be called "train". ``options`` are
     the ``encoding`` and ``sheet`` of a table that lists images.
     """
     if not root.exists():
@@ -43,11 +46,11 @@ def find_examples(
     if root.is_file() and not _is_table(root):
         raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
     if root.is_file():
-        examples = list(_listed(root, None, findings, table_options))
+        examples = list(_listed(root, None, findings, options))
     elif as_support:
         examples = list(in_class_folders(root, findings))
     else:
-        examples = list(_in_folder(root, findings, table_options))
+        examples = list(_in_folder(root, findings, options))
     if not examples:
         raise InputError(
             f"{root} holds no labelled images. Put them in one folder for each class, or name a "
@@ -70,7 +73,7 @@ def in_class_folders(root: Path, findings: Findings, split: str | None = None) -
             yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
 
 
-def _in_folder(root: Path, findings: Findings, options: dict[str, str | None]) -> Iterator[Example]:
+def _in_folder(root: Path, findings: Findings, options: Options) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_WORDS]
@@ -132,11 +135,9 @@ def _split_of(file: Path) -> str | None:
 
 
 def _listed(
-    file: Path, split: str | None, findings: Findings, options: dict[str, str | None]
+    file: Path, split: str | None, findings: Findings, options: Options
 ) -> Iterator[Example]:
-    table = read_table(
-        file, expected=(*_PATH_COLUMNS, *_LABEL_COLUMNS), options=options, strict=False
-    )
+    table = read_table(file, expected=_PATH_COLUMNS + _LABEL_COLUMNS, options=options, strict=False)
     paths, labels = (
         table.texts(next((name for name in names if name in table), names[0]))
         for names in (_PATH_COLUMNS, _LABEL_COLUMNS)

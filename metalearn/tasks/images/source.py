@@ -1,7 +1,6 @@
 """``Images``: tasks from image files."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,14 +8,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_choice, require_count, require_number
+from metalearn.core.errors import InputError, require_choice, require_count, require_number
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
 from metalearn.core.wording import setting
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.images.decoding import bit_depth_for
 from metalearn.tasks.images.format import ImageFormat
-from metalearn.tasks.images.layouts import Example, find_examples
+from metalearn.tasks.images.layouts import find_examples
 from metalearn.tasks.images.store import PixelStore, fingerprints
 from metalearn.tasks.source import (
     DataFacts,
@@ -24,7 +23,7 @@ from metalearn.tasks.source import (
     PreprocessingSource,
     keys_of,
 )
-from metalearn.tasks.splits import Findings
+from metalearn.tasks.splits import Findings, one_for_each
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 _MOST_VIEWS = 1000
@@ -81,23 +80,23 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         require_choice("split", split, ("given", "random"))
         require_number("memory", memory)
         require_count("workers", workers)
-        if views is not None:
-            require_count("views", views)
-            if views > _MOST_VIEWS:
-                raise InputError(f"views is above the limit of {_MOST_VIEWS}.", argument="views")
+        require_count("views", 1 if views is None else views)
+        if views and views > _MOST_VIEWS:
+            raise InputError(f"views is above the limit of {_MOST_VIEWS}.", argument="views")
         framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}
         self._given = {k: v for k, v in framing.items() if v is not None and v is not False}
         self._steps: Sequence[Any] = augment if isinstance(augment, list | tuple) else [augment]
         self._views, self._storing, findings = views, (memory, workers), Findings()
-        examples = find_examples(Path(root).expanduser(), findings, encoding=encoding, sheet=sheet)
-        given = _given_splits(examples) if split == "given" else {}
-        found = list(
-            zip(examples, fingerprints([e.source for e in examples], workers), strict=True)
-        )
-        findings.leave_out(
-            "unreadable images", *(f"{e.name} ({f.fault})" for e, f in found if f.fault)
-        )
-        sound = [(example, facts) for example, facts in found if not facts.fault]
+        how = {"encoding": encoding, "sheet": sheet}
+        examples = find_examples(Path(root).expanduser(), findings, how)
+        given = {}
+        if split == "given":
+            fix = f"Set {setting('data.split', 'random')} to pool the images and hold out classes"
+            given = one_for_each(((e.label, e.split) for e in examples if e.split), "split", fix)
+        found = fingerprints([example.source for example in examples], workers)
+        faults = (f"{e.name} ({f.fault})" for e, f in zip(examples, found, strict=True) if f.fault)
+        findings.leave_out("unreadable images", *faults)
+        sound = [pair for pair in zip(examples, found, strict=True) if not pair[1].fault]
         self._sources = [example.source for example, _ in sound]
         depth = bit_depth or bit_depth_for(facts.bits for _, facts in sound)
         self._colours = {"channels": channels, "bit_depth": depth}
@@ -122,9 +121,9 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         return self._form
 
     def facts(self) -> DataFacts:
-        (height, width), facts = self._form.size, super().facts()
-        facts.chosen_settings["size"] = height if height == width else [height, width]
-        return facts
+        height, width = self._form.size
+        self._facts.chosen_settings["size"] = height if height == width else [height, width]
+        return self._facts
 
     def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         if "size" in preprocessing and "size" not in self._given:
@@ -185,20 +184,6 @@ def _transform(step: str | Transform, size: tuple[int, int]) -> Transform:
     }
     require_choice("augment", step, named)
     return named[step]
-
-
-def _given_splits(examples: Sequence[Example]) -> dict[str, str]:
-    splits: dict[str, set[str]] = defaultdict(set)
-    for example in examples:
-        if example.split is not None:
-            splits[example.label].add(example.split)
-    if shared := [label for label, found in splits.items() if len(found) > 1]:
-        raise InputError(
-            f"{listing(shared, 3)} are in more than one split, but few-shot tests need classes "
-            f"that were never trained on. Set {setting('data.split', 'random')} to pool the "
-            "images and hold out whole classes."
-        )
-    return {label: found.pop() for label, found in splits.items()}
 
 
 show_inherited_arguments(Images)

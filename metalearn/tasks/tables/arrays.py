@@ -116,11 +116,9 @@ def _column(array: np.ndarray) -> RawColumn:
         return ArrayCells(len(array), lambda rows: array)
     if (array := array.reshape(-1)).dtype.kind == "f":
         return np.where(np.isnan(array), "", array.astype(object))
-    return (
-        array
-        if array.dtype.kind in "iu"
-        else array.astype(object if array.dtype.kind in "Sc" else str).tolist()
-    )
+    if array.dtype.kind in "iu":
+        return array
+    return (array if array.dtype.kind in "Sc" else array.astype(str)).tolist()
 
 
 def _holds_numbers(cell: object) -> bool:

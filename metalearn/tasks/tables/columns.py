@@ -86,9 +86,7 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
     return len(values) <= _MOST_LEVELS and not (values % 1).any()
 
 
-def order_in(
-    cells: Cells, name: str, *, is_mark_given: bool, form: str | None = None
-) -> np.ndarray:
+def order_in(cells: Cells, name: str, decimal: str | None, form: str | None = None) -> np.ndarray:
     """The order column's values. Dates that look like numbers and sort wrongly are refused."""
     import pandas as pd  # slow to import
 
@@ -100,7 +98,7 @@ def order_in(
     forms = [*_NUMERIC_DATES, *(_UNPADDED_DATES if texts.str.len().nunique() > 1 else ())]
     if texts.str.match("0[0-9]").any():  # without a leading zero, 10.23 is an ordinary number
         forms += "%m.%y", "%d.%m", "%d%m%y", "%m%d%y"
-    for form in () if is_mark_given else forms:
+    for form in () if decimal else forms:
         dates = pd.to_datetime(texts, format=form, errors="coerce")
         if dates.dt.year.between(1900, 2100).all() and not dates.is_monotonic_increasing:
             doubt(
@@ -187,9 +185,8 @@ def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) ->
         fault = "would count as a real date, and dwarf the others. If it means no date, empty it"
         doubt(f"{cells.where(name, is_far.argmax())} {fault}.", cells.strict)
     column = Column(name=name, kind=kind, spelling=cells.spellings.get(name) or None)
-    return (
-        None if np.isnan(values[training]).all() else column.fitted(values[training], may_log=True)
-    )
+    is_empty = np.isnan(values[training]).all()
+    return None if is_empty else column.fitted(values[training], may_log=True)
 
 
 def _fitted_categories(

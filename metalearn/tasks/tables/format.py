@@ -15,7 +15,6 @@ from metalearn.core.targets import Classes, Target, Values
 from metalearn.tasks.input_format import (
     ExportNotes,
     FormatWithExportNotes,
-    FoundInputs,
     as_batch,
     random_batch,
     stored_as,
@@ -35,7 +34,6 @@ from metalearn.tasks.tables.reading import TableReader, one_file, read_table
 
 log = logging.getLogger(__name__)
 
-_MOST_OUTLIER_WARNINGS = 5
 _OPTIONAL_SETTINGS = ("spelling", "shape", "channels", "order_column", "lags")
 
 
@@ -160,7 +158,7 @@ class TableFormat(TableReader, FormatWithExportNotes):
         if self.order_column is not None:
             order = self.order_column
             form = next((column.spelling for column in self.features if column.name == order), None)
-            times = order_in(cells, order, is_mark_given="decimal" in options, form=form)
+            times = order_in(cells, order, options.get("decimal"), form)
             groups = {name: in_order(cells, order, own, times) for name, own in groups.items()}
             earlier = np.empty((count, len(self.lags)))
             for own in groups.values():
@@ -181,9 +179,6 @@ class TableFormat(TableReader, FormatWithExportNotes):
             numeric.append(self.order_column)
         cells.settle_mark(numeric, options.get("decimal"), self.decimal)
         return cells
-
-    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
-        return ((path, {}) for path in paths)
 
     def encode(self, raw: Tensor) -> Tensor:
         return encode_columns(self.features, raw)
@@ -243,13 +238,8 @@ def _warn_of_outliers(
     columns: Sequence[Column], raw: Tensor, where: Callable[[str, int], str]
 ) -> None:
     far = torch.stack([c.is_far_outside(x).any(1) for c, x in by_column(columns, raw)], 1)
-    places = far.any(0).nonzero().flatten().tolist()
-    for place in places[:_MOST_OUTLIER_WARNINGS]:
-        first, *others = far[:, place].nonzero().flatten().tolist()
-        log.warning(
-            "Warning: %s is far outside what was trained on%s. Check its value and its unit.",
-            where(columns[place].name, first),
-            f", as are {len(others)} more in that column" if others else "",
-        )
-    if rest := [columns[place].name for place in places[_MOST_OUTLIER_WARNINGS:]]:
-        log.warning("Warning: %s have such values too.", listing(rest))
+    if len(rows := far.any(1).nonzero()):
+        names = [column.name for column, is_far in zip(columns, far.any(0), strict=True) if is_far]
+        first = where(names[0], int(far[:, far.any(0)][:, 0].nonzero()[0]))
+        rest = f", as are values of {listing(names)} in {len(rows)} rows" * bool(far.sum() > 1)
+        log.warning("%s is far outside what was trained on%s. Check the unit.", first, rest)

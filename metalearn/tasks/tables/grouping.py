@@ -1,16 +1,16 @@
 """Grouping a table's rows into tasks and splits, and ordering a task's rows for its lags."""
 
 import math
-from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 
-from metalearn.core.errors import InputError, listing, quoted, require_count
+from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.names import label_key, name_key, warn_of_look_alikes
 from metalearn.core.wording import setting
-from metalearn.tasks.splits import SPLIT_WORDS, Findings, held_out_splits
+from metalearn.tasks.splits import SPLIT_WORDS, Findings, one_for_each
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.columns import names_in
 
@@ -18,19 +18,13 @@ _MOST_LAGGED_CELLS, _LEAST_DIFFERENT_ROWS = 2**28, 5
 
 
 def given_splits(cells: Cells, column: str, rows: dict[str, np.ndarray]) -> dict[str, str]:
-    texts, given = np.array(cells.texts(column), object), {}
-    for task, members in rows.items():
-        words = {name_key(text) for text in set(texts[members])}
-        if odd := words - SPLIT_WORDS.keys():
-            row = next(row for row in members if name_key(texts[row]) in odd)
+    texts = cells.texts(column)
+    split_of = {text: SPLIT_WORDS.get(name_key(text), "") for text in set(texts)}
+    for row in chain(*rows.values()):
+        if not split_of[texts[row]]:
             raise InputError(f"{cells.where(column, row)} is not train, val or test. Write one.")
-        if len(splits := sorted({SPLIT_WORDS[word] for word in words})) > 1:
-            raise InputError(
-                f"The task {quoted(task)} has rows in {listing(splits)}, but whole tasks are "
-                f"held out. Give each task one value of {column!r}, or leave split_column out."
-            )
-        given[task] = splits[0]
-    return given
+    pairs = ((task, split_of[texts[row]]) for task, own in rows.items() for row in own)
+    return one_for_each(pairs, "split", f"Give whole tasks one value of {column!r}")
 
 
 def rows_by_task(
@@ -49,9 +43,7 @@ def rows_by_task(
         if len(own := own[is_whole[own]]):
             rows[name] = own if times is None else own[times[own].argsort(kind="stable")]
     if joined:
-        findings.lines.append(
-            f"Joined to a task of the same name in another case: {listing(joined)}."
-        )
+        findings.lines.append(f"Joined to a task whose name differs in case: {listing(joined)}.")
     warn_of_look_alikes(sorted(rows), "tasks")
     # A task of one row is often a row of totals, which must not affect the split or the scaling.
     findings.leave_out("tasks of one row", *(name for name in rows if len(rows[name]) == 1))
@@ -64,7 +56,7 @@ def rows_by_task(
 
 
 def without_copies(
-    rows: dict[str, np.ndarray], hashes: np.ndarray, findings: Findings
+    rows: dict[str, np.ndarray], hashes: np.ndarray, given: dict[str, str], findings: Findings
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Return each task's rows once, and the first task that has the same rows.
 
@@ -77,25 +69,12 @@ def without_copies(
         times = math.gcd(*counts) if len(counts) >= _LEAST_DIFFERENT_ROWS else 1
         findings.leave_out(why, *[name] * (times > 1))
         places = hashes[own].argsort(kind="stable")[::times]
-        kept[name] = own[np.sort(places)]
-        originals[name] = first.setdefault(hashes[own[places]].tobytes(), name)
-    return kept, originals
-
-
-def split_with_copies(
-    originals: dict[str, str], given: dict[str, str], share: float, seed: int, findings: Findings
-) -> dict[str, list[str]]:
-    """Hold out whole tasks. A copy goes where its original goes, or is left out if it may not."""
-    names = set(originals.values())
-    what = "tasks" if len(names) == len(originals) else "tasks with different rows"
-    splits = held_out_splits(names, given, share=share, seed=seed, at_least=2, what=what)
-    split_of = {name: split for split, members in splits.items() for name in members}
-    for name, original in originals.items():
-        if given.get(name) != given.get(original):
+        original = first.setdefault(hashes[own[places]].tobytes(), name)
+        if given.get(name) == given.get(original):
+            kept[name], originals[name] = own[np.sort(places)], original
+        else:
             findings.leave_out("copies of a task in another split", f"{name} = {original}")
-        elif name != original:
-            insort(splits[split_of[original]], name)
-    return splits
+    return kept, originals
 
 
 def rows_by_name(names: list[str], key: Callable[[str], str] = label_key) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ from metalearn.core.errors import InputError, MetalearnError, first_line, listin
 from metalearn.core.names import name_key
 from metalearn.core.wording import setting
 from metalearn.tasks.files import require_modest_zip
-from metalearn.tasks.input_format import InputFormat
+from metalearn.tasks.input_format import FoundInputs, InputFormat
 from metalearn.tasks.tables.arrays import (
     ArrayCells,
     is_list_of_numbers,
@@ -163,7 +163,6 @@ def _parquet_columns(path: Path) -> NamedColumns:
 
 def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> _Content:
     import openpyxl  # type: ignore[import-untyped]
-    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
     require_modest_zip(path)
     values, formulas = (
@@ -185,18 +184,9 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
     if places := [(c.row - 1, c.column - 1) for c in chain(*cells) if c.data_type == "f"]:
         cells = list(values[best].rows)
     _require_few_cells(path, len(cells) * (width := max(map(len, cells), default=0)))
-    rows = [["" if c.value is None or c.data_type == "e" else c.value for c in r] for r in cells]
-    while rows and all(value == "" for value in rows[-1]):
-        rows.pop()
-    # openpyxl leaves escapes such as _x000D_, for a carriage return, in the text.
-    rows = [
-        [unescape(v) if isinstance(v, str) else v for v in r] + [""] * (width - len(r))
-        for r in rows
-    ]
+    rows = [[*map(_value_of, row), *[""] * (width - len(row))] for row in cells]
     # A program that does not calculate stores no result for a formula, or 0 for every one.
-    results = [
-        (row, at) for row, at in places if row < len(rows) and cells[row][at].data_type == "n"
-    ]
+    results = [(row, at) for row, at in places if cells[row][at].data_type == "n"]
     has_results = any(rows[row][at] for row, at in results)
     for row, at in results:
         if rows[row][at] == "" or not has_results:
@@ -210,7 +200,18 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
             right = left if isinstance(value, str) else min(right, width)  # a wide text is a note
             for below in rows[top - 1 : bottom]:
                 below[left - 1 : right] = [value] * (right - left + 1)
+    while rows and all(value == "" for value in rows[-1]):
+        rows.pop()
     return _Content(_columns_of(rows[header:]), range(header + 2, len(rows) + 1))
+
+
+def _value_of(cell: Any) -> object:
+    from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
+
+    if cell.value is None or cell.data_type == "e":
+        return ""
+    # openpyxl leaves escapes such as _x000D_, for a carriage return, in the text.
+    return unescape(cell.value) if isinstance(cell.value, str) else cell.value
 
 
 def _columns_of(rows: Iterable[Sequence[object]]) -> NamedColumns:
@@ -294,6 +295,9 @@ class TableReader(InputFormat):
     @abstractmethod
     def open_table(self, source: object, **options: str | None) -> Cells:
         """Return the table's cells, which ``read`` takes in place of the table."""
+
+    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
+        return ((Path(path), {}) for path in paths)
 
 
 def table_of(inputs: InputFormat, source: object, **options: str | None) -> Cells:

@@ -22,7 +22,6 @@ from metalearn.tasks.input_format import (
     Examples,
     ExportNotes,
     FormatWithExportNotes,
-    FoundInputs,
     ItemFormat,
     SequenceFormat,
     stored_as,
@@ -74,12 +73,6 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         for start in range(0, len(tokens), _TEXTS_AT_A_TIME):
             yield self.padded(tokens[start : start + _TEXTS_AT_A_TIME], longest)
 
-    def read_support(
-        self, support: object, **options: str | None
-    ) -> tuple[Batch, Iterable[object]]:
-        texts, labels = self.list_labelled(support, **options)
-        return self.read(texts), labels
-
     def list_labelled(self, labelled: object, **options: str | None) -> Examples:
         if isinstance(labelled, tuple) and len(labelled) == 2:
             return self._texts_in(labelled[0], options), labelled[1]
@@ -103,9 +96,6 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         """A name such as ``lost_card`` or ``LostCard`` becomes its words."""
         spaced = (re.sub(r"[_/.-]+|(?<=[a-z])(?=[A-Z])", " ", name) for name in classes)
         return self.padded(self.tokens_of(list(spaced), warn=False))
-
-    def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
-        return ((Path(path), {}) for path in paths)
 
     def batches_by_length(self, raw: Any, size: int) -> Iterator[tuple[Tensor, Batch]]:
         """Sort the texts by length, and pad each batch only to its own longest."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.names import name_key
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.source import PreprocessingSource
-from metalearn.tasks.splits import Findings, held_out_splits
+from metalearn.tasks.splits import Findings, held_out_splits, one_for_each
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.text.format import TextFormat, column_of
 
@@ -69,9 +68,7 @@ class Texts(ClassTasks, PreprocessingSource):
         rows = sorted((label, text) for label, text in zip(labels, texts, strict=True) if label)
         self._texts = [text for _, text in rows]
         self._digest = hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
-        given = {}
-        if groups:
-            given = _splits_by_group(labels, groups[0], held_out, split_seed, findings)
+        given = _group_splits(labels, groups[0], held_out, split_seed, findings) if groups else {}
         contents = ((f"{text:.30} in {label}", name_key(text)) for label, text in rows)
         options |= {"held_out": held_out, "split_seed": split_seed}
         super().__init__([label for label, _ in rows], contents, given, findings, **options)
@@ -111,25 +108,16 @@ class Texts(ClassTasks, PreprocessingSource):
         return form.padded(own, min(longest, 128 * math.ceil(max(map(len, own)) / 128)))
 
 
-def _splits_by_group(
+def _group_splits(
     labels: Sequence[str], groups: Sequence[str], share: float, seed: int, findings: Findings
 ) -> dict[str, str]:
-    groups_of = defaultdict(set)
-    for label, group in zip(labels, groups, strict=True):
-        if label:
-            groups_of[label].add(group)
-    if mixed := [label for label, found in groups_of.items() if len(found) > 1]:
-        raise InputError(
-            f"The classes {listing(mixed, 3)} are in more than one group, but whole classes must "
-            "be held out. Give each class one group, or leave group_column out."
-        )
-    names = set().union(*groups_of.values())
-    splits = held_out_splits(names, {}, share=share, seed=seed, at_least=1, what="groups")
-    findings.lines.append(
-        f"Groups to validate on: {listing(splits['val'])}. To test on: {listing(splits['test'])}."
-    )
+    pairs = (pair for pair in zip(labels, groups, strict=True) if pair[0])
+    group_of = one_for_each(pairs, "group", "Give each class one group, or leave group_column out")
+    splits = held_out_splits(set(group_of.values()), {}, share, seed, "groups", at_least=1)
+    val, test = listing(splits["val"]), listing(splits["test"])
+    findings.lines.append(f"Groups to validate on: {val}. To test on: {test}.")
     split_of = {group: split for split, members in splits.items() for group in members}
-    return {label: split_of[group] for label, (group,) in groups_of.items()}
+    return {label: split_of[group] for label, group in group_of.items()}
 
 
 show_inherited_arguments(Texts)

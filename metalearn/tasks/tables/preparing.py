@@ -1,0 +1,158 @@
+"""From a table's cells to coded rows, grouped into tasks and splits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from metalearn.core.errors import InputError, listing
+from metalearn.core.names import loose_key
+from metalearn.tasks.splits import Findings, held_out_splits
+from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.coding import Column, EncodedRows, encode_columns, raw_columns
+from metalearn.tasks.tables.columns import (
+    coded_classes,
+    fitted_features,
+    has_classes,
+    labels_in,
+    order_in,
+    target_values,
+    warn_if_identifier,
+)
+from metalearn.tasks.tables.format import TableFormat
+from metalearn.tasks.tables.grouping import (
+    given_splits,
+    lagged_targets,
+    rows_by_task,
+    without_copies,
+)
+
+
+class Roles(NamedTuple):
+    """The columns that the user has named. With ``features=None``, all the others are features."""
+
+    task: str
+    target: str
+    order: str | None
+    split: str | None
+    features: list[str] | None
+    categorical: list[str]
+
+
+class PreparedTable:
+    """A table as tensors. ``hold_out`` and then ``code`` complete it.
+
+    Attributes:
+        rows: The usable rows of each task, in the order of ``times`` if there are any.
+        splits: The tasks of each split.
+        form: How the columns are coded.
+        x, y: The coded inputs and targets of every row.
+        classes: The names of the labels in ``y``.
+    """
+
+    def __init__(
+        self,
+        cells: Cells,
+        roles: Roles,
+        kind: str | None,
+        lags: int | Sequence[int] | None,
+        decimal: str | None,
+    ) -> None:
+        self.findings = findings = Findings()
+        self._task, self._target = task, target = cells.title(roles.task), cells.title(roles.target)
+        self._order, self._split = (
+            name and cells.title(name) for name in (roles.order, roles.split)
+        )
+        self._declared = set(map(cells.title, roles.categorical))
+        self._features = self._feature_names(cells, roles.features)
+        numeric = [target, self._order, *(n for n in self._features if n not in self._declared)]
+        cells.settle_mark([name for name in numeric if name], decimal)
+        self.has_classes = has_classes(cells, target, kind)
+        self._y = y = labels_in(cells, target) if self.has_classes else target_values(cells, target)
+        self.times = order_in(cells, self._order, decimal) if self._order else None
+        self._lags, self._earlier = list[int](), np.empty((len(y), 0))
+        if lags:
+            if self._order is None or self.times is None or self.has_classes:
+                raise InputError("lags needs an order_column and numeric targets.", argument="lags")
+            self._lags, self._earlier = lagged_targets(
+                cells, task, self._order, self.times, y, lags
+            )
+        has_target = y != "" if self.has_classes else ~np.isnan(y)
+        rows = rows_by_task(cells, task, has_target, self.times, findings)
+        rows = {name: own[~np.isnan(self._earlier[own]).any(1)] for name, own in rows.items()}
+        findings.leave_out("tasks shorter than the lags", *(n for n in rows if len(rows[n]) < 2))
+        self.rows = {name: own for name, own in rows.items() if len(own) > 1}
+
+    def hold_out(self, cells: Cells, share: float, seed: int, keep_copies: bool) -> None:
+        """Split the tasks. A copy, or a task of nearly the same name, stays with its original."""
+        given, kin = given_splits(cells, self._split, self.rows) if self._split else {}, None
+        if not keep_copies:
+            hashes = cells.row_hashes([self._target, self._order or self._target, *self._features])
+            self.rows, originals = without_copies(self.rows, hashes, given, self.findings)
+            kin = {name: loose_key(original) for name, original in originals.items()}
+        self.splits = held_out_splits(self.rows, given, share, seed, "tasks", at_least=2, kin=kin)
+
+    def code(self, cells: Cells, *, has_own_classes: bool) -> None:
+        """Fit the coding on the training tasks alone, and apply it to all."""
+        target, findings = self._target, self.findings
+        training = np.concatenate([self.rows[name] for name in self.splits["train"]])
+        columns = fitted_features(cells, self._features, self._declared, training, findings)
+        if not columns and not self._lags:
+            fault = "has no feature column beside the task and the target"
+            raise InputError(f"{cells.origin} {fault}.{findings.and_omissions()}")
+        for name in (c.name for c in columns if c.kind == "number" and c.name != self._order):
+            warn_if_identifier(name, cells.numbers(name))
+        if self.has_classes:
+            known = None if has_own_classes else training
+            self.classes, codes = coded_classes(target, self._y, self.used, known, findings)
+            self.rows = {name: own[codes[own] >= 0] for name, own in self.rows.items()}
+            goal = Column(
+                name=target, kind="text", categories=[] if has_own_classes else self.classes
+            )
+            self.y = torch.from_numpy(codes)
+        else:
+            goal = Column(name=target, spelling=cells.spellings.get(target) or None)
+            goal = goal.fitted(self._y[training], may_log=False)
+            self.y = encode_columns([goal], torch.from_numpy(self._y).unsqueeze(1)).float()
+        plain = [column for column in columns if column.kind != "array"]
+        raw = torch.cat([raw_columns(plain, cells, quiet=True), torch.from_numpy(self._earlier)], 1)
+        lags = [replace(goal, name=f"{target} (lag {lag})", kind="lag") for lag in self._lags]
+        self.form = TableFormat(
+            features=[*plain, *lags, *columns[len(plain) :]],
+            targets=[goal],
+            task_column=self._task,
+            decimal=cells.mark,
+            order_column=self._order if lags else None,
+            lags=self._lags,
+        )
+        self.x, self.latest_lag = EncodedRows(self.form.features, raw, cells), len(plain)
+        self.gaps = int(raw.isnan()[self.used].sum())
+
+    @property
+    def used(self) -> np.ndarray:
+        return np.concatenate(list(self.rows.values()))
+
+    @cached_property
+    def digest(self) -> str:
+        return self.x.digest(self.used, self.y)
+
+    def _feature_names(self, cells: Cells, given: list[str] | None) -> list[str]:
+        task, target = self._task, self._target
+        if self._order in (task, target):
+            fault = f"is also the {'task' if self._order == task else 'target'}"
+            raise InputError(f"order_column {fault}. Name one of times.", argument="order_column")
+        if given is None:
+            self.findings.leave_out(
+                "columns without a name", *(f"column {n}" for n in cells.unnamed)
+            )
+            given = [name for name in cells.names if name not in (task, target)]
+        names = [title for title in map(cells.title, given) if title != self._split]
+        if len({task, target, *names}) < 2 + len(names):
+            raise InputError(
+                f"The task ({task!r}), the target ({target!r}) and the features ({listing(names)}) "
+                "must all be different columns."
+            )
+        return names
