@@ -160,7 +160,7 @@ def test_a_table_is_predicted_by_name_and_in_its_own_units(command, tmp_path):
     )
     task = next(t for t in tasks.sample("test", range(20)))
     shop = frame[frame.shop == f"Café {int(task.extras['group']):02}"]
-    cut = int((tasks._x[shop.index] == task.query_x[0]).all(1).nonzero())
+    cut = int((tasks._data.x[shop.index] == task.query_x[0]).all(1).nonzero())
     shop[cut - 4 : cut].to_excel("support.xlsx", index=False)
     queries = shop[cut : cut + 4]
     queries[["region", "amount", "price", "week"]].rename(columns=str.upper).to_csv(
