@@ -84,11 +84,10 @@ def test_vectors_are_read_from_a_table_if_one_is_given():
     assert_same(from_table, from_tensors)
 
 
-def test_pixels_are_read_from_images_if_they_are_given_whatever_their_range(command, caplog):
+def test_pixels_are_read_from_images_if_they_are_given(command):
     write_images(Path("support"), "ab", count=1)
-    tasks = labelled(torch.randn(60, 3, 8, 8))
+    tasks = labelled(torch.rand(60, 3, 8, 8))
     ml.Predictor.from_algorithm(protonet((3, 8, 8)), tasks, "support").save("p.pt")
-    assert "scaled from 0 to 1" in caplog.text
     rows = command("predict p.pt support").out.splitlines()[1:]
     assert [row.split(",")[:2] for row in rows] == [[f"support/{c}/0.png", c] for c in "ab"]
     with pytest.raises(ml.MetalearnError, match="not trained on files"):

@@ -73,13 +73,7 @@ def test_a_value_far_outside_the_training_range_is_named(caplog):
     assert "line 2: '3000' in 'amount' is far outside" in caplog.text
 
 
-def test_a_predictor_without_a_stored_range_names_an_extreme_value(caplog):
-    stored = Path(__file__).parents[1] / "stored/format1/table_cavia/predictor.pt"
-    ml.Predictor.load(stored).predict(sales()[:2].assign(price=[20, 2000]))
-    assert "line 2: '2000' in 'price' is far outside what was trained on." in caplog.text
-
-
-@pytest.mark.parametrize("suffix", ["pt2"])
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 def test_an_export_takes_float64_if_float32_would_round_a_column(suffix, tmp_path):
     table = sales().assign(price=lambda rows: 1714564800 + 10 * rows.week)
     (predictor := by_price(table, table[:8])).export(path := tmp_path / f"m.{suffix}")

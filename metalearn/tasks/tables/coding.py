@@ -207,4 +207,5 @@ def _coded(column: Column, x: Tensor) -> Tensor:
         return torch.where(x.isnan(), 0, x if column.log_unit is None else x.clamp(min=0).log1p())
     if column.log_unit is not None:
         x = x.sign() * (x.abs() / column.log_unit).log1p()
-    return torch.where(x.isnan(), 0, (x - column.mean) / column.scale)
+    # ONNX would store a Python number as float32, which rounds the mean of timestamps.
+    return torch.where(x.isnan(), 0, (x - x.new_tensor(column.mean)) / column.scale)

@@ -187,8 +187,9 @@ class TableFormat(TableReader, FormatWithExportNotes):
         return encode_columns(self.targets, targets.reshape(len(targets), -1))
 
     def decode(self, outputs: Tensor) -> Tensor:
-        columns = enumerate(self.targets)
-        return torch.stack([outputs[:, at] * c.scale + c.mean for at, c in columns], 1)
+        scale = outputs.new_tensor([column.scale for column in self.targets])
+        mean = outputs.new_tensor([column.mean for column in self.targets])
+        return outputs[:, : len(self.targets)] * scale + mean
 
     def example_inputs(self) -> Tensor:
         examples = random_batch(self._shape)
@@ -238,8 +239,8 @@ def _warn_of_outliers(
     columns: Sequence[Column], raw: Tensor, where: Callable[[str, int], str]
 ) -> None:
     far = torch.stack([c.is_far_outside(x).any(1) for c, x in by_column(columns, raw)], 1)
-    if len(rows := far.any(1).nonzero()):
+    if far.any():
         names = [column.name for column, is_far in zip(columns, far.any(0), strict=True) if is_far]
         first = where(names[0], int(far[:, far.any(0)][:, 0].nonzero()[0]))
-        rest = f", as are values of {listing(names)} in {len(rows)} rows" * bool(far.sum() > 1)
+        rest = f", as are {more} more in {listing(names)}" if (more := int(far.sum()) - 1) else ""
         log.warning("%s is far outside what was trained on%s. Check the unit.", first, rest)
