@@ -66,19 +66,13 @@ def compare_parser() -> argparse.ArgumentParser:
 def adapt_parser() -> argparse.ArgumentParser:
     parser = _parser("adapt", "Make a predictor from a few examples.")
     add = parser.add_argument
-    add(
-        "start",
-        metavar="RUN|BACKBONE|PREDICTOR",
-        help="a run's folder; a pretrained model's name or folder; or a predictor to add to",
-    )
+    meaning = "a run's folder; a pretrained model's name or folder; or a predictor to add to"
+    add("start", metavar="RUN|BACKBONE|PREDICTOR", help=meaning)
     add("support", metavar="SUPPORT", help="a folder of class folders, or a table")
     add("--out", metavar="PREDICTOR", required=True, help="the file to write")
     add("--steps", type=int, help="inner steps; by default as in the run's test")
-    add(
-        "--calibrate",
-        action=argparse.BooleanOptionalAction,
-        help="cross-validate a run on the support set; the default for images and texts",
-    )
+    meaning = "cross-validate a run on the support set; the default for images and texts"
+    add("--calibrate", action=argparse.BooleanOptionalAction, help=meaning)
     add("--length", type=int, help="with a backbone, the most tokens in a text; by default its own")
     _add_reading_options(parser)
     return parser
@@ -126,9 +120,7 @@ def _predictor_parser(command: str, description: str) -> argparse.ArgumentParser
 
 
 def _add_trust_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--trust-code", action="store_true", help="import the code that the file names"
-    )
+    parser.add_argument("--trust-code", action="store_true", help="import the code a file names")
 
 
 def _add_reading_options(parser: argparse.ArgumentParser) -> None:
@@ -140,9 +132,5 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_novelty_options(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--novelty", action="store_true", help=meaning)
-    parser.add_argument(
-        "--false-alarm-rate",
-        type=float,
-        metavar="SHARE",
-        help="the share of known classes' inputs that are marked unknown; by default 0.05",
-    )
+    meaning = "the share of known classes' inputs that are marked unknown; by default 0.05"
+    parser.add_argument("--false-alarm-rate", type=float, metavar="SHARE", help=meaning)

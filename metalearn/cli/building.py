@@ -106,7 +106,7 @@ def build_tasks_and_algorithm(
     if run is None and tasks is None:
         _take_preprocessing(config["data"], config["model"])
     tasks = tasks or build_tasks(config["data"])
-    inputs = run and on_first_rank(lambda: inputs_if_any(run))
+    inputs = on_first_rank(lambda: inputs_if_any(run)) if run else None
     if run and inputs and isinstance(tasks, Texts) and inputs["inputs"]["kind"] == "text":
         then = on_first_rank(run.read_config)["data"]
         if all(config["data"].get(key) == then.get(key) for key in ("tokenizer", "length")):
@@ -243,7 +243,8 @@ def _take_preprocessing(data: Stored, model: Stored) -> None:
 
 def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
     """The same run with ordinary training in place of meta-learning, in a folder inside it."""
-    rival = copy.deepcopy(config) | {"pruning": {"sparsity": None}, "balancing": {"_target_": None}}
+    rival = copy.deepcopy(config)
+    rival |= {"pruning": {"sparsity": None}, "balancing": {"_target_": None}, "init_from": None}
     own = config["algorithm"]
     if isinstance(tasks, InteractiveSource):
         # One policy is trained for all tasks, and adapts only when it is scored.
@@ -263,7 +264,7 @@ def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
     rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
     rival["trainer"] |= {"callbacks": None, "test_on": None}
     is_resumed = on_first_rank(RunFolder(rival["run_dir"]).can_resume)
-    return build_trainer(rival | {"init_from": None}, is_resumed=is_resumed, tasks=tasks)
+    return build_trainer(rival, is_resumed=is_resumed, tasks=tasks)
 
 
 def _build_optimizer(

@@ -18,10 +18,10 @@ from metalearn.storage.specs import Stored
 
 log = logging.getLogger(__name__)
 
-#: These do not make two runs different experiments.
+#: Keys with these prefixes do not make two runs different experiments.
 _INCIDENTAL = (
-    *("seed", "run_dir", "resume", "composed_from", "execution.", "data.root", "trainer.check"),
-    *("trainer.log_every", "trainer.device", "trainer.progress"),
+    *("seed", "run_dir", "resume", "composed_from", "execution.", "trainer.check"),
+    *("trainer.checkpoint_every", "trainer.log_every", "trainer.device", "trainer.progress"),
 )
 #: Runs that differ in one of these keys of ``data`` were tested on different tasks.
 _PROTOCOL = ("_target_", "ways", "shots", "queries", "eval_seed", "first_test_task")
@@ -59,9 +59,8 @@ def compare_command(options: argparse.Namespace) -> int:
     shared = [k for k in (f"data.{k}" for k in _PROTOCOL) if all(k in r.settings for r in runs)]
     tests = [(run.split, *map(run.settings.get, shared)) for run in firsts]
     if len(kinds := list(dict.fromkeys(tests))) > 1:
-        rows = [
-            row | {"test set": str(kinds.index(t) + 1)} for row, t in zip(rows, tests, strict=True)
-        ]
+        for row, test in zip(rows, tests, strict=True):
+            row["test set"] = str(kinds.index(test) + 1)
         log.warning("Warning: only runs with the same test set were tested on the same tasks.")
     print(_table(rows))
     return 0
@@ -80,9 +79,10 @@ def _runs_in(folder: Path, *, is_named: bool = True) -> Iterator[Path]:
 
 def _read(path: Path) -> _Finished | None:
     folder = RunFolder(path)
-    results = folder.read_json("results.json")
-    stored = folder.read_settings()
+    results, stored = folder.read_json("results.json"), folder.read_settings()
     config = dotted(stored)
+    if str(config.get("data._target_")).startswith("metalearn."):
+        config.pop("data.root", None)  # split.json tells our sources' data apart, wherever it lies
     planned = results and config.get("trainer.steps", results["steps"])
     if results is None or not (results["steps"] == planned or results.get("stopped_early")):
         log.warning("Left out %s, which has not finished.", path)
@@ -131,9 +131,7 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
         row[key.removesuffix("._target_")] = value.split(".")[-1] if "_target_" in key else value
     row["seeds"] = ",".join("-" if run.seed is None else str(run.seed) for run in runs)
     tests = [run.results["test"] for run in runs]
-    metrics = [
-        name for name, found in tests[0].items() if isinstance(found, dict) and "mean" in found
-    ]
+    metrics = [name for name, of in tests[0].items() if isinstance(of, dict) and "mean" in of]
     for metric in dict.fromkeys(["accuracy", *metrics]):
         form = ".2%" if metric == "accuracy" else ".4f"
         if all(metric in test for test in tests):
@@ -147,6 +145,7 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
 
 
 def _over_seeds(means: list[float]) -> float | None:
+    """Half the width of Student's 95% interval."""
     if any(map(math.isnan, means)):
         return None
     return student_t(len(means) - 1) * stdev(means) / math.sqrt(len(means))

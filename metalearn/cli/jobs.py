@@ -21,6 +21,7 @@ from metalearn.cli.composition import (
     for_hydra,
     hydra_errors_explained,
     parse_override,
+    typed_values,
 )
 from metalearn.cli.process import messages_to_stderr, search_current_folder
 from metalearn.cli.resuming import own_code_in, require_same_run, resumed_config
@@ -83,8 +84,8 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
     is_swept = job.mode == RunMode.MULTIRUN
     with hydra_errors_explained():
         run_dir, resume = composed.run_dir, composed.resume
-        require_flag("trust_code", composed.trust_code)
-    require_flag("resume", resume)
+        for flag in ("resume", "trust_code"):
+            require_flag(flag, composed[flag])
     if not is_swept and (restarted := _restarted_run()):
         run_dir, resume = restarted, True
     if run_dir is None:
@@ -106,7 +107,7 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
     asked, trainer = dotted(config), build_trainer(config, is_resumed=is_resumed)
     if has_config:
         on_first_rank(lambda: require_same_run(folder, asked, config))
-    typed = " ".join(text.lstrip("+") for text in job.overrides.task)
+    typed = " ".join(f"{key}={value}" for key, value in typed_values(job.overrides.task).items())
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
     if (note := _restart_note()) and os.environ.get("LOCAL_RANK") == "0":
         note.write_text(str(folder.path), encoding="utf-8")

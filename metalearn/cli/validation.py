@@ -32,7 +32,6 @@ from metalearn.core.errors import (
     quoted,
     require_choice,
     require_count,
-    require_flag,
     suggestion,
 )
 from metalearn.core.trees import dotted
@@ -169,7 +168,6 @@ def _check_values(config: Stored) -> None:
     require_count("seed", config["seed"], minimum=0)
     if config["pruning"]["sparsity"] is None and len(config["pruning"]) > 1:
         raise InputError("pruning has settings but no sparsity. Add pruning=magnitude.")
-    require_flag("resume", config["resume"])
     for key in _OWN_KEYS["data"]:
         require_count(f"data.{key}", config["data"][key], minimum=0)
     require_choice("model.norm", config["model"].get("norm", "support"), NORMS)

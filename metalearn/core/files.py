@@ -46,7 +46,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
     except OSError as error:
         # A failed write names no file, or the scratch file, which the user does not know.
         if error.errno and (error.filename is None or str(error.filename).endswith(".part")):
-            raise OSError(error.errno, error.strerror, str(path)) from error
+            error.filename = str(path)
         raise
 
 

@@ -63,7 +63,7 @@ def describe_algorithm(algorithm: Algorithm) -> Stored:
     """The ``algorithm`` entry, or ``None`` there and the reason under ``algorithm_problem``."""
     made, cls = construction_of(algorithm), type(algorithm)
     try:
-        if made is None or made.owner.__init__ is not cls.__init__:
+        if made is None or inspect.getattr_static(made.owner, "__init__") is not cls.__init__:
             raise _NotDescribable(f"the arguments of {cls.__name__} are not known")
         args, kwargs = list(made.args), dict(made.kwargs)
         if (args.pop(0) if args else kwargs.pop("model", None)) is not unwrapped(algorithm.model):

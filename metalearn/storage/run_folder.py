@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""A run's folder: claiming it, and reading and writing its files."""
 
 import json
 import logging
@@ -31,23 +31,24 @@ RESULTS_FORMAT = 1
 #: Resuming a run writes these again.
 _DERIVED_FILES = ("results.json", "intervals.json", "inputs.json", "description.json")
 _OWN_FILES = (*_DERIVED_FILES, "split.json", "config.yaml")
+_CHECKPOINTS = ("last", "previous", "best", "start", "final")
 _OWN_FOLDERS = ("checkpoints", "tensorboard")
 _SCRATCH_FILES = f".*.{'[0-9a-f]' * 8}.part"
 _CHECKSUM_LINE = "# checksum {}: if you edit this file, delete this line\n"
 
 
 class RunFolder:
+    """The paths of a run's files. It checks and upgrades those that are text as it reads them."""
+
     def __init__(self, path: str | Path) -> None:
         if not str(path).strip():
             raise InputError("The name of the run's folder is empty. Name a folder.")
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.tensorboard = self.path / "tensorboard"
-        self.last = self.path / "checkpoints" / "last.pt"
-        self.previous = self.path / "checkpoints" / "previous.pt"
-        self.best = self.path / "checkpoints" / "best.pt"
-        self.start = self.path / "checkpoints" / "start.pt"
-        self.final = self.path / "checkpoints" / "final.pt"
+        self.last, self.previous, self.best, self.start, self.final = (
+            self.path / f"checkpoints/{name}.pt" for name in _CHECKPOINTS
+        )
 
     def require_usable(self, *, resume: bool) -> None:
         """Refuse to write over another program's files, or over a run that is not resumed.
@@ -78,6 +79,7 @@ class RunFolder:
                 path.replace(path.with_suffix(".damaged"))
 
     def _foreign_entries(self) -> list[str]:
+        """The files and folders that have the names of a run's, but that no run wrote."""
         files = [name for name in _OWN_FILES if (self.path / name).exists()]
         ours = [name for name in files if self._is_readable(self.path / name)]
         # A run writes split.json before it makes its folders. Checkpoints are checked when read.
@@ -117,10 +119,9 @@ class RunFolder:
                 "another run_dir."
             ) from None
         with held:
-            for scratch in (
-                s for f in (self.path, self.last.parent) for s in f.glob(_SCRATCH_FILES)
-            ):
-                scratch.unlink()  # left by a write that was killed
+            for folder in (self.path, self.last.parent):
+                for scratch in folder.glob(_SCRATCH_FILES):
+                    scratch.unlink()  # left by a write that was killed
             yield
 
     def write_config(self, config: Mapping[str, object]) -> None:
@@ -131,9 +132,7 @@ class RunFolder:
     def read_config(self) -> Stored:
         if not self.config.is_file():
             raise InputError(f"{self.path} has no config.yaml. Name the run_dir of a training run.")
-        with _noticing_damage(
-            self.config, "Restore it, or if you edited it, delete its first line"
-        ):
+        with _noticing_damage(self.config, "Restore it, or after an edit delete its first line"):
             content = yaml.safe_load(text := self.config.read_text(encoding="utf-8-sig"))
             if line := re.match(r"# checksum (\w+).*\n", text):
                 _require_checksum(text[line.end() :], line[1])
@@ -186,9 +185,7 @@ class RunFolder:
             return self.best_checkpoint()
         if not (path := self.last.with_stem(which)).exists():
             key = "trainer.final_fit" if which == "final" else "resume"
-            raise InputError(
-                f"{path} is missing. Run the training again with {setting(key, True)}."
-            )
+            raise InputError(f"{path} is missing. Train again with {setting(key, True)}.")
         return path
 
 

@@ -133,7 +133,7 @@ def is_built_in(section: Mapping[str, object]) -> bool:
     return str(section["_target_"]).startswith("metalearn.")
 
 
-def target_in(key: str, section: Mapping[str, object]) -> Callable[..., object]:
+def target_in(key: str, section: Mapping[str, object]) -> Callable[..., Any]:
     """The class or function that the section ``key`` names."""
     return locate(f"{key}._target_", section.get("_target_"))
 

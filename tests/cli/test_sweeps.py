@@ -52,4 +52,7 @@ def test_compare_pools_seeds(command, tmp_path):
     assert float(pooled[8]) == pytest.approx(ci95, abs=1e-3)
     assert (single[1], single[-3]) == ("R2D2", "tasks")
     assert "sweep/3, which has not finished" in output.err
+    assert "test set" not in output.out
+    command(f"train {QUICK} run_dir=fewer data.shots=3")
+    assert "test set" in command("compare sweep fewer").out
     assert "holds no run" in command("compare nowhere", 1).err
