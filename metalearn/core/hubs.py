@@ -67,7 +67,7 @@ def tokenizer_of(name: str) -> "PreTrainedTokenizerBase":
     with loading_model(name):
         transformers = model_library("transformers")
         own = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        rows, positions = _embedding_sizes(name) if model_file(name, "config.json") else (0, 0)
+        rows, positions = _embedding_sizes(name)
     # Without its files, transformers makes a tokenizer of only special tokens and a word prefix.
     if len(ids := set(own.get_vocab().values()) - set(own.added_tokens_decoder)) <= 1:
         raise InputError(
@@ -87,6 +87,8 @@ def tokenizer_of(name: str) -> "PreTrainedTokenizerBase":
 def _embedding_sizes(name: str) -> tuple[int, int]:
     """The numbers of tokens and of positions that a model has. An unknown one is 0."""
     transformers = model_library("transformers")
+    if (model_json(name, "config.json") or {}).get("model_type") not in transformers.CONFIG_MAPPING:
+        return 0, 0  # only a tokenizer, or that of a model with code of its own
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     rows, positions = (
         getattr(config, n, 0) or 0 for n in ("vocab_size", "max_position_embeddings")

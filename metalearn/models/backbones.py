@@ -164,7 +164,8 @@ def _transformers_architecture(name: str) -> Architecture:
     own = processor.to_dict()
     resized = own["size"].get("shortest_edge") or own["size"].get("height") or 1
     kept = (own.get("crop_size") or {}).get("height")
-    crops = [crop for crop in (own.get("crop_pct"), kept and kept / resized, 1.0) if crop]
+    # LeViT's processor keeps the usual 224 of 256 pixels without stating it.
+    crops = [crop for crop in (own.get("crop_pct"), kept and kept / resized, 1.0, 0.875) if crop]
 
     def process(image: Image.Image) -> torch.Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0]

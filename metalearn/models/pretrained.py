@@ -137,7 +137,7 @@ class Pretrained(nn.Module):
         if not self._takes_text:
             raise InputError(f"{self.name} takes images, so it has no tokenizer.")
         form = self.preprocessing["tokenizer"]
-        form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length or 10**9)
+        form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length)
         tokens = [each[:length] for each in form.tokens_of(list(texts))]
         width = length or max(_LEAST_TOKENS, *map(len, tokens))
         return form.padded(
@@ -170,10 +170,10 @@ class Pretrained(nn.Module):
             inputs: The run's input format, which has its image size or its tokenizer.
         """
         if architecture is not None:
+            if "tuned" in architecture and "tuned" not in self._architecture:
+                self._train_only(architecture["tuned"])
             self.description["architecture"] = self._architecture = architecture
             self.pool.follow(architecture)
-            if "tuned" in architecture:
-                self._train_only(architecture["tuned"])
         if isinstance(inputs, TextFormat):
             self.preprocessing = {"tokenizer": inputs}
         elif isinstance(inputs, ImageFormat):
@@ -190,7 +190,7 @@ class Pretrained(nn.Module):
         options: dict[str, object] = {}
         if "noise" in self._body_arguments:  # MAE would shuffle its patches at random
             patches = x[0, 0].numel() // self._architecture["config"]["patch_size"] ** 2
-            options["noise"] = torch.arange(patches, device=x.device).expand(len(x), -1)
+            options["noise"] = torch.arange(patches, device=x.device).expand(x.shape[0], -1)
         if (size := list(x.shape[2:])) == self._own_size:
             return self.body(x, **options)
         if 2 * size[0] <= self._own_size[0]:

@@ -147,7 +147,7 @@ def find_trunk(
 
     The result is ``None`` if no layer can be skipped.
     """
-    flow = _DataFlow(changing_weights)
+    flow = _DataFlow(changing_weights, has_input=x is not None)
     recorded, x = flow.record(x)
     layers = {layer: path for path, layer in modules_in(model).items() if path}
     handlers = {m: partial(flow.call, path, m in changing_layers) for m, path in layers.items()}
@@ -186,7 +186,8 @@ class _DataFlow:
         per_example: The numbers of the recorded tensors that have a row for each example.
     """
 
-    def __init__(self, changing: Iterable[Tensor]) -> None:
+    def __init__(self, changing: Iterable[Tensor], *, has_input: bool) -> None:
+        self.has_input = has_input
         self.calls: list[_Call] = []
         self.per_example: set[int] = set()
         self._sources, self._made_at = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
@@ -225,7 +226,7 @@ class _DataFlow:
         # A checkpointed segment must run again in the backward pass just as it first did.
         if self._changes > changes or innermost_checkpoint() != self._checkpoint:
             return output
-        if not _is_only_tensors(output):
+        if not _is_only_tensors(output) or any(map(self._hides_examples, tensors_in(output))):
             return output
         operators = range(first, self._operators)
         recorded, output = self.record(output)
@@ -245,6 +246,11 @@ class _DataFlow:
             return (tensor[:0] if tensor.shape[:1] == (_EXAMPLES,) else tensor).detach().clone()
 
         return Recorded(map_tensors(kept, value), first), value
+
+    def _hides_examples(self, tensor: Tensor) -> bool:
+        """Whether it depends on the input's examples but has no row for each, as with windows."""
+        is_from_examples = self.has_input and bool(self.sources_of(tensor) & self.per_example)
+        return is_from_examples and tensor.shape[:1] != (_EXAMPLES,)
 
     def _mark(self, value: object, sources: set[int]) -> None:
         for tensor in tensors_in(value):

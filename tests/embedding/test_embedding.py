@@ -162,6 +162,22 @@ def test_a_frozen_layer_that_is_random_or_mixes_examples_still_runs(layer):
     assert_same(found, meta_gradient(algorithm, tasks.sample("train", range(3))))
 
 
+def test_features_are_taken_where_there_is_a_row_for_each_example():
+    class Windows(Network):
+        def __init__(self):
+            super().__init__()
+            self.window = nn.Linear(3, 3).requires_grad_(False)
+
+        def forward(self, x):
+            return self.head(self.window(self.trunk(x).view(-1, 3)).view(len(x), 6))
+
+    algorithm = ml.ANIL(Windows().double(), loss=F.cross_entropy)
+    cached = embedded(labelled(), algorithm)
+    assert isinstance(cached, EmbeddedTasks)
+    found = meta_gradient(algorithm, cached.sample("train", range(3)))
+    assert_same(found, meta_gradient(algorithm, labelled().sample("train", range(3))))
+
+
 def test_a_trunk_that_a_callback_unfreezes_is_trained(tmp_path):
     class Unfreeze(ml.Callback):
         def on_step(self, trainer, step, metrics):

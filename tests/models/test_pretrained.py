@@ -86,6 +86,10 @@ FAMILIES = {
         {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "image_size": 64},
         {"size": {"height": 64, "width": 64}},
     ),
+    "Levit": (
+        {"image_size": 70, "hidden_sizes": [16] * 3, "depths": [1] * 3},
+        {"size": {"shortest_edge": 70}, "crop_size": {"height": 70, "width": 70}},
+    ),
     "ConvNext": ({"hidden_sizes": [4] * 4, "depths": [1] * 4}, {"size": {"shortest_edge": 384}}),
 }
 
