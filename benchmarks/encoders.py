@@ -90,7 +90,7 @@ def text_sample(kind: str, sizes: dict[str, object], folder: Path) -> Sample:
     """The library gets each text alone, and we get them padded in one batch."""
     ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), **ids | sizes)
-    network = transformers.AutoModel.from_config(config).eval()
+    network = _livened(transformers.AutoModel.from_config(config), None)
     network.save_pretrained(folder)
     tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
     if config.is_encoder_decoder and "bart" not in kind:
@@ -142,7 +142,9 @@ def timm_sample(kind: str, folder: Path) -> Sample:
 
 
 def _livened(network: torch.nn.Module, x: Tensor | None) -> torch.nn.Module:
-    """With batch norm's initial statistics, a deep random network's features would vanish."""
+    """Weights that start at zero would hide faults, as would features that vanish with depth."""
+    for parameter in network.parameters():
+        parameter += 0.02 * torch.randn_like(parameter)
     layers = [m for m in network.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     for layer in layers:
         layer.momentum = 1.0

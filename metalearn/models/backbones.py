@@ -71,14 +71,14 @@ def preprocessing_of(name: str, architecture: Architecture | None = None) -> dic
 
 
 def backbone(architecture: Architecture, name: str | None = None) -> torch.nn.Module:
-    """The network in eval mode, with the weights of the model ``name`` or else random ones.
+    """The network with the weights of the model ``name`` or else random ones.
 
     A weight that the model's files lack is NaN, so the features show whether they use it.
     """
     builders = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
     require_choice("The library", architecture["library"], builders)
     with loading_model(name or architecture["library"]):
-        return builders[architecture["library"]](architecture, name).eval()
+        return builders[architecture["library"]](architecture, name)
 
 
 def _torchvision_architecture(model: str) -> Architecture:
@@ -189,6 +189,8 @@ def _transformers(architecture: Architecture, name: str | None) -> torch.nn.Modu
         network, report = loader.from_pretrained(name, config=config, **options)
         # A pooler that is kept is only a norm, which starts as the identity.
         _mark_missing(network, [key for key in report["missing_keys"] if "pooler." not in key])
+    if kind == "mobilebert":  # a token reads the next one's embedding, which is 0 after the end
+        network.get_input_embeddings().weight.data[config.pad_token_id] = 0
     if "vision_config" in settings:  # a model of images and texts, such as CLIP
         return network.vision_model
     if config.is_encoder_decoder and not is_t5 and kind not in _FEED_THEIR_DECODER:

@@ -101,6 +101,7 @@ class Pretrained(nn.Module):
         self.normalize = _Normalize(plan.get("is_bgr", False))
         self.body = backbone(plan, None if architecture else self.name)
         self.pool = Pool(plan, middle)
+        self.train()
         self._body_arguments = tuple(inspect.signature(self.body.forward).parameters)
         with torch.no_grad(), loading_model(self.name):
             width = (self.features(self._example()) if architecture else self._checked()).shape[1]
@@ -123,7 +124,9 @@ class Pretrained(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.body.eval()
+        for part in self.body.modules():
+            # In eval mode, LeViT and its kin would keep using a copy of their first biases.
+            part.training = "attention_bias_cache" in vars(part)
         return self
 
     def tokenize(self, texts: Sequence[str], *, length: int | None = None) -> dict[str, Tensor]:

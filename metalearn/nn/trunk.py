@@ -226,7 +226,7 @@ class _DataFlow:
         # A checkpointed segment must run again in the backward pass just as it first did.
         if self._changes > changes or innermost_checkpoint() != self._checkpoint:
             return output
-        if not _is_only_tensors(output) or any(map(self._hides_examples, tensors_in(output))):
+        if not _is_only_tensors(output) or self._hides_examples(output):
             return output
         operators = range(first, self._operators)
         recorded, output = self.record(output)
@@ -247,10 +247,10 @@ class _DataFlow:
 
         return Recorded(map_tensors(kept, value), first), value
 
-    def _hides_examples(self, tensor: Tensor) -> bool:
+    def _hides_examples(self, output: object) -> bool:
         """Whether it depends on the input's examples but has no row for each, as with windows."""
-        is_from_examples = self.has_input and bool(self.sources_of(tensor) & self.per_example)
-        return is_from_examples and tensor.shape[:1] != (_EXAMPLES,)
+        has_rows = any(tensor.shape[:1] == (_EXAMPLES,) for tensor in tensors_in(output))
+        return self.has_input and not has_rows and bool(self.sources_of(output) & self.per_example)
 
     def _mark(self, value: object, sources: set[int]) -> None:
         for tensor in tensors_in(value):

@@ -246,6 +246,16 @@ def test_tune_starts_at_the_last_block(name, first, tmp_path):
     assert tuned(model)[0].endswith(first) and audit_of(modules_in(model)).is_copyable
 
 
+def test_a_network_that_caches_its_biases_follows_new_weights(tmp_path):
+    config = transformers.LevitConfig(image_size=64, hidden_sizes=[16] * 3, depths=[1] * 3)
+    transformers.LevitModel(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 64, "width": 64}).save_pretrained(tmp_path)
+    model = Pretrained(tmp_path, 2, tune="all").eval()
+    biases = [weight for name, weight in model.named_parameters() if "attention_biases" in name]
+    gradients = torch.autograd.grad(model(torch.rand(2, 3, 64, 64)).sum(), biases)
+    assert any(gradient.any() for gradient in gradients)
+
+
 def test_a_stored_architecture_and_tokenizer_outlast_the_folder(bert):
     model = Pretrained(bert, 2, middle=True)
     stored = model.description["architecture"] | {"tuned": ["embeddings.LayerNorm.bias"]}

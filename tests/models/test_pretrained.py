@@ -87,8 +87,8 @@ FAMILIES = {
         {"size": {"height": 64, "width": 64}},
     ),
     "Levit": (
-        {"image_size": 70, "hidden_sizes": [16] * 3, "depths": [1] * 3},
-        {"size": {"shortest_edge": 70}, "crop_size": {"height": 70, "width": 70}},
+        {"image_size": 112, "hidden_sizes": [16] * 3, "depths": [1] * 3},
+        {"size": {"shortest_edge": 112}, "crop_size": {"height": 112, "width": 112}},
     ),
     "ConvNext": ({"hidden_sizes": [4] * 4, "depths": [1] * 4}, {"size": {"shortest_edge": 384}}),
 }
