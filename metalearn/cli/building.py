@@ -26,7 +26,7 @@ from metalearn.learner.placement import evaluating, placed_task
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import backbone_in
 from metalearn.nn.head import misjudged_head
-from metalearn.storage.checkpoints import load_weights, read_checkpoint
+from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.storage.loading import (
     algorithm_from,
     architecture_in,
@@ -59,6 +59,9 @@ def build_trainer(
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
     run = RunFolder(str(config["run_dir"])) if is_resumed else None
     tasks, algorithm = build_tasks_and_algorithm(config, tasks, run)
+    if run and config["model"]["_target_"] == _PRETRAINED:
+        # It was built with random weights, but the trainer caches features before it resumes.
+        load_weights(algorithm, on_first_rank(lambda: read_last(run) or {}), model_only=True)
     if config["init_from"] is not None and not is_resumed:
         if not config["trainer"].get("store_frozen", True):
             raise InputError(
@@ -114,10 +117,14 @@ def build_tasks_and_algorithm(
                 {"tokenizer": input_format_from(inputs["inputs"], run.path, False)}
             )
     example = tasks.task("test" if run else "train", 0)  # data to test on may have no other split
-    if _needs_equal_ways(config) and example.ways != (ways := tasks.task("test", 0).ways):
-        log.info("This algorithm may learn a head of one size, so it trains on %d ways too.", ways)
-        config["data"]["train_ways"] = ways
-        example = (tasks := build_tasks(config["data"])).task("train", 0)
+    data, cls = config["data"], target_in("algorithm", config["algorithm"])
+    if data.get("max_ways") and not (run or data.get("variable") or data.get("train_ways")):
+        # The source would not choose this again once ways is filled in, so it is stored too.
+        data["train_ways"], ways = example.ways, tasks.task("test", 0).ways
+        if inspect.isclass(cls) and issubclass(cls, GradientBased) and example.ways != ways:
+            log.info("This algorithm may learn a head of one size, so it trains on %d ways.", ways)
+            data["train_ways"] = ways
+            example = (tasks := build_tasks(data)).task("train", 0)
     _fill_in_sizes(config, tasks, example)
     x = None if isinstance(tasks, InteractiveSource) else example.support_x
     return tasks, build_algorithm(config, example.target, inputs, x)
@@ -132,20 +139,11 @@ def build_algorithm(
         section["architecture"] = architecture_in(inputs)
     torch.manual_seed(config["seed"])
     model = model_spec(section).build("model")
-    if "architecture" in section and not config["trainer"].get("store_frozen", True):
-        model.load_backbone()  # the trainer notes the frozen weights before it loads a checkpoint
     may_misjudge = example is not None and not is_built_in(section)
     if may_misjudge and (head := _misjudged_head(model, example)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
     return algorithm_from(config, model, target).to(device_of(config))
-
-
-def _needs_equal_ways(config: Stored) -> bool:
-    """Whether ``max_ways`` may give training more ways than a head of fixed size can have."""
-    data, target = config["data"], target_in("algorithm", config["algorithm"])
-    may_differ = data.get("max_ways") and not (data.get("variable") or data.get("train_ways"))
-    return bool(may_differ) and inspect.isclass(target) and issubclass(target, GradientBased)
 
 
 def autocast_of(config: Stored) -> torch.dtype | None:

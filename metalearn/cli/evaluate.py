@@ -22,7 +22,7 @@ from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.estimates import GROUP, Scores
-from metalearn.evaluation.evaluator import Evaluator, batches_of
+from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks, batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
 from metalearn.storage.loading import input_format_from, restore, stored_inputs
@@ -67,7 +67,6 @@ def evaluate_command(options: argparse.Namespace) -> int:
         fixed.save(saved)
     evaluator = Evaluator(
         algorithm,
-        steps=None,
         execution="loop" if config["execution"]["name"] == "loop" else "auto",
         chunk_size=config["execution"]["chunk_size"],
         expected_tasks=count,
@@ -79,7 +78,7 @@ def evaluate_command(options: argparse.Namespace) -> int:
         report = partial(progress.on_progress, None, "embedding")
         compute_ahead(tasks, [("test", count, seed)], report)
     report = partial(progress.on_progress, None, "test")
-    scores = evaluator.scores_over_ranks(tasks, "test", count, seed, report)
+    scores = HeldOutTasks(tasks, "test", count, seed, report).scores(evaluator.scores)
     evaluation = evaluator.summary(scores, "test")
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)
     if per_task is not None:

@@ -120,11 +120,6 @@ class Evaluator:
                 parts.append({name: rows.cpu().double() for name, rows in listed.items()})
         return joined(parts)
 
-    def scores_over_ranks(
-        self, source: TaskSource, split: str, count: int, seed: int, report: Report
-    ) -> Scores:
-        return HeldOutTasks(source, split, count, seed, report).scores(self.scores)
-
     def summary(
         self, scores: Scores, which_tasks: str, required: Collection[str] = ("loss",)
     ) -> Evaluation:

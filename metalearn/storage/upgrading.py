@@ -54,11 +54,16 @@ def _config(config: Stored, version: int, file: Path) -> None:
         return  # the notes of a user of Trainer
     before = dotted(config)
     _fill_in_old_defaults(config)
-    if config["data"].get("_target_") == "metalearn.tasks.Table":
+    data, outputs = config["data"], config["model"].get("outputs") or 0
+    # The number of training ways that max_ways gave was stored only as the size of the head.
+    ways, most = data.get("ways") or outputs, data.get("max_ways") or 0
+    if ways < outputs <= most and not (data.get("train_ways") or data.get("variable")):
+        data["train_ways"] = outputs
+    if data.get("_target_") == "metalearn.tasks.Table":
         # Cells such as 8GB or 2024Q1 were read as categories, and are now numbers and dates.
         with suppress(OSError, ValueError):  # a run that was killed at once has no inputs.json
             features = json.loads(file.with_name("inputs.json").read_bytes())["inputs"]["features"]
-            config["data"]["categorical"] = [f["name"] for f in features if f["kind"] == "text"]
+            data["categorical"] = [f["name"] for f in features if f["kind"] == "text"]
     # Typing one of these values again must not count as a change when the run is resumed.
     after = dotted(config)
     config["composed_from"] = {"upgraded": {k: v for k, v in before.items() if after.get(k) != v}}

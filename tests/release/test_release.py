@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import metalearn as ml
+from metalearn.storage.upgrading import upgraded
 from tests.files import messages
 from tests.release import observations
 from tests.release.record import write_data
@@ -56,6 +57,15 @@ def test_a_stored_run_and_its_predictor_answer_as_they_did(stored, command, tmp_
     assert "run" in command("compare run").out.splitlines()[1]
     assert "at step 2" in command(f"{started['train']} resume=true trainer.steps=3").err
     assert json.loads(Path("run/results.json").read_text())["steps"] == 3
+
+
+def test_an_older_configuration_gets_the_values_that_it_ran_with():
+    data = {"_target_": "metalearn.tasks.Images", "max_ways": 20, "ways": 3, "train_ways": None}
+    other = {"_target_": "metalearn.tasks.Table", "sampling": "balanced"}
+    old = {"format": 2, "data": data, "model": {"outputs": 4}, "algorithm": {}}
+    config = upgraded("config", old | {"trainer": {"test_on": {"other": other}}}, "config.yaml")
+    assert config["data"]["train_ways"] == 4 and config["data"]["keep_copies"]
+    assert config["trainer"]["test_on"]["other"]["sampling"] == "fully_balanced"
 
 
 def test_a_python_run_of_format_2_keeps_its_norm(tmp_path):
