@@ -2,17 +2,14 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError
-from metalearn.core.trees import Weights
 from metalearn.deploy.exporting import export_network
 from metalearn.deploy.predictor import EXPORT_FORMAT
 from metalearn.learner.placement import real_parameter
-from metalearn.nn import materialize
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.spaces import Box, Discrete, Spaces
 from metalearn.tasks import InputFormat
@@ -27,40 +24,30 @@ class AdaptedPolicy(torch.nn.Module):
     """
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        weights: Weights,
-        spaces: Spaces,
-        returns: list[float],
-        seed: int,
+        self, network: torch.nn.Module, spaces: Spaces, returns: list[float], seed: int
     ) -> None:
         super().__init__()
-        self.network, self.returns, self._spaces = materialize(model, weights), returns, spaces
+        self.network, self.returns, self._spaces = network, returns, spaces
         self._generator = torch.Generator().manual_seed(seed)
         self.cpu().eval().requires_grad_(False)
 
     def forward(self, observations: Tensor) -> Tensor:
         return self._spaces.actions.from_policy(self._distribution(observations).mode())
 
-    def act(self, observation: Any, *, sample: bool = True) -> Any:
+    def act(self, observation: object, *, sample: bool = True) -> int | np.ndarray:
         """Return the action for one observation, as the environment's ``step`` takes it.
 
         Args:
             observation: What the environment's ``reset`` or ``step`` returned.
             sample: Draw the action, as in training and the test. Otherwise take the most likely.
         """
-        seen, shape = torch.as_tensor(observation), self._spaces.observations.examples().shape[1:]
-        if seen.shape != shape:
-            raise InputError(
-                f"An observation has the shape {tuple(shape)}, not {tuple(seen.shape)}. For a "
-                "batch of them, call the policy itself."
-            )
+        seen = torch.from_numpy(self._spaces.observations.read(observation))
         policy, is_discrete = self._distribution(seen[None]), self._spaces.is_discrete
         count = 1 if is_discrete else self._spaces.actions.size
         uniform = torch.rand(1, count, generator=self._generator).clamp(min=2**-24)
         drawn = policy.sample(uniform.to(policy.parameters)) if sample else policy.mode()
         (action,) = self._spaces.actions.from_policy(drawn).cpu()
-        return action.item() if is_discrete else action.float().numpy()
+        return int(action) if is_discrete else action.numpy()
 
     def export(self, path: str | Path) -> None:
         """Write ``forward`` as a ``.pt2`` or an ``.onnx`` file that runs without this package.
@@ -81,7 +68,7 @@ class _Observations(InputFormat):
     def __init__(self, space: Box | Discrete) -> None:
         self._space = space
 
-    def read(self, inputs: Any, **options: Any) -> Tensor:
+    def read(self, inputs: object, **options: object) -> Tensor:
         return torch.as_tensor(inputs)
 
     def example_inputs(self) -> Tensor:

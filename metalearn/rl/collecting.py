@@ -1,91 +1,194 @@
-"""A source whose tasks hold the rollouts of an algorithm's present policy."""
+"""Playing episodes with a policy as it adapts, to make tasks of fixed tensors."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
-from metalearn.core.keys import fold
+from metalearn.core.errors import InputError, MetalearnError, first_line
+from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task
-from metalearn.core.trees import map_tensors
+from metalearn.core.trees import Weights, concatenated, map_tensors
+from metalearn.execution.graph.recording import record
 from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter
-from metalearn.rl.acting import TaskPolicies
+from metalearn.models import Policy
+from metalearn.nn.binding import bind
+from metalearn.rl.distributions import LEAST_LOGIT, Categorical, Gaussian, distribution_from
 from metalearn.rl.environments import Environments
 from metalearn.rl.rollouts import Episodes, Rollouts
+from metalearn.rl.spaces import Spaces
 from metalearn.tasks.source import InteractiveSource
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
+    from metalearn.rl.policy_gradient import PolicyGradient
+
+#: The noise for this many actions is drawn at once.
+_STEPS_AHEAD = 128
+
+
+@dataclass(eq=False, repr=False)
 class CollectedTasks(InteractiveSource):
     """A task's ``support_x`` lists the rollouts for each inner step, and ``query_x`` has the last.
 
-    ``algorithm`` is a ``PolicyGradient``. That class imports this module, so it is not named.
+    Attributes:
+        estimate: Adds the advantages to the episodes of a batch of tasks.
+        steps, rollouts: In place of the algorithm's own.
     """
 
-    def __init__(
-        self,
-        algorithm: Any,
-        environments: Environments,
-        steps: int | None = None,
-        rollouts: int | None = None,
-    ) -> None:
-        self._algorithm, self._environments = algorithm, environments
-        self._steps, self._rollouts = steps, rollouts
+    algorithm: "PolicyGradient"
+    source: Environments
+    estimate: Callable[[Episodes], Rollouts]
+    steps: int | None
+    rollouts: int | None = None
+    _has_trained: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        if not self.algorithm.prepare_environment:
+            self.source = self.source.unprepared()
 
     def build(self, split: str, keys: Tensor) -> Task:
-        algorithm, environments = self._algorithm, self._environments
-        steps, count = algorithm._protocol(is_training=split == "train")
-        steps = steps if self._steps is None else self._steps
-        tasks: Any = environments.build(split, keys)
-        tasks, like = placed_task(algorithm, tasks), real_parameter(algorithm)
-        # Each inner loop takes its next step when asked, on the rollouts that were just added.
-        supports: list[list[Rollouts]] = [[] for _ in keys]
+        if split == "train" and not self._has_trained:
+            self._begin_training()
+        played = [self._play(split, part) for part in keys.split(self.source.max_envs or len(keys))]
+        longest = max(rollouts.advantages.shape[2] for _, sets in played for rollouts in sets)
+        # Pad to a power of two or to the horizon, so that few shapes need to be traced.
+        length = min(1 << (longest - 1).bit_length(), max(self.source.horizon, longest))
+        *support, query = concatenated([[r.padded_to(length) for r in sets] for _, sets in played])
+        key, extras = concatenated([(tasks.key, tasks.extras) for tasks, _ in played])
+        return Task(support or None, None, query, None, key=key, extras=extras)
+
+    def pictures_of(self, task: Task) -> dict[str, "Figure"]:
+        return self.source.pictures_of(task)
+
+    def _begin_training(self) -> None:
+        """A new learner takes its horizon and its observations' range from its training tasks."""
+        if not self.algorithm.horizon:
+            self.algorithm.horizon.fill_(self.source.given_horizon)
+        policy, measure = self.algorithm.model, self.source.observation_range
+        if isinstance(policy, Policy) and not policy.is_scaled and (bounds := measure()):
+            policy.scale_observations(*bounds)
+        self._has_trained = True
+
+    def _play(self, split: str, keys: Tensor) -> tuple[Task, list[Rollouts]]:
+        """A batch of tasks, and their rollouts after 0, 1, ... inner steps."""
+        tasks = placed_task(self.algorithm, self.source.build(split, keys))
+        like, is_training = real_parameter(self.algorithm), split == "train"
         with (
-            evaluating(algorithm) as algorithm,
+            evaluating(self.algorithm) as algorithm,
             torch.autocast(like.device.type, enabled=False),
-            environments._opened(tasks) as run,
+            self.source.opened(tasks) as run,
         ):
-            loops = [
-                algorithm.weights_by_step(_reading(support, task), steps=steps)
-                for support, task in zip(supports, tasks.unbind(), strict=True)
-            ]
-            collected = []
-            for step, weights in enumerate(zip(*loops, strict=True)):
-                for_actions, for_environments = (fold(keys, 2**30 + 2 * step + n) for n in (0, 1))
-                act = TaskPolicies(algorithm.model, weights, environments.spaces, for_actions)
-                episodes = run(act, self._rollouts or count, for_environments)
-                episodes = map_tensors(
-                    lambda t: in_precision(t, like.dtype).to(like.device), episodes
-                )
-                episodes.rewards[act.has_diverged()] = torch.nan
-                collected.append(algorithm._with_advantages(episodes))
-                for place, support in enumerate(supports):
-                    support.append(map_tensors(itemgetter(place), collected[-1]))
-        *support, query = _of_one_length(collected, environments.horizon)
-        extras = {
-            name: value.expand(len(keys)) for name, value in self._algorithm._task_extras().items()
-        }
-        return replace(
-            tasks, support_x=support or None, query_x=query, extras=tasks.extras | extras
+            steps = (algorithm.steps or 0) if is_training else algorithm.default_steps()
+            steps = steps if self.steps is None else self.steps
+            count = self.rollouts or (None if is_training else algorithm.eval_rollouts)
+
+            def rollouts_of(weights: Sequence[Weights], number: int) -> Rollouts:
+                for_noise, for_resets = (fold(keys, 2**30 + 2 * number + n) for n in (0, 1))
+                act = _TaskPolicies(algorithm.model, weights, self.source.spaces, for_noise)
+                episodes = run(act, count or algorithm.rollouts, for_resets)
+                episodes.rewards[act.has_diverged().to(episodes.rewards.device)] = torch.nan
+                rollouts = self.estimate(episodes)
+                return map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), rollouts)
+
+            # Each inner loop is lazy, and takes its next step on the rollouts that were just added.
+            each_task = tasks.unbind()
+            for task in each_task:
+                task.support_x = []
+            loops = [algorithm.weights_by_step(task, steps=steps) for task in each_task]
+            start = list(map(next, loops))
+            collected = [rollouts_of(start, 0)]
+            _require_independent_rows(self.algorithm.model, start[0], collected[0].episodes)
+            for step in range(1, steps + 1):
+                for place, task in enumerate(each_task):
+                    task.support_x.append(map_tensors(itemgetter(place), collected[-1]))
+                collected.append(rollouts_of(list(map(next, loops)), step))
+            if algorithm.e_maml:
+                usual = algorithm.usual_return.expand(len(keys)).clone()
+                if is_training and not algorithm.usual_return:
+                    # No outer step has set this baseline yet. Separate episodes keep it unbiased.
+                    usual = rollouts_of(start, -1).mean_return(algorithm.discount)
+                tasks.extras["usual_return"] = usual
+        return tasks, collected
+
+
+def _require_independent_rows(model: torch.nn.Module, weights: Weights, episodes: Episodes) -> None:
+    """A policy acts on one step of each episode, but it is trained on all the steps at once."""
+    seen = episodes.observations[0][episodes.mask[0] > 0]
+    rows = seen[:: max(len(seen) // 16, 1)]
+    with bind(model, weights) as bound:
+        whole, *ends = (distribution_from(bound(x)).parameters for x in (rows, rows[:1], rows[-1:]))
+    size = whole.where(whole > LEAST_LOGIT, 0).abs().max()
+    if (torch.cat(ends) - whole[[0, -1]]).abs().max() > 0.01 * size:
+        raise InputError(
+            "The policy's output for one observation depends on other rows, on earlier calls or on "
+            "chance, so the policy that learns would differ from the one that acted. Treat each "
+            "row on its own. For a memory, use gymnasium.wrappers.FrameStackObservation."
         )
 
-    def pictures_of(self, task: Task) -> dict[str, Any]:
-        return self._environments.pictures_of(task)
 
+class _TaskPolicies:
+    """An ``Act`` with weights for each task. Its n-th noise follows from the task's key and n."""
 
-def _reading(support: list[Rollouts], task: Task) -> Task:
-    task.support_x = support  # not through the constructor, which refuses an empty list
-    return task
+    def __init__(
+        self, model: torch.nn.Module, weights: Sequence[Weights], spaces: Spaces, keys: Tensor
+    ) -> None:
+        self._model, self._spaces, self._keys = model, spaces, keys.numpy()[:, None]
+        self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+        names = [name for name in weights[0] if name not in self._frozen]
+        self._weights = {name: torch.stack([own[name] for own in weights]) for name in names}
+        self._like, self._calls = real_parameter(model), 0
+        self._total = self._like.new_zeros(())
+        self._kind = Categorical if spaces.is_discrete else Gaussian
 
+    def __call__(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        observations = observations.to(self._like).contiguous()
+        if self._calls == 0:
+            self._record(observations)
+        if self._calls % _STEPS_AHEAD == 0:
+            self._noise = self._draw_noise(observations.shape[1])
+        (parameters,) = self._forward(*self._constants, observations)
+        self._total = self._total + parameters
+        noise, self._calls = self._noise[:, self._calls % _STEPS_AHEAD], self._calls + 1
+        # A diverged policy acts with zeros, so that the environment is not blamed for a NaN.
+        return self._kind(parameters).sample(noise).nan_to_num(0, 0, 0), parameters
 
-def _of_one_length(collected: list[Rollouts], horizon: int) -> list[Rollouts]:
-    """Pad to a power of two or to the horizon, so that few shapes need to be traced."""
-    longest = max(rollouts.advantages.shape[2] for rollouts in collected)
-    length = min(1 << (longest - 1).bit_length(), max(horizon, longest))
+    def has_diverged(self) -> Tensor:
+        """For each task, whether any output so far was not finite."""
+        return ~self._total.flatten(1).sum(1).isfinite()
 
-    def padded(episodes: Episodes, advantages: Tensor, scale: Tensor) -> Rollouts:
-        advantages = torch.nn.functional.pad(advantages, (0, length - advantages.shape[2]))
-        return Rollouts(episodes.padded_to(length), advantages, scale)
+    def _record(self, example: Tensor) -> None:
+        """Replaying the operators takes a fraction of the time that ``vmap`` does at each step."""
 
-    return [padded(*rollouts) for rollouts in collected]
+        def one_task(weights: Weights, observations: Tensor) -> Tensor:
+            with bind(self._model, self._frozen | weights) as bound:
+                policy = distribution_from(bound(observations))
+            self._spaces.require_fit(policy)
+            return policy.parameters
+
+        def all_tasks(observations: Tensor) -> list[Tensor]:
+            return [torch.vmap(one_task)(self._weights, observations)]
+
+        try:
+            graph, self._constants = record(all_tasks, [example])
+        except MetalearnError:
+            raise
+        except RuntimeError as error:
+            raise InputError(
+                f"The policy cannot act on observations of {example.shape[2]} values for several "
+                f"tasks at once ({first_line(error)[:140]}). It must take a tensor of shape (N, "
+                f"{example.shape[2]}), draw no random numbers, and not branch on values."
+            ) from error
+        self._forward = GraphModule({}, graph).forward
+
+    def _draw_noise(self, count: int) -> Tensor:
+        shape = _STEPS_AHEAD, count, 1 if self._spaces.is_discrete else self._spaces.actions.size
+        positions = np.arange(np.prod(shape)) + self._calls * shape[1] * shape[2]
+        numbers = ((random_words(self._keys, positions) >> 9) + 0.5) / 2**23  # exact in float32
+        return torch.from_numpy(numbers.reshape(-1, *shape)).to(self._like)

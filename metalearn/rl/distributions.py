@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+
+#: A forbidden action's logit of minus infinity would make the entropy and the KL NaN.
+LEAST_LOGIT = -1e9
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return (self.parameters.chunk(2, -1)[1] + math.log(2 * math.pi * math.e) / 2).sum(-1)
 
-    def kl(self, other: Self) -> Tensor:
+    def kl(self, other: "Distribution") -> Tensor:
         shift, growth = (other.parameters - self.parameters).chunk(2, -1)
         distance = shift * (-other.parameters.chunk(2, -1)[1]).exp()
         return (growth + ((-2 * growth).expm1() + distance * distance) / 2).sum(-1)
@@ -62,7 +65,7 @@ class Categorical:
         logs = self.parameters.log_softmax(-1)
         return -(logs.exp() * logs).sum(-1)
 
-    def kl(self, other: Self) -> Tensor:
+    def kl(self, other: "Distribution") -> Tensor:
         logs = self.parameters.log_softmax(-1)
         return (logs.exp() * (logs - other.parameters.log_softmax(-1))).sum(-1)
 
@@ -71,14 +74,13 @@ class Categorical:
         return shares * (change - (shares * change).sum(-1, keepdim=True))
 
 
-Distribution: TypeAlias = Any  # one of the two, and the same for all of one policy
+Distribution: TypeAlias = Gaussian | Categorical
 
 
-def distribution_from(output: Any) -> Distribution:
+def distribution_from(output: object) -> Distribution:
     """Read a policy's output: logits, or a pair of the mean and the log standard deviation."""
     if isinstance(output, Tensor):
-        # A forbidden action's logit of minus infinity would make the entropy and the KL NaN.
-        return Categorical(output.clamp(min=-1e9))
+        return Categorical(output.clamp(min=LEAST_LOGIT))
     if isinstance(output, tuple | list) and [isinstance(p, Tensor) for p in output] == [True] * 2:
         return Gaussian(torch.cat([output[0], output[1].expand_as(output[0])], -1))
     raise InputError(

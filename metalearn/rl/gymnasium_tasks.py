@@ -1,31 +1,43 @@
 """Tasks from a function that makes Gymnasium environments."""
 
+import copy
 import importlib
+import itertools
 import logging
 import pkgutil
 import random
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, first_line, require_count
+from metalearn.core.errors import InputError, first_line, quoted, require_count
+from metalearn.core.keys import fold
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
 from metalearn.core.wording import setting
 from metalearn.rl.environments import Environments, Run
+from metalearn.rl.gymnasium_episodes import play
 from metalearn.rl.rollouts import Episodes
-from metalearn.rl.spaces import Box, Discrete, Spaces
+from metalearn.rl.spaces import ActionBox, Box, Discrete, Spaces
 from metalearn.tasks.source import keys_of, uniform
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 log = logging.getLogger(__name__)
 
 _MOST_STEPS = 10_000
-_TRIAL_TASKS, _TRIAL_EPISODES = 8, 2
+_TRIAL_TASKS, _TRIAL_EPISODES, _WARM_UP_EPISODES = 8, 2, 10
+#: Held while a setting of the process is changed to make an environment.
+_PROCESS_STATE = threading.RLock()
 
 
 class GymnasiumTasks(Environments):
@@ -37,99 +49,119 @@ class GymnasiumTasks(Environments):
             environment draws whatever changes between episodes from its ``np_random``.
         horizon: Truncate episodes after this many steps, at most 10,000. Without it, the
             environment must have a ``TimeLimit``.
+        max_envs: The most environments that are open at once. It changes no episode.
     """
 
+    max_envs: int
+
     def __init__(
-        self, make_env: Callable[[np.random.Generator], Any] | str, *, horizon: int | None = None
+        self,
+        make_env: Callable[[np.random.Generator], "Env"] | str,
+        *,
+        horizon: int | None = None,
+        max_envs: int = 32,
     ) -> None:
-        _require("gymnasium", "gymnasium", "gymnasium")
+        _require("gymnasium")
+        require_count("max_envs", max_envs)
         if horizon is not None:
             require_count("horizon", horizon)
-        self._make_env, self._given_horizon = _function_at(make_env), horizon
+        self._make_env, self._is_prepared = _function_at(make_env), True
+        self.given_horizon, self.max_envs = horizon or 0, max_envs
         with self._made(int(keys_of("train", [0], 0))) as env:
-            self.spaces, self.horizon = _spaces_of(env), _time_limit(env)
-
-    @staticmethod
-    def _of_one(env: Any, horizon: int | None) -> "GymnasiumTasks":
-        """A source that plays in this environment, and leaves it open."""
-        if not isinstance(env, _require("gymnasium", "gymnasium", "gymnasium").Env):
-            raise InputError(f"env must be a gymnasium.Env, not a {type(env).__name__}.")
-        from metalearn.rl.gymnasium_episodes import LeftOpen  # it imports gymnasium
-
-        return GymnasiumTasks(lambda rng: LeftOpen(env), horizon=horizon)
+            self.spaces, self.horizon = _spaces_of(env), self._time_limit(env)
 
     def build(self, split: str, keys: Tensor) -> Task:
         return Task(None, None, None, None, key=keys)
 
-    @contextmanager
-    def _opened(self, tasks: Task) -> Iterator[Run]:
-        from metalearn.rl.gymnasium_episodes import play  # it imports gymnasium
+    def unprepared(self) -> Self:
+        source = copy.copy(self)
+        source._is_prepared = False
+        if isinstance(box := self.spaces.actions, ActionBox):
+            source.spaces = replace(self.spaces, actions=replace(box, follows_bound=False))
+        return source
 
+    @contextmanager
+    def opened(self, tasks: Task) -> Iterator[Run]:
         with ExitStack() as made:
-            keys = torch.as_tensor(tasks.key).tolist()
-            envs = [made.enter_context(self._made(key)) for key in keys]
-            for env in envs:
-                if (spaces := _spaces_of(env)) != self.spaces:
-                    raise InputError(
-                        f"All tasks must have the same spaces, but make_env gave {self.spaces} "
-                        f"and then {spaces}."
-                    )
+            keys = torch.as_tensor(tasks.key).cpu()
+            envs = [made.enter_context(self._made(key)) for key in keys.tolist()]
+            if other := next((s for s in map(_spaces_of, envs) if s != self.spaces), None):
+                raise InputError(
+                    f"All tasks must have the same spaces, but make_env gave {self.spaces} and "
+                    f"then {other}."
+                )
             if len({id(env.unwrapped) for env in envs}) < len(envs):
                 raise InputError(
                     "make_env returned the same environment for two tasks. Make a new one in "
                     "each call."
                 )
-            yield partial(play, envs, self.spaces, [_time_limit(env) for env in envs])
+            envs = list(map(_with_own_rewards, envs)) if self._is_prepared else envs
+            run = partial(play, envs, self.spaces, list(map(self._time_limit, envs)))
+            # Running statistics that settled only during adaptation would look like learning.
+            if self._is_prepared and _wrappers_of(envs[0], "NormalizeObservation"):
+                self._play_at_random(run, _WARM_UP_EPISODES, fold(keys, 2**29))
+            yield run
 
-    def _observation_range(self) -> tuple[Tensor, Tensor] | None:
-        """What random actions lead to, since declared bounds are often infinite or very loose."""
-        episodes = self._play_at_random()
-        if not all(map(torch.equal, episodes, self._play_at_random())):
+    def observation_range(self) -> tuple[Tensor, Tensor] | None:
+        # It is measured, since declared bounds are often infinite or very loose.
+        seen, is_repeatable = [], True
+        for keys in keys_of("train", range(_TRIAL_TASKS), 0).split(self.max_envs):
+            trials = []
+            for _ in range(2):
+                with self.opened(self.build("train", keys)) as run:
+                    trials.append(episodes := self._play_at_random(run, _TRIAL_EPISODES, keys))
+            is_repeatable &= all(map(torch.equal, *trials))
+            seen += [episodes.observations[episodes.mask > 0], *episodes.final_observations]
+        if not is_repeatable:
             log.warning(
                 "Warning: the same task and actions gave two different episodes, so this run "
                 "cannot be repeated or resumed exactly. In the environment, call "
                 "super().reset(seed=seed), and draw random numbers from self.np_random."
             )
-        if isinstance(self.spaces.observations, Discrete):
-            return None
-        steps = episodes.observations[episodes.mask > 0]
-        low, high = torch.cat([steps, episodes.final_observations.flatten(0, 1)]).aminmax(dim=0)
-        return low, high
+        return torch.cat(seen).aminmax(dim=0) if isinstance(self.spaces.observations, Box) else None
 
-    def _play_at_random(self) -> Episodes:
-        keys, size, calls = keys_of("train", range(_TRIAL_TASKS), 0), self.spaces.actions.size, 0
+    def _play_at_random(self, run: Run, episodes: int, keys: Tensor) -> Episodes:
+        calls = itertools.count(1)
 
         def act(observations: Tensor) -> tuple[Tensor, Tensor]:
-            nonlocal calls
-            calls += 1
-            numbers = torch.from_numpy(uniform(keys, calls, 1, size))
+            numbers = torch.from_numpy(uniform(keys, next(calls), 1, self.spaces.actions.size))
             return numbers.argmax(-1) if self.spaces.is_discrete else 2 * numbers - 1, numbers
 
-        with self._opened(self.build("train", keys)) as run:
-            return run(act, _TRIAL_EPISODES, keys)
+        return run(act, episodes, keys)
 
-    @contextmanager
-    def _made(self, key: int) -> Iterator[Any]:
-        import gymnasium
-
+    def _made(self, key: int) -> AbstractContextManager["Env"]:
         with _global_generators_seeded(key):
-            env = self._make_env(np.random.default_rng(key))
-        if not isinstance(env, gymnasium.Env):
+            return _checked("make_env returned", self._make_env(np.random.default_rng(key)))
+
+    def _time_limit(self, env: "Env") -> int:
+        # An environment's spec has its limit only if the environment is registered.
+        limits = [vars(wrapper)["_max_episode_steps"] for wrapper in _wrappers_of(env, "TimeLimit")]
+        if not (limit := min(filter(None, (*limits, self.given_horizon)), default=0)):
             raise InputError(
-                f"make_env returned a {type(env).__name__}. Return one gymnasium.Env, which is "
-                "one task."
+                "The environment has no time limit, so an episode might never end. Wrap it in "
+                "gymnasium.wrappers.TimeLimit(env, max_episode_steps=N), or set "
+                f"{setting('data.horizon')}."
             )
-        try:
-            yield (
-                env
-                if self._given_horizon is None
-                else gymnasium.wrappers.TimeLimit(env, self._given_horizon)
+        if limit > _MOST_STEPS:
+            raise InputError(
+                f"The time limit of {limit:,} steps is above the {_MOST_STEPS:,} that are "
+                f"supported. Set {setting('data.horizon')}."
             )
-        finally:
-            env.close()
+        return limit
 
 
-def cheetah_direction(rng: np.random.Generator) -> Any:
+class OneEnvironment(GymnasiumTasks):
+    """A source that plays in the user's own environment, and leaves it open."""
+
+    def __init__(self, env: "Env", horizon: int | None) -> None:
+        self._env = _checked("env is", env)
+        super().__init__(lambda rng: env, horizon=horizon)
+
+    def _made(self, key: int) -> AbstractContextManager["Env"]:
+        return nullcontext(self._env)
+
+
+def cheetah_direction(rng: np.random.Generator) -> "Env":
     """A half cheetah that is rewarded for its velocity forwards, or for that backwards.
 
     The reward is that velocity minus 0.05 times the squared action, as in the MAML paper's code.
@@ -137,35 +169,39 @@ def cheetah_direction(rng: np.random.Generator) -> Any:
     Args:
         rng: Chooses the direction.
     """
-    gymnasium = _require("gymnasium", "gymnasium[mujoco]", "mujoco")
-    mujoco = _require("mujoco", "gymnasium[mujoco]", "mujoco")
+    gymnasium, mujoco = (_require(name, extra="mujoco") for name in ("gymnasium", "mujoco"))
     rewards = {"forward_reward_weight": float(rng.choice([-1, 1])), "ctrl_cost_weight": 0.05}
     # MuJoCo would print, for every task, that Gymnasium's model file has a deprecated attribute.
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(log.debug)
-    try:
+    with _PROCESS_STATE, ExitStack() as restore:
+        restore.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+        mujoco.set_mju_user_warning(log.debug)
         return gymnasium.make("HalfCheetah-v5", disable_env_checker=True, **rewards)
-    finally:
-        mujoco.set_mju_user_warning(handler)
 
 
-def _require(module: str, package: str, extra: str) -> Any:
+def _require(module: str, extra: str = "gymnasium") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = extra if extra == "gymnasium" else f"gymnasium[{extra}]"
         raise InputError(
             f"This environment needs {module}. Run: pip install '{package}', or install "
             f"metalearn's extra {extra!r}."
         ) from error
 
 
-def _function_at(make_env: Any) -> Callable[[np.random.Generator], Any]:
-    problem = f"not {make_env!r}"
+def _checked(what: str, env: "Env") -> "Env":
+    if not isinstance(env, _require("gymnasium").Env):
+        raise InputError(f"{what} a {type(env).__name__}, but a task must be one gymnasium.Env.")
+    return env
+
+
+def _function_at(make_env: object) -> Callable[[np.random.Generator], "Env"]:
+    problem = f"not {quoted(make_env)}"
     if isinstance(make_env, str):
         try:
             make_env = pkgutil.resolve_name(make_env)
         except (AttributeError, ImportError, ValueError) as error:
-            problem = f"but {make_env!r} cannot be imported ({first_line(error)})"
+            problem = f"but {quoted(make_env)} cannot be imported ({first_line(error)})"
     if not callable(make_env):
         raise InputError(
             "make_env must be a function from a numpy.random.Generator to a gymnasium.Env, or its "
@@ -178,19 +214,19 @@ def _function_at(make_env: Any) -> Callable[[np.random.Generator], Any]:
 @contextmanager
 def _global_generators_seeded(key: int) -> Iterator[None]:
     """A function that forgets to use its generator still gives one task for each key."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    np.random.seed(key % 2**32)
-    random.seed(key)
-    try:
-        with seeded_by(key):
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+    with _PROCESS_STATE, ExitStack() as restore, seeded_by(key):
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(random.setstate, random.getstate())
+        np.random.seed(key % 2**32)
+        random.seed(key)
+        yield
 
 
-def _spaces_of(env: Any) -> Spaces:
+def _spaces_of(env: "Env") -> Spaces:
     from gymnasium import spaces
+
+    def own(space: spaces.Discrete) -> Discrete:
+        return Discrete(int(space.n), int(space.start))
 
     seen, taken = (getattr(env, f"{role}_space", None) for role in ("observation", "action"))
     if not isinstance(seen, spaces.Box | spaces.Discrete):
@@ -199,39 +235,38 @@ def _spaces_of(env: Any) -> Spaces:
             "a Dict, a Tuple or a MultiDiscrete, wrap the environment in "
             "gymnasium.wrappers.FlattenObservation."
         )
-    is_real = isinstance(taken, spaces.Box) and np.issubdtype(taken.dtype, np.floating)
-    if not is_real and not isinstance(taken, spaces.Discrete):
+    observations = own(seen) if isinstance(seen, spaces.Discrete) else Box(seen.shape)
+    if isinstance(taken, spaces.Discrete):
+        return Spaces(observations, own(taken))
+    if not isinstance(taken, spaces.Box) or not np.issubdtype(taken.low.dtype, np.floating):
         raise InputError(
             f"The action space {taken} is not supported: it must be a Discrete, or a Box of "
             "floating-point numbers. Convert it with gymnasium.wrappers.TransformAction."
         )
-
-    def own(space: Any, *bounds: str) -> Box | Discrete:
-        if isinstance(space, spaces.Discrete):
-            return Discrete(int(space.n), int(space.start))
-        return Box(space.shape, *(tuple(getattr(space, b).ravel().tolist()) for b in bounds))
-
-    return Spaces(own(seen), own(taken, "low", "high"))
+    low, high = (tuple(bound.ravel().tolist()) for bound in (taken.low, taken.high))
+    dtype = torch.from_numpy(np.empty(0, taken.dtype)).dtype
+    return Spaces(observations, ActionBox(taken.shape, low, high, dtype))
 
 
-def _time_limit(env: Any) -> int:
-    from gymnasium.wrappers import TimeLimit
+def _wrappers_of(env: "Env", name: str) -> list["Env"]:
+    """The wrappers around an environment that are of Gymnasium's class with this name."""
+    from gymnasium import Wrapper, wrappers
 
-    limits = []
-    with suppress(AttributeError):  # the innermost environment wraps no other
-        while True:
-            if isinstance(env, TimeLimit):
-                limits.append(env._max_episode_steps)  # spec has it only if env is registered
-            env = env.env
-    if not limits:
-        raise InputError(
-            "The environment has no time limit, so an episode might never end. Wrap it in "
-            "gymnasium.wrappers.TimeLimit(env, max_episode_steps=N), or set "
-            f"{setting('data.horizon')}."
-        )
-    if min(limits) > _MOST_STEPS:
-        raise InputError(
-            f"The time limit of {min(limits):,} steps is above the {_MOST_STEPS:,} that are "
-            f"supported. Set {setting('data.horizon')}."
-        )
-    return min(limits)
+    inner = _wrappers_of(env.env, name) if isinstance(env, Wrapper) else []
+    return [env, *inner] if isinstance(env, getattr(wrappers, name)) else inner
+
+
+def _with_own_rewards(env: "Env") -> "Env":
+    """The environment without ``NormalizeReward``, which changes the units as it runs.
+
+    Reward wrappers around that one expect its units, so they go too. ``env`` itself is unchanged.
+    """
+    from gymnasium import RewardWrapper, Wrapper, wrappers
+
+    if not isinstance(env, Wrapper) or not _wrappers_of(env, "NormalizeReward"):
+        return env
+    if isinstance(env, wrappers.NormalizeReward | RewardWrapper):
+        return _with_own_rewards(env.env)
+    outer = copy.copy(env)
+    outer.env = _with_own_rewards(env.env)
+    return outer

@@ -1,8 +1,8 @@
 """``PolicyGradient``: the base of the methods that adapt a policy on its own rollouts."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,15 +14,18 @@ from metalearn.core.wording import setting, worded
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.losses import Outcome
 from metalearn.learner.support_set import SupportSet
-from metalearn.models import Policy
+from metalearn.nn import materialize
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.rl.adapted_policy import AdaptedPolicy
 from metalearn.rl.collecting import CollectedTasks
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
-from metalearn.rl.gymnasium_tasks import GymnasiumTasks
+from metalearn.rl.gymnasium_tasks import OneEnvironment
 from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
 from metalearn.tasks import TaskSource
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 
 class PolicyGradient(GradientBased):
@@ -58,6 +61,11 @@ class PolicyGradient(GradientBased):
         bootstrap: Continue a truncated episode with that estimate. A terminated one never is.
         normalize: Give the advantages of each set of rollouts mean 0 and deviation 1, and take the
             mean over its steps. The inner rate then does not depend on the size of the rewards.
+        centre_rewards: If a set's episodes all have one length, the baseline first subtracts their
+            median reward. A constant in the rewards then changes nothing.
+        prepare_environment: Take a Gymnasium environment's rewards from before ``NormalizeReward``,
+            let ``NormalizeObservation`` settle on ten random episodes, and start actions that have
+            one finite bound inside that bound.
     """
 
     unsupported_arguments: ClassVar[Mapping[str, str]] = {
@@ -89,19 +97,20 @@ class PolicyGradient(GradientBased):
         baseline: bool = True,
         bootstrap: bool = True,
         normalize: bool = True,
+        centre_rewards: bool = True,
+        prepare_environment: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(model, objective=_surrogate_loss, lr=lr, **options)
-        e_maml = float(e_maml) if isinstance(e_maml, bool) else e_maml
-        self.require_arguments("positive count", rollouts=rollouts)
-        if eval_rollouts is not None:
-            self.require_arguments("positive count", eval_rollouts=eval_rollouts)
-        self.require_arguments("number", extra_step_scale=extra_step_scale, e_maml=e_maml)
-        self.require_arguments("share", discount=discount, gae_lambda=gae_lambda)
-        self.require_arguments("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
-        self.require_arguments("number", entropy_penalty=entropy_penalty, start_weight=start_weight)
-        self.require_arguments("share", extra_step_decay=extra_step_decay)
-        self.require_arguments("number", entropy_bonus=entropy_bonus)
+        require = self.require_arguments
+        require("positive count", rollouts=rollouts)
+        require("positive count", eval_rollouts=1 if eval_rollouts is None else eval_rollouts)
+        require("number", extra_step_scale=extra_step_scale, entropy_penalty=entropy_penalty)
+        require("number", e_maml=e_maml, start_weight=start_weight, entropy_bonus=entropy_bonus)
+        require("share", discount=discount, gae_lambda=gae_lambda)
+        require("share", extra_step_decay=extra_step_decay)
+        require("flag", baseline=baseline, bootstrap=bootstrap, normalize=normalize)
+        require("flag", centre_rewards=centre_rewards, prepare_environment=prepare_environment)
         require_choice("estimator", estimator, ("score", "ratio", "dice"))
         if e_maml and estimator != "score":
             raise InputError(
@@ -115,7 +124,8 @@ class PolicyGradient(GradientBased):
         self.extra_step_scale, self.extra_step_decay = extra_step_scale, extra_step_decay
         self.estimator, self.e_maml, self.start_weight = estimator, e_maml, start_weight
         self.discount, self.gae_lambda, self.entropy_penalty = discount, gae_lambda, entropy_penalty
-        self.entropy_bonus = entropy_bonus
+        self.entropy_bonus, self.prepare_environment = entropy_bonus, prepare_environment
+        self.centre_rewards = centre_rewards
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
         # The limit that training put on top of the environments' own, or 0.
         self.register_buffer("horizon", torch.tensor(0, device=next(model.parameters()).device))
@@ -177,7 +187,7 @@ class PolicyGradient(GradientBased):
 
     def adapt_to_environment(
         self,
-        env: Any,
+        env: "Env | Environments",
         *,
         steps: int | None = None,
         rollouts: int | None = None,
@@ -195,6 +205,7 @@ class PolicyGradient(GradientBased):
             seed: Decides the actions, and seeds the environment.
 
         Examples:
+            >>> from metalearn.models import Policy
             >>> from metalearn.rl import MAMLVPG, Navigation
             >>> vpg, place = MAMLVPG(Policy(2, 2)), Navigation(horizon=5, goal=(0.3, 0.2))
             >>> policy = vpg.adapt_to_environment(place, steps=2)
@@ -204,14 +215,15 @@ class PolicyGradient(GradientBased):
         if rollouts is not None:
             self.require_arguments("positive count", rollouts=rollouts)
         horizon = (int(self.horizon) or None) if horizon is None else horizon
-        source = env if isinstance(env, Environments) else GymnasiumTasks._of_one(env, horizon)
-        task = CollectedTasks(self, source, steps, rollouts).task("test", 0, seed=seed)
+        source = env if isinstance(env, Environments) else OneEnvironment(env, horizon)
+        tasks = CollectedTasks(self, source, self._with_advantages, steps, rollouts)
+        task = tasks.task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self._adapted_path(task)
         returns = self.recorded_metrics(task, None)["return"].tolist()
         if not all(map(math.isfinite, returns)):
             raise NotFiniteError("The policy diverged as it adapted. Lower the algorithm's lr.")
-        return AdaptedPolicy(self.model, weights, source.spaces, returns, seed)
+        return AdaptedPolicy(materialize(self.model, weights), tasks.source.spaces, returns, seed)
 
     # What the framework calls.
 
@@ -225,12 +237,7 @@ class PolicyGradient(GradientBased):
                 f"{type(self).__name__} learns from environments, but the tasks are "
                 f"{type(source).__name__}. Use {choices}."
             )
-        if isinstance(source, GymnasiumTasks) and source._given_horizon and not self.horizon:
-            self.horizon.fill_(source._given_horizon)
-        is_new = isinstance(self.model, Policy) and not self.model.is_scaled
-        if is_new and (bounds := source._observation_range()) is not None:
-            self.model._scale_observations(*bounds)  # type: ignore[operator]
-        return CollectedTasks(self, source, steps)
+        return CollectedTasks(self, source, self._with_advantages, steps)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         rollouts = support.x[step]
@@ -278,19 +285,9 @@ class PolicyGradient(GradientBased):
         entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
         return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
 
-    def _protocol(self, *, is_training: bool) -> tuple[int, int]:
-        """The inner steps, and the episodes for each."""
-        steps = self.steps if is_training or self.eval_steps is None else self.eval_steps
-        return steps or 0, self.rollouts if is_training else self.eval_rollouts or self.rollouts
-
     def _with_advantages(self, episodes: Episodes) -> Rollouts:
-        """Add the advantages to the episodes of a batch of tasks."""
-        names = "discount", "gae_lambda", "baseline", "bootstrap", "normalize"
+        names = "discount", "gae_lambda", "baseline", "bootstrap", "normalize", "centre_rewards"
         return with_advantages(episodes, **{name: getattr(self, name) for name in names})
-
-    def _task_extras(self) -> dict[str, Tensor]:
-        """Numbers that must stay as they were when a task's rollouts were collected."""
-        return {"usual_return": self.usual_return.clone()} if self.e_maml else {}
 
 
 def _played(task: Task) -> list[Rollouts]:
@@ -302,8 +299,8 @@ def _played(task: Task) -> list[Rollouts]:
     return [*(task.support_x or ()), task.query_x]
 
 
-def _policy_on(rollouts: Rollouts, model: Any) -> Distribution:
-    # Past an episode's end the policy gets its first observation, on which it is surely defined.
+def _policy_on(rollouts: Rollouts, model: Callable[[Tensor], object]) -> Distribution:
+    # A policy may give NaN for the padding's zeros, so a real observation takes their place.
     seen, is_taken = rollouts.episodes.observations, rollouts.episodes.mask.unsqueeze(2) > 0
     observations = seen.where(is_taken, seen[:1, :1])
     if torch.is_autocast_enabled(observations.device.type):
@@ -312,8 +309,10 @@ def _policy_on(rollouts: Rollouts, model: Any) -> Distribution:
     return type(policy)(policy.parameters.unflatten(0, observations.shape[:2]))
 
 
-def _surrogate_loss(model: Any, x: Any, y: None, extras: Any) -> Tensor:
-    """For ``loss`` and ``score``. Of a support set, it takes the first rollouts."""
+def _surrogate_loss(
+    model: Callable[[Tensor], object], x: Rollouts | list[Rollouts], y: None, extras: object
+) -> Tensor:
+    """The objective behind ``loss`` and ``score``. Of a support set, it uses the first set."""
     rollouts = x if isinstance(x, Rollouts) else x[0]
     return -(rollouts.log_ratios(_policy_on(rollouts, model)).exp() * rollouts.advantages).sum()
 

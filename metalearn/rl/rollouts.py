@@ -30,15 +30,6 @@ class Episodes(NamedTuple):
     final_observations: Tensor
     truncated: Tensor
 
-    def padded_to(self, length: int) -> "Episodes":
-        """For a batch of tasks."""
-
-        def padded(values: Tensor) -> Tensor:
-            shape = *values.shape[:2], length - values.shape[2], *values.shape[3:]
-            return torch.cat([values, values.new_zeros(shape)], 2)
-
-        return Episodes._make([*map(padded, self[:5]), *self[5:]])
-
 
 class Rollouts(NamedTuple):
     """One task's episodes, ready for a policy gradient.
@@ -53,13 +44,22 @@ class Rollouts(NamedTuple):
     advantages: Tensor
     scale: Tensor
 
+    def padded_to(self, length: int) -> "Rollouts":
+        """For a batch of tasks."""
+
+        def padded(values: Tensor) -> Tensor:
+            shape = *values.shape[:2], length - values.shape[2], *values.shape[3:]
+            return torch.cat([values, values.new_zeros(shape)], 2)
+
+        episodes = Episodes._make([*map(padded, self.episodes[:5]), *self.episodes[5:]])
+        return Rollouts(episodes, padded(self.advantages), self.scale)
+
     def thinned(self, stride: int) -> "Rollouts":
         """One step in ``stride`` of a batch of tasks. Each episode starts at another offset."""
         _, count, length = self.advantages.shape
         episode = torch.arange(count, device=self.scale.device).unsqueeze(1)
-        time = torch.arange(0, length, stride, device=episode.device) + episode % min(
-            stride, length
-        )
+        offset = episode % min(stride, length)
+        time = torch.arange(0, length, stride, device=episode.device) + offset
         is_inside, time = time < length, time.clamp(max=length - 1)
         *by_step, mask = (values[:, episode, time] for values in self.episodes[:5])
         episodes = Episodes._make([*by_step, mask * is_inside, *self.episodes[5:]])
@@ -85,9 +85,10 @@ class Rollouts(NamedTuple):
         return (values * self.episodes.mask).sum() / self.episodes.mask.sum()
 
     def mean_return(self, discount: float = 1.0) -> Tensor:
+        """The mean over one task's episodes, or that for each task of a batch."""
         rewards = self.episodes.rewards
-        times = torch.arange(rewards.shape[1], dtype=rewards.dtype, device=rewards.device)
-        return (rewards * discount**times).sum(1).mean()
+        times = torch.arange(rewards.shape[-1], dtype=rewards.dtype, device=rewards.device)
+        return (rewards * discount**times).sum(-1).mean(-1)
 
 
 def with_advantages(
@@ -98,9 +99,17 @@ def with_advantages(
     baseline: bool,
     bootstrap: bool,
     normalize: bool,
+    centre_rewards: bool = True,
 ) -> Rollouts:
     """Generalised advantage estimation (Schulman and others, 2016), for a batch of tasks."""
     rewards, mask = episodes.rewards.double(), episodes.mask.double()
+    if baseline and centre_rewards:
+        # If all episodes have one length, a constant in the rewards favours none of them. The
+        # baseline's fit and the bootstrap would turn it into noise. Otherwise it is a real reward
+        # for lasting longer, and stays.
+        has_one_length = (mask == mask[:, :1]).flatten(1).all(1)
+        median = rewards.where(mask > 0, torch.nan).flatten(1).nanmedian(1).values
+        rewards = rewards - (median * has_one_length)[:, None, None] * mask
     is_last = mask - _next_step(mask)
     returns = _discounted_sums(rewards, discount)
     values, final_values = torch.zeros_like(rewards), torch.zeros_like(rewards[..., 0])
@@ -114,8 +123,7 @@ def with_advantages(
         steps = mask.sum((1, 2), keepdim=True)
         advantages = (advantages - advantages.sum((1, 2), keepdim=True) / steps) * mask
         spread, size = (
-            (each.square().sum((1, 2), keepdim=True) / steps).sqrt()
-            for each in (advantages, returns)
+            x.norm(dim=(1, 2), keepdim=True) / steps.sqrt() for x in (advantages, returns)
         )
         # If all episodes scored the same, the baseline's small errors must not be blown up.
         scale = 1 / (steps / count * (spread + 1e-3 * size))
@@ -123,8 +131,7 @@ def with_advantages(
     else:
         advantages = advantages * discount ** torch.arange(mask.shape[2]).to(mask)
         scale = torch.ones_like(mask[:, :1, :1])
-    dtype = episodes.rewards.dtype
-    return Rollouts(episodes, (advantages * scale / count).to(dtype), scale.flatten().to(dtype))
+    return Rollouts(episodes, advantages * scale / count, scale.flatten())
 
 
 def _next_step(values: Tensor) -> Tensor:
@@ -162,7 +169,7 @@ def _linear_baseline(episodes: Episodes, returns: Tensor) -> tuple[Tensor, Tenso
 
 
 def _features(observations: Tensor, time: Tensor, finals: int) -> Tensor:
-    """With too many features for its steps, a baseline would also explain the actions' effect."""
+    """Few steps get fewer features, or the baseline would also explain the actions' effect."""
     most = min((len(time) - finals) // _STEPS_FOR_A_FEATURE, _MOST_FEATURES)
     centred = observations - observations[:-finals].mean(0)
     scaled = centred / (centred[:-finals].square().mean(0).sqrt() + 1e-6)

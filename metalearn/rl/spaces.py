@@ -1,13 +1,14 @@
 """An environment's observations and actions, and how a policy's tensors map to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import InputError, quoted
 from metalearn.rl.distributions import Categorical, Distribution
 
 
@@ -17,6 +18,16 @@ class Discrete:
 
     size: int
     start: int = 0
+
+    def read(self, observation: object) -> np.ndarray:
+        """One observation from an environment, checked and copied."""
+        value = _array_of(observation, ())
+        if not (value.item().is_integer() and 0 <= value.item() - self.start < self.size):
+            raise InputError(
+                f"The observation {quoted(observation)} does not fit its space: the whole numbers "
+                f"from {self.start} to {self.start + self.size - 1}."
+            )
+        return value
 
     def to_policy(self, observations: Tensor) -> Tensor:
         choices = torch.arange(self.start, self.start + self.size, device=observations.device)
@@ -31,42 +42,60 @@ class Discrete:
 
 @dataclass(frozen=True)
 class Box:
-    """Arrays of real numbers. A policy sees them flattened.
-
-    A policy's action is clipped to the bounds. Where both are finite, -1 to 1 spans them.
-    """
+    """Arrays of real numbers. A policy sees them flattened."""
 
     shape: tuple[int, ...]
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def read(self, observation: object) -> np.ndarray:
+        """Declared bounds and types are not enforced, since many environments leave their own."""
+        require_finite("an observation", values := _array_of(observation, self.shape))
+        return values
+
     def to_policy(self, observations: Tensor) -> Tensor:
         return observations.reshape(-1, self.size)
-
-    def from_policy(self, actions: Tensor) -> Tensor:
-        low, high, centre, radius = (part.to(actions) for part in self._bounds)
-        clipped = (centre + radius * actions).maximum(low).minimum(high)
-        return clipped.reshape(*actions.shape[:-1], *self.shape)
 
     def examples(self) -> Tensor:
         return torch.rand(3, *self.shape, generator=torch.Generator().manual_seed(0))
 
+
+@dataclass(frozen=True)
+class ActionBox(Box):
+    """Continuous actions, which are clipped to the bounds.
+
+    A policy's -1 to 1 spans two finite bounds. With ``follows_bound``, that range moves as far as
+    it must to lie within a single finite bound.
+    """
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    dtype: torch.dtype = torch.float32
+    follows_bound: bool = field(default=True, compare=False, repr=False)
+
+    def from_policy(self, actions: Tensor) -> Tensor:
+        # The bounds must not be rounded to a coarser type, or a clipped action might pass them.
+        actions = actions.to(torch.promote_types(actions.dtype, self.dtype))
+        low, high, centre, radius = actions.new_tensor(self._mapping)
+        clipped = (centre + radius * actions).maximum(low).minimum(high)
+        return clipped.reshape(*actions.shape[:-1], *self.shape).to(self.dtype)
+
     @cached_property
-    def _bounds(self) -> tuple[Tensor, ...]:
-        low, high = torch.tensor([self.low, self.high], dtype=torch.float64)
-        is_bounded = high - low < 1e30  # some environments write the largest float for infinity
-        centre, radius = (low + high) / 2, (high - low) / 2
-        return low, high, centre.where(is_bounded, 0), radius.where(is_bounded, 1)
+    def _mapping(self) -> list[list[float]]:
+        # Some environments write the largest float for infinity.
+        low, high = np.clip([self.low, self.high], -1e300, 1e300)
+        is_bounded, inside = high - low < 1e30, np.clip(0, low + 1, high - 1) * self.follows_bound
+        centre = np.where(is_bounded, (low + high) / 2, inside)
+        radius = np.where(is_bounded, (high - low) / 2, 1)
+        return [list(self.low), list(self.high), centre.tolist(), radius.tolist()]
 
 
 @dataclass(frozen=True)
 class Spaces:
     observations: Box | Discrete
-    actions: Box | Discrete
+    actions: ActionBox | Discrete
 
     @property
     def is_discrete(self) -> bool:
@@ -84,3 +113,21 @@ class Spaces:
                 f"this environment's actions need {needed}. Use ml.models.Policy("
                 f"{self.observations.size}, {self.actions.size}, discrete={self.is_discrete})."
             )
+
+
+def _array_of(observation: object, shape: tuple[int, ...]) -> np.ndarray:
+    """A copy, since an environment may return a reversed view, or write to the array later."""
+    if (values := np.asarray(observation)).shape != shape or values.dtype.kind not in "biuf":
+        raise InputError(
+            f"The observation {quoted(observation)} does not fit its space, which holds numbers "
+            f"of the shape {shape}."
+        )
+    return values.astype(np.float64, order="C")
+
+
+def require_finite(what: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"The environment returned {what} that is not finite. Return finite numbers only; for "
+            "a failure, give a large penalty and terminate the episode."
+        )

@@ -1,11 +1,11 @@
 """TRPO's update (Schulman, Levine, Moritz, Jordan and Abbeel, 2015; arXiv:1502.05477)."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from metalearn.core.errors import (
     InputError,
@@ -14,6 +14,7 @@ from metalearn.core.errors import (
     require_number,
     require_share,
 )
+from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 from metalearn.inner.solvers import conjugate_gradient, dot
 
@@ -36,7 +37,7 @@ class TrustRegion(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         max_kl: float = 0.01,
         cg_steps: int = 10,
         damping: float = 1e-5,
@@ -58,7 +59,7 @@ class TrustRegion(torch.optim.Optimizer):
         self,
         closure: Callable[[], float],
         *,
-        fisher_product: Callable[[Any], Any] | None = None,
+        fisher_product: Callable[[dict[Tensor, Tensor]], dict[Tensor, Tensor]] | None = None,
         loss_and_kl: Callable[[], dict[str, Tensor]] | None = None,
     ) -> float:
         """Take one step.
@@ -75,21 +76,28 @@ class TrustRegion(torch.optim.Optimizer):
                 "optimizer."
             )
         reported, (group,) = closure(), self.param_groups
-        gradient: Any = {p: p.grad for p in group["params"] if p.grad is not None}
+        moving = {str(n): p for n, p in enumerate(group["params"]) if p.grad is not None}
+        gradient = {name: parameter.grad for name, parameter in moving.items()}
 
-        def system(vector: Any) -> Any:
-            return {p: f + group["damping"] * vector[p] for p, f in fisher_product(vector).items()}
+        def system(vector: Weights) -> Weights:
+            product = fisher_product({moving[name]: part for name, part in vector.items()})
+            return {
+                name: product[p] + group["damping"] * vector[name] for name, p in moving.items()
+            }
 
-        direction: Any = conjugate_gradient(system, gradient, group["cg_steps"], orthogonalize=True)
+        direction = conjugate_gradient(system, gradient, group["cg_steps"], orthogonalize=True)
         # A conjugate-gradient solution x of F x = g has x.F.x = x.g, at every step.
         curvature, self.latest_kl = dot(direction, gradient).item(), torch.zeros(())
         if not math.isfinite(curvature + dot(gradient, gradient).item()):
             raise NotFiniteError("The meta-gradient is not finite, so no step was taken.")
         if curvature > 0:
-            self._search(direction, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
+            steps = {moving[name]: part for name, part in direction.items()}
+            self._search(steps, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
         return reported
 
-    def _search(self, direction: Any, length: float, loss_and_kl: Callable[[], Any]) -> None:
+    def _search(
+        self, direction: dict[Tensor, Tensor], length: float, loss_and_kl: Callable[[], Weights]
+    ) -> None:
         (group,), before = self.param_groups, loss_and_kl()["loss"]
         start = {parameter: parameter.detach().clone() for parameter in direction}
 

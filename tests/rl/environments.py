@@ -45,6 +45,38 @@ class Thermostat(gymnasium.Env):
         return self.reset()[0], -abs(action.item() - self.wanted), False, False, {}
 
 
+class Rail(gymnasium.Env):
+    """A point on a line, which earns ``offset`` minus its distance from a goal.
+
+    Its second sensor is at rest, but for ``noise``, until the point has moved further than 1.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    open_now = most_open = 0
+
+    def __init__(self, goal=1.5, *, offset=0.0, noise=0.0, actions=None):
+        self.goal, self.offset, self.noise, self.taken = goal, offset, noise, []
+        self.action_space = actions or spaces.Box(-1, 1, (1,))
+        Rail.open_now += 1
+        Rail.most_open = max(Rail.most_open, Rail.open_now)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0.0
+        return np.zeros(2), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.taken.append(action.item())
+        self.place += 0.1 * action.item()
+        force = max(abs(self.place) - 1, 0) + self.noise * self.np_random.normal()
+        reward = self.offset - abs(self.place - self.goal)
+        return np.array([self.place, force]), reward, False, False, {}
+
+    def close(self):
+        Rail.open_now -= 1
+
+
 def corridor(rng):
     return TimeLimit(Corridor(rng.choice([-3, 3])), 12)
 

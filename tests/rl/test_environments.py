@@ -1,3 +1,4 @@
+import copy
 import sys
 
 import gymnasium
@@ -9,7 +10,7 @@ from gymnasium import spaces, wrappers
 
 import metalearn as ml
 from metalearn.core.task import task_tensors
-from tests.rl.environments import Corridor, Thermostat, corridor, thermostat
+from tests.rl.environments import Corridor, Rail, Thermostat, corridor, thermostat
 from tests.support import assert_same
 
 SOURCES = {
@@ -65,7 +66,7 @@ def test_a_bandits_arm_pays_with_its_own_chance():
 def test_gymnasium_episodes_keep_their_length_and_how_they_ended():
     _, tasks = learner(ml.rl.GymnasiumTasks(corridor), rollouts=400, steps=0)
     Corridor.steps_taken = 0
-    episodes = tasks.sample("train", range(2)).query_x.episodes
+    episodes = tasks.sample("test", range(2)).query_x.episodes
     assert Corridor.steps_taken == episodes.mask.sum() == -episodes.rewards.sum()
     lengths, ends = episodes.mask.sum(2), episodes.final_observations.argmax(2) - 3
     assert len(lengths.unique()) > 4 and (lengths[episodes.truncated] == 12).all()
@@ -110,6 +111,10 @@ SHARED = thermostat(np.random.default_rng(0))
             "does not fit",
         ),
         (lambda rng: wrappers.TransformReward(corridor(rng), lambda r: [r, r]), "one number"),
+        (
+            lambda rng: wrappers.TransformObservation(corridor(rng), lambda o: o / 2 + 0.25, None),
+            "whole numbers from -3 to 3",
+        ),
         (lambda rng: SHARED, "same environment"),
         (lambda rng: None, "returned a NoneType"),
         ("tests.rl.environments.missing", "cannot be imported"),
@@ -122,14 +127,15 @@ def test_a_faulty_environment_is_named(make, message):
 
 def test_a_horizon_stands_in_for_a_time_limit():
     algorithm, tasks = learner(ml.rl.GymnasiumTasks(lambda rng: Corridor(9), horizon=6))
+    assert tasks.task("train", 0).query_x.episodes.mask.sum() == 30
     assert algorithm.adapt_to_environment(Corridor(9)).returns == [-6, -6]
-    assert tasks.task("test", 0).query_x.episodes.mask.sum() == 30
 
 
 def test_an_environment_that_ignores_its_seed_gets_a_warning(caplog):
-    learner(ml.rl.GymnasiumTasks(corridor))
+    learner(ml.rl.GymnasiumTasks(corridor))[1].task("train", 0)
     assert not caplog.text
-    learner(ml.rl.GymnasiumTasks(changed(reset=lambda **_: (np.random.rand(2, 1), {}))))
+    unseeded = changed(reset=lambda **_: (np.random.rand(2, 1), {}))
+    learner(ml.rl.GymnasiumTasks(unseeded))[1].task("train", 0)
     assert "cannot be repeated" in caplog.text
 
 
@@ -152,7 +158,10 @@ def test_a_policy_that_does_not_fit_is_named():
 
 @pytest.mark.parametrize("make", [corridor, thermostat])
 def test_an_adapted_policy_plays_better_and_exports(make, tmp_path):
-    algorithm, _ = learner(ml.rl.GymnasiumTasks(make), rollouts=40, lr=0.3, extra_step_scale=1.0)
+    algorithm, tasks = learner(
+        ml.rl.GymnasiumTasks(make), rollouts=40, lr=0.3, extra_step_scale=1.0
+    )
+    tasks.task("train", 0)  # which scales the observations
     env = make(np.random.default_rng(1))
     policy = algorithm.adapt_to_environment(env, steps=8)
     assert len(policy.returns) == 9 and policy.returns[-1] > policy.returns[0] + 2
@@ -165,6 +174,203 @@ def test_an_adapted_policy_plays_better_and_exports(make, tmp_path):
     assert_same(torch.export.load(tmp_path / "policy.pt2").module()(batch), expected, 1e-4)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert_same(torch.as_tensor(session.run(None, {"input": batch.numpy()})[0]), expected, 1e-4)
+
+
+def rails(wrap=lambda env: env, max_envs=32, **options):
+    def make(rng):
+        return wrap(Rail(rng.choice([-1.5, 1.5]), **options))
+
+    return ml.rl.GymnasiumTasks(make, horizon=6, max_envs=max_envs)
+
+
+def played(source, split="test", precision=torch.float64, **options):
+    torch.manual_seed(0)
+    algorithm, tasks = learner(source, **options)
+    algorithm.to(precision)
+    return tasks.sample(split, range(3))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "reached"),
+    [
+        (-0.1, 0.1, np.float64, (-0.1, 0.1)),
+        (-0.1, 0.3, np.float16, (-0.0999, 0.3)),
+        (10, np.inf, np.float32, (10, 12)),
+        (-np.inf, -10, np.float64, (-12, -10)),
+        (10, np.finfo(np.float32).max, np.float32, (10, 12)),
+        (-np.inf, np.inf, np.float32, (-1, 1)),
+    ],
+)
+def test_actions_lie_in_the_space_and_spread_over_it(low, high, dtype, reached):
+    env = Rail(actions=spaces.Box(low, high, (1,), dtype))
+    algorithm = ml.rl.MAMLVPG(ml.models.Policy(2, 1, hidden=[4], activation="tanh"))
+    policy = algorithm.adapt_to_environment(env, horizon=1, steps=0, rollouts=200)
+    assert min(env.taken) <= reached[0] and max(env.taken) >= reached[1]
+    assert len(set(env.taken)) > 100
+    assert all(env.action_space.contains(policy.act([0, 0])) for _ in range(30))
+    assert all(map(env.action_space.contains, policy(100 * torch.randn(30, 2)).numpy()))
+
+
+def test_an_unprepared_environment_keeps_its_actions_and_its_reward_normalisation():
+    env = Rail(actions=spaces.Box(10, np.inf, (1,)))
+    algorithm = ml.rl.MAMLVPG(ml.models.Policy(2, 1), prepare_environment=False)
+    policy = algorithm.adapt_to_environment(wrappers.NormalizeReward(env), horizon=1, steps=0)
+    assert set(env.taken) == {10} and policy.act([0, 0]) == 10 and policy.returns[0] < -1
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda values: values[::-1].copy()[::-1],
+        lambda values: np.broadcast_to(values, (2,)),
+        lambda values: values.astype(">f8"),
+        torch.from_numpy,
+        list,
+    ],
+    ids=["reversed view", "read-only", "big-endian", "tensor", "list"],
+)
+def test_observations_of_any_form_are_used_as_they_are(form):
+    integers = spaces.Box(-9, 9, (2,), np.int64)
+    source = rails(lambda env: wrappers.TransformObservation(env, form, integers))
+    assert_same(task_tensors(played(source)), task_tensors(played(rails())), 0)
+    policy = learner(source)[0].adapt_to_environment(Rail(), horizon=2)
+    seen = np.array([0.3, 0.1])
+    assert policy.act(form(seen), sample=False) == policy(torch.from_numpy(seen)[None]).numpy()
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "options", [{}, {"bootstrap": False, "gae_lambda": 0.8, "normalize": False}]
+)
+def test_a_constant_in_the_rewards_of_equally_long_episodes_changes_nothing(options, precision):
+    plain, shifted = (played(rails(offset=n), "test", precision, **options) for n in (0, 1e6))
+    assert plain.query_x.advantages.abs().max() > 1e-3
+    assert_same(shifted.query_x.advantages, plain.query_x.advantages, 1e-5)
+    assert_same(shifted.query_x.mean_return(), plain.query_x.mean_return() + 6e6, 1e-6)
+
+
+def test_e_maml_has_a_baseline_at_the_first_step():
+    gains = [
+        tasks.query_x.mean_return(0.99) - tasks.extras["usual_return"]
+        for tasks in (played(rails(offset=n), "train", e_maml=1.0) for n in (0, 100))
+    ]
+    assert gains[0].all()
+    assert_same(*gains)
+
+
+def test_a_cost_for_each_step_still_favours_short_episodes():
+    rollouts = played(ml.rl.GymnasiumTasks(corridor), rollouts=40).unbind()[0].query_x
+    lengths, first = rollouts.episodes.mask.sum(1), rollouts.advantages[:, 0]
+    assert torch.corrcoef(torch.stack([lengths, first]))[0, 1] < -0.5
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        wrappers.NormalizeReward,
+        lambda env: wrappers.ClipReward(wrappers.NormalizeReward(env), -0.1, 0.1),
+        lambda env: wrappers.TimeLimit(wrappers.NormalizeReward(env), 6),
+    ],
+)
+def test_returns_are_in_the_environments_own_units(wrap):
+    assert_same(task_tensors(played(rails(wrap))), task_tensors(played(rails())), 0)
+    env = wrap(Rail())
+    before = repr(env)
+    learner(rails())[0].adapt_to_environment(env, horizon=2)
+    assert repr(env) == before
+
+
+def test_running_observation_statistics_settle_before_the_first_episode():
+    def drift(**options):
+        source = ml.rl.GymnasiumTasks(lambda rng: wrappers.NormalizeObservation(thermostat(rng)))
+        return (
+            played(source, rollouts=1, **options).support_x[0].episodes.observations[:, 0, 0].std()
+        )
+
+    # Without earlier data, the first observation is its own mean. It should have a spread of 1.
+    assert drift() > 0.4 > 0.05 > drift(prepare_environment=False)
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-6, 1e-12])
+def test_a_sensor_that_was_at_rest_does_not_swamp_the_policy(noise):
+    algorithm, tasks = learner(rails(noise=noise))
+    tasks.task("train", 0)
+    seen = []
+    algorithm.model.network.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    algorithm.model(torch.tensor([[0.1, 0.0], [0.1, 0.4], [0.1, 0.5]], dtype=torch.float64))
+    place, force = seen[0].T
+    assert_same(place, ((0.1 - algorithm.model.centre) * algorithm.model.scale)[0].expand(3))
+    assert force[0].abs() < 1 and 3 < force[1] < force[2] < 35
+
+
+class Mixing(torch.nn.Module):
+    def __init__(self, mix):
+        super().__init__()
+        self.layer, self.mix = torch.nn.Linear(2, 2), mix
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return self.mix(self, self.layer(x)), torch.zeros(2)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda self, y: y.cumsum(0),
+        lambda self, y: y.flip(0).cumsum(0).flip(0),
+        lambda self, y: y - y.mean(0),
+        lambda self, y: y / len(y),
+        lambda self, y: y + self.calls.add_(1),
+        lambda self, y: torch.nn.functional.dropout(y, 0.5, self.training),
+    ],
+    ids=["earlier rows", "later rows", "mean", "count", "earlier calls", "dropout"],
+)
+def test_a_policy_whose_rows_are_not_independent_is_refused(mix):
+    policy = Mixing(mix)
+    with pytest.raises(ml.InputError, match="depends on other rows"):
+        ml.evaluate(ml.rl.MAMLVPG(policy), ml.rl.Navigation(horizon=4), count=1)
+    assert policy.calls == 0
+
+
+def test_a_policy_that_writes_to_its_output_acts_as_it_learns():
+    def clear_first(self, y):
+        y[:, 0] = 0
+        return y
+
+    tasks = ml.rl.MAMLVPG(Mixing(clear_first)).bind_tasks(ml.rl.Navigation(horizon=3))
+    means = tasks.task("test", 0).query_x.episodes.policy[..., :2]
+    assert not means[..., 0].any() and means[..., 1].any()
+
+
+def test_a_method_with_its_own_adapt_plays_with_the_adapted_weights():
+    class Own(ml.rl.MAMLVPG):
+        def adapt(self, x, y, *, steps=None, ways=None):
+            return super().adapt(x, y, steps=steps, ways=ways)
+
+    policy, source = ml.models.Policy(2, 2, hidden=[4]).double(), ml.rl.Navigation(horizon=3)
+    own, plain = (kind(policy).bind_tasks(source).task("test", 0) for kind in (Own, ml.rl.MAMLVPG))
+    assert_same(task_tensors(own), task_tensors(plain))
+
+
+def test_max_envs_bounds_the_open_environments_and_changes_no_episode():
+    Rail.open_now = Rail.most_open = 0
+    few = played(rails(max_envs=2), "train")
+    assert (Rail.most_open, Rail.open_now) == (2, 0)
+    assert_same(task_tensors(few), task_tensors(played(rails(), "train")))
+    ragged = [played(ml.rl.GymnasiumTasks(corridor, max_envs=n), rollouts=1) for n in (1, 3)]
+    assert_same(*map(task_tensors, ragged))
+
+
+def test_only_training_changes_the_learner():
+    source = ml.rl.GymnasiumTasks(thermostat, horizon=3)
+    algorithm = ml.rl.MAMLVPG(ml.models.Policy(2, 1, hidden=[4]), rollouts=2, lr=1e-6)
+    before = copy.deepcopy(algorithm.state_dict())
+    tasks = algorithm.bind_tasks(source)
+    ml.evaluate(algorithm, source, count=2)
+    algorithm.adapt_to_environment(thermostat(np.random.default_rng(0)))
+    assert_same(algorithm.state_dict(), before, 0)
+    tasks.task("train", 0)
+    assert algorithm.horizon == 3 and (algorithm.model.centre - 290).abs().max() < 5
 
 
 def test_the_cheetah_is_paid_for_its_velocity_in_its_own_direction():

@@ -37,7 +37,7 @@ def test_the_listed_episodes_are_all_that_there_are():
 @pytest.mark.parametrize("execution", ["loop", "batched"])
 def test_dice_and_e_maml_are_unbiased(execution):
     assert estimators.bias({"estimator": "dice"}, one_episode=False, execution=execution) < 1e-12
-    assert estimators.bias({"e_maml": True}, one_episode=True, execution=execution) < 1e-12
+    assert estimators.bias({"e_maml": 1.0}, one_episode=True, execution=execution) < 1e-12
 
 
 def test_the_manual_shows_each_estimators_bias():
@@ -156,7 +156,8 @@ def test_the_baseline_explains_a_return_that_follows_from_the_observation():
 def test_normalised_advantages_ignore_the_rewards_size_and_the_padding():
     episodes, options = episodes_of([5, 2, 4] * 5, [False] * 15), PLAIN | {"normalize": True}
     expected = with_advantages(episodes, **options).advantages
-    scaled = episodes._replace(rewards=1e4 * episodes.rewards).padded_to(8)
+    scaled = episodes._replace(rewards=1e4 * episodes.rewards)
+    scaled = with_advantages(scaled, **options).padded_to(8).episodes
     assert_same(with_advantages(scaled, **options).advantages[..., :5], expected)
     nothing = episodes._replace(rewards=0 * episodes.rewards)
     assert not with_advantages(nothing, **options).advantages.any()

@@ -1,4 +1,9 @@
-"""MAML with TRPO in the outer loop (Finn, Abbeel and Levine, 2017; arXiv:1703.03400)."""
+"""The meta-policy-gradient methods, which differ in their outer step.
+
+MAML with a vanilla policy gradient or TRPO is from Finn, Abbeel and Levine (2017;
+arXiv:1703.03400), and ProMP from Rothfuss, Lee, Clavera, Asfour and Abbeel (2019;
+arXiv:1810.06784).
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -6,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from metalearn.core.errors import InputError
 from metalearn.core.gradients import grad
@@ -13,9 +19,23 @@ from metalearn.core.parameters import masked, masks_of
 from metalearn.core.task import Task, Tasks
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
+from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.inner.solvers import dot
 from metalearn.rl.policy_gradient import PolicyGradient
 from metalearn.rl.trust_region import TrustRegion
+
+
+class MAMLVPG(PolicyGradient):
+    """Takes one step of an ordinary optimizer along the gradient of the return after adaptation.
+
+    The metric ``"kl"`` is how far that step moved the policy before adaptation.
+    """
+
+    def take_outer_step(
+        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
+    ) -> dict[str, Tensor]:
+        metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
+        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)
 
 
 class MAMLTRPO(PolicyGradient):
@@ -34,7 +54,7 @@ class MAMLTRPO(PolicyGradient):
         self.fisher_stride = fisher_stride
 
     def take_outer_step(
-        self, tasks: Tasks, meta_gradient: Any, optimizer: torch.optim.Optimizer, **options: Any
+        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
     ) -> dict[str, Tensor]:
         if not isinstance(optimizer, TrustRegion):
             fix = worded(
@@ -88,3 +108,46 @@ class MAMLTRPO(PolicyGradient):
         of_support = 1 if self.estimator == "dice" else stride
         support = batch.support_x and [each.thinned(of_support) for each in batch.support_x]
         return replace(batch, support_x=support, query_x=batch.query_x.thinned(stride))
+
+
+class ProMP(PolicyGradient):
+    """Takes several optimizer steps on each batch, with PPO's clipped loss after adaptation.
+
+    Its inner loss weighs likelihood ratios, so that the rollouts stay usable as the policy moves. A
+    penalty keeps the policy before adaptation near the one that played them. The metric ``"kl"``
+    is their divergence after the last step.
+
+    Args:
+        epochs: Optimizer steps on each batch of rollouts.
+        clip_ratio: The loss stops rewarding a likelihood ratio that is further than this from 1.
+        kl_penalty: The weight of the penalty.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        epochs: int = 5,
+        clip_ratio: float = 0.3,
+        kl_penalty: float = 5e-4,
+        estimator: str = "ratio",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, estimator=estimator, **options)
+        self.require_arguments("positive count", epochs=epochs)
+        self.require_arguments("number", clip_ratio=clip_ratio, kl_penalty=kl_penalty)
+        self.epochs, self.clip_ratio, self.kl_penalty = epochs, clip_ratio, kl_penalty
+
+    def outer_loss(self, path: list[Weights], task: Task) -> Tensor:
+        query = task.query_x
+        ratios = query.log_ratios(self.policy_on(query, path[-1])).exp()
+        clipped = ratios.clamp(1 - self.clip_ratio, 1 + self.clip_ratio)
+        gain = torch.minimum(ratios * query.advantages, clipped * query.advantages).sum()
+        return self.kl_penalty * self._kl_before_adaptation(task)["kl"] - gain
+
+    def take_outer_step(
+        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
+    ) -> dict[str, Tensor]:
+        for _ in range(self.epochs):
+            metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
+        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)
