@@ -103,6 +103,7 @@ class PolicyGradient(GradientBased):
     ) -> None:
         super().__init__(model, objective=_surrogate_loss, lr=lr, **options)
         require = self.require_arguments
+        e_maml = float(e_maml) if isinstance(e_maml, bool) else e_maml  # true reads as 1
         require("positive count", rollouts=rollouts)
         require("positive count", eval_rollouts=1 if eval_rollouts is None else eval_rollouts)
         require("number", extra_step_scale=extra_step_scale, entropy_penalty=entropy_penalty)

@@ -30,6 +30,11 @@ OLD_DEFAULTS: dict[str, dict[str, object]] = {
     "metalearn.tasks.Labelled": {"keep_copies": True},
     "metalearn.tasks.Texts": {"keep_copies": True, "strict": False, "length": 128},
     "metalearn.tasks.Table": {"keep_copies": True, "strict": False, "sampling": "balanced"},
+    "metalearn.models.Policy": {"compress_outliers": False},
+    **{
+        f"metalearn.rl.{name}": {"centre_rewards": False, "prepare_environment": False}
+        for name in ("PolicyGradient", "MAMLTRPO", "MAMLVPG", "ProMP")
+    },
 }
 _PRETRAINED = "metalearn.models.Pretrained"
 _MOVED_LOSSES = {

@@ -83,3 +83,7 @@ def corridor(rng):
 
 def thermostat(rng):
     return TimeLimit(Thermostat(rng.uniform(15, 25)), 4)
+
+
+def rail(rng):
+    return Rail(rng.choice([-1.5, 1.5]))

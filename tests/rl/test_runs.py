@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metalearn as ml
-from tests.rl.environments import Corridor
+from tests.rl.environments import Corridor, Rail
 from tests.support import assert_same
 
 SMALL = """model.hidden=[8] trainer.meta_batch=3 trainer.val_tasks=2 trainer.test_tasks=3
@@ -34,7 +34,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(recipe, algorithm, command):
     command(f"{line} trainer.steps=4 run_dir=cut resume=true")
     assert_same(*(ml.load(run, "last").state_dict() for run in ("cut", "whole")), 0)
     assert results("cut")["test"] == results("whole")["test"]
-    assert json.loads(command("evaluate whole").out)["test"] == results("whole")["test"]
+    assert (
+        json.loads(command("evaluate whole --trust-code").out)["test"] == results("whole")["test"]
+    )
 
 
 @pytest.mark.pictures
@@ -63,6 +65,14 @@ def test_no_environment_is_stepped_for_a_trace_or_a_check(command):
         command(f"{line} {options} run_dir={run}")
         counts.append(Corridor.steps_taken)
     assert counts[0] == counts[1] > 0
+
+
+def test_a_run_opens_no_more_environments_than_an_outer_step_has_tasks(command):
+    Rail.open_now = Rail.most_open = 0
+    data = "data.make_env=tests.rl.environments.rail data.horizon=2"
+    sizes = SMALL.replace("test_tasks=3", "test_tasks=8")
+    command(f"train experiment=gymnasium {data} {sizes} {ALONE} trainer.steps=1 trainer.check=skip")
+    assert (Rail.most_open, Rail.open_now) == (3, 0)
 
 
 def test_the_defaults_learn_to_explore_a_corridor(command):
