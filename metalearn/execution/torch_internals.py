@@ -31,15 +31,6 @@ BOUNDARY = torch.ops.metalearn.boundary.default
 SUM_ROWS = torch.ops.aten._embedding_bag_forward_only.default
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that each thread makes, in order."""
-    return torch.autograd._get_sequence_nr()
-
-
-def node_number(node: torch.autograd.graph.Node) -> int:
-    return node._sequence_nr()
-
-
 @contextmanager
 def _libraries_told_of_tracing() -> Iterator[None]:
     """Transformers and ``torch.distributions`` then skip their branches on a tensor's values."""

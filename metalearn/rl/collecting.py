@@ -1,7 +1,7 @@
 """Playing episodes with a policy as it adapts, to make tasks of fixed tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from metalearn.core.errors import InputError, MetalearnError, first_line
-from metalearn.core.keys import fold, random_words
+from metalearn.core.keys import random_words
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, concatenated, map_tensors
 from metalearn.execution.graph.recording import record
-from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter
-from metalearn.models import Policy
+from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.placement import real_parameter
 from metalearn.nn.binding import bind
 from metalearn.rl.distributions import LEAST_LOGIT, Categorical, Gaussian, distribution_from
 from metalearn.rl.environments import Environments
@@ -27,34 +27,28 @@ from metalearn.tasks.source import InteractiveSource
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from metalearn.rl.policy_gradient import PolicyGradient
-
 #: The noise for this many actions is drawn at once.
 _STEPS_AHEAD = 128
 
 
-@dataclass(eq=False, repr=False)
 class CollectedTasks(InteractiveSource):
     """A task's ``support_x`` lists the rollouts for each inner step, and ``query_x`` has the last.
 
-    Attributes:
-        estimate: Adds the advantages to the episodes of a batch of tasks.
-        steps, rollouts: In place of the algorithm's own.
+    Args:
+        play: From a split and keys to a batch of tasks, and their rollouts after 0, 1, ... steps.
+        begin_training: Is called once, before the first training task is played.
     """
 
-    algorithm: "PolicyGradient"
-    source: Environments
-    estimate: Callable[[Episodes], Rollouts]
-    steps: int | None
-    rollouts: int | None = None
-    _has_trained: bool = field(default=False, init=False)
-
-    def __post_init__(self) -> None:
-        if not self.algorithm.prepare_environment:
-            self.source = self.source.unprepared()
+    def __init__(
+        self,
+        source: Environments,
+        play: Callable[[str, Tensor], tuple[Task, list[Rollouts]]],
+        begin_training: Callable[[], None],
+    ) -> None:
+        self.source, self._play, self._begin_training = source, play, cache(begin_training)
 
     def build(self, split: str, keys: Tensor) -> Task:
-        if split == "train" and not self._has_trained:
+        if split == "train":
             self._begin_training()
         played = [self._play(split, part) for part in keys.split(self.source.max_envs or len(keys))]
         longest = max(rollouts.advantages.shape[2] for _, sets in played for rollouts in sets)
@@ -67,58 +61,24 @@ class CollectedTasks(InteractiveSource):
     def pictures_of(self, task: Task) -> dict[str, "Figure"]:
         return self.source.pictures_of(task)
 
-    def _begin_training(self) -> None:
-        """A new learner takes its horizon and its observations' range from its training tasks."""
-        if not self.algorithm.horizon:
-            self.algorithm.horizon.fill_(self.source.given_horizon)
-        policy, measure = self.algorithm.model, self.source.observation_range
-        if isinstance(policy, Policy) and not policy.is_scaled and (bounds := measure()):
-            policy.scale_observations(*bounds)
-        self._has_trained = True
 
-    def _play(self, split: str, keys: Tensor) -> tuple[Task, list[Rollouts]]:
-        """A batch of tasks, and their rollouts after 0, 1, ... inner steps."""
-        tasks = placed_task(self.algorithm, self.source.build(split, keys))
-        like, is_training = real_parameter(self.algorithm), split == "train"
-        with (
-            evaluating(self.algorithm) as algorithm,
-            torch.autocast(like.device.type, enabled=False),
-            self.source.opened(tasks) as run,
-        ):
-            steps = (algorithm.steps or 0) if is_training else algorithm.default_steps()
-            steps = steps if self.steps is None else self.steps
-            count = self.rollouts or (None if is_training else algorithm.eval_rollouts)
-
-            def rollouts_of(weights: Sequence[Weights], number: int) -> Rollouts:
-                for_noise, for_resets = (fold(keys, 2**30 + 2 * number + n) for n in (0, 1))
-                act = _TaskPolicies(algorithm.model, weights, self.source.spaces, for_noise)
-                episodes = run(act, count or algorithm.rollouts, for_resets)
-                episodes.rewards[act.has_diverged().to(episodes.rewards.device)] = torch.nan
-                rollouts = self.estimate(episodes)
-                return map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), rollouts)
-
-            # Each inner loop is lazy, and takes its next step on the rollouts that were just added.
-            each_task = tasks.unbind()
-            for task in each_task:
-                task.support_x = []
-            loops = [algorithm.weights_by_step(task, steps=steps) for task in each_task]
-            start = list(map(next, loops))
-            collected = [rollouts_of(start, 0)]
-            _require_independent_rows(self.algorithm.model, start[0], collected[0].episodes)
-            for step in range(1, steps + 1):
-                for place, task in enumerate(each_task):
-                    task.support_x.append(map_tensors(itemgetter(place), collected[-1]))
-                collected.append(rollouts_of(list(map(next, loops)), step))
-            if algorithm.e_maml:
-                usual = algorithm.usual_return.expand(len(keys)).clone()
-                if is_training and not algorithm.usual_return:
-                    # No outer step has set this baseline yet. Separate episodes keep it unbiased.
-                    usual = rollouts_of(start, -1).mean_return(algorithm.discount)
-                tasks.extras["usual_return"] = usual
-        return tasks, collected
+def play_and_adapt(
+    algorithm: Algorithm, tasks: Task, steps: int, play: Callable[[list[Weights], int], Rollouts]
+) -> list[Rollouts]:
+    """Alternate between ``play(weights, step)`` for a batch of tasks, and each one's inner step."""
+    each_task, collected = tasks.unbind(), list[Rollouts]()
+    for task in each_task:
+        task.support_x = []
+    # Each inner loop is lazy, and takes its next step on the rollouts that were just added.
+    loops = [algorithm.weights_by_step(task, steps=steps) for task in each_task]
+    for step, weights in enumerate(zip(*loops, strict=True)):
+        collected.append(play(list(weights), step))
+        for place, task in enumerate(each_task):
+            task.support_x.append(map_tensors(itemgetter(place), collected[-1]))
+    return collected
 
 
-def _require_independent_rows(model: torch.nn.Module, weights: Weights, episodes: Episodes) -> None:
+def require_independent_rows(model: torch.nn.Module, weights: Weights, episodes: Episodes) -> None:
     """A policy acts on one step of each episode, but it is trained on all the steps at once."""
     seen = episodes.observations[0][episodes.mask[0] > 0]
     rows = seen[:: max(len(seen) // 16, 1)]
@@ -133,7 +93,7 @@ def _require_independent_rows(model: torch.nn.Module, weights: Weights, episodes
         )
 
 
-class _TaskPolicies:
+class TaskPolicies:
     """An ``Act`` with weights for each task. Its n-th noise follows from the task's key and n."""
 
     def __init__(

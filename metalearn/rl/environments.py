@@ -58,7 +58,7 @@ class Environments(InteractiveSource):
     def __repr__(self) -> str:
         return repr_of(self, **self.model_arguments(), horizon=self.horizon)
 
-    def model_arguments(self) -> dict[str, object]:
+    def model_arguments(self) -> dict[str, int]:
         sizes = {"in_shape": self.spaces.observations.size, "outputs": self.spaces.actions.size}
         return {**sizes, "discrete": self.spaces.is_discrete}
 

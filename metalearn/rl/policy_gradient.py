@@ -2,30 +2,41 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, NotFiniteError, listing, require_choice
+from metalearn.core.keys import fold
 from metalearn.core.task import Task
-from metalearn.core.trees import Weights
+from metalearn.core.trees import Weights, map_tensors
 from metalearn.core.wording import setting, worded
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.losses import Outcome
+from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter
 from metalearn.learner.support_set import SupportSet
+from metalearn.models import Policy
 from metalearn.nn import materialize
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.rl.adapted_policy import AdaptedPolicy
-from metalearn.rl.collecting import CollectedTasks
+from metalearn.rl.collecting import (
+    CollectedTasks,
+    TaskPolicies,
+    play_and_adapt,
+    require_independent_rows,
+)
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
 from metalearn.rl.gymnasium_tasks import OneEnvironment
-from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
+from metalearn.rl.rollouts import Rollouts, with_advantages
 from metalearn.tasks import TaskSource
 
 if TYPE_CHECKING:
     from gymnasium import Env
+
+_GAE_SETTINGS = "discount", "gae_lambda", "baseline", "bootstrap", "normalize", "centre_rewards"
 
 
 class PolicyGradient(GradientBased):
@@ -206,7 +217,6 @@ class PolicyGradient(GradientBased):
             seed: Decides the actions, and seeds the environment.
 
         Examples:
-            >>> from metalearn.models import Policy
             >>> from metalearn.rl import MAMLVPG, Navigation
             >>> vpg, place = MAMLVPG(Policy(2, 2)), Navigation(horizon=5, goal=(0.3, 0.2))
             >>> policy = vpg.adapt_to_environment(place, steps=2)
@@ -217,7 +227,7 @@ class PolicyGradient(GradientBased):
             self.require_arguments("positive count", rollouts=rollouts)
         horizon = (int(self.horizon) or None) if horizon is None else horizon
         source = env if isinstance(env, Environments) else OneEnvironment(env, horizon)
-        tasks = CollectedTasks(self, source, self._with_advantages, steps, rollouts)
+        tasks = self._collected(source, steps, rollouts)
         task = tasks.task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self._adapted_path(task)
@@ -238,7 +248,7 @@ class PolicyGradient(GradientBased):
                 f"{type(self).__name__} learns from environments, but the tasks are "
                 f"{type(source).__name__}. Use {choices}."
             )
-        return CollectedTasks(self, source, self._with_advantages, steps)
+        return self._collected(source, steps, None)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         rollouts = support.x[step]
@@ -286,9 +296,55 @@ class PolicyGradient(GradientBased):
         entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
         return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
 
-    def _with_advantages(self, episodes: Episodes) -> Rollouts:
-        names = "discount", "gae_lambda", "baseline", "bootstrap", "normalize", "centre_rewards"
-        return with_advantages(episodes, **{name: getattr(self, name) for name in names})
+    # Playing.
+
+    def _collected(
+        self, envs: Environments, steps: int | None, count: int | None
+    ) -> CollectedTasks:
+        source = envs if self.prepare_environment else envs.unprepared()
+        play = partial(self._play, source, steps, count)
+        return CollectedTasks(source, play, partial(self._begin_training, source))
+
+    def _begin_training(self, source: Environments) -> None:
+        """A new learner takes its horizon and its observations' range from its training tasks."""
+        if not self.horizon:
+            self.horizon.fill_(source.given_horizon)
+        policy, measure = self.model, source.observation_range
+        if isinstance(policy, Policy) and not policy.is_scaled and (bounds := measure()):
+            policy.scale_observations(*bounds)
+
+    def _play(
+        self, source: Environments, steps: int | None, count: int | None, split: str, keys: Tensor
+    ) -> tuple[Task, list[Rollouts]]:
+        tasks, like = placed_task(self, source.build(split, keys)), real_parameter(self)
+        if split != "train":
+            steps, count = self.eval_steps if steps is None else steps, count or self.eval_rollouts
+        settings = {name: getattr(self, name) for name in _GAE_SETTINGS}
+
+        def play(weights: list[Weights], step: int) -> Rollouts:
+            for_noise, for_resets = (fold(keys, 2**30 + 2 * step + n) for n in (0, 1))
+            act = TaskPolicies(view.model, weights, source.spaces, for_noise)
+            episodes = run(act, count or self.rollouts, for_resets)
+            episodes.rewards[act.has_diverged().to(episodes.rewards.device)] = torch.nan
+            found = with_advantages(episodes, **settings)
+            found = map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), found)
+            if step == 0:
+                require_independent_rows(self.model, weights[0], found.episodes)
+            if step == 0 and self.e_maml:
+                usual = self.usual_return.expand(len(keys)).clone()
+                if split == "train" and not self.usual_return:
+                    # No outer step has set this baseline yet. Separate episodes keep it unbiased.
+                    usual = play(weights, -1).mean_return(self.discount)
+                tasks.extras["usual_return"] = usual
+            return found
+
+        with (
+            evaluating(self) as view,
+            torch.autocast(like.device.type, enabled=False),
+            source.opened(tasks) as run,
+        ):
+            steps = (self.steps or 0) if steps is None else steps
+            return tasks, play_and_adapt(view, tasks, steps, play)
 
 
 def _played(task: Task) -> list[Rollouts]:
