@@ -268,3 +268,18 @@ def test_a_stored_architecture_and_tokenizer_outlast_the_folder(bert):
     changed.load_state_dict(model.state_dict())
     assert_same(changed(changed.tokenize(TEXTS)), expected)
     assert tuned(changed) == stored["tuned"] and audit_of(modules_in(changed)).is_copyable
+
+
+def test_a_run_evaluates_and_resumes_without_its_backbones_folder(bert, command, tmp_path):
+    messages(range(15)).to_csv("texts.csv", index=False)
+    line = f"train experiment=text data.root=texts.csv model.name={bert} execution=loop run_dir=a"
+    line += (
+        " trainer.val_tasks=2 trainer.test_tasks=4 trainer.compare=false trainer.final_fit=false"
+    )
+    command(f"{line} trainer.steps=1")
+    expected = json.loads((tmp_path / "a/results.json").read_text())["test"]["loss"]["mean"]
+    shutil.rmtree(bert)
+    found = json.loads(command("evaluate a").out)["test"]["loss"]["mean"]
+    assert found == pytest.approx(expected, rel=1e-5)
+    command(f"{line} trainer.steps=2 resume=true")
+    assert json.loads((tmp_path / "a/results.json").read_text())["steps"] == 2
