@@ -10,6 +10,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 import metalearn as ml
+from metalearn.tasks.tables.reading import read_table
 from tests.support import assert_same
 
 COLUMNS = {"task_column": "t", "target_column": "y", "kind": "regression"}
@@ -125,6 +126,13 @@ def test_signals_go_from_each_kind_of_file_to_a_predictor(kind, command):
         command("export p.pt --out m.pt2 --task 0")
         exported = torch.export.load("m.pt2").module()(torch.tensor(windows[:8]).float())
         assert exported[:, 0].tolist() == pytest.approx(list(first), rel=1e-3)
+
+
+def test_the_names_of_array_files_stay_readable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = read_table(write_windows("csv", series()[:2], np.eye(2)), expected=["window"])
+    assert cells.texts("window") == ["0.npy", "1.npy"]
+    assert cells.arrays("window").tolist() == [[1, 0], [0, 1]]
 
 
 def test_arrays_stay_compact_beside_other_features_and_an_odd_one_is_named(tmp_path):

@@ -71,7 +71,7 @@ class Cells:
         self.origin, self.strict, self._delimiter = origin, strict, delimiter
         titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
         self._arrays = {t: as_array_cells(cells, origin, t) for t, cells in titled}
-        table = [(t, _tidied(self._arrays[t] or cells)) for t, cells in titled]
+        table = [(t, _tidied(cells)) for t, cells in titled]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
         kept |= of_texts and len(table) == 1
@@ -257,6 +257,8 @@ def _tidied_cell(cell: object) -> object:
         return cell if isinstance(cell, Unusable) else unicodedata.normalize("NFC", cell.strip())
     if isinstance(cell, timedelta):
         return cell / timedelta(days=1)
+    if isinstance(cell, np.ndarray) and cell.dtype != object:  # printing each would be slow
+        return Unusable("[...]")
     if isinstance(cell, Iterable | complex):
         return Unusable(cell)
     is_number = isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)
