@@ -23,8 +23,9 @@ from metalearn.tasks.text.format import TextFormat
 log = logging.getLogger(__name__)
 
 _FOLDS = 5
-#: Examples are near-copies within this share of the usual distance between those of a class.
-_NEAR = 0.25
+#: An example's near-copies lie within ``_NEAR`` times the usual distance in a class, and within
+#: ``_GAP`` times that of its next neighbour. A cluster of more is a mode of the class.
+_NEAR, _GAP, _MOST_NEAR_COPIES = 0.5, 0.7, 10
 _COMPARED_AT_A_TIME = 1000
 
 
@@ -38,11 +39,11 @@ def with_ridge_head(algorithm: Algorithm, adapted: Adapted, support: Support) ->
         names = head_inputs(algorithm, own, placed_task(algorithm, named).support_x)
     given = concatenated([adapted.examples, new]) if adapted.examples else new
     examples = rows_of(given, originals(*given, nearness=0).unique())
-    # While an example is held out, its copy would stay in and make every figure too good.
-    features, labels = rows_of(examples, originals(*examples, nearness=_NEAR).unique())
-    if copies := len(given.y) - len(labels):
-        log.info("%d examples repeat others, and count once.", copies)
-    fit = fit_ridge_head(features, labels, len(classes), names)
+    # While an example is held out, its near-copy would stay in and make every figure too good.
+    distinct = originals(*examples, nearness=_NEAR).unique()
+    if copies := len(given.y) - len(distinct):
+        log.info("%d examples repeat others, exactly or nearly.", copies)
+    fit, labels = fit_ridge_head(*examples, len(classes), names, distinct), examples.y[distinct]
     if names is not None:
         log.info("The classes' names %s.", "are used too" if fit.uses_names else "do not help")
     _report_held_out(fit.held_out, labels[can_be_held_out(labels)])
@@ -125,8 +126,8 @@ def novelty_threshold(held_out: Tensor, false_alarm_rate: float, *, fits_tail: b
 def originals(features: Tensor, labels: Tensor, *, nearness: float) -> Tensor:
     """For each example, the number of the first among it and its copies.
 
-    Copies have the same label. Their features differ by rounding, or by ``nearness`` times the
-    usual distance between examples of a class.
+    Copies have the same label. Their features differ by rounding, or they form a small cluster
+    within ``nearness`` times the usual distance between examples of a class.
     """
     x, generator = features.double(), torch.Generator().manual_seed(0)
     # Sorted along a random direction, so that copies fall in the same block of a large class.
@@ -134,9 +135,13 @@ def originals(features: Tensor, labels: Tensor, *, nearness: float) -> Tensor:
     classes = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
     blocks = [rows for own in classes for rows in own.split(_COMPARED_AT_A_TIME) if len(rows) > 1]
     usual = [torch.cdist(x[b], x[b]).quantile(0.75, 1, interpolation="higher") for b in blocks]
-    first, radius = torch.arange(len(x)), nearness * torch.cat(usual).median() if usual else 0
+    first, limit = torch.arange(len(x)), nearness * torch.cat(usual).median() if usual else 0
     for rows in blocks:
-        is_near = torch.cdist(x[rows], x[rows]) <= radius + 1e-4 * x[rows].norm(dim=1)
+        distances = torch.cdist(x[rows], x[rows])
+        nearest = distances.sort().values[:, : _MOST_NEAR_COPIES + 2]
+        within = nearest[:, :-1]
+        radius = within.where(within <= (_GAP * nearest[:, 1:]).clamp(max=limit), 0).amax(1)
+        is_near = distances <= (radius + 1e-4 * x[rows].norm(dim=1)).unsqueeze(1)
         is_free = is_near.sum(1) > 1
         for place in is_free.nonzero()[:, 0]:
             if is_free[place]:

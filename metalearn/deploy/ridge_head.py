@@ -6,7 +6,7 @@ A class's score is its ridge regression, plus a multiple of the cosine to the cl
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +54,7 @@ class RidgeHead(torch.nn.Module):
 
 @dataclass(frozen=True)
 class RidgeFit:
-    """``held_out`` has the leave-one-out scores of the examples whose class has another."""
+    """``held_out`` has the leave-one-out scores of distinct examples whose class has another."""
 
     head: RidgeHead
     temperature: float
@@ -63,24 +63,31 @@ class RidgeFit:
 
 
 def fit_ridge_head(
-    features: Tensor, labels: Tensor, ways: int, names: Tensor | None = None
+    features: Tensor,
+    labels: Tensor,
+    ways: int,
+    names: Tensor | None = None,
+    distinct: Tensor | slice = slice(None),
 ) -> RidgeFit:
-    """``names`` has the features of each class's name. They are used if that helps."""
-    is_held, best = can_be_held_out(labels), None
-    choices = [None] if names is None else [None, names]
-    if not is_held.any() and names is not None and _describe_examples(names, features, labels):
-        choices.reverse()
-    for used in choices:
-        for state, left_out in _candidates(features.double(), labels, ways, used):
-            held_out = left_out[: len(labels)][is_held].float()
-            head = RidgeHead(**state).to(features.dtype)
-            if not is_held.any():
-                return RidgeFit(head, _USUAL_TEMPERATURE, held_out, used is not None)
-            temperature, loss = fit_temperature(held_out, labels[is_held])
-            if best is None or loss < best[0]:
-                best = loss, RidgeFit(head, temperature, held_out, used is not None)
-    assert best is not None
-    return best[1]
+    """Fit a head to all the examples, with settings that the ``distinct`` ones choose.
+
+    ``names`` has the features of each class's name. They are used if that helps.
+    """
+    x, y = features[distinct].double(), labels[distinct]
+    is_held, best = can_be_held_out(y), None
+    if is_held.any():
+        for used in [None] if names is None else [None, names]:
+            for number, (_, left_out) in enumerate(_candidates(x, y, ways, used)):
+                held_out = left_out[: len(y)][is_held].float()
+                temperature, loss = fit_temperature(held_out, y[is_held])
+                if best is None or loss < best[0]:
+                    best = loss, number, used, temperature, held_out
+    if best is None:
+        helps = names is not None and _describe_examples(names, features, labels)
+        best = 0.0, 0, names if helps else None, _USUAL_TEMPERATURE, torch.empty(0, ways)
+    _, number, used, temperature, held_out = best
+    state, _ = next(islice(_candidates(features.double(), labels, ways, used), number, None))
+    return RidgeFit(RidgeHead(**state).to(features.dtype), temperature, held_out, used is not None)
 
 
 def novelty_head(features: Tensor, labels: Tensor, ways: int) -> RidgeHead:

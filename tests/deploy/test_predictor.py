@@ -298,7 +298,7 @@ def flagged(kind, x, y, new):
 
 
 @pytest.mark.parametrize("kind", ["folds", "ridge"])
-@pytest.mark.parametrize(("copies", "noise"), [(2, 0.02), (4, 0.1)])
+@pytest.mark.parametrize(("copies", "noise"), [(2, 0.02), (4, 0.25)])
 def test_near_copies_raise_no_false_alarms(kind, copies, noise):
     centres, y = torch.randn(3, 32), torch.arange(21) % 3
     x = (centres[y] + 0.7 * torch.randn(21, 32)).repeat(copies, 1)

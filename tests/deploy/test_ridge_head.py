@@ -6,7 +6,7 @@ from torch.distributions import Exponential, Normal
 
 from metalearn.core.targets.classes import class_scores, fit_temperature, novelty_scores
 from metalearn.deploy import ridge_head
-from metalearn.deploy.calibration import novelty_threshold
+from metalearn.deploy.calibration import novelty_threshold, originals
 from metalearn.deploy.ridge_head import fit_ridge_head
 from tests.support import assert_same
 
@@ -77,6 +77,16 @@ def test_an_input_far_beyond_its_class_is_novel():
     threshold = novelty_threshold(1 - fit.held_out.amax(1), 0.05, fits_tail=True)
     far = means.mean(0) + 20 * (means - means.mean(0))
     assert fit.head.novelty(means).max() < threshold < fit.head.novelty(far).min()
+
+
+def test_copies_and_near_copies_are_found_but_the_modes_of_a_class_are_kept():
+    x, y = clusters(torch.randn(4, 64), 5)
+    shots = torch.cat([x, x + 0.3 * torch.randn_like(x), x[:1]])
+    labels, first = torch.cat([y, y, y[:1]]), torch.arange(41) % 20
+    assert torch.equal(originals(shots, labels, nearness=0.5), first)
+    assert originals(shots, labels, nearness=0).tolist() == [*range(40), 0]
+    x, y = clusters(5 * torch.randn(4, 64), 20)
+    assert len(originals(x, y % 2, nearness=0.5).unique()) == 80
 
 
 def test_the_temperature_that_made_the_labels_is_found():
