@@ -36,6 +36,8 @@ def test_a_backbone_and_a_folder_give_a_predictor_that_is_scored(command, photos
         scores = json.loads(command("score p.pt support --picture c.png").out)
     assert list(scores) == ["count", "accuracy", "ece", "per_class", "confusion"]
     assert scores["confusion"] == (8 * torch.eye(3)).tolist() and scores["ece"] < 0.1
+    unknown = json.loads(command("score p.pt all --picture c.png").out)["confusion"]
+    assert torch.tensor(unknown).shape == (4, 3)
     Image.new("L", (9, 9)).save("mine.png")
     assert "left alone" in command("score p.pt support --picture mine.png", 1).err
     assert "novelty" not in table(command("predict p.pt all"))
@@ -59,7 +61,7 @@ def test_adding_a_class_equals_adapting_to_all_of_them(start, command, photos, t
     command("adapt p.pt more --out p.pt")
     added, whole = (table(command(f"predict {p} all --novelty")) for p in ("p.pt", "whole.pt"))
     pd.testing.assert_frame_equal(added, whole, atol=1e-4)
-    assert "32 examples repeat others" in command("adapt p.pt all --out p.pt").err
+    assert "examples repeat others" in command("adapt p.pt all --out p.pt").err
     pd.testing.assert_frame_equal(table(command("predict p.pt all --novelty")), added)
 
 

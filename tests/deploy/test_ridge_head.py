@@ -116,7 +116,7 @@ def test_a_stored_threshold_without_a_tail_is_the_highest_score(caplog):
 def test_the_scores_agree_with_scikit_learn_and_with_a_worked_example():
     probabilities = torch.tensor([[0.95, 0.05], [0.85, 0.15], [0.15, 0.85], [0.45, 0.55]])
     scores, is_known = class_scores(probabilities, ["a", "a", "a", "c"], ["a", "b"])
-    assert scores["confusion"] == confusion_matrix(list("aaac"), list("aabb")).tolist()
+    assert scores["confusion"] == confusion_matrix(list("aaac"), list("aabb"))[:, :2].tolist()
     assert scores["ece"] == pytest.approx((0.05 + abs(1 - 1.7) + 0.55) / 4)
     assert scores["per_class"]["b"] == {"count": 0, "accuracy": None}
     assert (scores["accuracy"], is_known.tolist()) == (0.5, [True, True, True, False])

@@ -187,6 +187,24 @@ def test_intervals_work_for_tasks_from_no_table_and_not_for_format_1(command, tm
     assert "resume=true" in command("predict old.pt s.csv --interval 0.9", 1).err
 
 
+def test_many_targets_get_intervals_and_fewer_steps_get_those_of_the_prior(tmp_path):
+    def spectrum(generator):
+        x = torch.randn(20, 1, generator=generator)
+        y = x + 0.1 * torch.randn(20, 101, generator=generator)
+        return ml.Task(x[:10], y[:10], x[10:], y[10:])
+
+    tasks = ml.tasks.Generated(spectrum)
+    maml = ml.MAML(ml.nn.Linear(1, 101), loss=torch.nn.MSELoss(), lr=20.0, steps=3)
+    short = {"steps": 0, "val_tasks": 8, "test_tasks": 8, "execution": "loop", "compare": False}
+    ml.Trainer(maml, tasks, torch.optim.Adam(maml.parameters()), run_dir=tmp_path, **short).fit()
+    task = tasks.task("train", 0)
+    for steps in (None, 0):
+        predictor = ml.Predictor.from_run(
+            tmp_path, (task.support_x, task.support_y), steps=steps, trust_code=True
+        )
+        assert predictor.score((task.query_x, task.query_y))["coverage"] > 0.75
+
+
 def test_threads_do_not_see_one_anothers_tasks(run):
     new = shops([f"n{n}" for n in range(30)], rows=3)
     predictor = ml.Predictor.from_run(run, new)
