@@ -10,6 +10,7 @@ from torch import Tensor
 
 from metalearn.core.targets.base import BaselineInputs, Convert, Learner, Target
 from metalearn.core.task import Task, Tasks, listed
+from metalearn.core.trees import tensors_in
 from metalearn.evaluation.by_step import extras_of
 from metalearn.evaluation.estimates import Scores, joined
 from metalearn.evaluation.evaluator import Advance
@@ -22,7 +23,7 @@ from metalearn.tasks import Table, TaskSource
 #: From a baseline's outputs and the targets of a task's queries to its score.
 Measure: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 #: For each task, a learner's inputs: the rows of its support set, and then those of its queries.
-Inputs: TypeAlias = Callable[[list[Task]], Sequence[Tensor]]
+Inputs: TypeAlias = Callable[[list[Task]], Iterable[Tensor]]
 
 #: The weight, in rows, of the prior that a task's offset from a pooled model is 0.
 _SHRINKAGES = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -42,25 +43,27 @@ def feature_baselines(target: Target, example: Task, algorithm: Algorithm) -> li
         return []
 
     def features(task: Task) -> Tensor:
-        task, seen = placed_task(algorithm, task), []
+        task, seen = placed_task(algorithm, task), list[Tensor]()
 
         def keep(pool: torch.nn.Module, call: Call) -> object:
-            seen.append(call())
-            return seen[-1]
+            seen.extend(tensors_in(output := call()))
+            return output
 
         with evaluating(algorithm) as view, intercepting({backbone.pool: keep}):
             for x in (task.support_x, task.query_x):
                 view.predict(x, dict(view.model.named_parameters()))
         return F.normalize(torch.cat([seen[0], seen[len(seen) // 2]]).flatten(1).cpu().double())
 
-    return _variants(target, example, "features", features)
+    return _variants(target, example.query_y, "features", partial(map, features))
 
 
 def input_baselines(target: Target, example: Task) -> list[Variant]:
     """Those that use the inputs as the model gets them, or a table's order column."""
-    found = _variants(target, example, "inputs", _rows) if torch.is_tensor(example.query_x) else []
+    y, found = example.query_y, []
+    if isinstance(example.query_x, Tensor):
+        found += _variants(target, y, "inputs", partial(map, _rows))
     if "order" in extras_of(example):
-        found += _variants(target, example, "order", lambda task: task.extras["order"])
+        found += _variants(target, y, "order", lambda tasks: [t.extras["order"] for t in tasks])
     return found
 
 
@@ -88,7 +91,7 @@ def table_baselines(target: Target, example: Task, table: TaskSource) -> list[Va
         learners = [partial(with_offset, shrinkage) for shrinkage in _SHRINKAGES]
         found += [Variant(f"{kind}_with_offsets", i, each) for i in inputs for each in learners]
     if "order" in example.extras:
-        found.append(Variant("last_value", lambda tasks: list(map(latest, tasks)), _as_given))
+        found.append(Variant("last_value", partial(map, latest), _as_given))
     return found
 
 
@@ -98,7 +101,7 @@ def baseline_scores(
     """Each variant's score on each task, under the variant's key."""
     parts = []
     for tasks in ([task.to("cpu") for task in listed(batch)] for batch in batches):
-        inputs = {each: each(tasks) for each in {variant.inputs for variant in variants.values()}}
+        inputs = {each: list(each(tasks)) for each in {v.inputs for v in variants.values()}}
         for place, task in enumerate(tasks):
             parts.append(row := Scores())
             for key, variant in variants.items():
@@ -110,14 +113,9 @@ def baseline_scores(
     return joined(parts)
 
 
-def _variants(
-    target: Target, example: Task, kind: BaselineInputs, of_task: Callable[[Task], Tensor]
-) -> list[Variant]:
-    def inputs(tasks: list[Task]) -> Sequence[Tensor]:
-        return list(map(of_task, tasks))
-
-    learners = target.baselines(kind, example.support_y).items()
-    return [Variant(name, inputs, learner) for name, each in learners for learner in each]
+def _variants(target: Target, y: Tensor, kind: BaselineInputs, inputs: Inputs) -> list[Variant]:
+    learners = target.baselines(kind, y)
+    return [Variant(name, inputs, each) for name in learners for each in learners[name]]
 
 
 def _rows(task: Task) -> Tensor:

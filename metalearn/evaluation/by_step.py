@@ -42,7 +42,7 @@ def metrics_by_step(
         return algorithm.recorded_metrics(task, steps)
     # With autograd on, since an objective may differentiate the model by its input.
     with in_task(task), torch.enable_grad():
-        own, found = [], {}
+        own, found = [], dict[str, Tensor]()
         if overrides(algorithm, Algorithm, "objective"):
             for count in step_counts(algorithm, steps):
                 with rewinding(), evaluated(algorithm, count) as stepping:

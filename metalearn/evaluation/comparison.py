@@ -120,8 +120,8 @@ class Comparison:
         """The entry of ``results.json``, given the scores from the test's own pass."""
         by_step, declared = test[self._metric], self.tasks.make_input_format()
         ablated = {n.removeprefix(ABLATION): s for n, s in test.items() if n.startswith(ABLATION)}
-        has_units = self._name == "squared_error" and isinstance(declared, TableFormat)
-        unit = declared.targets[0].scale ** 2 if has_units else 1
+        scale = declared.targets[0].scale if isinstance(declared, TableFormat) else 1
+        unit = scale**2 if self._name == "squared_error" else 1
         others = {"no_adaptation": by_step[:, 0]} | ablated | self._others
         others = {name: unit * scores for name, scores in others.items()}
         is_higher = self._name not in _LOWER_IS_BETTER
@@ -181,12 +181,12 @@ def paired_differences(
         found = estimate(scores.unsqueeze(1), groups)
         return {"mean": found.mean, "ci95": found.ci95}
 
-    def merit(name: str) -> float:
-        mean = against[name]["mean"]  # over the groups, as it is shown
-        return -inf if isnan(mean) else mean if is_higher_better else -mean
-
+    sign = -1 if is_higher_better else 1
     against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
-    return {"meta_learned": summary(own), "best_other": max(against, key=merit), "against": against}
+    # By the mean over groups, as it is shown. One that diverged comes last.
+    means = {name: sign * summary(scores)["mean"] for name, scores in others.items()}
+    best = min(means, key=lambda name: (isnan(means[name]), means[name]))
+    return {"meta_learned": summary(own), "best_other": best, "against": against}
 
 
 def as_text(comparison: dict[str, Any]) -> str:

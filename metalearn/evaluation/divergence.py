@@ -25,15 +25,10 @@ _BLOWN_UP = 1000
 def diagnose_step(algorithm: Algorithm, tasks: dict[int, Task], step: int) -> NotFiniteError:
     """The error for an outer step that was not finite. It runs the tasks again, one by one."""
     start = f"Outer step {step} was not taken, as its loss or gradient is not finite"
-    sizes = {}
     for number, task in tasks.items():
-        cause, sizes[number] = _cause(algorithm, task)
-        if cause:
+        if cause := _cause(algorithm, task):
             return NotFiniteError(f"{start}: in training task {number}, {cause}.")
-    return NotFiniteError(
-        f"{start}: the sum overflows. Training task {max(sizes, key=sizes.__getitem__)} has the "
-        f"largest gradient, after inner step {algorithm.default_steps()}. {_inner_fix()}."
-    )
+    return NotFiniteError(f"{start}: the sum over its tasks overflows. {_inner_fix()}.")
 
 
 def report_divergence(scores: Scores, which_tasks: str, required: Collection[str]) -> None:
@@ -63,34 +58,31 @@ def _inner_fix() -> str:
     return f"Lower {setting('algorithm.lr')}, or set {setting('algorithm.clip_norm')}"
 
 
-def _cause(algorithm: Algorithm, task: Task) -> tuple[str | None, float]:
-    """What goes wrong in this task, or else the size of its gradient's largest entry."""
+def _cause(algorithm: Algorithm, task: Task) -> str | None:
     found = algorithm.recorded_metrics(task, None) if isinstance(algorithm, RecordsMetrics) else {}
     if not _is_finite(found.values()):
-        return f"the policy diverges as it adapts. {_inner_fix()}", 0
+        return f"the policy diverges as it adapts. {_inner_fix()}"
     if not _is_finite(task_tensors(task)):
-        return "the data is not finite, before inner step 1. Remove or replace those values", 0
+        return "the data is not finite, before inner step 1. Remove or replace those values"
     objective = total(algorithm.objective(task).losses)
     with in_task(task):
         *path, final = algorithm.weights_by_step(task)
-        if algorithm.steps is None:  # a closed-form method never sees the unadapted loss
-            path = []
+        path = [] if algorithm.steps is None else path  # a closed form computes no support loss
         losses = [algorithm.loss(weights, task.support_x, task.support_y) for weights in path]
     steps = max(len(path), 1)
     if losses and not _is_finite(losses[:1]):
         fix = f"Lower {setting('optimizer.lr')}, or look for extreme data, a log or a division"
-        return f"the support loss is {losses[0].item()} at inner step 1 of {steps}. {fix}", 0
+        return f"the support loss is {losses[0].item()} at inner step 1 of {steps}. {fix}"
     for number, weights in enumerate([*path[1:], final], start=1):
         if not _is_finite([*weights.values(), *losses[number : number + 1]]):
-            return f"inner step {number} of {steps} diverges. {_inner_fix()}", 0
+            return f"inner step {number} of {steps} diverges. {_inner_fix()}"
     if not _is_finite([objective]):
-        return f"the query loss is {objective.item()} after inner step {steps}. {_inner_fix()}", 0
+        return f"the query loss is {objective.item()} after inner step {steps}. {_inner_fix()}"
     trainable = [parameter for parameter in algorithm.parameters() if parameter.requires_grad]
-    gradients = [g.to_dense() for g in grad(objective, trainable, unused="none") if g is not None]
-    if not _is_finite(gradients):
-        fix = f"{_inner_fix()}, or look for a root or a norm of 0 in the model or the loss"
-        return f"the loss is finite after inner step {steps}, but its gradient is not. {fix}", 0
-    return None, max(gradient.abs().max().item() for gradient in gradients)
+    if _is_finite(g.to_dense() for g in grad(objective, trainable, unused="zeros")):
+        return None
+    fix = f"{_inner_fix()}, or look for a root or a norm of 0 in the model or the loss"
+    return f"the loss is finite after inner step {steps}, but its gradient is not. {fix}"
 
 
 @torch.no_grad()

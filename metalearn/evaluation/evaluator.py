@@ -67,19 +67,17 @@ def evaluate(
         >>> len(result.loss.by_step), result.per_task["loss"].shape
         (3, torch.Size([4, 3]))
     """
-    batches: Iterable[Tasks]
-    if isinstance(tasks, DataLoader):
-        tasks = as_source(tasks, split)
+    require_count("steps", 0 if steps is None else steps, minimum=0)
+    tasks = as_source(tasks, split) if isinstance(tasks, DataLoader) else tasks
     if isinstance(tasks, TaskSource):
         require_count("count", count)
         take_preprocessing(tasks, algorithm.model)
         source = embedded(algorithm.bind_tasks(tasks, steps=steps), algorithm)
         batches = batches_of(source, split, range(tasks.count_tasks(split, count)), seed)
     else:
-        batches, count = [tasks], 1
-    evaluator = Evaluator(
-        algorithm, steps=steps, execution=execution, chunk_size=chunk_size, expected_tasks=count
-    )
+        batches, count = iter([tasks]), 1
+    make = partial(Evaluator, execution=execution, chunk_size=chunk_size, expected_tasks=count)
+    evaluator = make(algorithm, partial(metrics_by_step, steps=steps))
     return evaluator.summary(evaluator.scores(batches), "evaluated", required=())
 
 
@@ -93,21 +91,18 @@ class Evaluator:
     def __init__(
         self,
         algorithm: Algorithm,
-        score: Callable[[Algorithm, Task], dict[str, Tensor]] | None = None,
+        score: Callable[[Algorithm, Task], Scores] = metrics_by_step,
         *,
         execution: str,
         chunk_size: int | None,
         expected_tasks: int,
-        steps: int | None = None,
         autocast: torch.dtype | None = None,
     ) -> None:
-        require_count("steps", 0 if steps is None else steps, minimum=0)
         self._algorithm = self._view = algorithm
-        self._score = score or partial(metrics_by_step, steps=steps)
-        self._autocast, self._embed_once = autocast, EmbedOnce()
-        runner = partial(Runner, self._one_task, algorithm, execution=execution, quiet=True)
+        self._score, self._autocast, self._embed_once = score, autocast, EmbedOnce()
         calls = math.ceil(expected_tasks / _TASKS_AT_A_TIME)
-        self.runner = runner(chunk_size=chunk_size, expected_calls=calls)
+        runner = partial(Runner, execution=execution, chunk_size=chunk_size, expected_calls=calls)
+        self.runner = runner(self._one_task, algorithm, quiet=True)
 
     def scores(self, batches: Iterable[Tasks], advance: Advance = lambda tasks: None) -> Scores:
         parts = []
@@ -146,7 +141,7 @@ class Evaluator:
         working = []
         for is_training in (True, False):
             with suppress(Exception), evaluating(self._view) as view, torch.enable_grad():
-                own = dict(view.model.train(is_training).named_parameters())
+                own = dict[str, Tensor](view.model.train(is_training).named_parameters())
                 view.score_queries(own, task, update=False)
                 working.append(is_training)
         return working == [True]

@@ -74,9 +74,8 @@ class FinalTest:
         evaluation = evaluator.summary(metrics, "test", ("loss", state.monitor.name))
         results = self._results(evaluation)
         if _QUERIES in scores and _QUERIES in (of_val := val.scores(evaluator.scores)):
-            results |= ranks.on_first_rank(
-                lambda: self._keep_errors(of_val[_QUERIES], scores[_QUERIES])
-            )
+            queries = of_val[_QUERIES], scores[_QUERIES]
+            results |= ranks.on_first_rank(partial(self._keep_errors, *queries))
         write(results)
         if others := self._trial.other_tests:
             results["test_on"] = {name: self._test_on(name, others[name]) for name in others}
@@ -190,28 +189,26 @@ class FinalFit:
     def __init__(self, state: RunState) -> None:
         self._state, own = state, state.trainer
         self._parts = [part for part in (own.optimizer, own.scheduler, own.balance) if part]
-        self._starts = [copy.deepcopy(part.state_dict()) for part in self._parts]
+        self._starts = self._states()
 
     def run(self, tasks: TaskSource, best: Stored) -> None:
         """Write ``final.pt``, unless it is there. Everything then returns to the run's end."""
         state, trainer, steps = self._state, self._state.trainer, best["step"]
         if ranks.on_first_rank(state.folder.final.exists):
             return
-        ends = [copy.deepcopy(part.state_dict()) for part in self._parts]
+        ends, count = self._states(), steps * trainer.meta_batch
         tasks, rates, size = tasks.with_held_out_data(), state.outer.rates(), trainer.meta_batch
         try:
             self._restore(self._starts, state.read(state.folder.start))
-            compute_ahead(
-                tasks, [("train", steps * size, trainer.seed)], state.reporter("embedding")
-            )
-            state.reporter("final fit")(0, steps * size)
+            compute_ahead(tasks, [("train", count, trainer.seed)], state.reporter("embedding"))
+            state.reporter("final fit")(0, count)
             trainer.algorithm.train()
             with random_state_kept():
                 for step in range(steps):
                     state.take_step(tasks, step, is_repeated=True)
                     state.outer.after_validation(step + 1, state.record.validation)
                     for callback in state.callbacks:
-                        callback.on_progress(trainer, "final fit", (step + 1) * size, steps * size)
+                        callback.on_progress(trainer, "final fit", (step + 1) * size, count)
                     if state.requests.is_interrupted:
                         raise ranks.Interrupted
             state.require_finite_steps(tasks)
@@ -222,6 +219,9 @@ class FinalFit:
             trainer.algorithm.set_progress(max(state.record.step - 1, 0), trainer.steps)
             state.outer.set_rates(rates)
         state.say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")
+
+    def _states(self) -> list[Stored]:
+        return [copy.deepcopy(part.state_dict()) for part in self._parts]
 
     def _restore(self, states: list[Stored], checkpoint: Stored) -> None:
         for part, state in zip(self._parts, states, strict=True):

@@ -108,12 +108,9 @@ class Settings:
         for step, sparsity in self.prune_at.items():
             require_count("A step of prune_at", step, minimum=0)
             require_share("A sparsity of prune_at", sparsity)
-            if step > self.steps:
-                raise InputError(
-                    f"Pruning is planned for step {step}, but the run has {self.steps} steps. End "
-                    "the pruning sooner, or train for longer."
-                )
         planned = [self.prune_at[step] for step in sorted(self.prune_at)]
+        if (last := max(self.prune_at, default=0)) > self.steps:
+            raise InputError(f"Pruning is planned for step {last}, past the end. Prune sooner.")
         if planned != sorted(planned):
             raise InputError(f"Pruned entries stay pruned, so sparsity cannot fall: {planned}.")
 

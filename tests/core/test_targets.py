@@ -26,6 +26,12 @@ def test_the_confusion_matrix_has_columns_only_for_the_predictors_classes():
     assert [scores["per_class"][name]["accuracy"] for name in ("a", "b", "id 0")] == [None, 0.5, 0]
 
 
+def test_very_many_classes_are_scored_without_a_confusion_matrix():
+    target = Classes(5000, list(map(str, range(5000))))
+    scores = target.score_answers(Answers(torch.eye(2, 5000)), ["0", "7"])
+    assert (scores["confusion"], scores["accuracy"]) == (None, 0.5)
+
+
 def test_a_support_set_names_its_classes_after_the_known_ones():
     target, y = Classes().read_support(["owl", "cat", "dog"], ["dog", "cat"], torch.neg)
     assert (target.names, target.ways, y.tolist()) == (["dog", "cat", "owl"], 3, [2, 1, 0])

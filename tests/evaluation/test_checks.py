@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -42,25 +43,18 @@ def test_a_sound_algorithm_passes_and_is_left_as_it_was():
 
 @pytest.mark.parametrize("kind", [ml.MAML, ml.MetaSGD, ml.ANIL])
 def test_the_model_is_untouched_even_while_it_is_checked_or_evaluated(kind):
-    class Spy(torch.nn.Module):
-        def forward(self, x):
-            self.report()
-            return x
+    def look(x):
+        own = original()  # a weak reference, or the model would be one that cannot be copied
+        tensors = [(p.dtype, p.grad) for p in own.parameters()]
+        seen.add((*tensors, own.model.training, torch.get_default_dtype()))
+        return x
 
-    class Look:  # without a __dict__, or the model would count as one that refers to itself
-        __slots__ = ("algorithm", "seen")
-
-        def __call__(self):
-            tensors = [(p.dtype, p.grad) for p in self.algorithm.parameters()]
-            self.seen.add((*tensors, self.algorithm.model.training, torch.get_default_dtype()))
-
-    look = Look()
-    look.algorithm, look.seen = kind(tanh_network(spy := Spy()).float(), loss=F.mse_loss), set()
-    spy.report, tasks = look, regression_tasks().unbind()
-    look()
-    assert ml.check(look.algorithm, tasks, executions=[]).difference_error < 1e-4
-    ml.evaluate(look.algorithm, tasks, execution="loop")
-    assert len(look.seen) == 1
+    algorithm = kind(tanh_network(Applying(look)).float(), loss=F.mse_loss)
+    original, seen, tasks = weakref.ref(algorithm), set(), regression_tasks().unbind()
+    look(None)
+    assert ml.check(algorithm, tasks, executions=[]).difference_error < 1e-4
+    ml.evaluate(algorithm, tasks, execution="loop")
+    assert len(seen) == 1
 
 
 def test_a_parameter_that_the_code_holds_itself_is_checked_too():

@@ -1,7 +1,7 @@
 """``Target``: everything that depends on the kind of prediction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, TypeAlias, TypedDict
 
@@ -22,6 +22,8 @@ class LossCall(NamedTuple):
 #: A baseline: from a support set's inputs and targets and the queries' inputs to outputs. The
 #: inputs are float64, with a row for each example.
 Learner: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+#: A user's labels or values, one for each example.
+Given: TypeAlias = Iterable[object]
 #: What a baseline takes: a task's inputs, a frozen backbone's features, or a table's order column.
 BaselineInputs: TypeAlias = Literal["inputs", "features", "order"]
 #: A conversion between the model's units and the user's, or a model of all of a table's rows.
@@ -132,7 +134,7 @@ class Target(ABC):
     # Predictors.
 
     @abstractmethod
-    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> "Support":
+    def read_support(self, y: Given, known: Sequence[str], encode: Convert) -> "Support":
         """From a user's labels or values to the target that they define, and a task's targets.
 
         Args:
@@ -158,7 +160,7 @@ class Target(ABC):
         """The answers in the user's terms."""
 
     @abstractmethod
-    def score_answers(self, answers: Answers, y: object) -> dict[str, object]:
+    def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
         """How well the answers agree with a user's labels or values, as plain values."""
 
     # The comparison with baselines.

@@ -17,6 +17,7 @@ from metalearn.core.targets.base import (
     Answers,
     BaselineInputs,
     Convert,
+    Given,
     Learner,
     LossCall,
     PredictionFields,
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 #: scikit-learn's C, for features of length 1.
 _INVERSE_PENALTIES = (1.0, 10.0, 100.0, 1000.0)
 _BISECTIONS, _WIDEST_LOG_FACTOR = 18, 10.0
-_CONFIDENCE_BINS, _OFFSET_ITERATIONS = 10, 10
+_CONFIDENCE_BINS, _OFFSET_ITERATIONS, _MOST_CONFUSION_CELLS = 10, 10, 2**22
 
 
 class TooFewOutputs(InputError):
@@ -82,8 +83,7 @@ class Classes(Target):
         if self.ways is not None and outputs.ndim == 2 and max(outputs.shape[1], 2) < self.ways:
             error = TooFewOutputs(
                 f"The task has {self.ways} ways, but the model gives {outputs.shape[1]} outputs. "
-                f"Use no more ways than it was trained with, or train a model with {self.ways} "
-                "outputs."
+                f"Use no more ways than it was trained with, or give it {self.ways} outputs."
             )
             error.outputs = outputs.shape[1]
             raise error
@@ -118,7 +118,7 @@ class Classes(Target):
     def describe() -> dict[str, object]:
         return {"has_classes": True}
 
-    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> Support:
+    def read_support(self, y: Given, known: Sequence[str], encode: Convert) -> Support:
         names, labels = numbered_labels(label_names(y), known)
         return Classes(len(names), names), labels
 
@@ -135,11 +135,11 @@ class Classes(Target):
         names, likeliest = self.names or [], answers.outputs.argmax(1).tolist()
         return {"labels": [names[place] for place in likeliest], "probabilities": answers.outputs}
 
-    def score_answers(self, answers: Answers, y: object) -> dict[str, object]:
+    def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
         scores, is_known = class_scores(answers.outputs, label_names(y), self.names or [])
-        if answers.novelty is None or answers.unknown is None:
-            return scores
-        return {**scores, **novelty_scores(answers.novelty, answers.unknown, is_known)}
+        if answers.novelty is not None and answers.unknown is not None:
+            scores |= novelty_scores(answers.novelty, answers.unknown, is_known)
+        return scores
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(1) == y).double().mean()
@@ -229,33 +229,29 @@ def class_scores(
 ) -> tuple[dict[str, object], Tensor]:
     """The scores, and for each input whether its label is one of the classes.
 
-    The confusion matrix has a row for each label, but a column only for each class.
+    The confusion matrix has a row for each label, but a column only for each class. It is
+    ``None`` if it would be too large to read or to draw.
     """
     labels = matched_to_classes(labels, classes)
     if others := sorted(set(labels) - set(classes)):
         log.warning("Warning: the predictor has no class %s, so those are errors.", listing(others))
     numbers = {name: number for number, name in enumerate([*classes, *others])}
     truth, size = torch.tensor([numbers[label] for label in labels]), len(classes)
-    confidence, predicted = probabilities.double().max(1)
-    confusion = (truth * size + predicted).bincount(minlength=len(numbers) * size).view(-1, size)
+    (confidence, predicted), cells = probabilities.double().max(1), len(numbers) * size
     is_right = (predicted == truth).double()
     bins = (confidence * _CONFIDENCE_BINS).long().clamp(max=_CONFIDENCE_BINS - 1)
-    rows = zip(
-        numbers,
-        confusion.sum(1).tolist(),
-        truth.bincount(is_right, len(numbers)).tolist(),
-        strict=True,
-    )
+    counts, right = (truth.bincount(each, len(numbers)).tolist() for each in (None, is_right))
+    rows = zip(numbers, counts, right, strict=True)
     scores: dict[str, object] = {
         "count": len(labels),
         "accuracy": is_right.mean().item(),
         "ece": bins.bincount(is_right - confidence).abs().sum().item() / len(labels),
-        "per_class": {
-            name: {"count": count, "accuracy": right / count if count else None}
-            for name, count, right in rows
-        },
-        "confusion": confusion.tolist(),
+        "per_class": {name: {"count": n, "accuracy": r / n if n else None} for name, n, r in rows},
+        "confusion": None,
     }
+    if cells <= _MOST_CONFUSION_CELLS:
+        pairs = (truth * size + predicted).bincount(minlength=cells)
+        scores["confusion"] = pairs.view(-1, size).tolist()
     return scores, truth < len(classes)
 
 

@@ -14,6 +14,7 @@ from metalearn.core.targets.base import (
     Answers,
     BaselineInputs,
     Convert,
+    Given,
     Learner,
     PredictionFields,
     Support,
@@ -48,7 +49,7 @@ class Values(Target):
     def describe() -> dict[str, object]:
         return {"has_classes": False}
 
-    def read_support(self, y: object, known: Sequence[str], encode: Convert) -> Support:
+    def read_support(self, y: Given, known: Sequence[str], encode: Convert) -> Support:
         return self, encode(torch.as_tensor(y, dtype=torch.float64))
 
     def are_given(self, y: np.ndarray) -> np.ndarray:
@@ -63,7 +64,7 @@ class Values(Target):
             return {"values": values}
         return {"values": values, "lower": values - margin, "upper": values + margin}
 
-    def score_answers(self, answers: Answers, y: object) -> dict[str, object]:
+    def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
         values, margin = answers.outputs, answers.margin
         targets = torch.as_tensor(y, dtype=torch.float64)
         if values.numel() != targets.numel():

@@ -14,7 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from metalearn.core.approximations import collecting
 from metalearn.core.devices import random_state_kept
 from metalearn.core.gradients import grad
-from metalearn.core.modes import Args, attributes_set
+from metalearn.core.modes import Args, Kwargs, attributes_set
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
 from metalearn.evaluation.gradient_check.cuts import HoldCuts
@@ -127,8 +127,8 @@ def _is_wrong(function: type[torch.autograd.Function], args: Args) -> bool:
         values = in_precision(tensor.detach(), torch.float64).clone()
         return values.requires_grad_(tensor.requires_grad)
 
-    call = function.apply, map_tensors(as_leaf, args)
-    options = {"raise_exception": False, "fast_mode": True, "check_undefined_grad": False}
+    run, inputs = function.apply, map_tensors(as_leaf, args)
+    options: Kwargs = {"raise_exception": False, "fast_mode": True, "check_undefined_grad": False}
     with random_state_kept(), suppress(RuntimeError, ValueError):  # it cannot be tested alone
-        return not (gradcheck(*call, **options) and gradgradcheck(*call, **options))
+        return not (gradcheck(run, inputs, **options) and gradgradcheck(run, inputs, **options))
     return False

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def in_float64(algorithm: Algorithm) -> Iterator[Algorithm]:
     with altered(algorithm) as view, torch.inference_mode(False), torch.enable_grad():
         dense = [t for t in (*view.parameters(), *view.buffers()) if t.layout == torch.strided]
         if view is not algorithm and not is_held:
-            aliases = {id(tensor): copy.copy(tensor) for tensor in dense}
+            aliases: dict[int, Any] = {id(tensor): copy.copy(tensor) for tensor in dense}
             for table in (t for part in view.modules() for t in (part._parameters, part._buffers)):
                 table.update({name: aliases.get(id(t), t) for name, t in table.items()})
             dense = list(aliases.values())

@@ -37,10 +37,8 @@ class TensorBoard(Callback):
 
     def __init__(self) -> None:
         self._writer: Any = None
-        self._recent = RecentSteps()
-        self._kept_bytes: dict[str, int] = {}
-        self._pictured_step = -1
-        self._failed: set[str] = set()
+        self._recent, self._kept_bytes = RecentSteps(), dict[str, int]()
+        self._pictured_step, self._failed = -1, set[str]()
 
     def on_start(self, trainer: "ml.Trainer") -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -134,7 +132,8 @@ class TensorBoard(Callback):
             raw = val(trainer.tasks.task("val", 0, seed=trainer.eval_seed))
             return pictures.task_pictures(trainer.algorithm, raw, task)
 
-        drawings = {"the curves": partial(pictures.curve_pictures, evaluation), "a task": draw_task}
+        drawings = {"the curves": partial(pictures.curve_pictures, evaluation)}
+        drawings["a task"] = partial(draw_task)
         for what in sorted(drawings.keys() - self._failed):
             try:
                 with random_state_kept():
