@@ -5,6 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metalearn as ml
+from metalearn.storage.upgrading import upgraded
 from tests.rl.environments import Corridor, Rail
 from tests.support import assert_same
 
@@ -118,3 +119,13 @@ def test_the_check_command_passes(command):
         "Batched against"
         in command(f"{NAVIGATION.replace('train', 'check', 1)} execution=batched").out
     )
+
+
+def test_a_run_of_format_2_keeps_its_way_of_playing():
+    sections = {"data": "rl.Bandit", "model": "models.Policy", "algorithm": "rl.ProMP"}
+    config = {name: {"_target_": f"metalearn.{path}"} for name, path in sections.items()}
+    old = upgraded("config", config | {"format": 2}, "config.yaml")
+    model, algorithm = ({**old[name]} for name in ("model", "algorithm"))
+    del model["_target_"], algorithm["_target_"]
+    promp = ml.rl.ProMP(ml.models.Policy(1, 5, **model), **algorithm)
+    assert not (promp.centre_rewards or promp.prepare_environment or promp.model.compress_outliers)
