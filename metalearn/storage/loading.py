@@ -10,6 +10,7 @@ from torch import Tensor
 
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, quoted, require_choice
+from metalearn.core.introspection import construction_of
 from metalearn.core.targets import Target, stored_target
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import on_first_rank
@@ -19,6 +20,7 @@ from metalearn.learner.normalization import check_norm, default_norm
 from metalearn.learner.placement import set_precision
 from metalearn.models.backbones import Architecture
 from metalearn.models.pretrained import backbone_in
+from metalearn.nn.wrappers import unwrapped
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import (
@@ -33,6 +35,7 @@ from metalearn.storage.specs import (
     target_in,
     targets_in,
 )
+from metalearn.storage.upgrading import OLD_DEFAULTS
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import BUILT_IN_FORMATS
 
@@ -87,6 +90,17 @@ def keep_stored_settings(algorithm: Algorithm, folder: RunFolder) -> None:
         inputs = on_first_rank(lambda: inputs_if_any(folder))
         norm = partial(on_first_rank, lambda: _norm_of(folder, read_last(folder) or {}))
         _keep_settings(algorithm, inputs, norm)
+        if described := on_first_rank(lambda: folder.read_json("description.json")):
+            made, model = construction_of(algorithm), unwrapped(algorithm.model)
+            _keep_defaults(algorithm, made.kwargs if made else {}, described["algorithm"])
+            _keep_defaults(model, vars(model).get("description", {}), described["model"])
+
+
+def _keep_defaults(made: object, given: Stored, stored: Stored | None) -> None:
+    """Where a default has changed and the script gives no value, take the run's, and record it."""
+    if stored:
+        for name in (OLD_DEFAULTS.get(stored["_target_"], {}).keys() & stored) - given.keys():
+            vars(made)[name] = given[name] = stored[name]
 
 
 def _keep_settings(algorithm: Algorithm, inputs: Stored | None, norm: Callable[[], str]) -> None:

@@ -13,6 +13,7 @@ from metalearn.storage.describing import (
     describe_settings,
     inputs_of,
 )
+from metalearn.storage.loading import keep_stored_settings
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import Stored, scalar_attributes
 from metalearn.training.settings import Settings
@@ -24,6 +25,7 @@ class RunFiles:
     def __init__(self, settings: Settings, *, resume: bool) -> None:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
         on_first_rank(self._require_usable)
+        keep_stored_settings(settings.algorithm, self.folder)
         is_described = is_command_config(settings.config)
         self._model = None if is_described else describe_model(settings.algorithm)
 

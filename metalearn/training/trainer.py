@@ -15,7 +15,6 @@ from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.execution import ranks
 from metalearn.storage.checkpoints import read_last
-from metalearn.storage.loading import keep_stored_settings
 from metalearn.training.callback import Callback, CallbackList
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
@@ -125,7 +124,6 @@ class Trainer(Settings):
             ranks.move_to_own_gpu(algorithm)
             files, outside = RunFiles(self, resume=resume), state.outer.outside
             ranks.take_first_ranks([*algorithm.parameters(), *algorithm.buffers(), *outside])
-            keep_stored_settings(algorithm, state.folder)
             self._trial = trial = try_out(self)
             state.monitor = Monitor.choose(self.monitor, self.monitor_mode, trial.evaluation)
             with files.claimed(), self._running(files):

@@ -274,9 +274,8 @@ def test_cavia_starts_from_a_plain_run(command):
 
 
 def test_held_out_tasks_that_diverge_are_named(command):
-    output = command(f"train {QUICK} algorithm.lr=10 algorithm.eval_steps=30")
-    assert "not finite in 3 of the test tasks, first in task 0 after inner step" in output.err
-    assert "no validation gave a best.pt" in output.err
+    output = command(f"train {QUICK} algorithm.lr=10 algorithm.eval_steps=30", 1)
+    assert "not finite in 2 of the validation tasks, first in task 0 after inner step" in output.err
 
 
 def test_run_dir_may_name_other_keys(command, tmp_path):

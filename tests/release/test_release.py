@@ -85,6 +85,17 @@ def test_a_python_run_of_format_2_keeps_its_norm(tmp_path):
         assert maml.norm == ml.load(tmp_path).norm == "transductive"
 
 
+def test_a_script_resumes_a_run_of_format_2_with_the_defaults_that_it_had(tmp_path):
+    shutil.copytree(HERE.parent / "stored/format2/python_rl", tmp_path, dirs_exist_ok=True)
+    tasks = ml.rl.Navigation(horizon=5)
+    vpg = ml.rl.MAMLVPG(ml.models.Policy(**tasks.model_arguments(), hidden=[3]))
+    short = {"steps": 3, "meta_batch": 2, "val_tasks": 2, "test_tasks": 3, "check": "skip"}
+    optimizer = torch.optim.Adam(vpg.parameters())
+    ml.Trainer(vpg, tasks, optimizer, run_dir=tmp_path, **short).fit(resume=True)
+    for each in (vpg, ml.load(tmp_path)):
+        assert not (each.centre_rewards or each.prepare_environment or each.model.compress_outliers)
+
+
 def test_a_python_run_of_format_2_finds_the_commands_default_loss():
     algorithm = ml.load(run := HERE.parent / "stored/format2/python_loss")
     then = json.loads((run / "results.json").read_text())["test"]["loss"]["by_step"]
