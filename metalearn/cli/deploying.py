@@ -107,6 +107,8 @@ def score_command(options: argparse.Namespace) -> int:
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if picture is not None:
+        if scores["confusion"] is None:
+            raise InputError("There are too many classes to draw. Leave --picture out.")
         write_picture(picture, _confusion_picture(scores))
         log.info("Wrote %s", options.picture)
     return 0

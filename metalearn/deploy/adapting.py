@@ -104,9 +104,13 @@ def _adapt_groups(
     stops = {group: _best_step(algorithm, tasks[group], fitted[group], steps) for group in tasks}
     stops = {group: step for group, step in stops.items() if step is not None}
     for group, step in stops.items():
-        fitted[group] = algorithm.adapt_to(tasks[group], steps=step)
-        if step == 0 and "no_inner_steps" not in algorithm.ablation_weights(tasks[group]):
-            del fitted[group]  # this algorithm learns nothing before its first step
+        final, task = fitted.pop(group), tasks[group]
+        # Before the first step, only an algorithm with a closed-form start has learnt anything.
+        if step or "no_inner_steps" in algorithm.ablation_weights(task):
+            fitted[group] = algorithm.adapt_to(task, steps=step)
+        elif is_one:  # the prior may stand in after a slight overshoot, but not after a blow-up
+            first = _support_loss(algorithm, task, algorithm.adapt_to(task, steps=0))
+            has_prior &= _support_loss(algorithm, task, final) < first + max(abs(first), 1)
     fix = (
         "Look for mistyped or extreme values in the support set, or train with a lower value of "
         f"{setting('algorithm.lr')}."
@@ -175,21 +179,22 @@ def _best_step(algorithm: Algorithm, task: Task, final: Weights, steps: int | No
     """If adaptation has diverged, the number of steps that gives the lowest support loss."""
     if algorithm.steps is None or not (algorithm.default_steps() if steps is None else steps):
         return None
-
-    def loss_at(weights: Weights) -> float:
-        x, y = task.support_x, task.support_y
-        with in_task(task), torch.enable_grad():  # an objective may differentiate by its input
-            if isinstance(algorithm, GradientBased):  # it may have a support loss of its own
-                loss = algorithm.make_support_set(x, y, ways=task.ways).loss(weights)
-            else:
-                loss = algorithm.loss(weights, x, y)
-        return loss.nan_to_num(math.inf, math.inf, math.inf).item()
-
+    loss_at = partial(_support_loss, algorithm, task)
     first = loss_at(algorithm.adapt_to(task, steps=0))
     if loss_at(final) <= first + _DIVERGED_RISE * abs(first) + 1e-6:
         return None
     losses = list(map(loss_at, algorithm.weights_by_step(task, steps=steps)))
     return losses.index(min(losses))
+
+
+def _support_loss(algorithm: Algorithm, task: Task, weights: Weights) -> float:
+    x, y = task.support_x, task.support_y
+    with in_task(task), torch.enable_grad():  # an objective may differentiate by its input
+        if isinstance(algorithm, GradientBased):  # it may have a support loss of its own
+            loss = algorithm.make_support_set(x, y, ways=task.ways).loss(weights)
+        else:
+            loss = algorithm.loss(weights, x, y)
+    return loss.nan_to_num(math.inf, math.inf, math.inf).item()
 
 
 def _fitting_classes(

@@ -223,13 +223,25 @@ def test_every_algorithm_gives_a_predictor_that_is_stored_whole(name, tmp_path):
     assert_same(found, algorithm.predict(task.query_x, weights).softmax(1), 1e-4)
 
 
-@pytest.mark.parametrize("typo", [1, 6, 100, 1e12])
-def test_an_adaptation_that_diverges_ends_no_worse_than_it_began(typo, caplog):
-    maml = ml.MAML(torch.nn.Linear(1, 1), loss=torch.nn.MSELoss(), lr=0.1, steps=3)
-    x, y = torch.tensor([[0.5], [1.0], [typo]]), torch.tensor([[0.5], [1.0], [1.0]])
-    values = ml.Predictor.from_algorithm(maml, ml.tasks.Sinusoids(), (x, y)).predict(x).values
-    assert F.mse_loss(values.float(), y) <= 1.0001 * F.mse_loss(maml.model(x), y)
-    assert ("diverged" in caplog.text) == (typo > 1)
+def adapted_from_zero(x, y, **options):
+    maml = ml.MAML(torch.nn.Linear(len(x[0]), 1, bias=False), loss=torch.nn.MSELoss(), **options)
+    torch.nn.init.zeros_(maml.model.weight)
+    x, y = torch.tensor(x), torch.tensor(y)
+    tasks = ml.tasks.Generated(lambda generator: ml.Task(x, y, x, y))
+    return ml.Predictor.from_algorithm(maml, tasks, (x, y)).predict(x).values.flatten().tolist()
+
+
+def test_an_adaptation_that_diverges_stops_at_its_best_step(caplog):
+    # Each step solves the first row, and multiplies the error of the second by -3.
+    found = adapted_from_zero([[1.0, 0], [0, 2]], [[1.0], [0.1]], lr=1.0, steps=5)
+    assert found == pytest.approx([1, 0.4]) and "lowest support loss: 1" in caplog.text
+
+
+def test_a_slight_overshoot_gives_the_prior_and_a_blow_up_is_refused():
+    assert adapted_from_zero([[1.0]], [[1.0]], lr=1.1) == [0]
+    for typo in (100.0, 1e12):
+        with pytest.raises(ml.InputError, match="diverged"):
+            adapted_from_zero([[1.0], [typo]], [[1.0], [1.0]], lr=0.1, steps=3)
 
 
 def labelled(width):
