@@ -1,6 +1,6 @@
 """From a user's labelled examples to tasks, and from those to the features that a head takes."""
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -53,7 +53,7 @@ class Support(NamedTuple):
 
 def read_labelled(
     inputs: InputFormat, labelled: object, options: Options
-) -> tuple[Rows | Iterator[Batch], Sized]:
+) -> tuple[Rows | Iterator[Batch], Collection[object]]:
     """A table's rows or else batches of raw inputs, and all the labels or targets."""
     if isinstance(inputs, TableFormat) and not isinstance(labelled, tuple):
         rows = inputs.read_rows(labelled, options, is_labelled=True)
@@ -61,7 +61,7 @@ def read_labelled(
     if isinstance(inputs, ItemFormat) and (listed := inputs.list_labelled(labelled, **options)):
         return inputs.read_batches(listed[0]), list(listed[1])
     raw, y = inputs.read_support(labelled, **options)
-    return iter([raw]), y if isinstance(y, Sized) else list(y)
+    return iter([raw]), y if isinstance(y, Collection) else list(y)
 
 
 def read_support(
