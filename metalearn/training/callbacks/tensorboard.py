@@ -103,16 +103,14 @@ class TensorBoard(Callback):
 
     def _write_training(self, trainer: "ml.Trainer", step: int) -> None:
         means, seconds = self._recent.take(step)
-        scalars = {f"train/{name}": value for name, value in means.items()}
-        if seconds:
-            scalars["train/tasks_per_second"] = trainer.meta_batch / seconds
-        for number, group in enumerate(trainer.optimizer.param_groups):
-            scalars[f"learning_rate/outer{f'_{number}' if number else ''}"] = float(group["lr"])
+        means |= {"tasks_per_second": trainer.meta_batch / seconds} if seconds else {}
+        for name, value in means.items():
+            self.write(f"train/{name}", value, step)
+        for place, group in enumerate(trainer.optimizer.param_groups):
+            self.write(f"learning_rate/outer{f'_{place}' * bool(place)}", float(group["lr"]), step)
         if isinstance(trainer.algorithm, GradientBased) and (rates := trainer.algorithm.rates()):
-            tensors = (torch.as_tensor(rate).detach().real for rate in rates.values())
-            scalars["learning_rate/inner"] = fmean(rate.float().mean().item() for rate in tensors)
-        for tag, value in scalars.items():
-            self.write(tag, value, step)
+            tensors = (torch.as_tensor(rate).detach().real.float() for rate in rates.values())
+            self.write("learning_rate/inner", fmean(rate.mean().item() for rate in tensors), step)
 
     def _write_evaluation(self, split: str, step: int, evaluation: Evaluation) -> None:
         for name, estimate in evaluation.metrics.items():
