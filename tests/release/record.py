@@ -6,7 +6,6 @@ this file, and example runs and predictors to ``tests/stored/formatN/``.
 
 import contextlib
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -16,13 +15,19 @@ from unittest.mock import patch
 import torch
 from PIL import Image
 
+import metalearn as ml
+from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.upgrading import FORMAT
 from tests.files import messages, sales, write_images, write_text_backbone
 from tests.release import observations
 from tests.release.observations import run
 
 HERE = Path(__file__).parent
+STORED = HERE.parent / f"stored/format{FORMAT}"
+UNNEEDED = shutil.ignore_patterns("tensorboard", "previous.pt", ".lock")
 SHORT = """trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=3
     trainer.compare=false execution=loop"""
+POINTS = torch.linspace(-1, 1, 5).unsqueeze(1)
 IMAGES = "experiment=images data.root=images data.size=16 data.ways=3"
 TABLE = "experiment=table data.task_column=shop data.target_column=amount model.hidden=[3]"
 #: The command that starts each run, and the support set to adapt it to.
@@ -77,12 +82,11 @@ def record_example(name):
     with patch("socket.gethostname", return_value="host"):  # event files are named after it
         run(command)
     run(f"adapt run {support} --out predictor.pt")
-    version = torch.load("predictor.pt")["format"]
-    stored = HERE.parent / f"stored/format{version}" / name
-    unneeded = shutil.ignore_patterns("tensorboard", "previous.pt", ".lock")
-    shutil.copytree("run", stored / "run", ignore=unneeded)
-    config = stored / "run/config.yaml"
-    config.write_text(config.read_text().replace(f"{Path.cwd()}{os.sep}", ""))
+    stored = STORED / name
+    shutil.copytree("run", stored / "run", ignore=UNNEEDED)
+    config = (folder := RunFolder(stored / "run")).read_config()
+    config["data"]["root"] = Path(config["data"]["root"]).name  # and not this machine's path
+    folder.write_config(config)
     shutil.copy("predictor.pt", stored)
     (stored / "predictions.csv").write_text(run(f"predict predictor.pt {support}"))
     (stored / "command.json").write_text(json.dumps({"train": command, "support": support}) + "\n")
@@ -94,9 +98,28 @@ def record_text_predictor():
     write_text_backbone("own")
     messages(range(3)).to_csv("texts.csv", index=False)
     run("adapt own texts.csv --out predictor.pt")
-    stored = HERE.parent / f"stored/format{torch.load('predictor.pt')['format']}"
-    shutil.copy("predictor.pt", stored / "text_predictor.pt")
-    (stored / "text_predictions.csv").write_text(run("predict predictor.pt texts.csv --novelty"))
+    shutil.copy("predictor.pt", STORED / "text_predictor.pt")
+    (STORED / "text_predictions.csv").write_text(run("predict predictor.pt texts.csv --novelty"))
+
+
+def train_with_batch_norm(run_dir, steps):
+    """A script that starts or resumes a run, and leaves ``norm`` at its default."""
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    maml = ml.MAML(model, loss=nn.functional.mse_loss)
+    parts = maml, ml.tasks.Sinusoids(), torch.optim.Adam(maml.parameters())
+    short = {"steps": steps, "meta_batch": 2, "val_tasks": 2, "test_tasks": 3}
+    ml.Trainer(*parts, run_dir=run_dir, **short).fit(resume=True)
+    return maml
+
+
+def record_python_run():
+    train_with_batch_norm("python", 2)
+    (predictor := ml.Predictor.from_run("python", (POINTS, POINTS.sin()))).save(
+        "python/predictor.pt"
+    )
+    Path("python/answers.json").write_text(json.dumps(predictor.predict(POINTS).values.tolist()))
+    shutil.copytree("python", STORED / "python_norm", ignore=UNNEEDED)
 
 
 if __name__ == "__main__":
@@ -104,5 +127,6 @@ if __name__ == "__main__":
         record_meta_gradients()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_data()
-        for example in sys.argv[1:] or [*EXAMPLES, "text"]:
-            record_text_predictor() if example == "text" else record_example(example)
+        others = {"text": record_text_predictor, "python": record_python_run}
+        for example in sys.argv[1:] or [*EXAMPLES, *others]:
+            others[example]() if example in others else record_example(example)

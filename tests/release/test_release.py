@@ -13,7 +13,7 @@ import metalearn as ml
 from metalearn.storage.upgrading import upgraded
 from tests.files import messages
 from tests.release import observations
-from tests.release.record import write_data
+from tests.release.record import POINTS, train_with_batch_norm, write_data
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.parent.glob("stored/format*/*/command.json"))
@@ -68,21 +68,18 @@ def test_an_older_configuration_gets_the_values_that_it_ran_with():
     assert config["trainer"]["test_on"]["other"]["sampling"] == "fully_balanced"
 
 
-def test_a_python_run_of_format_2_keeps_its_norm(tmp_path):
-    shutil.copytree(HERE.parent / "stored/format2/python_norm", tmp_path, dirs_exist_ok=True)
-    nn, x = torch.nn, torch.linspace(-1, 1, 5).unsqueeze(1)
+@pytest.mark.parametrize(("version", "norm"), [(2, "transductive"), (3, "support")])
+def test_a_python_run_keeps_its_norm(version, norm, tmp_path):
+    shutil.copytree(
+        HERE.parent / f"stored/format{version}/python_norm", tmp_path, dirs_exist_ok=True
+    )
     answers = torch.tensor(json.loads((tmp_path / "answers.json").read_text())).double()
     saved = ml.Predictor.load(tmp_path / "predictor.pt")
-    for predictor in (saved, ml.Predictor.from_run(tmp_path, (x, x.sin()))):
-        torch.testing.assert_close(predictor.predict(x).values, answers, rtol=1e-4, atol=1e-5)
-    assert ml.load(tmp_path).norm == "transductive"
+    for predictor in (saved, ml.Predictor.from_run(tmp_path, (POINTS, POINTS.sin()))):
+        torch.testing.assert_close(predictor.predict(POINTS).values, answers, rtol=1e-4, atol=1e-5)
+    assert ml.load(tmp_path).norm == norm
     for steps in (3, 4):
-        model = nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
-        maml = ml.MAML(model, loss=nn.functional.mse_loss)
-        short = {"steps": steps, "meta_batch": 2, "val_tasks": 2, "test_tasks": 3}
-        parts = maml, ml.tasks.Sinusoids(), torch.optim.Adam(maml.parameters())
-        ml.Trainer(*parts, run_dir=tmp_path, **short).fit(resume=True)
-        assert maml.norm == ml.load(tmp_path).norm == "transductive"
+        assert train_with_batch_norm(tmp_path, steps).norm == ml.load(tmp_path).norm == norm
 
 
 def test_a_script_resumes_a_run_of_format_2_with_the_defaults_that_it_had(tmp_path):
