@@ -45,7 +45,11 @@ class Environments(InteractiveSource):
 
     @abstractmethod
     def opened(self, tasks: Task) -> AbstractContextManager[Run]:
-        """Make the environments of a batch of tasks, for the length of a block."""
+        """Make the environments of a batch of tasks, for the length of a block.
+
+        Args:
+            tasks: Their keys and extras say which environments to make.
+        """
 
     def observation_range(self) -> tuple[Tensor, Tensor] | None:
         """The usual low and high values of an observation, if a policy should rescale it."""
