@@ -55,7 +55,7 @@ def describe_model(algorithm: Algorithm) -> Stored:
         spec = _spec_of(model)
     except _NotDescribable as error:
         return {"model": None, "model_problem": str(error)}
-    head = {"head_name": model.head_name} if hasattr(model, "head_name") else {}
+    head = {"head_name": model.head_name} if "head_name" in vars(model) else {}
     return {"model": replace(spec, attributes=head, structure=structure_of(model)).stored()}
 
 
@@ -112,8 +112,8 @@ def _own_description(model: torch.nn.Module) -> Stored | None:
 def _import_path(target: object) -> str:
     """The path under which a class or a function can be imported, a public one if it has one."""
     names = [getattr(target, key, repr(target)) for key in ("__qualname__", "__name__")]
-    module = getattr(target, "__module__", None)  # methods of built-in types have none
-    for path in (f"{m}.{name}" for m in (*_PUBLIC_MODULES, module) for name in names):
+    own = [module.__name__] if (module := inspect.getmodule(target)) else []
+    for path in (f"{m}.{name}" for m in (*_PUBLIC_MODULES, *own) for name in names):
         with suppress(AttributeError, ImportError, ValueError):
             if pkgutil.resolve_name(path) is target:
                 return path

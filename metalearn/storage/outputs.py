@@ -5,6 +5,7 @@ calls ``checked_output`` before it does its work, and writes with ``write_csv`` 
 """
 
 import csv
+import io
 import os
 import re
 import stat
@@ -104,7 +105,7 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
             scratch.write_bytes(content)
     elif sys.stdout is None:
         raise InputError("Standard output is closed. Name a file to write to.")
-    elif hasattr(sys.stdout, "buffer"):
+    elif isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.flush()
         # Line by line, since an unbuffered stream may take only part of a long write.
         sys.stdout.buffer.writelines(content.splitlines(keepends=True))

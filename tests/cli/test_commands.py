@@ -8,7 +8,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from metalearn.cli.composition import CONFIGS
-from tests.files import sales
+from tests.files import sales, write_images
 
 QUICK = "trainer.steps=2 trainer.meta_batch=2 trainer.val_tasks=2 trainer.test_tasks=3"
 
@@ -207,6 +207,17 @@ def test_omniglot_is_learnt_from_chance(real_omniglot, command, tmp_path):
     before, after = read(tmp_path / "a/results.json")["test"]["accuracy"]["by_step"]
     assert before == pytest.approx(0.2, abs=0.04)
     assert after > 0.55
+
+
+def test_a_run_is_not_tested_on_its_own_training_classes_as_other_data(command, tmp_path):
+    write_images(tmp_path / "own", range(9))
+    write_images(tmp_path / "other", range(9), count=5)
+    images = "experiment=images data.root=own data.size=16 model.channels=2 trainer.compare=false"
+    command(f"train {QUICK} {images} trainer.check=skip execution=loop run_dir=a")
+    assert "the run's own data" in command("evaluate a data=images data.root=own", 1).err
+    found = json.loads(command("evaluate a data=images data.root=other").out)
+    trained = read(tmp_path / "a/split.json")["classes"]["train"]
+    assert found["class_names_seen_in_training"] == sorted(trained)
 
 
 def test_check_exits_with_0_or_1(command, tmp_path):

@@ -79,7 +79,7 @@ def test_any_number_of_ranks_gives_the_one_process_result(start, command, tmp_pa
     assert [errors.count(text) for text in ("Run folder", "step 3/3", "Test, ")] == [1, 1, 1]
     assert len(list(run.glob("tensorboard/*"))) == 1
     assert {file.read_text() for file in tmp_path.glob("reduces*")} == {"2 2"}
-    more = f"run_dir={run} resume=true trainer.steps=6 execution=batched"
+    more = f"run_dir={run} resume=true trust_code=true trainer.steps=6 execution=batched"
     assert "ranks was 3 and is now 2" in finished(start(f"{torchrun(2)} -m metalearn train {more}"))
     assert_same_run(run, tmp_path / "one")
 
@@ -122,7 +122,9 @@ def test_a_signal_to_one_rank_ends_them_all_with_a_message(number, start, tmp_pa
     first, second = (start(line, RANK=rank, EVENT=f"1 1 {number}", **job) for rank in "01")
     finished(second, -9 if number == 9 else 143)
     errors = finished(first, 1 if number == 9 else 143)
-    assert ("lost another rank" if number == 9 else "run_dir=a resume=true") in errors
+    assert (
+        "lost another rank" if number == 9 else "run_dir=a resume=true trust_code=true"
+    ) in errors
     assert "Traceback" not in errors
     assert torch.load(tmp_path / "a/checkpoints/last.pt")["step"] == (0 if number == 9 else 2)
 
