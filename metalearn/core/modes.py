@@ -39,6 +39,10 @@ class InterceptOperators(TorchDispatchMode):
         return self.call(func, args, kwargs or {})
 
 
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", "")
+
+
 def backward_pass_number() -> int:
     """Identifies the backward pass that this thread is running, or is -1 outside any."""
     return torch._C._current_graph_task_id()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 from typing import Any, TypeAlias
 
 import torch
@@ -31,6 +32,7 @@ from metalearn.execution.runner import Runner
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import as_metric, total
 from metalearn.learner.placement import real_parameter
+from metalearn.nn.audit import exclusive_use
 
 #: Sums over tasks, by kind and name.
 Totals: TypeAlias = dict[Any, Tensor]
@@ -123,10 +125,10 @@ class MetaGradient:
         is_idle = reducer is not None and isinstance(tasks, Sequence) and not tasks
         totals: Totals = {}
         if not is_idle:
-            parameters = parameters_in(self.algorithm).items()
-            self._trainable = {("gradient", n): p for n, p in parameters if p.requires_grad}
-            self._outside.start_call()
-            with torch.enable_grad():
+            with exclusive_use(self.algorithm.model), torch.enable_grad():
+                parameters = parameters_in(self.algorithm).items()
+                self._trainable = {("gradient", n): p for n, p in parameters if p.requires_grad}
+                self._outside.start_call()
                 tasks = tasks if self._padding is None else self._padding(tasks)
                 results = self._runner(tasks, after_group=data.take_from)
             totals = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
@@ -159,7 +161,7 @@ class MetaGradient:
             tasks: As in a call.
             arguments: Tensors, or dicts of them, that are the same for every task.
         """
-        if getattr(method, "__self__", None) is not self.algorithm:
+        if not isinstance(method, MethodType) or method.__self__ is not self.algorithm:
             raise InputError(f"method must be a method of the algorithm, not {method!r}.")
         mean = self._means[method.__qualname__]
         mean.function = method
@@ -205,7 +207,8 @@ class MetaGradient:
         sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for (kind, name), summed in totals.items():
             sums[kind][name] = summed
-        parameters = parameters_in(self.algorithm)
+        with exclusive_use(self.algorithm.model):
+            parameters = parameters_in(self.algorithm)
         for name, summed in masked(sums["gradient"], masks_of(self.algorithm)).items():
             _accumulate(parameters[name], summed, count)
         state = [*sums["buffer"].values(), *sums["loss"].values(), *sums["shared"].values()]
@@ -233,7 +236,7 @@ class MetaGradient:
             objective = self._balance.weighted_sum(outcome.losses)
             kinds |= {"loss": outcome.losses, "shared": self._shared_gradients(outcome.losses)}
         inputs: Totals = self._trainable | data
-        others, is_older = self._outside.find(objective, inputs.values(), first_node)
+        others, is_older = self._outside.find(objective, inputs.values(), task, first_node)
         inputs.update(zip(map(WeakTensorKey, others), others, strict=True))
         if not inputs:
             raise GradientError("Every parameter is frozen. Unfreeze at least one.")
@@ -307,9 +310,6 @@ def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
         parameter.grad.add_(summed, alpha=1 / count)
 
 
-_COUNT = ("count",)
-
-
 class TaskMean:
     """``options`` are those of ``Runner``.
 
@@ -328,10 +328,10 @@ class TaskMean:
             count = len(tasks) if isinstance(tasks, Sequence) else batch_size(tasks)
             with torch.enable_grad():
                 totals = self.runner(_carrying(tasks, arguments, count)).summed
-            totals[_COUNT] = torch.tensor(count)
+            totals[_TASKS] = torch.tensor(count)
         if over_ranks:
             totals = self._reducer.sum_over_ranks(totals, real_parameter(self._module))
-        count = int(totals.pop(_COUNT))
+        count = int(totals.pop(_TASKS))
         return {name: summed / count for name, summed in totals.items()}
 
     def _one_task(self, task: Task) -> Results:

@@ -1,7 +1,6 @@
 """Telling apart what a graph takes as inputs and what it has baked in."""
 
 import logging
-from collections.abc import Hashable
 from contextlib import AbstractContextManager
 
 import torch
@@ -10,62 +9,43 @@ from torch import Tensor
 from metalearn.core.errors import listing
 from metalearn.core.modes import attributes_set
 from metalearn.core.parameters import modules_in
-from metalearn.core.reach import Reach, scheduled_numbers
+from metalearn.core.reach import Settings
 
 log = logging.getLogger(__name__)
 
 _CHANGES_IN_A_ROW = 3
 
 
-class Settings:
-    """The plain values that a module's code can reach, which a trace bakes into its graph.
-
-    Each call only compares them. They are searched for again when one has changed.
+class RetraceWatch:
+    """Notices values that change at every call, and so make each traced graph useless.
 
     Attributes:
-        values: Each of them, under a label.
-        tensors: Those that it reaches, apart from its own parameters and buffers.
-        always_changing: While some change at every call, a phrase that names them.
+        reason: While there are any, a phrase that names them.
     """
 
-    def __init__(self, *, is_quiet: bool = False) -> None:
-        self.tensors: list[Tensor] = []
-        self.values: tuple[tuple[str, Hashable], ...] = ()
-        self.scheduled: list[tuple[torch.nn.Module, str]] = []
-        self.always_changing: str | None = None
-        self._modules: list[torch.nn.Module] = []
-        self._reach = Reach()
-        self._changes, self._seen, self._has_warned = 0, set[int](), is_quiet
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.reason: str | None = None
+        self._changes, self._seen, self._has_warned = 0, set[int](), False
 
-    def update(self, modules: list[torch.nn.Module]) -> None:
-        before = self.values
-        if modules != self._modules or not self._reach.is_unchanged():
-            self._modules, self._reach = modules, Reach(modules)
-            self.values = (("", tuple(map(type, modules))), *self._reach.settings())
-            self.tensors = [each for each in self._reach.found.values() if isinstance(each, Tensor)]
-            self.scheduled = [(each, name) for each in modules for name in scheduled_numbers(each)]
-        if before is self.values or before in ((), self.values):
-            self._changes, self.always_changing = 0, None
-            return
+    def update(self, module: torch.nn.Module) -> Settings:
+        changed, self.reason = self.settings.update(module), None
         # Switching between a few settings is fine, since each keeps its graph.
-        digest = hash(self.values)
-        self._changes = 0 if digest in self._seen else self._changes + 1
-        self._seen.add(digest)
-        self.always_changing = None
+        is_new = bool(changed) and (digest := hash(self.settings.values)) not in self._seen
+        self._changes = self._changes + 1 if is_new else 0
+        if is_new:
+            self._seen.add(digest)
         if self._changes >= _CHANGES_IN_A_ROW:
-            changed = dict.fromkeys(label for label, _ in set(self.values) - set(before))
-            self.always_changing = f"{listing(sorted(changed), 3)} changes at every call"
-            self._warn()
-
-    def _warn(self) -> None:
-        if not self._has_warned:
+            self.reason = f"{listing(changed, 3)} changes at every call"
+        if self.reason and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "Warning: %s, so no traced graph can be reused, and 'auto' uses the slower loop. "
                 "Keep a number in a tensor or list it in the class's `scheduled`, and report "
                 "diagnostics through Outcome.metrics.",
-                self.always_changing,
+                self.reason,
             )
+        return self.settings
 
 
 class ModuleState:
@@ -77,11 +57,9 @@ class ModuleState:
     """
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
-        modules = list(modules_in(module).values())
-        settings.update(modules)
         unique = {
             id(tensor): tensor
-            for owner in modules
+            for owner in modules_in(module).values()
             for tensor in (*owner._parameters.values(), *owner._buffers.values())
             if tensor is not None
         }

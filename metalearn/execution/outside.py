@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.parameters import modules_in
+from metalearn.core.reach import Settings
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, task_tensors
-from metalearn.execution.module_state import Settings
 from metalearn.execution.results import Results
 from metalearn.inner.second_order import nodes_behind
 from metalearn.nn.audit import is_due
@@ -20,34 +19,36 @@ class OutsideTensors:
     """Finds the tensors beyond an algorithm's parameters that its objective depends on.
 
     That takes a walk over each task's graph. It is left out if the latest audit found none, and the
-    algorithm's code can reach no other tensor that requires grad.
+    algorithm's code and the task can reach no other tensor that requires grad.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._settings = module, Settings(is_quiet=True)
+        self._module, self._settings = module, Settings()
         self._calls, self._has_found, self._is_needed = 0, False, True
 
     def start_call(self) -> None:
         self._calls += 1
-        self._settings.update(list(modules_in(self._module).values()))
+        self._settings.update(self._module)
         may_exist = self._has_found or any(t.requires_grad for t in self._settings.tensors)
         self._is_needed = may_exist or is_due(self._calls)
 
     def find(
-        self, objective: Tensor, known: Collection[Tensor], first_node: int
+        self, objective: Tensor, known: Collection[Tensor], task: Task, first_node: int
     ) -> tuple[list[Tensor], bool]:
         """The other leaves that ``backward`` would reach, and whether it reaches an older graph.
 
         An older graph is one from before ``first_node``. It must be kept for the other tasks.
         """
         is_traced = current_scope().driver.is_traced
-        if not (self._is_needed or is_traced):
+        extras = task.extras.values() if isinstance(task.extras, dict) else [task.extras]
+        has_objects = not all(isinstance(each, (Tensor, int, float, str)) for each in extras)
+        if not (self._is_needed or is_traced or has_objects):
             return [], False
         ids, stops = set(map(id, known)), {tensor.grad_fn for tensor in known}
         nodes = nodes_behind(objective.grad_fn, stops)
         accumulating = (node for node in nodes if type(node).__name__ == "AccumulateGrad")
         leaves = [node.variable for node in accumulating if id(node.variable) not in ids]
-        # A leaf's node has the highest possible number.
+        # Torch gives each leaf's node the highest possible number, so a leaf never counts as older.
         is_older = any(node._sequence_nr() < first_node for node in set(nodes) - stops)
         if is_older and is_traced:
             raise ExecutionError(

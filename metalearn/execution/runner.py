@@ -20,11 +20,12 @@ from metalearn.core.errors import (
 )
 from metalearn.core.keys import fold
 from metalearn.core.modes import SharedSwitch
+from metalearn.core.reach import Settings
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.core.wording import setting, users_line
 from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend
 from metalearn.execution.grouping import group_by_shape, in_given_order, with_keys
-from metalearn.execution.module_state import ModuleState, Settings
+from metalearn.execution.module_state import ModuleState, RetraceWatch
 from metalearn.execution.plan import Plan
 from metalearn.execution.results import Results, ResultSum, TaskFunction
 from metalearn.nn.audit import is_due
@@ -71,7 +72,7 @@ class Runner:
         self._asked = execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
         self.on_progress: Callable[[int], None] = lambda tasks: None
-        self._quiet, self._settings = quiet, Settings()
+        self._quiet, self._watch = quiet, RetraceWatch()
         self._plans: dict[Hashable, tuple[str, Plan]] = {}
         self._refusals: dict[str, str] = {}
         self._history: dict[str, tuple[int, str]] = {}
@@ -119,9 +120,9 @@ class Runner:
         """``None`` if these tasks run in the loop whatever their shape."""
         if self._asked == LOOP.name:
             return None
-        state = ModuleState(self.module, self._settings)
-        if self._asked == "auto" and self._settings.always_changing:
-            self._announce(LOOP.name, self._settings.always_changing)
+        state = ModuleState(self.module, self._watch.update(self.module))
+        if self._asked == "auto" and self._watch.reason:
+            self._announce(LOOP.name, self._watch.reason)
             return None
         return state
 
@@ -162,14 +163,14 @@ class Runner:
         key = state.signature, task_layout(batch, is_batch=True), differentiable
         if (known := self._plans.get(key)) is not None:
             return key, known[0]
-        return key, _name_of(self._settings, batch)
+        return key, _name_of(self._watch.settings, batch)
 
     def _plan(self, key: Hashable, batch: Task) -> Plan:
         if (known := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             plan = Plan(self._function, batch, self._chunk_size)
-            known = self._plans[key] = _name_of(self._settings, batch), plan
+            known = self._plans[key] = _name_of(self._watch.settings, batch), plan
         return known[1]
 
     def _choose(self, current: Backend, plan: Plan, tasks: int, calls: int) -> Backend:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import BackwardCFunction, once_differentiable
 from torch.autograd.graph import Node
 
 from metalearn.core.errors import GradientError
@@ -31,15 +31,14 @@ def nodes_behind(start: Node | None, stops: Container[Node | None]) -> list[Any]
 def require_second_derivative(loss: Tensor, weights: Iterable[Tensor]) -> None:
     origins = {weight.grad_fn for weight in weights}
     for node in nodes_behind(loss.grad_fn, origins):
-        fault = _fault(getattr(node, "_forward_cls", None))
+        fault = isinstance(node, BackwardCFunction) and _fault(node)
         # What lies before every adapting weight is not part of the inner gradient.
         if fault and not origins.isdisjoint(nodes_behind(node, origins)):
             raise GradientError(f"{fault}, or ask for {setting('algorithm.first_order', True)}.")
 
 
-def _fault(function: Any) -> str | None:
-    if function is None:
-        return None
+def _fault(node: Any) -> str | None:
+    function = node._forward_cls
     if function.__name__ == "CompiledFunction":
         return (
             "Part of the model went through torch.compile, which has no second derivative. Take "

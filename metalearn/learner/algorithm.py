@@ -25,8 +25,9 @@ from metalearn.core.modes import (
     usable_by_autograd,
     without_function_modes,
 )
-from metalearn.core.parameters import freeze_matching, masked, masks_of, modules_in
+from metalearn.core.parameters import Modules, freeze_matching, masked, masks_of, modules_in
 from metalearn.core.randomness import rewinding
+from metalearn.core.reach import Settings
 from metalearn.core.scope import Adapting, BufferWrites, Scoring, current_scope, wants_graph
 from metalearn.core.task import Task, Tasks
 from metalearn.core.trees import Batch, Weights, map_tensors
@@ -35,13 +36,15 @@ from metalearn.learner import normalization
 from metalearn.learner.losses import Loss, Objective, Outcome, total
 from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
-from metalearn.nn.audit import audit_of, exclusively
+from metalearn.nn.audit import Audit, audit_of, exclusively, forget_audits
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import altered
 from metalearn.nn.head import Head
 from metalearn.nn.wrappers import unwrapped
 from metalearn.tasks import TaskSource
 from metalearn.tasks.source import InteractiveSource
+
+_MOST_AUDITED_CHANGES = 8
 
 
 class Algorithm(torch.nn.Module):
@@ -110,6 +113,7 @@ class Algorithm(torch.nn.Module):
         self.is_norm_default = norm is None
         self._loss, self._objective = loss, objective
         self._head: Head | None = None
+        self._known_settings = Settings()
         self._pending_buffers = normalization.PendingBuffers()
         self._identity = object()  # the audit counts each algorithm's calls under it
         normalization.check_norm(model, self.norm)
@@ -514,6 +518,18 @@ def _given(extras: object, ways: int | None) -> AbstractContextManager[None]:
     return exact_kernels(scope=scope._replace(task=task))
 
 
+def _current_audit(algorithm: Algorithm, modules: Modules) -> Audit:
+    """The model's audit. It starts again when a value that the algorithm can read changes."""
+    audit = audit_of(modules)
+    with exclusively(not audit.is_copyable):
+        changes = algorithm._known_settings.update(algorithm)
+    # One that keeps changing, such as a counter or a log, would have every call audited.
+    if changes and min(changes.values()) <= _MOST_AUDITED_CHANGES:
+        forget_audits(algorithm, algorithm.model)
+        return audit_of(modules)
+    return audit
+
+
 def _complete_adapt(adapt: Method) -> Method:
     """Wrap a subclass's ``adapt``, so that it needs to contain only the method itself."""
 
@@ -530,7 +546,7 @@ def _complete_adapt(adapt: Method) -> Method:
         keep_graph = wants_graph()
         # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
         may_adapt_further = bool(adapting) and torch.is_grad_enabled()
-        audit = audit_of(modules := modules_in(self.model))
+        audit = _current_audit(self, modules := modules_in(self.model))
         is_audited = audit.is_due(kind := (self._identity, keep_graph, outer.task is None))
         running = Adapting(self, masks_of(modules), is_audited)
         scope = outer._replace(running=(*outer.running, running), keep_graph=keep_graph)

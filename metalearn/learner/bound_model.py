@@ -13,7 +13,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, tensors_in
 from metalearn.core.wording import setting
 from metalearn.learner.normalization import uses_batch_statistics
-from metalearn.nn.binding import bind
+from metalearn.nn.binding import bind, weight_hooks
 from metalearn.nn.module import call_model
 from metalearn.nn.wrappers import Wrapper, unwrapped
 
@@ -32,9 +32,9 @@ class BoundModel:
         bound: torch.nn.Module,
         norm: str,
         x: Batch,
-        on_prediction: Callable[[object], None],
+        after_call: Callable[[object, bool], None],
     ) -> None:
-        self._binding, self._bound, self._x, self._on_prediction = binding, bound, x, on_prediction
+        self._binding, self._bound, self._x, self._after_call = binding, bound, x, after_call
         self._network: Any = unwrapped(bound)
         self._by_batch = uses_batch_statistics(bound, norm, binding.weights)
         self._contexts = ExitStack()
@@ -71,9 +71,9 @@ class BoundModel:
         output = (
             call_model(self._network, args[0]) if is_one_input else self._network(*args, **kwargs)
         )
-        if args and args[0] is self._x:
+        if is_prediction := bool(args) and args[0] is self._x:
             self.prediction = output
-            self._on_prediction(output)
+        self._after_call(output, is_prediction)
         return output
 
     def __getattr__(self, name: str) -> object:
@@ -98,12 +98,10 @@ class BoundModel:
 
 
 def _refresh_derived_weights(layer: torch.nn.Module) -> None:
-    """Weight norm, spectral norm and torch's pruning compute their weight in a hook."""
-    for hook in layer._forward_pre_hooks.values():
-        if type(hook).__module__.startswith("torch.nn.utils"):
-            was_training, layer.training = layer.training, False  # for no power iteration
-            hook(layer, ())
-            layer.training = was_training
+    for hook in weight_hooks(layer):
+        was_training, layer.training = layer.training, False  # for no power iteration
+        hook(layer, ())
+        layer.training = was_training
 
 
 def _refuse_input_gradient(gradient: Tensor) -> NoReturn:

@@ -25,8 +25,8 @@ from metalearn.learner.losses import (
     total,
 )
 from metalearn.learner.normalization import apply_norm
-from metalearn.nn.audit import Watcher, ambiguous_weights, reaches_any
-from metalearn.nn.binding import HOOK_TABLES, bind
+from metalearn.nn.audit import Watcher, ambiguous_weights, refers_to_model
+from metalearn.nn.binding import FORWARD_HOOKS, bind
 from metalearn.nn.head import Head
 from metalearn.nn.module import arguments_for, call_model
 from metalearn.nn.trunk import Embedded
@@ -59,14 +59,9 @@ class Problem(NamedTuple):
         if isinstance(x, Embedded):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.predict(weights, placeholder)
-        with (binding := self.binding(weights)) as bound:
-            is_audited = binding.audit.is_due(kind := ("predict", len(binding.displaced())))
-            with Watcher(binding.audit, binding.displaced()) if is_audited else NOTHING:
-                output = call_model(bound, x)
-        if is_audited:
-            binding.audit.passed(kind)
+        output = (binding := self.binding(weights)).call(lambda model: call_model(model, x))
         self._note_writes(binding, lambda _, model: call_model(model, x))
-        return binding.result(output)
+        return output
 
     def score(
         self, weights: Mapping[str, Tensor], x: Batch, y: Batch, *, with_metrics: bool = True
@@ -82,27 +77,29 @@ class Problem(NamedTuple):
             target = target_of(y, None if task is None else task.ways)
             is_audited = binding.audit.is_due(kind := self._kind_of_call(binding, y))
 
-        def on_prediction(output: object) -> None:
+        def after_call(output: object, is_prediction: bool) -> None:
             if reads_model:  # forward may have left a penalty in an attribute, for the loss
                 binding.copy_back(bound)
-            if isinstance(scores := scores_in(output), Tensor):
+            if is_prediction and isinstance(scores := scores_in(output), Tensor):
                 calls.cut(scores, y, self._scored_outputs(target, scores, y, weights))
 
-        with self._watchers(binding, y) if is_audited else NOTHING:
+        with self._watcher(binding, y) if is_audited else NOTHING as watcher:
             if self.loss is not None:
                 with binding as bound:
                     args, kwargs = arguments_for(bound, x)
                     output = binding.result(bound(*args, **kwargs))
                 if isinstance(scores := scores_in(output), Tensor):
                     target.check_outputs(scores)
-                on_prediction(output)
+                after_call(output, True)
+                if watcher:
+                    watcher.targets = y
                 with calls.around(self.loss, is_real):
                     result = self.loss(output, y)
             elif self.objective is not None:
                 binding.stand_ins = calls.stand_ins()
                 with (
                     binding as bound,
-                    BoundModel(binding, bound, self.norm, x, on_prediction) as model,
+                    BoundModel(binding, bound, self.norm, x, after_call) as model,
                 ):
                     result = binding.result(self.objective(model, x, y, extras_of(task)))
                 output = model.prediction
@@ -124,13 +121,15 @@ class Problem(NamedTuple):
         function = self.loss or self.objective
         reads_model = binding.audit.finding(
             ("reach", self.identity, id(function)),
-            lambda: reaches_any(Reach(others=[function]), binding.modules),
+            lambda: refers_to_model(Reach(others=[function]).found.values(), binding.modules),
         )
         if reads_model and self.objective is not None:
             if binding.in_place:
                 raise ambiguous_weights("can read")
             for path, part in binding.modules.items():  # it may add hooks there, as capture does
-                binding.changes.setdefault(path, {}).update({n: vars(part)[n] for n in HOOK_TABLES})
+                binding.changes.setdefault(path, {}).update(
+                    {n: vars(part)[n] for n in FORWARD_HOOKS}
+                )
         return reads_model
 
     def _kind_of_call(self, binding: Binding, y: Batch) -> Hashable:
@@ -140,10 +139,11 @@ class Problem(NamedTuple):
         return self.identity, function, self.model.training, fast, self.head is None, form
 
     @contextmanager
-    def _watchers(self, binding: Binding, y: Batch) -> Iterator[None]:
-        watcher = Watcher(binding.audit, _displaced_with_graph(binding), y)
+    def _watcher(self, binding: Binding, y: Batch) -> Iterator[Watcher]:
+        watcher = Watcher(binding.audit, _displaced_with_graph(binding))
+        watcher.targets = None if self.objective is None else y
         with NOTHING if self.head is None else self.head.confirming(self.model), watcher:
-            yield
+            yield watcher
 
     def _scored_outputs(
         self, target: Target, scores: Tensor, y: Batch, weights: Mapping[str, Tensor]
@@ -156,7 +156,8 @@ class Problem(NamedTuple):
         scope = current_scope()
         known = (y, *(() if scope.task is None else (scope.task.support_y, scope.task.query_y)))
         labels = torch.cat([each for each in known if Classes.has_one_label_each(each)])
-        # Labels beyond the ways number the classes of a whole data set. A trace fails on those.
+        # Labels of ``ways`` or more are the ids of a whole data set, so every output counts.
+        # A trace cannot read the labels. With such ids its loss fails, and the loop takes over.
         return count if scope.driver.is_traced or labels.max() < count else None
 
     def _repeat(
@@ -165,7 +166,7 @@ class Problem(NamedTuple):
         if self.objective is None:
             call_model(model, x)
         else:
-            with BoundModel(binding, model, self.norm, x, lambda output: None) as bound:
+            with BoundModel(binding, model, self.norm, x, lambda *call: None) as bound:
                 self.objective(bound, x, y, extras_of(task))
 
     def _note_writes(

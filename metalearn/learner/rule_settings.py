@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -27,7 +28,7 @@ def is_finished_rule(rule: object) -> TypeGuard[UpdateRule]:
 
 def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]:
     """The function from the rates and the options to an ``UpdateRule``."""
-    made = getattr(rule, "func", rule)  # of a functools.partial
+    made = rule.func if isinstance(rule, partial) else rule
     if issubclass(made if inspect.isclass(made) else type(made), torch.optim.Optimizer):
         raise InputError(
             "rule cannot be an optimizer from torch.optim, which changes weights in place and so "

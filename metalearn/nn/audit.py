@@ -1,14 +1,15 @@
 """The audit: the one place where a user's model and loss are watched as they run.
 
 Watching is slow, so only calls 1, 2, 4, 8 and so on are audited. The count starts again for each
-new form of the model, which covers its layers, attributes and hooks, and for each kind of call.
+kind of call, and whenever the model's layers, hooks or settings change.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
+from types import FunctionType
 from typing import TypeVar
 
 import torch
@@ -16,18 +17,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import GradientError, InputError
-from metalearn.core.modes import NOTHING, Args, Kwargs, TorchFunction, backward_pass_number
-from metalearn.core.reach import Reach
+from metalearn.core.modes import NOTHING, Args, Kwargs, TorchFunction, backward_pass_number, name_of
+from metalearn.core.parameters import modules_in
+from metalearn.core.reach import HOOKS, Reach, slots_of
 from metalearn.core.trees import tensors_in
 from metalearn.core.wording import setting
 
 Finding = TypeVar("Finding")
 
 #: The number of attributes that torch gives each module, before its own.
-_BOOKKEEPING = len(vars(torch.nn.Module()))
+_TORCHS_OWN = len(vars(torch.nn.Module()))
 _MOST_FORMS, _MOST_KINDS = 16, 256
 _IN_PLACE = threading.RLock()
-_INNER_LOOPS = frozenset({"unroll", "trajectory", "advance"})
+_INNER_LOOPS = frozenset({"unroll", "trajectory", "advance", "adapt", "adapt_to"})
+#: These read only the shape, the type or the device of their second argument.
+_CONVERSIONS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
 
@@ -40,9 +44,19 @@ def is_due(call: int) -> bool:
 def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
     """Keep other threads from a model while it is changed in place.
 
-    A backward pass takes no lock, since it may run on a device's thread while its caller holds it.
+    An accelerator's backward pass takes no lock. It runs on a thread of torch's own, while the
+    thread that started it may hold the lock.
     """
-    return _IN_PLACE if is_in_place and backward_pass_number() < 0 else NOTHING
+    if not is_in_place or (
+        backward_pass_number() >= 0 and "Dummy" in threading.current_thread().name
+    ):
+        return NOTHING
+    return _IN_PLACE
+
+
+def exclusive_use(model: torch.nn.Module) -> AbstractContextManager[object]:
+    """For code that reads a model's parameters. It takes no lock if the model can be copied."""
+    return exclusively(not audit_of(modules_in(model)).is_copyable)
 
 
 def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
@@ -54,8 +68,8 @@ class Audit:
     """What is known about one form of a model.
 
     Attributes:
-        is_copyable: No hook or attribute refers to a submodule, so a copy uses only its own parts.
-        has_inner_loop: The model's code names ``unroll``, ``trajectory`` or ``advance``.
+        is_copyable: A shallow copy of it behaves as the model itself does.
+        has_inner_loop: Its code calls an inner loop, or an algorithm's ``adapt``.
         held_tensors: The ``id`` of each tensor that it keeps in a plain attribute or a closure.
     """
 
@@ -70,8 +84,11 @@ class Audit:
         self._calls: dict[Hashable, int] = {}
         self._findings: dict[Hashable, object] = {}
         reach = Reach(modules.values())
-        self.is_copyable = not reaches_any(reach, modules)
-        self.has_inner_loop = not _INNER_LOOPS.isdisjoint(reach.names)
+        self.is_copyable = _is_copyable(reach, modules)
+        functions = (
+            each.__name__ for each in reach.found.values() if isinstance(each, FunctionType)
+        )
+        self.has_inner_loop = not _INNER_LOOPS.isdisjoint({*reach.reads, *functions})
         self.held_tensors = {
             number for number, each in reach.found.items() if isinstance(each, Tensor)
         }
@@ -102,23 +119,26 @@ class Watcher(TorchFunctionMode):
 
     Args:
         displaced: The names of those parameters, by their ``id``.
-        targets: What the loss compares the predictions with.
+
+    Attributes:
+        targets: While a loss runs, what it compares the predictions with.
     """
 
-    def __init__(self, audit: Audit, displaced: Mapping[int, str], targets: object = None) -> None:
+    def __init__(self, audit: Audit, displaced: Mapping[int, str]) -> None:
         self._held, self._displaced = audit.held_tensors, displaced
-        self._shapes = {target.shape for target in tensors_in(targets)}
+        self.targets: object = None
 
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        name = getattr(func, "__name__", "")
-        if self._shapes and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
-            _refuse_broadcast(name, args[:2], self._shapes)
+        name = name_of(func)
+        if self.targets is not None and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
+            _refuse_broadcast(name, args[:2], {each.shape for each in tensors_in(self.targets)})
         result = func(*args, **(kwargs or {}))
         # torch.compile cannot trace what follows, and would confuse one function with another.
         if self._displaced and not torch.compiler.is_dynamo_compiling():
-            for argument in (*args, *kwargs.values()) if kwargs else args:
+            used = (*args, *kwargs.values()) if kwargs else args
+            for argument in used[:1] if name in _CONVERSIONS else used:
                 for each in argument if isinstance(argument, list | tuple) else (argument,):
                     if id(each) in self._displaced:
                         self._refuse_use(each, name, result)
@@ -147,11 +167,31 @@ def ambiguous_weights(verb: str) -> GradientError:
     )
 
 
-def reaches_any(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
-    """By their attribute dicts, which a ``functional`` view shares with its module."""
+def refers_to_model(values: Iterable[object], modules: Mapping[str, torch.nn.Module]) -> bool:
+    # Attribute dicts are compared, because a ``functional`` view shares its module's.
     own = {id(vars(module)) for module in modules.values()}
-    found = (each for each in reach.found.values() if isinstance(each, torch.nn.Module))
-    return any(id(vars(module)) in own for module in found)
+    return any(isinstance(each, torch.nn.Module) and id(vars(each)) in own for each in values)
+
+
+def _is_copyable(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
+    """A copy has other objects for its layers, and forgets what a pass assigns to them."""
+    hooks = [
+        hook for each in modules.values() for name in HOOKS for hook in vars(each)[name].values()
+    ]
+    return not (
+        refers_to_model([*reach.found.values(), *reach.keys], modules)
+        # It keeps state from one pass to the next, as a lazy initialisation or a cache does.
+        or reach.reads & reach.writes
+        # A hook may file what it sees under its layer.
+        or any(isinstance(each, dict) for each in Reach(others=hooks).found.values())
+        or any(slots_of(kind) or "__del__" in dir(kind) for kind in map(type, modules.values()))
+    )
+
+
+def forget_audits(*models: torch.nn.Module) -> None:
+    """Start the count again, after a change that the models' forms do not show."""
+    for model in models:
+        _audits.pop(origin_of(model)() or model, None)
 
 
 _audits: "weakref.WeakKeyDictionary[torch.nn.Module, list[tuple[list[object], Audit]]]"
@@ -163,7 +203,7 @@ def audit_of(modules: Mapping[str, torch.nn.Module]) -> Audit:
     form: list[object] = []
     for module in modules.values():
         own = module.__dict__
-        form += type(module), *map(type, islice(own.values(), _BOOKKEEPING, None))
+        form += type(module), *map(type, islice(own.values(), _TORCHS_OWN, None))
         if own["_forward_hooks"] or own["_forward_pre_hooks"]:
             form += *own["_forward_hooks"], *own["_forward_pre_hooks"]
     origin = origin_of(modules[""])() or modules[""]

@@ -1,8 +1,8 @@
 """Running a module on other weights, while the module itself stays as it is.
 
-``bind`` makes a shallow copy of the module tree that holds the given tensors. A model whose hooks
-or attributes refer to its own submodules would bypass that copy. It gets the same changes in place
-instead, under a lock, and they are undone afterwards.
+``bind`` makes a shallow copy of the module tree that holds the given tensors. Some models would
+not behave the same as a copy, such as one whose hooks refer to its own layers. They get the same
+changes in place, under a lock, and those are undone afterwards.
 """
 
 import copy
@@ -16,6 +16,9 @@ from typing import Any, Generic, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from metalearn.core.approximations import declare_opaque
 from metalearn.core.checkpointing import extend_checkpointing, replayable
@@ -28,10 +31,11 @@ from metalearn.core.modes import (
     without_function_modes,
 )
 from metalearn.core.parameters import modules_in, parameters_in
+from metalearn.core.reach import HOOKS, TABLES
 from metalearn.core.scope import Setting
 from metalearn.core.stand_ins import StandIns
 from metalearn.core.trees import Tree, Weights, map_tensors
-from metalearn.nn.audit import audit_of, exclusively, origin_of
+from metalearn.nn.audit import Watcher, audit_of, exclusively, origin_of
 from metalearn.nn.weights import AnyModule, check_weights
 
 
@@ -51,8 +55,8 @@ Handler: TypeAlias = Callable[[torch.nn.Module, Call], object]
 #: New values for some attributes of submodules, by their paths.
 Changes: TypeAlias = dict[str, dict[str, object]]
 
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
-_OWN_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
+FORWARD_HOOKS = HOOKS[:2]
+_OWN_TABLES = (*TABLES, *FORWARD_HOOKS)
 _handlers: ContextVar[tuple[Mapping[Hashable, Handler], ...]] = ContextVar("handlers", default=())
 
 
@@ -105,34 +109,45 @@ class bind(Generic[AnyModule]):
 
     def __enter__(self) -> AnyModule:
         extend_checkpointing()
-        if not (self.in_place or self.audit.has_inner_loop):
-            self._add_weights()
-            if not self._buffers:  # the usual case needs only one context
-                bound = self._with_handlers(shallow_copy(self.modules, self.changes))
-                self._context: AbstractContextManager[object] = exact_kernels(self.stand_ins)
-                self._context.__enter__()
-                return bound
-        with ExitStack() as contexts:
+        self._contexts: list[AbstractContextManager[object]] = []
+        try:
             if self.in_place:
-                contexts.enter_context(exclusively(True))
+                self._enter(exclusively(True))
             if self.audit.has_inner_loop:
                 self._hides_graph = not torch.is_grad_enabled()
-                contexts.enter_context(autograd_enabled())
-            if self.in_place or self.audit.has_inner_loop:
-                self._add_weights()
-            contexts.enter_context(exact_kernels(self.stand_ins))
+                self._enter(autograd_enabled())
+            self._add_weights()
             if self._buffers:
-                contexts.enter_context(replayable(self._copy_buffers))
-            self._first_copies = [table[key] for _, table, key, _ in self._buffers]
+                self._enter(replayable(self._copy_buffers))
+                self._first_copies = [table[key] for _, table, key, _ in self._buffers]
             parts = self.modules if self.in_place else shallow_copy(self.modules, self.changes)
             bound = self._with_handlers(parts)
             if self.in_place:
-                contexts.enter_context(replayable(partial(changed_in_place, parts, self.changes)))
-            self._context = contexts.pop_all()
+                self._enter(replayable(partial(changed_in_place, parts, self.changes)))
+            self._enter(exact_kernels(self.stand_ins))
+        except BaseException:
+            self.__exit__()
+            raise
         return bound
 
-    def __exit__(self, *error: Any) -> None:
-        self._context.__exit__(*error)
+    def __exit__(self, *error: object) -> None:
+        # Not an ExitStack, which is slow beside a small model's pass.
+        while self._contexts:
+            self._contexts.pop().__exit__(None, None, None)
+
+    def _enter(self, context: AbstractContextManager[object]) -> None:
+        context.__enter__()
+        self._contexts.append(context)
+
+    def call(self, run: Callable[[AnyModule], Tree]) -> Tree:
+        """Return ``run(bound)``, and audit it if that is due."""
+        displaced = self.displaced()
+        is_audited = self.audit.is_due(kind := ("call", self.module.training, len(displaced)))
+        with self as bound, Watcher(self.audit, displaced) if is_audited else NOTHING:
+            output = run(bound)
+        if is_audited:
+            self.audit.passed(kind)
+        return self.result(output)
 
     def result(self, output: Tree) -> Tree:
         """Pass each output through this. It drops a graph that only an inner loop needed."""
@@ -248,26 +263,34 @@ def shallow_copy(
 @contextmanager
 def changed_in_place(modules: Mapping[str, torch.nn.Module], changes: Changes) -> Iterator[None]:
     saved = []
-    try:
-        for path, change in changes.items():
-            own = vars(modules[path])
-            names = {*change, *_derived_from_weights(modules[path])}
-            saved.append((own, names, {name: own[name] for name in names if name in own}))
-            own.update(change)
-        yield
-    finally:
-        for own, names, before in saved:
-            own.update(before)
-            for name in names - before.keys():
-                del own[name]
+    with exclusively(True):
+        try:
+            for path, change in changes.items():
+                own = vars(modules[path])
+                names = {*change, *_derived_from_weights(modules[path])}
+                saved.append((own, names, {name: own[name] for name in names if name in own}))
+                own.update(change)
+            yield
+        finally:
+            for own, names, before in saved:
+                own.update(before)
+                for name in names - before.keys():
+                    del own[name]
 
 
 def _derived_from_weights(module: torch.nn.Module) -> list[str]:
     """The attributes in which weight norm's hook or a recurrent layer caches its weights."""
-    if not (module._forward_pre_hooks or isinstance(module, torch.nn.RNNBase)):
-        return []
-    own = vars(module).items()
-    return [n for n, value in own if isinstance(value, Tensor) or n.startswith("_flat_weight")]
+    hooks = (vars(hook) for hook in weight_hooks(module))
+    names = [hook.get("name") or hook["_tensor_name"] for hook in hooks]
+    return names + [name for name in vars(module) if name.startswith("_flat_weight")]
+
+
+def weight_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Weight norm, spectral norm and torch's pruning compute their weight in such a hook."""
+    hooks = module._forward_pre_hooks.values()
+    return [
+        hook for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod)
+    ]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from metalearn.core.errors import (
     require_number,
 )
 from metalearn.core.modes import backward_pass_number
-from metalearn.core.parameters import head_candidates, linear_layers
+from metalearn.core.parameters import declared_head, head_candidates, linear_layers
 from metalearn.core.targets import Classes, Target, target_of
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
@@ -74,7 +74,7 @@ class Head:
             )
         self.path = candidates[0]
         self.layer: Any = model.get_submodule(self.path)
-        self._is_declared = getattr(model, "head_name", None) is not None
+        self._is_declared = declared_head(model) is not None
         if not set(self.names()) <= dict(model.named_parameters()).keys():
             raise InputError(
                 f"{method} needs a head of its own, but {self.path!r} is tied. Untie it."

@@ -11,8 +11,6 @@ from torch import Tensor
 from metalearn.core.checkpointing import extend_checkpointing
 from metalearn.core.errors import InputError
 from metalearn.core.kernels import active_kernels, exact_kernels
-from metalearn.core.modes import NOTHING
-from metalearn.nn.audit import Watcher
 from metalearn.nn.binding import bind
 from metalearn.nn.weights import check_weights
 
@@ -51,14 +49,7 @@ class Module(torch.nn.Module):
             check_weights(self, dict(self.named_parameters()), weights)
             buffers = {name: weights.get(name, own).clone() for name, own in self.named_buffers()}
             return torch.func.functional_call(self, {**weights, **buffers}, args, kwargs)
-        with (binding := bind(self, weights)) as bound:
-            audit, displaced = binding.audit, binding.displaced()
-            is_audited = audit.is_due(kind := ("call", self.training, len(displaced)))
-            with Watcher(audit, displaced) if is_audited else NOTHING:
-                output = super(Module, bound).__call__(*args, **kwargs)
-        if is_audited:
-            audit.passed(kind)
-        return binding.result(output)
+        return bind(self, weights).call(lambda bound: super().__call__(*args, **kwargs))
 
     def forward(
         self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object

@@ -191,12 +191,19 @@ class _DataFlow:
         self.calls: list[_Call] = []
         self.per_example: set[int] = set()
         self._sources, self._made_at = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self._writes: list[tuple[Tensor, set[int]]] = []
         self._recorded = self._changes = self._operators = 0
         self._has_branched, self._checkpoint = False, innermost_checkpoint()
         self._mark(list(changing), {_CHANGING})
 
     def sources_of(self, value: object) -> set[int]:
-        return set().union(*(self._sources.get(tensor, ()) for tensor in tensors_in(value)))
+        found: set[int] = set()
+        for tensor in tensors_in(value):
+            found.update(self._sources.get(tensor, ()))
+            found.update(
+                *(new for written, new in self._writes if torch._C._is_alias_of(tensor, written))
+            )
+        return found
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
         result, sources = operator(*args, **kwargs), self.sources_of((args, kwargs))
@@ -210,6 +217,9 @@ class _DataFlow:
                 for call in self.calls:
                     call.has_leaked |= made in call.operators
         self._mark(result, sources)
+        # A write through a view also changes the tensor behind it, and its other views.
+        if operator._schema.is_mutable and isinstance(result, Tensor) and result._is_view():
+            self._writes.append((result, sources))
         self._made_at.update((tensor, self._operators) for tensor in tensors_in(result))
         self._operators += 1
         return result

@@ -12,7 +12,13 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
-from tests.support import assert_matches_finite_differences, assert_same, class_tasks, meta_gradient
+from tests.support import (
+    assert_matches_finite_differences,
+    assert_same,
+    class_tasks,
+    meta_gradient,
+    regression_tasks,
+)
 
 
 def shifted(module):
@@ -275,3 +281,70 @@ def test_a_call_with_weights_compiles_as_one_graph():
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert_same(compiled(x, weights=shifted(model)), model(x, weights=shifted(model)), 1e-6)
     assert not model[1].running_mean.any()
+
+
+class Awkward(torch.nn.Module):
+    """A prompt, a body and a head, in ways that a copy or a reused trunk could get wrong."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+        self.prompt, self.way = torch.nn.Parameter(torch.ones(1)), way
+        self.gains = {self.body: 2.0} if way == "keyed by layer" else {}
+
+    def forward(self, x):
+        x = x.clone()
+        if self.way == "write through a view":
+            x[:, :1] = self.prompt
+        elif self.way == "added":
+            x = x + self.prompt
+        return self.head(self.gains.get(self.body, 1.0) * self.body(x).tanh())
+
+
+class Lazy(Awkward):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.randn(2, 2, dtype=x.dtype)
+        return super().forward(x @ self.table)
+
+
+def adapted_by_hand(model, task, names):
+    weights = dict(model.named_parameters())
+    for _ in range(3):
+        loss = F.mse_loss(
+            torch.func.functional_call(model, weights, task.support_x), task.support_y
+        )
+        found = torch.autograd.grad(loss, [weights[n] for n in names], materialize_grads=True)
+        weights |= {name: weights[name] - 0.1 * g for name, g in zip(names, found, strict=True)}
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"), [(Awkward, "write through a view"), (Awkward, "keyed by layer"), (Lazy, "")]
+)
+def test_an_awkward_model_adapts_as_in_a_plain_loop(kind, way):
+    model, task, names = kind(way).double(), regression_tasks().unbind()[0], ["prompt", "head.bias"]
+    maml = ml.MAML(model, loss=F.mse_loss, lr=0.1, steps=3, adapt=names)
+    assert_same(maml.adapt(task.support_x, task.support_y), adapted_by_hand(model, task, names))
+
+
+def test_a_setting_that_changes_between_audits_is_noticed_at_the_next_call():
+    model, task, names = (
+        Awkward("").double(),
+        regression_tasks().unbind()[0],
+        ["prompt", "head.bias"],
+    )
+    maml = ml.MAML(model, loss=F.mse_loss, lr=0.1, steps=3, adapt=names)
+    for model.way in ["", "", "", "", "", "added"]:  # the body then depends on an adapting weight
+        found = maml.adapt(task.support_x, task.support_y)
+    assert_same(found, adapted_by_hand(model, task, names))
+
+
+def test_a_hook_may_file_activations_under_its_layer():
+    model, seen, task = Awkward("").double(), {}, regression_tasks().unbind()[0]
+    model.body.register_forward_hook(lambda layer, x, output: seen.update({layer: output}))
+    maml = ml.MAML(model, loss=lambda p, y: F.mse_loss(p, y) + seen[model.body].square().mean())
+    assert_matches_finite_differences(maml, task)
+    assert list(seen) == [model.body]

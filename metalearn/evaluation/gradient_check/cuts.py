@@ -10,7 +10,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.approximations import held_constant
-from metalearn.core.modes import Args, Kwargs, TorchFunction
+from metalearn.core.modes import Args, Kwargs, TorchFunction, name_of
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.core.wording import PACKAGE, TORCH, users_line
 
@@ -74,8 +74,8 @@ class HoldCuts(TorchFunctionMode):
 
 def _kind_of_cut(func: TorchFunction) -> str | None:
     # Reading an attribute such as .data arrives as the __get__ of a descriptor.
-    is_attribute = (name := getattr(func, "__name__", "")) == "__get__"
-    name = getattr(func.__self__, "__name__", "") if is_attribute else name  # type: ignore[attr-defined]
+    is_attribute = (name := name_of(func)) == "__get__"
+    name = name_of(func.__self__) if is_attribute else name  # type: ignore[attr-defined]
     if name == "register_hook":
         return "gradient hook"
     if name in _READS:

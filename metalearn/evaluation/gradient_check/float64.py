@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.checkpointing import replayable
-from metalearn.core.modes import Args, Kwargs, TorchFunction, attributes_set
+from metalearn.core.modes import Args, Kwargs, TorchFunction, attributes_set, name_of
 from metalearn.core.parameters import modules_in
 from metalearn.core.task import Task
 from metalearn.learner.algorithm import Algorithm
@@ -69,7 +69,7 @@ class Promote(TorchFunctionMode):
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if name in _AS_THEY_ARE:
             return func(*args, **kwargs)
         # The target of an operation in place must stay the same tensor.

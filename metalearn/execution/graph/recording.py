@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, TorchFunction
+from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, TorchFunction, name_of
 from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu.normalization import may_be_bypassed
@@ -108,12 +108,12 @@ class RefuseReads(TorchFunctionMode):
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        name = getattr(func, "__name__", "")
+        name = name_of(func)
         if name in ("numpy", "tolist", "__array__", "item", "__bool__", "__float__", "__int__"):
             raise ExecutionError(f"the code takes a tensor's value into Python, with {name}()")
         if name == "one_hot":
             return _one_hot(*args, **(kwargs or {}))
-        is_data = getattr(func, "__self__", None) is Tensor.data
+        is_data = func == Tensor.data.__get__  # type: ignore[attr-defined]
         watched = args[:1] if is_data or name in ("register_hook", "retain_grad") else ()
         if any(map(may_be_bypassed, tensors_in(args[1:2] if name == "grad" else watched))):
             raise ExecutionError(
