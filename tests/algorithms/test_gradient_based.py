@@ -129,6 +129,7 @@ def test_a_trunk_that_does_not_adapt_runs_once_if_that_changes_nothing(wiring, m
     reusing = ml.MAML(model, loss=F.mse_loss, steps=4, adapt=["head.*"])
     # The audit makes a pass of its own, so let it run only here.
     monkeypatch.setattr("metalearn.nn.audit.is_due", lambda call: call == 1)
+    monkeypatch.setattr("metalearn.learner.algorithm.forget_audits", lambda *models: None)
     reusing.adapt(tasks.support_x[0], tasks.support_y[0]), ml.evaluate(reusing, tasks)
     Counting.calls = 0
     reusing.adapt(tasks.support_x[0], tasks.support_y[0])
