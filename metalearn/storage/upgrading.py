@@ -15,21 +15,24 @@ from pathlib import Path
 import torch
 
 from metalearn.core.devices import random_state_kept
-from metalearn.core.errors import require_format
+from metalearn.core.errors import InputError, require_format
+from metalearn.core.introspection import construction_of
 from metalearn.core.trees import dotted
 from metalearn.models.backbones import backbone
 from metalearn.storage.specs import Spec, Stored, model_spec, sections_in, targets_in
+from metalearn.tasks import Mixed
 
 #: The version of runs and predictors. Raise it when a stored value or a default changes meaning.
 FORMAT = 3
 
+_OLD_READING: dict[str, object] = {"keep_copies": True, "strict": False, "legacy": True}
 #: For each class or kind of input, the arguments with which it behaves as before format 3.
 OLD_DEFAULTS: dict[str, dict[str, object]] = {
-    "images": {"bit_depth": 16},
-    "metalearn.tasks.Images": {"keep_copies": True, "bit_depth": 16},
-    "metalearn.tasks.Labelled": {"keep_copies": True},
-    "metalearn.tasks.Texts": {"keep_copies": True, "strict": False, "length": 128},
-    "metalearn.tasks.Table": {"keep_copies": True, "strict": False, "sampling": "balanced"},
+    "images": {"bit_depth": 16, "legacy": True},
+    "metalearn.tasks.Images": {"keep_copies": True, "bit_depth": 16, "legacy": True},
+    **{f"metalearn.tasks.{n}": {"keep_copies": True} for n in ("Labelled", "Fixed", "Mixed")},
+    "metalearn.tasks.Texts": _OLD_READING | {"length": 128},
+    "metalearn.tasks.Table": _OLD_READING | {"sampling": "balanced"},
     "metalearn.models.Policy": {"compress_outliers": False},
     **{
         f"metalearn.rl.{name}": {"centre_rewards": False, "prepare_environment": False}
@@ -54,6 +57,25 @@ def upgraded(kind: str, content: Stored, file: str | Path) -> Stored:
     return content | {"format": FORMAT}
 
 
+def keep_old_defaults(source: object) -> None:
+    """Build a script's source again, in place, with the defaults that an older run started with."""
+    if (made := construction_of(source)) is None:
+        return
+    for part in source.parts if isinstance(source, Mixed) else ():
+        keep_old_defaults(part)
+    path = f"metalearn.tasks.{made.owner.__name__}"
+    given = {name: made.kwargs[name] for name in OLD_DEFAULTS[path] if name in made.kwargs}
+    _fill_in_old_defaults(old := {"_target_": path} | given)
+    del old["_target_"]
+    if old != given:
+        try:
+            made.owner.__init__(source, *made.args, **made.kwargs | old)
+        except InputError as error:  # such as labels from an iterator, which is used up
+            needed = ", ".join(f"{name}={value!r}" for name, value in old.items())
+            raise InputError(f"To resume this older run, give {path} {needed}.") from error
+        made.kwargs |= old
+
+
 def _config(config: Stored, version: int, file: Path) -> None:
     if not all(isinstance(config.get(name), dict) for name in ("data", "model", "algorithm")):
         return  # the notes of a user of Trainer
@@ -76,6 +98,7 @@ def _config(config: Stored, version: int, file: Path) -> None:
 
 def _inputs(inputs: Stored, version: int, file: Path) -> None:
     inputs.setdefault("calibrate", False)
+    inputs["legacy"] = True  # resuming keeps this, and calls keep_old_defaults
     _fill_in_old_defaults(inputs)
 
 
@@ -137,6 +160,8 @@ def _fill_in_old_defaults(value: object) -> None:
     for section in list(sections_in(value)):
         path = section.get("_target_", section.get("kind"))
         section |= OLD_DEFAULTS.get(str(path), {}) | section
+        if path in ("table", "text") and "name" not in section:  # a column has a kind too
+            section["legacy"] = True
         if path == "metalearn.tasks.Table" and section["sampling"] == "balanced":
             section["sampling"] = "fully_balanced"
         if (plan := section.get("architecture")) and path == _PRETRAINED:

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from statistics import median_low
@@ -53,6 +53,9 @@ class EpisodeSource(DataSource):
 
     def describe(self) -> dict[str, object]:
         return {"classes": self._splits}
+
+    def identities(self, split: str) -> set[Hashable]:
+        return {(type(self), name) for name in self._splits[split]}
 
     def _facts_with(self, variable: bool, findings: Findings | None = None) -> DataFacts:
         most = max(sampler.ways for sampler in self._samplers.values()) if variable else 0
@@ -108,10 +111,8 @@ class ClassTasks(EpisodeSource):
     ) -> None:
         require_flags(variable=variable, test_only=test_only, keep_copies=keep_copies)
         require_count("max_ways", MOST_WAYS if max_ways is None else max_ways, minimum=2)
-        kept = range(len(labels)) if keep_copies else _first_of_each(contents, findings)
-        # The samplers count rows class by class. This has each row's example.
-        self._kept = torch.tensor(sorted(kept, key=labels.__getitem__), dtype=torch.long)
-        self._sizes = sizes = dict(sorted(Counter(labels[number] for number in kept).items()))
+        self._labels, self._contents = labels, {} if keep_copies else _originals(contents, findings)
+        sizes = self._keep(kept := range(len(labels)) if keep_copies else self._contents)
         self.class_names, self._count, self._is_test_only = list(sizes), len(labels), test_only
         self._variable_ways = (max_ways or MOST_WAYS) if variable else None
         if variable:
@@ -136,7 +137,7 @@ class ClassTasks(EpisodeSource):
             if max_ways and ways is None and train_ways is None:
                 train_ways = max(min(max_ways, len(usable["train"])), 2)
             counts = {"ways": fewest if ways is None else ways, **counts}
-            chosen = by_split(train_ways=train_ways, **counts)
+            self._protocols = chosen = by_split(train_ways=train_ways, **counts)
             self._samplers = {s: self._sampler(usable[s], chosen[s], s) for s in SPLITS}
         except InputError as error:
             raise InputError(f"{error}{findings.and_omissions()}") from None
@@ -203,6 +204,37 @@ class ClassTasks(EpisodeSource):
         pooled._samplers = self._samplers | {"train": pooled._sampler(names, protocol, "train")}
         return pooled
 
+    def identities(self, split: str) -> set[Hashable]:
+        names = set(self._splits[split])
+        return {content for n, content in self._contents.items() if self._labels[n] in names}
+
+    def without(self, split: str, trained: Set[Hashable]) -> Self:
+        if not (copies := self.identities(split) & trained):
+            return self
+        reduced, findings = copy.copy(self), Findings()
+        reduced._contents = {n: c for n, c in self._contents.items() if c not in copies}
+        reduced._keep(reduced._contents, self._sizes)
+        lost = (Counter(self._sizes) - Counter(reduced._sizes)).items()
+        findings.leave_out(_copies("of a training example"), *(f"{n} of {c}" for c, n in lost))
+        try:
+            reduced._samplers = {
+                s: reduced._sampler(reduced._large_enough(s, protocol, findings), protocol, s)
+                for s, protocol in self._protocols.items()
+            }
+        except InputError:
+            fault = f"Too little of the {split} split is not trained on. Test on other data"
+            raise InputError(f"{fault}.{findings.and_omissions()}") from None
+        findings.report()
+        return reduced
+
+    def _keep(self, numbers: Iterable[int], classes: Iterable[str] = ()) -> dict[str, int]:
+        """Use only these examples, and return the size of each class, of ``classes`` too."""
+        # The samplers count rows class by class. This has each row's example.
+        self._kept = torch.tensor(sorted(numbers, key=self._labels.__getitem__), dtype=torch.long)
+        counts = Counter(self._labels[number] for number in self._kept.tolist())
+        self._sizes = {name: counts[name] for name in sorted({*counts, *classes})}
+        return self._sizes
+
     def _sampler(self, names: list[str], protocol: Protocol, split: str) -> EpisodeSampler:
         if self._variable_ways:
             return VariableSampler(self._sizes, names, self._variable_ways, split)
@@ -251,14 +283,18 @@ class NumberedExamples:
         return self.source._build_from(lambda numbers, *_: read(numbers), split, keys)
 
 
-def _first_of_each(contents: Iterable[tuple[str, Hashable]], findings: Findings) -> list[int]:
-    """The numbers of the examples that are not copies of an earlier one."""
+def _copies(of_what: str) -> str:
+    return f"copies {of_what} (to keep them, set {setting('data.keep_copies', True)})"
+
+
+def _originals(contents: Iterable[tuple[str, Hashable]], findings: Findings) -> dict[int, Hashable]:
+    """The examples that are not copies of an earlier one, by number."""
     first: dict[Hashable, tuple[int, str]] = {}
-    why = f"copies of another example (to keep them, set {setting('data.keep_copies', True)})"
+    why = _copies("of another example")
     for number, (name, content) in enumerate(contents):
         if (original := first.setdefault(content, (number, name)))[0] != number:
             findings.leave_out(why, f"{name} = {original[1]}")
-    return [number for number, _ in first.values()]
+    return {number: content for content, (number, _) in first.items()}
 
 
 def fitted_counts(

@@ -1,11 +1,12 @@
 """A source of given tasks: from a list, a ``DataLoader`` or a file."""
 
+import copy
 import logging
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -17,16 +18,27 @@ from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, task_tensors
 from metalearn.core.trees import byte_size, map_tensors
 from metalearn.core.wording import worded
+from metalearn.tasks.copies import identities_of, without_copies
 from metalearn.tasks.loaders import TaskStream, one_pass, tasks_in
-from metalearn.tasks.source import DataFacts, DataSource, TaskSource, keys_of, sizes_of
+from metalearn.tasks.source import (
+    DataFacts,
+    DataSource,
+    TaskSource,
+    keys_of,
+    remembering_arguments,
+    require_flags,
+    sizes_of,
+)
 from metalearn.tasks.splits import SPLITS
 
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
 _MOST_TASKS, _MOST_BYTES = 100_000, 2**32
+_MOST_COMPARED_TASKS = 1000  # of a training loader, which may never end
 
 
+@remembering_arguments
 class Fixed(DataSource):
     """Given tasks. Training takes them in a new order in each pass, and a test takes each once.
 
@@ -38,6 +50,8 @@ class Fixed(DataSource):
             before that for validation. Otherwise a ``DataLoader`` here is read as training goes.
         val: The validation tasks, which are read at once, up to 100,000 tasks or 4 GB.
         test: The test tasks, with the same limits.
+        keep_copies: Keep held-out tasks that repeat a training task or example, or have a query in
+            their own support set. By default they are left out if there are training tasks.
 
     Examples:
         >>> from metalearn.tasks import Sinusoids
@@ -45,12 +59,20 @@ class Fixed(DataSource):
         10
     """
 
-    def __init__(self, train: object = None, *, val: object = None, test: object = None) -> None:
+    def __init__(
+        self,
+        train: object = None,
+        *,
+        val: object = None,
+        test: object = None,
+        keep_copies: bool = False,
+    ) -> None:
+        require_flags(keep_copies=keep_copies)
         given = {"train": train, "val": val, "test": test}
         is_alone = val is None and test is None
-        self._stream = None
+        self._keeps_copies, self._stream = keep_copies, None
         if isinstance(train, DataLoader) and not is_alone:
-            self._stream, given["train"] = TaskStream(train), None
+            given["train"] = None
         self._tasks = {split: _read(tasks) for split, tasks in given.items() if tasks is not None}
         if is_alone:
             tasks = self._tasks.get("train", [])
@@ -60,6 +82,12 @@ class Fixed(DataSource):
             parts = tasks[: -2 * fifth], tasks[-2 * fifth : -fifth], tasks[-fifth:]
             self._tasks = dict(zip(SPLITS, parts, strict=True))
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
+        if not keep_copies and train is not None:
+            trained = self.identities("train")
+            for split in self._tasks.keys() - {"train"}:
+                self._tasks[split] = without_copies(self._tasks[split], trained, split)
+        if isinstance(train, DataLoader) and not is_alone:
+            self._stream = TaskStream(train, self.identities("val") | self.identities("test"))
         #: If the tasks came from a table, the description of how its rows were scaled and coded.
         self.table_encoding: dict[str, object] | None = None
         if len(ways := {task.ways or 0 for tasks in self._tasks.values() for task in tasks}) > 1:
@@ -78,8 +106,9 @@ class Fixed(DataSource):
             raise InputError(f"{path} holds no tasks. Write one with {writer}.")
         require_format(stored, _FORMAT, path)
         splits = stored["splits"].items()
-        fixed = Fixed(**{split: [Task(**each) for each in tasks] for split, tasks in splits})
-        fixed.table_encoding = stored.get("table")
+        tasks = {split: [Task(**each) for each in own] for split, own in splits}
+        fixed = Fixed(**tasks, keep_copies=True)  # they stay as saved, unless others are trained on
+        fixed.table_encoding, fixed._keeps_copies = stored.get("table"), False
         return fixed
 
     def save(self, path: str | Path) -> None:
@@ -123,6 +152,19 @@ class Fixed(DataSource):
     def describe(self) -> dict[str, object]:
         return {"tasks": sizes_of(self._tasks)}
 
+    def identities(self, split: str) -> set[Hashable]:
+        if self._keeps_copies:
+            return set()
+        if split == "train" and self._stream is not None:
+            return identities_of(self._stream.first_tasks(_MOST_COMPARED_TASKS))
+        return identities_of(self._tasks.get(split, ()))
+
+    def without(self, split: str, trained: Set[Hashable]) -> Self:
+        reduced = copy.copy(self)
+        if not self._keeps_copies:
+            reduced._tasks = self._tasks | {split: without_copies(self._of(split), trained, split)}
+        return reduced
+
     def _training_task(self, number: int, seed: int) -> Task:
         if self._stream is not None:
             return self._stream.task(number, int(keys_of("train", [0], seed)))
@@ -135,16 +177,17 @@ class Fixed(DataSource):
         return self._tasks[split]
 
 
-def as_source(tasks: object, split: str | None = None) -> TaskSource:
+def as_source(tasks: object, split: str | None = None, **options: bool) -> TaskSource:
     """Make a source of plain tasks. They all go to ``split``, or are divided among the three."""
     if isinstance(tasks, TaskSource):
         return tasks
     if isinstance(tasks, Mapping):
         for name in tasks:
             require_choice("A split of the tasks", name, SPLITS)
-        return Fixed(**tasks)
+        return Fixed(**tasks, **options)
     if isinstance(tasks, Task | list | tuple | DataLoader | Dataset):
-        return Fixed(tasks) if split is None else Fixed(**{"val": [], split: tasks})
+        given: dict[str, Any] = {"train": tasks} if split is None else {"val": [], split: tasks}
+        return Fixed(**given, **options)
     raise InputError(
         f"tasks must be a TaskSource, a list of tasks or a DataLoader, not a "
         f"{type(tasks).__name__}. A function from a generator to a task becomes a source with "

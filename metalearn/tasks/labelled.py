@@ -1,6 +1,5 @@
 """Tasks from tensors, or from any torch ``Dataset`` with labels."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
@@ -16,11 +15,14 @@ from metalearn.core.names import label_names
 from metalearn.core.randomness import seeded_by
 from metalearn.core.trees import Batch, map_tensors, rows_of, tensors_in
 from metalearn.tasks.classes import ClassTasks
+from metalearn.tasks.copies import digest_of
 from metalearn.tasks.images.decoding import on_white
 from metalearn.tasks.input_format import InputFormat, scale_bytes
+from metalearn.tasks.source import remembering_arguments
 from metalearn.tasks.splits import SPLITS, Findings
 
 
+@remembering_arguments
 class Labelled(ClassTasks):
     """Tasks from labelled examples. Whole classes are held out for validation and the test.
 
@@ -72,10 +74,7 @@ class Labelled(ClassTasks):
 
     def _digest(self, number: int) -> bytes:
         # With the same key, a data set that augments its examples changes copies alike.
-        batch = self._examples(torch.tensor([number]), "test", 0)
-        parts = (t.detach().cpu().to_dense().flatten() for t in tensors_in(batch))
-        content = b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts)
-        return hashlib.sha256(content).digest()
+        return digest_of(self._examples(torch.tensor([number]), "test", 0))
 
     def _count_views(self, split: str) -> int | None:
         return None if self._is_dataset else 1

@@ -1,7 +1,8 @@
 """Reading tasks from a ``DataLoader``."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from itertools import islice
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -12,6 +13,9 @@ from metalearn.core.keys import fold
 from metalearn.core.randomness import seeded_by
 from metalearn.core.targets import Classes
 from metalearn.core.task import Task
+from metalearn.tasks.copies import KEEP_COPIES, identities_of
+
+_MOST_COPIES_IN_A_ROW = 1000
 
 # Torch's documented way to let a DataLoader batch another type.
 default_collate_fn_map[Task] = lambda batch, collate_fn_map=None: Task.stack(batch)
@@ -72,12 +76,20 @@ def _holds_tasks(loader: DataLoader) -> bool:
 
 
 class TaskStream:
-    """Numbers a loader's tasks across its passes. To go back, it restarts that task's pass."""
+    """Numbers a loader's tasks across its passes. To go back, it restarts that task's pass.
 
-    def __init__(self, loader: DataLoader) -> None:
+    Args:
+        held_out: The identities of validation and test examples. A task with one is skipped.
+    """
+
+    def __init__(self, loader: DataLoader, held_out: Set[Hashable]) -> None:
+        self._held_out = held_out
         self._loader, self._key, self._starts = loader, -1, [0]
         self._tasks: Iterator[Task] = iter(())
         self._next = self._pass = 0
+
+    def first_tasks(self, count: int) -> Iterator[Task]:
+        return islice(one_pass(self._loader, 0), count)
 
     def task(self, number: int, key: int) -> Task:
         if key != self._key:
@@ -98,4 +110,16 @@ class TaskStream:
 
     def _begin(self, number: int) -> None:
         self._pass, self._next = number, self._starts[number]
-        self._tasks = one_pass(self._loader, fold(self._key, number))
+        self._tasks = self._without_copies(one_pass(self._loader, fold(self._key, number)))
+
+    def _without_copies(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        has_given, skipped = False, 0
+        for task in tasks:
+            if not self._held_out or self._held_out.isdisjoint(identities_of([task])):
+                has_given, skipped = True, 0
+                yield task
+            elif (skipped := skipped + 1) == _MOST_COPIES_IN_A_ROW:
+                break
+        if skipped == _MOST_COPIES_IN_A_ROW or (skipped and not has_given):
+            fault = "repeat validation or test examples. Draw them from other data"
+            raise InputError(f"The training tasks of the DataLoader {fault}. {KEEP_COPIES}.")

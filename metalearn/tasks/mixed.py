@@ -1,8 +1,10 @@
 """Several sources as one."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import compress
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,6 +23,8 @@ from metalearn.tasks.source import (
     TaskSource,
     facts_of,
     keys_of,
+    remembering_arguments,
+    require_flags,
     uniform,
 )
 from metalearn.tasks.splits import SPLITS
@@ -29,6 +33,7 @@ from metalearn.tasks.tables.format import TableFormat
 _PURPOSE = 2**20  # apart from the streams that the sources use
 
 
+@remembering_arguments
 class Mixed(DataSource, PreprocessingSource):
     """Draws each task from one of several sources, at random by their weights.
 
@@ -36,6 +41,8 @@ class Mixed(DataSource, PreprocessingSource):
         sources: Their tasks must all fit the same model. A predictor reads files as the first does.
         weights: One for each source; or a dict of such lists by split, to train on some sources and
             test on others. The default, also for a split that is left out, is equal weights.
+        keep_copies: Keep held-out examples that another source trains on. By default they are left
+            out.
 
     Examples:
         >>> from metalearn.tasks import Sinusoids
@@ -49,10 +56,16 @@ class Mixed(DataSource, PreprocessingSource):
         self,
         sources: Sequence[TaskSource],
         weights: Sequence[float] | Mapping[str, Sequence[float]] | None = None,
+        *,
+        keep_copies: bool = False,
     ) -> None:
+        require_flags(keep_copies=keep_copies)
+        self._keeps_copies = keep_copies
         if not isinstance(sources, Sequence) or not sources:
             raise InputError("sources must be a list of one or more sources.", argument="sources")
-        self._sources = [as_source(source) for source in sources]
+        #: The sources as they were given, with any copies.
+        self.parts = list(sources)
+        self._sources = [as_source(source, keep_copies=keep_copies) for source in sources]
         if any(isinstance(source, InteractiveSource) for source in self._sources):
             raise InputError("To mix environments, choose among them in one make_env function.")
         by_split = weights if isinstance(weights, Mapping) else dict.fromkeys(SPLITS, weights)
@@ -61,11 +74,14 @@ class Mixed(DataSource, PreprocessingSource):
         self._bounds = {split: self._cumulative(by_split.get(split)) for split in SPLITS}
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
+        trained = self.identities("train")
+        for split in ("val", "test"):
+            self._sources = self.without(split, trained)._sources
         # For each split that a source serves, one of its tasks shows how many classes it has.
         served = [
             (source, source.task(split, 0).ways)
-            for split, bounds in self._bounds.items()
-            for source in compress(self._sources, np.diff(bounds, prepend=0))
+            for split in SPLITS
+            for source in compress(self._sources, self._shares(split))
         ]
         most = max(s.model_arguments().get("outputs") or ways or 0 for s, ways in served)
         is_variable = any(facts_of(source).has_variable_ways for source in self._sources)
@@ -114,6 +130,21 @@ class Mixed(DataSource, PreprocessingSource):
             if isinstance(source, PreprocessingSource):
                 source.use_preprocessing(preprocessing)
 
+    def identities(self, split: str) -> set[Hashable]:
+        used = () if self._keeps_copies else compress(self._sources, self._shares(split))
+        return {each for s in used if isinstance(s, DataSource) for each in s.identities(split)}
+
+    def without(self, split: str, trained: Set[Hashable]) -> Self:
+        reduced, shares = copy.copy(self), self._shares(split) * (not self._keeps_copies)
+        reduced._sources = [
+            s.without(split, trained) if share and isinstance(s, DataSource) else s
+            for s, share in zip(self._sources, shares, strict=True)
+        ]
+        return reduced
+
+    def _shares(self, split: str) -> np.ndarray:
+        return np.diff(self._bounds[split], prepend=0)
+
     def _picks(self, split: str, keys: Tensor) -> np.ndarray:
         return np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
 
@@ -141,8 +172,8 @@ class Mixed(DataSource, PreprocessingSource):
 
 def require_same_encoding(first: InputFormat | None, other: InputFormat | None, name: str) -> None:
     """Refuse two tables, each of which scales and codes its columns by its own rows."""
-    tables = [f.describe() for f in (first, other) if isinstance(f, TableFormat) and f.task_column]
-    if len(tables) == 2 and tables[0] != tables[1]:
+    tables = [f for f in (first, other) if isinstance(f, TableFormat) and f.task_column]
+    if len(tables) == 2 and replace(tables[0], legacy=tables[1].legacy) != tables[1]:
         raise InputError(
             f"The table of {name} would be scaled and coded by its own rows, so the model cannot "
             "read it. Join the tables into one file and divide it with split_column, or use the "

@@ -1,16 +1,17 @@
 """The base of every source of tasks, and the abilities that only some sources have."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Hashable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice, require_count, require_flag
-from metalearn.core.introspection import repr_of
+from metalearn.core.introspection import checking_arguments, repr_of, wrap_method
 from metalearn.core.keys import fold, random_words
 from metalearn.core.task import Task, Tasks
 from metalearn.tasks.input_format import InputFormat
@@ -162,6 +163,37 @@ class DataSource(TaskSource):
 
     def model_arguments(self) -> dict[str, int]:
         return {"outputs": self._facts.most_ways} if self._facts.most_ways else {}
+
+    def identities(self, split: str) -> set[Hashable]:
+        """Return a value for each example of a split, which is equal for a copy in another source.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+        """
+        return set()
+
+    def without(self, split: str, trained: Set[Hashable]) -> Self:
+        """Return a source whose held-out split lacks the examples that another source trains on.
+
+        Args:
+            split: ``"val"`` or ``"test"``.
+            trained: The ``identities`` of those examples.
+        """
+        if trained.isdisjoint(self.identities(split)):
+            return self
+        raise InputError(
+            f"The {split} split of {self} has data that another source trains on. Give both "
+            "sources the same split and split_seed."
+        )
+
+
+Source = TypeVar("Source", bound=DataSource)
+
+
+def remembering_arguments(cls: type[Source]) -> type[Source]:
+    """Let a source be built again with the defaults of an older run that it is to resume."""
+    wrap_method(cls, "__init__", partial(checking_arguments, cls, {}))
+    return cls
 
 
 def facts_of(source: TaskSource) -> DataFacts:

@@ -1,11 +1,18 @@
+import csv
 import math
+import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from PIL import Image
 
 import metalearn as ml
 from metalearn.tasks.episodes import EpisodeSampler, Protocol
+from metalearn.tasks.images.format import ImageFormat
+from metalearn.tasks.tables.reading import read_table
+from tests.files import sales
 from tests.support import assert_same
 
 
@@ -55,3 +62,21 @@ def test_episodes_are_uniform_shuffled_and_never_repeat_an_example():
     assert list(orders.values()) == pytest.approx([1000] * 6, rel=0.1)
     queries_of_b = episodes.rows[:, 4:].flatten().bincount()[3:12]
     assert queries_of_b.tolist() == pytest.approx([4000 / 9] * 9, rel=0.15)
+
+
+def test_reading_in_threads_leaves_the_process_as_it_was(tmp_path):
+    long = "x" * (csv.field_size_limit() + 1)
+    (table := tmp_path / "t.csv").write_text(f"a\n{long}\n")
+    sales().to_excel(book := tmp_path / "t.xlsx")
+    Image.new("L", (4, 4), 255).save(image := tmp_path / "white.png")
+
+    def read(_):
+        assert read_table(table, expected="a").texts("a") == [long]
+        assert len(read_table(book, expected=["shop"]).lines) == len(sales())
+        assert ImageFormat(size=(2, 2)).read([image] * 5).min() == 1
+        return csv.field_size_limit(), list(warnings.filters)
+
+    before = csv.field_size_limit(), list(warnings.filters)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(read, range(8))) == [before] * 8
+    assert (csv.field_size_limit(), warnings.filters) == before

@@ -15,6 +15,8 @@ import torch
 from pyarrow import parquet
 
 import metalearn as ml
+from metalearn.storage.loading import input_format_from
+from metalearn.storage.upgrading import upgraded
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
 from tests.files import sales
@@ -28,7 +30,7 @@ FORMS = {
     "decimal commas": EUROPEAN.encode(),
     "quoted decimal commas": sales().to_csv(index=False, decimal=",").encode(),
     "a byte-order mark": CLEAN.encode("utf-8-sig"),
-    "Windows": EUROPEAN.replace("\n", "\r\n").encode("cp1252"),
+    "Windows": EUROPEAN.replace("\n", "\r\n").encode(),
     "UTF-16": CLEAN.encode("utf-16"),
     "spaces and case": CLEAN.replace("shop,", " SHOP ,")
     .replace("amount", "Amount ")
@@ -194,7 +196,41 @@ def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_
 @pytest.mark.parametrize("text", ["é", "ÀÉÎ°µ£½", "€ñß", "encoding=latin1 ü"])
 def test_short_texts_survive_each_encoding(text, encoding, tmp_path):
     (tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
-    assert read_table(tmp_path / "t.csv", expected="a").texts("a") == [text]
+    options = {"encoding": "cp1252"} if encoding == "cp1252" else {}
+    assert read_table(tmp_path / "t.csv", expected="a", options=options).texts("a") == [text]
+    assert read_table(tmp_path / "t.csv", expected="a", legacy=True).texts("a") == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café", "cp1252"), ("юг", "cp1251"), ("東京", "shift_jis"), ("tea", "utf-16-le")],
+)
+def test_an_encoding_that_cannot_be_recognised_must_be_named(text, encoding, tmp_path):
+    (path := tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
+    with pytest.raises(ml.InputError, match="encoding='cp1252'"):
+        read_table(path, expected="a")
+    assert read_table(path, expected="a", options={"encoding": encoding}).texts("a") == [text]
+
+
+def test_an_older_predictor_reads_cells_as_it_was_trained_to(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["a"], ["x_x000D_y"], ["merged"], [None], [datetime.timedelta(hours=36)], ["end"]):
+        book.active.append([*row, 1])
+    book.active.merge_cells("A3:A4")
+    book.save(path := tmp_path / "t.xlsx")
+    categories = ["x_x000D_y", "merged", "1 day, 12:00:00", "b'tea'"]
+    features = [{"name": "a", "kind": "text", "categories": categories}]
+    stored = {"kind": "table", "features": features, "targets": [{"name": "y"}]}
+    stored = upgraded("inputs", {"format": 2, "inputs": stored}, "inputs.json")["inputs"]
+    form = input_format_from(input_format_from(stored, "", False).describe(), "", False)
+    np.testing.assert_equal(form.read(path).numpy()[:, 0], [0, 1, np.nan, 2, np.nan])
+    assert form.read(pd.DataFrame({"a": [b"tea"]})).item() == 3
+
+
+def test_an_error_that_strict_turns_off_names_it():
+    table = sales().replace({"shop": {sales().shop[0]: "1.23457E+15"}})
+    with pytest.raises(ml.InputError, match="strict=False"):
+        ml.tasks.Table(table, **COLUMNS)
 
 
 def test_stored_numbers_keep_their_value_beside_text(tmp_path):

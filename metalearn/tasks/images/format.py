@@ -45,21 +45,24 @@ class ImageFormat(ImageReader, ItemFormat):
 
     Args:
         inverted: Whether the model takes 1 minus the pixels.
+        legacy: Read a table of images as before format 3, when it was trained.
     """
 
     inverted: bool = False
+    legacy: bool = False
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         return cls(**{**settings, "size": tuple(settings["size"])})
 
     def settings(self) -> dict[str, object]:
-        optional = "stretch", "bit_depth"
+        optional = "stretch", "bit_depth", "legacy"
         return {k: v for k, v in super().settings().items() if v or k not in optional}
 
     def fitted_to(self, support: object, **options: str | None) -> Self:
         """Take the bit depth from a support set, unless training has already fixed it."""
-        inputs, bits = None if self.bit_depth else _listing(support, options, Findings())[0], []
+        inputs = None if self.bit_depth else _listing(support, options, Findings(), self.legacy)[0]
+        bits = []
         # An iterator can be read only once, and a bad file is reported when it is read.
         for source in _sources(inputs, Findings()) if isinstance(inputs, Collection | Path) else ():
             with suppress(Unreadable), opened(_located(source), 1) as image:
@@ -81,7 +84,7 @@ class ImageFormat(ImageReader, ItemFormat):
             yield torch.cat(list(map(self._read_one, sources[start : start + _IMAGES_AT_A_TIME])))
 
     def list_labelled(self, labelled: object, **options: str | None) -> Examples:
-        examples = _listing(labelled, options, findings := Findings())
+        examples = _listing(labelled, options, findings := Findings(), self.legacy)
         findings.report()
         return examples
 
@@ -124,14 +127,17 @@ def _sources(inputs: Any, findings: Findings) -> list[Any]:
     return sources
 
 
-def _listing(support: object, options: Mapping[str, str | None], findings: Findings) -> Examples:
+def _listing(
+    support: object, options: Mapping[str, str | None], findings: Findings, legacy: bool
+) -> Examples:
     """The images of a support set, not yet read, and their labels."""
     if isinstance(support, tuple) and len(support) == 2:
         return support
     if isinstance(support, Mapping):
         pairs = [(x, label) for label, own in support.items() for x in _sources(own, findings)]
     elif isinstance(support, str | Path):
-        examples = find_examples(Path(support).expanduser(), findings, options, as_support=True)
+        root = Path(support).expanduser()
+        examples = find_examples(root, findings, options, as_support=True, legacy=legacy)
         pairs = [(example.source, example.label) for example in examples]
     else:
         raise InputError(

@@ -3,7 +3,8 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ from metalearn.core.wording import setting
 from metalearn.tasks.files import entries_of, files_in, read_data_pickle
 from metalearn.tasks.images.decoding import is_image
 from metalearn.tasks.splits import SPLIT_WORDS, Findings
+from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.reading import read_table
 
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name", "image")
@@ -21,7 +23,8 @@ _LABEL_COLUMNS = ("label", "class", "category")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
 
 
-Options: TypeAlias = Mapping[str, str | None]
+#: Reads a table that lists images, given its file and the ``expected`` columns.
+ReadList: TypeAlias = Callable[..., Cells]
 
 
 class Example(NamedTuple):
@@ -34,23 +37,29 @@ class Example(NamedTuple):
 
 
 def find_examples(
-    root: Path, findings: Findings, options: Options, *, as_support: bool = False
+    root: Path,
+    findings: Findings,
+    options: Mapping[str, str | None],
+    *,
+    as_support: bool = False,
+    legacy: bool = False,
 ) -> list[Example]:
     """Return the images, sorted by class and name.
 
     A support set has no splits, so one of its classes may be called "train". ``options`` are
     the ``encoding`` and ``sheet`` of a table that lists images.
     """
+    read = partial(read_table, options=options, strict=False, legacy=legacy)
     if not root.exists():
         raise InputError(f"{root} does not exist. Name a folder of class folders, or a CSV file.")
     if root.is_file() and not _is_table(root):
         raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
     if root.is_file():
-        examples = list(_listed(root, None, findings, options))
+        examples = list(_listed(root, None, findings, read))
     elif as_support:
         examples = list(in_class_folders(root, findings))
     else:
-        examples = list(_in_folder(root, findings, options))
+        examples = list(_in_folder(root, findings, read))
     if not examples:
         raise InputError(
             f"{root} holds no labelled images. Put them in one folder for each class, or name a "
@@ -73,7 +82,7 @@ def in_class_folders(root: Path, findings: Findings, split: str | None = None) -
             yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
 
 
-def _in_folder(root: Path, findings: Findings, options: Options) -> Iterator[Example]:
+def _in_folder(root: Path, findings: Findings, read: ReadList) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_WORDS]
@@ -87,7 +96,7 @@ def _in_folder(root: Path, findings: Findings, options: Options) -> Iterator[Exa
             yield from in_class_folders(folder, findings, SPLIT_WORDS[folder.name.lower()])
     elif lists:
         for table in lists:
-            yield from _listed(table, SPLIT_WORDS[table.stem.lower()], findings, options)
+            yield from _listed(table, SPLIT_WORDS[table.stem.lower()], findings, read)
     elif pickles:
         for file in pickles:
             if re.search("train_phase_(val|test)", file.stem):
@@ -97,7 +106,7 @@ def _in_folder(root: Path, findings: Findings, options: Options) -> Iterator[Exa
     elif len(inner := _with_images(folders) or folders) == 1 and any(
         entry.is_dir() or not is_image(entry) for entry in entries_of(inner[0])
     ):
-        yield from _in_folder(inner[0], findings, options)  # archives often add one folder
+        yield from _in_folder(inner[0], findings, read)  # archives often add one folder
     else:
         examples = list(in_class_folders(root, findings))
         _refuse_hidden_splits({example.label for example in examples})
@@ -134,10 +143,8 @@ def _split_of(file: Path) -> str | None:
     return SPLIT_WORDS.get(re.split("[-_ ]", file.stem.lower())[-1])
 
 
-def _listed(
-    file: Path, split: str | None, findings: Findings, options: Options
-) -> Iterator[Example]:
-    table = read_table(file, expected=_PATH_COLUMNS + _LABEL_COLUMNS, options=options, strict=False)
+def _listed(file: Path, split: str | None, findings: Findings, read: ReadList) -> Iterator[Example]:
+    table = read(file, expected=_PATH_COLUMNS + _LABEL_COLUMNS)
     paths, labels = (
         table.texts(next((name for name in names if name in table), names[0]))
         for names in (_PATH_COLUMNS, _LABEL_COLUMNS)

@@ -22,6 +22,7 @@ from metalearn.tasks.source import (
     PrefetchingSource,
     PreprocessingSource,
     keys_of,
+    remembering_arguments,
 )
 from metalearn.tasks.splits import Findings, one_for_each
 
@@ -29,6 +30,7 @@ Transform: TypeAlias = Callable[[Tensor], Tensor]
 _MOST_VIEWS = 1000
 
 
+@remembering_arguments
 class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
     """Tasks from image files, of shape (channels, height, width) and from 0 to 1.
 
@@ -54,8 +56,9 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         memory: A set whose pixels take more gigabytes than this is not kept, but streamed.
         workers: Threads that read images.
-        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
+        legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         workers: int = 4,
         encoding: str | None = None,
         sheet: str | None = None,
+        legacy: bool = False,
         **options: Any,
     ) -> None:
         require_choice("split", split, ("given", "random"))
@@ -88,7 +92,7 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         self._steps: Sequence[Any] = augment if isinstance(augment, list | tuple) else [augment]
         self._views, self._storing, findings = views, (memory, workers), Findings()
         how = {"encoding": encoding, "sheet": sheet}
-        examples = find_examples(Path(root).expanduser(), findings, how)
+        examples = find_examples(Path(root).expanduser(), findings, how, legacy=legacy)
         given = {}
         if split == "given":
             fix = f"Set {setting('data.split', 'random')} to pool the images and hold out classes"
@@ -99,7 +103,7 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         sound = [pair for pair in zip(examples, found, strict=True) if not pair[1].fault]
         self._sources = [example.source for example, _ in sound]
         depth = bit_depth or bit_depth_for(facts.bits for _, facts in sound)
-        self._colours = {"channels": channels, "bit_depth": depth}
+        self._reading = {"channels": channels, "bit_depth": depth, "legacy": legacy}
         self._set_format(self._given)
         # The digest covers only what stays the same when the data set is copied or moved.
         listed = [(example.label, example.name, facts.checksum) for example, facts in sound]
@@ -133,7 +137,7 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         size = framing.get("size", 32)
         sides = size if isinstance(size, list | tuple) else (size, size)
         settings = {name: value for name, value in framing.items() if value is not None}
-        self._form = ImageFormat.from_settings({**settings, **self._colours, "size": sides})
+        self._form = ImageFormat.from_settings({**settings, **self._reading, "size": sides})
         self._augment = [_transform(step, self._form.size) for step in self._steps if step]
         self._store = PixelStore(self._sources, self._form, *self._storing)
 

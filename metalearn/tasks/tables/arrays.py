@@ -118,7 +118,8 @@ def _column(array: np.ndarray) -> RawColumn:
         return np.where(np.isnan(array), "", array.astype(object))
     if array.dtype.kind in "iu":
         return array
-    return (array if array.dtype.kind in "Sc" else array.astype(str)).tolist()
+    array = np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    return (array if array.dtype.kind == "c" else array.astype(str)).tolist()
 
 
 def _holds_numbers(cell: object) -> bool:

@@ -3,8 +3,8 @@
 import logging
 import unicodedata
 from bisect import bisect
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -41,10 +41,24 @@ class Uncalculated(Unusable):
     fault = "is a formula without its result. Open the file in a spreadsheet program and save it"
 
 
+class _Doubtful(InputError):
+    """What ``strict=False`` accepts."""
+
+
+@contextmanager
+def offering_leniency() -> Iterator[None]:
+    """Name ``strict`` in the errors that it turns off. Only training has that setting."""
+    try:
+        yield
+    except _Doubtful as error:
+        way_out = f"To train on it as it is, or to resume, set {setting('data.strict', False)}."
+        raise InputError(f"{error} {way_out}") from None
+
+
 def doubt(message: str, strict: bool) -> None:
     """Refuse input that may be misread, unless the user has chosen to accept it."""
     if strict:
-        raise InputError(message)
+        raise _Doubtful(message)
     log.warning("%s", message)
 
 
@@ -67,11 +81,12 @@ class Cells:
         *,
         of_texts: bool = False,
         strict: bool = True,
+        legacy: bool = False,
     ) -> None:
-        self.origin, self.strict, self._delimiter = origin, strict, delimiter
+        self.origin, self.strict, self.legacy, self._delimiter = origin, strict, legacy, delimiter
         titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
         self._arrays = {t: as_array_cells(cells, origin, t) for t, cells in titled}
-        table = [(t, _tidied(cells)) for t, cells in titled]
+        table = [(t, _tidied(cells, legacy)) for t, cells in titled]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
         kept |= of_texts and len(table) == 1
@@ -149,7 +164,7 @@ class Cells:
         self._marks, self._trained_mark, self._readings = given or ".,", trained, {}
         for title in (self.title(name) for name in names if not self.holds_arrays(name)):
             readings = number_readings(texts := self.written(title), self._marks)
-            if not readings and not self._is_stored(title).any():
+            if not (readings or self.legacy or self._is_stored(title).any()):
                 texts, self.spellings[title] = split_unit(texts)
                 readings = number_readings(texts, self._marks)
             self._readings[title] = readings
@@ -242,14 +257,17 @@ def _as_text(cell: object) -> str:
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def _tidied(column: RawColumn) -> np.ndarray:
+def _tidied(column: RawColumn, legacy: bool) -> np.ndarray:
     if isinstance(column, ArrayCells):
         return np.array([Unusable("[...]")] * column.count, object)
-    is_numeric = isinstance(column, np.ndarray) and column.dtype != object
-    return np.asarray(column) if is_numeric else np.array([_tidied_cell(c) for c in column], object)
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        return np.asarray(column)
+    return np.array([_tidied_cell(cell, legacy) for cell in column], object)
 
 
-def _tidied_cell(cell: object) -> object:
+def _tidied_cell(cell: object, legacy: bool) -> object:
+    if legacy and isinstance(cell, bytes | timedelta):
+        return str(cell).removesuffix(" 00:00:00")
     if isinstance(cell, bytes):  # some Parquet writers do not mark their strings as UTF-8
         with suppress(UnicodeDecodeError):
             cell = cell.decode()

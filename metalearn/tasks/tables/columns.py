@@ -50,7 +50,8 @@ def kind_of(cells: Cells, name: str) -> str:
     if len(written) - count_matches(written, NUMBER_LIKE) >= half:
         return "text"
     sample = written[:: len(written) // 100 + 1].to_pylist()
-    if len(written) > half and any(np.isnan(d).mean() < 0.5 for _, d in date_readings(sample)):
+    may_be_dates = len(written) > half and not cells.legacy
+    if may_be_dates and any(np.isnan(d).mean() < 0.5 for _, d in date_readings(sample)):
         return "date"
     is_few = len(written.unique()) <= _MOST_LEVELS
     return "text" if is_few and count_matches(written, _WITH_SUFFIX) > half else "number"

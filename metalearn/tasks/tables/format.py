@@ -34,7 +34,7 @@ from metalearn.tasks.tables.reading import TableReader, one_file, read_table
 
 log = logging.getLogger(__name__)
 
-_OPTIONAL_SETTINGS = ("spelling", "shape", "channels", "order_column", "lags")
+_OPTIONAL_SETTINGS = ("spelling", "shape", "channels", "order_column", "lags", "legacy")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class TableFormat(TableReader, FormatWithExportNotes):
         task_column: The column that grouped the training rows into tasks.
         decimal: The decimal mark of the training file, if it showed one.
         order_column, lags: Of a forecast, whose features include earlier targets.
+        legacy: Read files as before format 3, when it was trained.
     """
 
     features: list[Column]
@@ -75,6 +76,7 @@ class TableFormat(TableReader, FormatWithExportNotes):
     decimal: str | None = None
     order_column: str | None = None
     lags: list[int] = field(default_factory=list)
+    legacy: bool = False
 
     @classmethod
     def of_plain_numbers(cls, features: int, targets: int | None) -> Self:
@@ -172,8 +174,11 @@ class TableFormat(TableReader, FormatWithExportNotes):
         return raw
 
     def open_table(self, source: object, **options: str | None) -> Cells:
-        columns = *self.features, *self.targets
-        cells = read_table(source, expected=[column.name for column in columns], options=options)
+        columns, legacy = (*self.features, *self.targets), self.legacy
+        names = [column.name for column in columns]
+        cells = read_table(
+            source, expected=names, options=options, strict=not legacy, legacy=legacy
+        )
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
         if self.order_column is not None:
             numeric.append(self.order_column)

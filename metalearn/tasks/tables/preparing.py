@@ -127,6 +127,7 @@ class PreparedTable:
             decimal=cells.mark,
             order_column=self._order if lags else None,
             lags=self._lags,
+            legacy=cells.legacy,
         )
         self.x, self.latest_lag = EncodedRows(self.form.features, raw, cells), len(plain)
         self.gaps = int(raw.isnan()[self.used].sum())

@@ -6,7 +6,6 @@ pandas and openpyxl are imported on use, to keep ``import metalearn`` quick.
 import importlib.util
 import io
 import json
-import logging
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -33,10 +32,7 @@ from metalearn.tasks.tables.arrays import (
 )
 from metalearn.tasks.tables.cells import Cells, NamedColumns, Uncalculated, doubt
 
-log = logging.getLogger(__name__)
-
 MOST_CELLS = 500_000_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def _own_csv_parser() -> ModuleType:
@@ -78,6 +74,7 @@ def read_table(
     options: Mapping[str, str | None] | None = None,
     of_texts: bool = False,
     strict: bool = True,
+    legacy: bool = False,
 ) -> Cells:
     """Read a file, or take a DataFrame. The header is the row with the most ``expected`` names.
 
@@ -85,11 +82,14 @@ def read_table(
         options: May have the ``encoding`` and the ``sheet``.
         of_texts: Every line of a single column is one text, even an empty one.
         strict: Refuse what may be misread, instead of warning of it.
+        legacy: Read as before format 3, for what was trained then: merged ranges, escapes, binary
+            strings, durations, amounts and local dates are not interpreted, and Windows-1252 is
+            assumed for what is not Unicode.
     """
     if isinstance(source := one_file(source), Cells):
         return source
     if not isinstance(source, str | Path):
-        return Cells("The table", _frame_columns(source), strict=strict)
+        return Cells("The table", _frame_columns(source), strict=strict, legacy=legacy)
     if not (path := Path(source).expanduser()).is_file():
         raise InputError(f"{path} is not a file. Name a CSV, xlsx, Parquet or JSON Lines table.")
     names, options = set(map(name_key, expected)), options or {}
@@ -101,14 +101,16 @@ def read_table(
         elif start == b"\x93NUM" or path.suffix.lower() == ".npz":
             content = _Content(numpy_columns(path, is_archive=start != b"\x93NUM"))
         elif start.startswith(b"PK\x03"):
-            content = _from_workbook(path, names, options.get("sheet"), of_texts)
+            content = _from_workbook(path, names, options.get("sheet"), of_texts, legacy)
         elif start == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path} is an old or a locked workbook. Save it as xlsx or CSV.")
         elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-            content, of_texts = _from_json_lines(path, options.get("encoding")), True
+            text = _decoded(path, options.get("encoding"), legacy)
+            content, of_texts = _from_json_lines(path, text), True
         else:
-            content = _from_text(path, names, options.get("encoding"), of_texts, strict)
-        return Cells(path, *content, of_texts=of_texts, strict=strict)
+            text = _decoded(path, options.get("encoding"), legacy)
+            content = _from_text(path, text, names, of_texts, strict)
+        return Cells(path, *content, of_texts=of_texts, strict=strict, legacy=legacy)
     except MetalearnError:
         raise
     except Exception as error:  # a damaged file raises every kind
@@ -161,7 +163,9 @@ def _parquet_columns(path: Path) -> NamedColumns:
         yield name, ArrayCells(facts.num_rows, partial(read_parquet_lists, path, name))
 
 
-def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: bool) -> _Content:
+def _from_workbook(
+    path: Path, names: set[str], sheet: str | None, of_texts: bool, legacy: bool
+) -> _Content:
     import openpyxl  # type: ignore[import-untyped]
 
     require_modest_zip(path)
@@ -184,7 +188,7 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
     if places := [(c.row - 1, c.column - 1) for c in chain(*cells) if c.data_type == "f"]:
         cells = list(values[best].rows)
     _require_few_cells(path, len(cells) * (width := max(map(len, cells), default=0)))
-    rows = [[*map(_value_of, row), *[""] * (width - len(row))] for row in cells]
+    rows = [[*(_value_of(c, legacy) for c in row), *[""] * (width - len(row))] for row in cells]
     # A program that does not calculate stores no result for a formula, or 0 for every one.
     results = [(row, at) for row, at in places if cells[row][at].data_type == "n"]
     has_results = any(rows[row][at] for row, at in results)
@@ -193,7 +197,9 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
             rows[row][at] = Uncalculated(rows[row][at])
     # A read-only sheet does not list its merged ranges, and the other kind holds far more memory.
     with values[best]._get_source() as xml:
-        merged = re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', xml.read())
+        merged = (
+            [] if legacy else re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', xml.read())
+        )
     for left, top, right, bottom in map(openpyxl.utils.range_boundaries, map(bytes.decode, merged)):
         if header + 1 < top <= len(rows) and left <= width:
             value = rows[top - 1][left - 1]
@@ -205,22 +211,22 @@ def _from_workbook(path: Path, names: set[str], sheet: str | None, of_texts: boo
     return _Content(_columns_of(rows[header:]), range(header + 2, len(rows) + 1))
 
 
-def _value_of(cell: Any) -> object:
+def _value_of(cell: Any, legacy: bool) -> object:
     from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
     if cell.value is None or cell.data_type == "e":
         return ""
     # openpyxl leaves escapes such as _x000D_, for a carriage return, in the text.
-    return unescape(cell.value) if isinstance(cell.value, str) else cell.value
+    return unescape(cell.value) if isinstance(cell.value, str) and not legacy else cell.value
 
 
 def _columns_of(rows: Iterable[Sequence[object]]) -> NamedColumns:
     return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
 
 
-def _from_json_lines(path: Path, encoding: str | None) -> _Content:
+def _from_json_lines(path: Path, text: str) -> _Content:
     rows = {}
-    for number, line in enumerate(_decoded(path, encoding).lstrip("\ufeff").split("\n"), 1):
+    for number, line in enumerate(text.lstrip("\ufeff").split("\n"), 1):
         if line.strip():
             with suppress(ValueError):
                 rows[number] = json.loads(line, parse_constant=lambda _: None)
@@ -232,11 +238,9 @@ def _from_json_lines(path: Path, encoding: str | None) -> _Content:
     return _Content(columns, list(rows))
 
 
-def _from_text(
-    path: Path, names: set[str], encoding: str | None, of_texts: bool, strict: bool
-) -> _Content:
+def _from_text(path: Path, content: str, names: set[str], of_texts: bool, strict: bool) -> _Content:
     # An empty line is added at the end: if it ends up inside a row, a quote was left open.
-    text = [*io.StringIO(_decoded(path, encoding).replace("\ufeff", ""), newline=None), "\n"]
+    text = [*io.StringIO(content.replace("\ufeff", ""), newline=None), "\n"]
     rows_by = partial(_csv.reader, text, skipinitialspace=True)
     marks = "\x1f;\t,|" if of_texts else ";\t,|"  # the first is for a single column
     ranks = {mark: _header_among(rows_by(delimiter=mark), names, of_texts) for mark in marks}
@@ -275,17 +279,18 @@ def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
     return False
 
 
-def _decoded(path: Path, encoding: str | None) -> str:
+def _decoded(path: Path, encoding: str | None, legacy: bool) -> str:
     if encoding:
         return path.read_text(str(encoding))
     # A sample of one character turns off the ranking by language, which misreads valid UTF-8.
     sample: Any = {"steps": 1, "chunk_size": 1, "threshold": 100, "preemptive_behaviour": False}
-    found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, **sample).best()
-    fix = f"set {setting('data.encoding')}"
+    allowed = ["utf_8", "utf_16", *["cp1252"] * legacy]  # almost any bytes pass for the last
+    found = from_bytes(path.read_bytes(), cp_isolation=allowed, **sample).best()
     if found is None or "\0" in str(found):
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, or {fix}.")
-    if found.encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. If it is not, %s.", path, fix)
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, or name its encoding, such as "
+            f"{setting('data.encoding', 'cp1252')} for Windows in Western Europe and the Americas."
+        )
     return str(found)
 
 

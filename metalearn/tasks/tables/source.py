@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence, Set
 from statistics import median_low
 from typing import Self
 
@@ -15,8 +15,15 @@ from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
 from metalearn.tasks.classes import fitted_counts
 from metalearn.tasks.episodes import protocols
-from metalearn.tasks.source import DataFacts, DataSource, require_flags, sizes_of
-from metalearn.tasks.splits import spread
+from metalearn.tasks.source import (
+    DataFacts,
+    DataSource,
+    remembering_arguments,
+    require_flags,
+    sizes_of,
+)
+from metalearn.tasks.splits import Findings, spread
+from metalearn.tasks.tables.cells import offering_leniency
 from metalearn.tasks.tables.drawing import Group, RowSampler
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.preparing import PreparedTable, Roles
@@ -26,6 +33,7 @@ _SAMPLINGS = ("balanced", "random", "stratified", "fully_balanced")
 _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
 
 
+@remembering_arguments
 class Table(DataSource):
     """Tasks from the rows of a table, which a column sorts into groups such as customers.
 
@@ -61,12 +69,13 @@ class Table(DataSource):
         held_out: The share of the groups for validation, and again for the test.
         split_seed: Chooses which groups are held out.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
-        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what may be misread is only a warning, such as a row that is short
             of cells or an id that looks rounded.
         keep_copies: Treat a group that repeats another's rows like any other. By default both go
             to the same split, and a group whose rows are all there twice has each only once.
+        legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
 
     Examples:
         >>> import pandas as pd
@@ -77,6 +86,7 @@ class Table(DataSource):
         torch.Size([5, 1])
     """
 
+    @offering_leniency()
     def __init__(
         self,
         root: object,
@@ -103,9 +113,11 @@ class Table(DataSource):
         sheet: str | None = None,
         strict: bool = True,
         keep_copies: bool = False,
+        legacy: bool = False,
     ) -> None:
         require_choice("sampling", sampling, _SAMPLINGS)
-        require_flags(strict=strict, keep_copies=keep_copies)
+        require_flags(strict=strict, keep_copies=keep_copies, legacy=legacy)
+        self._keeps_copies = keep_copies
         order, split = (
             None if name is None else str(name) for name in (order_column, split_column)
         )
@@ -115,7 +127,7 @@ class Table(DataSource):
         )
         expected = _names([task_column, target_column, order, *(named or ())])
         how = {"encoding": encoding, "sheet": sheet}
-        cells = read_table(root, expected=expected, options=how, strict=strict)
+        cells = read_table(root, expected=expected, options=how, strict=strict, legacy=legacy)
         data = PreparedTable(
             cells, roles, kind or ("classification" if ways else None), lags, decimal
         )
@@ -148,6 +160,22 @@ class Table(DataSource):
         samplers = (self._sampler(group, "train") for group in self._groups.values())
         pooled._samplers = self._samplers | {"train": [s for s in samplers if s.is_usable]}
         return pooled
+
+    def identities(self, split: str) -> set[Hashable]:
+        return set() if self._keeps_copies else set(map(self._identity, self._samplers[split]))
+
+    def without(self, split: str, trained: Set[Hashable]) -> Self:
+        if not (copies := self.identities(split) & trained):
+            return self
+        if not (kept := [s for s in self._samplers[split] if self._identity(s) not in copies]):
+            return super().without(split, trained)
+        Findings(left_out={"groups that are trained on": [f"{len(copies)} of {split}"]}).report()
+        reduced = copy.copy(self)
+        reduced._samplers = self._samplers | {split: kept}
+        return reduced
+
+    def _identity(self, sampler: RowSampler) -> str:
+        return self._data.x.digest(sampler.group.rows, self._data.y)
 
     def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""

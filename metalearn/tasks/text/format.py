@@ -43,11 +43,13 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
 
     Args:
         tokenizer: The content of a ``tokenizer.json``, which also truncates and pads.
+        legacy: Read files as before format 3, when it was trained.
     """
 
     tokenizer: str = field(repr=False)
     text_column: str = "text"
     label_column: str = "label"
+    legacy: bool = False
 
     @classmethod
     def of_model(cls, name: str, length: int | None = None) -> Self:
@@ -60,6 +62,9 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         tokenizer.enable_truncation(min(length, own.model_max_length))
         tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")
         return cls(tokenizer=tokenizer.to_str())
+
+    def settings(self) -> dict[str, object]:
+        return {k: v for k, v in super().settings().items() if v or k != "legacy"}
 
     def with_columns(self, **options: str | None) -> Self:
         return replace(self, **{k: v for k, v in options.items() if k.endswith("_column") and v})
@@ -136,7 +141,8 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
         own = self.with_columns(**options)
         expected = own.text_column, own.label_column
-        return read_table(source, expected=expected, options=options, of_texts=True)
+        how = {"of_texts": True, "strict": not self.legacy, "legacy": self.legacy}
+        return read_table(source, expected=expected, options=options, **how)
 
     def _column(self, cells: Cells, role: str, options: Mapping[str, str | None]) -> str:
         stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")

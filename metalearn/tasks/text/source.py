@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from metalearn.core.errors import InputError, listing
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.names import name_key
 from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.source import PreprocessingSource
+from metalearn.tasks.source import PreprocessingSource, remembering_arguments
 from metalearn.tasks.splits import Findings, held_out_splits, one_for_each
+from metalearn.tasks.tables.cells import offering_leniency
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.text.format import TextFormat, column_of
 
 
+@remembering_arguments
 class Texts(ClassTasks, PreprocessingSource):
     """Tasks from labelled texts, as a dict of ``input_ids`` and ``attention_mask``.
 
@@ -34,11 +37,13 @@ class Texts(ClassTasks, PreprocessingSource):
         tokenizer: The Hugging Face model whose tokenizer to use. By default that of the
             ``Pretrained`` model that is trained.
         length: Longer texts are truncated to this many tokens. By default the model's own length.
-        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what is doubtful in the file is only a warning, as for ``Table``.
+        legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
     """
 
+    @offering_leniency()
     def __init__(
         self,
         root: object,
@@ -51,6 +56,7 @@ class Texts(ClassTasks, PreprocessingSource):
         encoding: str | None = None,
         sheet: str | None = None,
         strict: bool = True,
+        legacy: bool = False,
         held_out: float = 0.2,
         split_seed: int = 0,
         **options: Any,
@@ -58,7 +64,9 @@ class Texts(ClassTasks, PreprocessingSource):
         roles = {"text": text_column, "label": label_column, "group": group_column}
         names = {role: str(name) for role, name in roles.items() if name is not None}
         how = {"encoding": encoding, "sheet": sheet}
-        cells = read_table(root, expected=names.values(), options=how, of_texts=True, strict=strict)
+        cells = read_table(
+            root, expected=names.values(), options=how, of_texts=True, strict=strict, legacy=legacy
+        )
         titles = [column_of(cells, name, role) for role, name in names.items()]
         if len(set(titles)) < len(titles):
             raise InputError(f"The columns {listing(titles)} must differ. Name another.")
@@ -72,9 +80,10 @@ class Texts(ClassTasks, PreprocessingSource):
         contents = ((f"{text:.30} in {label}", name_key(text)) for label, text in rows)
         options |= {"held_out": held_out, "split_seed": split_seed}
         super().__init__([label for label, _ in rows], contents, given, findings, **options)
-        self._length, self._given_tokenizer = length, tokenizer
+        self._length, self._given_tokenizer, self._legacy = length, tokenizer, legacy
         self._columns = {"text_column": titles[0], "label_column": titles[1]}
         self._tokenizer: object = tokenizer
+        vars(self).pop("_tokenized", None)  # resuming an older run calls this a second time
 
     def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         """The model's ``tokenizer`` is a name, or the ``TextFormat`` that a run has stored."""
@@ -99,7 +108,8 @@ class Texts(ClassTasks, PreprocessingSource):
             raise InputError("Texts has no tokenizer. Give it a model's, as tokenizer=NAME.")
         form = own if isinstance(own, TextFormat) else TextFormat.of_model(str(own), self._length)
         tokens = form.tokens_of(self._texts)
-        return form.with_columns(**self._columns), tokens, max(map(len, tokens))
+        form = replace(form.with_columns(**self._columns), legacy=self._legacy)
+        return form, tokens, max(map(len, tokens))
 
     def _read_examples(self, numbers: Tensor) -> dict[str, Tensor]:
         form, tokens, longest = self._tokenized
