@@ -69,7 +69,7 @@ def keep_old_defaults(source: object) -> None:
     del old["_target_"]
     if old != given:
         try:
-            made.owner.__init__(source, *made.args, **made.kwargs | old)
+            vars(made.owner)["__init__"](source, *made.args, **made.kwargs | old)
         except InputError as error:  # such as labels from an iterator, which is used up
             needed = ", ".join(f"{name}={value!r}" for name, value in old.items())
             raise InputError(f"To resume this older run, give {path} {needed}.") from error

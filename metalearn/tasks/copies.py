@@ -27,7 +27,8 @@ def digest_of(tree: object) -> bytes:
     digest = hashlib.sha256()
     for tensor in tensors_in(tree):
         values = tensor.detach().cpu().to_dense().resolve_conj().flatten()
-        digest.update(values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy())
+        packed = values.clone(memory_format=torch.contiguous_format)
+        digest.update(packed.view(torch.uint8).numpy().data)
     return digest.digest()
 
 

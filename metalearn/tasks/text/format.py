@@ -67,7 +67,9 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         return {k: v for k, v in super().settings().items() if v or k != "legacy"}
 
     def with_columns(self, **options: str | None) -> Self:
-        return replace(self, **{k: v for k, v in options.items() if k.endswith("_column") and v})
+        text = options.get("text_column") or self.text_column
+        label = options.get("label_column") or self.label_column
+        return replace(self, text_column=text, label_column=label)
 
     def read(self, inputs: object, **options: str | None) -> dict[str, Tensor]:
         return self.padded(self.tokens_of(self._texts_in(inputs, options)))
