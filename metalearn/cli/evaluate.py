@@ -184,7 +184,8 @@ def _tasks_to_test(
 
 def _table_encoding(folder: RunFolder) -> Stored | None:
     inputs = (folder.read_json("inputs.json") or {}).get("inputs", {})
-    return inputs if inputs.get("kind") == "table" else None
+    coding = {key: value for key, value in inputs.items() if key != "legacy"}
+    return coding if inputs.get("kind") == "table" else None
 
 
 def _saved_tasks(path: str, folder: RunFolder, typed: Stored) -> Fixed:

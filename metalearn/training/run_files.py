@@ -13,9 +13,11 @@ from metalearn.storage.describing import (
     describe_settings,
     inputs_of,
 )
-from metalearn.storage.loading import keep_stored_settings
+from metalearn.storage.loading import inputs_if_any, keep_stored_settings
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import Stored, scalar_attributes
+from metalearn.storage.upgrading import keep_old_defaults
+from metalearn.tasks.copies import without_trained
 from metalearn.training.settings import Settings
 
 
@@ -24,6 +26,14 @@ class RunFiles:
 
     def __init__(self, settings: Settings, *, resume: bool) -> None:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
+        stored = on_first_rank(lambda: inputs_if_any(self.folder)) if resume else None
+        self._legacy = {"legacy": True} if stored and stored.get("legacy") else {}
+        if self._legacy:
+            for source in (settings.tasks, *settings.test_on.values()):
+                keep_old_defaults(source)
+        else:
+            others = settings.test_on.items()
+            settings.test_on = {n: without_trained(s, settings.tasks, n) for n, s in others}
         on_first_rank(self._require_usable)
         keep_stored_settings(settings.algorithm, self.folder)
         is_described = is_command_config(settings.config)
@@ -52,7 +62,7 @@ class RunFiles:
         self.folder.write_json("split.json", settings.tasks.describe())
         if settings.config and self._model is not None:
             self.folder.write_config(settings.config)
-        inputs = inputs_of(settings.algorithm, settings.tasks)
+        inputs = inputs_of(settings.algorithm, settings.tasks) | self._legacy
         if not is_new and (stored := self.folder.read_json("inputs.json")):
             inputs["calibrate"] = stored["calibrate"]  # so that its predictors answer as they did
         self.folder.write_json("inputs.json", inputs)

@@ -103,10 +103,10 @@ def test_the_keys_that_settle_a_table_serve_every_command(command):
         ("adapt run one.csv --out p", "--{} "),
         ("predict p one.csv", "--{} "),
     ):
-        refusal = command(line, 1).err
-        assert "line 2: '1.000' in 'price' may" in refusal and "Windows-1252" in refusal
-        settled = command(f"{line} {key.format('decimal')}, {key.format('encoding')}cp1251").err
-        assert "Windows" not in settled and "trained on" not in settled
+        assert f"{key.format('encoding')}cp1252" in command(line, 1).err
+        decoded = f"{line} {key.format('encoding')}cp1251"
+        assert "line 2: '1.000' in 'price' may" in command(decoded, 1).err
+        assert "trained on" not in command(f"{decoded} {key.format('decimal')},").err
     price, region = ml.Predictor.load("p").input_format.features
     assert (price.limits, region.categories) == ([1000, 1800], ["юг"])
 

@@ -1,5 +1,6 @@
 """No example is both trained and tested on, whichever way the sources are combined."""
 
+import json
 import shutil
 
 import pandas as pd
@@ -113,3 +114,31 @@ def test_an_older_run_gets_its_sources_as_they_were():
         assert_same(*(task_tensors(source.sample("test", range(3))) for source in (today, then)))
     with pytest.raises(ml.InputError, match="Labelled keep_copies=True"):
         keep_old_defaults(ml.tasks.Labelled(x, iter(LABELS.tolist()), **SIZES))
+
+
+def fit(tasks, folder, steps, **options):
+    torch.manual_seed(0)
+    algorithm = ml.MAML(torch.nn.Linear(8, 2), loss=torch.nn.functional.cross_entropy)
+    optimizer = torch.optim.Adam(algorithm.parameters())
+    options |= {"meta_batch": 2, "val_tasks": 2, "test_tasks": 4, "execution": "loop"}
+    options |= {"run_dir": folder, "steps": steps, "check": "skip", "progress": False}
+    return ml.Trainer(algorithm, tasks, optimizer, **options).fit(resume=True)
+
+
+def test_a_run_does_not_score_its_training_tasks_in_test_on(tmp_path):
+    tasks = separate_tasks(7)
+    fit(tasks[:5], tmp_path, 1, test_on={"more": [tasks[0], *tasks[5:]]})
+    assert json.loads((tmp_path / "results.json").read_text())["test_on"]["more"]["tasks"] == 2
+
+
+def test_an_older_script_on_copies_resumes_unchanged(tmp_path):
+    def source(**options):
+        return ml.tasks.Labelled(torch.cat([X[:100], X[:100]]), LABELS, **SIZES, **options)
+
+    expected = [fit(source(keep_copies=True), tmp_path / "new", steps) for steps in (1, 2, 3)]
+    fit(source(keep_copies=True), tmp_path / "old", 1)
+    inputs = json.loads((file := tmp_path / "old/inputs.json").read_text())
+    file.write_text(
+        json.dumps({k: v for k, v in inputs.items() if k != "checksum"} | {"format": 2})
+    )
+    assert [fit(source(), tmp_path / "old", steps) for steps in (2, 3)] == expected[1:]
