@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from metalearn.cli.building import (
     autocast_of,
@@ -28,8 +29,9 @@ from metalearn.storage.checkpoints import read_checkpoint
 from metalearn.storage.loading import input_format_from, restore, stored_inputs
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
-from metalearn.storage.specs import Stored, parameters_of, target_in
+from metalearn.storage.specs import Stored, is_built_in, parameters_of, target_in
 from metalearn.tasks import Fixed, TaskSource
+from metalearn.tasks.copies import without_trained
 from metalearn.tasks.mixed import require_same_encoding
 from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callbacks.progress import Progress
@@ -179,7 +181,15 @@ def _tasks_to_test(
             )
         log.warning("Warning: the run trained on classes named %s too.", listing(seen, 3))
     log.info("Testing on other data than the run's.")
-    return tasks, seen
+    return _without_training_examples(tasks, stored_config(folder)["data"]), seen
+
+
+def _without_training_examples(tasks: TaskSource, own: Stored) -> TaskSource:
+    """They can be recognised as long as the run's data is where it was."""
+    is_readable = is_built_in(own) and isinstance(own.get("root"), str)
+    if not (is_readable and Path(own["root"]).exists()):
+        return tasks
+    return without_trained(tasks, build_tasks(own), "This data")
 
 
 def _table_encoding(folder: RunFolder) -> Stored | None:

@@ -170,7 +170,7 @@ class Reach:
 
     def _add_module(self, module: torch.nn.Module, depth: int, *, with_parts: bool) -> None:
         own, kind = vars(module), type(module)
-        skipped = _BOOKKEEPING.union(scheduled := _scheduled_numbers(module))
+        skipped = _BOOKKEEPING.union(scheduled := scheduled_numbers(module))
         # Of a scheduled number, it matters only that it stays a number.
         self._add(
             kind.__name__,
@@ -287,7 +287,7 @@ class Settings:
             return {}
         before, reach = self.values, Reach(modules)
         self.values = (("the layers", tuple(map(type, modules))), *reach.settings())
-        self.scheduled = [(each, name) for each in modules for name in _scheduled_numbers(each)]
+        self.scheduled = [(each, name) for each in modules for name in scheduled_numbers(each)]
         self.tensors = [each for each in reach.found.values() if isinstance(each, Tensor)]
         self._modules, self._reach = modules, reach
         differences = Counter(self.values)
@@ -302,7 +302,7 @@ def slots_of(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _scheduled_numbers(module: torch.nn.Module) -> list[str]:
+def scheduled_numbers(module: torch.nn.Module) -> list[str]:
     """The attributes that a traced graph takes as inputs, so that they may change freely."""
     names = getattr(type(module), "scheduled", ())
     return [name for name in names if isinstance(vars(module).get(name), int | float)]

@@ -96,10 +96,10 @@ def without_copies(tasks: list[Task], trained: Set[Hashable], split: str) -> lis
 
 
 def without_trained(other: TaskSource, own: TaskSource, name: str) -> TaskSource:
-    """A source of ``test_on``, without the examples that the run's ``own`` source trains on."""
+    """Another test set, without the examples that the run's ``own`` source trains on."""
     if not (isinstance(other, DataSource) and isinstance(own, DataSource)):
         return other
     try:
         return other.without("test", own.identities("train"))
     except InputError as error:
-        raise InputError(f"{name!r} in test_on cannot be a test of this run. {error}") from None
+        raise InputError(f"{name} cannot be a test of this run. {error}") from None

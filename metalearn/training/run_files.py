@@ -33,7 +33,9 @@ class RunFiles:
                 keep_old_defaults(source)
         else:
             others = settings.test_on.items()
-            settings.test_on = {n: without_trained(s, settings.tasks, n) for n, s in others}
+            settings.test_on = {
+                n: without_trained(s, settings.tasks, f"{n!r} in test_on") for n, s in others
+            }
         on_first_rank(self._require_usable)
         keep_stored_settings(settings.algorithm, self.folder)
         is_described = is_command_config(settings.config)

@@ -211,13 +211,15 @@ def test_omniglot_is_learnt_from_chance(real_omniglot, command, tmp_path):
 
 def test_a_run_is_not_tested_on_its_own_training_classes_as_other_data(command, tmp_path):
     write_images(tmp_path / "own", range(9))
-    write_images(tmp_path / "other", range(9), count=5)
+    write_images(tmp_path / "other", range(9), count=8)  # half of these are copies
     images = "experiment=images data.root=own data.size=16 model.channels=2 trainer.compare=false"
     command(f"train {QUICK} {images} trainer.check=skip execution=loop run_dir=a")
     assert "the run's own data" in command("evaluate a data=images data.root=own", 1).err
-    found = json.loads(command("evaluate a data=images data.root=other").out)
+    found = command("evaluate a data=images data.root=other")
     trained = read(tmp_path / "a/split.json")["classes"]["train"]
-    assert found["class_names_seen_in_training"] == sorted(trained)
+    assert json.loads(found.out)["class_names_seen_in_training"] == sorted(trained)
+    assert f" {4 * len(trained)} " in found.err
+    print(found.err)
 
 
 def test_check_exits_with_0_or_1(command, tmp_path):
