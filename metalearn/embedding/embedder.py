@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from metalearn.core.driver import Driver
 from metalearn.core.errors import first_line
 from metalearn.core.kernels import in_task
 from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator
+from metalearn.core.scope import driven_by
 from metalearn.core.task import Task
 from metalearn.core.trees import (
     Batch,
@@ -114,7 +116,9 @@ def are_close(first: object, second: object, tolerance: float) -> bool:
 
 def _found(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | None:
     model, own = algorithm.model, dict(algorithm.model.named_parameters())
-    adapted, is_training = algorithm.adapt_to(task), algorithm.training
+    # At first order the same weights change, and no step's activations are kept.
+    with driven_by(Driver(first_order=True)):
+        adapted, is_training = algorithm.adapt_to(task), algorithm.training
     changing = [
         parameter
         for name, parameter in own.items()
