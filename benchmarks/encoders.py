@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -39,7 +40,7 @@ BERTS = (
     "deberta deberta-v2 ernie megatron-bert rembert roformer data2vec-text nomic_bert esm "
     "mobilebert convbert fnet nystromformer"
 )
-TEXT_FAMILIES = {
+TEXT_FAMILIES: dict[str, Any] = {
     **dict.fromkeys(BERTS.split(), SMALL),
     **dict.fromkeys(("gpt2", "gpt_neox", "opt", "bloom", "xlm", "flaubert"), LAYERS),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text"), DECODER),
@@ -58,7 +59,7 @@ STAGES = {"hidden_sizes": [16, 16, 32, 32], "depths": [1, 1, 2, 2]}
 WINDOWS = {"image_size": 64, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2]}
 TOWERS = {"vision_config": PATCHES, "text_config": SMALL}
 VITS = "vit vit_mae vit_msn deit beit data2vec-vision dinov2 dinov2_with_registers dinov3_vit ijepa"
-IMAGE_FAMILIES = {
+IMAGE_FAMILIES: dict[str, Any] = {
     **dict.fromkeys([*VITS.split(), "clip_vision_model", "siglip_vision_model"], PATCHES),
     **dict.fromkeys(("clip", "siglip", "chinese_clip", "altclip", "blip"), TOWERS),
     **dict.fromkeys(("resnet", "convnext", "convnextv2", "poolformer"), STAGES),
@@ -141,7 +142,7 @@ def timm_sample(kind: str, folder: Path) -> Sample:
     return x, network.forward_head(network.forward_features((x - mean) / std), pre_logits=True)
 
 
-def _livened(network: torch.nn.Module, x: Tensor | None) -> torch.nn.Module:
+def _livened(network: Any, x: Tensor | None) -> Any:
     """Weights that start at zero would hide faults, as would features that vanish with depth."""
     for parameter in network.parameters():
         parameter += 0.02 * torch.randn_like(parameter)
@@ -162,18 +163,19 @@ def row_for(sample: Callable[[Path], Sample], folder: Path) -> str:
             model = ml.models.Pretrained(folder, 2)
         except ml.InputError as error:
             return f"refused: {str(error).replace(str(folder), 'it')}"
-        rebuilt = ml.models.Pretrained(folder, 2, architecture=model.description["architecture"])
+        stored: Any = model.description["architecture"]
+        rebuilt = ml.models.Pretrained(folder, 2, architecture=stored)
         rebuilt.load_state_dict(model.state_dict())
         found = [F.normalize(each.features(x)) for each in (model, rebuilt)]
     gap = max((each - F.normalize(expected)).abs().max().item() for each in found)
     sizes = {name: p.numel() for name, p in model.body.named_parameters() if p.requires_grad}
-    share = sum(sizes.values()) / sum(p.numel() for p in model.body.parameters())
+    total = sum(p.numel() for p in model.body.parameters())
+    share = sum(sizes.values()) / total
     y = torch.arange(len(expected)) % 2
     anil = ml.ANIL(model, loss=F.cross_entropy)
     embedder = embedder_for(anil, ml.Task(x, y, x, y, ways=2), TensorFormat())
     skipped = embedder.trunk.layers_of(model) if embedder else []
-    cached = sum(p.numel() for p in torch.nn.ModuleList(skipped).parameters())
-    cached /= sum(p.numel() for p in model.body.parameters())
+    cached = sum(p.numel() for p in torch.nn.ModuleList(skipped).parameters()) / total
     copied = "copied" if audit_of(modules_in(model)).is_copyable else "NOT COPIED"
     verdict = "same" if gap < 1e-4 else "DIFFERS"
     tuned = f"{share:.0%} tuned from {next(iter(sizes))}"

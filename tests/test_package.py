@@ -69,7 +69,7 @@ def test_every_public_docstring_explains_each_argument():
 
 def test_public_objects_say_what_they_hold(tmp_path):
     sinusoids, model = ml.tasks.Sinusoids(shots=5), ml.models.MLP(1, 1)
-    maml, task = ml.MAML(model, loss=torch.nn.MSELoss(), lr=0.5), sinusoids.task("test", 0)
+    maml, task = ml.MAML(model, loss=torch.nn.MSELoss(), lr=0.005), sinusoids.task("test", 0)
     optimizer = torch.optim.Adam(maml.parameters())
     labelled = ml.tasks.Labelled(torch.randn(200, 2), torch.arange(200) % 25, shots=2)
     support = task.support_x, task.support_y
@@ -80,7 +80,7 @@ def test_public_objects_say_what_they_hold(tmp_path):
         (ml.tasks.Fixed(test=[task]), "Fixed(test=1)"),
         (ml.rl.Navigation(horizon=7), "horizon=7"),
         (task, "Task(support_x=float32[5, 1], "),
-        (maml, "lr=0.5, steps=1, norm='support'"),
+        (maml, "lr=0.005, steps=1, norm='support'"),
         (maml.make_support_set(*support), "SupportSet(x=float32[5, 1], y=float32[5, 1], steps=1)"),
         (ml.MetaGradient(maml), "algorithm='MAML', execution='auto'"),
         (ml.Trainer(maml, sinusoids, optimizer, run_dir=tmp_path, steps=3), "step=0, steps=3)"),

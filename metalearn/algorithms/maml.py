@@ -18,6 +18,7 @@ class MAML(GradientBased):
 
     Examples:
         >>> import torch.nn.functional as F
+        >>> from metalearn import Task
         >>> model, x, y = torch.nn.Linear(2, 1, bias=False), torch.randn(8, 2), torch.randn(8, 1)
         >>> support_loss = F.mse_loss(x[:4] @ model.weight.T, y[:4])
         >>> (gradient,) = torch.autograd.grad(support_loss, model.weight, create_graph=True)

@@ -219,7 +219,8 @@ class Reach:
             self._add_entries("", table, plain, depth)
 
     def _add_object(self, value: object, depth: int) -> None:
-        kind, table = type(value), getattr(value, "__dict__", {})
+        kind: type = type(value)
+        table = getattr(value, "__dict__", {})
         if not isinstance(value, type) and _is_users(kind.__module__) and (slots := slots_of(kind)):
             read = partial(map, getattr, repeat(value), slots, repeat(None))
             self._add(kind.__name__, slots, read, depth)

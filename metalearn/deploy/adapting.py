@@ -154,7 +154,7 @@ def _to(groups: list[Group]) -> str:
 
 
 def _adapt_all(algorithm: Algorithm, tasks: list[Task], steps: int | None) -> list[Weights]:
-    """The first task shows which weights change. The others run in batches of equal shape."""
+    """Adapt to the first task alone, to find the weights that change, and the rest in batches."""
     first, own = algorithm.adapt_to(tasks[0], steps=steps), dict(algorithm.model.named_parameters())
     changing = [n for n in first if n not in own or first[n].data_ptr() != own[n].data_ptr()]
 

@@ -42,7 +42,7 @@ class Network(torch.nn.Module):
         self._weights = dict(model.named_parameters()) | _statistics_by_call(adapted.weights)
 
     def forward(self, x: Batch) -> Tensor:
-        """For an export, whose model holds all its weights and is shared with nobody."""
+        """Only exports call this. Their model already holds its weights, so nothing is bound."""
         return self._answer(self.model, self.adapted.groups[0], x).outputs
 
     @torch.no_grad()

@@ -390,7 +390,8 @@ class Predictor:
         )
         with as_deployed(frozen) as view:
             read = read_support(view, self._adapted, support, options)
-            self._adapted.groups_for([group.name or "" for group in read.groups])  # no other task's
+            # This raises if the examples name a task that the predictor lacks.
+            self._adapted.groups_for([group.name or "" for group in read.groups])
             return type(self)(with_ridge_head(view, self._adapted, read), model)
 
     def _threshold(self, false_alarm_rate: float) -> float:

@@ -23,7 +23,7 @@ Progress: TypeAlias = Callable[[int], None]
 
 
 class Costs(NamedTuple):
-    """Seconds. ``auto`` reads no clock, so that the same run always gets the same backend."""
+    """Estimated seconds. ``auto`` uses these and not timings, so a run's backend never varies."""
 
     setup: float
     setup_per_operator: float
@@ -82,7 +82,7 @@ class Loop(Backend):
 
     @staticmethod
     def run(function: TaskFunction, tasks: Tasks, progress: Progress) -> Results:
-        """It sets the tasks' keys and seeds the global generators, which the caller restores."""
+        """Run the tasks in turn. This seeds the global generators, and the caller restores them."""
         total = ResultSum()
         for task in listed(tasks):
             task.key = int(task.key or 0)  # integers hash faster

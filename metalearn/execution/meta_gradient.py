@@ -262,7 +262,7 @@ class MetaGradient:
         return Results(summed=summed, listed=listed)
 
     def _summable(self, name: str, new: Tensor) -> Tensor:
-        """For a counter, its change, which stays exact in a floating-point sum over ranks."""
+        """A buffer's new value, or a counter's increment, which stays exact in a sum of floats."""
         buffer = self.algorithm.get_buffer(name)
         return new.long() - buffer.long() if _is_counter(buffer) else new
 
@@ -311,7 +311,7 @@ def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
 
 
 class TaskMean:
-    """``options`` are those of ``Runner``.
+    """Averages a function over tasks and ranks. ``options`` go to ``Runner``.
 
     Attributes:
         function: ``function(task, *arguments)`` returns tensors by name.

@@ -210,7 +210,7 @@ def _name_of(settings: Settings, batch: Task) -> str:
 
 
 def _cut_from_its_graph(tensor: Tensor) -> Tensor:
-    """Whatever made the data then gets one backward pass for all tasks, not one for each."""
+    """Detach the data, so that the code that produced it gets one backward pass for all tasks."""
     return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 

@@ -28,7 +28,7 @@ from metalearn.inner.second_order import anchored, require_second_derivative
 
 LossAt: TypeAlias = Callable[[Weights, int], Tensor]
 
-#: These steps of a long loop differ from the rest: they fill the rule's memory, and caches.
+#: A long loop takes its first steps one by one, since they fill the rule's memory and the caches.
 _FIRST_STEPS = 2
 
 

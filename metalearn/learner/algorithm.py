@@ -457,7 +457,7 @@ class Algorithm(torch.nn.Module):
 
 
 def problem_of(algorithm: Algorithm) -> Problem:
-    """Made at each use, since a user may assign to the algorithm's ``model`` or ``norm``."""
+    """It is not cached, since a user may assign to the algorithm's ``model`` or ``norm``."""
     return Problem(
         algorithm.model,
         algorithm.norm,
@@ -523,7 +523,7 @@ def _current_audit(algorithm: Algorithm, modules: Modules) -> Audit:
     audit = audit_of(modules)
     with exclusively(not audit.is_copyable):
         changes = algorithm._known_settings.update(algorithm)
-    # One that keeps changing, such as a counter or a log, would have every call audited.
+    # Ignore a value that keeps changing, such as a counter, or every call would be audited.
     if changes and min(changes.values()) <= _MOST_AUDITED_CHANGES:
         forget_audits(algorithm, algorithm.model)
         return audit_of(modules)

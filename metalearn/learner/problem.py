@@ -190,7 +190,10 @@ class Problem(NamedTuple):
 
 
 def _displaced_with_graph(binding: Binding) -> dict[int, str]:
-    """A detached fast weight may be the start weight itself, which the loss is free to read."""
+    """The replaced parameters whose fast weight requires grad.
+
+    A detached fast weight may be the starting weight itself, which the loss is free to read.
+    """
     return {
         i: name for i, name in binding.displaced().items() if binding.weights[name].requires_grad
     }

@@ -65,7 +65,7 @@ def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
 
 
 class Audit:
-    """What is known about one form of a model.
+    """What is known about a model while its layers, hooks and settings stay the same.
 
     Attributes:
         is_copyable: A shallow copy of it behaves as the model itself does.

@@ -29,6 +29,7 @@ from metalearn.nn.binding import Call, intercepting
 _EXAMPLES = 5
 #: The source of whatever depends on a changing weight, a changing layer or a random number.
 _CHANGING = -1
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Recorded(NamedTuple):
@@ -200,9 +201,7 @@ class _DataFlow:
         found: set[int] = set()
         for tensor in tensors_in(value):
             found.update(self._sources.get(tensor, ()))
-            found.update(
-                *(new for written, new in self._writes if torch._C._is_alias_of(tensor, written))
-            )
+            found.update(*(new for written, new in self._writes if _is_alias(tensor, written)))
         return found
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:

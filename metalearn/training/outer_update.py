@@ -19,11 +19,13 @@ from metalearn.training.signals import StopRequests
 
 
 class OuterUpdate:
-    """``take_outer_step`` gets this in place of a ``MetaGradient``, so that it also clips.
+    """Takes one outer step. Calling it computes the meta-gradient and clips it.
+
+    It passes itself to ``take_outer_step``, in place of a ``MetaGradient``.
 
     Attributes:
         outside: The tensors that the optimizer trains, and that are no part of the algorithm.
-        norm: Of the latest step's first gradient, before clipping.
+        norm: The norm of the latest step's first meta-gradient, before clipping.
     """
 
     def __init__(self, settings: Settings, requests: StopRequests) -> None:

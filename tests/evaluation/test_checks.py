@@ -1,5 +1,5 @@
 import copy
-import weakref
+from contextvars import ContextVar
 
 import pytest
 import torch
@@ -44,13 +44,14 @@ def test_a_sound_algorithm_passes_and_is_left_as_it_was():
 @pytest.mark.parametrize("kind", [ml.MAML, ml.MetaSGD, ml.ANIL])
 def test_the_model_is_untouched_even_while_it_is_checked_or_evaluated(kind):
     def look(x):
-        own = original()  # a weak reference, or the model would be one that cannot be copied
+        own = original.get()  # in a closure, it would make the model one that cannot be copied
         tensors = [(p.dtype, p.grad) for p in own.parameters()]
         seen.add((*tensors, own.model.training, torch.get_default_dtype()))
         return x
 
     algorithm = kind(tanh_network(Applying(look)).float(), loss=F.mse_loss)
-    original, seen, tasks = weakref.ref(algorithm), set(), regression_tasks().unbind()
+    original = ContextVar("original", default=algorithm)
+    seen, tasks = set(), regression_tasks().unbind()
     look(None)
     assert ml.check(algorithm, tasks, executions=[]).difference_error < 1e-4
     ml.evaluate(algorithm, tasks, execution="loop")
