@@ -27,7 +27,7 @@ def measure_training_step() -> dict[str, float]:
                 starts.append(time.perf_counter())
 
     model = ml.models.Conv4((1, 28, 28), 5, downsample="stride")
-    maml = Clocked(model, loss=F.cross_entropy, lr=0.4)
+    maml = Clocked(model, loss=F.cross_entropy, lr=0.4, norm="transductive")
     bare = ml.MetaGradient(maml, execution="compiled")
     with tempfile.TemporaryDirectory() as folder:
         ml.Trainer(

@@ -15,7 +15,7 @@ from metalearn.control.gradnorm import GradNorm, shared_gradients
 from metalearn.core.errors import GradientError, InputError, require_choice, require_flag
 from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.introspection import repr_of
-from metalearn.core.parameters import masked, masks_of, parameters_in
+from metalearn.core.parameters import masked, masks_of, modules_in, parameters_in
 from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, Tasks, batch_size
 from metalearn.core.trees import map_tensors
@@ -124,15 +124,15 @@ class MetaGradient:
         reducer, data = self._reducer_for_job(), DataGradients()
         is_idle = reducer is not None and isinstance(tasks, Sequence) and not tasks
         totals: Totals = {}
-        if not is_idle:
-            with exclusive_use(self.algorithm.model), torch.enable_grad():
-                parameters = parameters_in(self.algorithm).items()
-                self._trainable = {("gradient", n): p for n, p in parameters if p.requires_grad}
+        with exclusive_use(self.algorithm.model), torch.enable_grad():
+            parameters = parameters_in(modules := modules_in(self.algorithm)).items()
+            self._trainable = {("gradient", n): p for n, p in parameters if p.requires_grad}
+            if not is_idle:
                 self._outside.start_call()
                 tasks = tasks if self._padding is None else self._padding(tasks)
                 results = self._runner(tasks, after_group=data.take_from)
-            totals = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
-            totals |= results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
+                totals = {("metric", name): rows.sum(0) for name, rows in results.listed.items()}
+                totals |= results.summed | {_TASKS: torch.tensor(len(results.listed["loss"]))}
         outside = {key: totals.pop(key) for key in list(totals) if isinstance(key, WeakTensorKey)}
         if reducer is not None:
             extra = {} if also_sum is None else {"also": also_sum}
@@ -149,7 +149,7 @@ class MetaGradient:
                 )
         count = int(totals.pop(_TASKS))
         self._add_outside_gradients(data, outside, count)
-        return self._apply(totals, count)
+        return self._apply(totals, count, masks_of(modules))
 
     def mean_over_tasks(
         self, method: Callable[..., Mapping[str, Tensor]], tasks: Tasks, *arguments: object
@@ -203,14 +203,12 @@ class MetaGradient:
                     _accumulate(tensor, summed, count)
 
     @torch.no_grad()
-    def _apply(self, totals: Totals, count: int) -> dict[str, Tensor]:
+    def _apply(self, totals: Totals, count: int, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for (kind, name), summed in totals.items():
             sums[kind][name] = summed
-        with exclusive_use(self.algorithm.model):
-            parameters = parameters_in(self.algorithm)
-        for name, summed in masked(sums["gradient"], masks_of(self.algorithm)).items():
-            _accumulate(parameters[name], summed, count)
+        for name, summed in masked(sums["gradient"], masks).items():
+            _accumulate(self._trainable["gradient", name], summed, count)
         state = [*sums["buffer"].values(), *sums["loss"].values(), *sums["shared"].values()]
         if self.algorithm.training and state:
             is_finite = torch.stack([summed.isfinite().all() for summed in state]).all()

@@ -24,13 +24,18 @@ class OutsideTensors:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module, self._settings = module, Settings()
-        self._calls, self._has_found, self._is_needed = 0, False, True
+        self._calls, self._has_found = 0, False
+        self._may_exist: bool | None = None
 
     def start_call(self) -> None:
-        self._calls += 1
-        self._settings.update(self._module)
-        may_exist = self._has_found or any(t.requires_grad for t in self._settings.tensors)
-        self._is_needed = may_exist or is_due(self._calls)
+        self._calls, self._may_exist = self._calls + 1, None
+
+    def _is_needed(self) -> bool:
+        """Decided at a call's first task, so a call that only runs a graph does not pay for it."""
+        if self._may_exist is None:
+            self._settings.update(self._module)
+            self._may_exist = any(tensor.requires_grad for tensor in self._settings.tensors)
+        return self._has_found or self._may_exist or is_due(self._calls)
 
     def find(
         self, objective: Tensor, known: Collection[Tensor], task: Task, first_node: int
@@ -42,7 +47,7 @@ class OutsideTensors:
         is_traced = current_scope().driver.is_traced
         extras = task.extras.values() if isinstance(task.extras, dict) else [task.extras]
         has_objects = not all(isinstance(each, (Tensor, int, float, str)) for each in extras)
-        if not (self._is_needed or is_traced or has_objects):
+        if not (is_traced or has_objects or self._is_needed()):
             return [], False
         ids, stops = set(map(id, known)), {tensor.grad_fn for tensor in known}
         nodes = nodes_behind(objective.grad_fn, stops)
