@@ -25,16 +25,18 @@ def modules_in(root: torch.nn.Module | Modules) -> Modules:
     """
     if not isinstance(root, torch.nn.Module):
         return root
-    found, seen = {}, set()
-    pending: list[tuple[str, torch.nn.Module | None]] = [("", root)]
-    while pending:
-        path, module = pending.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found[path] = module
-            for name, part in reversed(module._modules.items()) if module._modules else ():
-                pending.append((f"{path}.{name}" if path else name, part))
+    found = {"": root}
+    _add_parts(root, "", found, {id(root)})
     return found
+
+
+def _add_parts(module: torch.nn.Module, prefix: str, found: Modules, seen: set[int]) -> None:
+    for name, part in module._modules.items():
+        if part is not None and id(part) not in seen:
+            seen.add(id(part))
+            found[prefix + name] = part
+            if part._modules:
+                _add_parts(part, f"{prefix}{name}.", found, seen)
 
 
 def parameters_in(modules: torch.nn.Module | Modules) -> dict[str, Tensor]:
