@@ -13,7 +13,14 @@ from benchmarks.workloads import WORKLOADS
 SMALL = replace(WORKLOADS["mini"], widths=(2,) * 4, in_shape=(3, 32, 32), tasks=2, query=5, steps=1)
 
 
-@pytest.mark.parametrize("name", [name for name in CONTENDERS if name != "plain loop"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "JAX"))
+        for name in CONTENDERS
+        if name != "plain loop"
+    ],
+)
 def test_each_contender_computes_the_plain_loops_gradient(name):
     def gradients(contender, **options):
         ways = CONTENDERS[contender](SMALL, SMALL.model(), SMALL.batch(), **options)

@@ -187,7 +187,13 @@ def test_a_stored_split_guards_later_evaluations(command, tmp_path, small_omnigl
     assert "6 ways, but the model gives 5" in command("evaluate a data.ways=6", 1).err
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in CONFIGS.glob("experiment/omni*")))
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.slow] * ("20w" in path.stem))
+        for path in sorted(CONFIGS.glob("experiment/omni*"))
+    ],
+)
 def test_each_omniglot_recipe_is_well_above_chance(real_omniglot, command, tmp_path, recipe):
     small = "model.channels=16" * ("fc" not in recipe) + " trainer.meta_batch=2"
     small += " suggested.steps=1 suggested.eval_steps=3 suggested.lr=2" * ("20w" in recipe)

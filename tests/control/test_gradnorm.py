@@ -99,7 +99,11 @@ def test_what_cannot_be_balanced_is_named(second, shared, message):
 
 @pytest.mark.parametrize(
     ("execution", "options"),
-    [("loop", {"recompute": True}), ("batched", {"chunk_size": 2}), ("compiled", {})],
+    [
+        ("loop", {"recompute": True}),
+        ("batched", {"chunk_size": 2}),
+        pytest.param("compiled", {}, marks=pytest.mark.slow),
+    ],
 )
 def test_in_meta_training_the_norms_are_those_of_the_mean_gradients(execution, options):
     def objective(model, x, y, extras):

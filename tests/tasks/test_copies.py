@@ -62,7 +62,7 @@ def test_other_data_that_is_all_trained_on_is_refused():
         ml.tasks.Labelled(X[40:], LABELS[40:], test_only=True, **SIZES),
         ml.tasks.Fixed(test=own.sample("train", range(3))),
     ):
-        with pytest.raises(ml.InputError, match=r"(?s)'more' in test_on.*keep_copies=True"):
+        with pytest.raises(ml.InputError, match=r"(?s)more cannot be a test.*keep_copies=True"):
             without_trained(other, own, "more")
 
 
