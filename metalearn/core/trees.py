@@ -51,6 +51,13 @@ def refilled(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     return map_tensors(partial(next, iter(tensors)), tree)
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Its values in row-major order, as a flat ``uint8`` tensor on the CPU, to hash."""
+    values = tensor.detach().cpu().to_dense().resolve_conj().flatten()
+    # Not contiguous(), which keeps the stride of a single value, and view() refuses that.
+    return values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def byte_size(tree: object) -> int:
     """The memory that the dense tensors in ``tree`` take."""
     return sum(tensor.nbytes for tensor in tensors_in(tree) if tensor.layout == torch.strided)

@@ -9,10 +9,9 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from torch import Tensor
 
 from metalearn.core.files import cache_folder
-from metalearn.core.trees import Batch, count_of, rows_of, tensors_in
+from metalearn.core.trees import Batch, as_bytes, count_of, rows_of, tensors_in
 from metalearn.embedding.embedder import Embedder, are_close
 from metalearn.nn.trunk import Embedded
 from metalearn.tasks.input_format import SequenceFormat, in_batches
@@ -130,14 +129,10 @@ def digest_of_trunk(embedder: Embedder) -> str:
     shapes = [(feature.shape, feature.dtype) for feature in embedder.layout]
     digest = hashlib.sha256(ascii((list(embedder.trunk.calls), kinds, shapes)).encode())
     for tensor in tensors_in([layer.state_dict() for layer in layers]):
-        digest.update(_as_bytes(tensor).numpy().data)
+        digest.update(as_bytes(tensor).numpy().data)
     return digest.hexdigest()[:32]
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-
-
 def _bytes_by_row(batch: object) -> list[bytes]:
-    table = torch.cat([_as_bytes(tensor).view(len(tensor), -1) for tensor in tensors_in(batch)], 1)
+    table = torch.cat([as_bytes(tensor).view(len(tensor), -1) for tensor in tensors_in(batch)], 1)
     return [row.tobytes() for row in table.numpy()]

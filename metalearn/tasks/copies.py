@@ -5,12 +5,11 @@ import logging
 from collections.abc import Hashable, Iterable, Set
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.task import Task
-from metalearn.core.trees import tensors_in
+from metalearn.core.trees import as_bytes, tensors_in
 from metalearn.tasks.source import DataSource, TaskSource
 
 log = logging.getLogger(__name__)
@@ -26,9 +25,7 @@ def digest_of(tree: object) -> bytes:
     """Equal for tensors, or containers of them, that hold the same values."""
     digest = hashlib.sha256()
     for tensor in tensors_in(tree):
-        values = tensor.detach().cpu().to_dense().resolve_conj().flatten()
-        packed = values.clone(memory_format=torch.contiguous_format)
-        digest.update(packed.view(torch.uint8).numpy().data)
+        digest.update(as_bytes(tensor).numpy().data)
     return digest.digest()
 
 
