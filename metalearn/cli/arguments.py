@@ -1,6 +1,8 @@
 """The arguments of every command. They are parsed before torch is imported."""
 
-import argparse
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 #: How a table is read. ``train`` takes these as keys of ``data``, and the other commands as flags.
 TABLE_OPTIONS = {
@@ -11,143 +13,120 @@ TABLE_OPTIONS = {
     "label_column": "the column of the texts' labels; by default label",
     "label_separator": "what joins an example's several labels in a cell, such as ';'",
 }
+_MORE_HELP = "Add --help to a command for more, and --traceback to see where an error came from."
+
+AddArgument: TypeAlias = Callable[..., Action]
 
 
-def train_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="metalearn train", add_help=False)
-    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("overrides", metavar="KEY=VALUE", nargs="*", help="set a key, or choose from a group")
+def parsed(words: Sequence[str]) -> Namespace:
+    """The command's options. ``function`` is the import path of what carries it out."""
+    top = ArgumentParser(prog="metalearn", epilog=_MORE_HELP)
+    top.add_argument("--version", action="store_true", help="print the version")
+    commands = top.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, summary: str, **more: Any) -> AddArgument:
+        parser = commands.add_parser(name, help=summary, description=summary, **more)
+        parser.set_defaults(parser=parser, function=f"metalearn.cli.{module}:{name}_command")
+        return parser.add_argument
+
+    _add_run_commands(command)
+    _add_predictor_commands(command)
+    if not words or words[0] not in commands.choices:
+        top.parse_args(words or ["--help"])  # prints the help or an error, and exits
+    return commands.choices[words[0]].parse_intermixed_args(words[1:])
+
+
+def _add_run_commands(command: Callable[..., AddArgument]) -> None:
+    add = command("train", "train", "meta-train, then test", add_help=False)
+    _add_overrides(add)
     add("--help", "-h", action="store_true", help="list the groups, keys and flags")
-    one_of("--multirun", "-m", action="store_true", help="run a job for each swept value")
-    one_of("--cfg", "-c", choices=("job", "hydra", "all"), help="print the configuration")
-    one_of("--info", "-i", action="store_const", const="all", help="print Hydra's state")
+    add("--multirun", "-m", action="store_true", help="run a job for each swept value")
+    add("--cfg", "-c", choices=("job", "hydra", "all"), help="only print the configuration")
     add("--resolve", action="store_true", help="with --cfg or --help, resolve interpolations")
-    add("--package", "-p", help="with --cfg, print only this section")
-    add("--config-dir", "-cd", help="a folder with your own recipes")
-    return parser
 
+    epilog = "A fault gives the exit status 1. execution=batched saves the time of compiling."
+    _add_overrides(command("check", "jobs", "verify a meta-gradient", epilog=epilog))
 
-def evaluate_parser() -> argparse.ArgumentParser:
-    parser = _parser(
-        "evaluate",
-        "Test a run's best checkpoint again, and print the results as JSON. The run's folder is "
-        "left as it is.",
-    )
-    add = parser.add_argument
-    add("run", metavar="RUN", help="the run's folder")
+    add = command("evaluate", "evaluate", "test a run again, and print the results as JSON")
+    add("run", metavar="RUN", help="the run's folder, which is left as it is")
     add("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.shots=5, or data=NAME")
     add("--per-task", metavar="FILE", help="also write each task's scores as CSV")
     add("--save-tasks", metavar="FILE", help="also save the test tasks")
     add("--tasks", metavar="FILE", help="test on all the tasks of such a file")
-    _add_trust_option(parser)
-    return parser
+    _add_trust_option(add)
+
+    add = command("compare", "compare", "print one table of runs, with seeds pooled")
+    add("runs", metavar="RUN", nargs="+", help="a run's folder, or one above runs")
 
 
-def check_parser() -> argparse.ArgumentParser:
-    parser = _parser(
-        "check",
-        "Verify a configuration's meta-gradient. A fault gives the exit status 1. "
-        "execution=batched or execution=loop saves the time of compiling.",
-    )
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train")
-    parser.add_argument("--config-dir", "-cd", help="a folder with your own recipes")
-    return parser
+def _add_predictor_commands(command: Callable[..., AddArgument]) -> None:
+    predictor = {"metavar": "PREDICTOR", "help": "a file from the adapt command"}
 
-
-def compare_parser() -> argparse.ArgumentParser:
-    parser = _parser(
-        "compare",
-        "Print one table of test results. Runs that differ only in their seed share a row, whose "
-        "95% interval is over the seeds; that of a single run is over its tasks.",
-    )
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or one above runs")
-    return parser
-
-
-def adapt_parser() -> argparse.ArgumentParser:
-    parser = _parser("adapt", "Make a predictor from a few examples.")
-    add = parser.add_argument
+    add = command("adapt", "deploying", "make a predictor from a few examples, or correct one")
     meaning = "a run's folder; a pretrained model's name or folder; or a predictor to correct"
     add("start", metavar="RUN|BACKBONE|PREDICTOR", help=meaning)
     add("support", metavar="SUPPORT", help="a folder of class folders, or a table")
     add("--out", metavar="PREDICTOR", required=True, help="the file to write")
-    add("--remove", action="store_true", help="take these examples out of the predictor")
+    add("--remove", action="store_const", const=True, help="take the examples out of the predictor")
     add("--steps", type=int, help="inner steps; by default as in the run's test")
     meaning = "cross-validate a run on the support set; the default for images, texts and sounds"
-    add("--calibrate", action=argparse.BooleanOptionalAction, help=meaning)
+    add("--calibrate", action=BooleanOptionalAction, help=meaning)
     add("--length", type=int, help="with a backbone, the most tokens in a text; by default its own")
-    _add_reading_options(parser)
-    return parser
+    _add_reading_options(add)
 
-
-def predict_parser() -> argparse.ArgumentParser:
-    parser = _predictor_parser("predict", "Write a CSV row for each input, in order.")
-    add = parser.add_argument
-    add("inputs", metavar="INPUT", nargs="+", help="images or their folders; or tables")
-    add("--out", metavar="FILE", help="by default, standard output")
-    add("--interval", type=float, metavar="LEVEL", help="such as 0.9; adds lower and upper bounds")
+    add = command("predict", "deploying", "write a CSV row for each input, in order")
+    add("start", **predictor)
+    add("inputs", metavar="INPUT", nargs="+", help="images, sounds or their folders; or tables")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column; repeatable")
     add("--task", metavar="NAME", help="answer as one of the predictor's tasks")
-    _add_novelty_options(parser, "add the columns novelty and unknown")
-    _add_reading_options(parser)
-    return parser
+    _add_answer_options(add)
+    _add_novelty_options(add, "add the columns novelty and unknown")
+    _add_reading_options(add)
 
-
-def forecast_parser() -> argparse.ArgumentParser:
-    parser = _parser("forecast", "Write a CSV row for each series and each step of the horizon.")
-    add = parser.add_argument
-    add(
-        "start", metavar="RUN|PREDICTOR", help="a run of experiment=forecast, or a predictor of one"
-    )
+    add = command("forecast", "deploying", "write a CSV row for each series and each step ahead")
+    add("start", metavar="RUN|PREDICTOR", help="a run of experiment=forecast, or its predictor")
     meaning = "a table of the series; for a predictor, only any rows that came since"
     add("history", metavar="HISTORY", nargs="?", help=meaning)
-    add("--interval", type=float, metavar="LEVEL", help="such as 0.9; adds lower and upper bounds")
     add("--future", metavar="FILE", help="a table of the features that are known ahead")
-    add("--out", metavar="FILE", help="by default, standard output")
-    _add_reading_options(parser)
-    return parser
+    _add_answer_options(add)
+    _add_reading_options(add)
 
-
-def score_parser() -> argparse.ArgumentParser:
-    parser = _predictor_parser("score", "Print how well a predictor does, as JSON.")
-    add = parser.add_argument
+    add = command("score", "deploying", "print how well a predictor does, as JSON")
+    add("start", **predictor)
     add("labelled", metavar="LABELLED", help="a folder of class folders, or a table")
     add("--picture", metavar="FILE", help="draw the confusion matrix, as a PNG")
-    _add_novelty_options(parser, "also measure how well labels of other classes are found")
-    _add_reading_options(parser)
-    return parser
+    _add_novelty_options(add, "also measure how well labels of other classes are found")
+    _add_reading_options(add)
+
+    add = command("export", "deploying", "write a model that runs without metalearn")
+    add("start", **predictor)
+    add("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
+    add("--task", metavar="NAME", help="export one of the predictor's tasks")
+    _add_trust_option(add)
 
 
-def export_parser() -> argparse.ArgumentParser:
-    parser = _predictor_parser("export", "Write a model that runs without metalearn.")
-    parser.add_argument("--out", metavar="FILE", required=True, help="FILE.pt2 or FILE.onnx")
-    parser.add_argument("--task", metavar="NAME", help="export one of the predictor's tasks")
-    _add_trust_option(parser)
-    return parser
+def _add_overrides(add: AddArgument) -> None:
+    add("overrides", metavar="KEY=VALUE", nargs="*", help="set a key, or choose from a group")
+    add("--config-dir", "-cd", help="a folder with your own recipes")
 
 
-def _parser(command: str, description: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(prog=f"metalearn {command}", description=description)
+def _add_trust_option(add: AddArgument) -> None:
+    add("--trust-code", action="store_true", help="import the code that a stored file names")
 
 
-def _predictor_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = _parser(command, description)
-    parser.add_argument("predictor", metavar="PREDICTOR", help="a file from the adapt command")
-    return parser
-
-
-def _add_trust_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust-code", action="store_true", help="import the code a file names")
-
-
-def _add_reading_options(parser: argparse.ArgumentParser) -> None:
-    _add_trust_option(parser)
-    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or auto")
+def _add_reading_options(add: AddArgument) -> None:
+    _add_trust_option(add)
+    add("--device", default="cpu", help="cpu (the default), cuda or auto")
     for name, meaning in TABLE_OPTIONS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=meaning)
+        add(f"--{name.replace('_', '-')}", help=meaning)
 
 
-def _add_novelty_options(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument("--novelty", action="store_true", help=meaning)
+def _add_answer_options(add: AddArgument) -> None:
+    add("--out", metavar="FILE", default="-", help="by default, standard output")
+    add("--interval", type=float, metavar="LEVEL", help="such as 0.9; adds lower and upper bounds")
+
+
+def _add_novelty_options(add: AddArgument, meaning: str) -> None:
+    add("--novelty", action="store_true", help=meaning)
     meaning = "the share of known classes' inputs that are marked unknown; by default 0.05"
-    parser.add_argument("--false-alarm-rate", type=float, metavar="SHARE", help=meaning)
+    add("--false-alarm-rate", type=float, metavar="SHARE", help=meaning)

@@ -35,14 +35,15 @@ from metalearn.storage.loading import (
 )
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import (
-    Spec,
     Stored,
     blaming,
+    build,
     built,
     is_built_in,
     model_spec,
     parameters_of,
     target_in,
+    without,
 )
 from metalearn.tasks import Generated, TaskSource, Texts
 from metalearn.tasks.source import InteractiveSource, facts_of
@@ -76,8 +77,7 @@ def build_trainer(
     if config["trainer"].get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
         log.info("There is no final fit with pruning, or with a source that cannot pool splits.")
         config["trainer"]["final_fit"] = False
-    handled = "device", "dtype", "callbacks", "test_on", "compare_finetune"
-    own = {key: value for key, value in config["trainer"].items() if key not in handled}
+    own = without(config["trainer"], "device", "dtype", "callbacks", "test_on", "compare_finetune")
     own["compare"] |= (with_finetune := config["trainer"]["compare_finetune"])
     if isinstance(tasks, InteractiveSource) and not isinstance(algorithm, GradientBased):
         with_finetune = False  # RL2 has no inner steps with which to fine-tune a rival
@@ -140,7 +140,7 @@ def build_algorithm(
     if inputs and section["_target_"] == _PRETRAINED:
         section["architecture"] = architecture_in(inputs)
     torch.manual_seed(config["seed"])
-    model = model_spec(section).build("model")
+    model = build("model", model_spec(section))
     may_misjudge = example is not None and not is_built_in(section)
     if may_misjudge and (head := _misjudged_head(model, example)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
@@ -200,13 +200,12 @@ def build_tasks(section: Stored) -> TaskSource:
     if isinstance(section.get("root"), str):
         section["root"] = str(Path(section["root"]).expanduser().absolute())
     seeds = [key for key in ("split_seed", "eval_seed") if key not in parameters_of(target)]
-    spec = Spec.read(section, *seeds)
     if inspect.isclass(target):
-        made = spec.build("data")
+        made = build("data", without(section, *seeds))
         tasks = made if isinstance(made, TaskSource) else Generated(made)
         section |= facts_of(tasks).chosen_settings
         return tasks
-    arguments = built("data", dict(spec.arguments))
+    arguments = built("data", without(section, "_target_", *seeds))
     own = {key: arguments.pop(f"train_{key}", None) for key in ("ways", "shots", "queries")}
     in_training = arguments | {key: value for key, value in own.items() if value is not None}
     return Generated(partial(target, **arguments), train_function=partial(target, **in_training))
@@ -250,8 +249,7 @@ def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
         eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
         # These suit only a policy that was meta-learned with them.
         tuned = "entropy_penalty", "extra_step_scale", "extra_step_decay"
-        rival["algorithm"] = {key: value for key, value in own.items() if key not in tuned}
-        rival["algorithm"] |= {"steps": 0, "eval_steps": eval_steps}
+        rival["algorithm"] = without(own, *tuned) | {"steps": 0, "eval_steps": eval_steps}
         rival["trainer"]["test_tasks"] = rival["trainer"]["val_tasks"]  # the comparison tests it
     else:
         kept = {k: v for k, v in own.items() if k in ("loss", "objective", "freeze")}
@@ -276,10 +274,8 @@ def _build_optimizer(
         if tuned := {parameter: None for parameter in own if parameter.requires_grad}:
             others = [parameter for parameter in parameters if parameter not in tuned]
             parameters = [{"params": others}, {"params": list(tuned), "lr": rate}]
-    optimizer, scheduler = Spec.read(config["optimizer"]).build("optimizer", parameters), None
-    if config["scheduler"]["_target_"]:
-        scheduler = Spec.read(config["scheduler"]).build("scheduler", optimizer)
-    return optimizer, scheduler
+    optimizer, section = build("optimizer", config["optimizer"], parameters), config["scheduler"]
+    return optimizer, build("scheduler", section, optimizer) if section["_target_"] else None
 
 
 def _pruning_arguments(
@@ -295,7 +291,7 @@ def _pruning_arguments(
         if section["end"] is None:
             section["end"] = max(3 * steps // 5, section["start"])
         schedule = {key: section[key] for key in ("sparsity", "start", "end", "rounds")}
-        pruner = Pruner(algorithm, optimizer, **{k: section[k] for k in section.keys() - schedule})
+        pruner = Pruner(algorithm, optimizer, **without(section, *schedule))
         return {"prune_at": gradual_sparsity(**schedule), "pruner": pruner}
 
 
@@ -308,5 +304,5 @@ def _balancing_arguments(section: Stored, algorithm: Algorithm, tasks: TaskSourc
             "There is only one loss to balance. Name an algorithm.objective that returns a dict "
             "of losses, or use balancing=none. Reptile and iMAML always have only one."
         )
-    balance = Spec.read(section, "shared").build("balancing", count)
+    balance = build("balancing", without(section, "shared"), count)
     return {"balance": balance.to(next(algorithm.parameters())), "shared": section.get("shared")}

@@ -4,11 +4,12 @@ import argparse
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.trees import dotted
@@ -28,8 +29,7 @@ _PROTOCOL = ("_target_", "ways", "shots", "queries", "eval_seed", "first_test_ta
 _MOST_KEYS = 6
 
 
-@dataclass(frozen=True)
-class _Finished:
+class _Finished(NamedTuple):
     path: Path
     seed: int | None
     settings: dict[str, str]
@@ -39,8 +39,12 @@ class _Finished:
     is_complete: bool
 
 
-def compare_command(options: argparse.Namespace) -> int:
-    paths = {found.resolve(): found for given in options.runs for found in _runs_in(Path(given))}
+def compare_command(options: argparse.Namespace) -> None:
+    paths: dict[Path, Path] = {}
+    for given in options.runs:
+        if not (found := _runs_in(Path(given))):
+            raise InputError(f"{given} holds no run. Name a run_dir, or a folder above some.")
+        paths |= {path.resolve(): path for path in found}
     runs = [run for path in paths.values() if (run := _read(path))]
     if not runs:
         raise InputError("None of these runs has finished. Resume them with resume=true.")
@@ -63,18 +67,12 @@ def compare_command(options: argparse.Namespace) -> int:
             row["test set"] = str(kinds.index(test) + 1)
         log.warning("Warning: only runs with the same test set were tested on the same tasks.")
     print(_table(rows))
-    return 0
 
 
-def _runs_in(folder: Path, *, is_named: bool = True) -> Iterator[Path]:
+def _runs_in(folder: Path) -> list[Path]:
     if any((folder / name).exists() for name in ("results.json", "checkpoints")):
-        yield folder
-        return
-    inside = sorted(path for path in folder.iterdir() if path.is_dir()) if folder.is_dir() else []
-    found = [run for path in inside for run in _runs_in(path, is_named=False)]
-    if is_named and not found:
-        raise InputError(f"{folder} holds no run. Name a run_dir, or a folder above some.")
-    yield from found
+        return [folder]
+    return [run for inside in sorted(folder.glob("*/")) for run in _runs_in(inside)]
 
 
 def _read(path: Path) -> _Finished | None:
@@ -136,19 +134,14 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
         form = ".2%" if metric == "accuracy" else ".4f"
         if all(metric in test for test in tests):
             means = [math.nan if (m := test[metric]["mean"]) is None else m for test in tests]
-            ci95 = tests[0][metric]["ci95"] if len(runs) == 1 else _over_seeds(means)
+            ci95 = tests[0][metric]["ci95"]
+            if len(runs) > 1:  # Student's interval
+                ci95 = student_t(len(runs) - 1) * np.std(means, ddof=1) / math.sqrt(len(runs))
             row[metric] = f"{fmean(means):{form}}" + ("" if ci95 is None else f" +/- {ci95:{form}}")
     row["interval over"] = "seeds" if len(runs) > 1 else "tasks"
     row["transductive"] = "yes" if tests[0]["transductive"] else "no"
     row["seconds"] = f"{fmean(run.results['seconds'] for run in runs):.0f}"
     return row
-
-
-def _over_seeds(means: list[float]) -> float | None:
-    """Half the width of Student's 95% interval."""
-    if any(map(math.isnan, means)):
-        return None
-    return student_t(len(means) - 1) * stdev(means) / math.sqrt(len(means))
 
 
 def _table(rows: list[dict[str, str]]) -> str:

@@ -1,4 +1,8 @@
-"""From a command line to one resolved configuration, through Hydra."""
+"""From a command line to one resolved configuration, through Hydra.
+
+``hydra.main`` reads ``sys.argv``, exits on an error, and does not start on Python 3.14, so this
+module uses Hydra's private application object instead.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,10 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import hydra
 import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -18,12 +29,36 @@ from metalearn.core.errors import InputError, first_line, quoted, suggestion
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: Inside the package when it was installed from a wheel, and beside it in a clone.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_TEXT_KEYS: tuple[str, ...] = ("run_dir", "init_from", "data.root", "data.sheet", "model.name")
-_TEXT_KEYS += ("data.task_column", "data.target_column", "data.order_column", "model.weights")
-_TEXT_KEYS += ("data.label_separator",)
+_TEXT_KEYS = re.compile(
+    r"run_dir|init_from|model\.(name|weights)"
+    r"|data\.(root|sheet|label_separator|(task|target|order)_column)"
+)
 _NAME_LISTS = ("data.features", "data.categorical")
 HEADER_MISSING = "A recipe's very first line must be '# @package _global_'. Put it there."
 GROUPS = sorted(path.name for path in CONFIGS.iterdir() if path.is_dir())
+
+
+@contextmanager
+def hydra_app(config_dir: str | None) -> Iterator[Hydra]:
+    hydra.version.setbase("1.3")
+    search = create_config_search_path(str(CONFIGS))
+    if config_dir is not None:
+        if not (folder := Path(config_dir).absolute()).is_dir():
+            raise InputError(f"--config-dir {folder} is not a folder. Name that of your recipes.")
+        search.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+    try:
+        with hydra_errors_explained():
+            yield Hydra.create_main_hydra2("train", search)
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def compose(overrides: list[str], config_dir: str | None) -> DictConfig:
+    """One job's configuration. ``HydraConfig.get()`` then describes the job, as in a sweep."""
+    with hydra_app(config_dir) as app:
+        composed = app.compose_config("config", [*overrides, "hydra.mode=RUN"], RunMode.RUN)
+    HydraConfig.instance().set_config(composed)
+    return composed
 
 
 def parse_override(text: str) -> Override:
@@ -41,7 +76,7 @@ def for_hydra(text: str) -> str:
     """Prefix an override with ``++``, so that any key passes. ``validation`` checks keys later."""
     key, equals, value = text.partition("=")
     # Hydra's grammar refuses accents and brackets, and reads 001 as a number.
-    if key.lstrip("+") in _TEXT_KEYS and value not in ("", "null") and _is_bare(value):
+    if _TEXT_KEYS.fullmatch(key.lstrip("+")) and value not in ("", "null") and _is_bare(value):
         text = f"{key}{equals}{_in_quotes(value)}"
     elif key.lstrip("+") in _NAME_LISTS and (inside := re.fullmatch(r"\[([^][]+)\]", value)):
         names = [name.strip() for name in inside[1].split(",")]
@@ -72,22 +107,19 @@ def folder_override(folder: Path) -> str:
     return f"run_dir={text if _is_bare(text) else _in_quotes(text)}"
 
 
-def recipe_folder(config_dir: str | None) -> list[str]:
-    """What ``--config-dir`` adds to Hydra's search path."""
-    if config_dir is not None and not Path(config_dir).is_dir():
-        raise InputError(f"--config-dir {config_dir} is not a folder. Name that of your recipes.")
-    return [] if config_dir is None else [f"file://{Path(config_dir).absolute()}"]
-
-
 def typed_values(overrides: Iterable[str]) -> dict[str, object]:
     """The value of each key or group that is typed. ``execution=NAME`` counts as a key."""
-    # Iterating over Hydra's own list of them would resolve their interpolations.
-    texts: Any = OmegaConf.to_container(overrides) if OmegaConf.is_list(overrides) else overrides
-    found = {each.key_or_group: each for each in map(parse_override, map(for_hydra, texts))}
+    found = {each.key_or_group: each for each in map(parse_override, map(for_hydra, overrides))}
     for key in (key for key, each in found.items() if each.is_sweep_override()):
         raise InputError(f"{key} takes one value here. Put a value with commas in quotes.")
     values = {key: each.value() for key, each in found.items() if not each.is_delete()}
     return {"execution.name" if key == "execution" else key: v for key, v in values.items()}
+
+
+def typed_for_job() -> dict[str, object]:
+    # Iterating over Hydra's own list would resolve the interpolations in it.
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+    return typed_values(overrides)
 
 
 def plain(config: DictConfig, *, resolve: bool = False, is_whole: bool = False) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """``metalearn adapt``, ``predict``, ``forecast``, ``score`` and ``export``."""
 
-import argparse
 import json
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,53 +37,41 @@ _MOST_NAMED_CLASSES, _MOST_CLASSES_WITH_COUNTS = 200, 30
 _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
+_ANSWER = re.compile(r"(?s)path|novelty|unknown|(prediction|lower|upper)(_[0-9]+)?|probability_.*")
 _EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
 
 
-def adapt_command(options: argparse.Namespace) -> int:
+def adapt_command(options: Namespace) -> None:
     out = checked_output(options.out, _PREDICTOR, reads=[options.support])
     start, tables = Path(options.start).expanduser(), _table_options(options)
     if start.is_file():
         _options_for("a predictor", options, "remove")
-        earlier = Predictor.load(start, trust_code=options.trust_code).to(options.device)
+        earlier = _loaded(options)
         if options.remove:
             predictor = earlier.without(_to_remove(earlier, options.support), **tables)
         else:
             predictor = earlier.with_examples(options.support, **tables)
     elif _is_backbone(options.start):
-        own = _options_for("a backbone", options, "length")
+        own = _options_for("a backbone", options, "length") | {"device": options.device}
         name = start if start.is_dir() else options.start
-        predictor = Predictor.from_backbone(
-            name, options.support, device=options.device, **own, **tables
-        )
+        predictor = Predictor.from_backbone(name, options.support, **own, **tables)
     else:
         own = _options_for("a run", options, "steps", "calibrate")
-        predictor = Predictor.from_run(
-            start,
-            options.support,
-            trust_code=options.trust_code,
-            device=options.device,
-            **own,
-            **tables,
-        )
+        predictor = _from_run(options, options.support, **own)
     predictor.save(out)
     log.info("Wrote %s", options.out)
-    return 0
 
 
-def predict_command(options: argparse.Namespace) -> int:
-    predictor = _opened(options).to(options.device)
-    form, tables = predictor.input_format, _table_options(options)
+def predict_command(options: Namespace) -> None:
+    predictor, tables = _loaded(options), _table_options(options)
+    form = predictor.input_format
     asked = {"interval": options.interval, **_novelty_options(options), **tables}
     found = list(form.find_inputs(options.inputs))
     parts = ((part, ids) for inputs, ids in found for part in parts_of(form, inputs, **tables))
     if options.keep:
         parts = (_with_kept_columns(predictor, part, options) for part, _ in parts)
-    first, out = next(parts), None
-    if options.out not in (None, "-"):
-        files = [path for _, columns in found for path in columns.get("path", ())]
-        reads = [options.predictor, *options.inputs, *files]
-        out = checked_output(options.out, _predictions(first[1]), reads=reads)
+    first, files = next(parts), [path for _, columns in found for path in columns.get("path", ())]
+    out = _csv_path(options, first[1].__contains__, *options.inputs, *files)
 
     def rows() -> Iterator[Iterable[object]]:
         for number, (inputs, columns) in enumerate(chain([first], parts)):
@@ -95,42 +83,34 @@ def predict_command(options: argparse.Namespace) -> int:
             yield from zip(*columns.values(), *answers.values(), strict=True)
 
     write_csv(out, rows())
-    return 0
 
 
-def forecast_command(options: argparse.Namespace) -> int:
-    start, tables = Path(options.start).expanduser(), _table_options(options)
-    if start.is_file():
-        predictor = Predictor.load(start, trust_code=options.trust_code).to(options.device)
+def forecast_command(options: Namespace) -> None:
+    reads, tables = (options.history, options.future), _table_options(options)
+    _csv_path(options, lambda name: True, *reads)  # before the work, whatever columns name the rows
+    if Path(options.start).expanduser().is_file():
+        predictor = _loaded(options)
         if options.history is not None:
             predictor = predictor.with_examples(options.history, **tables)
     elif options.history is None:
         raise InputError("A run has no series of its own. Name a table of them after it.")
     else:
-        how = {"trust_code": options.trust_code, "device": options.device}
-        predictor = Predictor.from_run(start, options.history, **how, **tables)
-    found, out = (
-        predictor.forecast(interval=options.interval, future=options.future, **tables),
-        None,
-    )
-    if options.out not in (None, "-"):
-        reads = filter(None, [start, options.history, options.future])
-        out = checked_output(options.out, _predictions(found.columns[:2]), reads=reads)
-    write_csv(out, [found.columns, *zip(*(found[name].tolist() for name in found), strict=True)])
-    return 0
+        predictor = _from_run(options, options.history)
+    found = predictor.forecast(interval=options.interval, future=options.future, **tables)
+    out = _csv_path(options, found.columns[:2].__contains__, *reads)
+    write_csv(out, [found.columns, *found.itertuples(index=False)])
 
 
-def score_command(options: argparse.Namespace) -> int:
-    predictor = Predictor.load(options.predictor, trust_code=options.trust_code).to(options.device)
+def score_command(options: Namespace) -> None:
+    predictor = _loaded(options)
     picture = None
     if options.picture is not None:
         if not predictor.target.has_probabilities:
             raise InputError("--picture is for classes, but this predictor gives values.")
-        reads = [options.predictor, options.labelled]
+        reads = [options.start, options.labelled]
         picture = checked_output(options.picture, PICTURE, reads=reads, flag="--picture")
-    scores = predictor.score(
-        options.labelled, **_novelty_options(options), **_table_options(options)
-    )
+    asked = _novelty_options(options) | _table_options(options)
+    scores = predictor.score(options.labelled, **asked)
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if picture is not None:
@@ -139,27 +119,31 @@ def score_command(options: argparse.Namespace) -> int:
             raise InputError(f"{fault}. Leave --picture out.")
         write_picture(picture, _confusion_picture(scores))
         log.info("Wrote %s", options.picture)
-    return 0
 
 
-def export_command(options: argparse.Namespace) -> int:
-    out = checked_output(options.out, _EXPORT, reads=[options.predictor])
-    predictor = _opened(options)
+def export_command(options: Namespace) -> None:
+    out, predictor = checked_output(options.out, _EXPORT, reads=[options.start]), _loaded(options)
     # The exporters warn about their own code, which the user cannot act on.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         predictor.export(out)
     log.info("Wrote %s", options.out)
-    return 0
 
 
-def _table_options(options: argparse.Namespace) -> dict[str, Any]:
+def _table_options(options: Namespace) -> dict[str, Any]:
     return {name: value for name in TABLE_OPTIONS if (value := getattr(options, name))}
 
 
-def _opened(options: argparse.Namespace) -> Predictor:
-    predictor = Predictor.load(options.predictor, trust_code=options.trust_code)
-    return predictor if options.task is None else predictor.for_task(options.task)
+def _loaded(options: Namespace) -> Predictor:
+    predictor = Predictor.load(Path(options.start).expanduser(), trust_code=options.trust_code)
+    if (task := vars(options).get("task")) is not None:
+        predictor = predictor.for_task(task)
+    return predictor.to(options.device) if "device" in options else predictor
+
+
+def _from_run(options: Namespace, support: str, **own: Any) -> Predictor:
+    own |= {"trust_code": options.trust_code, "device": options.device}
+    return Predictor.from_run(options.start, support, **own, **_table_options(options))
 
 
 def _to_remove(predictor: Predictor, path: str) -> object:
@@ -169,7 +153,7 @@ def _to_remove(predictor: Predictor, path: str) -> object:
 
 
 def _with_kept_columns(
-    predictor: Predictor, source: object, options: argparse.Namespace
+    predictor: Predictor, source: object, options: Namespace
 ) -> tuple[object, dict[str, list[str]]]:
     cells = table_of(predictor.input_format, source, **_table_options(options))
     return cells, {cells.title(name): cells.texts(name) for name in options.keep}
@@ -184,21 +168,19 @@ def _is_backbone(name: str) -> bool:
             f"There is no run, predictor or model at {name}. Name one, or a backbone with its "
             "owner, such as timm/resnet18.a1_in1k."
         )
-    is_library = name.startswith(("timm/", "torchvision/"))
-    return is_library or (
-        bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not path.parent.exists()
-    )
+    is_hub_name = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not path.parent.exists()
+    return is_hub_name or name.startswith(("timm/", "torchvision/"))
 
 
-def _options_for(start: str, options: argparse.Namespace, *allowed: str) -> dict[str, Any]:
-    given = {n: v for n in ("steps", "calibrate", "length") if (v := vars(options)[n]) is not None}
-    given |= {"remove": True} if options.remove else {}
+def _options_for(start: str, options: Namespace, *allowed: str) -> dict[str, Any]:
+    names = "steps", "calibrate", "length", "remove"
+    given = {name: value for name in names if (value := vars(options)[name]) is not None}
     if others := sorted(given.keys() - allowed):
         raise InputError(f"--{others[0]} does not apply to {start}. Leave it out.")
     return given
 
 
-def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:
+def _novelty_options(options: Namespace) -> dict[str, Any]:
     if options.false_alarm_rate is None:
         return {"novelty": options.novelty}
     if not options.novelty:
@@ -206,17 +188,18 @@ def _novelty_options(options: argparse.Namespace) -> dict[str, Any]:
     return {"novelty": True, "false_alarm_rate": options.false_alarm_rate}
 
 
-def _predictions(identifiers: Collection[str]) -> OutputKind:
+def _csv_path(
+    options: Namespace, names_rows: Callable[[str], bool], *reads: str | None
+) -> Path | None:
     """Earlier predictions may be replaced, even of other classes, unless the user added columns."""
 
     def is_own(header: list[str]) -> bool:
-        others = (name for name in header if name not in identifiers)
-        pattern = re.compile(
-            r"(?s)path|novelty|unknown|(prediction|lower|upper)(_[0-9]+)?|probability_.*"
-        )
-        return "prediction" in header and all(map(pattern.fullmatch, others))
+        return "prediction" in header and all(names_rows(n) or _ANSWER.fullmatch(n) for n in header)
 
-    return csv_output("a CSV file of predictions", is_own)
+    if options.out == "-":
+        return None
+    kind = csv_output("a CSV file of predictions", is_own)
+    return checked_output(options.out, kind, reads=filter(None, [options.start, *reads]))
 
 
 def _columns(predictor: Predictor, answers: Predictions) -> dict[str, Iterable[object]]:
@@ -246,9 +229,7 @@ def _confusion_picture(scores: Mapping[str, Any]) -> "Figure":
     figure = Figure(figsize=(inches, inches), layout="constrained")
     title = f"{scores['accuracy']:.1%} of {scores['count']} are correct"
     axes = figure.add_subplot(title=title, xlabel="predicted class", ylabel="true class")
-    axes.imshow(
-        shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto"
-    )
+    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
     if size <= _MOST_NAMED_CLASSES:
         # Each name comes with its number, since the font cannot show every script.
         names = [f"{' '.join(n.split()):.28} ({at})" for at, n in enumerate(scores["per_class"], 1)]

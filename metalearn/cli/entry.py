@@ -11,32 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 
-from metalearn.cli.arguments import TABLE_OPTIONS
+from metalearn.cli.arguments import TABLE_OPTIONS, parsed
 from metalearn.cli.process import import_path, keep_freed_memory, messages_to_stderr
-from metalearn.core.errors import MetalearnError, Stopped, require_choice
+from metalearn.core.errors import MetalearnError, Stopped
 from metalearn.core.wording import users_line
-
-#: The module of each command's NAME_command. It imports torch, which takes seconds, so it is
-#: imported only after the arguments are parsed.
-_COMMANDS = {
-    **{"train": "train", "check": "jobs", "evaluate": "evaluate", "compare": "compare"},
-    **dict.fromkeys(("adapt", "predict", "forecast", "score", "export"), "deploying"),
-}
-_USAGE = """\
-usage: metalearn train [KEY=VALUE ...]                    meta-train, then test
-       metalearn evaluate RUN [KEY=VALUE ...]             test a finished run again
-       metalearn check [KEY=VALUE ...]                    verify a configuration's meta-gradient
-       metalearn compare RUN...                           one table of runs, with seeds pooled
-       metalearn adapt RUN SUPPORT --out PREDICTOR        adapt a run to a few examples
-       metalearn adapt BACKBONE SUPPORT --out PREDICTOR   the same from a pretrained model
-       metalearn adapt PREDICTOR SUPPORT --out PREDICTOR  add classes or examples
-       metalearn predict PREDICTOR INPUT... [--out FILE]  answer for images or a table, as CSV
-       metalearn forecast RUN HISTORY [--out FILE]        continue each series, as CSV
-       metalearn score PREDICTOR LABELLED                 accuracy, calibration and confusions
-       metalearn export PREDICTOR --out FILE              write a .pt2 or an .onnx model
-       metalearn --version
-
-Add --help to a command for more, and --traceback to see where an error came from."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,17 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     wants_traceback = "--traceback" in given or os.environ.get("HYDRA_FULL_ERROR") == "1"
     given = [argument for argument in given if argument != "--traceback"]
-    if not given or given[0] in ("-h", "--help"):
-        print(_USAGE, file=sys.stdout if given else sys.stderr)
-        return 0 if given else 2
     if given == ["--version"]:
         print("metalearn", version("metalearn"))
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a user's letters
     try:
-        require_choice("The command", given[0], _COMMANDS)
-        status = _run_command(given[0], given[1:])
+        status = _run_command(given)
         print(end="", flush=True)  # so that a failed write is reported here and not at exit
         return status
     except Stopped as stop:
@@ -82,13 +56,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _run_command(name: str, words: list[str]) -> int:
-    options = resolve_name(f"metalearn.cli.arguments:{name}_parser")().parse_intermixed_args(words)
+def _run_command(words: list[str]) -> int:
+    options = parsed(words)
     flags = [f"data.{option}" for option in TABLE_OPTIONS if option in options]
     is_resumed = any(re.fullmatch(r"\+*resume=true", word, re.IGNORECASE) for word in words)
-    may_search = vars(options).get("trust_code", name != "compare" and not is_resumed)
+    may_search = vars(options).get("trust_code", words[0] != "compare" and not is_resumed)
     with messages_to_stderr(flags), import_path(may_search=may_search):
-        return resolve_name(f"metalearn.cli.{_COMMANDS[name]}:{name}_command")(options)
+        return resolve_name(options.function)(options) or 0  # only now is torch imported
 
 
 def _resume_command(stop: Stopped) -> str:

@@ -29,7 +29,7 @@ from metalearn.storage.checkpoints import read_checkpoint
 from metalearn.storage.loading import input_format_from, restore, stored_inputs
 from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
-from metalearn.storage.specs import Stored, is_built_in, parameters_of, target_in
+from metalearn.storage.specs import Stored, is_built_in, parameters_of, target_in, without
 from metalearn.tasks import Fixed, TaskSource
 from metalearn.tasks.copies import without_trained
 from metalearn.tasks.mixed import require_same_encoding
@@ -45,7 +45,7 @@ _PER_TASK = csv_output("a table of scores", lambda header: {"task", "loss_step_0
 _TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(path)))
 
 
-def evaluate_command(options: argparse.Namespace) -> int:
+def evaluate_command(options: argparse.Namespace) -> None:
     folder, per_task = RunFolder(options.run), None
     if options.per_task is not None:
         per_task = checked_output(options.per_task, _PER_TASK, flag="--per-task")
@@ -87,13 +87,12 @@ def evaluate_command(options: argparse.Namespace) -> int:
         write_csv(per_task, _per_task_rows(scores))
     results = {"best_step": checkpoint["step"], "test": evaluation.as_dict()}
     print(as_json(results | ({"class_names_seen_in_training": seen} if seen else {})))
-    return 0
 
 
 def _config_to_test(folder: RunFolder, typed: Stored, trust_code: bool) -> Stored:
     for key in typed.keys() & set(GROUPS) - {"data"}:
         raise InputError(f"A stored run takes single values, such as data.shots=5, and not {key}.")
-    stored, values = stored_config(folder), {k: v for k, v in typed.items() if k != "data"}
+    stored, values = stored_config(folder), without(typed, "data")
     config = with_values(stored, values | {"trainer.callbacks": None, "trainer.test_on": None})
     if "data" in typed:
         config["data"] = _other_data(folder, config["data"], typed)
@@ -194,8 +193,7 @@ def _without_training_examples(tasks: TaskSource, own: Stored) -> TaskSource:
 
 def _table_encoding(folder: RunFolder) -> Stored | None:
     inputs = (folder.read_json("inputs.json") or {}).get("inputs", {})
-    coding = {key: value for key, value in inputs.items() if key != "legacy"}
-    return coding if inputs.get("kind") == "table" else None
+    return without(inputs, "legacy") if inputs.get("kind") == "table" else None
 
 
 def _saved_tasks(path: str, folder: RunFolder, typed: Stored) -> Fixed:

@@ -1,12 +1,11 @@
 """The jobs of ``metalearn train``, alone, in a sweep or under ``torchrun``; and ``check``."""
 
 import argparse
-import itertools
 import logging
 import math
 import os
 import time
-from functools import partial
+import uuid
 from pathlib import Path
 
 from hydra.conf import HydraConf
@@ -21,7 +20,7 @@ from metalearn.cli.composition import (
     for_hydra,
     hydra_errors_explained,
     parse_override,
-    typed_values,
+    typed_for_job,
 )
 from metalearn.cli.process import messages_to_stderr, search_current_folder
 from metalearn.cli.resuming import own_code_in, require_same_run, resumed_config
@@ -32,6 +31,7 @@ from metalearn.core.trees import dotted
 from metalearn.evaluation.gradient_check.checking import check
 from metalearn.execution.ranks import from_every_rank, joined, on_first_rank
 from metalearn.storage.run_folder import RunFolder
+from metalearn.storage.specs import Stored
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,8 @@ def check_sweep(overrides: list[str], config_dir: str | None) -> None:
 
 def run_job(composed: DictConfig) -> float:
     """Return the score for a sweeper. A launcher may call this in a process of its own."""
-    job = HydraConfig.get()
-    name = OmegaConf.select(composed, "trainer.device", default="auto")
-    device = device_named(name, "trainer.device")
-    with messages_to_stderr(), joined(on_cuda=device.type == "cuda"):
+    job, name = HydraConfig.get(), OmegaConf.select(composed, "trainer.device", default="auto")
+    with messages_to_stderr(), joined(on_cuda=device_named(name, "trainer.device").type == "cuda"):
         try:
             folder = _train(composed, job)
         except NotFiniteError as error:
@@ -77,7 +75,7 @@ def run_job(composed: DictConfig) -> float:
                 raise
             log.warning("This trial gets the worst score. %s", error)
             return _sweep_score(job, None)
-        return on_first_rank(lambda: _sweep_score(job, folder))
+        return on_first_rank(lambda: _sweep_score(job, folder.read_json("results.json")))
 
 
 def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
@@ -91,23 +89,24 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
     if run_dir is None:
         if resume and not is_swept:
             raise InputError("resume=true needs the run to resume. Add run_dir=FOLDER.")
-        name = job.runtime.choices.get("experiment") or "run"
-        own = job.runtime.output_dir if is_swept else _fresh_folder(name)
-        run_dir = on_first_rank(lambda: own)
+        # The random end keeps apart runs that start in the same second.
+        name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+        fresh = Path("runs", job.runtime.choices.get("experiment") or "run", name)
+        run_dir = on_first_rank(lambda: job.runtime.output_dir if is_swept else str(fresh))
     folder = RunFolder(str(run_dir))
     on_first_rank(lambda: folder.require_usable(resume=resume))
     is_resumed = on_first_rank(folder.can_resume)
     # A run that was killed before its first checkpoint starts again with its own configuration.
     if has_config := is_resumed or on_first_rank(folder.config.exists):
-        config = on_first_rank(partial(resumed_config, folder, composed, job))
+        config = on_first_rank(lambda: resumed_config(folder, composed))
     if not has_config or own_code_in(config):  # by now it is trusted, so every rank may import it
         search_current_folder()
     if not has_config:
-        config = checked_config(composed, job) | {"run_dir": run_dir, "resume": resume}
+        config = checked_config(composed) | {"run_dir": run_dir, "resume": resume}
     asked, trainer = dotted(config), build_trainer(config, is_resumed=is_resumed)
     if has_config:
         on_first_rank(lambda: require_same_run(folder, asked, config))
-    typed = " ".join(f"{key}={value}" for key, value in typed_values(job.overrides.task).items())
+    typed = " ".join(f"{key}={value}" for key, value in typed_for_job().items())
     log.info("Run folder: %s%s", folder.path, f" ({typed})" * is_swept)
     if (note := _restart_note()) and os.environ.get("LOCAL_RANK") == "0":
         note.write_text(str(folder.path), encoding="utf-8")
@@ -118,13 +117,6 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
         stop.overrides = [folder_override(folder.path), "resume=true", *trust]
         raise
     return folder
-
-
-def _fresh_folder(experiment: str) -> str:
-    stem = Path("runs", experiment, time.strftime("%Y-%m-%d_%H-%M-%S"))
-    # The process id, and then a number, keep apart runs that start in the same second.
-    names = (f"{stem}_{os.getpid()}{f'_{n}' * (n > 1)}" for n in itertools.count(1))
-    return next(name for name in names if not Path(name).exists())
 
 
 def _restarted_run() -> str | None:
@@ -141,15 +133,14 @@ def _restart_note() -> Path | None:
     return error_file.parents[2] / "metalearn_run.txt" if is_there else None
 
 
-def _sweep_score(job: HydraConf, folder: RunFolder | None) -> float:
+def _sweep_score(job: HydraConf, results: Stored | None) -> float:
     """The best validation score, with the sign that suits the sweeper's direction.
 
-    A run that diverged, which has no ``folder``, gets the worst.
+    A run that diverged, which has no ``results``, gets the worst.
     """
     maximises = "max" in str(job.sweeper.get("direction"))
-    results = (folder and folder.read_json("results.json")) or {}
-    name, value = next(iter(results.get("val", {"loss": None}).items()))
-    if value is None:
+    ((name, value),) = results["val"].items() if results else [("loss", None)]
+    if results is None or value is None:
         return -math.inf if maximises else math.inf
     if name == "accuracy" and results["monitor_mode"] == "max":
         return value if maximises else 1 - value

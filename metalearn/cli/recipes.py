@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
-from hydra.conf import HydraConf
+from hydra.core.hydra_config import HydraConfig
 
 from metalearn.cli.composition import CONFIGS, GROUPS
 from metalearn.core.trees import dotted
@@ -24,8 +24,7 @@ _OUR_RECIPES = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class GroupFile:
+class GroupFile(NamedTuple):
     """One file of a group. ``sections`` holds its values from the top of the configuration."""
 
     is_built_in: bool
@@ -35,63 +34,40 @@ class GroupFile:
 
 def built_in_values(group: str, option: str) -> Stored:
     """The keys of its own section that one of the package's group files sets or inherits."""
-    values: Stored = {}
-    for file in _with_parents(group, option, [CONFIGS]):
-        values |= file.sections.get(group, {})
-    return values
+    files = _with_parents(group, option, [CONFIGS])
+    return {key: value for file in files for key, value in file.sections.get(group, {}).items()}
 
 
 def root_config() -> Stored:
     return yaml.safe_load((CONFIGS / "config.yaml").read_text(encoding="utf-8"))
 
 
-def chosen_files(job: HydraConf) -> list[GroupFile]:
-    """The files of the chosen options, each after those that it inherits from."""
-    folders = [
-        Path(source.path) for source in job.runtime.config_sources if source.schema == "file"
-    ]
+def chosen_files() -> list[GroupFile]:
+    """The files of the job's options, each after those that it inherits from."""
+    job = HydraConfig.get().runtime
+    folders = [Path(source.path) for source in job.config_sources if source.schema == "file"]
     groups = sorted(GROUPS, key=lambda group: (group == "experiment", group == "algorithm"))
-    options = {group: job.runtime.choices.get(group) for group in groups}
-    return [file for group in groups for file in _with_parents(group, options[group], folders)]
+    return [f for group in groups for f in _with_parents(group, job.choices.get(group), folders)]
 
 
-def composed_from(job: HydraConf) -> Stored:
+def composed_from(files: list[GroupFile]) -> Stored:
     """What a run records, so that resuming can tell the user's changes from a new release's."""
-    own = [file for file in chosen_files(job) if not file.is_built_in]
+    own = [file for file in files if not file.is_built_in]
     recipe = {key: value for file in own for key, value in dotted(file.sections).items()}
     return {
-        "groups": {group: job.runtime.choices.get(group) for group in GROUPS},
+        "groups": {group: HydraConfig.get().runtime.choices.get(group) for group in GROUPS},
         "recipe": recipe | ({"defaults": [file.defaults for file in own]} if own else {}),
     }
 
 
-def drop_leftovers(
-    name: str,
-    section: Stored,
-    files: list[GroupFile],
-    typed: Collection[str],
-    valid_keys: Callable[[], Collection[str]],
-) -> bool:
-    """If ``_target_`` was replaced, drop the old target's keys that the new one lacks.
-
-    Returns whether the target differs from the one that the built-in files chose.
-    """
-    setting = [(f, values) for f in files if isinstance(values := f.sections.get(name), dict)]
-    ours = [values["_target_"] for f, values in setting if f.is_built_in and "_target_" in values]
-    if ours and section.get("_target_") == ours[-1]:
-        return False
-    inherited: Stored = {}
-    for file, values in setting:
-        # A user's key is left over only if it came with another target. Otherwise it is a typo.
-        is_replaced = values.get("_target_", section.get("_target_")) != section.get("_target_")
-        if file.is_built_in or is_replaced:
-            inherited |= values
-    valid = valid_keys()
-    for key, value in inherited.items():
-        is_untouched = section.get(key) == value or "${" in str(value)
-        if is_untouched and f"{name}.{key}" not in typed and key not in valid:
-            section.pop(key, None)
-    return True
+def inherited_keys(name: str, target: object, files: list[GroupFile]) -> set[str]:
+    """The keys of a section that were last set by our own files, or for another target."""
+    is_inherited: dict[str, bool] = {}
+    for file in files:
+        if isinstance(values := file.sections.get(name), dict):
+            is_for_another = values.get("_target_", target) != target
+            is_inherited |= dict.fromkeys(values, file.is_built_in or is_for_another)
+    return {key for key in is_inherited if is_inherited[key]}
 
 
 def followers_of(suggestion: str, raw: Mapping[str, object]) -> list[str]:

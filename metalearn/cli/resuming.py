@@ -1,45 +1,43 @@
 """A stored run's configuration: whether to trust it, and what a command changes in it."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 
-from hydra.conf import HydraConf
 from omegaconf import DictConfig
 
 import metalearn as ml
 from metalearn.cli.building import callback_sections
-from metalearn.cli.composition import GROUPS, plain, typed_values, with_values
+from metalearn.cli.composition import GROUPS, plain, typed_for_job, with_values
 from metalearn.cli.process import search_current_folder
-from metalearn.cli.recipes import composed_from, followers_of, warn_of_unread
+from metalearn.cli.recipes import chosen_files, composed_from, followers_of, warn_of_unread
 from metalearn.cli.validation import check_config, checked_config
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
 from metalearn.storage.checkpoints import describe_changes
 from metalearn.storage.loading import functions_in
 from metalearn.storage.run_folder import RunFolder, is_command_config
-from metalearn.storage.specs import Stored, foreign_code, require_trust, sections_in, targets_in
+from metalearn.storage.specs import (
+    Stored,
+    foreign_code,
+    require_trust,
+    sections_in,
+    targets_in,
+    without,
+)
 
 log = logging.getLogger(__name__)
 
-#: A change to a key with one of these prefixes makes it another run, except for the free keys.
-_FIXED = (
-    *("seed", "data.", "model.", "algorithm.", "pruning.", "balancing."),
-    *("optimizer._target_", "trainer.meta_batch"),
+#: A change to one of these keys would make it another run, so resuming refuses it.
+_FIXED = re.compile(
+    r"seed|optimizer\._target_|trainer\.meta_batch|(model|pruning|balancing)\..*"
+    r"|algorithm\.(?!lr$).*|data\.(?!(root|download|workers|memory|max_envs)$).*"
 )
-_FREE: tuple[str, ...] = (
-    "algorithm.lr",
-    "data.root",
-    "data.download",
-    "data.workers",
-    "data.memory",
-)
-_FREE += ("data.max_envs",)
 
 
 def stored_config(folder: RunFolder) -> Stored:
-    if (folder.path / "description.json").exists() or not is_command_config(
-        config := folder.read_config()
-    ):
+    is_described = (folder.path / "description.json").exists()
+    if is_described or not is_command_config(config := folder.read_config()):
         raise InputError(
             f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
             "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
@@ -49,7 +47,7 @@ def stored_config(folder: RunFolder) -> Stored:
 
 def own_code_in(config: Stored) -> list[str]:
     """What building a configuration would import, apart from our code and torch's."""
-    settings = {key: value for key, value in config.items() if key != "composed_from"}
+    settings = without(config, "composed_from")
     callbacks = callback_sections(config.get("trainer", {}).get("callbacks"))
     named = targets_in([settings, callbacks])
     named += functions_in(config.get("algorithm", {})).values()
@@ -72,20 +70,20 @@ def require_trusted(
         search_current_folder()
 
 
-def resumed_config(folder: RunFolder, composed: DictConfig, job: HydraConf) -> Stored:
+def resumed_config(folder: RunFolder, composed: DictConfig) -> Stored:
     """The stored configuration, with what was typed anew or edited in the user's own recipe.
 
     The package's recipes may have changed since the run started, so their values do not count.
     """
-    stored, typed = stored_config(folder), typed_values(job.overrides.task)
+    stored, typed = stored_config(folder), typed_for_job()
     raw, today = plain(composed), plain(composed, resolve=True)
-    then, now = stored.get("composed_from", {}), composed_from(job)
+    then, now = stored.get("composed_from", {}), composed_from(chosen_files())
     edited = _edited_keys(then.get("recipe"), now["recipe"], dotted(stored))
     named = GROUPS if any(key.startswith("defaults") for key in edited) else typed.keys() & GROUPS
     chosen = {group: now["groups"][group] for group in named}
     groups = [g for g in chosen if _is_other_option(g, chosen[g], stored, today)]
     if "experiment" in groups:
-        config = checked_config(composed, job)
+        config = checked_config(composed)
     else:
         changes = _changes(stored, raw, edited, typed) | {group: raw[group] for group in groups}
         config = with_values(stored, changes, suggested=raw["suggested"])
@@ -94,10 +92,8 @@ def resumed_config(folder: RunFolder, composed: DictConfig, job: HydraConf) -> S
     config |= {"run_dir": str(folder.path), "resume": True}
     # A schedule that spanned the run stretches with it.
     for key in config["scheduler"].keys() & {"T_max", "total_steps", "total_iters"}:
-        if (
-            config["scheduler"][key] == stored["trainer"]["steps"]
-            and f"scheduler.{key}" not in typed
-        ):
+        spanned = config["scheduler"][key] == stored["trainer"]["steps"]
+        if spanned and f"scheduler.{key}" not in typed:
             config["scheduler"][key] = config["trainer"]["steps"]
     config.pop("trust_code", None)
     require_trusted(config, today, folder, today["trust_code"], "trust_code=true")
@@ -127,23 +123,20 @@ def _is_other_option(group: str, option: str, stored: Stored, today: Stored) -> 
 
 def _changes(stored: Stored, raw: Stored, edited: Sequence[str], typed: Stored) -> Stored:
     """The new values by dotted key. They may be interpolations."""
-    flat, had, keys = dotted(raw), dotted(stored), list(edited)
-    for suggestion in (key for key in (*edited, *typed) if key.startswith("suggested.")):
-        owners = {
-            key: f"{key.partition('.')[0]}._target_" for key in followers_of(suggestion, flat)
-        }
-        found = [k for k, owner in owners.items() if k in had and had.get(owner) == flat.get(owner)]
-        keys += found
-        if not found:
+    flat, had = dotted(raw), dotted(stored)
+    changes = {key: flat.get(key) for key in edited if not key.startswith("defaults")} | typed
+
+    def is_of_the_runs_class(key: str) -> bool:
+        owner = f"{key.partition('.')[0]}._target_"
+        return key in had and had.get(owner) == flat.get(owner)
+
+    for suggestion in [key for key in changes if key.startswith("suggested.")]:
+        del changes[suggestion]
+        if not (followers := list(filter(is_of_the_runs_class, followers_of(suggestion, flat)))):
             warn_of_unread(suggestion)
-    changes = {key: flat.get(key) for key in keys} | typed
-    as_written = stored.get("composed_from", {}).get("upgraded", {})
-    return {
-        key: value
-        for key, value in changes.items()
-        if not (key in GROUPS or key.startswith(("suggested.", "defaults")))
-        and (key, value) not in as_written.items()
-    }
+        changes = {key: flat[key] for key in followers} | changes
+    as_written = stored.get("composed_from", {}).get("upgraded", {}).items()
+    return dict(item for item in without(changes, *GROUPS).items() if item not in as_written)
 
 
 def require_same_run(folder: RunFolder, asked: Mapping[str, object], config: Stored) -> None:
@@ -155,10 +148,8 @@ def require_same_run(folder: RunFolder, asked: Mapping[str, object], config: Sto
     then, now = dotted(stored_config(folder)), dotted(config)
     keys = [key for key in then | now if not key.startswith(("resume", "run_dir", "composed_from"))]
     changed = [key for key in keys if then.get(key) not in (asked.get(key), now.get(key))]
-    refused = [key for key in changed if key.startswith(_FIXED) and key not in _FREE]
-    text = describe_changes(
-        *({k: each.get(k) for k in refused[:6] or changed} for each in (then, now))
-    )
+    refused = list(filter(_FIXED.fullmatch, changed))
+    text = describe_changes(then, now, refused[:6] or changed)
     if refused:
         raise InputError(
             f"{folder.path} cannot resume with other settings: {text}. Repeat the run's own, or "

@@ -3,27 +3,16 @@
 import inspect
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
-from functools import partial
 
-import hydra
-from hydra.conf import HydraConf
 from omegaconf import DictConfig
 
-from metalearn.cli.composition import (
-    CONFIGS,
-    GROUPS,
-    HEADER_MISSING,
-    hydra_errors_explained,
-    plain,
-    recipe_folder,
-    typed_values,
-)
+from metalearn.cli.composition import GROUPS, HEADER_MISSING, compose, plain, typed_for_job
 from metalearn.cli.recipes import (
     built_in_values,
     chosen_files,
     composed_from,
-    drop_leftovers,
     followers_of,
+    inherited_keys,
     root_config,
     warn_of_unread,
 )
@@ -32,13 +21,14 @@ from metalearn.core.errors import (
     quoted,
     require_choice,
     require_count,
+    require_flag,
     suggestion,
 )
 from metalearn.core.trees import dotted
 from metalearn.execution.backends import BACKENDS
 from metalearn.learner.normalization import NORMS
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in
+from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in, without
 from metalearn.training.settings import check_settings
 
 DTYPES = ("float32", "float64", "bfloat16")
@@ -50,18 +40,14 @@ _OWN_KEYS = {
     "algorithm": ("loss", "objective"),
     "balancing": ("shared",),
 }
-_PROTOCOL = ("ways", "shots", "queries")
 
 
 def compose_checked(overrides: list[str], config_dir: str | None) -> Stored:
     """The configuration that ``train`` would run with these arguments."""
-    search = [f"hydra.searchpath=['{folder}']" for folder in recipe_folder(config_dir)]
-    with hydra_errors_explained(), hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        composed = hydra.compose("config", overrides + search, return_hydra_config=True)
-        return checked_config(composed, composed.hydra)
+    return checked_config(compose(overrides, config_dir))
 
 
-def checked_config(composed: DictConfig, job: HydraConf) -> Stored:
+def checked_config(composed: DictConfig) -> Stored:
     """The configuration of a new run."""
     config, raw = plain(composed, resolve=True, is_whole=True), dotted(plain(composed))
     # The groups' keys now hold the suggested values, and a run must not vouch for its own code.
@@ -69,16 +55,17 @@ def checked_config(composed: DictConfig, job: HydraConf) -> Stored:
     known = root_config()["suggested"]
     for key in dotted(suggested).keys() - known.keys():
         _refuse(f"suggested.{key}", [f"suggested.{name}" for name in known], known)
-    files, typed = chosen_files(job), typed_values(job.overrides.task)
-    own = [*(record := composed_from(job))["recipe"], *typed]
+    files, typed = chosen_files(), typed_for_job()
+    own = [*(record := composed_from(files))["recipe"], *typed]
     for name in (name for name in _TARGETED if isinstance(config.get(name), dict)):
-        valid = partial(_valid_keys, name, section := config[name])
-        is_replaced = drop_leftovers(name, section, files, typed, valid)
-        # The MLP's default would be wrong for a user's model that has batch norm.
-        is_own_model = is_replaced and name == "model" and not is_built_in(section)
-        if is_own_model and section.get("norm") == "none" and "model.norm" not in typed:
-            section["norm"], raw["model.norm"] = suggested["batch_norm"], "${suggested.batch_norm}"
+        inherited = inherited_keys(name, config[name].get("_target_"), files)
+        unfit = inherited.difference(_valid_keys(name, config[name]))
+        config[name] = without(config[name], *(k for k in unfit if f"{name}.{k}" not in typed))
     check_config(config)
+    # The MLP's default would be wrong for a user's model that has batch norm.
+    model = config["model"]
+    if not is_built_in(model) and model.get("norm") == "none" and "model.norm" not in own:
+        model["norm"], raw["model.norm"] = suggested["batch_norm"], "${suggested.batch_norm}"
     _overrule_suggestions(config, own)
     for key in dict.fromkeys(key for key in own if key.startswith("suggested.")):
         if dotted(config).keys().isdisjoint(followers_of(key, raw)):
@@ -158,7 +145,7 @@ def _valid_keys(name: str, section: Mapping[str, object]) -> list[str]:
     if is_task_function or name in ("algorithm", "optimizer", "scheduler", "balancing"):
         keys = keys[1:]  # the generator, the model, the parameters, the optimizer or a count
     if is_task_function:
-        keys += [f"train_{key}" for key in _PROTOCOL if key in keys]
+        keys += [f"train_{key}" for key in ("ways", "shots", "queries") if key in keys]
     if name == "algorithm":
         keys = [key for key in keys if key != "norm"]
     return list(dict.fromkeys(["_target_", *keys, *_OWN_KEYS.get(name, ())]))
@@ -170,9 +157,14 @@ def _check_values(config: Stored) -> None:
         raise InputError("pruning has settings but no sparsity. Add pruning=magnitude.")
     for key in _OWN_KEYS["data"]:
         require_count(f"data.{key}", config["data"][key], minimum=0)
+    if config["optimizer"]["_target_"] == "metalearn.rl.TrustRegion":
+        algorithm = config["algorithm"]
+        if is_built_in(algorithm) and algorithm["_target_"] != "metalearn.rl.MAMLTRPO":
+            raise InputError("optimizer=trust_region is only for algorithm=maml_trpo. Remove it.")
     require_choice("model.norm", config["model"].get("norm", "support"), NORMS)
     require_choice("execution.name", config["execution"]["name"], ("auto", *BACKENDS))
     require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
+    require_flag("trainer.compare_finetune", config["trainer"]["compare_finetune"])
     for name in ("trainer", "execution"):
         with blaming(name, config[name]):
             check_settings(config[name])

@@ -4,7 +4,8 @@ import logging
 import os
 import platform
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from metalearn.learner.placement import in_precision
 from metalearn.models.pretrained import Pretrained
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.specs import Stored
+from metalearn.storage.specs import Stored, without
 from metalearn.storage.upgrading import FORMAT, upgraded
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,8 @@ log = logging.getLogger(__name__)
 
 def frozen_digests(model: torch.nn.Module) -> dict[str, str]:
     """A checksum of each frozen parameter, under every name that a state dict has for it."""
-    named, known = model.named_parameters(remove_duplicate=False), dict[Tensor, str]()
-    return {
-        n: known.get(p) or known.setdefault(p, _digest(p)) for n, p in named if not p.requires_grad
-    }
+    named, digest = model.named_parameters(remove_duplicate=False), cache(_digest)
+    return {name: digest(parameter) for name, parameter in named if not parameter.requires_grad}
 
 
 def _digest(tensor: Tensor) -> str:
@@ -47,10 +46,8 @@ def checkpoint_of(
     now = frozen_digests(algorithm.model) if as_built else {}
     left_out = dict(now.items() & (as_built or {}).items())
     state = algorithm.state_dict()
-    kept = (
-        (n, p) for n, p in algorithm.named_parameters() if n.removeprefix("model.") not in left_out
-    )
-    if broken := [name for name, parameter in kept if not parameter.isfinite().all()]:
+    kept = without(dict(algorithm.named_parameters()), *(f"model.{name}" for name in left_out))
+    if broken := [name for name, parameter in kept.items() if not parameter.isfinite().all()]:
         raise NotFiniteError(
             f"After outer step {step}, {listing(broken, 3)} are not finite, so no checkpoint was "
             f"written. Lower the optimizer's rate, and resume with {setting('resume', True)}."
@@ -58,7 +55,7 @@ def checkpoint_of(
     return {
         "format": FORMAT,
         "step": step,
-        "weights": {n: w for n, w in algorithm.model.state_dict().items() if n not in left_out},
+        "weights": without(algorithm.model.state_dict(), *left_out),
         **({"left_out": dict(sorted(left_out.items()))} if left_out else {}),
         "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
         "masks": masks_of(algorithm.model),
@@ -103,9 +100,7 @@ def read_last(folder: RunFolder) -> Stored | None:
         if not folder.previous.exists():
             raise
     step = (checkpoint := read_checkpoint(folder.previous))["step"]
-    log.warning(
-        "Warning: %s is not readable. Resuming from previous.pt, at step %d.", folder.last, step
-    )
+    log.warning("Warning: %s is damaged. Resuming from previous.pt, at step %d.", folder.last, step)
     if folder.last.exists():  # the next save would make it previous.pt
         folder.last.replace(folder.last.with_suffix(".damaged"))
     return checkpoint
@@ -124,8 +119,8 @@ def environment_of(algorithm: Algorithm) -> Stored:
     }
 
 
-def describe_changes(then: Stored, now: Stored) -> str:
-    keys = [key for key in then | now if then.get(key) != now.get(key)]
+def describe_changes(then: Stored, now: Stored, keys: Collection[str] | None = None) -> str:
+    keys = [key for key in then | now if then.get(key) != now.get(key)] if keys is None else keys
     return "; ".join(f"{k} was {quoted(then.get(k))} and is now {quoted(now.get(k))}" for k in keys)
 
 
@@ -141,19 +136,15 @@ def load_weights(algorithm: Algorithm, checkpoint: Stored, *, model_only: bool) 
         network = {f"model.network.{name}": w for name, w in weights.items()}
         stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
 
-    def shape(state: Mapping[str, object], name: str) -> object:
-        value = state.get(name)  # a module's extra state need not be a tensor
-        return (
-            tuple(value.shape) if isinstance(value, Tensor) else () if name in state else "absent"
-        )
-
-    for name in (name for name in own | stored if shape(own, name) != shape(stored, name)):
+    # A module's extra state need not be a tensor.
+    then, now = ({n: tuple(getattr(v, "shape", ())) for n, v in s.items()} for s in (stored, own))
+    for name in (name for name in now | then if then.get(name) != now.get(name)):
         fix = f"Keep that run's algorithm; {setting('algorithm.eval_steps')} sets a test's steps"
         if name.startswith("model."):
             fix = "Use the model and the number of ways of that run"
         raise InputError(
-            f"The checkpoint does not fit: {name} is {shape(stored, name)} there and "
-            f"{shape(own, name)} here. {fix}."
+            f"The checkpoint does not fit: {name} is {then.get(name, 'absent')} there and "
+            f"{now.get(name, 'absent')} here. {fix}."
         )
     algorithm.load_state_dict(stored)
     for name, mask in () if model_only else checkpoint["masks"].items():

@@ -7,7 +7,7 @@ import pkgutil
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from metalearn.core.task import task_tensors
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import real_parameter
 from metalearn.nn.wrappers import unwrapped
-from metalearn.storage.specs import Spec, Stored, is_scalar, scalar_attributes, structure_of
+from metalearn.storage.specs import Stored, is_scalar, scalar_attributes, structure_of
 from metalearn.tasks import TaskSource
 from metalearn.tasks.input_format import ItemFormat
 from metalearn.tasks.source import InteractiveSource, facts_of
@@ -31,7 +31,7 @@ _MOST_VALUES = 10_000
 
 
 class _NotDescribable(Exception):
-    """An object has no ``Spec``. The message says which, and why."""
+    """An object has no spec. The message says which, and why."""
 
 
 def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> Stored:
@@ -51,12 +51,12 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> Stored:
 def describe_model(algorithm: Algorithm) -> Stored:
     """The ``model`` entry, or ``None`` there and the reason under ``model_problem``."""
     model = unwrapped(algorithm.model)
+    head = {"head_name": model.head_name} if "head_name" in vars(model) else {}
     try:
-        spec = _spec_of(model)
+        spec = _described(model)
     except _NotDescribable as error:
         return {"model": None, "model_problem": str(error)}
-    head = {"head_name": model.head_name} if "head_name" in vars(model) else {}
-    return {"model": replace(spec, attributes=head, structure=structure_of(model)).stored()}
+    return {"model": spec | {"_attributes_": head, "_structure_": structure_of(model)}}
 
 
 def describe_algorithm(algorithm: Algorithm) -> Stored:
@@ -68,13 +68,13 @@ def describe_algorithm(algorithm: Algorithm) -> Stored:
         args, kwargs = list(made.args), dict(made.kwargs)
         if (args.pop(0) if args else kwargs.pop("model", None)) is not unwrapped(algorithm.model):
             raise _NotDescribable(f"{cls.__name__} does not take the model first")
-        spec = Spec(_import_path(cls), _described_values(kwargs), list(map(_described, args)))
+        spec = _call(cls, *args, **kwargs)
     except _NotDescribable as error:
         return {"algorithm": None, "algorithm_problem": str(error)}
     # Attributes such as lr may have been assigned to since it was built.
     attributes = {n: v for n, v in scalar_attributes(algorithm).items() if v == vars(algorithm)[n]}
     return {
-        "algorithm": replace(spec, attributes=attributes).stored(),
+        "algorithm": spec | {"_attributes_": attributes},
         "dtype": str(real_parameter(algorithm).dtype).removeprefix("torch."),
         "frozen": [name for name, p in algorithm.named_parameters() if not p.requires_grad],
     }
@@ -85,11 +85,10 @@ def describe_settings(
 ) -> Stored:
     """Sections like those of a configuration, by which ``compare`` tells runs apart."""
 
-    def section(owner: object, values: Mapping[str, object]) -> Stored:
-        try:
-            return Spec(_import_path(type(owner)), values).stored()
-        except _NotDescribable:
-            return Spec(type(owner).__name__, values).stored()
+    def section(owner: object, values: Stored) -> Stored:
+        with suppress(_NotDescribable):
+            return {"_target_": _import_path(type(owner))} | values
+        return {"_target_": type(owner).__name__} | values
 
     model, task = unwrapped(algorithm.model), tasks.task("test", 0, seed=eval_seed)
     digest = hashlib.sha256(repr(task_tensors(task)).encode()).hexdigest()[:8]
@@ -104,7 +103,7 @@ def describe_settings(
 
 
 def _own_description(model: torch.nn.Module) -> Stored | None:
-    """The built-in models keep their own stored ``Spec``."""
+    """The built-in models keep their own spec."""
     is_built_in = type(model).__module__.startswith("metalearn.")
     return vars(model).get("description") if is_built_in else None
 
@@ -120,44 +119,38 @@ def _import_path(target: object) -> str:
     raise _NotDescribable(f"{names[0]} has no import path")
 
 
-def _described(value: object) -> object:
-    """Plain values, with a stored ``Spec`` for each object, that ``specs.built`` turns back."""
+def _call(target: object, /, *args: object, **kwargs: object) -> Stored:
+    return {"_target_": _import_path(target), "_args_": _described(args), **_described(kwargs)}
+
+
+def _described(value: object) -> Any:
+    """Plain values, with a spec for each object. ``specs.built`` turns them back."""
     if is_scalar(value):
         return value
     if isinstance(value, list | tuple):
         return list(map(_described, value))
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return _described_values(value)
-    return _spec_of(value).stored()
-
-
-def _described_values(values: Mapping[str, object]) -> dict[str, object]:
-    return {key: _described(item) for key, item in values.items()}
-
-
-def _spec_of(value: object) -> Spec:
+        return {key: _described(item) for key, item in value.items()}
     if isinstance(value, torch.nn.Parameter):
-        return Spec("torch.nn.Parameter", {}, [_described(value.detach()), value.requires_grad])
+        return _call(torch.nn.Parameter, value.detach(), value.requires_grad)
     if isinstance(value, Tensor):
         if value.numel() > _MOST_VALUES or value.is_complex() or value.layout != torch.strided:
             raise _NotDescribable(f"a tensor of shape {tuple(value.shape)} is among the arguments")
-        return Spec("torch.tensor", {"dtype": str(value.dtype)}, [value.tolist()])
+        return {"_target_": "torch.tensor", "_args_": [value.tolist()], "dtype": str(value.dtype)}
     if isinstance(value, functools.partial):
-        bound = _described_values(value.keywords), list(map(_described, value.args))
-        return Spec(_import_path(value.func), *bound, is_partial=True)
+        return _call(value.func, *value.args, **value.keywords) | {"_partial_": True}
     if inspect.isroutine(value) or inspect.isclass(value):
-        return Spec(_import_path(value), is_partial=True)
+        return _call(value) | {"_partial_": True}
     if isinstance(value, torch.nn.Module):
-        return Spec.read(own) if (own := _own_description(value)) else _guessed_spec(value)
+        return _own_description(value) or _guessed_spec(value)
     raise _NotDescribable(f"a {type(value).__name__} cannot be stored")
 
 
-def _guessed_spec(module: torch.nn.Module) -> Spec:
+def _guessed_spec(module: torch.nn.Module) -> Stored:
     """Take each argument of the constructor from the attribute of the same name."""
-    path, arguments = _import_path(cls := type(module)), dict[str, object]()
+    cls, arguments = type(module), dict[str, object]()
     if cls.__init__ is torch.nn.Sequential.__init__:
-        layers = Spec(_import_path(OrderedDict), _described_values(module._modules))
-        return Spec(path, {}, [layers.stored()])
+        return _call(cls) | {"_args_": [_call(OrderedDict, **module._modules)]}
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -168,5 +161,5 @@ def _guessed_spec(module: torch.nn.Module) -> Spec:
         elif isinstance(default, bool) and not isinstance(value, bool):
             arguments[name] = value is not None  # bias=True makes a tensor self.bias
         elif not (isinstance(default, int | float | str) and callable(value)):
-            arguments[name] = _described(value)
-    return Spec(path, arguments)
+            arguments[name] = value
+    return _call(cls, **arguments)

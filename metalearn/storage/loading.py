@@ -24,8 +24,8 @@ from metalearn.nn.wrappers import unwrapped
 from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import (
-    Spec,
     Stored,
+    build,
     locate,
     model_spec,
     parameters_of,
@@ -56,6 +56,21 @@ def load(
 ) -> Algorithm:
     """Return a run's algorithm with all its learnt state, on the CPU and in training mode.
 
+    A run of ``Trainer`` describes its model from its attributes. That covers the built-in models,
+    a ``Sequential`` of torch's layers, and classes that keep each argument under its own name.
+    For any other, pass ``model`` or ``algorithm``.
+
+    Checkpoints also open with ``torch.load(path, weights_only=True)``. Their entries are:
+
+    - ``step``, the number of outer steps finished, and ``weights``, the model's state dict.
+    - ``algorithm``, the algorithm's other state, such as learnt rates.
+    - ``masks``, the entries that survive of each pruned parameter.
+    - ``left_out``, with ``store_frozen=False``, a checksum of each weight that ``weights`` lacks.
+    - ``outside``, any tensors that the optimizer trains and the algorithm does not hold.
+    - For resuming: ``optimizer``, ``controls`` (pruner and loss weights), ``trainer`` (validation
+      scores), ``callbacks``, ``executions``, ``random_state`` and ``device_random_states``. The
+      resumed run is compared with ``identity`` and ``surroundings``.
+
     Args:
         run: The folder of a run of the train command or of ``Trainer``.
         checkpoint: ``"best"`` on validation tasks, ``"last"``, or ``"final"`` from a final fit.
@@ -67,10 +82,10 @@ def load(
     if model is not None and algorithm is not None:
         raise InputError("Give model= or algorithm=, not both. An algorithm has its model already.")
     folder = RunFolder(run)
-    if algorithm is None:
-        is_described = (folder.path / "description.json").exists()
-        with random_state_kept():
-            algorithm = (_described if is_described else _configured)(folder, trust_code, model)
+    if algorithm is None and (description := folder.read_json("description.json")):
+        algorithm = rebuilt_algorithm(description, folder.path, trust_code, model)
+    elif algorithm is None:
+        algorithm = _configured(folder, trust_code, model)
     restore(algorithm, folder, read_checkpoint(folder.checkpoint(checkpoint)))
     return algorithm
 
@@ -119,9 +134,8 @@ def inputs_if_any(folder: RunFolder) -> Stored | None:
 
 def architecture_in(inputs: Stored) -> Architecture | None:
     """That of the first pretrained backbone in the model of ``stored_inputs``, or ``None``."""
-    return next(
-        (s["architecture"] for s in sections_in(inputs["model"]) if "architecture" in s), None
-    )
+    found = (s["architecture"] for s in sections_in(inputs["model"]) if "architecture" in s)
+    return next(found, None)
 
 
 def _norm_of(folder: RunFolder, checkpoint: Stored) -> str:
@@ -131,7 +145,7 @@ def _norm_of(folder: RunFolder, checkpoint: Stored) -> str:
 
 
 def stored_inputs(folder: RunFolder) -> Stored:
-    """The content of ``inputs.json``, with the model's ``Spec`` from wherever the run keeps it."""
+    """The content of ``inputs.json``, with the model's spec from wherever the run keeps it."""
     if (stored := folder.read_json("inputs.json")) is None:
         raise InputError(f"{folder.path} has no inputs.json. Name the run_dir of a training run.")
     if (description := folder.read_json("description.json")) is not None:
@@ -139,7 +153,7 @@ def stored_inputs(folder: RunFolder) -> Stored:
     if not is_command_config(config := folder.read_settings()):
         return stored
     own = stored["model"] and stored["model"] | {"head_name": config["model"].get("head_name")}
-    return stored | {"model": model_spec(own or config["model"]).stored()}
+    return stored | {"model": model_spec(own or config["model"])}
 
 
 def input_format_from(description: Stored, file: object, trust_code: bool) -> InputFormat:
@@ -156,13 +170,6 @@ def input_format_from(description: Stored, file: object, trust_code: bool) -> In
     if not (inspect.isclass(found) and issubclass(found, InputFormat)):
         raise InputError(f"{file} names {quoted(path)}, which is not a subclass of InputFormat.")
     return found.from_settings(settings["settings"])
-
-
-def _described(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
-    """The algorithm of a run that was made in Python."""
-    return rebuilt_algorithm(
-        folder.read_json("description.json") or {}, folder.path, trust_code, model
-    )
 
 
 def rebuilt_algorithm(
@@ -182,6 +189,7 @@ def rebuilt_algorithm(
     return algorithm
 
 
+@random_state_kept()
 def _configured(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
     """The algorithm of a run of the train command."""
     if folder.can_resume() and not is_command_config(folder.read_settings()):
@@ -191,7 +199,7 @@ def _configured(folder: RunFolder, trust_code: bool, model: torch.nn.Module | No
     named = targets_in([config["algorithm"], stored["model"] if model is None else None])
     require_trust([*named, *functions_in(config["algorithm"]).values()], folder.config, trust_code)
     torch.default_generator.manual_seed(config["seed"])  # for frozen weights that were not stored
-    model = Spec.read(stored["model"]).build("model") if model is None else model
+    model = build("model", stored["model"]) if model is None else model
     return algorithm_from(config, model, stored_target(stored))
 
 
@@ -209,7 +217,7 @@ def algorithm_from(config: Stored, model: torch.nn.Module, predicted: Target) ->
         arguments.setdefault("loss", partial(loss_of_scores, predicted.loss))
     if "norm" in parameters_of(target) and "norm" not in refused:
         arguments["norm"] = norm
-    if not isinstance(algorithm := Spec.read(arguments).build("algorithm", model), Algorithm):
+    if not isinstance(algorithm := build("algorithm", arguments, model), Algorithm):
         raise InputError(f"algorithm._target_: {target} is not a subclass of metalearn.Algorithm.")
     if norm is not None:
         algorithm.norm, algorithm.is_norm_default = norm, False
@@ -221,11 +229,8 @@ def algorithm_from(config: Stored, model: torch.nn.Module, predicted: Target) ->
 
 def functions_in(section: Mapping[str, object]) -> dict[str, str]:
     """The keys of an algorithm's section that hold the import path of a function."""
-    return {
-        key: value
-        for key, value in section.items()
-        if isinstance(value, str) and (key in _FUNCTION_KEYS or (key == "rule" and "." in value))
-    }
+    texts = {key: value for key, value in section.items() if isinstance(value, str)}
+    return {k: v for k, v in texts.items() if k in _FUNCTION_KEYS or (k == "rule" and "." in v)}
 
 
 def loss_of_scores(loss: Callable[[Tensor, Tensor], Tensor], output: object, y: Tensor) -> Tensor:

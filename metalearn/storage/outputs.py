@@ -11,10 +11,11 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _TELLING_SUFFIXES = re.compile(
     r"\.(csv|tsv|xls[xm]?|ods|parquet|pq|jsonl?|ya?ml|html|pdf|py|png|jpe?g|zip|gz|pt[h2]?|onnx)"
 )
+_CSV_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def csv_output(name: str, is_own_header: Callable[[list[str]], bool]) -> OutputK
     """The kind of a CSV output, whose earlier versions are known by their header."""
 
     def is_own(path: Path) -> bool:
-        with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        with path.open(**_CSV_TEXT) as file:
             return is_own_header(next(csv.reader(file)))
 
     return OutputKind(name, (".csv",), is_own)
@@ -98,26 +100,23 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
     # csv quotes a carriage return only if its terminator has one, so the default one is replaced.
     as_line = csv.writer(SimpleNamespace(write=lambda line: line[:-2] + "\n")).writerow
     lines = (as_line(map(_as_cell, row)) for row in rows)
-    encoded = (line.encode("utf-8", "surrogateescape") for line in lines)
     if path is not None:
-        with atomic_write(path) as scratch, scratch.open("wb") as file:
-            file.writelines(encoded)
+        with atomic_write(path) as scratch, scratch.open("w", **_CSV_TEXT) as file:
+            file.writelines(lines)
     elif sys.stdout is None:
         raise InputError("Standard output is closed. Name a file to write to.")
-    elif isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.flush()
-        # Line by line, since an unbuffered stream may take only part of a long write.
-        sys.stdout.buffer.writelines(encoded)
     else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(**_CSV_TEXT)
         sys.stdout.writelines(lines)
+        sys.stdout.flush()
 
 
 def _fault(path: Path, kind: OutputKind, reads: Iterable[str | Path]) -> str | None:
     """Why the path may not be written, with the fix."""
-    try:
+    found = None
+    with suppress(FileNotFoundError):
         found = path.stat()
-    except FileNotFoundError:
-        found = None
     if found and not stat.S_ISCHR(found.st_mode):
         sources = (Path(source).expanduser() for source in reads)
         if any(source.exists() and source.samefile(path) for source in sources):
@@ -137,19 +136,13 @@ def _fault(path: Path, kind: OutputKind, reads: Iterable[str | Path]) -> str | N
     # The mode is checked too, because root has access to every file.
     if found and not (os.access(path, os.W_OK) and found.st_mode & 0o222):
         return "is read-only. Name another file, or make this one writable"
-    if found and found.st_size and not _is_own(path, kind):
-        return (
-            f"exists and is not {kind.name} as metalearn writes one, so it is left alone. Name "
-            "another file, or delete this one first"
-        )
-    return None
-
-
-def _is_own(path: Path, kind: OutputKind) -> bool:
-    try:
-        return kind.is_own(path)
-    except Exception:  # a foreign file raises every kind
-        return False
+    with suppress(Exception):  # another program's file may raise any kind
+        if not (found and found.st_size) or kind.is_own(path):
+            return None
+    return (
+        f"exists and is not {kind.name} as metalearn writes one, so it is left alone. Name "
+        "another file, or delete this one first"
+    )
 
 
 def _as_cell(value: object) -> object:

@@ -1,15 +1,23 @@
-"""``Spec``: how configurations, runs and predictors name an object, and when to trust the name."""
+"""Specs: how configurations, runs and predictors name an object, and when to trust the name.
+
+A spec is a dict in Hydra's form. ``_target_`` is an import path, and the other keys are its
+arguments, which may be specs themselves. Four keys are optional and special:
+
+- ``_args_`` has the positional arguments.
+- With ``_partial_``, the object is the function with its arguments bound, and not its result.
+- ``_attributes_`` are assigned to the object once it is built.
+- ``_structure_`` is the ``structure_of`` a model whose arguments were guessed from its attributes.
+"""
 
 import importlib
 import inspect
 import math
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -22,6 +30,7 @@ from metalearn.core.errors import (
     quoted,
     suggestion,
 )
+from metalearn.core.trees import dotted
 from metalearn.core.wording import setting, worded
 from metalearn.learner.normalization import BATCH_NORM_MODES
 from metalearn.models.pretrained import Pretrained
@@ -29,80 +38,48 @@ from metalearn.models.pretrained import Pretrained
 #: The parsed content of a YAML, JSON or ``.pt`` file, or a section of it.
 Stored: TypeAlias = dict[str, Any]
 
-#: The key under which each field of a ``Spec`` is stored, beside its arguments.
-_KEYS = {
-    "_target_": "path",
-    "_args_": "positional",
-    "_partial_": "is_partial",
-    "_attributes_": "attributes",
-    "_structure_": "structure",
-}
+_SPECIAL = ("_target_", "_args_", "_partial_", "_attributes_", "_structure_", "_convert_")
 
 
-@dataclass(frozen=True)
-class Spec:
-    """An import path and the arguments to call it with. It is stored in Hydra's form.
+def without(section: Mapping[str, Any], *keys: str) -> Stored:
+    return {key: value for key, value in section.items() if key not in keys}
 
-    Attributes:
-        arguments: Plain values, in which a dict with a ``_target_`` is another stored ``Spec``.
-        is_partial: The object is the function with these arguments bound, and not its result.
-        attributes: Values to assign to the object once it is built.
-        structure: The ``structure_of`` a model whose arguments were guessed from its attributes.
-            The model that is built must have the same.
-    """
 
-    path: str
-    arguments: Mapping[str, object] = field(default_factory=dict)
-    positional: Sequence[object] = ()
-    is_partial: bool = False
-    attributes: Mapping[str, object] = field(default_factory=dict)
-    structure: Mapping[str, Stored] = field(default_factory=dict)
-
-    @classmethod
-    def read(cls, stored: Stored, *left_out: str) -> Self:
-        """``left_out`` are keys of a configuration's section that are not arguments."""
-        others = {*_KEYS, "_convert_", *left_out}
-        fields = {name: stored[key] for key, name in _KEYS.items() if key in stored}
-        return cls(arguments={k: v for k, v in stored.items() if k not in others}, **fields)
-
-    def stored(self) -> Stored:
-        fields = {key: value for key, name in _KEYS.items() if (value := getattr(self, name))}
-        return fields | dict(self.arguments)
-
-    def build(self, key: str, *first: object) -> Any:
-        """``key`` names the object in messages, and ``first`` precede its own arguments."""
-        target, arguments = locate(f"{key}._target_", self.path), built(key, dict(self.arguments))
-        if target is torch.tensor and isinstance(arguments.get("dtype"), str):
-            arguments["dtype"] = getattr(torch, arguments["dtype"].removeprefix("torch."))
-        call = partial(target, *first, *built(key, list(self.positional)), **arguments)
-        if self.is_partial:
-            return call if call.args or call.keywords else target
-        with blaming(key, self.stored()):
-            made = call()
-        for name, value in self.attributes.items():
-            setattr(made, name, value)
-        if self.structure and (found := _first_difference(self.structure, structure_of(made))):
-            raise InputError(f"{found} would differ.")
-        return made
+def build(key: str, spec: Stored, *first: object) -> Any:
+    """``key`` names the object in messages, and ``first`` precede its own arguments."""
+    target, arguments = target_in(key, spec), built(key, without(spec, *_SPECIAL))
+    if target is torch.tensor and isinstance(arguments.get("dtype"), str):
+        arguments["dtype"] = getattr(torch, arguments["dtype"].removeprefix("torch."))
+    call = partial(target, *first, *built(key, list(spec.get("_args_", ()))), **arguments)
+    if spec.get("_partial_"):
+        return call if call.args or call.keywords else target
+    with blaming(key, spec):
+        made = call()
+    for name, value in spec.get("_attributes_", {}).items():
+        setattr(made, name, value)
+    return made
 
 
 def built(key: str, value: object) -> Any:
-    """``value`` with each ``Spec`` in it built, at any depth. ``key`` names it in messages."""
+    """``value`` with each spec in it built, at any depth. ``key`` names it in messages."""
     if isinstance(value, list):
         return [built(key, item) for item in value]
     if not isinstance(value, dict):
         return value
     if "_target_" in value:
-        return Spec.read(value).build(key)
+        return build(key, value)
     return {name: built(name, item) for name, item in value.items()}
 
 
 def rebuilt(key: str, stored: Stored, file: object, trust_code: bool, *first: object) -> Any:
-    """Build a ``Spec`` that was read from ``file``, if the code that it names is trusted."""
+    """Build a spec that was read from ``file``, if the code that it names is trusted."""
     require_trust(targets_in(stored), file, trust_code)
     try:
         with random_state_kept():
-            return Spec.read(stored).build(key, *first)
+            made = build(key, stored, *first)
+        if stored.get("_structure_"):
+            _require_structure(stored["_structure_"], structure_of(made))
+        return made
     except InputError as error:
         if "_structure_" not in stored:
             raise
@@ -114,19 +91,18 @@ def rebuilt(key: str, stored: Stored, file: object, trust_code: bool, *first: ob
         ) from error
 
 
-def model_spec(section: Stored) -> Spec:
+def model_spec(section: Stored) -> Stored:
     """The model of a configuration, whose ``norm`` and ``head_name`` are not plain arguments."""
-    spec, norm = Spec.read(section, "norm", "head_name"), section.get("norm")
-    arguments = dict(spec.arguments)
+    spec, norm = without(section, "norm", "head_name"), section.get("norm")
     if norm and is_built_in(section) and "norm" in parameters_of(target_in("model", section)):
-        arguments["norm"] = "batch" if norm in BATCH_NORM_MODES else norm
+        spec["norm"] = "batch" if norm in BATCH_NORM_MODES else norm
     elif norm in ("layer", "group"):
         raise InputError(
             f"{setting('model.norm', norm)} is for the built-in models. Put those layers in your "
             "own model, and leave the setting out."
         )
     head = section.get("head_name")
-    return Spec(spec.path, arguments, attributes={} if head is None else {"head_name": head})
+    return spec if head is None else spec | {"_attributes_": {"head_name": head}}
 
 
 def is_built_in(section: Mapping[str, object]) -> bool:
@@ -178,7 +154,7 @@ def blaming(name: str, section: Mapping[str, object]) -> Iterator[None]:
             raise
         raise InputError(f"{name}.{error}") from error
     except (TypeError, ValueError, AssertionError) as error:
-        values = ", ".join(f"{name}.{k}={quoted(v)}" for k, v in section.items() if k not in _KEYS)
+        values = ", ".join(f"{name}.{k}={quoted(v)}" for k, v in section.items() if k[0] != "_")
         raise InputError(
             f"{section.get('_target_', name)} refused its settings: {first_line(error)}\n"
             f"Fix or add to: {values or f'{name}.KEY=VALUE'}"
@@ -273,13 +249,14 @@ def is_scalar(value: object) -> bool:
     return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
 
 
-def _first_difference(then: Mapping[str, Stored], now: Mapping[str, Stored]) -> str | None:
+def _require_structure(then: Stored, now: Stored) -> None:
     """An attribute that only one of them has does not count, since a newer library may add it."""
-    for path in {**then, **now}:
+    for path in then | now:
         if path not in then or path not in now:
-            return f"the layer {path!r}"
-        before, after = ({**s[path]["attributes"], **s[path], "attributes": 0} for s in (then, now))
+            raise InputError(f"the layer {path!r} would differ.")
+        before, after = dotted(then[path]), dotted(now[path])
         for key in before.keys() & after.keys():
             if before[key] != after[key]:
-                return f"the {key} of {path or 'the model'!r}"
-    return None
+                raise InputError(
+                    f"the {key.split('.')[-1]} of {path or 'the model'!r} would differ."
+                )

@@ -7,7 +7,6 @@ default into older files, so that they behave as they did.
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from itertools import dropwhile
 from pathlib import Path
@@ -19,7 +18,7 @@ from metalearn.core.errors import InputError, require_format
 from metalearn.core.introspection import construction_of
 from metalearn.core.trees import dotted
 from metalearn.models.backbones import backbone
-from metalearn.storage.specs import Spec, Stored, model_spec, sections_in, targets_in
+from metalearn.storage.specs import Stored, model_spec, sections_in, targets_in
 from metalearn.tasks import Mixed
 
 #: The version of runs and predictors. Raise it when a stored value or a default changes meaning.
@@ -105,12 +104,12 @@ def _inputs(inputs: Stored, version: int, file: Path) -> None:
 def _description(description: Stored, version: int, file: Path) -> None:
     description["model"] = _model(description["model"])
     if old := description["algorithm"]:
-        spec = replace(Spec.read(old["maker"]), is_partial=False, positional=old["args"])
-        description["algorithm"] = replace(spec, attributes=old["attributes"]).stored()
+        rest = {"_partial_": False, "_args_": old["args"], "_attributes_": old["attributes"]}
+        description["algorithm"] = old["maker"] | rest
     for section in list(sections_in(description["algorithm"])):
         if loss := _MOVED_LOSSES.get(section.get("_target_", "")):
-            inner = [Spec(loss, is_partial=True).stored()]
-            section |= Spec("metalearn.storage.loading.loss_of_scores", {}, inner).stored()
+            section["_target_"] = "metalearn.storage.loading.loss_of_scores"
+            section["_args_"] = [{"_target_": loss, "_partial_": True}]
     _fill_in_old_defaults(description["algorithm"])
 
 
@@ -122,7 +121,6 @@ def _checkpoint(checkpoint: Stored, version: int, file: Path) -> None:
         unlogged = checkpoint["trainer"].pop("unlogged")
         state = {"events": checkpoint.pop("events"), "unlogged": unlogged}
         checkpoint["callbacks"] = {"TensorBoard": state}
-    checkpoint["callbacks"].get("TensorBoard", {}).setdefault("pictured", -1)
 
 
 def _predictor(predictor: Stored, version: int, file: Path) -> None:
@@ -130,7 +128,7 @@ def _predictor(predictor: Stored, version: int, file: Path) -> None:
         return
     if version < 2:
         context = predictor.pop("context")
-        predictor["wrapper"] = context and Spec("metalearn.nn.WithContext", context).stored()
+        predictor["wrapper"] = context and {"_target_": "metalearn.nn.WithContext", **context}
     predictor["model"] = _model(predictor["model"])
     _fill_in_old_defaults(predictor["inputs"])
     # Entries that did not apply were left out. A group without a name answers for every row.
@@ -149,11 +147,11 @@ def _model(old: Stored | None) -> Stored | None:
         return None
     _fill_in_old_defaults(old)
     if "_object_" not in old:
-        return model_spec(old).stored()
+        return model_spec(old)
     head = {} if old["head_name"] is None else {"head_name": old["head_name"]}
     # The layers around a backbone are ours, and have changed since.
     structure = {} if _PRETRAINED in targets_in(old) else old["structure"]
-    return replace(Spec.read(old["_object_"]), attributes=head, structure=structure).stored()
+    return old["_object_"] | {"_attributes_": head, "_structure_": structure}
 
 
 def _fill_in_old_defaults(value: object) -> None:
@@ -175,17 +173,15 @@ def _tuned(architecture: str, count: int) -> list[str]:
 
     def blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         for child in module.children():
-            is_list = isinstance(child, torch.nn.ModuleList | torch.nn.Sequential)
-            yield from (
-                (b for b in child.children() if [*b.parameters()]) if is_list else blocks(child)
-            )
+            if isinstance(child, torch.nn.ModuleList | torch.nn.Sequential):
+                yield from (block for block in child.children() if list(block.parameters()))
+            else:
+                yield from blocks(child)
 
     with random_state_kept():
         body = backbone(json.loads(architecture))
-    first = next(list(blocks(body))[-count].parameters())
-    return [
-        name for name, _ in dropwhile(lambda item: item[1] is not first, body.named_parameters())
-    ]
+    first, names = next(list(blocks(body))[-count].parameters()), dict(body.named_parameters())
+    return list(dropwhile(lambda name: names[name] is not first, names))
 
 
 _UPGRADES: dict[str, Callable[[Stored, int, Path], None]] = {

@@ -1,8 +1,8 @@
-"""``Callback``, the way to add something to a training run, and a run's list of them."""
+"""``Callback``, the way to add something to a training run, and saving its state."""
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,10 @@ from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.storage.specs import scalar_attributes
+
+log = logging.getLogger(__name__)
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
 class Callback:
@@ -93,45 +97,34 @@ class Callback:
         """
 
 
-log = logging.getLogger(__name__)
-
-_SEQUENCES = (list, tuple, torch.Size)
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
-
-
-class CallbackList:
-    """Each callback's state is stored under its class's name, with a number from the second on."""
-
-    def __init__(self, callbacks: Iterable[Callback]) -> None:
-        self._named: dict[str, Callback] = {}
-        counts: Counter[str] = Counter()
-        for callback in callbacks:
-            name = type(callback).__name__
-            if not type(callback).__module__.startswith("metalearn."):
-                name = f"user.{name}"
-            counts[name] += 1
-            self._named[name if counts[name] == 1 else f"{name} {counts[name]}"] = callback
-
-    def __iter__(self) -> Iterator[Callback]:
-        return iter(self._named.values())
-
-    def state_dict(self) -> dict[str, Any]:
-        states = {name: callback.state_dict() for name, callback in self._named.items()}
-        for name, state in states.items():
-            _require_plain(state, type(self._named[name]).__name__)
-        return {name: state for name, state in states.items() if state}
-
-    def load_state_dict(self, states: Mapping[str, Any]) -> None:
-        for name, state in states.items():
-            if name in self._named:
-                self._named[name].load_state_dict(state)
-            elif name.startswith("user."):
-                log.warning("Warning: the run no longer has the callback %s.", name[5:])
+def states_of(callbacks: list[Callback]) -> dict[str, Any]:
+    states = {name: callback.state_dict() for name, callback in _by_name(callbacks).items()}
+    for name, state in states.items():
+        _require_plain(state, name.removeprefix("user."))
+    return {name: state for name, state in states.items() if state}
 
 
-def _require_plain(value: object, owner: str) -> None:
+def load_states(callbacks: list[Callback], states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        if (callback := _by_name(callbacks).get(name)) is not None:
+            callback.load_state_dict(state)
+        elif name.startswith("user."):
+            log.warning("Warning: the run no longer has the callback %s.", name[5:])
+
+
+def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
+    """A state is stored under its class's name, with a number from the second of that name on."""
+    named, counts = {}, Counter[str]()
+    for callback in callbacks:
+        is_ours = type(callback).__module__.startswith("metalearn.")
+        counts[name := f"{'' if is_ours else 'user.'}{type(callback).__name__}"] += 1
+        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = callback
+    return named
+
+
+def _require_plain(value: Any, owner: str) -> None:
     """Checkpoints are read with ``weights_only``, which any other type would make fail."""
-    if isinstance(value, Collection) and (isinstance(value, dict) or type(value) in _SEQUENCES):
+    if isinstance(value, dict) or type(value) in (list, tuple, torch.Size):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             _require_plain(item, owner)
     elif type(value) not in _PLAIN and not isinstance(value, Tensor):

@@ -1,5 +1,7 @@
 """A run's pictures. Import this on use, since matplotlib is slow to import."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from matplotlib import colormaps
@@ -9,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+import metalearn as ml
 from metalearn.core.kernels import in_task
 from metalearn.core.task import Task
 from metalearn.core.trees import tensors_in
@@ -16,8 +19,9 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.evaluation.forecasts import Calibration, Forecasting
 from metalearn.evaluation.intervals import LEVEL, HeldOut
 from metalearn.learner.algorithm import Algorithm
-from metalearn.learner.placement import evaluating
+from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import InputFormat, Series
+from metalearn.tasks.source import InteractiveSource
 from metalearn.tasks.timeline import dates_of
 
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _MOST_SERIES = 10, 3, 300, 6
@@ -29,7 +33,21 @@ def pixels_of(figure: Figure) -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
-def curve_pictures(evaluation: Evaluation) -> dict[str, Figure]:
+def validation_pictures(trainer: "ml.Trainer", scores: Evaluation) -> Iterator[tuple[str, Figure]]:
+    """The scores by inner step, and then the first validation task, if its kind has a picture."""
+    yield "by_inner_step", _curves(scores)
+    algorithm, source = trainer.algorithm, trainer._trial.tasks
+    task = placed_task(algorithm, source.task("val", 0, seed=trainer.eval_seed))
+    if isinstance(source, InteractiveSource):
+        yield from source.pictures_of(task).items()
+    elif isinstance(trainer.tasks, Series):
+        yield "forecasts", _validation_forecasts(algorithm, trainer.tasks)
+    else:  # the run's own source may give cached features in place of the inputs
+        raw = placed_task(algorithm, trainer.tasks.task("val", 0, seed=trainer.eval_seed))
+        yield from _task_pictures(algorithm, raw, task).items()
+
+
+def _curves(evaluation: Evaluation) -> Figure:
     curves = {"query loss": evaluation.loss, "query accuracy": evaluation.accuracy}
     if "return" in evaluation.metrics:
         curves = {"return": evaluation.metrics["return"]}
@@ -40,7 +58,7 @@ def curve_pictures(evaluation: Evaluation) -> dict[str, Figure]:
         axes.plot(estimate.by_step, marker="o")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-    return {"by_inner_step": figure}
+    return figure
 
 
 def interval_picture(test: HeldOut, quantile: Tensor, inputs: InputFormat, title: str) -> Figure:
@@ -59,29 +77,23 @@ def interval_picture(test: HeldOut, quantile: Tensor, inputs: InputFormat, title
     return figure
 
 
-def series_pictures(algorithm: Algorithm, source: Series) -> dict[str, Figure]:
+def _validation_forecasts(algorithm: Algorithm, source: Series) -> Figure:
     """Validation forecasts, with the network's own bounds."""
     origins, plain = source.held_out.origins["val"].at(slice(_MOST_SERIES)), Calibration()
     found = Forecasting(algorithm, source.form, _MOST_SERIES)(source.history, origins)
-    values, bounds = found.values(plain.weight), plain.bounds(found, LEVEL)
-    return {"forecasts": forecast_picture(source, "val", values, bounds)}
+    return forecast_picture(source, "val", found.values(plain.weight), plain.bounds(found, LEVEL))
 
 
 def forecast_picture(
     source: Series, split: str, values: Tensor, bounds: tuple[Tensor, Tensor]
 ) -> Figure:
     """The first forecasts of a split, after the values that came before them."""
-    form, history, origins = (
-        source.form,
-        source.history,
-        source.held_out.origins[split].at(slice(min(_MOST_SERIES, len(values)))),
-    )
+    form, history = source.form, source.history
+    origins = source.held_out.origins[split].at(slice(min(_MOST_SERIES, len(values))))
     count, offsets = len(origins.series), np.arange(-form.window // 2, form.horizon)
     figure = Figure(figsize=(11, 2.6 * -(-count // 2)), layout="constrained")
     past = form.windows(history, origins)[:, form.window + offsets[0] : form.window, 0]
-    actual = np.concatenate(
-        [past, source.held_out.outcomes(source.history, split, origins, source.form.horizon)], 1
-    )
+    actual = np.hstack([past, source.held_out.outcomes(history, split, origins, form.horizon)])
     for row, end in enumerate(history.rows_before(*origins)[1] - 1):
         axes = figure.add_subplot(-(-count // 2), 2, row + 1)
         axes.set_title(history.names[origins.series[row]][:60], parse_math=False, size="medium")
@@ -90,9 +102,8 @@ def forecast_picture(
             times = offsets + 1
             axes.set_xlabel("steps ahead")
         else:
-            times = form.frequency.after(
-                np.full(len(times), history.times[end]), times, history.times
-            )
+            last = np.full(len(times), history.times[end])
+            times = form.frequency.after(last, times, history.times)
         if form.order.kind == "date":
             times = dates_of(times).to_numpy()
             axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
@@ -105,11 +116,8 @@ def forecast_picture(
     return figure
 
 
-def task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
-    """A curve's fit or an episode of images; nothing for other kinds of task.
-
-    ``embedded`` is the same task, with cached features if there are any.
-    """
+def _task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
+    """A curve's fit or an episode of images; nothing for other kinds of task."""
     x, y = task.support_x, task.support_y
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return {}

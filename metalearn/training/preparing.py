@@ -1,10 +1,7 @@
 """What happens before a run's first step: fitting the data to the model, and a trial."""
 
-import time
 from itertools import chain
 from typing import NamedTuple
-
-from tqdm import tqdm
 
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, first_line
@@ -19,9 +16,7 @@ from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
 from metalearn.training.settings import Settings
 
-#: Quicker tasks gain so much from batching that their time in the loop predicts nothing.
-_LEAST_SECONDS_A_TASK = 0.1
-_LONG_RUN_SECONDS, _MOST_TASKS_TO_CHECK = 120, 16
+_MOST_TASKS_TO_CHECK = 16
 
 
 class Trial(NamedTuple):
@@ -32,7 +27,6 @@ class Trial(NamedTuple):
         other_tests: The sources of ``test_on``.
         example: A validation task, on the algorithm's device.
         evaluation: The scores of that task.
-        seconds: The time of one task's objective.
     """
 
     tasks: TaskSource
@@ -40,7 +34,6 @@ class Trial(NamedTuple):
     example: Task
     evaluation: Evaluation
     loss_names: list[str]
-    seconds: float
 
 
 @random_state_kept()
@@ -53,11 +46,7 @@ def try_out(settings: Settings) -> Trial:
         tasks = embedded(tasks, algorithm)
     train = placed_task(algorithm, tasks.task("train", 0, seed=settings.seed))
     val = placed_task(algorithm, tasks.task("val", 0, seed=settings.eval_seed))
-    for _ in range(2):  # a middling time is taken again, since it may be mostly torch's start-up
-        started = time.perf_counter()
-        names = list(algorithm.train().objective(train).losses)
-        if not _LEAST_SECONDS_A_TASK <= (seconds := time.perf_counter() - started) <= 10:
-            break
+    names = list(algorithm.train().objective(train).losses)
     evaluation = evaluate(algorithm, [val], execution="loop")
     if settings.steps and settings.check != "skip":
         more = (tasks.task("train", n, seed=settings.seed) for n in range(1, _MOST_TASKS_TO_CHECK))
@@ -73,20 +62,4 @@ def try_out(settings: Settings) -> Trial:
                 f"The tasks of {name!r} in test_on do not fit the model ({first_line(error)}). "
                 "Give their inputs the same form as in training."
             ) from error
-    return Trial(tasks, others, val, evaluation, names, seconds)
-
-
-def duration_notice(settings: Settings, step: int, seconds_a_task: float) -> str | None:
-    """For a long run. A task's backward pass is taken to last as long as its objective."""
-    steps = max(settings.steps - step, 0)
-    trained = (steps + settings.steps * settings.final_fit) * settings.meta_batch
-    scored = settings.val_tasks * (steps // settings.validate_every + 1)
-    scored += settings.test_tasks * (3 if settings.compare else 1)
-    training, scoring = (n * seconds_a_task / ranks.rank_count() for n in (2 * trained, scored))
-    if seconds_a_task < _LEAST_SECONDS_A_TASK or training + scoring < _LONG_RUN_SECONDS:
-        return None
-    whole, *parts = map(tqdm.format_interval, (training + scoring, training, scoring))
-    return (
-        f"At the speed of its first task, this run takes about {whole}: {parts[0]} to train, "
-        f"and {parts[1]} to validate and test."
-    )
+    return Trial(tasks, others, val, evaluation, names)

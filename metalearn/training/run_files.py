@@ -15,10 +15,13 @@ from metalearn.storage.describing import (
 )
 from metalearn.storage.loading import inputs_if_any, keep_stored_settings
 from metalearn.storage.run_folder import RunFolder, is_command_config
-from metalearn.storage.specs import Stored, scalar_attributes
+from metalearn.storage.specs import Stored, scalar_attributes, without
 from metalearn.storage.upgrading import keep_old_defaults
 from metalearn.tasks.copies import without_trained
 from metalearn.training.settings import Settings
+
+#: Arguments of ``Trainer`` that do not tell two experiments apart, or that are recorded elsewhere.
+_INCIDENTAL = ("run_dir", "seed", "eval_seed", "callbacks", "execution", "chunk_size", "recompute")
 
 
 class RunFiles:
@@ -89,10 +92,8 @@ class RunFiles:
             return
         own = self._settings
         sections = describe_settings(own.algorithm, own.tasks, own.optimizer, own.eval_seed)
-        names = Settings.__dataclass_fields__.keys() - {"run_dir", "eval_seed", "callbacks"}
-        trainer = {name: value for name, value in scalar_attributes(own).items() if name in names}
-        execution = {name: trainer.pop(name) for name in ("execution", "chunk_size", "recompute")}
-        sections |= {"seed": trainer.pop("seed"), "execution": execution, "trainer": trainer}
+        sections["trainer"] = without(scalar_attributes(own), *_INCIDENTAL)
+        sections["seed"] = own.seed
         sections["scheduler"] = {"_target_": own.scheduler and type(own.scheduler).__name__}
         algorithm = describe_algorithm(own.algorithm)
         self.folder.write_json("description.json", self._model | algorithm | {"settings": sections})

@@ -37,7 +37,7 @@ from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored
 from metalearn.tasks import TaskSource
 from metalearn.tasks.source import PrefetchingSource
-from metalearn.training.callback import CallbackList
+from metalearn.training.callback import Callback, load_states, states_of
 from metalearn.training.callbacks.progress import say
 from metalearn.training.outer_update import OuterUpdate
 from metalearn.training.settings import Monitor
@@ -75,7 +75,7 @@ class RunState:
 
     def __init__(self, trainer: "ml.Trainer") -> None:
         self.trainer, self.folder, self.record = trainer, RunFolder(trainer.run_dir), Record()
-        self.callbacks, self.requests = CallbackList(()), StopRequests()
+        self.callbacks, self.requests = list[Callback](), StopRequests()
         self.outer = OuterUpdate(trainer, self.requests)
         self._as_built = {} if trainer.store_frozen else frozen_digests(trainer.algorithm.model)
         parts = {"pruner": trainer.pruner, "balance": trainer.balance}
@@ -164,7 +164,7 @@ class RunState:
             identity=self._identity(),
             surroundings=environment_of(self.trainer.algorithm),
             executions=from_every_rank([runner.state_dict() for runner in runners]),
-            callbacks=self.callbacks.state_dict(),
+            callbacks=states_of(self.callbacks),
         )
         if rank() == 0:
             if is_best:  # before last.pt, whose record says that best.pt has this step
@@ -193,7 +193,7 @@ class RunState:
         self.outer.resume(checkpoint["optimizer"], record.step, record.validation)
         for name, part in self._controls.items():
             part.load_state_dict(checkpoint["controls"][name])
-        self.callbacks.load_state_dict(checkpoint["callbacks"])
+        load_states(self.callbacks, checkpoint["callbacks"])
         if record.step:
             trainer.algorithm.set_progress(record.step - 1, trainer.steps)
         then, now = checkpoint["surroundings"], environment_of(trainer.algorithm)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
-from typing import NamedTuple
+from types import NoneType
+from typing import NamedTuple, get_args
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -16,7 +17,8 @@ from metalearn.core.errors import (
     InputError,
     require_choice,
     require_count,
-    require_kind,
+    require_flag,
+    require_number,
     require_share,
 )
 from metalearn.evaluation.estimates import Evaluation
@@ -26,16 +28,7 @@ from metalearn.tasks.fixed import as_source
 from metalearn.tasks.mixed import require_same_encoding
 from metalearn.training.callback import Callback
 
-_KINDS = {
-    "flag": "progress recompute compare compare_finetune embed final_fit store_frozen "
-    "deterministic",
-    "count": "steps seed eval_seed",
-    "positive count": "meta_batch chunk_size patience log_every validate_every checkpoint_every "
-    "val_tasks test_tasks",
-    "positive number": "clip_norm clip_value",
-}
 _CHOICES = {"check": ("auto", "error", "warn", "skip"), "monitor_mode": ("min", "max")}
-_OPTIONAL = ("chunk_size", "clip_norm", "clip_value", "patience", "monitor_mode", "autocast")
 
 
 @dataclass(eq=False)
@@ -116,13 +109,17 @@ class Settings:
 
 
 def check_settings(settings: Mapping[str, object]) -> None:
-    """Refuse impossible values among any of ``Trainer``'s arguments."""
-    kinds = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+    """Refuse impossible values among any of ``Trainer``'s arguments, by their declared types."""
+    types = {each.name: each.type for each in fields(Settings)}
     for name, value in settings.items():
-        if name in _OPTIONAL and value is None:
+        if value is None and NoneType in get_args(types.get(name)):
             continue
-        if name in kinds:
-            require_kind(kinds[name], name, value)
+        if types.get(name) is bool:
+            require_flag(name, value)
+        elif types.get(name) in (int, int | None):
+            require_count(name, value, minimum=0 if name in ("steps", "seed", "eval_seed") else 1)
+        elif types.get(name) == float | None:
+            require_number(name, value, positive=True)
         elif name in _CHOICES:
             require_choice(name, value, _CHOICES[name])
         elif name == "autocast" and value != torch.bfloat16:

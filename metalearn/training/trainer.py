@@ -16,13 +16,13 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.execution import ranks
 from metalearn.storage.checkpoints import read_last
 from metalearn.tasks import Series
-from metalearn.training.callback import Callback, CallbackList
+from metalearn.training.callback import Callback
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
 from metalearn.training.callbacks.tensorboard import TensorBoard
 from metalearn.training.finishing import FinalFit, FinalTest
 from metalearn.training.forecast_test import ForecastTest
-from metalearn.training.preparing import duration_notice, try_out
+from metalearn.training.preparing import try_out
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
 from metalearn.training.settings import Monitor, Settings
@@ -129,8 +129,6 @@ class Trainer(Settings):
             self._trial = trial = try_out(self)
             state.monitor = Monitor.choose(self.monitor, self.monitor_mode, trial.evaluation)
             with files.claimed(), self._running(files):
-                if notice := duration_notice(self, self.step, trial.seconds):
-                    state.say(notice)
                 self._embed_ahead()
                 self._train()
                 test = (ForecastTest if isinstance(self.tasks, Series) else FinalTest)(state, trial)
@@ -250,7 +248,7 @@ class Trainer(Settings):
     def _running(self, files: RunFiles) -> Iterator[None]:
         state, folder, self._board = self._state, files.folder, TensorBoard()
         state.record = Record(monitor=list(state.monitor))
-        state.callbacks = CallbackList(self._all_callbacks())
+        state.callbacks = list(self._all_callbacks())
         if checkpoint := ranks.on_first_rank(lambda: read_last(folder)):
             state.resume(checkpoint, Monitor.choose(None, None, self._trial.evaluation))
         if self.rank == 0:

@@ -129,7 +129,10 @@ def test_a_sweep_is_checked_whole_and_gets_a_folder_for_each_job(command, tmp_pa
         ("optimizer.lr=-1", "optimizer.lr=-1"),
         ("trainer.device=gpu", "Choose 'auto', 'cpu' or 'cuda'"),
         ("model=conv4", "Use an MLP"),
+        ("experiment=bandit algorithm=rl2 optimizer=trust_region", "only for algorithm=maml_trpo"),
         ("resume=true", "Add run_dir"),
+        ("trainer.compare_finetune=2", "trainer.compare_finetune must be true or false"),
+        ("trainer.clip_norm=0", "trainer.clip_norm must be a finite number above 0"),
         ("seed=1,2", "--multirun"),
         ("data._target_=tests.cli.users_code.broken", "users_code.py, line"),
     ],
@@ -156,6 +159,11 @@ def test_a_mistake_in_a_recipe_is_refused(command, tmp_path, recipe, message):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(recipe)
     assert message in command("train --config-dir . experiment=mine", 1).err
+
+
+def test_forecast_checks_its_output_before_it_opens_the_run(command, tmp_path):
+    (tmp_path / "mine.csv").write_text("shop,week,amount\n")
+    assert "left alone" in command("forecast nowhere none.csv --out mine.csv", 1).err
 
 
 def test_a_traceback_comes_when_asked_for(command):

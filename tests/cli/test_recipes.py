@@ -33,6 +33,11 @@ def test_the_inherited_keys_of_a_replaced_target_are_dropped_but_a_typo_is_not(c
     assert model["width"] == 2 and "hidden" not in model
 
 
+def test_a_built_in_recipe_takes_a_model_that_lacks_its_keys():
+    model = compose_checked(["experiment=photos", "model=conv4", "data.root=a"], None)["model"]
+    assert model["_target_"] == "metalearn.models.Conv4" and "adapter" not in model
+
+
 @pytest.mark.parametrize(("algorithm", "warns"), [("maml", False), ("r2d2", True)])
 def test_a_suggestion_that_nothing_reads_gets_a_warning(algorithm, warns, command):
     errors = command(f"train {QUICK} algorithm={algorithm} suggested.steps=2").err

@@ -161,7 +161,6 @@ def test_a_signal_ends_scoring_at_once_and_the_run_resumes(tmp_path, phase):
 
 
 def test_validation_and_the_test_show_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_FIRST_LINE", 0)
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     trainer(tmp_path, steps=1, val_tasks=7, test_tasks=9).fit()
     shown = capsys.readouterr().err

@@ -6,7 +6,6 @@ TensorBoard and matplotlib are imported on use, to keep ``import metalearn`` qui
 import logging
 import os
 from collections.abc import Mapping
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -19,11 +18,8 @@ from metalearn.core.errors import first_line
 from metalearn.core.trees import dotted
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.gradient_based import GradientBased
-from metalearn.learner.placement import placed_task
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored
-from metalearn.tasks import Series
-from metalearn.tasks.source import InteractiveSource
 from metalearn.training.callback import Callback
 from metalearn.training.callbacks.progress import RecentSteps
 
@@ -39,7 +35,7 @@ class TensorBoard(Callback):
     def __init__(self) -> None:
         self._writer: Any = None
         self._recent, self._kept_bytes = RecentSteps(), dict[str, int]()
-        self._pictured_step, self._failed = -1, set[str]()
+        self._has_warned = False
 
     def on_start(self, trainer: "ml.Trainer") -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -65,7 +61,7 @@ class TensorBoard(Callback):
     def on_step(self, trainer: "ml.Trainer", step: int, metrics: Mapping[str, Tensor]) -> None:
         is_last = step == trainer.steps
         norm = trainer._state.outer.norm  # gradient_norm would wait for the device
-        self._recent.add(step, {**metrics, "gradient_norm": norm}, is_last=is_last)
+        self._recent.add({**metrics, "gradient_norm": norm})
         if step % trainer.log_every == 0 or is_last:
             self._write_training(trainer, step)
         if step % trainer.validate_every == 0 or is_last:
@@ -78,8 +74,7 @@ class TensorBoard(Callback):
     def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
         self._write_evaluation("val", step, evaluation)
         interval = max(trainer.steps // _PICTURES_IN_A_RUN, 1)
-        if step // interval != self._pictured_step // interval or step == trainer.steps:
-            self._pictured_step = step
+        if step % interval < trainer.validate_every or step == trainer.steps:
             self._write_pictures(trainer, step, evaluation)
 
     def on_test(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
@@ -92,18 +87,16 @@ class TensorBoard(Callback):
     def state_dict(self) -> Stored:
         self._writer.flush()
         sizes = {file.name: file.stat().st_size for file in self._folder.glob(_EVENTS)}
-        rows = self._recent.as_numbers()
-        return {"events": sizes, "unlogged": rows, "pictured": self._pictured_step}
+        return {"events": sizes, "unlogged": self._recent.as_numbers()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept_bytes, self._recent.rows = state["events"], state["unlogged"]
-        self._pictured_step = state["pictured"]
 
     def write(self, tag: str, value: float, step: int) -> None:
         self._writer.add_scalar(tag, value, step)
 
     def _write_training(self, trainer: "ml.Trainer", step: int) -> None:
-        means, seconds = self._recent.take(step)
+        means, seconds = self._recent.take()
         means |= {"tasks_per_second": trainer.meta_batch / seconds} if seconds else {}
         for name, value in means.items():
             self.write(f"train/{name}", value, step)
@@ -121,26 +114,13 @@ class TensorBoard(Callback):
                 self.write(f"{split}/return_step_{count}", value, step)
 
     def _write_pictures(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
-        from metalearn.training import pictures
+        from metalearn.training.pictures import pixels_of, validation_pictures
 
-        def draw_task() -> "dict[str, pictures.Figure]":
-            source, val = trainer._trial.tasks, partial(placed_task, trainer.algorithm)
-            task = val(source.task("val", 0, seed=trainer.eval_seed))
-            if isinstance(source, InteractiveSource):
-                return source.pictures_of(task)
-            if isinstance(trainer.tasks, Series):
-                return pictures.series_pictures(trainer.algorithm, trainer.tasks)
-            raw = val(trainer.tasks.task("val", 0, seed=trainer.eval_seed))
-            return pictures.task_pictures(trainer.algorithm, raw, task)
-
-        drawings = {"the curves": partial(pictures.curve_pictures, evaluation)}
-        drawings["a task"] = partial(draw_task)
-        for what in sorted(drawings.keys() - self._failed):
-            try:
-                with random_state_kept():
-                    for name, figure in drawings[what]().items():
-                        pixels = pictures.pixels_of(figure)
-                        self._writer.add_image(f"val/{name}", pixels, step, dataformats="HWC")
-            except Exception as error:  # a picture is optional, and it runs the user's code
-                self._failed.add(what)
-                log.warning("Warning: no picture of %s is drawn (%s).", what, first_line(error))
+        try:
+            with random_state_kept():
+                for name, figure in validation_pictures(trainer, evaluation):
+                    self._writer.add_image(f"val/{name}", pixels_of(figure), step, None, "HWC")
+        except Exception as error:  # a picture is optional, and it runs the user's code
+            if not self._has_warned:
+                log.warning("Warning: no picture of a task is drawn (%s).", first_line(error))
+            self._has_warned = True
