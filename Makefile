@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: train test test-slow lint docs benchmark gpu install
 
-train: install
+train: $(VENV)/installed-to-train
 	$(BIN)/python train.py $(ARGS)
 
 test: install
@@ -32,8 +32,14 @@ gpu: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed-to-train: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@ $(VENV)/installed-to-train
+
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "metalearn needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
-	touch $@

@@ -3,7 +3,9 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import torch
@@ -104,6 +106,24 @@ def test_help_and_the_version_do_not_import_torch():
     """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert "== Groups ==" in output and "usage: metalearn export" in output
+
+
+def test_the_package_imports_exactly_its_declared_dependencies():
+    def names(requirements):
+        return {re.match(r"[\w-]+", each)[0].lower().replace("_", "-") for each in requirements}
+
+    def imported(indent):
+        modules = set(re.findall(rf"^{indent}(?:from (\w+)\S* import |import (\w+))", code, re.M))
+        others = set(map("".join, modules)) - {"metalearn", *sys.stdlib_module_names}
+        return names(providers.get(module, [module])[0] for module in others)
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    code = "".join(path.read_text("utf-8") for path in ROOT.glob("metalearn/**/*.py"))
+    providers, required = packages_distributions(), names(project["dependencies"])
+    extras = project["optional-dependencies"]
+    optional = names(each for extra in extras if extra != "dev" for each in extras[extra])
+    anywhere = imported(" *") | {"tensorboard"}  # which torch.utils.tensorboard imports
+    assert imported("") <= required <= anywhere <= required | optional
 
 
 def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_path):
