@@ -76,6 +76,7 @@ nav:
       - runs.md
       - execution.md
       - scaling.md
+      - troubleshooting.md
   - API reference:
       - api/training.md
       - api/algorithms.md
