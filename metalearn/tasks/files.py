@@ -24,6 +24,10 @@ log = logging.getLogger(__name__)
 _SYSTEM_FILES = (".", "__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
+class Unreadable(Exception):
+    """A file cannot be decoded. The message gives the reason in a few words."""
+
+
 def entries_of(folder: Path) -> list[Path]:
     """A folder's files and folders by name, without those that operating systems leave behind."""
     names = sorted(entry.name for entry in folder.iterdir())

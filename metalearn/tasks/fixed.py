@@ -45,6 +45,11 @@ class Fixed(DataSource):
     Each argument is a list or a ``Dataset`` of tasks, one ``Task`` with a task axis, or a
     ``DataLoader``. A task may also be the tuple (support_x, support_y, query_x, query_y).
 
+    In the search for copies, an example is its input, with its target in regression. Equal rows are
+    ordinary in a table, so an input counts only if it has eight different values or more. For rows
+    of up to 255 numbers, eight columns must also differ between all the rows of the task. Of a
+    training ``DataLoader``, other test sets are compared with the first 1,000 tasks.
+
     Args:
         train: If it is the only argument, its last fifth is held out for the test, and the fifth
             before that for validation. Otherwise a ``DataLoader`` here is read as training goes.
@@ -113,6 +118,9 @@ class Fixed(DataSource):
 
     def save(self, path: str | Path) -> None:
         """Write the tasks with their keys, so that a later test is exactly the same.
+
+        The file opens with ``torch.load(path, weights_only=True)``. It has ``format`` 1, and a list
+        of each task's fields under ``splits``.
 
         Args:
             path: The file to write.

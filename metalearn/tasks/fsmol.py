@@ -25,6 +25,7 @@ class FSMol(Table):
     Args:
         root: The authors' folder, with ``train``, ``valid`` and ``test`` folders of ``.jsonl.gz``
             files; or a table with the columns ``assay``, ``split``, ``active`` and ``fingerprint``.
+            Of those files, only ``Property`` and ``fingerprints`` are read, with counts cut at 255.
         shots: The molecules in a support set, of both classes together. These three counts must be
             even.
         train_shots: The same in training, if it differs.

@@ -37,7 +37,8 @@ class InputFormat(ABC):
     input, a support set is a folder of class folders, and raw inputs need no encoding.
 
     A format of your own is stored as its import path and the arguments of its constructor, so keep
-    each argument in an attribute of the same name. Opening it again needs ``trust_code``.
+    each argument, a plain JSON value, in an attribute of the same name. Opening it again needs
+    ``trust_code``.
 
     Attributes:
         classes: The classes that mean the same in every task, in the order of their labels.

@@ -6,31 +6,25 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, quoted, require_choice
+from metalearn.core.errors import InputError, quoted
 from metalearn.core.targets.base import Label
-from metalearn.core.targets.labels import names_of
 from metalearn.core.wording import setting
 from metalearn.tasks.files import entries_of, files_in
 from metalearn.tasks.input_format import Examples, FoundInputs, ItemFormat
-from metalearn.tasks.splits import SPLIT_WORDS, Findings, one_for_each
-from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.splits import SPLIT_WORDS, Findings
 from metalearn.tasks.tables.reading import is_frame, read_table
+from metalearn.tasks.tables.settings import Reading
 
 _PATH_COLUMNS = ("path", "filename", "file", "filepath", "file_path", "file_name")
 _LABEL_COLUMNS = ("label", "class", "category")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm", ".jsonl")
-
-
-#: Reads a table that lists files, given its file and the ``expected`` columns.
-ReadList: TypeAlias = Callable[..., Cells]
 
 
 class Example(NamedTuple):
@@ -91,7 +85,7 @@ class FileFormat(ItemFormat):
         kind = self.file_kind
         if is_frame(inputs):
             raise InputError(
-                f"This model takes {kind.noun}s. Give it the DataFrame's column of paths."
+                f"This model takes {kind.noun}s. Give the DataFrame's column of paths."
             )
         if isinstance(inputs, Tensor | np.ndarray):
             return list(torch.as_tensor(inputs))
@@ -144,33 +138,24 @@ def find_examples(
     A support set has no splits, so one of its classes may be called "train". ``options`` say
     how to read a table that lists files.
     """
-    read = partial(read_table, options=options, strict=False, legacy=legacy)
+    names = *_PATH_COLUMNS, kind.noun, *_LABEL_COLUMNS
+    how = Reading(names, options, strict=False, legacy=legacy)
     if not root.exists():
         raise InputError(f"{root} does not exist. Name a folder of class folders, or a CSV file.")
     if root.is_file() and not is_table(root):
         raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
     if root.is_file():
-        examples = list(_listed(root, kind, None, findings, read))
+        examples = list(_listed(root, kind, None, findings, how))
     elif as_support:
         examples = list(_in_class_folders(root, kind, findings))
     else:
-        examples = list(_in_folder(root, kind, findings, read))
+        examples = list(_in_folder(root, kind, findings, how))
     if not examples:
         raise InputError(
             f"{root} holds no labelled {kind.noun}s. Put them in one folder for each class, or "
             f"name a CSV file with the columns path and label.{findings.and_omissions()}"
         )
     return sorted(examples, key=lambda example: example[:2])
-
-
-def given_splits(examples: Iterable[Example], kind: FileKind, split: str) -> dict[str, str]:
-    """The split of each class that the data assigns to one. ``split="random"`` ignores them."""
-    require_choice("split", split, ("given", "random"))
-    fix = f"Set {setting('data.split', 'random')} to pool the {kind.noun}s and hold out classes"
-    pairs = (
-        (n, e.split) for e in examples if e.split and split == "given" for n in names_of(e.label)
-    )
-    return one_for_each(pairs, "split", fix)
 
 
 def _in_class_folders(
@@ -189,7 +174,7 @@ def _in_class_folders(
             yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
 
 
-def _in_folder(root: Path, kind: FileKind, findings: Findings, read: ReadList) -> Iterator[Example]:
+def _in_folder(root: Path, kind: FileKind, findings: Findings, how: Reading) -> Iterator[Example]:
     entries = entries_of(root)
     folders = [entry for entry in entries if entry.is_dir()]
     split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_WORDS]
@@ -203,7 +188,7 @@ def _in_folder(root: Path, kind: FileKind, findings: Findings, read: ReadList) -
             yield from _in_class_folders(folder, kind, findings, SPLIT_WORDS[folder.name.lower()])
     elif lists:
         for table in lists:
-            yield from _listed(table, kind, SPLIT_WORDS[table.stem.lower()], findings, read)
+            yield from _listed(table, kind, SPLIT_WORDS[table.stem.lower()], findings, how)
     elif pickles and kind.unpickle:
         for file in pickles:
             if re.search("train_phase_(val|test)", file.stem):
@@ -213,7 +198,7 @@ def _in_folder(root: Path, kind: FileKind, findings: Findings, read: ReadList) -
     elif len(inner := _with_files(folders, kind) or folders) == 1 and any(
         entry.is_dir() or not kind.matches(entry) for entry in entries_of(inner[0])
     ):
-        yield from _in_folder(inner[0], kind, findings, read)  # archives often add one folder
+        yield from _in_folder(inner[0], kind, findings, how)  # archives often add one folder
     else:
         examples = list(_in_class_folders(root, kind, findings))
         _refuse_hidden_splits({str(example.label) for example in examples})
@@ -251,10 +236,9 @@ def _split_of(file: Path) -> str | None:
 
 
 def _listed(
-    file: Path, kind: FileKind, split: str | None, findings: Findings, read: ReadList
+    file: Path, kind: FileKind, split: str | None, findings: Findings, how: Reading
 ) -> Iterator[Example]:
-    path_columns = (*_PATH_COLUMNS, kind.noun)
-    table = read(file, expected=path_columns + _LABEL_COLUMNS)
+    table, path_columns = read_table(file, how), (*_PATH_COLUMNS, kind.noun)
     of_paths, of_labels = (
         next((name for name in names if name in table), names[0])
         for names in (path_columns, _LABEL_COLUMNS)

@@ -45,7 +45,8 @@ class Omniglot(EpisodeSource):
     """Handwritten characters of shape (1, 28, 28), from 0 (paper) to 1 (ink).
 
     A task's characters are distinct and get their labels in random order. ``extras["classes"]``
-    gives each label's position in ``class_names``.
+    gives each label's position in ``class_names``. The drawings are resized with Lanczos once, and
+    kept in the cache, so the data's folder may be read-only. torchvision's layout is read too.
 
     Args:
         root: The data set's folder. Defaults to ``$METALEARN_DATA/omniglot``, else

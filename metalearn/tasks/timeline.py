@@ -91,9 +91,8 @@ class Frequency:
         days = days_of(dates)
         if self.unit == "business day":  # a weekend lies between two of them
             whole = np.floor(np.nan_to_num(days)).astype("datetime64[D]")
-            days = (
-                0 * days + np.busday_count(np.datetime64(0, "D"), whole) - ~np.is_busday(whole) / 2
-            )
+            counted = np.busday_count(np.datetime64(0, "D"), whole) - ~np.is_busday(whole) / 2
+            days = np.where(np.isnan(days), np.nan, counted)
         return days / self.size
 
     def steps(self, times: np.ndarray, series: np.ndarray) -> np.ndarray:

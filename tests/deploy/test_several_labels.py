@@ -14,6 +14,7 @@ from metalearn.core.targets import Labels
 from metalearn.core.targets.base import Answers
 from metalearn.deploy.ridge_head import fit_ridge_head
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading
 from tests.files import write_image_backbone, write_images, write_text_backbone
 from tests.support import assert_same
 
@@ -73,12 +74,12 @@ def test_cells_that_hold_lists_need_no_separator(kind, items, tmp_path):
         options = {"orient": "records", "lines": True} if kind == "jsonl" else {}
         getattr(rows, f"to_{kind.removesuffix('l')}")(source := tmp_path / f"t.{kind}", **options)
     expected = [tuple(sorted(map(str, own))) for own in rows.label]
-    assert read_table(source, expected=["label"]).labels("label") == expected
+    assert read_table(source, Reading(["label"])).labels("label") == expected
 
 
 def test_ranges_are_class_names_and_a_matrix_has_a_column_for_each_label():
     ranges = ["[0, 5]", "[6, 9]"]
-    assert read_table(pd.DataFrame({"y": ranges}), expected=["y"]).labels("y") == ranges
+    assert read_table(pd.DataFrame({"y": ranges}), Reading(["y"])).labels("y") == ranges
     for flags in (y := torch.tensor([[0, 1, 1], [1, 0, 0]]), y.bool().numpy(), y.tolist()):
         assert torch.equal(Labels().read_support(flags, (), torch.neg)[1], y.bool())
     with pytest.raises(ml.InputError, match="matrix of 0 and 1"):

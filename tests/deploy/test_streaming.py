@@ -10,7 +10,7 @@ from tests.files import messages
 
 WRITERS = {
     "csv": lambda rows, path: rows.to_csv(path, index=False),
-    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t", encoding="utf-16"),
+    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t"),
     "parquet": lambda rows, path: (
         rows.set_index(pd.RangeIndex(12, name="n")).drop(columns="n").to_parquet(path)
     ),
@@ -42,8 +42,7 @@ def in_parts(monkeypatch):
         sizes.append(len(cells.lines))
         return predict(self, cells, **options)
 
-    for module in ("tables", "text"):
-        monkeypatch.setattr(f"metalearn.tasks.{module}.format.ROWS_IN_A_PART", 4)
+    monkeypatch.setattr("metalearn.tasks.tables.settings._ROWS_IN_A_PART", 4)
     monkeypatch.setattr(ml.Predictor, "predict", counting)
     return sizes
 

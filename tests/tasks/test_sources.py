@@ -12,6 +12,7 @@ import metalearn as ml
 from metalearn.tasks.episodes import EpisodeSampler, Protocol
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading
 from tests.files import sales
 from tests.support import assert_same
 
@@ -71,8 +72,8 @@ def test_reading_in_threads_leaves_the_process_as_it_was(tmp_path):
     Image.new("L", (4, 4), 255).save(image := tmp_path / "white.png")
 
     def read(_):
-        assert read_table(table, expected="a").texts("a") == [long]
-        assert len(read_table(book, expected=["shop"]).lines) == len(sales())
+        assert read_table(table, Reading("a")).texts("a") == [long]
+        assert len(read_table(book, Reading(["shop"])).lines) == len(sales())
         assert ImageFormat(size=(2, 2)).read([image] * 5).min() == 1
         return csv.field_size_limit(), list(warnings.filters)
 

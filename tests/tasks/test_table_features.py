@@ -11,6 +11,7 @@ from sklearn.metrics import average_precision_score
 
 import metalearn as ml
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading
 from tests.support import assert_same
 
 COLUMNS = {"task_column": "t", "target_column": "y", "kind": "regression"}
@@ -130,7 +131,7 @@ def test_signals_go_from_each_kind_of_file_to_a_predictor(kind, command):
 
 def test_the_names_of_array_files_stay_readable(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cells = read_table(write_windows("csv", series()[:2], np.eye(2)), expected=["window"])
+    cells = read_table(write_windows("csv", series()[:2], np.eye(2)), Reading(["window"]))
     assert cells.texts("window") == ["0.npy", "1.npy"]
     assert cells.arrays("window").tolist() == [[1, 0], [0, 1]]
 

@@ -19,6 +19,7 @@ from metalearn.storage.loading import input_format_from
 from metalearn.storage.upgrading import upgraded
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading
 from tests.files import sales
 from tests.support import assert_same
 
@@ -31,7 +32,6 @@ FORMS = {
     "quoted decimal commas": sales().to_csv(index=False, decimal=",").encode(),
     "a byte-order mark": CLEAN.encode("utf-8-sig"),
     "Windows": EUROPEAN.replace("\n", "\r\n").encode(),
-    "UTF-16": CLEAN.encode("utf-16"),
     "spaces and case": CLEAN.replace("shop,", " SHOP ,")
     .replace("amount", "Amount ")
     .replace(",", ", ")
@@ -45,7 +45,7 @@ FORMS = {
 
 
 def numbers_in(source, kind="number", decimal=None, strict=True):
-    cells = read_table(source, expected="ab", strict=strict)
+    cells = read_table(source, Reading("ab", strict=strict))
     cells.settle_mark([name for name in "ab" if name in cells], decimal)
     return cells.days("a") if kind == "date" else cells.numbers("a")
 
@@ -167,7 +167,7 @@ def test_a_workbooks_merged_ranges_and_escapes_keep_their_meaning(tmp_path):
     for merged in ("A1:C1", "A3:A4", "B3:B4", "B5:C5", "A6:C6"):
         book.active.merge_cells(merged)
     book.save(path)
-    found = map(read_table(path, expected="ab").texts, "abc")
+    found = map(read_table(path, Reading("ab")).texts, "abc")
     assert list(found) == [["x", "x", "y", "A note"], ["5", "5", "6", ""], ["p\r\nq", "r", "6", ""]]
 
 
@@ -183,7 +183,7 @@ def test_a_workbooks_merged_ranges_and_escapes_keep_their_meaning(tmp_path):
 )
 def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_path):
     (frame := pd.DataFrame({"a": [cell], "b": ["x"]})).to_parquet(tmp_path / "t.parquet")
-    for cells in (read_table(each, expected="a") for each in (frame, tmp_path / "t.parquet")):
+    for cells in (read_table(each, Reading("a")) for each in (frame, tmp_path / "t.parquet")):
         assert cells.texts("b") == ["x"]
         if text is None:
             with pytest.raises(ml.InputError, match=r"line 1: .* in 'a' is not a single number"):
@@ -196,20 +196,19 @@ def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_
 @pytest.mark.parametrize("text", ["é", "ÀÉÎ°µ£½", "€ñß", "encoding=latin1 ü"])
 def test_short_texts_survive_each_encoding(text, encoding, tmp_path):
     (tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
-    options = {"encoding": "cp1252"} if encoding == "cp1252" else {}
-    assert read_table(tmp_path / "t.csv", expected="a", options=options).texts("a") == [text]
-    assert read_table(tmp_path / "t.csv", expected="a", legacy=True).texts("a") == [text]
+    options = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    assert read_table(tmp_path / "t.csv", Reading("a", options)).texts("a") == [text]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("café", "cp1252"), ("юг", "cp1251"), ("東京", "shift_jis"), ("tea", "utf-16-le")],
+    [("café", "cp1252"), ("東京", "shift_jis"), ("tea", "utf-16"), ("tea", "utf-16-le")],
 )
-def test_an_encoding_that_cannot_be_recognised_must_be_named(text, encoding, tmp_path):
+def test_an_encoding_other_than_utf_8_must_be_named(text, encoding, tmp_path):
     (path := tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
     with pytest.raises(ml.InputError, match="encoding='cp1252'"):
-        read_table(path, expected="a")
-    assert read_table(path, expected="a", options={"encoding": encoding}).texts("a") == [text]
+        read_table(path, Reading("a"))
+    assert read_table(path, Reading("a", {"encoding": encoding})).texts("a") == [text]
 
 
 def test_an_older_predictor_reads_cells_as_it_was_trained_to(tmp_path):
@@ -254,7 +253,7 @@ def test_long_ids_stay_apart_beside_a_gap_or_are_refused(tmp_path):
     ids = [2**62 + 1, None, 2**62 + 2]
     parquet.write_table(pa.table({"a": ids}), tmp_path / "t.parquet")
     for source in (tmp_path / "t.parquet", pd.DataFrame({"a": pd.array(ids, "Int64")})):
-        assert read_table(source, expected="a").texts("a") == [str(id or "") for id in ids]
+        assert read_table(source, Reading("a")).texts("a") == [str(id or "") for id in ids]
     with pytest.raises(ml.InputError, match="in 'shop' looks like a long id that was rounded"):
         ml.tasks.Table(sales().assign(shop=lambda f: "1.2" + f.shop.str[-2:] + "E+18"), **COLUMNS)
 

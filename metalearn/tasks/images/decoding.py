@@ -19,6 +19,7 @@ from metalearn.core.errors import (
     require_flag,
     require_share,
 )
+from metalearn.tasks.files import Unreadable
 
 Source: TypeAlias = Path | IO[bytes] | np.ndarray | Image.Image
 
@@ -39,10 +40,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class Unreadable(Exception):
-    """An image cannot be read. The message gives the reason in a few words."""
 
 
 def is_image(path: Path) -> bool:
@@ -71,9 +68,8 @@ def opened(source: Source, least_side: int) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise Unreadable(f"above the limit of {MOST_PIXELS // 10**6} megapixels") from error
     except Exception as error:  # a damaged file raises every kind
-        raise Unreadable(
-            (isinstance(error, OSError) and error.strerror) or first_line(error)
-        ) from error
+        reason = error.strerror if isinstance(error, OSError) else None
+        raise Unreadable(reason or first_line(error)) from error
 
 
 def _open_file(file: Path | IO[bytes]) -> Image.Image:
@@ -188,6 +184,15 @@ class ImageReader:
                 box = left, top, image.width - left, image.height - top
             image = image.resize((width, height), _FILTERS[self.interpolation], box)
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def content_of(source: Path | np.ndarray) -> tuple[bytes, int]:
+    """An image's pixels, which are equal for its copies in other formats, and ``bits_used``."""
+    with opened(source, 512) as image:
+        bits, image = bits_used(image), on_white(upright(image))
+        if is_deep := image.mode.startswith(("I", "F")):
+            ImageReader(size=(1, 1), bit_depth=16).pixels(image)  # checks its range
+        return image.convert("F" if is_deep else "RGB").tobytes(), bits
 
 
 def upright(image: Image.Image) -> Image.Image:

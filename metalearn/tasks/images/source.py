@@ -1,6 +1,7 @@
 """``Images``: tasks from image files."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,11 +12,10 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_choice, require_count, require_number
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
-from metalearn.tasks.classes import ClassTasks
-from metalearn.tasks.images.decoding import bit_depth_for
+from metalearn.tasks.file_tasks import FileTasks
+from metalearn.tasks.images.decoding import bit_depth_for, can_read_heic, content_of
 from metalearn.tasks.images.format import IMAGES, ImageFormat
-from metalearn.tasks.images.store import PixelStore, fingerprints
-from metalearn.tasks.layouts import find_examples, given_splits
+from metalearn.tasks.images.store import PixelStore
 from metalearn.tasks.source import (
     DataFacts,
     PrefetchingSource,
@@ -23,17 +23,20 @@ from metalearn.tasks.source import (
     keys_of,
     remembering_arguments,
 )
-from metalearn.tasks.splits import Findings
+
+log = logging.getLogger(__name__)
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 _MOST_VIEWS = 1000
 
 
 @remembering_arguments
-class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
+class Images(FileTasks, PrefetchingSource, PreprocessingSource):
     """Tasks from image files, of shape (channels, height, width) and from 0 to 1.
 
-    Whole classes are held out for validation and for the test.
+    Whole classes are held out for validation and for the test. PNG, JPEG, BMP, GIF, TIFF, WebP,
+    AVIF, JPEG 2000 and PNM are read, and HEIC with the extra ``heic``. EXIF rotation is applied,
+    what is transparent becomes white, and hidden files are ignored.
 
     Args:
         root: A folder of class folders, with or without ``train``, ``val`` and ``test`` above them;
@@ -47,16 +50,13 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         stretch: Take the crop from the stretched image, so that it has the image's own shape.
         interpolation: One of Pillow's, by name. By default ``"bilinear"``.
         bit_depth: How many bits of 16-bit files are in use: 8, 10, 12, 14 or 16. By default the
-            least that holds the brightest pixel of the whole set.
+            least that holds the brightest pixel of the whole set. A predictor refuses an image
+            beyond that scale. If training saw no such file, its support set gives the scale.
         augment: For training images: ``"crop"``, ``"flip"``, ``"colour"``, or torchvision
             transforms, which get uint8 tensors and must keep their shape.
         views: Give each training image this many fixed forms, of which the first is not augmented.
             A frozen trunk then runs once for each. By default every draw is augmented anew.
-        split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         memory: A set whose pixels take more gigabytes than this is not kept, but streamed.
-        workers: Threads that read images.
-        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
-        sheet: A workbook's sheet, if several have the columns.
         legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
     """
 
@@ -72,49 +72,27 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         bit_depth: int | None = None,
         augment: Sequence[str | Transform] | Transform | None = None,
         views: int | None = None,
-        split: str = "given",
         memory: float = 2.0,
-        workers: int = 4,
-        encoding: str | None = None,
-        sheet: str | None = None,
         legacy: bool = False,
         **options: Any,
     ) -> None:
         require_number("memory", memory)
-        require_count("workers", workers)
         require_count("views", 1 if views is None else views)
         if views and views > _MOST_VIEWS:
             raise InputError(f"views is above the limit of {_MOST_VIEWS}.", argument="views")
         framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}
         self._given = {k: v for k, v in framing.items() if v is not None and v is not False}
         self._steps: Sequence[Any] = augment if isinstance(augment, list | tuple) else [augment]
-        self._views, self._storing, findings = views, (memory, workers), Findings()
-        how = options | {"encoding": encoding, "sheet": sheet}
-        examples = find_examples(Path(root).expanduser(), IMAGES, findings, how, legacy=legacy)
-        given = given_splits(examples, IMAGES, split)
-        found = fingerprints([example.source for example in examples], workers)
-        faults = (f"{e.name} ({f.fault})" for e, f in zip(examples, found, strict=True) if f.fault)
-        findings.leave_out("unreadable images", *faults)
-        sound = [pair for pair in zip(examples, found, strict=True) if not pair[1].fault]
-        self._sources = [example.source for example, _ in sound]
-        depth = bit_depth or bit_depth_for(facts.bits for _, facts in sound)
+        super().__init__(root, IMAGES, can_read_heic(), legacy, **options)
+        self._views, self._memory = views, memory
+        depth = bit_depth or bit_depth_for(self._bits)
         self._reading = {"channels": channels, "bit_depth": depth, "legacy": legacy}
         self._set_format(self._given)
-        # The digest covers only what stays the same when the data set is copied or moved.
-        listed = [(example.label, example.name, facts.checksum) for example, facts in sound]
-        self._digest = hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
-        if self._store.is_streamed:
-            findings.lines.append(f"The images exceed {memory} GB, so they are streamed.")
-        contents = ((example.name, facts.digest) for example, facts in sound)
-        super().__init__([e.label for e, _ in sound], contents, given, findings, **options)
 
     def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
             coming = self._numbers_in(split, keys_of(split, numbers, seed))
             self._store.prefetch((coming % self._count).tolist())
-
-    def describe(self) -> dict[str, object]:
-        return super().describe() | {"content": self._digest}
 
     def make_input_format(self) -> ImageFormat:
         return self._form
@@ -134,7 +112,12 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         settings = {name: value for name, value in framing.items() if value is not None}
         self._form = ImageFormat.from_settings({**settings, **self._reading, "size": sides})
         self._augment = [_transform(step, self._form.size) for step in self._steps if step]
-        self._store = PixelStore(self._sources, self._form, *self._storing)
+        self._store = PixelStore(self._sources, self._form, self._memory, self._workers)
+        if self._store.is_streamed:
+            log.info("The images exceed %s GB, so they are streamed.", self._memory)
+
+    def _examine(self, source: Any) -> tuple[bytes, int]:
+        return content_of(source)
 
     def _count_views(self, split: str) -> int | None:
         return self._views if split == "train" and self._augment else 1
@@ -144,9 +127,8 @@ class Images(ClassTasks, PrefetchingSource, PreprocessingSource):
         for image, view in zip(pixels, (numbers // self._count).tolist(), strict=True):
             if view:
                 # Seeded by content, so that a view stays the same, and cached, as the set grows.
-                with seeded_by(
-                    int(hashlib.sha256(image.numpy().tobytes()).hexdigest()[:8], 16) + view
-                ):
+                digest = hashlib.sha256(image.numpy().tobytes()).hexdigest()
+                with seeded_by(int(digest[:8], 16) + view):
                     image.copy_(self._augmented(image))
         return pixels / 255
 

@@ -14,13 +14,15 @@ from metalearn.core.errors import InputError
 from metalearn.core.task import Task
 from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, random_batch, stored_as
 from metalearn.tasks.series.history import History
-from metalearn.tasks.series.reading import Spelling, require_regular, sorted_rows, wall_times
+from metalearn.tasks.series.reading import Spelling, sorted_rows, wall_times
 from metalearn.tasks.series.smoothing import calendar_inputs, feature_inputs, smoothed
 from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, encode_columns
-from metalearn.tasks.tables.columns import kind_of, order_in
+from metalearn.tasks.tables.columns import kind_of
 from metalearn.tasks.tables.reading import TableReader, read_table
+from metalearn.tasks.tables.settings import Reading
+from metalearn.tasks.tables.times import order_in, require_steps
 from metalearn.tasks.timeline import Frequency
 
 #: Errors of the first forecast are cut at so many scales: a support set's, and a query's.
@@ -90,7 +92,7 @@ class SeriesFormat(TableReader, FormatWithExportNotes):
     def open_table(self, source: object, **options: str | None) -> Cells:
         columns = self.order, self.target, *self.ahead, *self.fixed
         names = [self.task_column, *(column.name for column in columns)]
-        cells = read_table(source, expected=names, options=options)
+        cells = read_table(source, Reading(names, options))
         numeric = [c.name for c in columns if c.kind != "text" and c.name in cells]
         cells.settle_mark(numeric, options.get("decimal"), self.decimal)
         return cells
@@ -107,13 +109,13 @@ class SeriesFormat(TableReader, FormatWithExportNotes):
     ) -> tuple[History, Spelling, np.ndarray]:
         """Also returns the table's row behind each. Only the columns in ``needs`` must be there."""
         cells, order, findings = self.open_table(source, **options), self.order.name, Findings()
-        if (are_dates := self.order.kind == "date") != (kind_of(cells, order) == "date"):
+        if (self.order.kind == "date") != (kind_of(cells, order) == "date"):
             fault = f"is not a {self.order.kind}, as the times were in training. Write one"
             raise InputError(f"{cells.where(order, 0)} {fault}.")
         times = order_in(cells, order, options.get("decimal"), self.order.spelling)
         times = wall_times(cells, order, times) if self.is_local else times
         found = sorted_rows(cells, self.task_column, order, times, findings)
-        require_regular(cells, order, found, self.frequency)
+        require_steps(cells, order, found, self.frequency)
         values = [
             column.raw(cells) if column in needs or column.name in cells else times * np.nan
             for column in (self.target, *self.ahead, *self.fixed)
@@ -121,29 +123,16 @@ class SeriesFormat(TableReader, FormatWithExportNotes):
         findings.report()
         raw = np.stack(values, 1)[found.rows]
         history = History(found.names, found.series, found.times, raw, self.frequency)
-        columns = [self.task_column, order]
-        return (
-            history,
-            Spelling.of(
-                source,
-                cells,
-                columns,
-                times if are_dates else None,
-                self.is_local,
-                earlier.date_form if earlier else None,
-            ),
-            found.rows,
-        )
+        usual = earlier.date_form if earlier else None
+        return history, Spelling.of(source, cells, self, times, usual), found.rows
 
     def windows(self, history: History, origins: Origins, earlier: int = 0) -> Tensor:
         """Raw inputs, which begin so many steps earlier. They have the future's targets too."""
         steps = origins.steps[:, None] + np.arange(-self.window - earlier, self.horizon)
         rows = history.rows_at(origins.series[:, None], steps)
         raw = np.where(rows[..., None] < 0, np.nan, history.values[rows])
-        if self.fixed:
-            raw[..., -len(self.fixed) :] = history.latest_values[
-                origins.series, None, -len(self.fixed) :
-            ]
+        if count := len(self.fixed):
+            raw[..., -count:] = history.latest_values[origins.series, None, -count:]
         return torch.from_numpy(np.insert(raw, 1, steps, axis=2))
 
     def prepared(self, raw: Tensor) -> Prepared:

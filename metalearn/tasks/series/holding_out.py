@@ -66,15 +66,18 @@ def hold_out(history: History, horizon: int, share: float, seed: int) -> HeldOut
     found, known = HeldOut(periods, is_new, is_trained_on, {}), np.flatnonzero(~is_new)
     # A series that goes on after the test's period is tested at its own end.
     tested = Origins(np.arange(count), np.maximum(lasts + 1 - horizon - more, periods.test))
+    seen = np.r_[0, is_observed.cumsum()]
     for split, first in {"val": Origins(known, 0 * known + periods.val), "test": tested}.items():
         steps = (first.steps[:, None] + np.arange(more + 1)).flatten()
         own = Origins(first.series.repeat(more + 1), steps)
         ends = np.minimum(steps + horizon, found.end_of(split)).astype(int)
-        is_usable = _has_value(history, own.series, steps, ends)
-        is_usable &= _has_value(history, own.series, steps - 2 * horizon - 2, steps)
-        found.origins[split] = own.at(
-            np.random.default_rng(seed).permutation(is_usable.nonzero()[0])
+        # A forecast needs a value to be scored on, and a recent one to start from.
+        recent, before, until = (
+            seen[history.rows_before(own.series, step)[1]]
+            for step in (steps - 2 * horizon - 2, steps, ends)
         )
+        usable = np.flatnonzero((recent < before) & (before < until))
+        found.origins[split] = own.at(np.random.default_rng(seed).permutation(usable))
     can_train = (np.bincount(history.series[is_trained_on]) > 1).any()
     if not (can_train and all(len(each.series) for each in found.origins.values())):
         raise InputError(
@@ -83,12 +86,3 @@ def hold_out(history: History, horizon: int, share: float, seed: int) -> HeldOut
             "or number each series' rows from 1 and use those as its times."
         )
     return found
-
-
-def _has_value(
-    history: History, series: np.ndarray, start: np.ndarray, end: np.ndarray
-) -> np.ndarray:
-    counts = np.r_[0, history.is_observed.cumsum()]
-    return (
-        counts[history.rows_before(series, end)[1]] > counts[history.rows_before(series, start)[1]]
-    )

@@ -4,28 +4,25 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from metalearn.core.errors import InputError, quoted
+from metalearn.core.errors import InputError
 from metalearn.core.names import label_key
 from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.columns import names_in
-from metalearn.tasks.timeline import Frequency, dates_of, days_of
+from metalearn.tasks.tables.times import SortedRows, require_steps
+from metalearn.tasks.timeline import dates_of, days_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from metalearn.tasks.series.format import SeriesFormat
 
-class SortedRows(NamedTuple):
-    """The rows of a table that have a series and a time, sorted by both."""
-
-    rows: np.ndarray
-    names: list[str]
-    series: np.ndarray
-    times: np.ndarray
+#: Forms of dates that pandas does not guess.
+_PERIOD_FORMS = ("%YQ%q", "%Y-Q%q", "%Y Q%q", "%G-W%V", "%b %Y", "%b-%y")
 
 
 def sorted_rows(
@@ -36,24 +33,16 @@ def sorted_rows(
 
     places, spellings = pd.factorize(np.array(names_in(cells, task), object))
     is_whole = (spellings != "")[places] & ~np.isnan(times)
-    findings.leave_out(
-        "rows without a series or a time", *map("line {}".format, cells.lines[~is_whole])
-    )
+    lines = (f"line {line}" for line in cells.lines[~is_whole])
+    findings.leave_out("rows without a series or a time", *lines)
     if not len(rows := np.flatnonzero(is_whole)):
-        raise InputError(
-            f"{cells.origin} has no row with both {task!r} and {order!r}. Fill them in."
-        )
+        raise InputError(f"{cells.origin} has no row with {task!r} and {order!r}. Fill them in.")
     series, _ = pd.factorize(np.array(list(map(label_key, spellings)), object)[places[rows]])
     names = spellings[places[rows[np.unique(series, return_index=True)[1]]]].tolist()
     by_time = np.lexsort((times[rows], series))
-    rows, series = rows[by_time], series[by_time]
-    for at in np.flatnonzero((np.diff(series) == 0) & (np.diff(times[rows]) == 0))[:1]:
-        raise InputError(
-            f"{cells.where(order, rows[at + 1])} occurs twice for {quoted(names[series[at]])}: "
-            f"line {cells.lines[rows[at]]} has it too. A series has one row at each time, so "
-            "combine those rows, or give them different series' names."
-        )
-    return SortedRows(rows, names, series, times[rows])
+    found = SortedRows(rows[by_time], names, series[by_time], times[rows[by_time]])
+    require_steps(cells, order, found, None)
+    return found
 
 
 def wall_times(cells: Cells, order: str, days: np.ndarray) -> np.ndarray:
@@ -64,15 +53,6 @@ def wall_times(cells: Cells, order: str, days: np.ndarray) -> np.ndarray:
     zones = texts.str.extract(r":\d\d(?:\.\d+)? ?([-+])(\d\d):?(\d\d)?$").fillna("0")
     minutes = np.where(zones[0] == "-", -1, 1) * (60 * zones[1].astype(int) + zones[2].astype(int))
     return days_of(dates_of(days + minutes.to_numpy()[places] / 1440)) if minutes.any() else days
-
-
-def require_regular(cells: Cells, order: str, found: SortedRows, frequency: Frequency) -> None:
-    for at in np.flatnonzero(frequency.misplaced(found.times, found.series))[:1]:
-        raise InputError(
-            f"{cells.where(order, found.rows[at])} does not follow the row before it in "
-            f"{quoted(found.names[found.series[at]])} by whole steps of {frequency}. Correct the "
-            "time. If the times are irregular, number each series' rows and use those numbers."
-        )
 
 
 @dataclass(frozen=True)
@@ -91,20 +71,18 @@ class Spelling:
 
     @staticmethod
     def of(
-        source: object,
-        cells: Cells,
-        columns: list[str],
-        days: np.ndarray | None,
-        is_local: bool,
-        usual: str | None = None,
+        source: object, cells: Cells, form: "SeriesFormat", times: np.ndarray, usual: str | None
     ) -> "Spelling":
-        """``days`` has the order column's values, if they are dates. ``usual`` is tried first."""
+        """``times`` has each row's time. The form of dates that is ``usual`` is tried first."""
         import pandas as pd
 
+        titles = cells.title(form.task_column), cells.title(form.order.name)
         types = dict(source.dtypes) if isinstance(source, pd.DataFrame) else {}
-        dtypes = [str(types.get(cells.title(name), "")) or None for name in columns]
-        form = None if days is None else _date_form(cells.texts(columns[1]), days, is_local, usual)
-        return Spelling(form, dtypes, is_local)
+        dtypes = [str(types.get(title, "")) or None for title in titles]
+        if form.order.kind != "date":
+            return Spelling(None, dtypes, form.is_local)
+        date_form = _date_form(cells.texts(titles[1]), times, form.is_local, usual)
+        return Spelling(date_form, dtypes, form.is_local)
 
     def times(self, times: np.ndarray) -> np.ndarray:
         if self.date_form is None:
@@ -141,9 +119,7 @@ def _date_form(texts: list[str], days: np.ndarray, is_local: bool, usual: str | 
     with warnings.catch_warnings(action="ignore"):  # it warns of a day that comes first
         guesses = [guess_datetime_format(texts[sample[-1]], first) for first in (False, True)]
     has_hours, written = (days[sample] % 1).any(), [texts[row] for row in sample]
-    for form in filter(
-        None, [usual, *guesses, "%YQ%q", "%Y-Q%q", "%Y Q%q", "%G-W%V", "%b %Y", "%b-%y"]
-    ):
+    for form in filter(None, [usual, *guesses, *_PERIOD_FORMS]):
         if "%z" not in form and _written(days[sample], form).tolist() == written:
             return form
     has_zone = not is_local and any("%z" in form for form in guesses if form)

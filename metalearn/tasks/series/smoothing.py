@@ -70,16 +70,9 @@ def smoothed(values: Tensor, season: int, horizon: int, unit: float) -> Smoothed
 
     effect, last_season = seasonal(trust * pattern), scaled[:, -season:]
     spread = ((noise.square() + 0.01) * (1 + (ahead + missed) * rate.square())).sqrt()
-    by_step = [
-        *(
-            drift,
-            effect,
-            seasonal(pattern),
-            zero_filled(last_season - mean_of(last_season))[:, phases],
-        ),
-        *(levels[:, -1:] - level, levels[:, 1:2] - level, (ahead + 1) / horizon),
-        spread.log() / 2,
-    ]
+    latest = zero_filled(last_season - mean_of(last_season))[:, phases]
+    by_step = [drift, effect, seasonal(pattern), latest, levels[:, -1:] - level]
+    by_step += [levels[:, 1:2] - level, (ahead + 1) / horizon, spread.log() / 2]
     count = is_known.sum(1, keepdim=True).clamp(min=1)
     summary = [count / length, 1 / count.sqrt(), trust, rate, noise, slope * season]
     summary += [(step_scale / scale).log(), (size / scale).log1p() / 3]
@@ -123,13 +116,10 @@ def _seasonal_pattern(values: Tensor, season: int) -> tuple[Tensor, Tensor]:
     cycles = values.unflatten(1, (-1, season))
     counts = (~cycles.isnan()).sum(1, keepdim=True)
     # A time that never has a value, such as a closing day, would break the chain of changes.
-    is_closed = (
-        (counts == 0) & (counts > 1).any(2, keepdim=True) & (~cycles.isnan()).any(2, keepdim=True)
-    )
+    is_closed = (counts == 0) & (counts > 1).any(2, keepdim=True)
+    is_closed = is_closed & (~cycles.isnan()).any(2, keepdim=True)
     values = torch.where(is_closed, mean_of(cycles, 2), cycles).flatten(1)
-    changes = F.pad(values[:, 1:] - values[:, :-1], (1, 0), value=math.nan).unflatten(
-        1, (-1, season)
-    )
+    changes = F.pad(values[:, 1:] - values[:, :-1], (1, 0), value=math.nan).view_as(cycles)
     counts, means = (~changes.isnan()).sum(1), mean_of(changes)
     seen = (counts > 0).sum(1, keepdim=True)
     freedom = counts.sum(1, keepdim=True) - seen

@@ -20,19 +20,15 @@ from metalearn.core.wording import setting
 from metalearn.tasks.series.format import Origins, SeriesFormat
 from metalearn.tasks.series.history import History
 from metalearn.tasks.series.holding_out import hold_out
-from metalearn.tasks.series.reading import (
-    SortedRows,
-    Spelling,
-    require_regular,
-    sorted_rows,
-    wall_times,
-)
+from metalearn.tasks.series.reading import Spelling, sorted_rows, wall_times
 from metalearn.tasks.source import DataFacts, DataSource, keys_of, sizes_of, uniform
 from metalearn.tasks.splits import Findings, spread
-from metalearn.tasks.tables.cells import Cells, offering_leniency
+from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column
-from metalearn.tasks.tables.columns import fitted_features, kind_of, order_in
+from metalearn.tasks.tables.columns import fitted_features, kind_of
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading, offering_leniency
+from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
 from metalearn.tasks.timeline import Frequency, smallest_unit, zero_filled
 
 _MOST_STEPS = 2000
@@ -64,7 +60,7 @@ class Series(DataSource):
         held_out: The share of the series that are tested but not trained on.
         split_seed: Chooses those series.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
-        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
+        encoding: A text file's encoding, if it is not UTF-8.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what may be misread is only a warning.
 
@@ -105,7 +101,7 @@ class Series(DataSource):
                 raise InputError(f"{name} may be at most {_MOST_STEPS:,}.", argument=name)
         roles, findings = listed_names([task_column, target_column, order_column]), Findings()
         how, named = {"encoding": encoding, "sheet": sheet}, listed_names(features)
-        cells = read_table(root, expected=roles + named, options=how, strict=strict)
+        cells = read_table(root, Reading(roles + named, how, strict=strict))
         task, target, order = roles = list(map(cells.title, roles))
         others = [name for name in cells.names if name not in roles]
         named = others if features is None else list(map(cells.title, named))
@@ -131,14 +127,11 @@ class Series(DataSource):
                 f"{cells.where(order, found.rows[0])} looks like a code for a period, which jumps "
                 "at each year or day. Write dates, such as 2024Q4, 2024-12 or 2024-12-31 23:00."
             )
-        require_regular(cells, order, found, frequency)
+        require_steps(cells, order, found, frequency)
         ahead, fixed = _features(cells, named, declared, found, findings)
         columns = [y, *(column.raw(cells, quiet=True) for column in ahead + fixed)]
         values = np.stack(columns, 1)[found.rows]
         self.history = History(found.names, found.series, found.times, values, frequency)
-        self.spelling = Spelling.of(
-            root, cells, [task, order], times if are_dates else None, is_local
-        )
         self.held_out = hold_out(self.history, horizon, held_out, split_seed)
         self._train_on(self.held_out.is_trained_on, self.held_out.periods.val)
         season = season or frequency.season
@@ -163,6 +156,7 @@ class Series(DataSource):
                 or any(c.kind == "date" for c in ahead + fixed)
             ),
         )
+        self.spelling = Spelling.of(root, cells, self.form, times, None)
         self._training_form = replace(self.form, shots=train_shots or self.form.shots)
         self._facts = DataFacts(findings=findings)
         self._report(findings)
@@ -191,9 +185,8 @@ class Series(DataSource):
         fixed = stop_gradient(errors)  # the bounds must not pull the forecast from the median
         missed = (-fixed - below).relu() + (fixed - above).relu()
         losses = {"error": errors.abs(), "bounds": _TAIL * (below + above) + missed}
-        return {
-            n: (each * is_known).sum() / is_known.sum().clamp(min=1) for n, each in losses.items()
-        }
+        count = is_known.sum().clamp(min=1)
+        return {name: (each * is_known).sum() / count for name, each in losses.items()}
 
     def build(self, split: str, keys: Tensor) -> Task:
         if split != "train":
@@ -240,18 +233,13 @@ class Series(DataSource):
         return repr_of(self, horizon=self.form.horizon, series=sizes_of(self._splits()))
 
     def _splits(self) -> dict[str, list[str]]:
-        names = np.array(self.history.names, object)
-        return {
-            "train": names[~self.held_out.is_new].tolist(),
-            "test": names[self.held_out.is_new].tolist(),
-        }
+        names, is_new = np.array(self.history.names, object), self.held_out.is_new
+        return {"train": names[~is_new].tolist(), "test": names[is_new].tolist()}
 
     def _held_out_tasks(self, split: str, numbers: np.ndarray) -> Task:
-        origins = self.held_out.origins[split].at(
-            numbers % len(self.held_out.origins[split].series)
-        )
+        origins = self.held_out.origins[split]
         seen = np.full(len(numbers), -np.inf), np.full(len(numbers), self.held_out.end_of(split))
-        return self.form.tasks(self.history, origins, seen)[0]
+        return self.form.tasks(self.history, origins.at(numbers % len(origins.series)), seen)[0]
 
     def _train_on(self, is_chosen: np.ndarray, end: float) -> None:
         self._rows, self._end = np.flatnonzero(is_chosen), end
@@ -278,11 +266,7 @@ class Series(DataSource):
 
 
 def _features(
-    cells: Cells,
-    names: list[str],
-    categorical: set[str],
-    found: SortedRows,
-    findings: Findings,
+    cells: Cells, names: list[str], categorical: set[str], found: SortedRows, findings: Findings
 ) -> tuple[list[Column], list[Column]]:
     """The features that change within some series, and those that do not.
 

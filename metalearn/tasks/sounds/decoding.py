@@ -9,6 +9,7 @@ import numpy as np
 
 from metalearn.core.errors import InputError
 from metalearn.core.hubs import model_library
+from metalearn.tasks.files import Unreadable
 
 if TYPE_CHECKING:
     from soundfile import SoundFile
@@ -20,10 +21,6 @@ _MOST_HOURS, _MOST_SAMPLES = 4, 2**31
 _SUFFIXES = ".wav .wave .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .caf .w64"
 #: A program that writes to a pipe cannot know the size of its samples, and states one above this.
 _UNKNOWN_SIZE = 0x7F000000
-
-
-class Unreadable(Exception):
-    """A sound cannot be read. The message gives the reason in a few words."""
 
 
 def is_sound(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,20 +18,23 @@ _LIST_TYPES = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _FIX = "Give every row an array of numbers of the same shape"
 
 
+@dataclass
 class ArrayCells:
     """A column of arrays, which is read only if it is used, and keeps its own compact type.
 
     Args:
         read: Takes the numbers of some rows, and returns those rows or all of them.
+        lists: Reads the cells as lists of labels, which unlike arrays may differ in length.
     """
 
-    def __init__(self, count: int, read: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.count, self._read = count, read
-        self._values: np.ndarray | None = None
+    count: int
+    read: Callable[[np.ndarray], np.ndarray]
+    lists: Callable[[], list[object]] | None = None
+    _values: np.ndarray | None = None
 
     def rows(self, kept: np.ndarray) -> np.ndarray:
         if self._values is None:
-            found = self._read(np.flatnonzero(kept))
+            found = self.read(np.flatnonzero(kept))
             if found.dtype.kind not in "biuf" or not found[0].size:
                 raise InputError(f"An array holds {found.dtype} of shape {found.shape}. {_FIX}.")
             self._values = for_torch(found if len(found) == kept.sum() else found[kept])
@@ -77,7 +81,13 @@ def is_list_of_numbers(kind: pa.DataType) -> bool:
     return isinstance(kind, _LIST_TYPES) and any(test(kind.value_type) for test in tests)
 
 
-def read_parquet_lists(path: Path, name: str, rows: np.ndarray) -> np.ndarray:
+def read_parquet_lists(path: Path, name: str) -> list[object]:
+    from pyarrow import parquet
+
+    return parquet.read_table(path, columns=[name]).column(0).to_pylist()
+
+
+def read_parquet_arrays(path: Path, name: str, rows: np.ndarray) -> np.ndarray:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:

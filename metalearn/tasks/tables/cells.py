@@ -6,11 +6,11 @@ import re
 import unicodedata
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
-from itertools import compress
+from itertools import compress, zip_longest
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -24,6 +24,7 @@ from metalearn.core.targets.base import Label
 from metalearn.core.targets.labels import label_sets
 from metalearn.core.wording import setting
 from metalearn.tasks.tables.arrays import ArrayCells, RawColumn, as_array_cells
+from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.spellings import (
     MISSING,
     YEAR_FIRST,
@@ -59,42 +60,8 @@ class Listed(Unusable):
         return cell
 
 
-class ListCells(ArrayCells):
-    """A column of lists of numbers. As labels, which ``lists`` reads, they may differ in length."""
-
-    def __init__(
-        self,
-        count: int,
-        read: Callable[[np.ndarray], np.ndarray],
-        lists: Callable[[], list[object]],
-    ) -> None:
-        super().__init__(count, read)
-        self.lists = lists
-
-
 class Uncalculated(Unusable):
     fault = "is a formula without its result. Open the file in a spreadsheet program and save it"
-
-
-class _Doubtful(InputError):
-    """What ``strict=False`` accepts."""
-
-
-@contextmanager
-def offering_leniency() -> Iterator[None]:
-    """Name ``strict`` in the errors that it turns off. Only training has that setting."""
-    try:
-        yield
-    except _Doubtful as error:
-        way_out = f"To train on it as it is, or to resume, set {setting('data.strict', False)}."
-        raise InputError(f"{error} {way_out}") from None
-
-
-def doubt(message: str, strict: bool) -> None:
-    """Refuse input that may be misread, unless the user has chosen to accept it."""
-    if strict:
-        raise _Doubtful(message)
-    log.warning("%s", message)
 
 
 class Cells:
@@ -112,24 +79,20 @@ class Cells:
     def __init__(
         self,
         origin: str | Path,
+        how: Reading,
         columns: NamedColumns,
         lines: Sequence[int] | None = None,
         delimiter: str = "",
         first_line: int = 1,
-        *,
-        of_texts: bool = False,
-        strict: bool = True,
-        legacy: bool = False,
-        label_separator: str | None = None,
     ) -> None:
-        self.label_separator = label_separator
-        self.origin, self.strict, self.legacy, self._delimiter = origin, strict, legacy, delimiter
+        self.origin, self.how, self._delimiter = origin, how, delimiter
+        self.legacy, self.label_separator = how.legacy, how.options.get("label_separator")
         titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
         self._arrays = {t: as_array_cells(cells, origin, t) for t, cells in titled}
-        table = [(t, _tidied(cells, legacy)) for t, cells in titled]
+        table = [(t, _tidied(cells, how.legacy)) for t, cells in titled]
         is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
-        kept |= of_texts and len(table) == 1
+        kept |= how.of_texts and len(table) == 1
         if not kept.any():
             raise InputError(f"{origin} has no rows below a header.")
         numbers = np.array(lines or range(first_line, first_line + len(kept)))
@@ -174,9 +137,9 @@ class Cells:
     def label_lists(self, name: str) -> Sequence[Label] | None:
         """Each row's labels, or ``None`` if the column has no lists and no separator is given."""
         cells = self._columns[title := self.title(name)].tolist()
-        if isinstance(stored := self._arrays[title], ListCells):
+        if (stored := self._arrays[title]) and stored.lists:
             cells = list(compress(stored.lists(), self._kept))
-        elif isinstance(stored, ArrayCells) and not any(isinstance(c, Listed) for c in cells):
+        elif stored and not any(isinstance(c, Listed) for c in cells):
             cells = list(stored.rows(self._kept))
         elif not self.legacy and any(isinstance(cell, Listed) for cell in cells):
             cells = [list(cell.items) if isinstance(cell, Listed) else cell for cell in cells]
@@ -300,7 +263,7 @@ class Cells:
         if title in self._unchecked:
             self._unchecked.remove(title)
             for row in [row for row, cell in enumerate(column) if isinstance(cell, Unusable)][:1]:
-                doubt(f"{self.where(name, row)} {column[row].fault}.", self.strict)
+                self.how.doubt(f"{self.where(name, row)} {column[row].fault}.")
         return column
 
     def _is_stored(self, name: str) -> np.ndarray:
@@ -331,12 +294,17 @@ class Cells:
             if self._shown or own != usual or not is_as_trained:
                 raise InputError(fault)
             if own != self._trained_mark and any(point[~differs] >= 100):
-                doubt(fault, self.strict)  # beside 987, 1.234 may well be above a thousand
+                self.how.doubt(fault)  # beside 987, 1.234 may well be above a thousand
         values = readings[mark := self.mark or own]
         self._readings[title] = {mark: values}  # so that it is reported once
         if mark not in (own, usual) or (not self.mark and own == "," != self._trained_mark):
             log.warning("%s is read as %g. If that is wrong, %s", where, values[row], fix)
         return values
+
+
+def columns_of(rows: Iterable[Sequence[object]]) -> NamedColumns:
+    """The columns of rows whose first is the header."""
+    return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
 
 
 def _as_text(cell: object) -> str:

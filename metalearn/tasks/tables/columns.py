@@ -12,7 +12,7 @@ from metalearn.core.errors import InputError, listing, quoted, require_choice, r
 from metalearn.core.names import name_key, warn_of_look_alikes
 from metalearn.core.wording import setting
 from metalearn.tasks.splits import Findings
-from metalearn.tasks.tables.cells import Cells, doubt
+from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column
 from metalearn.tasks.tables.spellings import (
     ISO_DATE,
@@ -29,9 +29,6 @@ _MOST_CATEGORIES, _LEAST_ROWS_FOR_AN_ID, _MOST_SAMPLED_VALUES = 100, 20, 10**7
 _MOST_LEVELS = 10
 _MOST_LABEL_CELLS = 2**30
 _DAYS_TO_YEAR_9000 = 2_567_655
-#: Dates that are also numbers. %j fits a week's number too.
-_NUMERIC_DATES = ("%m.%Y", "%Y.%m", "%m%Y", "%d%m%Y", "%m%d%Y", "%Y.%j")
-_UNPADDED_DATES = ("%Y%m", "%Y%m%d", "%Y%j")
 
 #: Texts such as 8GB and 1TB, which often name a few levels. The e of 1e5 is no suffix.
 _WITH_SUFFIX = r".*\d[^\PLeE].*"
@@ -64,7 +61,7 @@ def names_in(cells: Cells, name: str) -> list[str]:
     texts = cells.texts(name)
     for text in sorted(t for t in set(texts) if re.fullmatch(r"\d[.,]\d+[eE]\+[1-9]\d", t))[:1]:
         fault = "looks like a long id that was rounded. Export that column as text"
-        doubt(f"{cells.where(name, texts.index(text))} {fault}.", cells.strict)
+        cells.how.doubt(f"{cells.where(name, texts.index(text))} {fault}.")
     return texts
 
 
@@ -93,31 +90,6 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
     values = np.unique(target_values(cells, target))
     values = values[~np.isnan(values)]
     return len(values) <= _MOST_LEVELS and not (values % 1).any()
-
-
-def order_in(cells: Cells, name: str, decimal: str | None, form: str | None = None) -> np.ndarray:
-    """The order column's values. Dates that look like numbers and sort wrongly are refused."""
-    import pandas as pd  # slow to import
-
-    if kind_of(cells, name) == "date":
-        return cells.days(name, form)
-    values = cells.numbers(name)
-    rows = np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
-    texts = pd.Series(cells.texts(name))[rows].drop_duplicates().str.replace(",", ".")
-    forms = [*_NUMERIC_DATES, *(_UNPADDED_DATES if texts.str.len().nunique() > 1 else ())]
-    if texts.str.match("0[0-9]").any():  # without a leading zero, 10.23 is an ordinary number
-        forms += "%m.%y", "%d.%m", "%d%m%y", "%m%d%y"
-    for form in () if decimal else forms:
-        dates = pd.to_datetime(texts, format=form, errors="coerce")
-        if dates.dt.year.between(1900, 2100).all() and not dates.is_monotonic_increasing:
-            doubt(
-                f"{cells.where(name, (dates < dates.cummax()).idxmax())} looks like a date, and "
-                "as a number it would be out of order. Write dates as 2024-12 or 2024-12-31. If "
-                f"these are numbers, set {setting('data.decimal')} to their decimal mark.",
-                cells.strict,
-            )
-            break
-    return values
 
 
 def coded_classes(
@@ -212,7 +184,7 @@ def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) ->
     values = cells.days(name) if kind == "date" else cells.numbers(name, advice)
     if kind == "date" and (is_far := values >= _DAYS_TO_YEAR_9000).any():
         fault = "would count as a real date, and dwarf the others. If it means no date, empty it"
-        doubt(f"{cells.where(name, is_far.argmax())} {fault}.", cells.strict)
+        cells.how.doubt(f"{cells.where(name, is_far.argmax())} {fault}.")
     column = Column(name=name, kind=kind, spelling=cells.spellings.get(name) or None)
     is_empty = np.isnan(values[training]).all()
     return None if is_empty else column.fitted(values[training], may_log=True)

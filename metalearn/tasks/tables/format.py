@@ -29,33 +29,25 @@ from metalearn.tasks.tables.coding import (
     is_lone_array,
     raw_columns,
 )
-from metalearn.tasks.tables.columns import labels_in, names_in, order_in
+from metalearn.tasks.tables.columns import labels_in, names_in
 from metalearn.tasks.tables.grouping import rows_by_name
 from metalearn.tasks.tables.lags import centre_and_scale, in_order, lagged, series_scale, steps_of
 from metalearn.tasks.tables.reading import (
-    ROWS_IN_A_PART,
-    Reading,
     TableReader,
     one_file,
     read_parts,
     read_table,
     settled_parts,
 )
+from metalearn.tasks.tables.settings import Reading
+from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
 from metalearn.tasks.timeline import Frequency
 
 log = logging.getLogger(__name__)
 
-_OPTIONAL_SETTINGS = (
-    "spelling",
-    "shape",
-    "channels",
-    "order_column",
-    "lags",
-    "order_form",
-    "frequency",
-    "unit",
-    "legacy",
-)
+#: What is stored only if it is in use: of a column, and of the format.
+_OPTIONAL_SETTINGS = {"spelling", "shape", "channels"}
+_OPTIONAL_SETTINGS |= {"order_column", "lags", "order_form", "frequency", "unit", "legacy"}
 
 
 @dataclass(frozen=True)
@@ -143,9 +135,8 @@ class TableFormat(TableReader, FormatWithExportNotes):
 
     def as_tensor(self, inputs: object) -> Tensor | None:
         """Raw inputs from a tensor, an array or a plain ``.npy`` file; ``None`` for a table."""
-        if isinstance(inputs := one_file(inputs), str | Path) and str(inputs).lower().endswith(
-            ".npy"
-        ):
+        inputs = one_file(inputs)
+        if isinstance(inputs, str | Path) and str(inputs).lower().endswith(".npy"):
             if (array := read_array(Path(inputs).expanduser())).dtype.names:
                 return None
             if self.task_column is not None and self.task_column.isdecimal():
@@ -189,11 +180,11 @@ class TableFormat(TableReader, FormatWithExportNotes):
             order = self.order_column
             form = next((column.spelling for column in self.features if column.name == order), None)
             times = order_in(cells, order, options.get("decimal"), form or self.order_form)
-            groups = {
-                n: in_order(cells, order, own, times, self.frequency) for n, own in groups.items()
-            }
+            groups = {n: in_order(cells, order, n, own, times) for n, own in groups.items()}
             earlier, has_lags = np.empty((count, len(self.lags))), np.ones(count, bool)
-            for own in groups.values():
+            for name, own in groups.items():
+                series = SortedRows(own, [name], 0 * own, times[own])
+                require_steps(cells, order, series, self.frequency)
                 steps = steps_of(times[own], self.frequency)
                 earlier[own], has_lags[own] = lagged(y[own, 0], steps, self.lags, self.legacy)
             raw, is_usable = self.with_lags(raw, earlier), is_usable & has_lags
@@ -221,7 +212,7 @@ class TableFormat(TableReader, FormatWithExportNotes):
         return self.with_lags(raw, (raw[:, self.lag_places] - scale[:, :1]) / scale[:, 1:])
 
     def open_table(self, source: object, **options: str | None) -> Cells:
-        cells, columns = read_table(source, **self._reading(options)), self.features + self.targets
+        cells, columns = read_table(source, self._reading(options)), self.features + self.targets
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
         if self.order_column is not None:
             numeric.append(self.order_column)
@@ -232,13 +223,13 @@ class TableFormat(TableReader, FormatWithExportNotes):
         if self.lags or source.suffix.lower() == ".npy":  # a lag may lie in any part
             return iter([source])
         dates = {column.name: column.spelling for column in self.features if column.kind == "date"}
-        read = partial(read_parts, source, ROWS_IN_A_PART, **self._reading(options))
+        read = partial(read_parts, source, self._reading(options))
         numbers = [column.name for column in self.features if column.kind == "number"]
         return settled_parts(read, lambda c: self.open_table(c, **options).survey(numbers, dates))
 
     def _reading(self, options: Mapping[str, str | None]) -> Reading:
         names = [column.name for column in self.features + self.targets]
-        return Reading(expected=names, options=options, strict=not self.legacy, legacy=self.legacy)
+        return Reading(names, options, strict=not self.legacy, legacy=self.legacy)
 
     def encode(self, raw: Tensor) -> Tensor:
         return encode_columns(self.features, raw)

@@ -11,6 +11,7 @@ from metalearn.core.names import name_key
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.columns import kind_of
 from metalearn.tasks.tables.grouping import rows_by_name
+from metalearn.tasks.tables.times import SortedRows, require_steps
 from metalearn.tasks.timeline import Frequency, mean_of, scale_of, smallest_unit
 
 _MOST_LAGGED_CELLS = 2**28
@@ -41,23 +42,21 @@ class LaggedTargets:
         listed = list(lags) if isinstance(lags, Sequence) else [lags]
         for lag in listed:
             require_count("lags", lag)
-        groups = rows_by_name(cells.texts(task), name_key)
-        series = [own[~np.isnan(times[own])] for name, own in groups.items() if name]
-        if (back := max(listed)) + 2 > (longest := max(map(len, series), default=0)):
+        named = rows_by_name(cells.texts(task), name_key).items()
+        groups = {name: own[~np.isnan(times[own])] for name, own in named if name}
+        if (back := max(listed)) + 2 > (longest := max(map(len, groups.values()), default=0)):
             fault = f"go {back} rows back, but the longest task has {longest}. Use shorter lags"
             raise InputError(f"lags {fault}.", argument="lags")
         self.lags = list(range(1, lags + 1)) if isinstance(lags, int) else sorted(set(listed))
         if len(y) * len(self.lags) > _MOST_LAGGED_CELLS:
             raise InputError(f"lags times rows is above {_MOST_LAGGED_CELLS:,}.", argument="lags")
-        series = [in_order(cells, order, own, times, None) for own in series if len(own)]
+        series = [in_order(cells, order, n, own, times) for n, own in groups.items() if len(own)]
         self.frequency, self.unit = None, None if cells.legacy else smallest_unit(y)
         if not cells.legacy:
             self.frequency = _regular(times, series, are_dates=kind_of(cells, order) == "date")
         self.steps = np.unique(times, return_inverse=True)[1]
-        self.earlier, self.is_usable = (
-            np.full((len(y), len(self.lags)), np.nan),
-            np.zeros(len(y), bool),
-        )
+        self.earlier = np.full((len(y), len(self.lags)), np.nan)
+        self.is_usable = np.zeros(len(y), bool)
         for own in series:
             steps = steps_of(times[own], self.frequency)
             self.earlier[own], self.is_usable[own] = lagged(y[own], steps, self.lags, cells.legacy)
@@ -86,21 +85,13 @@ def lagged(
 
 
 def in_order(
-    cells: Cells, column: str, rows: np.ndarray, times: np.ndarray, frequency: Frequency | None
+    cells: Cells, column: str, name: str, rows: np.ndarray, times: np.ndarray
 ) -> np.ndarray:
     """One task's rows by time. Lags need one row at each time."""
     if (is_missing := np.isnan(times[rows])).any():
         raise InputError(f"{cells.where(column, rows[is_missing][0])} is empty. Lags need a time.")
     rows = rows[times[rows].argsort(kind="stable")]
-    for at in np.flatnonzero(np.diff(times[rows]) == 0)[:1]:
-        raise InputError(
-            f"{cells.where(column, rows[at + 1])} occurs twice in one task: line "
-            f"{cells.lines[rows[at]]} has it too. Lags need one row at each time, so combine those "
-            "rows, or make each series a task."
-        )
-    for row in rows[frequency.misplaced(times[rows], 0 * rows)][:1] if frequency else ():
-        fault = f"does not follow the row before it by whole steps of {frequency}, as in training"
-        raise InputError(f"{cells.where(column, row)} {fault}. Correct the time.")
+    require_steps(cells, column, SortedRows(rows, [name], 0 * rows, times[rows]), None)
     return rows
 
 
@@ -119,9 +110,8 @@ def series_scale(y: Tensor, earlier: Tensor, unit: float) -> Tensor:
 def _regular(times: np.ndarray, series: list[np.ndarray], *, are_dates: bool) -> Frequency | None:
     """The frequency, if all rows fit one and most of them follow each other directly."""
     numbers = np.repeat(np.arange(len(series)), list(map(len, series)))
-    frequency = Frequency.inferred(
-        own := times[np.concatenate(series)], numbers, are_dates=are_dates
-    )
+    own = times[np.concatenate(series)]
+    frequency = Frequency.inferred(own, numbers, are_dates=are_dates)
     if frequency.misplaced(own, numbers).any() or frequency.skips_at_round_numbers(own, numbers):
         return None
     gaps = np.diff(frequency.steps(own, numbers))[np.diff(numbers) == 0]

@@ -22,17 +22,13 @@ from metalearn.tasks.tables.columns import (
     has_classes,
     kind_of,
     labels_in,
-    order_in,
     target_values,
     warn_if_identifier,
 )
 from metalearn.tasks.tables.format import TableFormat
-from metalearn.tasks.tables.grouping import (
-    given_splits,
-    rows_by_task,
-    without_copies,
-)
+from metalearn.tasks.tables.grouping import given_splits, rows_by_task, without_copies
 from metalearn.tasks.tables.lags import LaggedTargets, series_scale
+from metalearn.tasks.tables.times import order_in
 from metalearn.tasks.timeline import Periods
 
 #: With lags, the share of a typical series' time that the test takes.
@@ -73,9 +69,8 @@ class PreparedTable:
     ) -> None:
         self.findings = findings = Findings()
         self._task, self._target = task, target = cells.title(roles.task), cells.title(roles.target)
-        self._order, self._split = (
-            name and cells.title(name) for name in (roles.order, roles.split)
-        )
+        self._order = None if roles.order is None else cells.title(roles.order)
+        self._split = None if roles.split is None else cells.title(roles.split)
         self._declared = set(map(cells.title, roles.categorical))
         self._features = self._feature_names(cells, roles.features)
         if lags and roles.features is None and not cells.legacy:
@@ -132,9 +127,8 @@ class PreparedTable:
             else:
                 self.classes, codes = coded_classes(target, self._y, self.used, known, findings)
                 self.rows = {name: own[codes[own] >= 0] for name, own in self.rows.items()}
-            goal = Column(
-                name=target, kind="text", categories=[] if has_own_classes else self.classes
-            )
+            shared = [] if has_own_classes else self.classes
+            goal = Column(name=target, kind="text", categories=shared)
             self.y = torch.from_numpy(codes)
         else:
             goal = Column(name=target, spelling=cells.spellings.get(target) or None)
@@ -157,10 +151,8 @@ class PreparedTable:
             unit=lagged.unit if lagged else None,
             legacy=cells.legacy,
         )
-        self.x, first = (
-            EncodedRows(self.form.features, raw, cells),
-            sum(len(c.categories) or 1 for c in plain),
-        )
+        self.x = EncodedRows(self.form.features, raw, cells)
+        first = sum(len(column.categories) or 1 for column in plain)
         self.lag_columns = {lag: first + place for place, lag in enumerate(numbers)}
         self.gaps = int(raw.isnan()[self.used].sum())
 
@@ -191,9 +183,8 @@ class PreparedTable:
             fault = f"is also the {'task' if self._order == task else 'target'}"
             raise InputError(f"order_column {fault}. Name one of times.", argument="order_column")
         if given is None:
-            self.findings.leave_out(
-                "columns without a name", *(f"column {n}" for n in cells.unnamed)
-            )
+            unnamed = (f"column {number}" for number in cells.unnamed)
+            self.findings.leave_out("columns without a name", *unnamed)
             given = [name for name in cells.names if name not in (task, target)]
         names = [title for title in map(cells.title, given) if title != self._split]
         if len({task, target, *names}) < 2 + len(names):

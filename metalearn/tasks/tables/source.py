@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence
 from statistics import median_low
 from typing import Self
 
@@ -24,13 +24,13 @@ from metalearn.tasks.source import (
     require_flags,
     sizes_of,
 )
-from metalearn.tasks.splits import SPLITS, Findings, spread
-from metalearn.tasks.tables.cells import offering_leniency
+from metalearn.tasks.splits import SPLITS, spread
 from metalearn.tasks.tables.drawing import Draw, Group, LabelRowSampler, RowSampler
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.lags import LATEST_ROWS
 from metalearn.tasks.tables.preparing import PreparedTable, Roles
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading, offering_leniency
 from metalearn.tasks.timeline import Periods
 
 _SAMPLINGS = ("balanced", "random", "stratified", "fully_balanced")
@@ -46,18 +46,32 @@ class Table(DataSource):
     row without its group, target or order is left out; a missing feature counts as the training
     mean, or as no category.
 
+    Numbers are standardised, after a logarithm if they are non-negative with a skew above 2. Dates
+    and durations count as days. Among numbers, ``NA``, ``NaN``, ``null``, ``none``, ``?``, ``.``
+    and a dash are missing, but a text is missing only if it is empty. At most ten different texts
+    such as ``8GB`` and ``1TB`` are categories. Arrays of sparse counts get log(1 + x), and other
+    arrays are standardised, channel by channel if they have several axes. A workbook's merged
+    range counts for all its rows. Years before 1678 or after 2261 need pandas 3.
+
+    Group names that differ only in case or spacing are joined. A short group gives fewer queries,
+    and in training fewer shots. A held-out group with no row left for a query is left out.
+
     Args:
         root: A CSV, TSV, xlsx, Parquet, JSON Lines, npz or npy file, or a DataFrame. A column may
-            hold arrays: lists of numbers, or the names of npy files.
+            hold arrays: lists of numbers, or the names of npy files. A plain npy file has the
+            columns ``0``, ``1`` and so on.
         task_column: The column that names each row's group.
         target_column: The column to predict.
         features: By default, all columns but the task's and the target's.
         categorical: Features whose numbers are names.
         order_column: Makes the support rows a run of rows, and the queries those that follow.
-        lags: Earlier targets of the same task as further features: a list of how many steps back,
-            or a number n for 1 to n. A task's first rows then serve only as lags, each task has
-            its own scale, and validation and the test lie later in time than training. They
-            adapt to all of a task's earlier rows, of which there must be ``shots``.
+            Rows with the same value all go to the support set, or all to the queries.
+        lags: Earlier targets of the same group as further features: a list of how many steps back,
+            or a number n for 1 to n. A lag counts time if that is regular, and otherwise rows. A
+            missing value takes the last one before it. The time is then no feature by default.
+            The target becomes the change from the latest lag, in a scale from the group's latest
+            200 support rows. Validation and the test lie later in time than training, and adapt
+            to all of a group's earlier rows, of which there must be ``shots``.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
         sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
             many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares. The
@@ -77,7 +91,7 @@ class Table(DataSource):
         held_out: The share of the groups for validation, and again for the test.
         split_seed: Chooses which groups are held out.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
-        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
+        encoding: A text file's encoding, if it is not UTF-8.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what may be misread is only a warning, such as a row that is short
             of cells or an id that looks rounded.
@@ -127,19 +141,15 @@ class Table(DataSource):
         require_choice("sampling", sampling, _SAMPLINGS)
         require_flags(strict=strict, keep_copies=keep_copies, legacy=legacy)
         self._keeps_copies = keep_copies
-        order, split = (
-            None if name is None else str(name) for name in (order_column, split_column)
-        )
+        order, split = (None if n is None else str(n) for n in (order_column, split_column))
         named = None if features is None else listed_names(features)
-        roles = Roles(
-            str(task_column), str(target_column), order, split, named, listed_names(categorical)
-        )
-        expected = listed_names([task_column, target_column, order, *(named or ())])
+        task, target = str(task_column), str(target_column)
+        roles = Roles(task, target, order, split, named, listed_names(categorical))
+        expected = listed_names([task, target, order, *(named or ())])
         how = {"encoding": encoding, "sheet": sheet, "label_separator": label_separator}
-        cells = read_table(root, expected=expected, options=how, strict=strict, legacy=legacy)
-        data = PreparedTable(
-            cells, roles, kind or ("classification" if ways else None), lags, decimal
-        )
+        cells = read_table(root, Reading(expected, how, strict=strict, legacy=legacy))
+        kind = kind or ("classification" if ways else None)
+        data = PreparedTable(cells, roles, kind, lags, decimal)
         can_draw_classes = ways and data.has_classes and not order and sampling != "stratified"
         if (ways or train_ways) and not can_draw_classes:
             fault = "needs classes, no order_column, and a sampling other than 'stratified'"
@@ -173,20 +183,8 @@ class Table(DataSource):
         return pooled
 
     def identities(self, split: str) -> set[Hashable]:
-        return set() if self._keeps_copies else set(map(self._identity, self._samplers[split]))
-
-    def without(self, split: str, trained: Set[Hashable]) -> Self:
-        if not (copies := self.identities(split) & trained):
-            return self
-        if not (kept := [s for s in self._samplers[split] if self._identity(s) not in copies]):
-            return super().without(split, trained)
-        Findings(left_out={"groups that are trained on": [f"{len(copies)} of {split}"]}).report()
-        reduced = copy.copy(self)
-        reduced._samplers = self._samplers | {split: kept}
-        return reduced
-
-    def _identity(self, sampler: RowSampler) -> str:
-        return self._data.x.digest(sampler.group.rows, self._data.y)
+        samplers = () if self._keeps_copies else self._samplers[split]
+        return {self._data.x.digest(sampler.group.rows, self._data.y) for sampler in samplers}
 
     def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""
@@ -209,12 +207,10 @@ class Table(DataSource):
         data, groups, shots = self._data, list(self._groups.values()), self._protocols["test"].shots
         assert data.lagged and data.periods
         for number in np.random.default_rng(0).permutation(len(groups)):
-            rows = groups[number].rows
+            group, rows = groups[number], groups[number].rows
             cut = max(int((data.lagged.steps[rows] < data.periods.val).sum()), shots)
             if cut < len(rows):
-                task = self._drawn(
-                    groups[number], Draw(rows[:cut], rows[cut:]), 0, is_held_out=True
-                )
+                task = self._drawn(group, Draw(rows[:cut], rows[cut:]), 0, "test")
                 steps = data.lagged.steps[rows] if data.form.frequency else np.arange(len(rows))
                 task.extras["steps"] = torch.from_numpy(steps[cut:])
                 yield task, data.lag_columns
@@ -231,24 +227,21 @@ class Table(DataSource):
     def _task(self, split: str, key: int) -> Task:
         samplers, generator = self._samplers[split], np.random.default_rng(key)
         sampler = samplers[generator.integers(len(samplers))]
-        return self._drawn(
-            sampler.group, sampler.draw(generator), key, is_held_out=split != "train"
-        )
+        return self._drawn(sampler.group, sampler.draw(generator), key, split)
 
-    def _drawn(self, group: Group, draw: Draw, key: int, *, is_held_out: bool) -> Task:
+    def _drawn(self, group: Group, draw: Draw, key: int, split: str) -> Task:
         data, known = self._data, draw.support
         if data.periods:
             known = group.rows[: np.argmax(group.rows == draw.query[0])]
-            if is_held_out:  # it adapts to its history, as a predictor will
+            if split != "train":  # it adapts to its history, as a predictor will
                 draw = draw._replace(support=known[-max(LATEST_ROWS, len(draw.support)) :])
         rows, shots = np.concatenate([draw.support, draw.query]), len(draw.support)
         (x, y, scale), ways = data.examples(rows, known), self._classes or None
         extras = {"group": torch.tensor(group.number)} | ({} if scale is None else {"scale": scale})
         if data.times is not None:
             # Counted from the last support row, because float32 would round a timestamp.
-            extras["order"] = torch.from_numpy(
-                data.times[rows] - data.times[rows[shots - 1]]
-            ).float()
+            times = data.times[rows]
+            extras["order"] = torch.from_numpy(times - times[shots - 1]).float()
         if data.form.lags:
             extras["latest_lag"] = x[shots:, min(data.lag_columns.values()), None]
         if draw.classes is not None:
@@ -285,16 +278,10 @@ class Table(DataSource):
         samplers = {n: self._sampler(self._groups[n], split, periods) for n in names}
         if periods and not any(sampler.is_usable for sampler in samplers.values()):
             # None of its own tasks has rows in its period, which is held out in all of them.
-            samplers = {
-                n: self._sampler(group, split, periods) for n, group in self._groups.items()
-            }
+            samplers = {n: self._sampler(g, split, periods) for n, g in self._groups.items()}
         short = [f"{name}: {len(s.group.rows)}" for name, s in samplers.items() if not s.is_usable]
-        shots = self._protocols[split].shots
-        self._data.findings.leave_out(
-            f"tasks with too few rows for {shots} shots"
-            + f" in the {split} period" * bool(periods),
-            *short,
-        )
+        shots, when = self._protocols[split].shots, f" in the {split} period" if periods else ""
+        self._data.findings.leave_out(f"tasks with too few rows for {shots} shots{when}", *short)
         if len(short) == len(samplers):
             raise InputError(
                 f"No task of the {split} split has rows enough for {shots} shots and a query. "
@@ -315,11 +302,8 @@ class Table(DataSource):
             f"Tasks to train, validate and test on: {used}. {self._describe_protocol()}",
         ]
         if data.periods:
-            counted = (
-                f"steps of {data.form.frequency}"
-                if data.form.frequency
-                else "rows, as the times are irregular"
-            )
+            step = data.form.frequency
+            counted = f"steps of {step}" if step else "rows, as the times are irregular"
             data.findings.lines.append(
                 f"Lags count {counted}. Validation and the test lie later in time than training, "
                 "and adapt to all earlier rows."

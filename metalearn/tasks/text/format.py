@@ -27,14 +27,8 @@ from metalearn.tasks.input_format import (
     stored_as,
 )
 from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.reading import (
-    ROWS_IN_A_PART,
-    Reading,
-    TableReader,
-    is_frame,
-    read_parts,
-    read_table,
-)
+from metalearn.tasks.tables.reading import TableReader, is_frame, read_parts, read_table
+from metalearn.tasks.tables.settings import Reading
 
 log = logging.getLogger(__name__)
 
@@ -146,19 +140,17 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
         return {"input_ids": ids, "attention_mask": mask.long()}
 
     def open_table(self, source: object, **options: str | None) -> Cells:
-        return read_table(source, **self._reading(source, options))
+        return read_table(source, self._reading(source, options))
 
     def open_parts(self, source: Path, **options: str | None) -> Iterator[Cells]:
-        return read_parts(source, ROWS_IN_A_PART, **self._reading(source, options))
+        return read_parts(source, self._reading(source, options))
 
     def _reading(self, source: object, options: Mapping[str, str | None]) -> Reading:
         if isinstance(source, str | Path) and (is_image(Path(source)) or Path(source).is_dir()):
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
         own, legacy = self.with_columns(**options), self.legacy
         names = own.text_column, own.label_column
-        return Reading(
-            expected=names, options=options, of_texts=True, strict=not legacy, legacy=legacy
-        )
+        return Reading(names, options, of_texts=True, strict=not legacy, legacy=legacy)
 
     def _column(self, cells: Cells, role: str, options: Mapping[str, str | None]) -> str:
         stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")

@@ -19,8 +19,8 @@ from metalearn.core.targets.labels import names_of
 from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.source import PreprocessingSource, remembering_arguments
 from metalearn.tasks.splits import Findings, held_out_splits, one_for_each
-from metalearn.tasks.tables.cells import offering_leniency
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.settings import Reading, offering_leniency
 from metalearn.tasks.text.format import TextFormat, column_of
 
 
@@ -39,7 +39,7 @@ class Texts(ClassTasks, PreprocessingSource):
         tokenizer: The Hugging Face model whose tokenizer to use. By default that of the
             ``Pretrained`` model that is trained.
         length: Longer texts are truncated to this many tokens. By default the model's own length.
-        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
+        encoding: A text file's encoding, if it is not UTF-8.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what is doubtful in the file is only a warning, as for ``Table``.
         legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
@@ -66,9 +66,8 @@ class Texts(ClassTasks, PreprocessingSource):
         roles = {"text": text_column, "label": label_column, "group": group_column}
         names = {role: str(name) for role, name in roles.items() if name is not None}
         how = options | {"encoding": encoding, "sheet": sheet}
-        cells = read_table(
-            root, expected=names.values(), options=how, of_texts=True, strict=strict, legacy=legacy
-        )
+        reading = Reading(names.values(), how, of_texts=True, strict=strict, legacy=legacy)
+        cells = read_table(root, reading)
         titles = [column_of(cells, name, role) for role, name in names.items()]
         if len(set(titles)) < len(titles):
             raise InputError(f"The columns {listing(titles)} must differ. Name another.")
@@ -76,9 +75,7 @@ class Texts(ClassTasks, PreprocessingSource):
         texts, *groups = map(cells.texts, titles[::2])
         findings, lines = Findings(), zip(cells.lines, labels, strict=True)
         findings.leave_out("lines without a label", *(str(n) for n, label in lines if label == ""))
-        rows = sorted(
-            (label, text) for label, text in zip(labels, texts, strict=True) if label != ""
-        )
+        rows = sorted(row for row in zip(labels, texts, strict=True) if row[0] != "")
         self._texts = [text for _, text in rows]
         self._digest = hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
         given = _group_splits(labels, groups[0], held_out, split_seed, findings) if groups else {}

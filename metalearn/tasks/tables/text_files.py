@@ -1,0 +1,126 @@
+"""From CSV, TSV and JSON Lines files to cells under a header."""
+
+import importlib.util
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import mode
+from types import ModuleType
+
+from metalearn.core.errors import InputError, listing
+from metalearn.core.wording import setting
+from metalearn.tasks.tables.cells import Cells, columns_of
+from metalearn.tasks.tables.settings import Reading, require_few_cells
+
+
+def _own_csv_parser() -> ModuleType:
+    """A separate instance of the csv module, so that allowing long cells affects no other code."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(parser := importlib.util.module_from_spec(spec))
+    parser.field_size_limit(2**31 - 1)
+    return parser
+
+
+_csv = _own_csv_parser()
+_JSON = json.JSONDecoder(parse_constant=lambda _: None)
+
+
+def _lines(path: Path, how: Reading) -> Iterator[str]:
+    encoding = how.options.get("encoding") or "UTF-8"
+    try:
+        with path.open(encoding=encoding) as file:
+            for line in file:
+                if "\0" in line:
+                    raise UnicodeError("a null character")
+                yield line.replace("\ufeff", "")
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, such as "
+            f"{setting('data.encoding', 'cp1252')} for Windows in Western Europe and the Americas, "
+            "or utf-16 for Excel's Unicode text."
+        ) from error
+
+
+def read_json_lines(path: Path, how: Reading) -> Iterator[Cells]:
+    def objects() -> Iterator[tuple[int, dict[str, object]]]:
+        for number, line in enumerate(_lines(path, how), 1):
+            row = None
+            with suppress(ValueError):
+                row = _JSON.decode(line)
+            if isinstance(row, dict):
+                yield number, row
+            elif line.strip():
+                raise InputError(f"{path}, line {number} is not a JSON object. Write one a line.")
+
+    # A part may lack some of the keys, so all are collected first.
+    if not (names := dict.fromkeys(name for _, row in objects() for name in row)):
+        raise InputError(f"{path} has no rows. Write a JSON object in each line.")
+    remaining = objects()
+    while rows := dict(islice(remaining, how.rows_in_a_part(len(names)))):
+        require_few_cells(path, len(names) * len(rows))
+        columns = {n: ["" if r.get(n) is None else r[n] for r in rows.values()] for n in names}
+        yield Cells(path, replace(how, of_texts=True), columns.items(), list(rows))
+
+
+def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
+    rows_of = partial(_csv.reader, skipinitialspace=True)
+    marks = "\x1f;\t,|" if how.of_texts else ";\t,|"  # the first is for a single column
+    ranks = {m: how.rank_header(rows_of(_lines(path, how), delimiter=m)) for m in marks}
+    delimiter, text, is_at_end = max(ranks, key=ranks.__getitem__), list[str](), False
+
+    def recorded() -> Iterator[str]:
+        nonlocal is_at_end
+        for line in _lines(path, how):
+            text.append(line)
+            yield line
+        is_at_end = True
+        yield "\n"  # if this ends up inside a row, a quote was left open
+
+    def part(*, is_last: bool) -> Cells:
+        usual = mode(sizes.values() or [width])
+        # The last row may be one of totals, and a text without its label is reported as such.
+        checked = () if how.of_texts else list(sizes)[: -1 if is_last else None]
+        if odd := listing(number for number in checked if sizes[number] != usual):
+            fault = f"do not have {usual} cells, so they may be shifted. Write every delimiter"
+            how.doubt(f"{path}: lines {odd} {fault}.")
+        require_few_cells(path, width * len(rows))
+        columns = columns_of([header, *rows.values()])
+        return Cells(path, how, columns, list(rows), delimiter=delimiter * (width > 1))
+
+    reader = rows_of(recorded(), delimiter=delimiter)
+    header = next(islice(reader, -ranks[delimiter][2], None))
+    width, end, rows, sizes = len(header), reader.line_num, dict[int, list[str]](), dict[int, int]()
+    size = how.rows_in_a_part(width)
+    for row in reader:
+        start, end = end + 1, reader.line_num
+        if is_at_end and row:
+            raise InputError(f"{path}, line {start} opens a quote that is never closed. Fix it.")
+        own, text[:] = text[start - end - 1 :], []
+        are_rows = end > start and all(line.count(delimiter) >= width - 1 for line in own)
+        if are_rows and not (how.of_texts and _is_well_quoted(own, delimiter)):
+            how.doubt(f"{path}: quotes join lines {start} to {end} into one row. Remove them.")
+        if "".join(row[width:]).strip():
+            fix = "Put quotes around a value that holds the delimiter"
+            raise InputError(f"{path}, line {start} has more cells than the header. {fix}.")
+        if len(rows) >= size and "".join(row).strip() and row != header:  # a part needs a row
+            yield part(is_last=False)
+            rows, sizes = {}, {}
+        if not is_at_end:
+            rows[start] = row[:width]
+        if any(row[1:]):
+            sizes[start] = len(row)
+    # Blank lines at the end are only layout, but in a single column they may be missing values.
+    while width > 1 and rows and not rows[last := next(reversed(rows))]:
+        del rows[last]
+    yield part(is_last=True)
+
+
+def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
+    with suppress(_csv.Error):
+        return bool(list(_csv.reader(lines, delimiter=delimiter, strict=True)))
+    return False
