@@ -183,7 +183,8 @@ def _in_own_scales(
             scales[rows] = scale = form.series_scale(raw[rows], y[rows])
             group = replace(group, scale=scale)
         scaled[group] = rows
-    return form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:], scaled
+    raw, y = form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:]
+    return raw, y - form.latest_lag(raw), scaled
 
 
 def _embedded(

@@ -243,7 +243,9 @@ class Table(DataSource):
             times = data.times[rows]
             extras["order"] = torch.from_numpy(times - times[shots - 1]).float()
         if data.form.lags:
-            extras["latest_lag"] = x[shots:, min(data.lag_columns.values()), None]
+            latest = x[shots:, min(data.lag_columns.values()), None]
+            # As a target, repeating it is no change if the series has its own scale.
+            extras["latest_lag"] = latest if scale is None else torch.zeros_like(latest)
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
             y = y[:, classes] if data.several else (y[:, None] == classes).long().argmax(1)
