@@ -22,7 +22,7 @@ from .core.errors import InputError, MetalearnError
 from .core.gradients import backward, grad
 from .core.task import Task
 from .deploy.predictor import Predictor
-from .evaluation.evaluator import evaluate
+from .evaluation.evaluate import evaluate
 from .evaluation.gradient_check.checking import check
 from .execution.meta_gradient import MetaGradient
 from .learner.algorithm import Algorithm

@@ -22,6 +22,7 @@ from metalearn.core.errors import InputError, listing, require_choice
 from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
+from metalearn.evaluation.backtest import with_mase
 from metalearn.evaluation.estimates import GROUP, Scores
 from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks, batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
@@ -81,7 +82,7 @@ def evaluate_command(options: argparse.Namespace) -> None:
         compute_ahead(tasks, [("test", count, seed)], report)
     report = partial(progress.on_progress, None, "test")
     scores = HeldOutTasks(tasks, "test", count, seed, report).scores(evaluator.scores)
-    evaluation = evaluator.summary(scores, "test")
+    evaluation = with_mase(evaluator.summary(scores, "test"), algorithm, tasks)
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)
     if per_task is not None:
         write_csv(per_task, _per_task_rows(scores))

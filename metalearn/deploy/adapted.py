@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.names import label_key
-from metalearn.core.targets import Target, stored_target
+from metalearn.core.targets import Categories, Target, stored_target
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.core.wording import worded
 from metalearn.deploy.ridge_head import RidgeHead
@@ -121,6 +121,11 @@ class Adapted:
     ridge: Ridge | None = None
     examples: Examples | None = None
     errors: HeldOutErrors | None = None
+
+    @property
+    def categories(self) -> Categories:
+        """The target, where it is known to have classes or labels."""
+        return cast(Categories, self.target)
 
     def group_named(self, name: str) -> Group | None:
         return self._by_name.get(name) or self._by_name.get(label_key(name))

@@ -1,23 +1,30 @@
 """Adapting an algorithm to each group of a support set. A set without groups counts as one."""
 
 import logging
-import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from metalearn.core.errors import InputError, listing
+from metalearn.core.errors import InputError, first_line, listing
 from metalearn.core.kernels import in_task
-from metalearn.core.targets import Categories
+from metalearn.core.targets import Categories, Target
 from metalearn.core.targets.categories import TooFewOutputs
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, map_tensors, rows_of
 from metalearn.core.wording import setting, worded
-from metalearn.deploy.adapted import Adapted, Group
-from metalearn.deploy.calibration import calibrated_over_groups, cross_validated, with_ridge_head
-from metalearn.deploy.support import Support, head_path, part_of
-from metalearn.evaluation.divergence import DIVERGED_RISE
+from metalearn.deploy.adapted import Adapted, Examples, Group
+from metalearn.deploy.calibration import (
+    UNCALIBRATED,
+    calibrated_over_groups,
+    cross_validated,
+    fitted_to,
+    name_features,
+)
+from metalearn.deploy.network import Network
+from metalearn.deploy.support import Labelled, Options, as_task, head_inputs, head_path, part_of
+from metalearn.evaluation.divergence import has_diverged, support_loss
 from metalearn.evaluation.intervals import posterior, prior_weights
 from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
@@ -32,61 +39,82 @@ log = logging.getLogger(__name__)
 _MOST_POOLED_ROWS = 2000
 
 
-def adapt_to_support(
-    algorithm: Algorithm,
-    start: Adapted,
-    support: Support,
-    steps: int | None,
-    calibrate: bool | None,
-    facts: Stored,
-) -> Adapted:
-    """Fill in ``start`` from the support set. The algorithm is in eval mode.
+class Adapting(NamedTuple):
+    """How to adapt to a support set, as ``Predictor.from_run`` describes."""
 
-    Args:
-        calibrate: With ``None``, the run's default. If that is not to calibrate, examples are held
-            out for the novelty threshold alone.
-        facts: What a run records about its inputs.
-    """
-    target, is_one = support.target, len(support.groups) == 1
-    if not is_one and support.task.extras:
+    options: Options
+    steps: int | None = None
+    extras: object = None
+    calibrate: bool | None = None
+
+
+class _Fit(NamedTuple):
+    """One task's weights. If adaptation diverged, they are those of the inner step ``stop``."""
+
+    weights: Weights
+    stop: int | None = None
+    has_blown_up: bool = False
+
+
+def adapt_to_support(
+    algorithm: Algorithm, start: Adapted, examples: Labelled, how: Adapting, facts: Stored
+) -> Adapted:
+    """Fill in ``start``. The algorithm is in eval mode. ``facts`` is a run's ``inputs.json``."""
+    task, target = as_task(algorithm, start.inputs, examples, how.extras), start.target
+    if not (is_one := len(start.groups) == 1) and task.extras:
         raise InputError("extras are for a support set of one task.")
-    adapted = replace(start, target=target, groups=tuple(support.groups))
+    calibrate = _calibrates(target, how.calibrate, facts)
     # A closed-form method has no learnt head to lose, and a ridge head can be corrected later.
-    asks_for_ridge = calibrate and algorithm.steps is None
-    needs_calibration = isinstance(target, Categories) and target.needs_calibration
-    if calibrate is None and (needs_calibration or facts.get("calibrate")):
-        calibrate = True
-    prefers_ridge = target.has_probabilities and calibrate and steps is None
-    prefers_ridge = prefers_ridge and (asks_for_ridge or backbone_in(algorithm.model) is not None)
-    weights: Weights = dict(algorithm.model.named_parameters())
-    # A ridge head replaces the model's own, which then need not fit the number of classes.
-    if not (prefers_ridge and _steps_only_head(algorithm)):
-        try:
-            weights, groups = _adapt_groups(algorithm, adapted, support, steps)
-        except TooFewOutputs as error:
-            raise _wrong_head(algorithm, error.outputs, target.names or []) from None
-        adapted = replace(adapted, groups=groups)
-        if target.names:
-            may_cut = is_one and facts.get("has_variable_ways", False)
-            weights = _fitting_classes(algorithm, weights, support, may_cut)
-    adapted = replace(adapted, weights=stored_weights(algorithm.model, weights))
-    if isinstance(target, Categories) and calibrate is not False and is_one:
-        if prefers_ridge and _changes_only_head(algorithm, weights):
-            return with_ridge_head(algorithm, adapted, target, support.task)
-        adapt, task = partial(_adapt_one, algorithm, steps), support.task
-        adapted = cross_validated(algorithm, adapted, target, task, weights, adapt, calibrate)
-    elif isinstance(target, Categories) and calibrate:
-        tasks = [part_of(support.task, rows) for rows in support.groups.values()]
-        adapt_all = partial(_adapt_all, algorithm, steps=steps)
-        adapted = replace(
-            adapted, target=calibrated_over_groups(algorithm, target, tasks, adapt_all)
-        )
-    if adapted.errors and any(group.posterior for group in adapted.groups):
-        adapted = replace(adapted, errors=adapted.errors._replace(layer=head_path(algorithm)))
+    asks_for_ridge = how.calibrate and algorithm.steps is None
+    suits_ridge = asks_for_ridge or backbone_in(algorithm.model) is not None
+    prefers_ridge = calibrate and suits_ridge and is_one and how.steps is None
+    if prefers_ridge and _steps_only_head(algorithm):  # its head need not fit the number of classes
+        return with_ridge_head(algorithm, start, task)
+    tasks = {group: part_of(task, rows) for group, rows in examples.groups.items() if len(rows)}
+    try:
+        weights, groups = _adapt_groups(algorithm, start, task, tasks, how.steps)
+    except TooFewOutputs as error:
+        raise _wrong_head(algorithm, error.outputs, target.names or []) from None
+    if target.names:
+        may_cut = is_one and facts.get("has_variable_ways", False)
+        weights = _fitting_classes(algorithm, weights, task, target.names, may_cut)
+    if prefers_ridge and _changes_only_head(algorithm, weights):
+        return with_ridge_head(algorithm, start, task)
+    adapted = replace(start, groups=groups, weights=_stored(algorithm.model, weights))
+    if adapted.errors and any(group.posterior for group in groups):
+        return replace(adapted, errors=adapted.errors._replace(layer=head_path(algorithm)))
+
+    def adapt(parts: list[Task]) -> list[Weights]:
+        return [fit.weights for fit in _adapt_each(algorithm, parts, how.steps)]
+
+    try:
+        if target.has_probabilities and is_one and how.calibrate is not False:
+            return cross_validated(algorithm, adapted, task, weights, adapt, calibrate)
+        if calibrate:
+            return calibrated_over_groups(algorithm, adapted, list(tasks.values()), adapt)
+    except Exception as error:  # the user's code may fail on a part, and yet work on the whole
+        level = logging.WARNING if calibrate else logging.DEBUG
+        log.log(level, UNCALIBRATED, first_line(error).rstrip("."))
     return adapted
 
 
-def stored_weights(model: torch.nn.Module, weights: Weights) -> Weights:
+def with_ridge_head(algorithm: Algorithm, start: Adapted, task: Task) -> Adapted:
+    """Answer by a ridge head on the features that the model, as it is, gives the support set."""
+    own, layer = dict(algorithm.model.named_parameters()), head_path(algorithm)
+    features_of = partial(Network(start, algorithm.model).features, layer=layer)
+    names = name_features(start.inputs, start.target.names or [], features_of)
+    examples = Examples(head_inputs(algorithm, own, task.support_x), task.support_y.cpu(), names)
+    start = replace(start, weights=_stored(algorithm.model, own))
+    return fitted_to(examples, start, start.categories, layer)
+
+
+def _calibrates(target: Target, asked: bool | None, facts: Stored) -> bool:
+    if not isinstance(target, Categories):
+        return False
+    return target.needs_calibration or bool(facts.get("calibrate")) if asked is None else asked
+
+
+def _stored(model: torch.nn.Module, weights: Weights) -> Weights:
     """A copy of the weights on the CPU, with the model's other persistent buffers."""
     kept = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in kept}
@@ -98,123 +126,107 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _adapt_groups(
-    algorithm: Algorithm, start: Adapted, support: Support, steps: int | None
+    algorithm: Algorithm, start: Adapted, whole: Task, tasks: dict[Group, Task], steps: int | None
 ) -> tuple[Weights, tuple[Group, ...]]:
     """The shared weights, and each group with those of its weights that differ from them."""
-    is_one = len(support.groups) == 1
     has_prior = start.target.is_continuous or bool(start.inputs.classes)
-    if not (is_one or has_prior):
+    if not (is_one := len(start.groups) == 1) and not has_prior:
         raise InputError(
-            f"The support set has {len(support.groups)} tasks, but in this run each task has its "
+            f"The support set has {len(start.groups)} tasks, but in this run each task has its "
             "own classes, so a predictor serves one. Keep one task's rows."
         )
-    tasks = {g: part_of(support.task, rows) for g, rows in support.groups.items() if len(rows)}
-    if empty := [group.name for group in support.groups if group not in tasks]:
+    if empty := [group.name for group in start.groups if group not in tasks]:
         log.warning("Warning: %s have no row to adapt to, so they get the prior.", listing(empty))
-    fitted = dict(zip(tasks, _adapt_all(algorithm, list(tasks.values()), steps), strict=True))
-    stops = {group: _best_step(algorithm, tasks[group], fitted[group], steps) for group in tasks}
-    stops = {group: step for group, step in stops.items() if step is not None}
-    for group, step in stops.items():
-        final, task = fitted.pop(group), tasks[group]
-        # Before the first step, only an algorithm with a closed-form start has learnt anything.
-        if step or "no_inner_steps" in algorithm.ablation_weights(task):
-            fitted[group] = algorithm.adapt_to(task, steps=step)
-        elif is_one:  # the prior may stand in after a slight overshoot, but not after a blow-up
-            first = _support_loss(algorithm, task, algorithm.adapt_to(task, steps=0))
-            has_prior &= _support_loss(algorithm, task, final) < first + max(abs(first), 1)
-    fix = (
-        "Look for mistyped or extreme values in the support set, or train with a lower value of "
-        f"{setting('algorithm.lr')}."
-    )
-    broken = [g for g, own in fitted.items() if not all(w.isfinite().all() for w in own.values())]
-    if broken or not (fitted or has_prior):
-        raise InputError(f"Adaptation{_to(broken)} diverged, and gave no usable weights. {fix}")
-    if stops:
-        log.warning(
-            "Warning: adaptation%s diverged, so it stops at the inner step with the lowest support "
-            "loss: %s. %s",
-            *(_to(list(stops)), listing(stops.values()), fix),
-        )
-    if is_one and fitted:
-        (shared,) = fitted.values()
+    fits = dict(zip(tasks, _adapt_each(algorithm, list(tasks.values()), steps), strict=True))
+    _report_divergence(algorithm, whole, fits, is_one, has_prior)
+    if is_one:
+        (shared,) = (fit.weights for fit in fits.values())
     else:
-        stride = len(support.task.support_y) // _MOST_POOLED_ROWS + 1
-        with in_task(pooled := part_of(support.task, slice(None, None, stride))):
+        stride = len(whole.support_y) // _MOST_POOLED_ROWS + 1
+        with in_task(pooled := part_of(whole, slice(None, None, stride))):
             prior = prior_weights(algorithm, pooled)
             shared = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
-    if not is_one:
-        log.info("Adapted to %d tasks, from %d rows.", len(fitted), len(support.task.support_y))
-    differing = [n for n, w in shared.items() if any(not w.equal(f[n]) for f in fitted.values())]
+        log.info("Adapted to %d tasks, from %d rows.", len(fits), len(whole.support_y))
+    fitted = [fit.weights for fit in fits.values()]
+    differing = [name for name, w in shared.items() if any(not w.equal(f[name]) for f in fitted)]
     takes_all_steps = steps is None or steps >= algorithm.default_steps()
 
     def finished(group: Group) -> Group:
-        own = fitted.get(group, shared)
-        is_adapted, state = takes_all_steps and group in tasks and group not in stops, None
-        if is_adapted and start.target.is_continuous:
+        (own, stop, _), state = fits.get(group, _Fit(shared, stop=0)), None
+        if (is_adapted := takes_all_steps and stop is None) and start.target.is_continuous:
             with in_task(tasks[group]):
                 state = posterior(algorithm, tasks[group], own)
         weights, state = map_tensors(_copied, ({name: own[name] for name in differing}, state))
         return replace(group, weights=weights, is_adapted=is_adapted, posterior=state)
 
-    return shared, tuple(map(finished, support.groups))
+    return shared, tuple(map(finished, start.groups))
 
 
-def _to(groups: list[Group]) -> str:
-    names = listing(group.name for group in groups if group.name)
-    return names and f" to {names}"
+def _report_divergence(
+    algorithm: Algorithm, whole: Task, fits: dict[Group, _Fit], is_one: bool, has_prior: bool
+) -> None:
+    """A lone group may get the prior after a slight overshoot, but not after a blow-up."""
+
+    def is_useless(fit: _Fit) -> bool:
+        # Before the first step, only an algorithm with a closed-form start has learnt anything.
+        if is_one and fit.stop == 0 and "no_inner_steps" not in algorithm.ablation_weights(whole):
+            return fit.has_blown_up or not has_prior
+        return not all(weight.isfinite().all() for weight in fit.weights.values())
+
+    broken = [group for group, fit in fits.items() if is_useless(fit)]
+    stops = {group: fit.stop for group, fit in fits.items() if fit.stop is not None}
+    names = listing(group.name for group in broken or stops if group.name)
+    to = names and f" to {names}"
+    fix = (
+        "Look for mistyped or extreme values in the support set, or train with a lower value of "
+        f"{setting('algorithm.lr')}."
+    )
+    if broken:
+        raise InputError(f"Adaptation{to} diverged, and gave no usable weights. {fix}")
+    if stops:
+        outcome = "so it stops at the inner step with the lowest support loss"
+        steps = listing(stops.values())
+        log.warning("Warning: adaptation%s diverged, %s: %s. %s", to, outcome, steps, fix)
 
 
-def _adapt_all(algorithm: Algorithm, tasks: list[Task], steps: int | None) -> list[Weights]:
+def _adapt_each(algorithm: Algorithm, tasks: list[Task], steps: int | None) -> list[_Fit]:
     """Adapt to the first task alone, to find the weights that change, and the rest in batches."""
-    first, own = algorithm.adapt_to(tasks[0], steps=steps), dict(algorithm.model.named_parameters())
-    changing = [n for n in first if n not in own or first[n].data_ptr() != own[n].data_ptr()]
 
     def adapt(task: Task) -> Results:
         weights = algorithm.adapt_to(task, steps=steps)
-        return Results(summed={}, listed={name: weights[name].clone() for name in changing})
+        return Results(summed={}, listed={name: weights[name].clone() for name in changed})
 
-    run = Runner(adapt, algorithm, execution="auto", chunk_size=None, expected_calls=1, quiet=True)
-    stacked = run(tasks[1:]).listed if tasks[1:] else {}
-    return [
-        first,
-        *(first | {n: w[at] for n, w in stacked.items()} for at in range(len(tasks) - 1)),
-    ]
+    finals = [algorithm.adapt_to(task, steps=steps) for task in tasks[:1]]
+    if others := tasks[1:]:
+        own = {name: weight.data_ptr() for name, weight in algorithm.model.named_parameters()}
+        changed = [name for name, w in finals[0].items() if w.data_ptr() != own.get(name)]
+        run = Runner(
+            adapt, algorithm, execution="auto", chunk_size=None, expected_calls=1, quiet=True
+        )
+        stacked = run(others).listed
+        finals += [finals[0] | {n: w[at] for n, w in stacked.items()} for at in range(len(others))]
+    return list(map(partial(_checked, algorithm, steps), tasks, finals))
 
 
-def _adapt_one(algorithm: Algorithm, steps: int | None, task: Task) -> Weights:
-    best = _best_step(algorithm, task, weights := algorithm.adapt_to(task, steps=steps), steps)
-    return weights if best is None else algorithm.adapt_to(task, steps=best)
-
-
-def _best_step(algorithm: Algorithm, task: Task, final: Weights, steps: int | None) -> int | None:
-    """If adaptation has diverged, the number of steps that gives the lowest support loss."""
+def _checked(algorithm: Algorithm, steps: int | None, task: Task, final: Weights) -> _Fit:
+    """If adaptation has diverged, go back to the step with the lowest support loss."""
     if algorithm.steps is None or not (algorithm.default_steps() if steps is None else steps):
-        return None
-    loss_at = partial(_support_loss, algorithm, task)
-    first = loss_at(algorithm.adapt_to(task, steps=0))
-    if loss_at(final) <= first + DIVERGED_RISE * abs(first) + 1e-6:
-        return None
-    losses = list(map(loss_at, algorithm.weights_by_step(task, steps=steps)))
-    return losses.index(min(losses))
-
-
-def _support_loss(algorithm: Algorithm, task: Task, weights: Weights) -> float:
-    x, y = task.support_x, task.support_y
-    with in_task(task), torch.enable_grad():  # an objective may differentiate by its input
-        if isinstance(algorithm, GradientBased):  # it may have a support loss of its own
-            loss = algorithm.make_support_set(x, y, ways=task.ways).loss(weights)
-        else:
-            loss = algorithm.loss(weights, x, y)
-    return loss.nan_to_num(math.inf, math.inf, math.inf).item()
+        return _Fit(final)
+    loss_at = partial(support_loss, algorithm, task)
+    first, last = loss_at(algorithm.adapt_to(task, steps=0)), loss_at(final)
+    if not has_diverged(first, last):
+        return _Fit(final)
+    losses = torch.stack(list(map(loss_at, algorithm.weights_by_step(task, steps=steps))))
+    stop, is_slight = int(losses.nan_to_num(torch.inf).argmin()), last - first < max(abs(first), 1)
+    return _Fit(algorithm.adapt_to(task, steps=stop), stop, not is_slight)
 
 
 def _fitting_classes(
-    algorithm: Algorithm, weights: Weights, support: Support, may_cut: bool
+    algorithm: Algorithm, weights: Weights, task: Task, classes: list[str], may_cut: bool
 ) -> Weights:
     """The weights with one output for each class, or an error."""
-    classes, x = support.target.names or [], rows_of(support.task.support_x, slice(2))
-    with in_task(support.task):
-        outputs = scores_in(algorithm.predict(x, weights)).shape[1]
+    with in_task(task):
+        outputs = scores_in(algorithm.predict(rows_of(task.support_x, slice(2)), weights)).shape[1]
     if outputs == len(classes):
         return weights
     if outputs < len(classes) or not may_cut:

@@ -4,22 +4,22 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, first_line
+from metalearn.core.errors import InputError
 from metalearn.core.kernels import in_task
 from metalearn.core.targets import Categories
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, Weights, concatenated, rows_of
+from metalearn.core.trees import Batch, Weights, concatenated
 from metalearn.deploy.adapted import Adapted, Examples, Ridge
 from metalearn.deploy.ridge_head import fit_ridge_head, novelty_head, rank_in_class
 from metalearn.deploy.support import head_inputs, head_path, part_of
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
-from metalearn.learner.placement import placed_task
 from metalearn.tasks import InputFormat
 from metalearn.tasks.text.format import TextFormat
 
@@ -32,21 +32,10 @@ _NEAR, _GAP, _MOST_NEAR_COPIES = 0.5, 0.7, 10
 _COMPARED_AT_A_TIME = 1000
 #: Features of one input differ by at most this share of their length, as between batches.
 ROUNDING = 1e-4
+UNCALIBRATED = "Warning: the probabilities are not calibrated: %s."
 
-
-def with_ridge_head(
-    algorithm: Algorithm, adapted: Adapted, target: Categories, task: Task
-) -> Adapted:
-    """Answer by a ridge head on the frozen features of the task's support set."""
-    own = dict(algorithm.model.named_parameters())
-
-    def features_of(raw: Batch) -> Tensor:
-        placed = placed_task(algorithm, replace(task, support_x=adapted.inputs.encode(raw)))
-        return head_inputs(algorithm, own, placed.support_x)
-
-    features, y = head_inputs(algorithm, own, task.support_x), task.support_y.cpu()
-    names = name_features(adapted.inputs, target.names or [], features_of)
-    return fitted_to(Examples(features, y, names), adapted, target, head_path(algorithm))
+#: From tasks to the weights that each one adapts to.
+Adapt: TypeAlias = Callable[[list[Task]], list[Weights]]
 
 
 def name_features(
@@ -67,7 +56,7 @@ def fitted_to(given: Examples, adapted: Adapted, target: Categories, layer: str)
     members = torch.zeros_like(members[kept]).index_add(0, places, members) > 0
     examples = Examples(features[kept], target.from_members(members)[1], given.names)
     # While an example is held out, its near-copy would stay in and make every figure too good.
-    near = originals(examples.features, target.combinations(examples.y), nearness=_NEAR)
+    near = originals(examples.features, examples.y, nearness=_NEAR)
     if copies := len(y) - len(near.unique()):
         log.info("%d examples repeat others, exactly or nearly.", copies)
     fit = fit_ridge_head(examples.features, examples.y, target, given.names, near)
@@ -88,70 +77,49 @@ def fitted_to(given: Examples, adapted: Adapted, target: Categories, layer: str)
 def cross_validated(
     algorithm: Algorithm,
     adapted: Adapted,
-    target: Categories,
     task: Task,
     weights: Weights,
-    adapt: Callable[[Task], Weights],
-    calibrate: bool | None,
+    adapt: Adapt,
+    calibrate: bool,
 ) -> Adapted:
-    """Add a novelty threshold, and on request a calibration, by adapting to parts of the task."""
-    y, ways = task.support_y.cpu(), task.ways or 0
-
-    def held_out(is_held: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        own, held = adapt(kept := part_of(task, ~is_held)), rows_of(task.support_x, is_held)
-        head = novelty_head(head_inputs(algorithm, own, kept.support_x), y[~is_held], target)
-        novelty = head.novelty(head_inputs(algorithm, own, held))
-        return scores_in(algorithm.predict(held, own)).cpu(), is_held.nonzero()[:, 0], novelty
-
-    try:
-        if task.extras:
-            raise ValueError("the extras cannot be divided into folds")
-        with in_task(task):
-            features = head_inputs(algorithm, weights, task.support_x)
-            # Near-copies share a fold, so that none stays in while another is held out.
-            near = originals(features, target.combinations(y), nearness=_NEAR)
-            first, places = near.unique(return_inverse=True)
-            folds = rank_in_class(target.strata(y[first])) % _FOLDS
-            folds = folds.where(target.can_be_held_out(y[first]), -1)[places]
-            results = [held_out(folds == fold) for fold in range(folds.max() + 1)]
-        nothing = torch.empty(0, ways), first[:0], torch.empty(0)
-        scores, rows, novelty = concatenated([nothing, *results])
-        if not (scores.isfinite().all() and novelty.isfinite().all()):
-            raise ValueError("adapting to a part of the support set diverged")
-    except Exception as error:  # the user's code may fail on a part, and yet work on the whole
-        if calibrate:
-            _warn_uncalibrated(first_line(error))
-        return adapted
-    if calibrate:
-        adapted = replace(adapted, target=_calibrated(target, scores, y[rows]))
-    head, novelty = novelty_head(features, y, target), novelty[torch.isin(rows, first)]
-    return replace(adapted, ridge=Ridge(head_path(algorithm), head, False, novelty))
+    """For a lone group with these weights, add a novelty threshold and perhaps a calibration."""
+    target = adapted.categories
+    if task.extras:
+        raise ValueError("the extras cannot be divided into folds")
+    y, novelty, results = task.support_y.cpu(), [torch.empty(0)], []
+    with in_task(task):
+        features = head_inputs(algorithm, weights, task.support_x)
+        # Near-copies share a fold, so that none stays in while another is held out.
+        first, places = originals(features, y, nearness=_NEAR).unique(return_inverse=True)
+        folds = rank_in_class(target.strata(y[first])) % _FOLDS
+        folds = folds.where(target.can_be_held_out(y[first]), -1)
+        for fold in range(folds.max() + 1):
+            kept, held = part_of(task, folds[places] != fold), part_of(task, folds[places] == fold)
+            (own,), new = adapt([kept]), part_of(task, first[folds == fold])
+            results.append(_scored(algorithm, own, held))
+            known = head_inputs(algorithm, own, kept.support_x)
+            head = novelty_head(known, kept.support_y.cpu(), target)
+            novelty.append(head.novelty(head_inputs(algorithm, own, new.support_x)))
+    head = novelty_head(features, y, target)
+    adapted = replace(adapted, ridge=Ridge(head_path(algorithm), head, False, torch.cat(novelty)))
+    return replace(adapted, target=_calibrated(target, results)) if calibrate else adapted
 
 
 def calibrated_over_groups(
-    algorithm: Algorithm,
-    target: Categories,
-    tasks: list[Task],
-    adapt_all: Callable[[list[Task]], list[Weights]],
-) -> Categories:
+    algorithm: Algorithm, adapted: Adapted, tasks: list[Task], adapt: Adapt
+) -> Adapted:
     """One calibration for all of a table's groups, from the held-out rows of a sample of them."""
     tasks = [task for task in tasks if len(task.support_y) > 1]
-    tasks, scores, y = tasks[:: len(tasks) // _MOST_GROUPS + 1], [], []
+    tasks, results = tasks[:: len(tasks) // _MOST_GROUPS + 1], []
     for fold in range(_FOLDS):
         flags = [(t, torch.arange(len(t.support_y)) % _FOLDS == fold) for t in tasks]
-        parts = [(part_of(t, ~held), part_of(t, held)) for t, held in flags if held.any()]
-        fitted = adapt_all([kept for kept, _ in parts]) if parts else []
-        for weights, (kept, held) in zip(fitted, parts, strict=True):
-            with in_task(kept):
-                scores.append(scores_in(algorithm.predict(held.support_x, weights)).cpu())
-            y.append(held.support_y.cpu())
-    if not scores or not torch.cat(scores).isfinite().all():
-        _warn_uncalibrated("the groups cannot be adapted to a part of their rows")
-        return target
-    return _calibrated(target, torch.cat(scores), torch.cat(y))
+        kept = [part_of(t, ~is_held) for t, is_held in flags if is_held.any()]
+        held = [part_of(t, is_held) for t, is_held in flags if is_held.any()]
+        results += map(partial(_scored, algorithm), adapt(kept), held)
+    return replace(adapted, target=_calibrated(adapted.categories, results))
 
 
-def novelty_threshold(held_out: Tensor, false_alarm_rate: float, *, fits_tail: bool) -> float:
+def novelty_threshold(held_out: Tensor, false_alarm_rate: float, fits_tail: bool) -> float:
     """The score that a new input like the held-out ones exceeds at this rate.
 
     It exceeds the k-th highest of n scores at the rate k / (n + 1). With ``fits_tail`` the highest
@@ -187,25 +155,22 @@ def originals(features: Tensor, labels: Tensor, *, nearness: float) -> Tensor:
     within ``nearness`` times the usual distance between examples of a class.
     """
     x, order = features.double(), _canonical_order(features)
+    labels = labels.unique(dim=0, return_inverse=True)[1]
     # In that order, copies fall in the same block of a large class.
     classes = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
-    blocks = sorted((b for own in classes for b in own.split(_COMPARED_AT_A_TIME)), key=len)
-    stacks = [torch.stack(list(alike)) for size, alike in groupby(blocks, len) if size > 1]
-    stacks = [rows for s in stacks for rows in s.split(_COMPARED_AT_A_TIME // s.shape[1])]
-    distances = [torch.cdist(x[rows], x[rows]).float() for rows in stacks]
-    usual = [d.quantile(0.75, 2, interpolation="higher").flatten() for d in distances if nearness]
+    blocks = [rows for own in classes for rows in own.split(_COMPARED_AT_A_TIME) if len(rows) > 1]
+    distances = [torch.cdist(x[rows], x[rows]).float() for rows in blocks]
+    usual = [d.quantile(0.75, 1, interpolation="higher") for d in distances if nearness]
     first, limit = torch.arange(len(x)), nearness * torch.cat(usual).median() if usual else 0
-    for rows, between in zip(stacks, distances, strict=True):
-        nearest = between.topk(min(_MOST_NEAR_COPIES + 2, rows.shape[1]), largest=False).values
-        within = nearest[..., :-1]
-        radius = within.where(within <= (_GAP * nearest[..., 1:]).clamp(max=limit), 0).amax(2)
-        is_near = between <= (radius + ROUNDING * x[rows].norm(dim=2)).unsqueeze(2)
-        is_free = is_near.sum(2) > 1
-        for block, place in is_free.nonzero().tolist():
-            if is_free[block, place]:
-                copies = rows[block, is_near[block, place] & is_free[block]]
-                first[copies] = copies.min()
-                is_free[block] &= ~is_near[block, place]
+    for rows, between in zip(blocks, distances, strict=True):
+        nearest = between.topk(min(_MOST_NEAR_COPIES + 2, len(rows)), largest=False).values
+        is_gap = nearest[:, :-1] <= (_GAP * nearest[:, 1:]).clamp(max=limit)
+        radius = nearest[:, :-1].where(is_gap, 0).amax(1) + ROUNDING * x[rows].norm(dim=1)
+        is_free = (is_near := between <= radius[:, None]).sum(1) > 1
+        for place in is_free.nonzero()[:, 0]:
+            if is_free[place]:
+                copies = rows[is_near[place] & is_free]
+                first[copies], is_free = copies.min(), is_free & ~is_near[place]
     return first
 
 
@@ -215,8 +180,16 @@ def _canonical_order(features: Tensor) -> Tensor:
     return (features.double() @ direction.double()).argsort(stable=True)
 
 
-def _calibrated(target: Categories, scores: Tensor, y: Tensor) -> Categories:
-    target = target.calibrated(scores, y) if len(y) else target
+def _scored(algorithm: Algorithm, weights: Weights, held: Task) -> tuple[Tensor, Tensor]:
+    with in_task(held):
+        if not (scores := scores_in(algorithm.predict(held.support_x, weights))).isfinite().all():
+            raise ValueError("adapting to a part of the support set diverged")
+    return scores.cpu(), held.support_y.cpu()
+
+
+def _calibrated(target: Categories, results: list[tuple[Tensor, Tensor]]) -> Categories:
+    scores, y = concatenated(results or [(torch.empty(0), torch.empty(0))])
+    target = target.calibrated(scores, y) if results else target
     _report_held_out(target, scores, y)
     return target
 
@@ -225,8 +198,4 @@ def _report_held_out(target: Categories, scores: Tensor, y: Tensor) -> None:
     if len(y):
         log.info("Held out in turn, %s.", target.summary(scores, y))
     else:
-        _warn_uncalibrated("no class has a second example to hold out")
-
-
-def _warn_uncalibrated(reason: str) -> None:
-    log.warning("Warning: the probabilities are not calibrated: %s.", reason.rstrip("."))
+        log.warning(UNCALIBRATED, "no class has a second example to hold out")

@@ -51,7 +51,7 @@ class Correction:
         self._rounding = ROUNDING if real_parameter(network.model).is_cpu else _GPU_ROUNDING
 
     def adding(self, support: object, options: Options) -> Adapted:
-        batches, y, target, groups = read_examples(self._adapted, support, options)
+        _, batches, y, target, groups = read_examples(self._adapted, support, options)
         assert isinstance(target, Categories)
         self._adapted.groups_for([group.name or "" for group in groups])  # refuses other tasks
         features, members = self._features(batches), target.members(y)

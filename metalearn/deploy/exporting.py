@@ -7,14 +7,19 @@ import logging
 import re
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
-from metalearn.core.trees import map_tensors, tensors_in
+from metalearn.core.trees import Weights, count_of, map_tensors, tensors_in
+from metalearn.core.wording import worded
+from metalearn.storage.specs import Stored
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import (
     ExportNotes,
@@ -25,18 +30,21 @@ from metalearn.tasks.input_format import (
 
 log = logging.getLogger(__name__)
 
+#: The version of an export's metadata.
+EXPORT_FORMAT = 1
 _METADATA = "metalearn.json"
+
+#: Runs a file that has been written.
+Run: TypeAlias = Callable[..., Tensor]
 
 
 def export_network(
-    network: torch.nn.Module, inputs: InputFormat, metadata: Mapping[str, object], path: Path
+    network: torch.nn.Module, inputs: InputFormat, metadata: Stored, path: Path
 ) -> None:
     """Write a network on the CPU. The file is kept only if it answers alike at two batch sizes."""
-    write = {".pt2": _write_pt2, ".onnx": _write_onnx}.get(path.suffix.lower())
-    if write is None:
+    if (ending := path.suffix.lower()) not in (".pt2", ".onnx"):
         raise InputError(f"{path} must end in .pt2 or .onnx.")
-    examples = inputs.example_inputs()
-    if examples is None:
+    if (examples := inputs.example_inputs()) is None:
         raise InputError(
             "An export needs example inputs, and this model's input format gives none. Use save, "
             "or write example_inputs() in an InputFormat of your own."
@@ -46,33 +54,34 @@ def export_network(
     if notes.needs_float64:
         log.info("The export takes and gives float64, since float32 would round its columns.")
     examples = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, examples)
-    names, tensors = ["input"], [examples]
-    if "tasks" in metadata:
+    if isinstance(network, ByTask):
         examples = {"input": examples, "task": torch.arange(len(examples)) - 1}
-        names, tensors = list(examples), list(examples.values())
     elif isinstance(examples, Mapping):
-        names, tensors = list(examples), list(examples.values())
-        network = _WithNamedInputs(network, names)
+        network = _WithNamedInputs(network, list(examples))
     beside = {path.with_suffix(f".{end}"): text for end, text in notes.files.items()}
     for file, text in beside.items():
         _require_free(file, text, path)
     shape: dict[int, object] = {0: torch.export.Dim("batch", min=1)}
     if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
+    traced = tuple(tensor[:2].clone() for tensor in tensors_in(examples))
+    shapes = torch.export.ShapesCollection()
+    for tensor in traced:
+        shapes[tensor] = shape
     exported = copy.deepcopy(network).float().requires_grad_(False)
     with atomic_write(path) as scratch, torch.no_grad():
         try:
-            traced = tuple(tensor[:2].clone() for tensor in tensors)
-            shapes = torch.export.ShapesCollection()
-            for tensor in traced:
-                shapes[tensor] = shape
             program = torch.export.export(exported, traced, dynamic_shapes=shapes)
         except Exception as error:  # the exporter raises every kind
             raise InputError(
                 f"torch cannot export this model for every batch size ({first_line(error)[:160]}). "
                 "Make its forward free of branches on values and on the batch's size."
             ) from error
-        run = write(program, names, metadata, scratch)
+        if ending == ".pt2":
+            run = _write_pt2(program, metadata, scratch)
+        else:
+            names = list(examples) if isinstance(examples, Mapping) else ["input"]
+            run = _write_onnx(program, names, metadata, scratch)
         for raw in (next(in_batches(inputs, examples, 1))[1], examples):
             given = list(tensors_in(raw))
             found, expected = run(*given), network(*given)
@@ -97,6 +106,52 @@ def is_export(path: Path) -> bool:
     return re.search(rb'(?s)\n\x06inputs\x12.{1,5}\{"', path.read_bytes()) is not None
 
 
+class ByTask(torch.nn.Module):
+    """Answers each input with its own task's weights. An unknown task's number gets the prior.
+
+    Args:
+        network: It is called with the inputs and their tasks' numbers, where the prior comes last.
+        model: The part of the network that holds the prior. Its layers are replaced.
+        stacked: The weights in which the tasks differ, with a row for each task.
+    """
+
+    def __init__(self, network: torch.nn.Module, model: torch.nn.Module, stacked: Weights) -> None:
+        super().__init__()
+        self.network, self._count = network, count_of(stacked)
+        for path in sorted({name.rpartition(".")[0] for name in stacked}):
+            old, layer = model.get_submodule(path), _LinearByTask()
+            if not isinstance(old, torch.nn.Linear) or old.bias is None or not path:
+                raise cannot_share(f"{path!r}, which is not a Linear layer with a bias")
+            for name, prior in old.named_parameters():
+                own = stacked.get(f"{path}.{name}", prior.expand(self._count, *prior.shape))
+                setattr(layer, name, torch.nn.Parameter(torch.cat([own.to(prior), prior[None]])))
+            model.set_submodule(path, layer)
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        rows = task.where((task >= 0) & (task < self._count), self._count)
+        with ExitStack() as hooks:
+            for layer in (part for part in self.modules() if isinstance(part, _LinearByTask)):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, a: (*a, rows)))
+            return self.network(x, rows)
+
+
+def cannot_share(difference: str) -> InputError:
+    return InputError(
+        f"Its tasks differ in {difference}, so they cannot share an export. Export one at a time, "
+        f"with {worded(python='for_task(name)', command='--task NAME')}."
+    )
+
+
+class _LinearByTask(torch.nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor, rows: Tensor) -> Tensor:
+        """An input may have several consecutive rows of ``x``, as a forecast's steps are."""
+        by_input = x.unflatten(0, (rows.shape[0], -1)).unsqueeze(2)
+        return ((self.weight[rows, None] * by_input).sum(3) + self.bias[rows, None]).flatten(0, 1)
+
+
 class _WithNamedInputs(torch.nn.Module):
     """Takes the tensors of a dict as separate arguments."""
 
@@ -114,12 +169,7 @@ def _require_free(file: Path, text: str, export: Path) -> None:
         raise InputError(f"{file} would be overwritten. Move it, or give the export another name.")
 
 
-def _write_pt2(
-    program: torch.export.ExportedProgram,
-    names: list[str],
-    metadata: Mapping[str, object],
-    path: Path,
-) -> Callable[..., Tensor]:
+def _write_pt2(program: ExportedProgram, metadata: Stored, path: Path) -> Run:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
     with path.open("wb") as file:
@@ -128,12 +178,7 @@ def _write_pt2(
         return torch.export.load(file).module()
 
 
-def _write_onnx(
-    program: torch.export.ExportedProgram,
-    names: list[str],
-    metadata: Mapping[str, object],
-    path: Path,
-) -> Callable[..., Tensor]:
+def _write_onnx(program: ExportedProgram, names: list[str], metadata: Stored, path: Path) -> Run:
     try:
         onnxruntime, *_ = map(importlib.import_module, ("onnxruntime", "onnx", "onnxscript"))
     except ImportError as error:

@@ -1,30 +1,25 @@
-"""Making a predictor's content and model: from a backbone, a run, an algorithm or a file."""
+"""Making a predictor's content: from a backbone, a run, an algorithm or a file."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.files import read_tensors
-from metalearn.core.targets import Categories, Classes, stored_target
+from metalearn.core.targets import Classes, stored_target
+from metalearn.core.trees import Batch, Weights
 from metalearn.core.wording import worded
 from metalearn.deploy.adapted import Adapted, HeldOutErrors
-from metalearn.deploy.adapting import adapt_to_support, stored_weights
-from metalearn.deploy.calibration import with_ridge_head
-from metalearn.deploy.network import Network, model_holding
+from metalearn.deploy.adapted_model import AdaptedModel
+from metalearn.deploy.adapting import Adapting, adapt_to_support, with_ridge_head
+from metalearn.deploy.network import model_holding
 from metalearn.deploy.series import AdaptedSeries
-from metalearn.deploy.support import (
-    FrozenFeatures,
-    Labelled,
-    Options,
-    as_support,
-    read_examples,
-)
+from metalearn.deploy.support import Labelled, Options, as_task, read_examples
 from metalearn.evaluation.intervals import as_deployed
 from metalearn.learner.algorithm import Algorithm
 from metalearn.models.backbones import preprocessing_of
@@ -32,7 +27,7 @@ from metalearn.models.pretrained import Pretrained, input_format_for, take_prepr
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.wrappers import Wrapper
 from metalearn.storage.describing import inputs_of
-from metalearn.storage.loading import input_format_from, load, stored_inputs
+from metalearn.storage.loading import input_format_from, load, rebuilt_algorithm, stored_inputs
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored, rebuilt
 from metalearn.storage.upgrading import upgraded
@@ -45,38 +40,25 @@ from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
 
-#: The arguments of ``Predictor``, or that of ``SeriesPredictor``.
-Made: TypeAlias = tuple[Adapted, torch.nn.Module] | AdaptedSeries
-
-
-class Adapting(NamedTuple):
-    """How to adapt to a support set, as ``Predictor.from_run`` describes."""
-
-    options: Options
-    steps: int | None
-    extras: object
-    calibrate: bool | None
+#: What a ``Predictor`` hands its work to.
+Content: TypeAlias = AdaptedModel | AdaptedSeries
 
 
 def adapted_backbone(
     name: str, support: object, options: Options, length: int | None, device: str
-) -> Made:
-    support = _rereadable(support)
+) -> Content:
     with random_state_kept():
         model = Pretrained(name, 1, tune=0, middle="size" not in preprocessing_of(name))
     start = Adapted(
-        inputs=_for_support(input_format_for(model, length), support, options),
-        target=Classes(),
-        model=model.description,
-        weights=stored_weights(model, dict(model.named_parameters())),
+        inputs=input_format_for(model, length), target=Classes(), model=model.description
     )
     model = model.to(device_named(device)).eval()
-    return _on_frozen_features(model, start, read_examples(start, support, options)), model
+    return AdaptedModel(_on_frozen_features(model, *_read(start, support, options)), model)
 
 
 def adapted_run(
     run: str | Path, support: object, how: Adapting, trust_code: bool, device: str
-) -> Made:
+) -> Content:
     folder = RunFolder(run)
     algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
     algorithm, facts = algorithm.to(device_named(device)), stored_inputs(folder)
@@ -87,13 +69,13 @@ def adapted_run(
 
 def adapted_algorithm(
     algorithm: Algorithm, tasks: TaskSource, support: object, how: Adapting
-) -> Made:
+) -> Content:
     take_preprocessing(tasks, algorithm.model)
     facts = {**inputs_of(algorithm, tasks), "calibrate": False}  # only a run does so by default
     return _adapted(algorithm, facts, input_format_of(tasks), support, how)
 
 
-def read_predictor(path: str | Path, trust_code: bool, model: torch.nn.Module | None) -> Made:
+def read_predictor(path: str | Path, trust_code: bool, model: torch.nn.Module | None) -> Content:
     stored = read_tensors(Path(path), f"Make it again with {maker()}.")
     stored = upgraded("predictor", stored, path)
     if stored.get("kind") != "predictor":
@@ -104,17 +86,18 @@ def read_predictor(path: str | Path, trust_code: bool, model: torch.nn.Module | 
             "Predictor.load(path, model=an_instance)."
         )
     if isinstance(inputs := input_format_from(stored["inputs"], path, trust_code), SeriesFormat):
-        return AdaptedSeries.from_file(stored, inputs, path, trust_code, model)
+        algorithm = rebuilt_algorithm(stored, path, trust_code, model)
+        return AdaptedSeries.from_file(stored, inputs, algorithm)
     built = rebuilt("model", stored["model"], path, trust_code) if model is None else model
     if stored["wrapper"]:
         built = rebuilt("wrapper", stored["wrapper"], path, trust_code, built)
     adapted = Adapted.from_file(stored, inputs)
-    return adapted, model_holding(adapted.weights, built)
+    return AdaptedModel(adapted, model_holding(adapted.weights, built))
 
 
 def _adapted(
     algorithm: Algorithm, facts: Stored, inputs: InputFormat, support: object, how: Adapting
-) -> Made:
+) -> Content:
     """``facts`` has what a run records about its inputs."""
     if facts.get("is_interactive"):
         raise InputError(
@@ -123,7 +106,7 @@ def _adapted(
         )
     if isinstance(inputs, SeriesFormat):
         check_options(inputs, how.options)
-        if (how.steps, how.extras, how.calibrate) != (None, None, None):
+        if how != Adapting(how.options):
             raise InputError("A forecast takes no steps, extras or calibrate. Leave them out.")
         return AdaptedSeries.of(inputs, algorithm, facts.get("intervals"), support, how.options)
     if algorithm.transductive:
@@ -136,55 +119,64 @@ def _adapted(
                 command="'metalearn evaluate RUN model.norm=support'",
             ),
         )
-    support, (options, steps, extras, calibrate) = _rereadable(support), how
+    wrapper = algorithm.model.description if isinstance(algorithm.model, Wrapper) else None
     start = Adapted(
-        inputs=_for_support(inputs, support, options),
-        target=stored_target(facts),
-        model=facts["model"],
-        wrapper=algorithm.model.description if isinstance(algorithm.model, Wrapper) else None,
+        inputs=inputs, target=stored_target(facts), model=facts["model"], wrapper=wrapper
     )
     if rows := facts.get("intervals"):
         after, before = torch.tensor([rows["adapted"], rows["prior"]], dtype=torch.float64)
         start = replace(start, errors=HeldOutErrors(after, before, None, "is_by_step" in rows))
-    examples = read_examples(start, support, options)
-    if type(examples.target) is type(start.target):
+    trained_kind, (start, examples) = type(start.target), _read(start, support, how.options)
+    needs_statistics = batch_norms(algorithm.model) and algorithm.norm != "frozen"
+    if type(examples.target) is trained_kind:
         with as_deployed(algorithm) as view:
-            read = as_support(view, start.inputs, examples, extras)
-            adapted = adapt_to_support(view, start, read, steps, calibrate, facts)
-    else:  # the algorithm's loss does not suit these examples, but the model's features may
-        needs_statistics = batch_norms(algorithm.model) and algorithm.norm != "frozen"
-        if needs_statistics or steps or calibrate is False or len(examples.groups) > 1:
-            raise InputError(
-                "This run was trained with one class for each example. For several labels it can "
-                "only lend its features to a ridge head, which needs frozen batch norm, one task, "
-                "calibration and no inner steps. Train it on examples with several labels."
-            )
-        own = stored_weights(algorithm.model, dict(algorithm.model.named_parameters()))
-        start = replace(start, weights=own, groups=tuple(examples.groups))
+            adapted = adapt_to_support(view, start, examples, how, facts)
+    elif needs_statistics or how.steps or how.calibrate is False or len(examples.groups) > 1:
+        raise InputError(
+            "This run was trained with one class for each example. For several labels it can "
+            "only lend its features to a ridge head, which needs frozen batch norm, one task, "
+            "calibration and no inner steps. Train it on examples with several labels."
+        )
+    else:
         adapted = _on_frozen_features(algorithm.model, start, examples)
-        return adapted, model_holding(adapted.weights, algorithm.model)
-    model = model_holding(adapted.weights, algorithm.model)
-    Network(adapted, model).require_independent_answers(read.sample)
-    return adapted, model
+    made = AdaptedModel(adapted, model_holding(adapted.weights, algorithm.model))
+    made.network.require_independent_answers(examples.sample)
+    return made
+
+
+class _FrozenFeatures(Algorithm):
+    """Adapts only the head, so that the embedder takes the frozen layers before it as the trunk."""
+
+    def adapt(
+        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
+    ) -> Weights:
+        return dict(self.model.named_parameters()) | self.find_head().zeros(ways or 1)
 
 
 def _on_frozen_features(model: torch.nn.Module, start: Adapted, examples: Labelled) -> Adapted:
-    target = examples.target
-    assert isinstance(target, Categories)
-    frozen = FrozenFeatures(model, loss=target.loss, norm="frozen" if batch_norms(model) else None)
-    with as_deployed(frozen) as view:
-        return with_ridge_head(view, start, target, as_support(view, start.inputs, examples).task)
+    norm = "frozen" if batch_norms(model) else None
+    with as_deployed(_FrozenFeatures(model, loss=examples.target.loss, norm=norm)) as view:
+        return with_ridge_head(view, start, as_task(view, start.inputs, examples))
+
+
+def _read(start: Adapted, support: object, options: Options) -> tuple[Adapted, Labelled]:
+    """Also returns ``start`` with the examples' target and groups, and with how they were read."""
+    check_options(inputs := start.inputs, options)
+    support = _rereadable(support)
+    if isinstance(inputs, ImageFormat):
+        inputs = inputs.fitted_to(support, **options)
+    elif isinstance(inputs, TextFormat):
+        inputs = inputs.with_columns(**options)
+    examples = read_examples(start := replace(start, inputs=inputs), support, options)
+    return replace(start, target=examples.target, groups=tuple(examples.groups)), examples
 
 
 def check_options(inputs: InputFormat, options: Options) -> None:
     if type(inputs) in BUILT_IN_FORMATS.values():  # a user's own format may take any option
         columns = ("text_column", "label_column") if isinstance(inputs, TextFormat) else ()
+        known = "decimal", "encoding", "sheet", "label_separator", *columns
         for name in options:
-            require_choice(
-                "An option of these inputs",
-                name,
-                ("decimal", "encoding", "sheet", "label_separator", *columns),
-            )
+            require_choice("An option of these inputs", name, known)
 
 
 def _rereadable(support: object) -> object:
@@ -194,14 +186,6 @@ def _rereadable(support: object) -> object:
     if type(support) is tuple:
         return tuple(map(_rereadable, support))
     return list(support) if isinstance(support, Iterator) else support
-
-
-def _for_support(inputs: InputFormat, support: object, options: Options) -> InputFormat:
-    """The format with what a predictor remembers about how its support set was read."""
-    check_options(inputs, options)
-    if isinstance(inputs, ImageFormat):
-        return inputs.fitted_to(support, **options)
-    return inputs.with_columns(**options) if isinstance(inputs, TextFormat) else inputs
 
 
 def _deployed_checkpoint(folder: RunFolder) -> str:

@@ -10,7 +10,6 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.core.targets.base import Answers
 from metalearn.core.trees import Batch, Tree, Weights, concatenated, count_of, map_tensors, rows_of
-from metalearn.core.wording import worded
 from metalearn.deploy.adapted import Adapted, Group
 from metalearn.deploy.support import INPUTS_AT_A_TIME
 from metalearn.learner.losses import scores_in
@@ -21,6 +20,8 @@ from metalearn.nn.binding import bind
 from metalearn.nn.module import call_model
 from metalearn.tasks.input_format import in_batches
 from metalearn.tasks.tables.format import TableFormat
+
+_NO_SCALE = torch.full((1, 2), torch.nan, dtype=torch.float64)
 
 
 def model_holding(weights: Weights, model: torch.nn.Module) -> torch.nn.Module:
@@ -42,10 +43,13 @@ class Network(torch.nn.Module):
         self.adapted, self.model = adapted, model
         self.ridge_head = adapted.ridge.head if adapted.ridge else None
         self._weights = dict(model.named_parameters()) | _statistics_by_call(adapted.weights)
+        scales = (group.scale for group in (*adapted.groups, Group()))
+        self._scales = torch.cat([_NO_SCALE if scale is None else scale for scale in scales])
 
-    def forward(self, x: Batch, group: Group | None = None) -> Tensor:
+    def forward(self, x: Batch, groups: Tensor | None = None) -> Tensor:
         """Only exports call this. Their model already holds its weights, so nothing is bound."""
-        return self._answer(self.model, group or self.adapted.groups[0], x).outputs
+        scale = self._scales[:1] if groups is None else self._scales[groups]
+        return self._answer(self.model, Group(scale=scale), x).outputs
 
     @torch.no_grad()
     def answer(
@@ -109,7 +113,7 @@ class Network(torch.nn.Module):
                 margin = margin * group.posterior.spread(features)
             middle = decode(outputs.double())
             upper = decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
-            return Answers(middle, margin=(upper - middle).abs())
+            return Answers(middle, middle - (upper - middle).abs(), middle + (upper - middle).abs())
         uses_ridge = ridge and (ridge.answers or novelty)
         outputs, features = self._run(model, x, ridge.layer if ridge and uses_ridge else None)
         scores = ridge.head(features) if ridge and ridge.answers else outputs
@@ -125,54 +129,13 @@ class Network(torch.nn.Module):
         x = map_tensors(lambda t: t.to(like.dtype) if t.is_floating_point() else t, encoded)
         if not like.is_cpu:  # an export must not name a device
             x = map_tensors(lambda tensor: tensor.to(like.device), x)
-        if layer is None:
+        with ExitStack() as hooks:
+            if layer is not None:  # the hook is on this call's own copy of the model
+                watch = model.get_submodule(layer).register_forward_pre_hook
+                hooks.enter_context(watch(lambda _, arguments: seen.append(arguments[0])))
             outputs = scores_in(call_model(model, x))
-        else:  # the hook is on this call's own copy of the model
-            with model.get_submodule(layer).register_forward_pre_hook(
-                lambda _, a: seen.append(a[0])
-            ):
-                outputs = scores_in(call_model(model, x))
         found = outputs, seen[0] if seen else outputs
         return found if like.is_cpu else map_tensors(Tensor.cpu, found)
-
-
-class GroupedNetwork(torch.nn.Module):
-    """For an export: it takes each row's group number, and other numbers get the prior."""
-
-    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.network, self._count = Network(adapted, model), len(adapted.groups)
-        stacked, unknown = adapted.stacked_weights(), torch.full((1, 2), torch.nan)
-        scales = [unknown if group.scale is None else group.scale for group in adapted.groups]
-        self._scales = torch.cat([*scales, unknown])
-        self._paths = sorted({name.rpartition(".")[0] for name in stacked})
-        for path in self._paths:
-            layer = model.get_submodule(path)
-            if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
-                raise InputError(
-                    f"Its tasks differ in {path!r}, which is not a Linear layer with a bias, so "
-                    "they cannot share an export. Export one at a time, with "
-                    f"{worded(python='for_task(name)', command='--task NAME')}."
-                )
-            model.set_submodule(path, by_group := _LinearByGroup())
-            for name, prior in layer.named_parameters():
-                own = stacked.get(f"{path}.{name}", prior.expand(self._count, *prior.shape))
-                by_group.register_parameter(name, torch.nn.Parameter(torch.cat([own, prior[None]])))
-
-    def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        row = task.where((task >= 0) & (task < self._count), self._count)
-        with ExitStack() as hooks:
-            for layer in map(self.network.model.get_submodule, self._paths):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, a: (*a, row)))
-            return self.network(x, Group(scale=self._scales[row]))
-
-
-class _LinearByGroup(torch.nn.Module):
-    weight: Tensor
-    bias: Tensor
-
-    def forward(self, x: Tensor, row: Tensor) -> Tensor:
-        return (self.weight[row] * x.unsqueeze(1)).sum(2) + self.bias[row]
 
 
 def _statistics_by_call(weights: Weights) -> Weights:

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,16 +12,13 @@ from metalearn.core.devices import device_named
 from metalearn.core.errors import InputError, listing
 from metalearn.core.files import write_tensors
 from metalearn.core.introspection import repr_of
-from metalearn.core.targets.base import Answers
-from metalearn.core.trees import Batch, concatenated, rows_of
-from metalearn.core.wording import setting, worded
-from metalearn.deploy.adapted import Adapted
+from metalearn.core.targets import Categories
+from metalearn.core.wording import worded
+from metalearn.deploy.adapting import Adapting
 from metalearn.deploy.calibration import novelty_threshold
-from metalearn.deploy.corrections import Correction
-from metalearn.deploy.exporting import export_network
+from metalearn.deploy.exporting import EXPORT_FORMAT, ByTask, export_network
 from metalearn.deploy.making import (
-    Adapting,
-    Made,
+    Content,
     adapted_algorithm,
     adapted_backbone,
     adapted_run,
@@ -32,26 +26,14 @@ from metalearn.deploy.making import (
     maker,
     read_predictor,
 )
-from metalearn.deploy.network import GroupedNetwork, Network, model_holding
-from metalearn.deploy.routing import lag_scores, routed_answers
-from metalearn.deploy.support import (
-    read_labelled,
-    require_equal_counts,
-)
-from metalearn.evaluation.intervals import LEVEL, MOST_TARGETS
+from metalearn.deploy.series import AdaptedSeries
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import is_on, real_parameter
 from metalearn.models.pretrained import Pretrained
-from metalearn.nn import materialize
 from metalearn.tasks import TaskSource
-from metalearn.tasks.tables.cells import Cells
-from metalearn.tasks.tables.format import Rows, TableFormat
 
 if TYPE_CHECKING:
     import pandas as pd
-
-#: The version of an export's metadata.
-EXPORT_FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +67,12 @@ class Predictor:
     input does not depend on the other inputs, and threads may share it.
 
     Args:
-        adapted: What the predictor knows. The class methods supply both arguments.
-        model: A model that holds its weights.
+        content: What the predictor knows. The class methods supply it.
 
     Attributes:
         classes: The names of the probabilities' columns; ``None`` in regression.
-        tasks: The names of a table's tasks that it was adapted to, if there were several.
+        tasks: The names of a table's tasks that it was adapted to, if there were several, or
+            of the series that it forecasts.
         input_format: The ``InputFormat`` that reads its inputs.
 
     Examples:
@@ -102,15 +84,12 @@ class Predictor:
         torch.Size([3, 1])
     """
 
-    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
-        self._adapted, self._network = adapted, Network(adapted, model)
-        self.target, self.classes = adapted.target, adapted.target.names
-        self.input_format = adapted.inputs
-        names = [group.name or "" for group in adapted.groups]
-        self.tasks = names if len(names) > 1 else None
+    def __init__(self, content: Content) -> None:
+        self._content, self.input_format, self.tasks = content, content.inputs, content.tasks
+        self.target, self.classes = content.target, content.target.names
 
     def __repr__(self) -> str:
-        model = self._network.model
+        model = self._content.model
         name = model.name if isinstance(model, Pretrained) else type(model).__name__
         return repr_of(
             self, model=name, classes=self.classes, tasks=self.tasks, input_format=self.input_format
@@ -139,7 +118,7 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts. ``label_separator`` joins several labels in a cell.
         """
-        return cls._of(adapted_backbone(str(name), support, table_options, length, device))
+        return cls(adapted_backbone(str(name), support, table_options, length, device))
 
     @classmethod
     def from_run(
@@ -164,15 +143,15 @@ class Predictor:
             trust_code: Allow the run to import a user's own model, algorithm, loss or format.
             extras: For an objective that reads a task's ``extras``.
             calibrate: Fit a temperature by cross-validation on the support set. That is the default
-                for images, sounds, texts and several labels, except in runs of format 1. If only
-                the head of a pretrained model adapts, it is then fitted as in ``from_backbone``.
-                ``True`` also does that for ProtoNet and R2D2 on any frozen features. ``False``
-                gives the algorithm's own answers, and no novelty threshold.
+                for images, sounds, texts and several labels. If only the head of a pretrained
+                model adapts, it is then fitted as in ``from_backbone``. ``True`` also does that
+                for ProtoNet and R2D2 on any frozen features. ``False`` gives the algorithm's own
+                answers, and no novelty threshold.
             device: Where the model runs, now and in the predictor.
             table_options: As for ``from_backbone``.
         """
         how = Adapting(table_options, steps, extras, calibrate)
-        return cls._of(adapted_run(run, support, how, trust_code, device)).to(device)
+        return cls(adapted_run(run, support, how, trust_code, device)).to(device)
 
     @classmethod
     def from_algorithm(
@@ -186,7 +165,7 @@ class Predictor:
         calibrate: bool | None = None,
         **table_options: str | None,
     ) -> Self:
-        """Adapt an algorithm that is already in memory.
+        """Adapt an algorithm that is already in memory. It has no errors to make intervals from.
 
         Args:
             algorithm: The trained algorithm.
@@ -199,7 +178,7 @@ class Predictor:
             table_options: As for ``from_backbone``.
         """
         how = Adapting(table_options, steps, extras, calibrate)
-        return cls._of(adapted_algorithm(algorithm, tasks, support, how))
+        return cls(adapted_algorithm(algorithm, tasks, support, how))
 
     @classmethod
     def load(
@@ -210,9 +189,10 @@ class Predictor:
         Args:
             path: A file from ``save`` or from ``metalearn adapt``.
             trust_code: Allow the file to import a user's own model or input format.
-            model: A model to use in place of building the one that the file describes.
+            model: A model to use in place of building the one that the file describes. A
+                predictor that was made from a module in Python needs it.
         """
-        return cls._of(read_predictor(path, trust_code, model))
+        return cls(read_predictor(path, trust_code, model))
 
     def with_examples(self, support: object, **table_options: str | None) -> Self:
         """A new predictor that also knows these examples, of new classes or of its own.
@@ -227,8 +207,7 @@ class Predictor:
             table_options: As for ``from_backbone``.
         """
         check_options(self.input_format, table_options)
-        adapted = Correction(self._network).adding(support, table_options)
-        return type(self)(adapted, self._network.model)
+        return type(self)(self._content.with_examples(support, table_options))
 
     def without(
         self, inputs: object = None, *, classes: Iterable[object] = (), **table_options: str | None
@@ -243,8 +222,7 @@ class Predictor:
         """
         check_options(self.input_format, table_options)
         classes = [classes] if isinstance(classes, str | int) else classes
-        adapted = Correction(self._network).removing(inputs, classes, table_options)
-        return type(self)(adapted, self._network.model)
+        return type(self)(self._content.without(inputs, classes, table_options))
 
     def predict(
         self,
@@ -265,19 +243,15 @@ class Predictor:
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
             table_options: As for ``from_backbone``.
         """
-        check_options(form := self.input_format, table_options)
+        check_options(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        if interval is not None:
-            self._require_intervals()
-        read: Rows | Iterable[Batch]
-        if isinstance(form, TableFormat) and form.as_tensor(inputs) is None:
-            read = form.read_rows(inputs, table_options, is_labelled=False)
-        else:
-            read = form.read_batches(inputs, **table_options)
-        lines = inputs.lines if isinstance(inputs, Cells) else None
-        found = self._answers(read, threshold, interval, lines)
-        fields = self.target.prediction_fields(found)
-        return Predictions(**fields, novelty=found.novelty, unknown=found.unknown)
+        found = self._content.predict(inputs, table_options, interval, threshold)
+        if not isinstance(self.target, Categories):
+            return Predictions(values=found.outputs, lower=found.lower, upper=found.upper)
+        labels, shares = self.target.chosen_labels(found.outputs), found.outputs
+        return Predictions(
+            labels=labels, probabilities=shares, novelty=found.novelty, unknown=found.unknown
+        )
 
     def forecast(
         self, *, interval: float | None = None, future: object = None, **table_options: str | None
@@ -291,10 +265,13 @@ class Predictor:
             future: A table's file or a DataFrame, with the features that are known ahead.
             table_options: ``decimal``, ``encoding`` and ``sheet`` say how to read that table.
         """
-        raise InputError(
-            "This predictor does not come from a run of experiment=forecast. Train one, or give "
-            "the rows to answer to predict."
-        )
+        if not isinstance(self._content, AdaptedSeries):
+            raise InputError(
+                "This predictor does not come from a run of experiment=forecast. Train one, or "
+                "give the rows to answer to predict."
+            )
+        check_options(self.input_format, table_options)
+        return self._content.forecast(future, table_options, interval)
 
     def to(self, device: str | torch.device) -> Self:
         """Run the model on this device from now on. Inputs and answers stay on the CPU.
@@ -302,10 +279,8 @@ class Predictor:
         Args:
             device: Such as ``"cpu"``, ``"cuda"`` or ``"auto"``.
         """
-        model, device = self._network.model, device_named(device)
-        if not is_on(model, device):
-            moved = model_holding(self._adapted.weights, model).to(device)  # others may share it
-            self._network = Network(self._adapted, moved)
+        if not is_on(self._content.model, device := device_named(device)):
+            self._content = self._content.copied_to(device)  # other predictors may share the model
         return self
 
     def for_task(self, name: str) -> Self:
@@ -314,12 +289,11 @@ class Predictor:
         Args:
             name: A value of the table's task column.
         """
-        if not self.tasks or (group := self._adapted.group_named(str(name))) is None:
+        if not self.tasks or (part := self._content.only(str(name))) is None:
             raise InputError(
                 f"{name!r} is none of the predictor's tasks: {listing(self.tasks or ())}."
             )
-        part, model = self._adapted.only(group), self._network.model
-        return type(self)(part, model_holding(part.weights, model)).to(real_parameter(model).device)
+        return type(self)(part).to(real_parameter(self._content.model).device)
 
     def score(
         self,
@@ -331,6 +305,20 @@ class Predictor:
     ) -> dict[str, object]:
         """Measure the predictor, and return what ``metalearn score`` prints.
 
+        The result has ``count``, and further keys by the kind of prediction:
+
+        - Classes: ``accuracy``; ``ece``, the mean gap between confidence and accuracy over ten
+          ranges of confidence; ``per_class``; and ``confusion``, with a row for each true class
+          and a column for each of the predictor's, or ``None`` above 4 million cells.
+        - Several labels: ``micro_f1``; ``macro_f1``, over the labels that occur or are predicted;
+          ``map``, over those that occur; and ``per_class``.
+        - Values: ``mse`` and ``mae`` in the user's units, and the ``coverage`` of 90% intervals.
+          Forecasts also have each of them ``_by_step``, and those of ``Series`` have ``mase``.
+        - With ``novelty``: ``false_alarm_rate`` and ``detection_rate``, the shares of known and of
+          other labels that are ``unknown``, and ``novelty_auroc``.
+
+        A label that the predictor lacks counts as an error, with a warning.
+
         Args:
             labelled: Examples with their answers, in any form that a support set can have.
             novelty: Also measure how well labels of other classes are detected.
@@ -339,90 +327,59 @@ class Predictor:
         """
         check_options(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        read, y = read_labelled(self._adapted, labelled, table_options)
-        errors = self._adapted.errors
-        level, form = LEVEL if errors and len(errors.adapted) >= 9 else None, self.input_format
-        if isinstance(read, Rows) and isinstance(form, TableFormat) and form.lags:
-            answer = partial(self._network.answer, level=level)
-            return lag_scores(answer, self._adapted, form, read, level)
-        found = self._answers(read, threshold, level)
-        require_equal_counts("The labelled set", len(found.outputs), len(y))
-        if isinstance(read, Rows):
-            is_given = self.target.are_given(read.y)
-            found, y = rows_of(found, torch.from_numpy(is_given)), read.y[is_given]
-        return self.target.score_answers(found, y)
+        return self._content.score(labelled, table_options, threshold)
 
     def save(self, path: str | Path) -> None:
         """Write tensors and plain values, which ``load`` opens without the run or the data.
 
+        The file is a dict with these keys. An entry that does not apply is ``None`` or absent.
+
+        - ``format`` and ``kind``: 3 and ``"predictor"``.
+        - ``model`` and ``wrapper``: the public path and the arguments of the model, and of any
+          module that the algorithm put around it.
+        - ``weights``: the adapted parameters and buffers, or with several groups the prior's.
+        - ``inputs``: the preprocessing, such as an image's size or a table's columns and scaling.
+        - ``classes`` and ``temperature``: the names of the scores, and their divisor.
+        - ``label_separator`` and ``calibration``: with several labels, each one's ``slopes``,
+          ``offsets`` and ``thresholds``.
+        - ``ridge_head`` and ``support``: that head, and the ``features`` and labels ``y`` to which
+          it was fitted.
+        - ``tasks``: the groups' ``names``, the ``weights`` in which they differ from the prior, and
+          with lags each one's ``history`` and ``scales``.
+        - ``intervals`` and ``posteriors``: the held-out errors, and ALPaCA's posterior by group.
+        - ``algorithm`` and ``series``: for a forecast, the algorithm and the series' rows.
+
         Args:
             path: The file to write, or to replace.
         """
-        write_tensors(Path(path), self._adapted.to_file())
+        write_tensors(Path(path), self._content.to_file())
 
     def export(self, path: str | Path) -> None:
         """Write a ``.pt2`` or an ``.onnx`` file that runs without this package.
+
+        Its metadata has ``format`` (1), ``classes``, ``inputs`` and, where they apply, ``tasks``
+        and ``thresholds``. They are JSON, under those keys in ONNX's metadata, or together in the
+        extra file ``metalearn.json`` of a ``.pt2``. Groups can share an export only if they differ
+        in nothing but ``Linear`` layers. Otherwise export each one's ``for_task``.
 
         Args:
             path: The file to write. Its ending chooses the format.
         """
         inputs = self.input_format
         metadata = {"format": EXPORT_FORMAT, **self.target.to_export(), "inputs": inputs.describe()}
-        model = materialize(self._network.model, self._adapted.weights).cpu()
-        network: torch.nn.Module = Network(self._adapted, model)
-        if self._adapted.groups[0].weights:
-            network, metadata["tasks"] = GroupedNetwork(self._adapted, model), self.tasks
+        network = self._content.exported()
+        metadata |= {"tasks": self.tasks} if isinstance(network, ByTask) else {}
         export_network(network, inputs, metadata, Path(path))
 
-    @classmethod
-    def _of(cls, made: Made) -> Self:
-        if isinstance(made, tuple):
-            return cls(*made)
-        return resolve_name("metalearn.deploy.forecasting:SeriesPredictor")(made)  # a subclass
-
     def _threshold(self, false_alarm_rate: float) -> float:
-        if not self.target.has_probabilities or self.tasks:
+        content = self._content
+        if isinstance(content, AdaptedSeries) or not self.target.has_probabilities or self.tasks:
             raise InputError("Novelty is for classes, and for a predictor that serves one task.")
-        if not (ridge := self._adapted.ridge):
+        if not (ridge := content.adapted.ridge):
             raise InputError(
                 "This predictor has nothing to measure novelty with. Make it again with "
                 f"{maker()}, without "
                 f"{worded(python='calibrate=False', command='--no-calibrate')}. The model's head "
                 "must be a Linear layer."
             )
-        return novelty_threshold(
-            ridge.held_out_novelty, false_alarm_rate, fits_tail=ridge.fits_tail
-        )
-
-    def _require_intervals(self) -> None:
-        if not self.target.is_continuous:
-            raise InputError("Intervals are for values, but this predictor gives classes.")
-        if not self._adapted.errors:
-            raise InputError(
-                "This predictor has no held-out errors to make intervals from. A run keeps them "
-                f"when it finishes, if its model predicts up to {MOST_TARGETS:,} real targets for "
-                f"each input. Resume an older run with {setting('resume', True)}, and adapt again."
-            )
-
-    def _answers(
-        self,
-        inputs: Rows | Iterable[Batch],
-        threshold: float | None,
-        level: float | None,
-        lines: np.ndarray | None = None,
-    ) -> Answers:
-        answer = partial(self._network.answer, novelty=threshold is not None, level=level)
-        if isinstance(inputs, Rows):
-            found = routed_answers(answer, self._adapted, inputs, level)
-        else:
-            (group,) = self._adapted.groups_for([""])
-            found = concatenated([answer(raw, group) for raw in inputs])
-        if not (is_finite := found.outputs.reshape(len(found.outputs), -1).isfinite().all(1)).all():
-            place = int((~is_finite).nonzero()[0])
-            which = f"input {place + 1}" if lines is None else f"line {lines[place]}"
-            raise InputError(
-                f"The answer for {which} is not finite. Look for an extreme or missing value in it."
-            )
-        if found.novelty is None or threshold is None:
-            return found
-        return found._replace(unknown=found.novelty > threshold)
+        return novelty_threshold(ridge.held_out_novelty, false_alarm_rate, ridge.fits_tail)

@@ -301,12 +301,8 @@ class _HeldOut:
             return self._rows.targets[sets[:, 0]] - (row.mT * solution.residuals[sets]).sum(1)
 
         shared = torch.cat(list(map(regression, self._sets)))[self._places]
-        return [
-            shared.add(self._to_means, alpha=c.mean_weight).add_(
-                self._to_names, alpha=c.name_weight
-            )
-            for c in candidates
-        ]
+        means, names = self._to_means, self._to_names
+        return [shared + c.mean_weight * means + c.name_weight * names for c in candidates]
 
     def _cosines_to_means(self, sets: Tensor) -> Tensor:
         x, counts, sums = self._rows.x[sets], self._rows.counts[sets], self._rows.sums

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from metalearn.core.errors import InputError
 from metalearn.core.targets import Target, target_for_support
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, Weights, concatenated, count_of, map_tensors, rows_of
+from metalearn.core.trees import Batch, concatenated, count_of, map_tensors, rows_of
 from metalearn.deploy.adapted import Adapted, Group
-from metalearn.embedding.embedder import embedder_for
+from metalearn.embedding.embedder import Embedder, embedder_for
 from metalearn.embedding.store import FeatureStore
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import placed_task
@@ -37,28 +37,21 @@ _MOST_SCORES = 50_000_000
 
 
 class Labelled(NamedTuple):
-    """Batches of raw inputs that are still to be read, and the targets of all, as in a task."""
+    """A user's examples, whose inputs may still have to be read.
 
+    Attributes:
+        sample: The first few raw inputs.
+        batches: All the raw inputs, in parts.
+        y: The targets of all, as a task holds them.
+        target: What the examples ask for, with the names of their classes.
+        groups: Each group, not yet adapted, and the numbers of its examples.
+    """
+
+    sample: Batch
     batches: Iterator[Batch]
     y: Tensor
     target: Target
     groups: dict[Group, Tensor]
-
-
-class Support(NamedTuple):
-    """A support set that has been read.
-
-    Attributes:
-        task: All its examples, which are also the queries.
-        groups: Each group, not yet adapted, and the numbers of its examples.
-        target: What the examples ask for, with the names of their classes.
-        sample: A few of the raw inputs.
-    """
-
-    task: Task
-    groups: dict[Group, Tensor]
-    target: Target
-    sample: Batch
 
 
 def read_labelled(
@@ -99,20 +92,23 @@ def read_examples(start: Adapted, support: object, options: Options) -> Labelled
             f"of the two may be at most {_MOST_SCORES:,}. Check that the labels are classes and "
             "not ids, or give fewer examples."
         )
-    return Labelled(read, y, target, groups)
+    sample = map_tensors(lambda tensor: tensor[:4].clone(), first := next(read))
+    return Labelled(sample, chain([first], read), y, target, groups)
 
 
-def as_support(
+def as_task(
     algorithm: Algorithm, inputs: InputFormat, examples: Labelled, extras: object = None
-) -> Support:
-    """The examples as one task. Frozen layers are applied here, once."""
-    read, y, target, groups = examples
-    x = inputs.encode(raw := next(read))
-    first = Task(x, y, x, y, ways=target.ways, key=0, extras={} if extras is None else extras)
-    x = _embedded(algorithm, inputs, first, map(inputs.encode, read))
+) -> Task:
+    """The examples are its support set and its queries. Frozen layers are applied here, once."""
+    parts, y, embedder = map(inputs.encode, examples.batches), examples.y, None
+    x, extras = next(parts), {} if extras is None else extras
+    first_y = y[: count_of(x)]
+    first = Task(x, first_y, x, first_y, ways=examples.target.ways, key=0, extras=extras)
+    if count_of(x) == len(first_y) and not extras:
+        embedder = embedder_for(algorithm, first, inputs)
+    x = joined(inputs, [x, *parts]) if embedder is None else _embedded(embedder, x, parts, len(y))
     require_equal_counts("The support set", count_of(x), len(y))
-    task = placed_task(algorithm, replace(first, support_x=x, query_x=x))
-    return Support(task, groups, target, map_tensors(lambda tensor: tensor[:4].clone(), raw))
+    return placed_task(algorithm, replace(first, support_x=x, support_y=y, query_x=x, query_y=y))
 
 
 def require_equal_counts(what: str, inputs: int, targets: int) -> None:
@@ -142,15 +138,6 @@ def head_inputs(algorithm: Algorithm, weights: Mapping[str, Tensor], x: Batch) -
             "values in the support set."
         )
     return features
-
-
-class FrozenFeatures(Algorithm):
-    """Adapts only the head, so that the embedder takes the frozen layers before it as the trunk."""
-
-    def adapt(
-        self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
-    ) -> Weights:
-        return dict(self.model.named_parameters()) | self.find_head().zeros(ways or 1)
 
 
 def _head(algorithm: Algorithm) -> Head:
@@ -187,20 +174,8 @@ def _in_own_scales(
     return raw, y - form.latest_lag(raw), scaled
 
 
-def _embedded(
-    algorithm: Algorithm, inputs: InputFormat, first: Task, others: Iterator[Batch]
-) -> Batch | Embedded:
-    """All the inputs. If the model has a frozen trunk, they go through it one batch at a time."""
-    parts, total = chain([first.support_x], others), len(first.support_y)
-    y = first.support_y[: count_of(first.support_x)]
-    embedder = None
-    if len(y) == count_of(first.support_x) and not first.extras:
-        embedder = embedder_for(algorithm, replace(first, support_y=y, query_y=y), inputs)
-    if embedder is None:
-        return joined(inputs, list(parts))
+def _embedded(embedder: Embedder, first: Batch, others: Iterator[Batch], total: int) -> Embedded:
     store = FeatureStore(embedder)
-    store.drop_if_stale(map_tensors(lambda tensor: tensor[:3], first.support_x))
-    with tqdm(
-        None, "embedding", total, leave=False, disable=None, unit=" examples", delay=1
-    ) as bar:
-        return concatenated([store.embed(x, bar.update) for x in parts])
+    store.drop_if_stale(rows_of(first, slice(3)))
+    with tqdm(desc="embedding", total=total, leave=False, disable=None, delay=1) as bar:
+        return concatenated([store.embed(x, bar.update) for x in chain([first], others)])

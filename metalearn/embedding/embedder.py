@@ -24,6 +24,7 @@ from metalearn.core.trees import (
     tensors_in,
 )
 from metalearn.learner.algorithm import Algorithm, evaluated, passes_input_unchanged
+from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.nn.batch_norm import batch_norms
@@ -94,8 +95,10 @@ def embedder_for(
         for_training: The trunk must stay valid while the algorithm trains, so it has only frozen
             weights. Otherwise it also has those that train but do not adapt to a task.
     """
-    has_frozen = any(not parameter.requires_grad for parameter in algorithm.model.parameters())
-    if (for_training and not has_frozen) or not passes_input_unchanged(algorithm):
+    own = algorithm.model.named_parameters()
+    fixed = {name for name, parameter in own if not (for_training and parameter.requires_grad)}
+    adapting = algorithm.adapting_parameters() if isinstance(algorithm, GradientBased) else {}
+    if fixed <= adapting.keys() or not passes_input_unchanged(algorithm):
         return None
     steps = algorithm.default_steps() if algorithm.steps else None
     # With a key, dropout draws the same masks in each pass and leaves the global generator alone.
@@ -138,10 +141,8 @@ def _found(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | 
     fixed_statistics = ("frozen",) if is_training else BY_STORED_STATISTICS
     if algorithm.norm not in fixed_statistics or not (is_training or adapted.keys() == own.keys()):
         layers += batch_norms(model).values()
-    examples, run = (
-        examples_to_find_features(task.support_x),
-        partial(algorithm.predict, weights=own),
-    )
+    examples = examples_to_find_features(task.support_x)
+    run = partial(algorithm.predict, weights=own)
     with in_task(task):
         trunk = find_trunk(model, examples, run, changing, layers)
     if trunk is None or not trunk.needed:

@@ -66,12 +66,8 @@ class EmbeddedTasks(PrefetchingSource):
     """
 
     def __init__(self, examples: NumberedExamples, store: FeatureStore, keys: dict[int, bytes]):
-        self._tasks, self._examples, self._store, self._keys = (
-            examples.source,
-            examples,
-            store,
-            keys,
-        )
+        self._tasks, self._examples = examples.source, examples
+        self._store, self._keys = store, keys
         self._versions, self._has_same_weights = self._weight_versions(), True
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
@@ -88,10 +84,9 @@ class EmbeddedTasks(PrefetchingSource):
 
     def with_held_out_data(self) -> TaskSource:
         tasks = self._tasks.with_held_out_data()
-        is_valid = self._is_embedded("test")
-        return (
-            EmbeddedTasks(NumberedExamples(tasks), self._store, self._keys) if is_valid else tasks
-        )
+        if not self._is_embedded("test"):
+            return tasks
+        return EmbeddedTasks(NumberedExamples(tasks), self._store, self._keys)
 
     def compute_ahead(self, split_counts: Sequence[tuple[str, int, int]], report: Report) -> None:
         """Embed the examples of the first tasks, given as a split, a count and a seed."""
@@ -160,9 +155,8 @@ class EmbedOnce:
             return batch
         tasks = listed(batch)
         inputs = [x for task in tasks for x in (task.support_x, task.query_x)]
-        if not all(
-            isinstance(x, Tensor) and x.layout == torch.strided and x.ndim > 1 for x in inputs
-        ):
+        are_dense = all(isinstance(x, Tensor) and x.layout == torch.strided for x in inputs)
+        if not are_dense or any(x.ndim < 2 for x in inputs):
             return batch
         if not self._has_looked and sum(map(len, inputs)) >= _FEWEST_EXAMPLES:
             self._has_looked = True

@@ -1,6 +1,7 @@
 """The simple learners that a run is compared with: which of them apply, and their inputs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.targets.base import BaselineInputs, Convert, Learner, Target
+from metalearn.core.targets import Categories, Target
+from metalearn.core.targets.base import Convert
 from metalearn.core.task import Task, Tasks, listed
 from metalearn.core.trees import tensors_in
 from metalearn.evaluation.by_step import extras_of
@@ -22,11 +24,14 @@ from metalearn.tasks import Table, TaskSource
 
 #: From a baseline's outputs and the targets of a task's queries to its score.
 Measure: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+#: From a support set's inputs and targets and the queries' inputs to the queries' outputs.
+Learner: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 #: For each task, a learner's inputs: the rows of its support set, and then those of its queries.
 Inputs: TypeAlias = Callable[[list[Task]], Iterable[Tensor]]
 
 #: The weight, in rows, of the prior that a task's offset from a pooled model is 0.
 _SHRINKAGES = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_BACKFITTING_ROUNDS = 3
 
 
 class Variant(NamedTuple):
@@ -85,8 +90,8 @@ def table_baselines(target: Target, example: Task, table: TaskSource) -> list[Va
         return target.as_matrix(torch.cat([task.support_y, last]))
 
     found = []
-    for kind, models in target.pooled_models(*table.training_rows()).items():
-        inputs = [partial(outputs, model) for model in models]
+    for kind, penalty in {"linear": 1.0, "boosting": None}.items():
+        inputs = [partial(outputs, model) for model in _pooled_models(target, table, penalty)]
         found.append(Variant(f"pooled_{kind}", inputs[0], _as_given))
         learners = [partial(with_offset, shrinkage) for shrinkage in _SHRINKAGES]
         found += [Variant(f"{kind}_with_offsets", i, each) for i in inputs for each in learners]
@@ -113,9 +118,36 @@ def baseline_scores(
     return joined(parts)
 
 
-def _variants(target: Target, y: Tensor, kind: BaselineInputs, inputs: Inputs) -> list[Variant]:
-    learners = target.baselines(kind, y)
-    return [Variant(name, inputs, each) for name in learners for each in learners[name]]
+def _variants(target: Target, y: Tensor, kind: str, inputs: Inputs) -> list[Variant]:
+    """The learners that are fitted to each task's support set alone."""
+    own, found = replace(target, ways=None), []  # tasks may differ in their number of classes
+
+    def linear(penalty: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        return own.fit_baseline(x, y, penalty)(queries)
+
+    def nearest(classes: Categories, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        return F.linear(queries, *classes.nearest_mean(x, y, 1.0))
+
+    if isinstance(own, Categories):
+        if kind == "order" or not own.has_rows(y):
+            return []
+        found.append(Variant("nearest_centroid", inputs, partial(nearest, own)))
+    if name := target.linear_baselines.get(kind):
+        penalties = (0.0,) if kind == "order" else target.penalties
+        found += [Variant(name, inputs, partial(linear, penalty)) for penalty in penalties]
+    return found
+
+
+def _pooled_models(target: Target, table: Table, penalty: float | None) -> list[Convert]:
+    """A model of all training rows, and for values also a mixed model."""
+    x, y, groups = table.training_rows()
+    plain = mixed = target.fit_baseline(x, y, penalty)
+    if not target.is_continuous:
+        return [plain]
+    for _ in range(_BACKFITTING_ROUNDS):  # the tasks' offsets and the model are fitted in turn
+        offsets = groups.bincount((y - mixed(x)).flatten()) / (groups.bincount() + 1)
+        mixed = target.fit_baseline(x, y - offsets[groups].unsqueeze(1), penalty)
+    return [plain, mixed]
 
 
 def _rows(task: Task) -> Tensor:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf, isfinite, isnan, nan
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ from metalearn.tasks.tables.format import TableFormat
 _TASKS_TO_TUNE_ON = 50
 _RATE_FACTORS = (0.1, 1 / 3, 1.0, 3.0, 10.0)
 _LOWER_IS_BETTER = ("loss", "squared_error", "mase")
+#: The entry ``comparison`` of ``results.json``, or a part of it.
+Report: TypeAlias = dict[str, Any]
 #: Starts the name of an ablation's entry in the test's scores.
 ABLATION = "(ablation) "
 #: The entry with each task's own scale, which brings its errors back to the user's units.
@@ -97,8 +99,8 @@ class Comparison:
 
         rate, best = vars(algorithm).get("lr"), {}
         if isinstance(rate, int | float) and (algorithm.steps != 0 or algorithm.eval_steps):
-            rates = [rate * factor for factor in _RATE_FACTORS]
-            best["lr"] = min(rates, key=lambda lr: self._badness(scores(self.val, lr=lr)))
+            means = {rate * f: scores(self.val, lr=rate * f).mean() for f in _RATE_FACTORS}
+            best["lr"] = min(means, key=lambda lr: _badness(self._name, means[lr]))
         self._others[name] = scores(self.test, **best)
 
     def add_baselines(self) -> None:
@@ -116,11 +118,11 @@ class Comparison:
 
         keyed = {str(place): variant for place, variant in enumerate(variants)}
         tried, best = scores(self.val, keyed), {variant.name: variant for variant in variants}
-        for key in sorted(keyed, key=lambda key: self._badness(tried[key]))[::-1]:
+        for key in sorted(keyed, key=lambda key: _badness(self._name, tried[key].mean()))[::-1]:
             best[keyed[key].name] = keyed[key]
         self._others |= scores(self.test, best)
 
-    def results(self, test: Scores) -> dict[str, Any]:
+    def results(self, test: Scores) -> Report:
         """The entry of ``results.json``, given the scores from the test's own pass."""
         by_step, declared = test[self._metric], self.tasks.make_input_format()
         ablated = {n.removeprefix(ABLATION): s for n, s in test.items() if n.startswith(ABLATION)}
@@ -128,11 +130,9 @@ class Comparison:
         unit = test.get(SCALE, scale) ** 2 if self._name == "squared_error" else 1
         others = {"no_adaptation": by_step[:, 0]} | ablated | self._others
         others = {name: unit * scores for name, scores in others.items()}
-        is_higher = self._name not in _LOWER_IS_BETTER
-        found = paired_differences(unit * by_step[:, -1], others, test.get(GROUP), is_higher)
-        found |= {"on_frozen_features": True} if self._on_features else {}
-        is_shuffled = "classes" in extras_of(self.example)
-        return {"metric": self._name, "has_shuffled_labels": is_shuffled, **found}
+        found = paired_differences(unit * by_step[:, -1], others, test.get(GROUP), self._name)
+        found["has_shuffled_labels"] = "classes" in extras_of(self.example)
+        return found | ({"on_frozen_features": True} if self._on_features else {})
 
     @torch.enable_grad()  # an objective may differentiate the model by its input
     def _score(self, algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
@@ -171,42 +171,37 @@ class Comparison:
                 return values, partial(measure, loss)
         return None
 
-    def _badness(self, scores: Tensor) -> float:
-        sign = 1 if self._metric in _LOWER_IS_BETTER else -1
-        return (sign * scores.mean()).nan_to_num(inf).item()
 
-
-def paired_differences(
-    own: Tensor, others: Scores, groups: Tensor | None, is_higher_better: bool
-) -> dict[str, Any]:
+def paired_differences(own: Tensor, others: Scores, groups: Tensor | None, metric: str) -> Report:
     """Each ``difference`` is the meta-learned model's score minus the other's."""
 
-    def summary(scores: Tensor) -> dict[str, Any]:
+    def summary(scores: Tensor) -> Report:
         found = estimate(scores.unsqueeze(1), groups)
         return {"mean": found.mean, "ci95": found.ci95}
 
-    sign = -1 if is_higher_better else 1
     against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
-    # By the mean over groups, as it is shown. One that diverged comes last.
-    means = {name: sign * summary(scores)["mean"] for name, scores in others.items()}
-    best = min(means, key=lambda name: (isnan(means[name]), means[name]))
-    return {"meta_learned": summary(own), "best_other": best, "against": against}
+    best = min(others, key=lambda name: _badness(metric, summary(others[name])["mean"]))
+    return {"metric": metric, "meta_learned": summary(own), "best_other": best, "against": against}
 
 
-def as_text(comparison: dict[str, Any]) -> str:
-    is_higher_better = comparison["metric"] not in _LOWER_IS_BETTER
+def _badness(metric: str, mean: float | Tensor) -> float:
+    """Lower for a better score. One that has diverged comes last."""
+    return inf if isnan(mean) else float(mean if metric in _LOWER_IS_BETTER else -mean)
+
+
+def as_text(comparison: Report) -> str:
     form = ".1%" if comparison["metric"] == "accuracy" else ".4g"
 
-    def figure(found: dict[str, Any], sign: str = "") -> str:
+    def figure(found: Report, sign: str = "") -> str:
         interval = "" if found["ci95"] is None else f" +/- {found['ci95']:{form.replace('4', '3')}}"
         return f"{found['mean']:{sign}{form}}{interval}"
 
-    def verdict(difference: dict[str, Any]) -> str:
+    def verdict(difference: Report) -> str:
         if not isfinite(difference["mean"]):
             return "one of the two diverged"
         if difference["ci95"] is None or not abs(difference["mean"]) > difference["ci95"]:
             return "no clear difference"
-        is_better = (difference["mean"] > 0) == is_higher_better
+        is_better = _badness(comparison["metric"], difference["mean"]) < 0
         return f"meta-learning is {'better' if is_better else 'worse'}"
 
     against, best = comparison["against"], comparison["best_other"]
@@ -216,7 +211,7 @@ def as_text(comparison: dict[str, Any]) -> str:
     rows = [("meta-learned", figure(comparison["meta_learned"]), "", "")]
     for name, other in against.items():
         # A task's labels are arbitrary, so a model that has not seen them can only guess.
-        is_chance = name == "no_adaptation" and comparison["has_shuffled_labels"]
+        is_chance = name == "no_adaptation" and comparison.get("has_shuffled_labels")
         outcome = "this is chance" if is_chance else verdict(other["difference"])
         rows.append((names[name], figure(other), figure(other["difference"], "+"), outcome))
     width = max(22, *(len(cell) + 2 for row in rows for cell in row[1:3]))

@@ -10,19 +10,34 @@ from metalearn.core.errors import NotFiniteError
 from metalearn.core.gradients import grad
 from metalearn.core.kernels import in_task
 from metalearn.core.task import Task, task_tensors
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
 from metalearn.evaluation.by_step import RecordsMetrics
 from metalearn.evaluation.estimates import Scores
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.losses import total
 
 log = logging.getLogger(__name__)
 
-#: Adaptation has diverged if the support loss, which it minimises, has risen by this share.
-DIVERGED_RISE = 0.1
-
 #: A query loss that rises by this many times its usual size has diverged.
 _BLOWN_UP = 1000
+
+
+def support_loss(algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
+    """What the inner loop minimises."""
+    x, y = task.support_x, task.support_y
+    with in_task(task), torch.enable_grad():  # an objective may differentiate by its input
+        if isinstance(algorithm, GradientBased):  # it may have a support loss of its own
+            loss = algorithm.make_support_set(x, y, ways=task.ways).loss(weights)
+        else:
+            loss = algorithm.loss(weights, x, y)
+    return loss.detach()
+
+
+def has_diverged(before: Tensor, after: Tensor) -> Tensor:
+    """Whether adaptation has raised the support loss by more than a tenth, or made it NaN."""
+    return ~(after <= before + 0.1 * before.abs() + 1e-6)
 
 
 def diagnose_step(algorithm: Algorithm, tasks: dict[int, Task], step: int) -> NotFiniteError:

@@ -8,13 +8,12 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from metalearn.core.errors import InputError, first_line, require_count
+from metalearn.core.errors import InputError, first_line
 from metalearn.core.scope import current_scope
 from metalearn.core.task import Task, Tasks, task_tensors
 from metalearn.core.trees import byte_size
-from metalearn.embedding.source import EmbedOnce, embedded
+from metalearn.embedding.source import EmbedOnce
 from metalearn.evaluation.by_step import extras_of, metrics_by_step
 from metalearn.evaluation.divergence import report_divergence
 from metalearn.evaluation.estimates import GROUP, Evaluation, Scores, joined, summarised
@@ -23,9 +22,7 @@ from metalearn.execution.results import Results
 from metalearn.execution.runner import Runner
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import autocasting, evaluating, placed_tasks
-from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
-from metalearn.tasks.fixed import as_source
 from metalearn.tasks.source import InteractiveSource
 
 #: Is told how many tasks have just been finished.
@@ -35,54 +32,8 @@ _TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
 _ENVIRONMENTS_AT_A_TIME = 40
 
 
-def evaluate(
-    algorithm: Algorithm,
-    tasks: TaskSource | Tasks | DataLoader,
-    *,
-    count: int = 1000,
-    split: str = "test",
-    seed: int = 0,
-    steps: int | None = None,
-    execution: str = "auto",
-    chunk_size: int | None = None,
-) -> Evaluation:
-    """Adapt to each task in eval mode and score its queries. The algorithm stays as it is.
-
-    Args:
-        algorithm: The algorithm to score.
-        tasks: A batch or list of tasks, a ``DataLoader`` of them, or a source.
-        count: The number of tasks to draw from a source.
-        split: The source's ``"train"``, ``"val"`` or ``"test"``.
-        seed: Another seed draws other tasks of that split.
-        steps: Inner steps. Defaults to the algorithm's ``eval_steps``.
-        execution: ``"loop"``, ``"batched"``, ``"compiled"`` or ``"auto"``. They give the same
-            answer.
-        chunk_size: The most tasks that run together. By default it follows from a task's size.
-
-    Examples:
-        >>> import torch
-        >>> import metalearn as ml
-        >>> maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
-        >>> result = evaluate(maml, ml.tasks.Sinusoids(), count=4, steps=2)
-        >>> len(result.loss.by_step), result.per_task["loss"].shape
-        (3, torch.Size([4, 3]))
-    """
-    require_count("steps", 0 if steps is None else steps, minimum=0)
-    tasks = as_source(tasks, split) if isinstance(tasks, DataLoader) else tasks
-    if isinstance(tasks, TaskSource):
-        require_count("count", count)
-        take_preprocessing(tasks, algorithm.model)
-        source = embedded(algorithm.bind_tasks(tasks, steps=steps), algorithm)
-        batches = batches_of(source, split, range(tasks.count_tasks(split, count)), seed)
-    else:
-        batches, count = iter([tasks]), 1
-    make = partial(Evaluator, execution=execution, chunk_size=chunk_size, expected_tasks=count)
-    evaluator = make(algorithm, partial(metrics_by_step, steps=steps))
-    return evaluator.summary(evaluator.scores(batches), "evaluated", required=())
-
-
 class Evaluator:
-    """``evaluate`` for repeated use: it keeps what it has traced.
+    """Scores batches of tasks in eval mode, and keeps what it has traced for the next call.
 
     Args:
         score: From the algorithm in eval mode and one task to that task's scores.
@@ -93,9 +44,9 @@ class Evaluator:
         algorithm: Algorithm,
         score: Callable[[Algorithm, Task], Scores] = metrics_by_step,
         *,
-        execution: str,
-        chunk_size: int | None,
         expected_tasks: int,
+        execution: str = "auto",
+        chunk_size: int | None = None,
         autocast: torch.dtype | None = None,
     ) -> None:
         self._algorithm = self._view = algorithm

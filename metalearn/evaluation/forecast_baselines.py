@@ -15,7 +15,6 @@ from metalearn.evaluation.forecasts import task_batches
 from metalearn.execution.ranks import Report
 from metalearn.tasks import Series
 from metalearn.tasks.series.format import Origins
-from metalearn.tasks.series.history import History
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +23,13 @@ _RIDGES, _POOLED_TASKS, _TASKS_AT_A_TIME = (1.0, 10.0, 100.0, 1e3, 1e4), 4000, 1
 _MOST_VALUES, _MOST_SEASONS = 500, 8
 
 
-def seasonal_naive(history: History, origins: Origins, horizon: int, season: int) -> Tensor:
-    """The last season again, or the last value if the series is shorter than that."""
-    seasons = (x[-season if len(x) >= season else -1 :] for x in _filled(history, origins, season))
-    return torch.from_numpy(np.stack([np.resize(last, horizon) for last in seasons]))
-
-
-def statistical_forecasts(
-    history: History, origins: Origins, horizon: int, season: int, report: Report
-) -> dict[str, Tensor]:
-    """Theta and ETS, if statsforecast is installed. Where one fails, it gives seasonal naive."""
+def simple_forecasts(source: Series, origins: Origins, report: Report) -> dict[str, Tensor]:
+    """By name. Theta and ETS need statsforecast, and give seasonal naive where they fail."""
+    season, horizon, pasts = source.form.season, source.form.horizon, list(_filled(source, origins))
+    # The last season again, or the last value if the series is shorter than that.
+    repeated = [np.resize(x[-season if len(x) >= season else -1 :], horizon) for x in pasts]
+    naive = torch.from_numpy(np.stack(repeated))
+    found = {"seasonal_naive": naive, "pooled_linear": _pooled_linear(source, origins)}
     try:
         from statsforecast.models import AutoETS, Theta
     except ImportError:
@@ -41,20 +37,20 @@ def statistical_forecasts(
             "To compare with Theta and ETS too, run: pip install statsforecast, or install "
             "metalearn's extra 'forecast'."
         )
-        return {}
+        return found
     models = {"theta": Theta(season), "ets": AutoETS(season)}
-    naive = seasonal_naive(history, origins, horizon, season)
-    found = {name: naive.clone() for name in models}
-    for row, values in enumerate(_filled(history, origins, season)):
+    found |= {name: naive.clone() for name in models}
+    for row, values in enumerate(pasts):
         for name, model in models.items():
             # A short or constant series raises every kind, and makes NumPy warn.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                found[name][row] = torch.from_numpy(model.forecast(values, horizon)["mean"])
-        report(row + 1, len(naive))
-    return {name: own.where(own.isfinite(), naive) for name, own in found.items()}
+                own = torch.from_numpy(model.forecast(values, horizon)["mean"])
+                found[name][row] = own.where(own.isfinite(), naive[row])
+        report(row + 1, len(pasts))
+    return found
 
 
-def pooled_linear(source: Series, origins: Origins) -> Tensor:
+def _pooled_linear(source: Series, origins: Origins) -> Tensor:
     """For each step, one ridge regression for all series, on the inputs that the network gets."""
 
     def inputs(tasks: Task) -> Tensor:
@@ -80,9 +76,10 @@ def pooled_linear(source: Series, origins: Origins) -> Tensor:
     return torch.cat([start + scale * (inputs(t) @ best)[..., 0].T for t, start, scale in parts])
 
 
-def _filled(history: History, origins: Origins, season: int) -> Iterator[np.ndarray]:
+def _filled(source: Series, origins: Origins) -> Iterator[np.ndarray]:
     """Each series up to its origin, with straight lines through its gaps."""
+    history, most = source.history, max(_MOST_VALUES, _MOST_SEASONS * source.form.season)
     for origin, *span in zip(origins.steps, *history.rows_before(*origins), strict=True):
         rows = np.arange(*span)[history.is_observed[slice(*span)]]
-        first = max(history.steps[rows[0]], origin - max(_MOST_VALUES, _MOST_SEASONS * season))
+        first = max(history.steps[rows[0]], origin - most)
         yield np.interp(np.arange(first, origin), history.steps[rows], history.values[rows, 0])

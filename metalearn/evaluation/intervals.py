@@ -25,12 +25,14 @@ from metalearn.nn.binding import altered
 
 #: The level at which a test and a predictor's score report the coverage.
 LEVEL = 0.9
+#: An interval of that level needs so many held-out errors.
+FEWEST_ERRORS = 9
 #: A run with more targets than this for each example keeps no errors.
 MOST_TARGETS = 10_000
 #: In a task's estimate of its noise, the noise of training counts as this many rows.
 _PRIOR_ROWS = 8
 #: Between these numbers of errors are kept for each target: fewer if there are many targets.
-_FEWEST_ERRORS, _MOST_ERRORS, _ERRORS_IN_ALL = 99, 999, 100_000
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_IN_ALL = 99, 999, 100_000
 #: A step ahead with fewer errors than this borrows those of its neighbours.
 _ERRORS_FOR_A_STEP = 200
 
@@ -118,7 +120,7 @@ def posterior(algorithm: Algorithm, task: Task, weights: Weights) -> Posterior |
 
 def thinned(errors: Tensor) -> list[list[float]]:
     """Evenly spaced quantiles of the errors, few enough to store, for ``error_quantile``."""
-    return _spaced(errors, max(_ERRORS_IN_ALL // errors.shape[1], _FEWEST_ERRORS)).tolist()
+    return _spaced(errors, max(_KEPT_IN_ALL // errors.shape[1], _FEWEST_KEPT)).tolist()
 
 
 def errors_by_step(errors: Tensor, fewest_steps: int = 1) -> Tensor:
@@ -134,12 +136,12 @@ def errors_by_step(errors: Tensor, fewest_steps: int = 1) -> Tensor:
         needed = int((counts[nearest].cumsum(0) < _ERRORS_FOR_A_STEP).sum()) + 1
         taken = nearest[: max(needed, fewest_steps)]
         columns.append(errors[:, taken][is_known[:, taken]].unsqueeze(1))
-    most = min(*map(len, columns), max(_ERRORS_IN_ALL // len(columns), _FEWEST_ERRORS))
+    most = min(*map(len, columns), max(_KEPT_IN_ALL // len(columns), _FEWEST_KEPT))
     return torch.cat([_spaced(column, most) for column in columns], 1)
 
 
 def _spaced(errors: Tensor, most: int) -> Tensor:
-    ordered, count = errors.sort(0).values, min(len(errors), _MOST_ERRORS, most)
+    ordered, count = errors.sort(0).values, min(len(errors), _MOST_KEPT, most)
     places = (torch.arange(1, count + 1) * (len(errors) + 1) / (count + 1)).ceil().long() - 1
     return ordered[places.clamp(max=len(errors) - 1)]
 

@@ -30,13 +30,10 @@ def lag_errors(algorithm: Algorithm, table: Table) -> dict[str, object]:
     with as_deployed(algorithm) as view, torch.no_grad():
         for task, columns in table.held_out_runs():
             with in_task(task := placed_task(view, task)):
-                weights = view.adapt_to(task)
-                start = with_statistics(
-                    view, prior_weights(view, task), task.support_x, task.support_y
-                )
-                adapted.append(
-                    _errors(view, task, columns, weights, posterior(view, task, weights))
-                )
+                weights, start = view.adapt_to(task), prior_weights(view, task)
+                start = with_statistics(view, start, task.support_x, task.support_y)
+                state = posterior(view, task, weights)
+                adapted.append(_errors(view, task, columns, weights, state))
                 prior.append(_errors(view, task, columns, start, None))
             passes += min(len(task.query_y), _MOST_STEPS)
             if passes > _MOST_PASSES or len(adapted) == _MOST_SERIES:

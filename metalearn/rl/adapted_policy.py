@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.deploy.exporting import export_network
-from metalearn.deploy.predictor import EXPORT_FORMAT
+from metalearn.deploy.exporting import EXPORT_FORMAT, export_network
 from metalearn.learner.placement import real_parameter
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.spaces import Box, Discrete, Spaces, require_finite

@@ -8,7 +8,7 @@ from metalearn.core.errors import InputError, first_line
 from metalearn.core.task import Task
 from metalearn.embedding.source import embedded
 from metalearn.evaluation.estimates import Evaluation
-from metalearn.evaluation.evaluator import evaluate
+from metalearn.evaluation.evaluate import evaluate
 from metalearn.evaluation.gradient_check.checking import check_quickly
 from metalearn.execution import ranks
 from metalearn.learner.placement import placed_task

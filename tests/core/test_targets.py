@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import Ridge
@@ -36,7 +35,7 @@ def test_a_support_set_names_its_classes_after_the_known_ones():
     target, y = Classes().read_support(["owl", "cat", "dog"], ["dog", "cat"], torch.neg)
     assert (target.names, target.ways, y.tolist()) == (["dog", "cat", "owl"], 3, [2, 1, 0])
     answers = Answers(target.decode(5 * torch.eye(3), torch.neg))
-    assert target.prediction_fields(answers)["labels"] == ["dog", "cat", "owl"]
+    assert target.chosen_labels(answers.outputs) == ["dog", "cat", "owl"]
     assert target.score_answers(answers, ["dog", "owl", "owl"])["accuracy"] == pytest.approx(2 / 3)
 
 
@@ -53,7 +52,7 @@ def test_delta_auprc_agrees_with_scikit_learn_on_tied_scores():
 def test_the_ridge_baseline_agrees_with_scikit_learn():
     generator = torch.Generator().manual_seed(0)
     x, y, queries = (torch.randn(9, n, generator=generator).double() for n in (3, 2, 3))
-    found = [ridge(x, y, queries) for ridge in Values().baselines("inputs", y)["ridge"]]
-    for outputs, strength in zip(found, np.logspace(-3, 2, 6), strict=True):
+    for strength in Values.penalties:
+        outputs = Values().fit_baseline(x, y, strength)(queries)
         expected = Ridge(strength).fit(x.numpy(), y.numpy()).predict(queries.numpy())
         assert outputs.numpy() == pytest.approx(expected)

@@ -55,7 +55,7 @@ def test_a_series_of_corrections_equals_a_fresh_fit_on_what_remains(predictor, b
     assert corrected.classes == ["w0", "w1", "w2", "a"]
     assert_alike(corrected, ml.Predictor.from_backbone(backbone, remaining), QUERIES)
     assert torch.equal(predictor.predict(QUERIES).probabilities, before)
-    assert corrected._network.model is predictor._network.model
+    assert corrected._content.model is predictor._content.model
 
 
 def test_the_command_leaves_nothing_of_a_removed_example_or_class(backbone, command):

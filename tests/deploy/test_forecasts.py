@@ -12,7 +12,7 @@ import torch
 
 import metalearn as ml
 from metalearn.cli import main
-from metalearn.evaluation.forecast_baselines import seasonal_naive, statistical_forecasts
+from metalearn.evaluation.forecast_baselines import simple_forecasts
 from metalearn.evaluation.intervals import errors_by_step
 from metalearn.tasks.series.smoothing import smoothed
 
@@ -69,6 +69,14 @@ def test_the_run_reports_what_the_future_then_gives_and_adaptation_finds_each_pr
         own = results["forecast"][series]
         assert len(own["mase_by_step"]) == len(own["coverage_by_step"]) == 4
     assert (run / "predictions.png").exists()
+
+
+def test_evaluate_gives_the_mase_of_the_runs_test(run, command):
+    expected = json.loads((run / "results.json").read_text())["test"]["mase"]["mean"]
+    source = ml.tasks.Series(run.parent / "past.csv", **COLUMNS, horizon=4)
+    in_python = ml.evaluate(ml.load(run, "best"), source).metrics["mase"].mean
+    printed = json.loads(command(f"evaluate {run}").out)["test"]["mase"]["mean"]
+    assert [in_python, printed] == pytest.approx([expected] * 2, rel=1e-4)
 
 
 def test_score_and_predict_measure_what_forecast_gives(new):
@@ -158,7 +166,7 @@ def test_an_export_takes_the_users_units(new, ending, tmp_path, monkeypatch):
     (predictor, past, future), networks = new, []
     if ending is None:  # only the network that would be traced, which takes long
         monkeypatch.setattr(
-            "metalearn.deploy.series.export_network", lambda n, *_: networks.append(n)
+            "metalearn.deploy.predictor.export_network", lambda n, *_: networks.append(n)
         )
     predictor.export(path := tmp_path / f"model.{ending}")
     window, rows = predictor.input_format.window, pd.concat([past, future]).query("shop == 103")
@@ -173,6 +181,23 @@ def test_an_export_takes_the_users_units(new, ending, tmp_path, monkeypatch):
         (found,) = session.run(None, {"input": raw, "task": np.array([3])})
     expected = predictor.for_task(103).forecast(future=rows[-4:]).prediction
     assert found[0].tolist() == pytest.approx(expected.tolist(), rel=1e-4)
+
+
+def test_series_that_differ_in_more_than_the_head_are_exported_one_at_a_time(tmp_path):
+    past = shops(range(3))[0].drop(columns="price")
+    source = ml.tasks.Series(past, **COLUMNS, horizon=4)
+    model = ml.models.Forecaster(**source.model_arguments(), hidden=3, features=2)
+    predictor = ml.Predictor.from_algorithm(
+        ml.MAML(model, objective=source.objective), source, past
+    )
+    with pytest.raises(ml.InputError, match="more than the head"):
+        predictor.export(tmp_path / "model.pt2")
+    one = predictor.for_task(1)
+    raw = np.stack([past.sales[48:96], 12 * 2020 + np.arange(48), 0 * past.sales[:48]], 1)
+    raw[:, 2] = source.history.values[48, 1]
+    raw = np.r_[raw, raw[-4:] + np.array([0, 4, 0])].astype(np.float32)
+    found = one._content.exported()(torch.from_numpy(raw)[None])
+    assert found[0].tolist() == pytest.approx(one.forecast().prediction.tolist(), rel=1e-4)
 
 
 def test_no_training_task_depends_on_a_later_period_or_a_held_out_series():
@@ -234,13 +259,10 @@ def test_the_baselines_continue_a_season():
     rows = shops(range(3))[0].assign(sales=np.tile(np.arange(1.0, 13), 12))
     source = ml.tasks.Series(rows, **COLUMNS, horizon=4)
     origins = source.held_out.origins["test"].at(slice(2))
-    given, truth = (
-        (source.history, origins, 4, 12),
-        source.held_out.outcomes(source.history, "test", origins, source.form.horizon),
-    )
-    assert seasonal_naive(*given).tolist() == truth.tolist()
+    truth = source.held_out.outcomes(source.history, "test", origins, source.form.horizon)
+    found = simple_forecasts(source, origins, lambda done, total: None)
+    assert found["seasonal_naive"].tolist() == truth.tolist()
     pytest.importorskip("statsforecast")
-    found = statistical_forecasts(*given, lambda done, total: None)
     assert all(found[name].numpy() == pytest.approx(truth, abs=0.1) for name in ("theta", "ets"))
 
 

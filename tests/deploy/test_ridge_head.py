@@ -5,8 +5,9 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 from torch.distributions import Exponential, Normal
 
 from metalearn.core.targets import Classes
+from metalearn.core.targets.base import Answers
 from metalearn.core.targets.categories import novelty_scores
-from metalearn.core.targets.classes import class_scores, fit_temperature
+from metalearn.core.targets.classes import fit_temperature
 from metalearn.deploy import ridge_head
 from metalearn.deploy.calibration import novelty_threshold, originals
 from metalearn.deploy.ridge_head import fit_ridge_head
@@ -56,7 +57,7 @@ def test_probabilities_are_calibrated_on_new_examples():
     means = 0.4 * torch.randn(20, 64)
     fit, (x, y) = fit_ridge_head(*clusters(means, 10), Classes(20)), clusters(means, 100)
     probabilities = (fit.head(x) / fit.target.temperature).softmax(1)
-    scores, _ = class_scores(probabilities, list(map(str, y.tolist())), list(map(str, range(20))))
+    scores = Classes(20, list(map(str, range(20)))).score_answers(Answers(probabilities), y)
     assert 0.4 < scores["accuracy"] < 0.9 and scores["ece"] < 0.1
 
 
@@ -127,13 +128,13 @@ def test_a_stored_threshold_without_a_tail_is_the_highest_score(caplog):
 
 def test_the_scores_agree_with_scikit_learn_and_with_a_worked_example():
     probabilities = torch.tensor([[0.95, 0.05], [0.85, 0.15], [0.15, 0.85], [0.45, 0.55]])
-    scores, is_known = class_scores(probabilities, ["a", "a", "a", "c"], ["a", "b"])
+    scores = Classes(2, ["a", "b"]).score_answers(Answers(probabilities), list("aaac"))
     assert scores["confusion"] == confusion_matrix(list("aaac"), list("aabb"))[:, :2].tolist()
     assert scores["ece"] == pytest.approx((0.05 + abs(1 - 1.7) + 0.55) / 4)
     assert scores["per_class"]["b"] == {"count": 0, "accuracy": None}
-    assert (scores["accuracy"], is_known.tolist()) == (0.5, [True, True, True, False])
+    assert scores["accuracy"] == 0.5
     novelty, is_known = torch.randint(5, (50,)).float(), torch.rand(50) < 0.5
-    found = novelty_scores(novelty, novelty > 3, is_known)
+    found = novelty_scores(Answers(novelty, novelty=novelty, unknown=novelty > 3), is_known)
     assert found["novelty_auroc"] == pytest.approx(roc_auc_score(~is_known, novelty))
 
 

@@ -52,6 +52,6 @@ def test_a_closed_form_method_has_two_entries():
 def test_the_best_rival_is_the_one_with_the_best_mean_over_groups():
     groups, own = torch.tensor([0.0, 0, 0, 1]), torch.zeros(4)
     others = {"by draws": torch.tensor([0.0, 0, 0, 5]), "by groups": torch.full((4,), 2.0)}
-    found = paired_differences(own, others, groups, is_higher_better=False)
+    found = paired_differences(own, others, groups, "loss")
     assert [each["mean"] for each in found["against"].values()] == [2.5, 2.0]
     assert found["best_other"] == "by groups"

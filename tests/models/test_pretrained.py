@@ -103,7 +103,7 @@ def test_a_backbone_gets_the_pixels_of_its_own_processor(family, tmp_path):
     support = write_images(tmp_path / "support", "ab", count=2)
     ml.Predictor.from_backbone(tmp_path / "own", support).save(tmp_path / "p.pt")
     predictor, seen = ml.Predictor.load(tmp_path / "p.pt"), []
-    predictor._network.model.body.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    predictor._content.model.body.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
     ramps = Image.radial_gradient("L"), Image.linear_gradient("L"), Image.new("L", (256, 256), 40)
     image = Image.merge("RGB", ramps).resize((500, 300))
     predictor.predict([image])

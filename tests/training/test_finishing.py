@@ -78,9 +78,13 @@ def test_everyone_in_a_comparison_is_scored_by_the_runs_loss(tmp_path):
     expected = np.mean([pinball(fixed.model(t.query_x), t.query_y).item() for t in tested])
     assert comparison["against"]["rival"]["mean"] == pytest.approx(expected)
     doubled = [task.to(dtype=torch.float64) for task in tested]
+    fits = [
+        [Values().fit_baseline(t.support_x, t.support_y, p) for t in doubled]
+        for p in Values.penalties
+    ]
     by_strength = [
-        np.mean([pinball(ridge(t.support_x, t.support_y, t.query_x), t.query_y) for t in doubled])
-        for ridge in Values().baselines("inputs", None)["ridge"]
+        np.mean([pinball(f(t.query_x), t.query_y) for f, t in zip(own, doubled, strict=True)])
+        for own in fits
     ]
     assert np.isclose(by_strength, comparison["against"]["ridge"]["mean"]).any()
 

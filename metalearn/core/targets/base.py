@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypedDict
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -19,18 +18,13 @@ class LossCall(NamedTuple):
     is_reduced: bool
 
 
-#: A baseline: from a support set's inputs and targets and the queries' inputs to outputs. The
-#: inputs are float64, with a row for each example.
-Learner: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 #: A user's labels or values, one for each example.
 Given: TypeAlias = Iterable[object]
 #: An example's class, or else all its labels.
 Label: TypeAlias = str | Sequence[str]
 #: The content of a stored file, as torch or JSON reads it.
 Stored: TypeAlias = Mapping[str, Any]
-#: What a baseline takes: a task's inputs, a frozen backbone's features, or a table's order column.
-BaselineInputs: TypeAlias = Literal["inputs", "features", "order"]
-#: A conversion between the model's units and the user's, or a model of all of a table's rows.
+#: A conversion between the model's units and the user's, or a baseline that has been fitted.
 Convert: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -39,25 +33,16 @@ class Answers(NamedTuple):
 
     Attributes:
         outputs: The result of ``Target.decode``.
-        margin: Half the width of each output's interval.
+        lower, upper: The ends of each output's interval.
         novelty: A score that is higher for an input that is like no support example.
         unknown: Whether that score is above the threshold.
     """
 
     outputs: Tensor
-    margin: Tensor | None = None
+    lower: Tensor | None = None
+    upper: Tensor | None = None
     novelty: Tensor | None = None
     unknown: Tensor | None = None
-
-
-class PredictionFields(TypedDict, total=False):
-    """The fields of a predictor's ``Predictions`` that depend on the target."""
-
-    labels: list[str] | list[list[str]]
-    probabilities: Tensor
-    values: Tensor
-    lower: Tensor
-    upper: Tensor
 
 
 @dataclass(frozen=True)
@@ -75,6 +60,10 @@ class Target(ABC):
     is_continuous: ClassVar[bool] = False
     #: The name of ``comparison_score`` in a run's results.
     comparison_metric: ClassVar[str]
+    #: For each kind of input that a baseline may take, the name of the linear one that suits it.
+    linear_baselines: ClassVar[Mapping[str, str]]
+    #: The penalties of those, among which validation tasks choose.
+    penalties: ClassVar[Sequence[float]]
 
     ways: int | None = None
     names: list[str] | None = field(default=None, compare=False)
@@ -182,12 +171,8 @@ class Target(ABC):
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         """From a model's outputs to answers. An export includes this, so it uses only torch."""
 
-    @abstractmethod
-    def prediction_fields(self, answers: Answers) -> PredictionFields:
-        """The answers in the user's terms."""
-
     def as_cell(self, label: Label) -> str:
-        """One of those fields' ``labels``, for the column ``prediction``."""
+        """One of a prediction's ``labels``, for the column ``prediction``."""
         return str(label)
 
     @abstractmethod
@@ -200,26 +185,19 @@ class Target(ABC):
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The ``comparison_metric`` of a baseline's outputs for a task's queries."""
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
-        """The simple learners that suit these inputs and a task's targets, by name.
+    @abstractmethod
+    def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
+        """Fit a linear model with this L2 penalty, or with ``None`` boosted trees.
 
-        Each has a variant for each value of its hyperparameter. Validation tasks choose one.
+        The inputs have a row for each example.
         """
-        return {}
 
-    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
-        """Models of all of a table's training rows, to be tried with an offset for each task.
-
-        The first of each list ignores ``groups``, which has each row's task.
-        """
-        return {}
-
+    @abstractmethod
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
-        """What to add to a pooled model's outputs to fit a task's support set.
+        """What to add to the outputs of a model of all tasks to fit one task's support set.
 
         ``shrinkage`` is the weight, in rows, of the prior that the offset is 0.
         """
-        return torch.zeros_like(outputs[0])
 
 
 #: The target that a user's support set defines, and the set's targets as a task holds them.

@@ -1,5 +1,6 @@
 """What the targets with named categories share: one class for each example, or several labels."""
 
+import logging
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -7,8 +8,11 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError
-from metalearn.core.targets.base import Target
+from metalearn.core.errors import InputError, listing
+from metalearn.core.names import matched_to_classes
+from metalearn.core.targets.base import Answers, Target
+
+log = logging.getLogger(__name__)
 
 _OFFSET_ITERATIONS = 10
 
@@ -46,10 +50,6 @@ class Categories(Target):
         """A number for each example. Folds take a share of each. Only copies within one merge."""
 
     @abstractmethod
-    def combinations(self, y: Tensor) -> Tensor:
-        """A number for each example, which is equal for examples in the same categories."""
-
-    @abstractmethod
     def can_be_held_out(self, y: Tensor) -> Tensor:
         """For each example, whether the others are enough to predict it."""
 
@@ -74,6 +74,18 @@ class Categories(Target):
     @abstractmethod
     def summary(self, scores: Tensor, y: Tensor) -> str:
         """How good such scores are, as a clause for a message."""
+
+    @abstractmethod
+    def chosen_labels(self, probabilities: Tensor) -> list[str] | list[list[str]]:
+        """For each row, the name of its predicted class or of each predicted label."""
+
+    def numbered(self, labels: list[str]) -> tuple[list[str], Tensor]:
+        """For a score: the categories followed by any other labels, and each label's number."""
+        labels = matched_to_classes(labels, own := self.names or [])
+        if others := sorted(set(labels) - set(own)):
+            log.warning("Warning: the predictor lacks %s, so those are errors.", listing(others))
+        numbers = {name: number for number, name in enumerate([*own, *others])}
+        return list(numbers), torch.tensor([numbers[name] for name in labels], dtype=torch.long)
 
     def named(self, names: list[str]) -> Self:
         """The same kind of target with other categories, before it is calibrated."""
@@ -110,8 +122,10 @@ def average_precision(scores: Tensor, is_positive: Tensor) -> Tensor:
     return (precisions * positives).sum(-1) / positives.sum(-1).clamp(min=1)
 
 
-def novelty_scores(novelty: Tensor, unknown: Tensor, is_known: Tensor) -> dict[str, float | None]:
+def novelty_scores(answers: Answers, is_known: Tensor) -> dict[str, float | None]:
     """A figure is ``None`` if there are no inputs to measure it on."""
+    if (novelty := answers.novelty) is None or (unknown := answers.unknown) is None:
+        return {}
     known, novel = novelty[is_known].sort().values, novelty[~is_known]
     ranks = torch.searchsorted(known, novel) + torch.searchsorted(known, novel, right=True)
     figures = {

@@ -1,38 +1,21 @@
 """Classification: each example, token or pixel has one class."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self, TypeGuard
+from typing import ClassVar, Self, TypeGuard
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_count
-from metalearn.core.names import label_names, matched_to_classes, numbered_labels
-from metalearn.core.targets.base import (
-    Answers,
-    BaselineInputs,
-    Convert,
-    Given,
-    Learner,
-    LossCall,
-    PredictionFields,
-    Stored,
-    Support,
-    Target,
-)
+from metalearn.core.errors import InputError, require_count
+from metalearn.core.names import label_names, numbered_labels
+from metalearn.core.targets.base import Answers, Convert, Given, LossCall, Stored, Support, Target
 from metalearn.core.targets.categories import Categories, average_precision, novelty_scores
 from metalearn.core.targets.values import Values
 
-log = logging.getLogger(__name__)
-
-#: scikit-learn's C, for features of length 1.
-_INVERSE_PENALTIES = (1.0, 10.0, 100.0, 1000.0)
 _MOST_NEWTON_STEPS, _WIDEST, _USUAL_RIDGE_TEMPERATURE = 40, math.exp(10), 0.12
 _CONFIDENCE_BINS, _MOST_CONFUSION_CELLS = 10, 2**22
 #: How far below the mean of the other classes a class without examples scores.
@@ -47,7 +30,8 @@ class Classes(Categories):
         temperature: A predictor's divisor of the scores.
     """
 
-    comparison_metric = "accuracy"
+    comparison_metric, penalties = "accuracy", (1.0, 0.1, 0.01, 0.001)
+    linear_baselines: ClassVar = {"features": "logistic_regression"}
 
     temperature: float = 1.0
 
@@ -143,9 +127,6 @@ class Classes(Categories):
     def strata(self, y: Tensor) -> Tensor:
         return y
 
-    def combinations(self, y: Tensor) -> Tensor:
-        return y
-
     def can_be_held_out(self, y: Tensor) -> Tensor:
         return y.bincount()[y] > 1
 
@@ -177,42 +158,50 @@ class Classes(Categories):
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return (outputs / self.temperature).softmax(1)
 
-    def prediction_fields(self, answers: Answers) -> PredictionFields:
-        names, likeliest = self.names or [], answers.outputs.argmax(1).tolist()
-        return {"labels": [names[place] for place in likeliest], "probabilities": answers.outputs}
+    def chosen_labels(self, probabilities: Tensor) -> list[str]:
+        return [(self.names or [])[place] for place in probabilities.argmax(1).tolist()]
 
     def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
-        scores, is_known = class_scores(answers.outputs, label_names(y), self.names or [])
-        if answers.novelty is not None and answers.unknown is not None:
-            scores |= novelty_scores(answers.novelty, answers.unknown, is_known)
-        return scores
+        """The confusion matrix has a row for each label, but a column only for each class."""
+        (names, truth), size = self.numbered(label_names(y)), answers.outputs.shape[1]
+        (confidence, predicted), confusion = answers.outputs.double().max(1), None
+        is_right = (predicted == truth).double()
+        bins = (confidence * _CONFIDENCE_BINS).long().clamp(max=_CONFIDENCE_BINS - 1)
+        counts, right = (truth.bincount(each, len(names)).tolist() for each in (None, is_right))
+        rows = zip(names, counts, right, strict=True)
+        if (cells := len(names) * size) <= _MOST_CONFUSION_CELLS:
+            confusion = (truth * size + predicted).bincount(minlength=cells).view(-1, size).tolist()
+        return {
+            "count": len(truth),
+            "accuracy": is_right.mean().item(),
+            "ece": bins.bincount(is_right - confidence).abs().sum().item() / len(truth),
+            "per_class": {c: {"count": n, "accuracy": r / n if n else None} for c, n, r in rows},
+            "confusion": confusion,
+            **novelty_scores(answers, truth < size),
+        }
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(1) == y).double().mean()
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
-        if inputs == "order" or not self.has_one_label_each(y):
-            return {}
-        found: dict[str, list[Learner]] = {"nearest_centroid": [_nearest_centroid]}
-        if inputs == "features":
-            found["logistic_regression"] = [partial(_logistic, c) for c in _INVERSE_PENALTIES]
-        return found
+    def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
+        from sklearn import dummy, ensemble, linear_model  # slow to import
 
-    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
-        from sklearn import ensemble, linear_model  # slow to import
+        ways, counts = self.count_outputs(y), y.unique(return_counts=True)[1]
+        if len(counts) == 1:
+            model = dummy.DummyClassifier()
+        elif penalty is not None:
+            model = linear_model.LogisticRegression(C=1 / penalty, max_iter=1000)
+        else:  # early stopping holds out a tenth, which needs examples of each class
+            can_stop = bool(counts.min() > 1) and len(y) >= 20 * ways
+            model = ensemble.HistGradientBoostingClassifier(early_stopping=can_stop, random_state=0)
+        model.fit(x.numpy(), y.numpy())
 
-        ways = self.count_outputs(y)
-        can_stop = bool(y.bincount()[y].min() > 1) and len(y) >= 20 * ways
-        boosting = ensemble.HistGradientBoostingClassifier(early_stopping=can_stop, random_state=0)
-
-        def log_probabilities(kind: str, rows: Tensor) -> Tensor:
+        def log_probabilities(rows: Tensor) -> Tensor:
             shares = np.zeros((len(rows), ways))
-            shares[:, fitted[kind].classes_] = fitted[kind].predict_proba(rows.numpy())
+            shares[:, model.classes_] = model.predict_proba(rows.numpy())
             return torch.from_numpy(shares).clamp(min=1e-9).log()
 
-        models = {"linear": linear_model.LogisticRegression(max_iter=1000), "boosting": boosting}
-        fitted = {kind: model.fit(x.numpy(), y.numpy()) for kind, model in models.items()}
-        return {kind: [partial(log_probabilities, kind)] for kind in models}
+        return log_probabilities
 
 
 def _are_integers(y: object) -> TypeGuard[Tensor]:
@@ -270,47 +259,3 @@ def fit_temperature(scores: Tensor, labels: Tensor, start: float = 1.0) -> tuple
             break
         factor = factor.where(is_done | ((low < factor) & (factor < high)), (low * high).sqrt())
     return 1 / factor, loss + slope * (factor - tried) / 2
-
-
-def class_scores(
-    probabilities: Tensor, labels: list[str], classes: Sequence[str]
-) -> tuple[dict[str, object], Tensor]:
-    """The scores, and for each input whether its label is one of the classes.
-
-    The confusion matrix has a row for each label, but a column only for each class. It is
-    ``None`` if it would be too large to read or to draw.
-    """
-    labels = matched_to_classes(labels, classes)
-    if others := sorted(set(labels) - set(classes)):
-        log.warning("Warning: the predictor has no class %s, so those are errors.", listing(others))
-    numbers = {name: number for number, name in enumerate([*classes, *others])}
-    truth, size = torch.tensor([numbers[label] for label in labels]), len(classes)
-    (confidence, predicted), cells = probabilities.double().max(1), len(numbers) * size
-    is_right = (predicted == truth).double()
-    bins = (confidence * _CONFIDENCE_BINS).long().clamp(max=_CONFIDENCE_BINS - 1)
-    counts, right = (truth.bincount(each, len(numbers)).tolist() for each in (None, is_right))
-    rows = zip(numbers, counts, right, strict=True)
-    scores: dict[str, object] = {
-        "count": len(labels),
-        "accuracy": is_right.mean().item(),
-        "ece": bins.bincount(is_right - confidence).abs().sum().item() / len(labels),
-        "per_class": {name: {"count": n, "accuracy": r / n if n else None} for name, n, r in rows},
-        "confusion": None,
-    }
-    if cells <= _MOST_CONFUSION_CELLS:
-        pairs = (truth * size + predicted).bincount(minlength=cells)
-        scores["confusion"] = pairs.view(-1, size).tolist()
-    return scores, truth < len(classes)
-
-
-def _nearest_centroid(x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-    classes = y.unique()
-    centres = torch.stack([x[y == label].mean(0) for label in classes])
-    return F.one_hot(classes[torch.cdist(queries, centres).argmin(1)].long())
-
-
-def _logistic(inverse_penalty: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-    from sklearn.linear_model import LogisticRegression  # slow to import
-
-    model = LogisticRegression(C=inverse_penalty, max_iter=1000).fit(x.numpy(), y.numpy())
-    return F.one_hot(torch.from_numpy(model.predict(queries.numpy())).long())

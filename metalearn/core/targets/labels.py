@@ -4,37 +4,24 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, compress
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, quoted
-from metalearn.core.names import label_names, matched_to_classes, numbered_labels
-from metalearn.core.targets.base import (
-    Answers,
-    BaselineInputs,
-    Convert,
-    Given,
-    Label,
-    Learner,
-    LossCall,
-    PredictionFields,
-    Stored,
-    Support,
-)
+from metalearn.core.errors import InputError, quoted
+from metalearn.core.names import label_names, numbered_labels
+from metalearn.core.targets.base import Answers, Convert, Given, Label, LossCall, Stored, Support
 from metalearn.core.targets.categories import Categories, average_precision, novelty_scores
+from metalearn.core.targets.classes import Classes
 from metalearn.core.wording import setting
 
 log = logging.getLogger(__name__)
 
 _USUAL_SEPARATORS = ";|,"
-#: scikit-learn's C, for the baseline.
-_INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 #: The slope and the offset that turn a ridge head's score into log-odds, before calibration.
 _FOR_REGRESSION = (8.0, -3.0)
 #: The precisions of the priors on calibration's factor and shift: of all labels, then of each.
@@ -54,7 +41,9 @@ class Labels(Categories):
         thresholds: The probability from which each label is predicted, or one for all.
     """
 
-    comparison_metric, needs_calibration, name_weights = "map", True, (0.0, 0.4, 0.8)
+    needs_calibration, name_weights = True, (0.0, 0.4, 0.8)
+    comparison_metric, penalties = "map", (10.0, 1.0, 0.1, 0.01, 0.001)
+    linear_baselines: ClassVar = dict.fromkeys(("inputs", "features"), "logistic_regression")
 
     separator: str = ";"
     slopes: Sequence[float] = (1.0,)
@@ -158,9 +147,6 @@ class Labels(Categories):
     def strata(self, y: Tensor) -> Tensor:
         return torch.zeros(len(y), dtype=torch.long)
 
-    def combinations(self, y: Tensor) -> Tensor:
-        return y.unique(dim=0, return_inverse=True)[1]
-
     def can_be_held_out(self, y: Tensor) -> Tensor:
         return _can_be_calibrated(y).any().repeat(len(y))
 
@@ -203,72 +189,47 @@ class Labels(Categories):
         return F.softplus(logits).mean(1) - logits @ aims / len(aims)
 
     def summary(self, scores: Tensor, y: Tensor) -> str:
-        found = _label_scores(shares := self._logits(scores).sigmoid(), self._chosen(shares), y)
-        return f"micro-F1 is {found['micro_f1']:.2f} and mean average precision {found['map']:.2f}"
+        return f"the mean average precision is {self.comparison_score(scores, y):.2f}"
 
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return self._logits(outputs).sigmoid()
 
-    def prediction_fields(self, answers: Answers) -> PredictionFields:
-        rows = self._chosen(answers.outputs).tolist()
-        labels = [list(compress(self.names or [], row)) for row in rows]
-        return {"labels": labels, "probabilities": answers.outputs}
+    def chosen_labels(self, probabilities: Tensor) -> list[list[str]]:
+        rows = self._chosen(probabilities).tolist()
+        return [list(compress(self.names or [], row)) for row in rows]
 
     def as_cell(self, label: Label) -> str:
         return self.separator.join(label)
 
     def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
         sets, classes = label_sets(y, self.separator), self.names or []
-        given = matched_to_classes(list(chain(*sets)), classes)
-        if others := sorted(set(given) - set(classes)):
-            log.warning(
-                "Warning: the predictor has no label %s, so those are missed.", listing(others)
-            )
-        numbers = {name: number for number, name in enumerate([*classes, *others])}
-        places = torch.tensor([numbers[name] for name in given], dtype=torch.long)
-        # Other labels need only be counted, so they get no columns.
-        truth = _as_members(sets, places.clamp(max=len(classes)).tolist(), len(classes) + 1)
-        missed = places.bincount(minlength=len(numbers))[len(classes) :].tolist()
-        (truth, has_other), chosen = truth.split(len(classes), 1), self._chosen(answers.outputs)
-        scores: dict[str, object] = {"count": len(sets)}
-        scores |= _label_scores(answers.outputs, chosen, truth, missed)
-        columns = {
-            "count": truth.sum(0).tolist(),
-            "threshold": self._for_each("thresholds"),
-            "f1": _f1(chosen.T.double(), truth.T).tolist(),
-            "average_precision": average_precision(answers.outputs.T.double(), truth.T).tolist(),
+        names, numbers = self.numbered(list(chain(*sets)))
+        # Labels that the predictor lacks score 0. They are only counted, so they share a column.
+        truth = _as_members(sets, numbers.clamp(max=len(classes)).tolist(), len(classes) + 1).T
+        truth, has_other, others = truth[:-1], truth[-1], len(names) - len(classes)
+        chosen, missed = self._chosen(answers.outputs).T, int((numbers >= len(classes)).sum())
+        f1, counts = _f1(chosen.double(), truth), truth.sum(1)
+        precisions = average_precision(answers.outputs.T.double(), truth)
+        keys = "count", "threshold", "f1", "average_precision"
+        columns = counts.tolist(), self._for_each("thresholds"), f1.tolist(), precisions.tolist()
+        rows = (dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True))
+        return {
+            "count": len(sets),
+            "micro_f1": _f1(chosen.flatten().double(), truth.flatten(), missed).item(),
+            "macro_f1": f1.sum().item() / max(int((truth | chosen).any(1).sum()) + others, 1),
+            "map": precisions.sum().item() / max(int(counts.count_nonzero()) + others, 1),
+            "per_class": dict(zip(classes, rows, strict=True)),
+            **novelty_scores(answers, truth.any(0) | ~has_other),
         }
-        scores["per_class"] = {
-            name: {key: column[at] for key, column in columns.items()}
-            for at, name in enumerate(classes)
-        }
-        if answers.novelty is not None and answers.unknown is not None:
-            is_known = truth.any(1) | ~has_other[:, 0]
-            scores |= novelty_scores(answers.novelty, answers.unknown, is_known)
-        return scores
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The mean is over the labels that some query has."""
         return average_precision(outputs.T, y.T).sum() / y.any(0).sum().clamp(min=1)
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
-        if inputs == "order":
-            return {}
-
-        def centroids(x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-            return F.linear(queries, *self.nearest_mean(x, y, 1.0))
-
-        def logistic(inverse_penalty: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-            return _one_against_the_rest(x, y, inverse_penalty)(queries)
-
-        variants: list[Learner] = [partial(logistic, each) for each in _INVERSE_PENALTIES]
-        return {"nearest_centroid": [centroids], "logistic_regression": variants}
-
-    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
-        return {
-            "linear": [_one_against_the_rest(x, y, 1.0)],
-            "boosting": [_one_against_the_rest(x, y, None)],
-        }
+    def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
+        """One model for each label, against the rest."""
+        models = [Classes(2).fit_baseline(x, column.long(), penalty) for column in y.T]
+        return lambda rows: torch.cat([model(rows).diff() for model in models], 1)
 
     def _for_each(self, field: str) -> list[float]:
         return np.broadcast_to(vars(self)[field], self.ways or 1).tolist()
@@ -414,35 +375,3 @@ def _thresholds(probabilities: Tensor, y: Tensor, is_usable: Tensor) -> Tensor:
 def _f1(chosen: Tensor, y: Tensor, missed: int = 0) -> Tensor:
     """Along the last axis. ``missed`` counts further positives, of which none was chosen."""
     return 2 * (chosen * y).sum(-1) / (chosen.sum(-1) + y.sum(-1) + missed).clamp(min=1)
-
-
-def _label_scores(
-    probabilities: Tensor, chosen: Tensor, y: Tensor, missed: Sequence[int] = ()
-) -> dict[str, float]:
-    """``missed`` has the count of each label that the predictor lacks, which scores 0."""
-    precisions = average_precision(probabilities.T.double(), y.T).sum().item()
-    in_use, present = (int(each.any(0).sum()) + len(missed) for each in (y | chosen, y))
-    return {
-        "micro_f1": _f1(chosen.flatten().double(), y.flatten(), sum(missed)).item(),
-        "macro_f1": _f1(chosen.T.double(), y.T).sum().item() / max(in_use, 1),
-        "map": precisions / max(present, 1),
-    }
-
-
-def _one_against_the_rest(x: Tensor, y: Tensor, inverse_penalty: float | None) -> Convert:
-    """Each label's log-odds, by logistic regression or else by boosting."""
-    from sklearn import ensemble, linear_model  # slow to import
-
-    def fitted(column: Tensor) -> Convert:
-        if not (fewest := min(int(column.sum()), int((~column).sum()))):
-            odds = ((column.sum() + 0.5) / ((~column).sum() + 0.5)).log().double()
-            return lambda rows: odds.expand(len(rows))
-        can_stop = fewest > 1 and len(column) >= 40
-        model = ensemble.HistGradientBoostingClassifier(early_stopping=can_stop, random_state=0)
-        if inverse_penalty is not None:
-            model = linear_model.LogisticRegression(C=inverse_penalty, max_iter=1000)
-        model.fit(x.numpy(), column.numpy())
-        return lambda rows: torch.from_numpy(model.decision_function(rows.numpy())).double()
-
-    models = list(map(fitted, y.T))
-    return lambda rows: torch.stack([model(rows) for model in models], 1)

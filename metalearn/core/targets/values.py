@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,27 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.targets.base import (
-    Answers,
-    BaselineInputs,
-    Convert,
-    Given,
-    Learner,
-    PredictionFields,
-    Stored,
-    Support,
-    Target,
-)
-
-_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
-_BACKFITTING_ROUNDS = 3
+from metalearn.core.targets.base import Answers, Convert, Given, Stored, Support, Target
 
 
 class Values(Target):
     """Real numbers. It also stands for targets that only the user's own loss understands."""
 
     is_continuous = True
-    comparison_metric = "squared_error"
+    comparison_metric, penalties = "squared_error", (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+    linear_baselines: ClassVar = {"inputs": "ridge", "order": "straight_line"}
 
     @staticmethod
     def accepts(y: object, ways: int | None) -> bool:
@@ -66,61 +53,43 @@ class Values(Target):
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return to_units(outputs)
 
-    def prediction_fields(self, answers: Answers) -> PredictionFields:
-        values, margin = answers.outputs, answers.margin
-        if margin is None:
-            return {"values": values}
-        return {"values": values, "lower": values - margin, "upper": values + margin}
-
     def score_answers(self, answers: Answers, y: Given) -> dict[str, object]:
-        values, margin = answers.outputs, answers.margin
-        targets = torch.as_tensor(y, dtype=torch.float64)
+        values, targets = answers.outputs, torch.as_tensor(y, dtype=torch.float64)
         if values.numel() != targets.numel():
             given, predicted = targets[0].numel(), values[0].numel()
             raise InputError(f"Each input has {given} targets, but {predicted} are predicted.")
-        errors = (values.double() - targets.reshape(values.shape)).abs()
+        errors = (values.double() - (targets := targets.reshape(values.shape))).abs()
         return {
             "count": len(values),
             "mse": errors.square().mean().item(),
             "mae": errors.mean().item(),
-            "coverage": None if margin is None else (errors <= margin).double().mean().item(),
+            "coverage": None if answers.lower is None else covered(targets, answers).mean().item(),
         }
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         return F.mse_loss(outputs.reshape(y.shape), y.to(outputs))
 
-    def baselines(self, inputs: BaselineInputs, y: Tensor) -> dict[str, list[Learner]]:
-        if inputs == "order":
-            return {"straight_line": [partial(_ridge, 0.0)]}
-        return {"ridge": [partial(_ridge, each) for each in _RIDGES]} if inputs == "inputs" else {}
+    def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
+        if penalty is None:
+            from sklearn.ensemble import HistGradientBoostingRegressor  # slow to import
 
-    def pooled_models(self, x: Tensor, y: Tensor, groups: Tensor) -> dict[str, list[Convert]]:
-        from sklearn import ensemble, linear_model  # slow to import
-
-        boosting = partial(ensemble.HistGradientBoostingRegressor, early_stopping=True)
-        makers = {"linear": linear_model.RidgeCV, "boosting": partial(boosting, random_state=0)}
-
-        def fitted(kind: str, y: Tensor) -> Convert:
-            model = makers[kind]().fit(x.numpy(), y.flatten().numpy())
-            return lambda rows: torch.from_numpy(model.predict(rows.numpy())).double().unsqueeze(1)
-
-        def plain_and_mixed(kind: str) -> list[Convert]:
-            """The second fits the model and the tasks' offsets in turn, as a mixed model does."""
-            plain = mixed = fitted(kind, y)
-            for _ in range(_BACKFITTING_ROUNDS):
-                offsets = groups.bincount((y - mixed(x)).flatten()) / (groups.bincount() + 1)
-                mixed = fitted(kind, y - offsets[groups].unsqueeze(1))
-            return [plain, mixed]
-
-        return {kind: plain_and_mixed(kind) for kind in makers}
+            model = HistGradientBoostingRegressor(early_stopping=True, random_state=0)
+            model.fit(x.numpy(), y.flatten().numpy())
+            return lambda rows: torch.from_numpy(model.predict(rows.numpy())).unsqueeze(1)
+        # For a support set, scikit-learn's Ridge spends many times longer on checking its input.
+        centre, y = x.double().mean(0), self.as_matrix(y).double()
+        left, singular, right = torch.linalg.svd(x - centre, full_matrices=False)
+        gain = torch.where(singular > 1e-9, singular / (singular**2 + penalty), 0)
+        slopes = right.T @ (gain[:, None] * (left.T @ (y - y.mean(0))))
+        return lambda rows: (rows - centre) @ slopes + y.mean(0)
 
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
         return self.residuals(outputs, y).sum(0) / (len(outputs) + shrinkage)
 
 
-def _ridge(strength: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-    """Ridge regression. The intercept is not penalised."""
-    centre, y = x.mean(0), y.reshape(len(y), -1).double()
-    left, singular, right = torch.linalg.svd(x - centre, full_matrices=False)
-    gain = torch.where(singular > 1e-9, singular / (singular**2 + strength), 0)
-    return (queries - centre) @ right.T @ (gain[:, None] * (left.T @ (y - y.mean(0)))) + y.mean(0)
+def covered(truth: Tensor, answers: Answers) -> Tensor:
+    """1 for a value inside its interval and 0 for one outside, or NaN if either is missing."""
+    if answers.lower is None or answers.upper is None:
+        return truth * math.nan
+    is_inside = (answers.lower <= truth) & (truth <= answers.upper)
+    return is_inside.double().masked_fill(truth.isnan() | answers.upper.isnan(), math.nan)

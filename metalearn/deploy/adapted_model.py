@@ -1,0 +1,146 @@
+"""``AdaptedModel``: how a predictor answers, unless it comes from a run on series."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.core.errors import InputError
+from metalearn.core.targets.base import Answers
+from metalearn.core.trees import Batch, Tree, concatenated, rows_of
+from metalearn.core.wording import setting
+from metalearn.deploy.adapted import Adapted, Group
+from metalearn.deploy.corrections import Correction
+from metalearn.deploy.exporting import ByTask
+from metalearn.deploy.lags import continued, hiding_targets, warn_of_gaps
+from metalearn.deploy.network import Network, model_holding
+from metalearn.deploy.support import Options, read_labelled, require_equal_counts
+from metalearn.evaluation.forecasts import forecast_scores
+from metalearn.evaluation.intervals import FEWEST_ERRORS, LEVEL, MOST_TARGETS
+from metalearn.nn import materialize
+from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.format import Rows, TableFormat
+
+
+class AdaptedModel:
+    """What was learnt from a support set, and a model that holds those weights.
+
+    ``AdaptedSeries`` has the same methods. None of them changes the object.
+    """
+
+    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
+        self.adapted, self.model, self.network = adapted, model, Network(adapted, model)
+        self.inputs, self.target, self.to_file = adapted.inputs, adapted.target, adapted.to_file
+        self.tasks = [g.name or "" for g in adapted.groups] if len(adapted.groups) > 1 else None
+
+    def predict(
+        self, inputs: object, options: Options, level: float | None, threshold: float | None
+    ) -> Answers:
+        form, errors = self.inputs, self.adapted.errors
+        if level is not None and not self.target.is_continuous:
+            raise InputError("Intervals are for values, but this predictor gives classes.")
+        if level is not None and not errors:
+            raise InputError(
+                "This predictor has no held-out errors to make intervals from. A run keeps them "
+                f"when it finishes, if its model predicts up to {MOST_TARGETS:,} real targets for "
+                f"each input. Resume an older run with {setting('resume', True)}, and adapt again."
+            )
+        if not isinstance(form, TableFormat) or form.as_tensor(inputs) is not None:
+            lines = inputs.lines if isinstance(inputs, Cells) else None
+            return self._answers(form.read_batches(inputs, **options), level, threshold, lines)
+        rows = form.read_rows(inputs, options, is_labelled=False)
+        if not form.lags:
+            return self._answers(rows, level, threshold)
+        groups = self.adapted.groups_for(list(rows.groups))
+        found, ahead = self._continued(form, rows, groups, level)
+        if errors and found.upper is not None and found.upper.isnan().any():
+            raise InputError(
+                f"Line {rows.lines[ahead.argmax()]} is {ahead.max() + 1} steps ahead, but the run "
+                f"could measure its errors only {errors.adapted.shape[1]} steps ahead. Ask for "
+                "fewer steps or no interval, or train with experiment=forecast."
+            )
+        return found
+
+    def score(
+        self, labelled: object, options: Options, threshold: float | None
+    ) -> dict[str, object]:
+        (read, y), errors = read_labelled(self.adapted, labelled, options), self.adapted.errors
+        level = LEVEL if errors and len(errors.adapted) >= FEWEST_ERRORS else None
+        if isinstance(read, Rows) and isinstance(self.inputs, TableFormat) and self.inputs.lags:
+            groups = self.adapted.groups_for(list(read.groups))
+            shown = hiding_targets(self.inputs, read, groups)
+            is_scored = torch.from_numpy(np.isnan(shown.y) & ~np.isnan(read.y))[:, 0]
+            truth = torch.from_numpy(read.y)[is_scored]
+            found, ahead = rows_of(self._continued(self.inputs, shown, groups, level), is_scored)
+            return forecast_scores(truth, found, ahead[:, None].numpy())
+        found = self._answers(read, level, threshold)
+        require_equal_counts("The labelled set", len(found.outputs), len(y))
+        if isinstance(read, Rows):
+            is_given = self.target.are_given(read.y)
+            found, y = rows_of(found, torch.from_numpy(is_given)), read.y[is_given]
+        return self.target.score_answers(found, y)
+
+    def with_examples(self, support: object, options: Options) -> Self:
+        return type(self)(Correction(self.network).adding(support, options), self.model)
+
+    def without(self, inputs: object, classes: Iterable[object], options: Options) -> Self:
+        return type(self)(Correction(self.network).removing(inputs, classes, options), self.model)
+
+    def only(self, name: str) -> Self | None:
+        part = (group := self.adapted.group_named(name)) and self.adapted.only(group)
+        return part and type(self)(part, model_holding(part.weights, self.model))
+
+    def copied_to(self, device: torch.device) -> Self:
+        return type(self)(self.adapted, model_holding(self.adapted.weights, self.model).to(device))
+
+    def exported(self) -> torch.nn.Module:
+        model = materialize(self.model, self.adapted.weights).cpu()
+        network, stacked = Network(self.adapted, model), self.adapted.stacked_weights()
+        return ByTask(network, model, stacked) if stacked else network
+
+    def _answers(
+        self,
+        inputs: Rows | Iterable[Batch],
+        level: float | None,
+        threshold: float | None,
+        lines: np.ndarray | None = None,
+    ) -> Answers:
+        answer = partial(self.network.answer, novelty=threshold is not None, level=level)
+        if isinstance(inputs, Rows):
+            groups = self.adapted.groups_for(list(inputs.groups))
+            found = _by_group(inputs, groups, lambda own, group: answer(inputs.raw[own], group))
+        else:
+            (group,) = self.adapted.groups_for([""])
+            found = concatenated([answer(raw, group) for raw in inputs])
+        _require_finite(found.outputs, inputs.lines if isinstance(inputs, Rows) else lines)
+        if found.novelty is None or threshold is None:
+            return found
+        return found._replace(unknown=found.novelty > threshold)
+
+    def _continued(
+        self, form: TableFormat, rows: Rows, groups: list[Group], level: float | None
+    ) -> tuple[Answers, Tensor]:
+        if not form.frequency:
+            warn_of_gaps(rows, groups)
+        found, ahead = _by_group(rows, groups, partial(continued, self.network, rows, level=level))
+        _require_finite(found.outputs, rows.lines)
+        return found, ahead
+
+
+def _by_group(rows: Rows, groups: list[Group], answer: Callable[[np.ndarray, Group], Tree]) -> Tree:
+    """Answer each group's rows, and put the results in the table's order."""
+    members = list(rows.groups.values())
+    order = torch.from_numpy(np.concatenate(members).argsort())
+    return rows_of(concatenated(list(map(answer, members, groups))), order)
+
+
+def _require_finite(outputs: Tensor, lines: np.ndarray | None) -> None:
+    if not (is_finite := outputs.reshape(len(outputs), -1).isfinite().all(1)).all():
+        place = int(is_finite.int().argmin())
+        which = f"input {place + 1}" if lines is None else f"line {lines[place]}"
+        raise InputError(
+            f"The answer for {which} is not finite. Look for an extreme or missing value in it."
+        )
