@@ -171,11 +171,9 @@ class FinalTest:
         return {"intervals": {"level": LEVEL, "test_coverage": coverage}}
 
     def _write_picture(self, figure: "Figure") -> None:
+        path = self._state.folder.path / "predictions.png"
         try:
-            path = checked_output(
-                str(self._state.folder.path / "predictions.png"), PICTURE, flag=""
-            )
-            write_picture(path, figure)
+            write_picture(checked_output(str(path), PICTURE, flag=""), figure)
         except InputError as error:  # a file of that name is the user's own
             log.warning("Warning: no picture of the predictions is written.%s", error)
 

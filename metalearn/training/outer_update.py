@@ -14,7 +14,7 @@ from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.learner.algorithm import Algorithm, overrides
 from metalearn.learner.placement import autocasting
 from metalearn.storage.specs import Stored
-from metalearn.training.settings import Settings
+from metalearn.training.settings import TrainerSettings
 from metalearn.training.signals import StopRequests
 
 
@@ -28,7 +28,7 @@ class OuterUpdate:
         norm: The norm of the latest step's first meta-gradient, before clipping.
     """
 
-    def __init__(self, settings: Settings, requests: StopRequests) -> None:
+    def __init__(self, settings: TrainerSettings, requests: StopRequests) -> None:
         self._settings, self._requests, algorithm = settings, requests, settings.algorithm
         self.meta_gradient = MetaGradient(
             algorithm,

@@ -14,7 +14,7 @@ from metalearn.execution import ranks
 from metalearn.learner.placement import placed_task
 from metalearn.models.pretrained import take_preprocessing
 from metalearn.tasks import TaskSource
-from metalearn.training.settings import Settings
+from metalearn.training.settings import TrainerSettings
 
 _MOST_TASKS_TO_CHECK = 16
 
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
 
 
 @random_state_kept()
-def try_out(settings: Settings) -> Trial:
+def try_out(settings: TrainerSettings) -> Trial:
     """Let data, a model or a loss that is at fault fail before anything is written."""
     algorithm = settings.algorithm
     take_preprocessing(settings.tasks, algorithm.model)

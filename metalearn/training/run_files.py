@@ -18,7 +18,7 @@ from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import Stored, scalar_attributes, without
 from metalearn.storage.upgrading import keep_old_defaults
 from metalearn.tasks.copies import without_trained
-from metalearn.training.settings import Settings
+from metalearn.training.settings import TrainerSettings
 
 #: Arguments of ``Trainer`` that do not tell two experiments apart, or that are recorded elsewhere.
 _INCIDENTAL = ("run_dir", "seed", "eval_seed", "callbacks", "execution", "chunk_size", "recompute")
@@ -27,7 +27,7 @@ _INCIDENTAL = ("run_dir", "seed", "eval_seed", "callbacks", "execution", "chunk_
 class RunFiles:
     """A run's descriptions. Make it before the model first runs, which may add attributes."""
 
-    def __init__(self, settings: Settings, *, resume: bool) -> None:
+    def __init__(self, settings: TrainerSettings, *, resume: bool) -> None:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
         stored = on_first_rank(lambda: inputs_if_any(self.folder)) if resume else None
         self._legacy = {"legacy": True} if stored and stored.get("legacy") else {}

@@ -32,7 +32,7 @@ _CHOICES = {"check": ("auto", "error", "warn", "skip"), "monitor_mode": ("min", 
 
 
 @dataclass(eq=False)
-class Settings:
+class TrainerSettings:
     """``Trainer``'s docstring explains these."""
 
     algorithm: Algorithm
@@ -110,7 +110,7 @@ class Settings:
 
 def check_settings(settings: Mapping[str, object]) -> None:
     """Refuse impossible values among any of ``Trainer``'s arguments, by their declared types."""
-    types = {each.name: each.type for each in fields(Settings)}
+    types = {each.name: each.type for each in fields(TrainerSettings)}
     for name, value in settings.items():
         if value is None and NoneType in get_args(types.get(name)):
             continue

@@ -25,13 +25,13 @@ from metalearn.training.forecast_test import ForecastTest
 from metalearn.training.preparing import try_out
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
-from metalearn.training.settings import Monitor, Settings
+from metalearn.training.settings import Monitor, TrainerSettings
 
 _DETERMINISTIC_KERNELS = SharedSwitch(deterministic_kernels)
 
 
 @dataclass(eq=False, repr=False)
-class Trainer(Settings):
+class Trainer(TrainerSettings):
     """Meta-trains an algorithm, keeps the run in ``run_dir``, and tests the best checkpoint.
 
     Tasks are moved to the algorithm's device and precision. Under ``torchrun``, the ranks share
