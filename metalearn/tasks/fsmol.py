@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 from metalearn.core.errors import InputError, first_line, require_count
 from metalearn.core.task import Task
-from metalearn.tasks.tables.arrays import ArrayCells
+from metalearn.tasks.tables.arrays import ArrayCells, RawColumn
 from metalearn.tasks.tables.cells import Cells
+from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.source import Table
 
 _ALL_THE_REST = 10**6
@@ -99,5 +100,5 @@ def _read_folders(root: Path) -> Cells:
         assays += [file.name.removesuffix(".jsonl.gz")] * len(rows)
         splits += [file.parent.name] * len(rows)
     matrix = ArrayCells(len(active), lambda _: np.frombuffer(counts, np.uint8).reshape(-1, width))
-    columns = assays, splits, np.array(active), matrix
-    return Cells(root, zip(("assay", "split", "active", "fingerprint"), columns, strict=True))
+    columns: dict[str, RawColumn] = {"assay": assays, "split": splits, "active": np.array(active)}
+    return Cells(root, Reading(()), [*columns.items(), ("fingerprint", matrix)])
