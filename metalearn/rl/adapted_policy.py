@@ -10,9 +10,9 @@ from torch import Tensor
 from metalearn.core.errors import InputError
 from metalearn.deploy.exporting import EXPORT_FORMAT, export_network
 from metalearn.learner.placement import real_parameter
+from metalearn.rl.acting import Memory
 from metalearn.rl.distributions import Distribution, distribution_from
-from metalearn.rl.spaces import Box, Discrete, Spaces, require_finite
-from metalearn.rl.trials import Memory
+from metalearn.rl.spaces import Box, Discrete, Spaces, read_reward
 from metalearn.tasks import InputFormat
 
 
@@ -70,7 +70,8 @@ class RecurrentAgent:
 
     def __init__(self, memory: Memory, returns: list[float], seed: int) -> None:
         self.returns, self._memory, self._spaces = returns, memory, memory.spaces
-        self._generator, self._awaits_reward = torch.Generator().manual_seed(seed), False
+        self._generator = torch.Generator().manual_seed(seed)
+        self._action: Tensor | None = None  # the one whose reward is awaited
 
     def act(self, observation: object, *, sample: bool = True) -> int | np.ndarray:
         """Return the action for one observation. Then pass its result to ``observe``.
@@ -79,14 +80,12 @@ class RecurrentAgent:
             observation: What the environment's ``reset`` or ``step`` returned.
             sample: Draw the action, as in training and the test. Otherwise take the most likely.
         """
-        if self._awaits_reward:
+        if self._action is not None:
             raise InputError("Call observe(reward, done) after each action, before the next one.")
         space = self._spaces.observations
         seen = space.to_policy(torch.from_numpy(space.read(observation))[None])
-        policy = self._memory.read(self._memory.inputs(seen), torch.tensor([True]))
-        self._action = _drawn(policy, self._spaces, self._generator, sample)
-        self._awaits_reward = True
-        return _for_environment(self._action, self._spaces)
+        self._action = _drawn(self._memory.act(seen[None]), self._spaces, self._generator, sample)
+        return _for_environment(self._action[0], self._spaces)
 
     def observe(self, reward: float, done: bool) -> None:
         """Tell the policy the result of its last action.
@@ -95,18 +94,17 @@ class RecurrentAgent:
             reward: What the environment's ``step`` returned for it.
             done: Whether it ended the episode, by termination or by truncation.
         """
-        if not self._awaits_reward:
+        if self._action is None:
             raise InputError("There is no action to reward. Call observe once after each act.")
-        require_finite("a reward", rewards := np.asarray(reward, np.float64).reshape(1))
-        self._memory.note(self._action, torch.from_numpy(rewards), bool(done))
-        self._awaits_reward = False
+        rewards = torch.tensor([[read_reward(reward)]], dtype=torch.float64)
+        self._memory.observe(self._action, rewards, torch.tensor([[bool(done)]]))
+        self._action = None
 
 
 def _drawn(
     policy: Distribution, spaces: Spaces, generator: torch.Generator, sample: bool
 ) -> Tensor:
-    count = 1 if spaces.is_discrete else spaces.actions.size
-    uniform = torch.rand(1, count, generator=generator).clamp(min=2**-24)
+    uniform = torch.rand(spaces.noise_size, generator=generator).clamp(min=2**-24)
     return policy.sample(uniform.to(policy.parameters)) if sample else policy.mode()
 
 

@@ -1,4 +1,8 @@
-"""The distributions of actions. Each is one tensor, whose last axis holds its parameters."""
+"""The distributions of actions. Each is one tensor, whose last axis holds its parameters.
+
+Unlike those of ``torch.distributions``, they sample from given noise, and their KL divergence stays
+finite for a very unlikely action.
+"""
 
 import math
 from dataclasses import dataclass

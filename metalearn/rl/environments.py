@@ -1,11 +1,12 @@
 """Sources whose tasks are environments: their base, and two that are computed with tensors."""
 
-import itertools
+import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -13,18 +14,14 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
-from metalearn.rl.rollouts import Episodes
+from metalearn.rl.playing import OpenEnvironments, Transition
 from metalearn.rl.spaces import ActionBox, Box, Discrete, Spaces
-from metalearn.tasks.source import InteractiveSource, uniform
+from metalearn.tasks.source import InteractiveSource, keys_of, uniform
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: ``act(observations, rewards, is_running)`` returns actions and their distributions' parameters.
-#: All start with the axes (tasks, n). The rewards are those of the previous call's actions.
-Act: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-#: ``run(act, count, keys)`` plays ``count`` episodes of each task. The keys seed the environments.
-Run: TypeAlias = Callable[[Act, int, Tensor], Episodes]
+_MEASURED_TASKS = 16
 
 
 class Environments(InteractiveSource):
@@ -34,21 +31,19 @@ class Environments(InteractiveSource):
         spaces: The observations and actions, which all tasks share.
         horizon: The usual limit on the steps of an episode.
         given_horizon: A limit that the user put on top of the environments' own, or 0.
-        max_envs: The most tasks that may be open at once, if there is a limit.
-        is_parallel: Whether a task's episodes are played side by side, and not in turn.
+        max_envs: The most tasks that may be open at once.
     """
 
     spaces: Spaces
     horizon: int
     given_horizon = 0
-    max_envs: int | None = None
-    is_parallel = False
+    max_envs = sys.maxsize
 
     @abstractmethod
     def build(self, split: str, keys: Tensor) -> Task: ...
 
     @abstractmethod
-    def opened(self, tasks: Task) -> AbstractContextManager[Run]:
+    def opened(self, tasks: Task) -> AbstractContextManager[OpenEnvironments]:
         """Make the environments of a batch of tasks, for the length of a block.
 
         Args:
@@ -59,21 +54,15 @@ class Environments(InteractiveSource):
         """The usual low and high values of an observation, if a policy should rescale it."""
         return None
 
-    def play_at_random(self, run: Run, episodes: int, keys: Tensor) -> Episodes:
-        """Play with uniform actions, to measure the environments.
-
-        Args:
-            run: What ``opened`` gave.
-            episodes: The number for each task.
-            keys: One for each task, from which its actions follow.
-        """
-        calls, size = itertools.count(1), self.spaces.actions.size
-
-        def act(observations: Tensor, rewards: Tensor, is_running: Tensor) -> tuple[Tensor, Tensor]:
-            numbers = torch.from_numpy(uniform(keys, next(calls), observations.shape[1], size))
-            return numbers.argmax(-1) if self.spaces.is_discrete else 2 * numbers - 1, numbers
-
-        return run(act, episodes, keys)
+    def random_steps(self) -> tuple[Tensor, Tensor]:
+        """The observations and the rewards that random actions get in some training tasks."""
+        seen, rewards = [], []
+        for keys in keys_of("train", range(_MEASURED_TASKS), 0).split(self.max_envs):
+            with self.opened(self.build("train", keys)) as envs:
+                episodes = envs.play_at_random(1)
+            seen += [episodes.observations[episodes.mask > 0], *episodes.final_observations]
+            rewards.append(episodes.rewards[episodes.mask > 0])
+        return torch.cat(seen), torch.cat(rewards)
 
     def unprepared(self) -> Self:
         """The source for an algorithm with ``prepare_environment=False``."""
@@ -90,32 +79,29 @@ class Environments(InteractiveSource):
 class TensorEnvironments(Environments):
     """Steps all the episodes of all the tasks at once. Every episode starts at zeros."""
 
-    is_parallel = True
-
     @abstractmethod
     def _step(
         self, extras: dict[str, Tensor], observations: Tensor, actions: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the next observations, the rewards, and whether each episode has terminated."""
 
-    @contextmanager
-    def opened(self, tasks: Task) -> Iterator[Run]:
-        yield partial(self._run, tasks.extras)
+    def opened(self, tasks: Task) -> AbstractContextManager[OpenEnvironments]:
+        keys, like = torch.as_tensor(tasks.key).cpu(), next(iter(tasks.extras.values()))
+        limits = like.new_full((len(keys), 1), self.horizon)
+        step = partial(self._step, tasks.extras)
+        return nullcontext(_OpenTensors(self.spaces, keys, limits, step))
 
-    def _run(self, extras: dict[str, Tensor], act: Act, count: int, keys: Tensor) -> Episodes:
-        like = next(iter(extras.values()))
-        observations = like.new_zeros(len(keys), count, self.spaces.observations.size)
-        rewards, rows = like.new_zeros(len(keys), count), list[tuple[Tensor, ...]]()
-        is_running = torch.ones_like(rewards, dtype=torch.bool)
-        while len(rows) < self.horizon and is_running.any():
-            actions, policy = act(observations, rewards, is_running)
-            after, rewards, has_ended = self._step(extras, observations, actions, keys + len(rows))
-            rows.append((observations, actions, rewards, policy, is_running))
-            observations = after.where(is_running.unsqueeze(-1), observations)
-            is_running = is_running & ~has_ended
-        *columns, mask = (torch.stack(column, 2) for column in zip(*rows, strict=True))
-        kept = [c * mask.reshape(*mask.shape, *[1] * (c.ndim - 3)) for c in columns]
-        return Episodes._make([*kept, mask.to(like.dtype), observations, is_running])
+
+@dataclass
+class _OpenTensors(OpenEnvironments):
+    move: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    is_parallel = True
+
+    def reset(self, seen: Tensor, is_due: Tensor, seeds: Tensor, finished: Tensor) -> Tensor:
+        return seen.masked_fill(is_due.unsqueeze(2), 0)
+
+    def step(self, seen: Tensor, actions: Tensor, is_running: Tensor, seeds: Tensor) -> Transition:
+        return *self.move(seen, actions, seeds), torch.zeros_like(is_running)
 
 
 class Navigation(TensorEnvironments):

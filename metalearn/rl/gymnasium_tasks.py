@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
@@ -18,12 +17,11 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line, quoted, require_count
-from metalearn.core.keys import fold
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
 from metalearn.core.wording import setting
-from metalearn.rl.environments import Environments, Run
-from metalearn.rl.gymnasium_episodes import play
+from metalearn.rl.environments import Environments
+from metalearn.rl.gymnasium_episodes import OpenGymnasium
 from metalearn.rl.spaces import ActionBox, Box, Discrete, Spaces
 from metalearn.tasks.source import keys_of
 
@@ -33,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_STEPS = 10_000
-_TRIAL_TASKS, _TRIAL_EPISODES, _WARM_UP_EPISODES = 8, 2, 10
+_WARM_UP_EPISODES = 10
 #: Held while a setting of the process is changed to make an environment.
 _PROCESS_STATE = threading.RLock()
 
@@ -49,8 +47,6 @@ class GymnasiumTasks(Environments):
             environment must have a ``TimeLimit``.
         max_envs: The most environments that are open at once. It changes no episode.
     """
-
-    max_envs: int
 
     def __init__(
         self,
@@ -79,7 +75,7 @@ class GymnasiumTasks(Environments):
         return source
 
     @contextmanager
-    def opened(self, tasks: Task) -> Iterator[Run]:
+    def opened(self, tasks: Task) -> Iterator[OpenGymnasium]:
         with ExitStack() as made:
             keys = torch.as_tensor(tasks.key).cpu()
             envs = [made.enter_context(self._made(key)) for key in keys.tolist()]
@@ -94,29 +90,23 @@ class GymnasiumTasks(Environments):
                     "each call."
                 )
             envs = list(map(_with_own_rewards, envs)) if self._is_prepared else envs
-            run = partial(play, envs, self.spaces, list(map(self._time_limit, envs)))
+            limits = torch.tensor([[self._time_limit(env)] for env in envs], dtype=torch.float64)
+            ready = OpenGymnasium(self.spaces, keys, limits, envs)
             # Running statistics that settled only during adaptation would look like learning.
             if self._is_prepared and _wrappers_of(envs[0], "NormalizeObservation"):
-                self.play_at_random(run, _WARM_UP_EPISODES, fold(keys, 2**29))
-            yield run
+                ready.play_at_random(_WARM_UP_EPISODES)
+            yield ready
 
     def observation_range(self) -> tuple[Tensor, Tensor] | None:
         # It is measured, since declared bounds are often infinite or very loose.
-        seen, is_repeatable = [], True
-        for keys in keys_of("train", range(_TRIAL_TASKS), 0).split(self.max_envs):
-            trials = []
-            for _ in range(2):
-                with self.opened(self.build("train", keys)) as run:
-                    trials.append(episodes := self.play_at_random(run, _TRIAL_EPISODES, keys))
-            is_repeatable &= all(map(torch.equal, *trials))
-            seen += [episodes.observations[episodes.mask > 0], *episodes.final_observations]
-        if not is_repeatable:
+        seen, rewards = self.random_steps()
+        if not all(map(torch.equal, (seen, rewards), self.random_steps())):
             log.warning(
                 "Warning: the same task and actions gave two different episodes, so this run "
                 "cannot be repeated or resumed exactly. In the environment, call "
                 "super().reset(seed=seed), and draw random numbers from self.np_random."
             )
-        return torch.cat(seen).aminmax(dim=0) if isinstance(self.spaces.observations, Box) else None
+        return seen.aminmax(dim=0) if isinstance(self.spaces.observations, Box) else None
 
     def _made(self, key: int) -> AbstractContextManager["Env"]:
         with _global_generators_seeded(key):
@@ -139,15 +129,19 @@ class GymnasiumTasks(Environments):
         return limit
 
 
-class OneEnvironment(GymnasiumTasks):
-    """A source that plays in the user's own environment, and leaves it open."""
-
-    def __init__(self, env: "Env", horizon: int | None) -> None:
-        self._env = _checked("env is", env)
-        super().__init__(lambda rng: env, horizon=horizon)
+class _OneEnvironment(GymnasiumTasks):
+    """Every task is the user's own environment, which is left open."""
 
     def _made(self, key: int) -> AbstractContextManager["Env"]:
-        return nullcontext(self._env)
+        return nullcontext(_checked("env is", self._make_env(np.random.default_rng(key))))
+
+
+def source_for(env: "Env | Environments", horizon: int | None, usual: Tensor) -> Environments:
+    """The source that ``adapt_to_environment`` plays in. ``usual`` is training's horizon, or 0."""
+    if isinstance(env, Environments):
+        return env
+    horizon = (int(usual) or None) if horizon is None else horizon
+    return _OneEnvironment(lambda _: env, horizon=horizon)
 
 
 def cheetah_direction(rng: np.random.Generator) -> "Env":

@@ -31,10 +31,13 @@ class MAMLVPG(PolicyGradient):
     The metric ``"kl"`` is how far that step moved the policy before adaptation.
     """
 
+    epochs = 1
+
     def take_outer_step(
         self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
     ) -> dict[str, Tensor]:
-        metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
+        for _ in range(self.epochs):
+            metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
         return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)
 
 
@@ -110,7 +113,7 @@ class MAMLTRPO(PolicyGradient):
         return replace(batch, support_x=support, query_x=batch.query_x.thinned(stride))
 
 
-class ProMP(PolicyGradient):
+class ProMP(MAMLVPG):
     """Takes several optimizer steps on each batch, with PPO's clipped loss after adaptation.
 
     Its inner loss weighs likelihood ratios, so that the rollouts stay usable as the policy moves. A
@@ -142,10 +145,3 @@ class ProMP(PolicyGradient):
         query = task.query_x
         gain = query.clipped_gain(self.policy_on(query, path[-1]), self.clip_ratio)
         return self.kl_penalty * self._kl_before_adaptation(task)["kl"] - gain
-
-    def take_outer_step(
-        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
-    ) -> dict[str, Tensor]:
-        for _ in range(self.epochs):
-            metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)

@@ -1,37 +1,29 @@
 """``PolicyGradient``: the base of the methods that adapt a policy on its own rollouts."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, NotFiniteError, require_choice
-from metalearn.core.keys import fold
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.core.wording import setting
 from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.losses import Outcome
-from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter
+from metalearn.learner.placement import real_parameter
 from metalearn.learner.support_set import SupportSet
 from metalearn.nn import materialize
+from metalearn.rl.acting import require_deterministic, require_independent_rows, task_policies
 from metalearn.rl.adapted_policy import AdaptedPolicy
-from metalearn.rl.collecting import (
-    CollectedTasks,
-    TaskPolicies,
-    begin_training,
-    environments_for,
-    play_and_adapt,
-    require_deterministic,
-    require_independent_rows,
-    rollouts_of,
-)
+from metalearn.rl.collecting import CollectedTasks, rollouts_of, up_to
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
-from metalearn.rl.gymnasium_tasks import OneEnvironment
+from metalearn.rl.gymnasium_tasks import source_for
+from metalearn.rl.playing import OpenEnvironments
 from metalearn.rl.rollouts import Rollouts, with_advantages
 from metalearn.tasks import TaskSource
 
@@ -88,8 +80,6 @@ class PolicyGradient(GradientBased):
         "batch_size": "each inner step has its own rollouts",
         "norm": "a policy has no batch norm",
     }
-    usual_return: Tensor
-    horizon: Tensor
 
     def __init__(
         self,
@@ -142,9 +132,9 @@ class PolicyGradient(GradientBased):
         self.centre_rewards = centre_rewards
         self.baseline, self.bootstrap, self.normalize = baseline, bootstrap, normalize
         # The limit that training put on top of the environments' own, or 0.
-        self.register_buffer("horizon", torch.tensor(0, device=next(model.parameters()).device))
+        self.horizon = torch.nn.Buffer(torch.tensor(0, device=real_parameter(model).device))
         if e_maml:  # the baseline of its term: the mean over the previous outer step's tasks
-            self.register_buffer("usual_return", next(model.parameters()).new_zeros(()))
+            self.usual_return = torch.nn.Buffer(real_parameter(model).new_zeros(()))
 
     # What a method overrides.
 
@@ -155,8 +145,7 @@ class PolicyGradient(GradientBased):
             path: The weights after 0, 1, ... inner steps.
             task: One task from ``bind_tasks``.
         """
-        ratios = task.query_x.log_ratios(self.policy_on(task.query_x, path[-1])).exp()
-        return -(ratios * task.query_x.advantages).sum()
+        return -task.query_x.gain(self.policy_on(task.query_x, path[-1]))
 
     # Parts for a method.
 
@@ -228,9 +217,7 @@ class PolicyGradient(GradientBased):
         """
         if rollouts is not None:
             self.require_arguments("positive count", rollouts=rollouts)
-        horizon = (int(self.horizon) or None) if horizon is None else horizon
-        source = env if isinstance(env, Environments) else OneEnvironment(env, horizon)
-        tasks = self._collected(source, steps, rollouts)
+        tasks = self._collected(source_for(env, horizon, self.horizon), steps, rollouts)
         task = tasks.task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self._adapted_path(task)
@@ -242,7 +229,7 @@ class PolicyGradient(GradientBased):
     # What the framework calls.
 
     def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
-        return self._collected(environments_for(self, source), steps, None)
+        return self._collected(source, steps, None)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         rollouts = support.x[step]
@@ -279,13 +266,7 @@ class PolicyGradient(GradientBased):
             task: One task with its rollouts.
             steps: The number of inner steps, if it must be a certain one.
         """
-        played = rollouts_of(task)
-        if steps is not None and steps >= len(played):
-            raise InputError(
-                f"This task has rollouts for {len(played) - 1} inner steps, not {steps}. Collect "
-                f"them with bind_tasks(source, steps={steps})."
-            )
-        played = played if steps is None else played[: steps + 1]
+        played = up_to(steps, rollouts_of(task))
         returns = torch.stack([rollouts.mean_return() for rollouts in played])
         entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
         return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
@@ -293,46 +274,51 @@ class PolicyGradient(GradientBased):
     # Playing.
 
     def _collected(
-        self, envs: Environments, steps: int | None, count: int | None
+        self, source: TaskSource, steps: int | None, count: int | None
     ) -> CollectedTasks:
-        source = envs if self.prepare_environment else envs.unprepared()
-        play = partial(self._play, source, steps, count)
-        return CollectedTasks(
-            source, play, partial(begin_training, self.model, self.horizon, source)
-        )
+        if isinstance(source, Environments) and not self.prepare_environment:
+            source = source.unprepared()
+
+        def play(view: Self, envs: OpenEnvironments, tasks: Task, split: str) -> list[Rollouts]:
+            played = view._play(envs, tasks, split, steps, count)
+            # Not on the view, whose eval mode would hide a policy's own dropout.
+            require_independent_rows(self.model, played[0].episodes)
+            return played
+
+        return CollectedTasks(self, source, play)
 
     def _play(
-        self, source: Environments, steps: int | None, count: int | None, split: str, keys: Tensor
-    ) -> tuple[Task, list[Rollouts]]:
-        tasks, like = placed_task(self, source.build(split, keys)), real_parameter(self)
+        self, envs: OpenEnvironments, tasks: Task, split: str, steps: int | None, count: int | None
+    ) -> list[Rollouts]:
+        """Alternate between playing all the tasks, and taking each one's inner step."""
         if split != "train":
             steps, count = self.eval_steps if steps is None else steps, count or self.eval_rollouts
+        steps, count = self.steps if steps is None else steps, count or self.rollouts
+        each_task, played = tasks.unbind(), list[Rollouts]()
+        for task in each_task:
+            task.support_x = []
+        # Each inner loop is lazy, and takes its next step on the rollouts that were just added.
+        loops = [self.weights_by_step(task, steps=steps) for task in each_task]
+        for step, weights in enumerate(zip(*loops, strict=True)):
+            played.append(self._rollouts(envs, weights, count, step))
+            for place, task in enumerate(each_task):
+                task.support_x.append(map_tensors(itemgetter(place), played[-1]))
+        if self.e_maml:
+            tasks.extras["usual_return"] = self.usual_return.expand(len(each_task)).clone()
+        if self.e_maml and split == "train" and not self.usual_return:
+            # No outer step has set this baseline yet. Separate episodes keep it unbiased.
+            start = dict[str, Tensor](self.model.named_parameters())
+            separate = self._rollouts(envs, [start] * len(each_task), count, -1)
+            tasks.extras["usual_return"] = separate.mean_return(self.discount)
+        return played
+
+    def _rollouts(
+        self, envs: OpenEnvironments, weights: Sequence[Weights], count: int, number: int
+    ) -> Rollouts:
+        act = task_policies(self.model, weights, envs.spaces, envs.count_lanes(count))
         settings = {name: getattr(self, name) for name in _GAE_SETTINGS}
-
-        def play(weights: list[Weights], step: int) -> Rollouts:
-            for_noise, for_resets = (fold(keys, 2**30 + 2 * step + n) for n in (0, 1))
-            act = TaskPolicies(view.model, weights, source.spaces, for_noise)
-            episodes = run(act, count or self.rollouts, for_resets)
-            episodes.rewards[act.has_diverged().to(episodes.rewards.device)] = torch.nan
-            found = with_advantages(episodes, **settings)
-            found = map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), found)
-            if step == 0:
-                require_independent_rows(self.model, weights[0], found.episodes)
-            if step == 0 and self.e_maml:
-                usual = self.usual_return.expand(len(keys)).clone()
-                if split == "train" and not self.usual_return:
-                    # No outer step has set this baseline yet. Separate episodes keep it unbiased.
-                    usual = play(weights, -1).mean_return(self.discount)
-                tasks.extras["usual_return"] = usual
-            return found
-
-        with (
-            evaluating(self) as view,
-            torch.autocast(like.device.type, enabled=False),
-            source.opened(tasks) as run,
-        ):
-            steps = (self.steps or 0) if steps is None else steps
-            return tasks, play_and_adapt(view, tasks, steps, play)
+        found = with_advantages(envs.play(act, count, number), **settings)
+        return found.placed_like(real_parameter(self))
 
 
 def _policy_on(rollouts: Rollouts, model: Callable[[Tensor], object]) -> Distribution:
@@ -346,4 +332,4 @@ def _surrogate_loss(
 ) -> Tensor:
     """The objective behind ``loss`` and ``score``. Of a support set, it uses the first set."""
     rollouts = x if isinstance(x, Rollouts) else x[0]
-    return -(rollouts.log_ratios(_policy_on(rollouts, model)).exp() * rollouts.advantages).sum()
+    return -rollouts.gain(_policy_on(rollouts, model))

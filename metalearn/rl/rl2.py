@@ -14,38 +14,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from metalearn.core.errors import InputError, NotFiniteError, require_count
-from metalearn.core.keys import fold
+from metalearn.core.errors import NotFiniteError, require_count
 from metalearn.core.task import Task, Tasks
-from metalearn.core.trees import Batch, Weights, map_tensors
+from metalearn.core.trees import Batch, Weights
 from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import Outcome
-from metalearn.learner.placement import evaluating, in_precision, placed_task, real_parameter
+from metalearn.learner.placement import placed_task, real_parameter
+from metalearn.rl.acting import Memory, require_causal, require_deterministic
 from metalearn.rl.adapted_policy import RecurrentAgent
-from metalearn.rl.collecting import (
-    begin_training,
-    environments_for,
-    require_deterministic,
-    rollouts_of,
-)
+from metalearn.rl.collecting import CollectedTasks, rollouts_of, up_to
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
-from metalearn.rl.gymnasium_tasks import OneEnvironment
+from metalearn.rl.gymnasium_tasks import source_for
+from metalearn.rl.playing import OpenEnvironments
 from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
-from metalearn.rl.trials import (
-    CollectedTrials,
-    Memory,
-    episode_masks,
-    play_trials,
-    require_causal,
-)
 from metalearn.tasks.source import TaskSource, keys_of
 
 if TYPE_CHECKING:
     from gymnasium import Env
-
-_TASKS_FOR_REWARD_UNITS = 32
+    from matplotlib.figure import Figure
 
 
 class RL2(Algorithm):
@@ -63,6 +51,8 @@ class RL2(Algorithm):
             has the shape (N, time, features). The features are the observation, the last action,
             the last reward, and whether that action ended an episode. It returns logits or the
             pair ``(mean, log_std)`` for each step, and then its state, as ``torch.nn.GRU`` does.
+            A discrete action is one-hot. Rewards are standardised by those of random actions, and
+            compressed by ``asinh``. An output must depend only on the trial's steps so far.
         episodes: The episodes in a trial.
         rollouts: A task's trials in each outer step. They share a baseline, so it takes several.
         eval_rollouts: The same in validation and the test. Defaults to ``rollouts``.
@@ -84,8 +74,6 @@ class RL2(Algorithm):
         **dict.fromkeys(("loss", "objective"), "it maximises the return"),
         "norm": "a policy has no batch norm",
     }
-    horizon: Tensor
-    reward_units: Tensor
 
     def __init__(
         self,
@@ -112,9 +100,9 @@ class RL2(Algorithm):
         self.discount, self.gae_lambda, self.entropy_bonus = discount, gae_lambda, entropy_bonus
         self.epochs, self.clip_ratio, like = epochs, clip_ratio, real_parameter(model)
         # The limit that training put on top of the environments' own, or 0.
-        self.register_buffer("horizon", torch.tensor(0, device=like.device))
+        self.horizon = torch.nn.Buffer(torch.tensor(0, device=like.device))
         # The mean and the deviation of random actions' rewards. Training measures them.
-        self.register_buffer("reward_units", like.new_tensor([0.0, 1.0]))
+        self.reward_units = torch.nn.Buffer(like.new_tensor([0.0, 1.0]))
 
     def adapt_to_environment(
         self,
@@ -136,14 +124,13 @@ class RL2(Algorithm):
         """
         episodes = self.episodes - 1 if episodes is None else episodes
         self.require_arguments("count", episodes=episodes)
-        horizon = (int(self.horizon) or None) if horizon is None else horizon
-        source = env if isinstance(env, Environments) else OneEnvironment(env, horizon)
-        model, returns = copy.deepcopy(self.model).eval().requires_grad_(False), []
-        memory = Memory(model, source.spaces, self.reward_units.clone(), 1)
+        source, returns = source_for(env, horizon, self.horizon), []
+        model = copy.deepcopy(self.model).eval().requires_grad_(False)
+        memory = Memory(model, source.spaces, self.reward_units.clone())
         if episodes:
-            keys = keys_of("test", [0], seed)
-            with source.opened(placed_task(self, source.build("test", keys))) as run:
-                trial = play_trials(memory, run, 1, episodes, keys)
+            task = placed_task(self, source.build("test", keys_of("test", [0], seed)))
+            with source.opened(task) as envs:
+                trial = _play_trials(memory, envs, 1, episodes, 0)
             returns = _episode_returns(trial, episodes).flatten().tolist()
         if not all(map(math.isfinite, returns)):
             raise NotFiniteError("The policy's outputs are not finite in this environment.")
@@ -158,10 +145,8 @@ class RL2(Algorithm):
         return dict(self.model.named_parameters())
 
     def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
-        source = environments_for(self, source)
         episodes = self.episodes if steps is None else steps + 1
-        play, begin = partial(self._play, source, episodes), partial(self._begin_training, source)
-        return CollectedTrials(source, play, begin, episodes)
+        return _CollectedTrials(self, source, partial(RL2._play, episodes=episodes), episodes)
 
     def training_objective(self, task: Task) -> Outcome:
         (trials,) = rollouts_of(task)
@@ -185,16 +170,10 @@ class RL2(Algorithm):
             task: One task with its trials.
             steps: The number of episodes before the last, if it must be a certain one.
         """
-        (trials,), returns = rollouts_of(task), task.extras["episode_returns"]
-        if steps is not None and steps >= len(returns):
-            raise InputError(
-                f"This task's trials have {len(returns)} episodes, not {steps + 1}. Collect them "
-                f"with bind_tasks(source, steps={steps})."
-            )
-        returns = returns if steps is None else returns[: steps + 1]
+        (trials,), returns = rollouts_of(task), up_to(steps, task.extras["episode_returns"])
         later = torch.arange(len(returns) - 1, -1, -1, device=returns.device)
         totals = returns.cumsum(0) + later * returns
-        masks = episode_masks(trials.episodes, len(returns))
+        masks = _episode_masks(trials.episodes, len(returns))
         entropy = (masks * trials.behaviour().entropy()).sum((1, 2)) / masks.sum((1, 2))
         return {"loss": -totals, "return": totals, "episode_return": returns, "entropy": entropy}
 
@@ -207,57 +186,71 @@ class RL2(Algorithm):
             trials, partial(self.predict, weights=dict(self.model.named_parameters()))
         )
 
-    # Playing.
-
-    def _begin_training(self, source: Environments) -> None:
-        begin_training(self.model, self.horizon, source)
-        if self.reward_units.tolist() == [0, 1]:
-            rewards, every = [], keys_of("train", range(_TASKS_FOR_REWARD_UNITS), 0)
-            for keys in every.split(source.max_envs or len(every)):
-                with source.opened(source.build("train", keys)) as run:
-                    played = source.play_at_random(run, 1, keys)
-                rewards.append(played.rewards[played.mask > 0])
-            deviation, mean = torch.std_mean(torch.cat(rewards))
-            # A constant reward has no deviation, and may have no size either.
-            self.reward_units.copy_(torch.tensor([mean, deviation or abs(mean) or 1]))
-
     def _play(
-        self, source: Environments, episodes: int, split: str, keys: Tensor
-    ) -> tuple[Task, list[Rollouts]]:
-        tasks, like = placed_task(self, source.build(split, keys)), real_parameter(self)
+        self, envs: OpenEnvironments, tasks: Task, split: str, episodes: int
+    ) -> list[Rollouts]:
         count = self.rollouts if split == "train" else self.eval_rollouts or self.rollouts
-        at_once, parts = count if source.is_parallel else 1, list[Episodes]()
-        with (
-            evaluating(self.model) as model,
-            torch.autocast(like.device.type, enabled=False),
-            source.opened(tasks) as run,
-        ):
-            for number in range(count // at_once):
-                memory = Memory(model, source.spaces, self.reward_units, len(keys) * at_once)
-                own_keys = fold(keys, 2**30 + number)
-                parts.append(play_trials(memory, run, at_once, episodes, own_keys))
-            longest = max(part.mask.shape[2] for part in parts)
-            columns = zip(*(part.padded_to(longest) for part in parts), strict=True)
-            found = self._with_advantages(Episodes._make(torch.cat(c, 1) for c in columns))
-            found = map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), found)
-            require_causal(model, found.episodes)
+        lanes, parts = envs.count_lanes(count), list[Episodes]()
+        for number in range(count // lanes):
+            memory = Memory(self.model, envs.spaces, self.reward_units)
+            parts.append(_play_trials(memory, envs, lanes, episodes, number))
+        longest = max(part.mask.shape[2] for part in parts)
+        columns = zip(*(part.padded_to(longest) for part in parts), strict=True)
+        trials = Episodes._make(torch.cat(column, 1) for column in columns)
+        found = with_advantages(trials, discount=self.discount, gae_lambda=self.gae_lambda)
+        found = found.placed_like(self.reward_units)
+        require_causal(self.model, found.episodes)
         tasks.extras["episode_returns"] = _episode_returns(found.episodes, episodes)
-        return tasks, [found]
+        return [found]
 
-    def _with_advantages(self, trials: Episodes) -> Rollouts:
-        return with_advantages(
-            trials,
-            discount=self.discount,
-            gae_lambda=self.gae_lambda,
-            baseline=True,
-            bootstrap=False,
-            normalize=True,
+
+class _CollectedTrials(CollectedTasks):
+    """A task's ``query_x`` has its trials."""
+
+    def begin_training(self) -> None:
+        super().begin_training()
+        if (units := self.algorithm.get_buffer("reward_units")).tolist() == [0, 1]:
+            deviation, mean = torch.std_mean(self.source.random_steps()[1])
+            # A constant reward has no deviation, and may have no size either.
+            units.copy_(torch.tensor([mean, deviation or abs(mean) or 1]))
+
+    def pictures_of(self, task: Task) -> dict[str, "Figure"]:
+        """The environment's pictures, with a trial's episodes in the place of inner steps."""
+        trials, size = task.query_x.episodes, self.source.spaces.observations.size
+        part = partial(trials._replace, observations=trials.observations[..., :size])
+        *earlier, last = (
+            task.query_x._replace(episodes=part(mask=mask, rewards=trials.rewards * mask))
+            for mask in _episode_masks(trials, len(task.extras["episode_returns"]))
         )
+        return super().pictures_of(Task(earlier or None, None, last, None, extras=task.extras))
+
+
+def _play_trials(
+    memory: Memory, envs: OpenEnvironments, lanes: int, episodes: int, number: int
+) -> Episodes:
+    """Play a trial in each lane. Its ``observations`` are the policy's whole inputs."""
+    inputs = []
+
+    def act(seen: Tensor) -> Distribution:
+        policy = memory.act(seen)
+        inputs.append(memory.inputs)
+        return policy
+
+    trials = envs.play(act, lanes, number, joined=episodes, observe=memory.observe)
+    seen = torch.stack(inputs, 2).to(trials.mask).masked_fill(trials.mask.unsqueeze(3) == 0, 0)
+    # No value follows a trial, so its final observation needs only the right width.
+    return trials._replace(observations=seen, final_observations=seen[:, :, 0])
+
+
+def _episode_masks(trials: Episodes, episodes: int) -> Tensor:
+    """For each episode of a trial, on a new first axis, the mask of its own steps."""
+    numbers = trials.observations[..., -1].cumsum(-1)
+    return torch.stack([trials.mask * (numbers == number) for number in range(episodes)])
 
 
 def _episode_returns(trials: Episodes, episodes: int) -> Tensor:
     """By task and episode, the mean over the task's trials."""
-    return (episode_masks(trials, episodes) * trials.rewards).sum(3).mean(2).T.contiguous()
+    return (_episode_masks(trials, episodes) * trials.rewards).sum(3).mean(2).T.contiguous()
 
 
 def _policy_on(trials: Rollouts, model: Callable[[Tensor], Any]) -> Distribution:
@@ -266,4 +259,4 @@ def _policy_on(trials: Rollouts, model: Callable[[Tensor], Any]) -> Distribution
 
 def _surrogate_loss(model: Callable[[Tensor], Any], x: Rollouts, y: None, extras: object) -> Tensor:
     """The objective behind ``loss`` and ``score``. It does not clip."""
-    return -x.clipped_gain(_policy_on(x, model), math.inf)
+    return -x.gain(_policy_on(x, model))

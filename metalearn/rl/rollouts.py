@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError
+from metalearn.core.trees import map_tensors
+from metalearn.learner.placement import in_precision
 from metalearn.rl.distributions import Categorical, Distribution, Gaussian
 
 _MOST_FEATURES, _STEPS_FOR_A_FEATURE = 600, 5
@@ -72,6 +74,10 @@ class Rollouts(NamedTuple):
         advantages = self.advantages[:, episode, time] * is_inside * stride
         return Rollouts(episodes, advantages, self.scale)
 
+    def placed_like(self, like: Tensor) -> "Rollouts":
+        """On the device of ``like``, and in its precision."""
+        return map_tensors(lambda t: in_precision(t, like.dtype).to(like.device), self)
+
     def behaviour(self) -> Distribution:
         """The distributions that the actions were drawn from."""
         kind = Gaussian if self.episodes.actions.is_floating_point() else Categorical
@@ -81,6 +87,10 @@ class Rollouts(NamedTuple):
         """For each step, the log of how much more likely ``policy`` makes its action."""
         now, then = (p.log_probability(self.episodes.actions) for p in (policy, self.behaviour()))
         return (now - then) * self.episodes.mask
+
+    def gain(self, policy: Distribution) -> Tensor:
+        """A surrogate for the return of ``policy``, which has that return's gradient."""
+        return (self.log_ratios(policy).exp() * self.advantages).sum()
 
     def clipped_gain(self, policy: Distribution, clip_ratio: float) -> Tensor:
         """PPO's surrogate for the return of ``policy``."""
@@ -117,9 +127,9 @@ def with_advantages(
     *,
     discount: float,
     gae_lambda: float,
-    baseline: bool,
-    bootstrap: bool,
-    normalize: bool,
+    baseline: bool = True,
+    bootstrap: bool = False,
+    normalize: bool = True,
     centre_rewards: bool = True,
 ) -> Rollouts:
     """Generalised advantage estimation (Schulman and others, 2016), for a batch of tasks."""

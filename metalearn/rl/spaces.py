@@ -11,6 +11,11 @@ from torch import Tensor
 from metalearn.core.errors import InputError, quoted
 from metalearn.rl.distributions import Categorical, Distribution
 
+_NOT_FINITE = (
+    "The environment returned {} that is not finite. Return finite numbers only; for a failure, "
+    "give a large penalty and terminate the episode."
+)
+
 
 @dataclass(frozen=True)
 class Discrete:
@@ -52,7 +57,8 @@ class Box:
 
     def read(self, observation: object) -> np.ndarray:
         """Declared bounds and types are not enforced, since many environments leave their own."""
-        require_finite("an observation", values := _array_of(observation, self.shape))
+        if not np.isfinite(values := _array_of(observation, self.shape)).all():
+            raise InputError(_NOT_FINITE.format("an observation"))
         return values
 
     def to_policy(self, observations: Tensor) -> Tensor:
@@ -101,7 +107,12 @@ class Spaces:
     def is_discrete(self) -> bool:
         return isinstance(self.actions, Discrete)
 
-    def require_fit(self, policy: Distribution, model: str = "Policy") -> None:
+    @property
+    def noise_size(self) -> int:
+        """The uniform numbers that it takes to draw an action."""
+        return 1 if self.is_discrete else self.actions.size
+
+    def require_fit(self, policy: Distribution, model: str) -> None:
         is_discrete = isinstance(policy, Categorical)
         size = policy.parameters.shape[-1] // (1 if is_discrete else 2)
         if (is_discrete, size) != (self.is_discrete, self.actions.size):
@@ -115,6 +126,14 @@ class Spaces:
             )
 
 
+def read_reward(reward: object) -> float:
+    if (value := np.asarray(reward, np.float64)).size != 1:
+        raise InputError(f"The reward must be one number, not {quoted(reward)}.")
+    if not math.isfinite(value.item()):
+        raise InputError(_NOT_FINITE.format("a reward"))
+    return value.item()
+
+
 def _array_of(observation: object, shape: tuple[int, ...]) -> np.ndarray:
     """A copy, since an environment may return a reversed view, or write to the array later."""
     if (values := np.asarray(observation)).shape != shape or values.dtype.kind not in "biuf":
@@ -123,11 +142,3 @@ def _array_of(observation: object, shape: tuple[int, ...]) -> np.ndarray:
             f"of the shape {shape}."
         )
     return values.astype(np.float64, order="C")
-
-
-def require_finite(what: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise InputError(
-            f"The environment returned {what} that is not finite. Return finite numbers only; for "
-            "a failure, give a large penalty and terminate the episode."
-        )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,14 +77,11 @@ class TrustRegion(torch.optim.Optimizer):
                 "optimizer."
             )
         reported, (group,) = closure(), self.param_groups
-        moving = {str(n): p for n, p in enumerate(group["params"]) if p.grad is not None}
-        gradient = {name: parameter.grad for name, parameter in moving.items()}
+        # The solver never reads a vector's keys, so here they are the parameters themselves.
+        gradient = {p: p.grad for p in group["params"] if p.grad is not None}
 
-        def system(vector: Weights) -> Weights:
-            product = fisher_product({moving[name]: part for name, part in vector.items()})
-            return {
-                name: product[p] + group["damping"] * vector[name] for name, p in moving.items()
-            }
+        def system(vector: dict[Any, Tensor]) -> dict[Any, Tensor]:
+            return {p: v + group["damping"] * vector[p] for p, v in fisher_product(vector).items()}
 
         direction = conjugate_gradient(system, gradient, group["cg_steps"], orthogonalize=True)
         # A conjugate-gradient solution x of F x = g has x.F.x = x.g, at every step.
@@ -91,12 +89,11 @@ class TrustRegion(torch.optim.Optimizer):
         if not math.isfinite(curvature + dot(gradient, gradient).item()):
             raise NotFiniteError("The meta-gradient is not finite, so no step was taken.")
         if curvature > 0:
-            steps = {moving[name]: part for name, part in direction.items()}
-            self._search(steps, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
+            self._search(direction, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
         return reported
 
     def _search(
-        self, direction: dict[Tensor, Tensor], length: float, loss_and_kl: Callable[[], Weights]
+        self, direction: dict[Any, Tensor], length: float, loss_and_kl: Callable[[], Weights]
     ) -> None:
         (group,), before = self.param_groups, loss_and_kl()["loss"]
         start = {parameter: parameter.detach().clone() for parameter in direction}

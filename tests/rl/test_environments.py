@@ -139,6 +139,14 @@ def test_an_environment_that_ignores_its_seed_gets_a_warning(caplog):
     assert "cannot be repeated" in caplog.text
 
 
+def test_a_task_drawn_from_the_global_generator_still_follows_from_its_key():
+    drawn = []
+    source = ml.rl.GymnasiumTasks(lambda rng: drawn.append(np.random.rand()) or corridor(rng))
+    for _ in range(2):
+        learner(source)[1].task("test", 0)
+    assert drawn[0] != drawn[-2] == drawn[-1]
+
+
 def test_without_gymnasium_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(ml.InputError, match="pip install 'gymnasium'"):
