@@ -25,7 +25,8 @@ class ALPaCA(GradientBased):
     mode of the softmax's posterior. Any inner steps follow that; by default there are none. In
     regression, a support example whose targets are all NaN is left out of the closed form.
 
-    Unlike the paper, it trains on the given loss and not on the predictive likelihood.
+    Unlike the paper, it trains on the given loss and not on the predictive likelihood, and the
+    prior's covariance is diagonal.
 
     Args:
         prior_scale: The initial deviation of a task's head, in units of the noise.
@@ -33,8 +34,6 @@ class ALPaCA(GradientBased):
     Attributes:
         noise: The variance of the targets' noise, a running estimate from the training queries.
     """
-
-    noise: Tensor
 
     def __init__(
         self, model: torch.nn.Module, *, prior_scale: float = 1.0, steps: int = 0, **options: Any
@@ -47,7 +46,7 @@ class ALPaCA(GradientBased):
         # An objective's targets need not be the head's outputs, so they give no noise.
         self._has_objective = options.get("objective") is not None
         self.log_scales = torch.nn.Parameter(like.new_zeros(like.shape[1] + 1))
-        self.register_buffer("noise", like.new_ones(like.shape[0]))
+        self.noise = torch.nn.Buffer(like.new_ones(like.shape[0]))
 
     def prior_scales(self) -> Tensor:
         """The prior's deviation for each of the head's inputs, and last for its bias."""
@@ -67,7 +66,7 @@ class ALPaCA(GradientBased):
             if (target := head.target(y)).is_continuous:
                 is_known = ~y.reshape(mean.shape).isnan().all(1, keepdim=True)
                 residuals = target.residuals(mean, y).where(is_known, 0)
-                change = _ridge_fit(scaled * is_known, residuals)
+                change = _ridge_solver(scaled * is_known, 1.0)(residuals)
             else:
                 change = _posterior_mode(scaled, mean, partial(target.residuals, y=y))
         change = change.T * self.prior_scales()
@@ -121,38 +120,31 @@ class ALPaCA(GradientBased):
         support = self._scaled(head.features(lambda: self.predict(support_x, weights)))
         with torch.autocast(features.device.type, enabled=False):
             query = self._scaled(features)
-            explained = ((query @ _ridge_operator(support, 1.0)) * (query @ support.T)).sum(1)
+            explained = (query * _ridge_solver(support, 1.0)(support @ query.T).T).sum(1)
             output = F.linear(features, *(weights[name].to(features) for name in head.names()))
         return 1 + (query.square().sum(1) - explained).clamp(min=0).unsqueeze(1), output
 
 
-def _ridge_operator(x: Tensor, ridge: float) -> Tensor:
-    """The matrix from targets to coefficients, by a system of the size of the smaller side.
+def _ridge_solver(x: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
+    """A function from targets to coefficients. Its system has the size of the smaller side of x.
 
     In float64 on a CPU, since a wide prior makes the system ill-conditioned.
     """
     wide = x.double() if x.device.type == "cpu" else x
     diagonal = ridge * torch.eye(min(x.shape), dtype=wide.dtype, device=x.device)
     if len(x) <= x.shape[1]:
-        return (wide.T @ torch.linalg.inv_ex(wide @ wide.T + diagonal).inverse).to(x.dtype)
-    return (torch.linalg.inv_ex(wide.T @ wide + diagonal).inverse @ wide.T).to(x.dtype)
-
-
-def _ridge_fit(x: Tensor, y: Tensor) -> Tensor:
-    """``_ridge_operator(x, 1) @ y``, which with many examples is far quicker in this order."""
-    if len(x) <= x.shape[1]:
-        return _ridge_operator(x, 1.0) @ y
-    wide = x.double() if x.device.type == "cpu" else x
-    gram = wide.T @ wide + torch.eye(x.shape[1], dtype=wide.dtype, device=x.device)
-    return torch.linalg.solve_ex(gram, wide.T @ y.to(wide)).result.to(x.dtype)
+        first, second = wide.T, torch.linalg.inv_ex(wide @ wide.T + diagonal).inverse
+    else:
+        first, second = torch.linalg.inv_ex(wide.T @ wide + diagonal).inverse, wide.T
+    return lambda y: (first @ (second @ y.to(wide))).to(x.dtype)
 
 
 def _posterior_mode(
     x: Tensor, prior_scores: Tensor, residuals: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Newton's method with the Hessian's bound of 1/2 (Böhning, 1992), so it never diverges."""
-    operator, change = _ridge_operator(x, 2.0), torch.zeros_like(prior_scores)
+    solve, change = _ridge_solver(x, 2.0), torch.zeros_like(prior_scores)
     for _ in range(_BOUND_ITERATIONS):
-        coefficients = operator @ (change + 2 * residuals(prior_scores + change))
+        coefficients = solve(change + 2 * residuals(prior_scores + change))
         change = x @ coefficients
     return coefficients

@@ -27,7 +27,8 @@ class IMAML(GradientBased):
     Args:
         strength: The weight of the proximal term, which is the paper's lambda.
         cg_steps: Conjugate-gradient steps for that system. They stop early at negative curvature.
-        damping: Added to the system's diagonal. The paper has none.
+        damping: Added to the system's diagonal. The paper has none. ``algorithm=imaml`` sets 11,
+            which gives the system of the authors' code, up to a factor.
     """
 
     unsupported_arguments: ClassVar[Mapping[str, str]] = dict.fromkeys(

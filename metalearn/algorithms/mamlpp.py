@@ -21,7 +21,8 @@ _LEAST_EARLY_SHARE = 0.03
 class MAMLPlusPlus(GradientBased):
     """MAML with a loss after every step, and learnt rates and batch norm for each step.
 
-    Steps beyond the trained number reuse the rates and the batch norm of the last one.
+    Steps beyond the trained number reuse the rates and the batch norm of the last one. Each phase
+    of the run is compiled separately.
 
     Args:
         multi_step_until: For this share of the run, the query loss after every step counts, with

@@ -17,6 +17,7 @@ class R2D2(Algorithm):
 
     Args:
         ridge: The initial strength of the penalty. By default 10 for classes, and 1 in regression.
+            The authors start at 50, on far wider features.
         scale: The initial factor on the output, with the same defaults.
         freeze: Patterns of the parameters that do not train.
     """

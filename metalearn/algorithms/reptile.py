@@ -17,7 +17,8 @@ class Reptile(GradientBased):
     """Moves the initial weights towards the adapted ones: the meta-gradient is their difference.
 
     The queries serve only for the logged loss. The inner rule starts afresh for each task, and is
-    by default Adam without momentum, as in the paper.
+    by default Adam without momentum, as in the paper. ``algorithm=reptile`` has a rate of 0.01 and
+    tests with 10 steps, where the paper has 0.001 and 50.
     """
 
     unsupported_arguments: ClassVar[Mapping[str, str]] = {
@@ -36,13 +37,12 @@ class Reptile(GradientBased):
         steps: int = 5,
         rule: object = "adam",
         rule_options: Mapping[str, object] | None = None,
-        batch_size: int | None = None,
         **options: Any,
     ) -> None:
         if rule == "adam":
             rule_options = {"betas": (0.0, 0.999), **(rule_options or {})}
         options |= {"lr": lr, "steps": steps, "rule": rule, "rule_options": rule_options}
-        super().__init__(model, first_order=True, batch_size=batch_size, **options)
+        super().__init__(model, first_order=True, **options)
 
     def training_objective(self, task: Task) -> Outcome:
         with torch.no_grad():

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import Buffer
 
 from metalearn.core.errors import GradientError, InputError, require_count, require_number
 from metalearn.core.gradients import grad
@@ -38,11 +39,6 @@ class GradNorm(torch.nn.Module):
         True
     """
 
-    weights: Tensor
-    initial_losses: Tensor
-    moments: Tensor
-    steps: Tensor
-
     def __init__(
         self,
         n_losses: int,
@@ -57,10 +53,9 @@ class GradNorm(torch.nn.Module):
         require_number("alpha", alpha)
         require_number("lr", lr)
         self.n_losses, self.alpha, self.lr = n_losses, alpha, lr
-        self.register_buffer("weights", torch.ones(n_losses))
-        self.register_buffer("initial_losses", torch.zeros(n_losses))  # zero until the first call
-        self.register_buffer("moments", torch.zeros(2, n_losses))
-        self.register_buffer("steps", torch.tensor(0))
+        self.weights = Buffer(torch.ones(n_losses))
+        self.initial_losses = Buffer(torch.zeros(n_losses))  # zero until the first call
+        self.moments, self.steps = Buffer(torch.zeros(2, n_losses)), Buffer(torch.tensor(0))
         if weights is not None:
             self._set_weights(self._checked("weight", weights))
         if initial_losses is not None:

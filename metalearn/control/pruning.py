@@ -208,7 +208,10 @@ def _clear_moments(state: dict[str, Any], kept: Tensor, lr: float, *, everything
 
 
 def gradual_sparsity(sparsity: float, *, start: int, end: int, rounds: int) -> dict[int, float]:
-    """The sparsity to reach after each outer step that prunes. It rises fast, and then slowly."""
+    """The sparsity to reach after each outer step that prunes. It rises fast, and then slowly.
+
+    Round k of n reaches ``sparsity * (1 - (1 - k / n) ** 3)``.
+    """
     require_share("sparsity", sparsity)
     require_count("start", start, minimum=0)
     require_count("end", end, minimum=start)

@@ -70,6 +70,12 @@ def widths(name: str, values: Sequence[int]) -> list[int]:
     return list(values)
 
 
+def four_widths(channels: Sequence[int]) -> list[int]:
+    if len(found := widths("channels", channels)) != 4:
+        raise InputError(f"channels must list four widths, not {found}.", argument="channels")
+    return found
+
+
 def feature_count(in_shape: int | Sequence[int]) -> int:
     return math.prod(widths("in_shape", [in_shape] if isinstance(in_shape, int) else in_shape))
 

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import InputError, require_choice, require_count, require_flag
+from metalearn.core.errors import require_choice, require_flag
 from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
     described,
+    four_widths,
     image_shape,
     norm_layer,
 )
@@ -51,13 +52,7 @@ class Conv4(BodyAndHead):
         final_pool: bool = True,
         centre: bool = False,
     ) -> None:
-        sizes = list(channels) if isinstance(channels, Sequence) else [channels] * 4
-        for size in sizes:
-            require_count("channels", size)
-        if len(sizes) != 4:
-            raise InputError(
-                f"channels must be one width or a list of four, not {sizes}.", argument="channels"
-            )
+        sizes = four_widths([channels] * 4 if isinstance(channels, int) else channels)
         require_choice("downsample", downsample, ("pool", "pool_first", "stride"))
         require_flag("final_relu", final_relu)
         require_flag("final_pool", final_pool)
@@ -80,18 +75,14 @@ class Conv4(BodyAndHead):
 
 
 def _block(inputs: int, channels: int, downsample: str | None, norm: str) -> list[torch.nn.Module]:
-    convolution = nn.Conv2d(
-        inputs, channels, 3, stride=2 if downsample == "stride" else 1, padding=1
-    )
+    stride = 2 if downsample == "stride" else 1
+    convolution = nn.Conv2d(inputs, channels, 3, stride=stride, padding=1)
     normalization = norm_layer(norm, channels, images=True)
+    if downsample == "pool_first":
+        return [convolution, torch.nn.MaxPool2d(2, ceil_mode=True), normalization, torch.nn.ReLU()]
     # Pooling commutes with ReLU, and leaves it a quarter of the values.
-    between: dict[str | None, list[torch.nn.Module]] = {
-        None: [normalization],
-        "stride": [normalization],
-        "pool": [normalization, torch.nn.MaxPool2d(2)],
-        "pool_first": [torch.nn.MaxPool2d(2, ceil_mode=True), normalization],
-    }
-    return [convolution, *between[downsample], torch.nn.ReLU()]
+    pooling = [torch.nn.MaxPool2d(2)] if downsample == "pool" else []
+    return [convolution, normalization, *pooling, torch.nn.ReLU()]
 
 
 class _Centred(torch.nn.Module):

@@ -10,7 +10,7 @@ from metalearn.models.building_blocks import described
 
 
 class Forecaster(nn.Module):
-    """For ``tasks.Series``, whose ``model_arguments()`` gives the three sizes.
+    """Corrects the first forecast of ``tasks.Series``, whose ``model_arguments()`` give its sizes.
 
     A network reads the window, and scales and shifts features of each step ahead. One linear head
     serves all steps, so a series adapts only a few weights, on all the steps of its support set.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Buffer
 
 from metalearn import nn
 from metalearn.core.errors import require_choice, require_count, require_flag, require_number
@@ -20,10 +21,6 @@ _CELLS = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM}
 
 class BasePolicy(nn.Module):
     """Scales observations, and reads the outputs of an MLP as a distribution of actions."""
-
-    centre: Tensor
-    scale: Tensor
-    is_scaled: Tensor
 
     def __init__(
         self,
@@ -45,9 +42,9 @@ class BasePolicy(nn.Module):
                 torch.nn.init.zeros_(layer.bias)
         start = torch.full((network.head.out_features,), math.log(std))
         self.log_std = None if discrete else torch.nn.Parameter(start)
-        self.register_buffer("centre", torch.zeros(feature_count(in_shape)))
-        self.register_buffer("scale", torch.ones(feature_count(in_shape)))
-        self.register_buffer("is_scaled", torch.tensor(False))
+        self.centre = Buffer(torch.zeros(feature_count(in_shape)))
+        self.scale = Buffer(torch.ones(feature_count(in_shape)))
+        self.is_scaled = Buffer(torch.tensor(False))
 
     def scale_observations(self, low: Tensor, high: Tensor) -> None:
         """Map observations from this range to the range -1 to 1.

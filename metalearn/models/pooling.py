@@ -1,7 +1,10 @@
 """From a backbone's output to one vector for each example, in the way that the model declares."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NotRequired, TypedDict
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -9,17 +12,10 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_choice
 from metalearn.core.hubs import model_file, model_json, model_library
 
+log = logging.getLogger(__name__)
+
 # Features of this length give usable logits and inner rates, whatever the backbone.
 _SQUARED_LENGTH = 10.0
-#: Our name for each pooling of sentence-transformers, in the order in which it joins several.
-_DECLARED = {
-    "cls_token": "first",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt",
-    "weightedmean_tokens": "weighted",
-    "lasttoken": "last",
-}
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
@@ -42,44 +38,54 @@ class Pooling(TypedDict):
 
 def declared_pooling(name: str, revision: str | None) -> Pooling:
     """What a sentence-transformers model declares, and for other text models the mean token."""
-    parts = model_json(name, "modules.json", revision) or [{"type": "Pooling", "path": "1_Pooling"}]
-    found = Pooling(pooling="mean")
-    for part in parts:
-        kind, folder = part["type"].rpartition(".")[2], part["path"]
-        if kind == "Transformer" or (kind == "Normalize" and part is parts[-1]):
+    modules, pooling, layers = _declared_modules(name, revision), "mean", list[Dense]()
+    for module in modules:
+        kind, folder = module["type"].rpartition(".")[2], module["path"]
+        if kind == "Transformer" or (kind == "Normalize" and module is modules[-1]):
             continue
         own = model_json(name, f"{folder}/config.json", revision)
         if kind == "Pooling" and own:
-            found["pooling"] = "+".join(_modes_in(own))
+            pooling = "+".join(_modes_in(own))
         elif kind == "Dense" and own:
-            shape, activation = (
-                [own["in_features"], own["out_features"]],
-                own["activation_function"],
-            )
-            dense = Dense(
-                folder=folder,
-                shape=shape,
-                bias=own.get("bias", True),
-                activation=activation.rpartition(".")[2],
-            )
-            found["dense"] = [*found.get("dense", ()), dense]
-        elif len(parts) > 1:
+            shape, bias = [own["in_features"], own["out_features"]], own.get("bias", True)
+            activation = own["activation_function"].rpartition(".")[2]
+            layers.append(Dense(folder=folder, shape=shape, bias=bias, activation=activation))
+        elif len(modules) > 1:
             raise InputError(
                 f"{name} declares a {kind} module in {folder}, which is missing or is not "
                 "supported. Choose a model that has only Pooling, Dense and a final Normalize."
             )
-    return found
+    return Pooling(pooling=pooling, dense=layers)
 
 
-def _modes_in(declared: Mapping[str, object]) -> list[str]:
+def _declared_modules(name: str, revision: str | None) -> list[dict[str, str]]:
+    hub = model_library("transformers").utils
+    try:
+        path = hub.cached_file(name, "modules.json", revision=revision)
+    except OSError as error:
+        if error.__cause__ is not None:  # a file that is known to be absent has no cause
+            log.warning(
+                "Warning: the hub cannot be reached, and the cache does not say how %s pools its "
+                "tokens. If it is a sentence-transformers model, its features may be wrong. Load "
+                "it once with the network, or name a folder that holds all its files.",
+                name,
+            )
+        return [{"type": "Pooling", "path": "1_Pooling"}]
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def _modes_in(declared: Mapping[str, Any]) -> list[str]:
     """Newer files name the modes, and older ones have a flag for each."""
-    flagged = [key for key in _DECLARED if declared.get(f"pooling_mode_{key}")]
-    named = declared.get("pooling_mode") or flagged or "mean"
-    known = {key.partition("_token")[0]: mode for key, mode in _DECLARED.items()} | _DECLARED
-    modes = [str(each) for each in (named if isinstance(named, list) else [named])]
+    flagged = {_mode(key) for key, value in declared.items() if value}
+    named = declared.get("pooling_mode") or [m for m in _POOLINGS if m in flagged] or "mean"
+    modes = [_mode(each) for each in (named if isinstance(named, list) else [named])]
     for mode in modes:
-        require_choice("The model's pooling_mode", mode, known)
-    return [known[mode] for mode in modes]
+        require_choice("The model's pooling_mode", mode, _POOLINGS)
+    return modes
+
+
+def _mode(name: str) -> str:
+    return name.removeprefix("pooling_mode_").partition("_token")[0].replace("cls", "first")
 
 
 class Pool(torch.nn.Module):
@@ -100,7 +106,7 @@ class Pool(torch.nn.Module):
             self.add_module(f"dense{number}", layers.requires_grad_(False))
 
     def follow(self, declared: Pooling) -> None:
-        self.text_pooling = declared.get("pooling", "mean")
+        self._modes = declared.get("pooling", "mean").split("+")
         self.has_class_token = declared.get("has_class_token", True)
 
     def load_dense_layers(self, name: str, revision: str | None) -> None:
@@ -120,14 +126,14 @@ class Pool(torch.nn.Module):
         if mask is None:
             return _scaled(self._of_image(output))
         tokens = output["last_hidden_state"]
-        features = _joined([_POOLINGS[mode](tokens, mask) for mode in self.text_pooling.split("+")])
+        features = torch.cat([_POOLINGS[mode](tokens, mask) for mode in self._modes], 1)
         for layers in self.children():
             features = layers(features)
         if not self._middle:
             return _scaled(features)
         states = output["hidden_states"]
         middle = _mean(states[2 * (len(states) - 1) // 3], mask)
-        return _scaled(_joined([_scaled(features), _scaled(middle)]))
+        return _scaled(torch.cat([_scaled(features), _scaled(middle)], 1))
 
     def _of_image(self, output: Mapping[str, Tensor]) -> Tensor:
         if (pooled := output.get("pooler_output")) is not None:
@@ -135,10 +141,6 @@ class Pool(torch.nn.Module):
         if (states := output["last_hidden_state"]).ndim == 4:
             return states.mean((2, 3))
         return states[:, 0] if self.has_class_token else states.mean(1)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
 
 
 def _mean(tokens: Tensor, weights: Tensor) -> Tensor:
@@ -150,12 +152,13 @@ def _scaled(features: Tensor) -> Tensor:
     return features * torch.rsqrt(squared_length / _SQUARED_LENGTH + 1e-12)
 
 
-#: ``mask.cumsum(1) * mask`` numbers the real tokens from 1, on whichever side the padding is.
+#: The modes of sentence-transformers, in the order in which it joins several. ``mask.cumsum(1) *
+#: mask`` numbers the real tokens from 1, on whichever side the padding is.
 _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "first": lambda tokens, mask: _mean(tokens, mask.cumsum(1) * mask == 1),
-    "last": lambda tokens, mask: _mean(tokens, mask.cumsum(1) * mask == mask.sum(1, keepdim=True)),
-    "max": lambda tokens, mask: tokens.masked_fill(mask.unsqueeze(-1) == 0, -torch.inf).amax(1),
+    "first": lambda x, mask: _mean(x, mask.cumsum(1) * mask == 1),
+    "max": lambda x, mask: x.masked_fill(mask.unsqueeze(-1) == 0, -torch.inf).amax(1),
     "mean": _mean,
-    "mean_sqrt": lambda tokens, mask: _mean(tokens, mask) * mask.sum(1, keepdim=True).sqrt(),
-    "weighted": lambda tokens, mask: _mean(tokens, mask.cumsum(1) * mask),
+    "mean_sqrt_len": lambda x, mask: _mean(x, mask) * mask.sum(1, keepdim=True).sqrt(),
+    "weightedmean": lambda x, mask: _mean(x, mask.cumsum(1) * mask),
+    "lasttoken": lambda x, mask: _mean(x, mask.cumsum(1) * mask == mask.sum(1, keepdim=True)),
 }

@@ -64,16 +64,11 @@ def matching_preprocessing(
             "metalearn would give it other inputs than it was trained on. Choose another model, "
             "or prepare the images yourself and use tasks.Labelled with the model's own class."
         )
-    return {
-        "preprocessing": {
-            "size": height if height == width else [height, width],
-            **best,
-            "interpolation": interpolation,
-        },
-        "mean": _rounded(-black * std),
-        "std": _rounded(std),
-        "is_bgr": is_bgr,
-    }
+    size = height if height == width else [height, width]
+    arguments = {"size": size, **best, "interpolation": interpolation}
+    return Preprocessing(
+        preprocessing=arguments, mean=_rounded(-black * std), std=_rounded(std), is_bgr=is_bgr
+    )
 
 
 def _pattern(width: int, height: int) -> Image.Image:

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -46,18 +46,24 @@ _SHAPES = {
 
 
 class Pretrained(nn.Module):
-    """Images (N, C, H, W) from 0 to 1, waveforms, or the dict from ``tokenize``, to (N, outputs).
+    """A pretrained backbone for images, texts or sounds, under a new head.
 
-    Waveforms are (N, samples) at the model's own rate, and zeros at their end are padding. It
-    prepares images and waveforms as the backbone expects. The backbone stays in eval mode, so it
-    has no dropout, and an algorithm's ``norm`` defaults to ``"frozen"`` for it. A backbone is
-    refused if its files lack weights, or if its features are random or depend on the padding.
+    It takes images (N, C, H, W) from 0 to 1, the dict from ``tokenize``, or zero-padded waveforms
+    (N, samples) at the model's own rate. It prepares images and waveforms as the backbone expects.
+    The backbone stays in eval mode, so it has no dropout, and an algorithm's ``norm`` defaults to
+    ``"frozen"`` for it. A backbone is refused if its files lack weights, or if its features are
+    random or depend on the padding.
+
+    A sentence-transformers model is pooled as it declares, with its ``Dense`` layers. Other text
+    models give their mean token, sound models their mean frame, and image models their own pooled
+    output. Of a model such as CLIP it uses the image half, and of one such as T5 the encoder.
 
     Args:
         name: ``"torchvision/resnet18"``, ``"timm/resnet18.a1_in1k"``, a Hugging Face repository
             such as ``"facebook/dinov2-small"``, or a folder with a timm or Hugging Face model.
         outputs: The number of classes, or of values to predict.
-        tune: How many of the backbone's last blocks are not frozen, or ``"all"``.
+        tune: How many of the backbone's last blocks are not frozen, or ``"all"``. A block is
+            one transformer layer or residual unit. The layers after it train too.
         adapter: Put a residual linear layer between the features and the head. It starts as the
             identity.
         middle: For texts and sounds, join the mean token or frame at two thirds of the depth to
@@ -90,12 +96,10 @@ class Pretrained(nn.Module):
         if tune != "all":
             require_count("tune", tune, minimum=0)
         self._architecture = plan = (architecture or architecture_of(str(name))).copy()
-        if weights is not None and plan["library"] != "torchvision":
-            raise InputError(
-                "weights is for torchvision's models. Give the model's folder as name.",
-                argument="weights",
-            )
         if weights is not None:
+            if plan["library"] != "torchvision":
+                problem = "weights is for torchvision's models. Give the model's folder as name."
+                raise InputError(problem, argument="weights")
             plan["weights"] = str(weights)
         self.name, self.preprocessing = str(name), preprocessing_of(str(name), plan)
         self.description = {
@@ -106,24 +110,20 @@ class Pretrained(nn.Module):
         self._kind = input_kind(self.preprocessing)
         if middle and self._kind == "images":
             raise InputError("middle is for texts and sounds. Turn it off.", argument="middle")
-        if self._kind == "images":
-            for key, values in {"mean": plan["mean"], "std": plan["std"]}.items():
-                self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
         self._middle, self._own_size = middle, self.image_size() if self._kind == "images" else []
         # Modules of their own, so that a frozen trunk can be skipped together with them.
-        self.normalize = _Normalize(plan.get("is_bgr", False))
+        self.normalize = _Normalize(plan) if self._kind == "images" else torch.nn.Identity()
         self.body = backbone(plan, None if architecture else self.name)
         self.pool = Pool(plan, middle)
         self.train()
         self._body_arguments = tuple(inspect.signature(self.body.forward).parameters)
         with torch.no_grad(), loading_model(self.name):
-            width = (self.features(self._example()) if architecture else self._checked()).shape[1]
+            run = partial(self.features, self._example())
+            width = (run() if architecture else self._checked()).shape[1]
             if "tuned" in plan or tune == 0:
                 self._train_only(plan.get("tuned", []))
             elif isinstance(tune, int):
-                self._train_only(
-                    last_blocks(self.body, tune, lambda: self.features(self._example()))
-                )
+                self._train_only(last_blocks(self.body, tune, run))
         self.adapter = _Adapter(width) if adapter else None
         self.head = nn.Linear(width, outputs)
 
@@ -156,9 +156,8 @@ class Pretrained(nn.Module):
         form = form if isinstance(form, TextFormat) else TextFormat.of_model(form, length)
         tokens = [each[:length] for each in form.tokens_of(list(texts))]
         width = length or max(_LEAST_TOKENS, *map(len, tokens))
-        return form.padded(
-            tokens, min(width, json.loads(form.tokenizer)["truncation"]["max_length"])
-        )
+        limit = json.loads(form.tokenizer)["truncation"]["max_length"]
+        return form.padded(tokens, min(width, limit))
 
     def features(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
         """The backbone's pooled features, scaled to a squared length of 10.
@@ -172,7 +171,7 @@ class Pretrained(nn.Module):
         if self._kind == "sounds" and isinstance(x, Tensor) and x.ndim == 2:
             return self.pool(self.body(x), x.new_ones(x.shape[0], 1))
         if self._kind == "images" and isinstance(x, Tensor) and x.ndim == 4:
-            return self.pool(self._run_on_images(self.normalize(x, self.mean, self.std)), None)
+            return self.pool(self._run_on_images(self.normalize(x)), None)
         wanted = f"{self._kind} {_SHAPES[self._kind]}"
         raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
 
@@ -251,15 +250,12 @@ class Pretrained(nn.Module):
             )
         for weight in missing.values():  # the features do not use it
             weight.nan_to_num_()
-        faults = {
-            0: "differ from call to call",
-            5: "depend on an input's padding, and so on its batch",
-        }
-        for padding in [0] if self._kind == "images" else faults:
+        for padding in [0] if self._kind == "images" else [0, 5]:
             if (self.features(self._example(padding)) - features).norm() > 1e-4 * features.norm():
+                fault = "depend on the batch's padding" if padding else "differ from call to call"
                 raise InputError(
-                    f"The features of {self.name}, a {type(self.body).__name__}, "
-                    f"{faults[padding]}. Choose a model of another architecture."
+                    f"The features of {self.name}, a {type(self.body).__name__}, {fault}. Choose a "
+                    "model of another architecture."
                 )
         return features
 
@@ -296,12 +292,14 @@ def _warn_of_small_images(name: str, height: int, own: int) -> None:
 
 
 class _Normalize(torch.nn.Module):
-    def __init__(self, is_bgr: bool) -> None:
+    def __init__(self, plan: Architecture) -> None:
         super().__init__()
-        self._is_bgr = is_bgr
+        self._is_bgr = plan.get("is_bgr", False)
+        units = torch.tensor([plan["mean"], plan["std"]])
+        self.units = torch.nn.Buffer(units[..., None, None], persistent=False)
 
-    def forward(self, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        return ((x.flip(1) if self._is_bgr else x) - mean) / std
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x.flip(1) if self._is_bgr else x) - self.units[0]) / self.units[1]
 
 
 class _Adapter(torch.nn.Module):

@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import InputError
 from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
     described,
+    four_widths,
     image_shape,
     norm_layer,
-    widths,
 )
 
 _SLOPE = 0.1
@@ -41,11 +40,8 @@ class ResNet12(BodyAndHead):
         norm: str = "batch",
     ) -> None:
         colours, _, _ = image_shape("ResNet12", in_shape, smallest=16)
-        if len(widths("channels", channels)) != 4:
-            raise InputError(
-                f"channels must list four widths, not {list(channels)}.", argument="channels"
-            )
-        blocks = [_Block(inputs, width, norm) for inputs, width in pairwise([colours, *channels])]
+        sizes = pairwise([colours, *four_widths(channels)])
+        blocks = [_Block(inputs, width, norm) for inputs, width in sizes]
         super().__init__([*blocks, SpatialMean()], channels[-1], outputs)
 
 

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Buffer
 from torch.nn.utils import parametrize
 
 from metalearn.core.hubs import model_library
@@ -27,9 +28,8 @@ _WIDEST_BATCH = 64_000
 class SoundEncoder(torch.nn.Module, ABC):
     """Encodes a clip in windows, and averages the frames of all of them.
 
-    Args:
-        network: The model from transformers.
-        extractor: The values of ``extractor_keys`` in that model's own feature extractor.
+    A subclass is built from the model of transformers, and from the values of ``extractor_keys`` in
+    that model's own feature extractor.
 
     Attributes:
         window: The most samples that are encoded together.
@@ -43,10 +43,6 @@ class SoundEncoder(torch.nn.Module, ABC):
     stride: int
     layers: torch.nn.ModuleList
     final_norm: torch.nn.Module
-
-    @abstractmethod
-    def __init__(self, network: Any, extractor: Mapping[str, int]) -> None:
-        super().__init__()
 
     @abstractmethod
     def embed(self, windows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,11 +101,9 @@ class WhisperEncoder(SoundEncoder):
     """A clip is padded to one second, not to thirty, and gets the first of the positions."""
 
     extractor_keys = ("sampling_rate", "feature_size", "n_fft", "hop_length")
-    fourier: Tensor
-    mel_filters: Tensor
 
     def __init__(self, network: Any, extractor: Mapping[str, int]) -> None:
-        super().__init__(network, extractor)
+        super().__init__()
         own = network.encoder
         self.conv1, self.conv2, self.positions = own.conv1, own.conv2, own.embed_positions
         self.layers, self.final_norm = own.layers, own.layer_norm
@@ -120,12 +114,8 @@ class WhisperEncoder(SoundEncoder):
         # The transform as a real matrix, since ONNX has no complex numbers.
         basis = torch.fft.rfft(torch.hann_window(size, dtype=torch.float64).diag())
         filters = model_library("transformers").WhisperFeatureExtractor(**extractor).mel_filters
-        tables = {
-            "fourier": torch.cat([basis.real, basis.imag], 1),
-            "mel_filters": torch.tensor(filters).repeat(2, 1),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, table.float(), persistent=False)
+        self.fourier = Buffer(torch.cat([basis.real, basis.imag], 1).float(), persistent=False)
+        self.mel_filters = Buffer(torch.tensor(filters).repeat(2, 1).float(), persistent=False)
 
     def embed(self, windows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         frames = (lengths + self.stride - 1) // self.stride
@@ -152,7 +142,7 @@ class Wav2Vec2Encoder(SoundEncoder):
     extractor_keys = ("sampling_rate", "do_normalize")
 
     def __init__(self, network: Any, extractor: Mapping[str, int]) -> None:
-        super().__init__(network, extractor)
+        super().__init__()
         own, config = network.encoder, network.config
         self.convolutions = network.feature_extractor.conv_layers
         self.projection, self.positions = network.feature_projection, own.pos_conv_embed
@@ -172,9 +162,8 @@ class Wav2Vec2Encoder(SoundEncoder):
         x = _standardized(x, lengths, 1e-7) if self._normalizes else x
         for layer in self.convolutions:
             lengths = (lengths - layer.conv.kernel_size[0]) // layer.conv.stride[0] + 1
-            if isinstance(
-                norm := dict(layer.named_children()).get("layer_norm"), torch.nn.GroupNorm
-            ):
+            norm = dict(layer.named_children()).get("layer_norm")
+            if isinstance(norm, torch.nn.GroupNorm):
                 x = _standardized(layer.conv(x), lengths, norm.eps)  # each channel is a group
                 x = layer.activation(x * norm.weight.unsqueeze(1) + norm.bias.unsqueeze(1))
             else:
@@ -184,7 +173,7 @@ class Wav2Vec2Encoder(SoundEncoder):
 
 
 #: By the ``model_type`` of transformers.
-SOUND_ENCODERS: dict[str, type[SoundEncoder]] = {
+SOUND_ENCODERS: dict[str, type[WhisperEncoder | Wav2Vec2Encoder]] = {
     "whisper": WhisperEncoder,
     "wav2vec2": Wav2Vec2Encoder,
 }

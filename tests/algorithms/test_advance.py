@@ -133,3 +133,10 @@ def test_a_state_that_cannot_be_continued_is_an_error():
         ml.MAML(ml.nn.Linear(2, 1).double(), loss=F.mse_loss).advance(x, y, maml.advance(x, y))
     with pytest.raises(ml.InputError, match="no inner steps"):
         alpaca.advance(x, y, alpaca.advance(x, y))
+
+
+def test_protomaml_names_a_class_that_its_state_lacks():
+    method, x = ml.ProtoMAML(classifier(), loss=F.cross_entropy), torch.randn(4, 2).double()
+    state = method.advance(x, torch.tensor([0, 1, 0, 1]))
+    with pytest.raises(ml.InputError, match="prototypes for only 2 classes"):
+        method.advance(x, torch.tensor([0, 1, 2, 2]), state)

@@ -160,6 +160,21 @@ def test_pooling_is_as_declared_whatever_the_padding(declared, modes, bert):
     assert_same_direction(model.features(model.tokenize(TEXTS)), torch.stack(expected))
 
 
+@pytest.mark.parametrize("is_known_absent", [False, True])
+def test_offline_an_unknown_pooling_gets_a_warning(is_known_absent, bert, monkeypatch, caplog):
+    cache, commit = bert.parent / "hub/models--own--bert", "a" * 40
+    shutil.copytree(bert, cache / "snapshots" / commit, ignore=shutil.ignore_patterns("modules.*"))
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commit)
+    if is_known_absent:
+        (cache / ".no_exist" / commit).mkdir(parents=True)
+        (cache / ".no_exist" / commit / "modules.json").touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    Pretrained("own/bert", 2)
+    assert ("pools its tokens" in caplog.text) != is_known_absent
+
+
 def test_dense_layers_follow_the_pooling_and_unknown_modules_are_refused(bert):
     def declare(*kinds):
         parts = [{"type": f"models.{kind}", "path": f"{n}_{kind}"} for n, kind in enumerate(kinds)]

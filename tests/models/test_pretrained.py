@@ -64,9 +64,7 @@ def test_images_are_prepared_as_the_backbone_expects(name):
         expected = processor(image, return_tensors="pt")["pixel_values"][0]
     model = ml.models.Pretrained(name, 2)
     form = ImageReader(**model.preprocessing | {"size": (224, 224)})
-    assert (
-        (torch.tensor(form.pixels(image)) / 255 - model.mean) / model.std - expected
-    ).abs().mean() < 0.02
+    assert (model.normalize(torch.tensor(form.pixels(image)) / 255) - expected).abs().mean() < 0.02
 
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
