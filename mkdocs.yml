@@ -19,6 +19,7 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
+hooks: [docs/summaries.py]
 plugins:
   - search
   - mkdocstrings:
@@ -28,13 +29,18 @@ plugins:
             force_inspection: true  # classes complete their signatures and docstrings on import
             extensions: [docs/signatures.py]
             docstring_options: {warn_missing_types: false}
-            docstring_section_style: list
+            docstring_section_style: table
             filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            line_length: 90
+            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
+            show_root_full_path: false
             show_source: false
+            show_symbol_type_heading: true
 
 nav:
   - Home: index.md

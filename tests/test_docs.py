@@ -46,7 +46,13 @@ def sounds(folder):
 
 
 #: What a tutorial expects the reader to have.
-STAND_INS = {"photos": photographs, "sounds": sounds, "text": texts, "several-labels": texts}
+STAND_INS = {
+    "photos": photographs,
+    "pretrained": photographs,
+    "sounds": sounds,
+    "text": texts,
+    "several-labels": texts,
+}
 
 
 def name(page):
