@@ -44,7 +44,8 @@ def documented_callables():
         for name in module.__all__:
             if not callable(value := getattr(module, name)) or value is ml.MetalearnError:
                 continue
-            yield name, value
+            if not getattr(value.__init__, "__module__", "").startswith("torch."):
+                yield name, value  # torch documents the arguments of the layers that are its own
             owners = [c for c in getattr(value, "__mro__", ()) if "metalearn" in c.__module__]
             for owner in owners:
                 for member in vars(owner):

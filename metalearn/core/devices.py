@@ -1,10 +1,9 @@
 """What differs between the CPU and an accelerator: generators, memory and determinism."""
 
-import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,41 +28,31 @@ def device_named(name: str | torch.device, key: str = "device") -> torch.device:
     return torch.device(name)  # "cuda" keeps no number, so that each rank takes its own
 
 
-def accelerator_types() -> list[str]:
-    """The kinds of accelerator that this process has begun to use."""
-    kinds = _compiled_types(torch._C._get_privateuse1_backend_name())
+def _accelerator() -> Any:
+    """Torch's module for the accelerator, if this process has begun to use one."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
     # MPS cannot say whether it is initialised.
-    return [kind for kind in kinds if kind == "mps" or getattr(torch, kind).is_initialized()]
-
-
-@functools.cache
-def _compiled_types(custom: str) -> list[str]:
-    built = {"cuda": torch.cuda._is_compiled(), "xpu": torch.xpu._is_compiled()}
-    built |= {"mps": torch.backends.mps.is_available(), custom: custom in vars(torch)}
-    return [kind for kind, is_built in built.items() if is_built]
-
-
-def _generators() -> list[tuple[ModuleType, int]]:
-    modules = [getattr(torch, kind) for kind in accelerator_types()]
-    return [(module, index) for module in modules for index in range(module.device_count())]
+    return module if module and (module is torch.mps or module.is_initialized()) else None
 
 
 def random_state() -> list[Tensor]:
     """The state of the CPU's generator, and then that of each accelerator in use."""
-    return [torch.get_rng_state(), *(module.get_rng_state(at) for module, at in _generators())]
+    count = module.device_count() if (module := _accelerator()) else 0
+    return [torch.get_rng_state(), *(module.get_rng_state(index) for index in range(count))]
 
 
 def set_random_state(states: list[Tensor]) -> None:
     torch.set_rng_state(states[0])
-    for (module, index), state in zip(_generators(), states[1:], strict=False):
+    count = module.device_count() if (module := _accelerator()) else 0
+    for index, state in enumerate(states[1 : 1 + count]):
         module.set_rng_state(state, index)
 
 
 def seed_generators(seed: int) -> None:
     """Unlike ``torch.manual_seed``, it queues nothing for an accelerator that is not in use."""
     torch.default_generator.manual_seed(seed)
-    for kind in accelerator_types():
-        module = getattr(torch, kind)
+    if module := _accelerator():
         getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
 
@@ -98,9 +87,7 @@ def deterministic_kernels(*, full_precision: bool = False) -> Iterator[None]:
         (cudnn, "benchmark", False), *((p, "fp32_precision", "ieee") for p in precise)
     ):
         try:
-            torch.set_deterministic_debug_mode(
-                max(mode, 1)
-            )  # 1 warns where there is no such kernel
+            torch.set_deterministic_debug_mode(max(mode, 1))  # 1 warns if there is no such kernel
             yield
         finally:
             torch.set_deterministic_debug_mode(mode)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ class Carried(NamedTuple):
     """The part of an inner loop's state that a step changes."""
 
     weights: Weights
-    memory: object
+    memory: Any
     key: Key | None
 
 

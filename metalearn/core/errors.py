@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import TypeGuard
 
 _LONGEST_QUOTE, _LONGEST_LINE = 100, 400
 
@@ -100,37 +101,32 @@ def require_choice(name: str, value: object, valid: Collection[str]) -> None:
         )
 
 
+def _invalid(name: str, value: object, expected: str) -> InputError:
+    return InputError(f"{name} must be {expected}, not {quoted(value)}.", argument=name)
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise InputError(
-            f"{name} must be a whole number of {minimum} or more, not {quoted(value)}.",
-            argument=name,
-        )
+        raise _invalid(name, value, f"a whole number of {minimum} or more")
 
 
 def require_number(name: str, value: object, *, positive: bool = False) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 <= value < math.inf
-        or (positive and value == 0)
-    ):
-        bound = "above 0" if positive else "of 0 or more"
-        raise InputError(
-            f"{name} must be a finite number {bound}, not {quoted(value)}.", argument=name
-        )
+    if not (_is_number(value) and 0 <= value < math.inf) or (positive and value == 0):
+        raise _invalid(name, value, f"a finite number {'above 0' if positive else 'of 0 or more'}")
 
 
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {quoted(value)}.", argument=name)
+        raise _invalid(name, value, "true or false")
 
 
 def require_share(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise InputError(
-            f"{name} must be a number from 0 to 1, not {quoted(value)}.", argument=name
-        )
+    if not (_is_number(value) and 0 <= value <= 1):
+        raise _invalid(name, value, "a number from 0 to 1")
 
 
 _KINDS: dict[str, Callable[[str, object], None]] = {

@@ -133,23 +133,6 @@ def _seeded(outputs: Tensors, grad_outputs: Seeds) -> tuple[list[Tensor], list[T
     return list(roots.values()), seeds
 
 
-def _explained(error: RuntimeError) -> RuntimeError:
-    """Our own error for one of torch's that has a known cause, and otherwise the same error."""
-    if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
-        return GradientError(
-            f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
-            "second derivative, use a method that needs none: "
-            f"{setting('algorithm.first_order', True)}, FOMAML or Reptile. Or write that "
-            "operation with simpler ones."
-        )
-    if "backward through the graph a second time" in str(error):
-        return GradientError(
-            "This graph is already freed by an earlier grad or backward. Pass retain_graph=True "
-            "to the earlier call, or run the forward pass again."
-        )
-    return error
-
-
 class explaining_autograd_errors:
     """Inside the block, those of torch's errors that have a known cause become our own."""
 
@@ -157,5 +140,17 @@ class explaining_autograd_errors:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, RuntimeError) and (own := _explained(error)) is not error:
-            raise own from error
+        if not isinstance(error, RuntimeError):
+            return
+        if missing := re.search(r"derivative for '?([\w:]+)'? is not implemented", str(error)):
+            raise GradientError(
+                f"Torch has no derivative of {missing[1]}, which this gradient needs. If it is a "
+                "second derivative, use a method that needs none: "
+                f"{setting('algorithm.first_order', True)}, FOMAML or Reptile. Or write that "
+                "operation with simpler ones."
+            ) from error
+        if "backward through the graph a second time" in str(error):
+            raise GradientError(
+                "This graph is already freed by an earlier grad or backward. Pass "
+                "retain_graph=True to the earlier call, or run the forward pass again."
+            ) from error

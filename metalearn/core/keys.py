@@ -46,11 +46,16 @@ def _first_folds(keys: Tensor, count: int) -> Tensor:
     return fold(keys.unsqueeze(-1), torch.arange(1, count + 1, device=keys.device))
 
 
-def _operator(name: str, function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    """Register a hash as one operator. Inlining its arithmetic makes compiling very slow."""
-    torch.library.define(f"metalearn::{name}", "(Tensor keys, int number) -> Tensor")
+def _operator(
+    name: str,
+    function: Callable[..., Tensor],
+    arguments: str = "Tensor keys, int number",
+    fake: Callable[..., Tensor] | None = None,
+) -> Any:
+    """Register a function as one operator. Inlining a hash makes compiling very slow."""
+    torch.library.define(f"metalearn::{name}", f"({arguments}) -> Tensor")
     torch.library.impl(f"metalearn::{name}", "default", function)
-    torch.library.register_fake(f"metalearn::{name}", function)
+    torch.library.register_fake(f"metalearn::{name}", fake or function)
     return getattr(torch.ops.metalearn, name).default
 
 
@@ -70,37 +75,27 @@ def _draw(
     """For each key, call one of torch's samplers on the CPU, with a generator seeded by it.
 
     ``call`` is the sampler's name, a space, and a JSON list of its arguments after ``parameters``.
+    A name that ends in an underscore is that of a method which fills a tensor.
     """
     name, _, arguments = call.partition(" ")
     numbers, generator, rows = json.loads(arguments), torch.Generator(), []
     tables = [each.cpu().reshape(keys.numel(), *each.shape[keys.ndim :]) for each in parameters]
     for key, *own in zip(keys.flatten().tolist(), *tables, strict=True):
         generator.manual_seed(key)
-        if name.endswith("_"):  # it fills a tensor
-            rows.append(
-                getattr(torch.empty(size, dtype=dtype), name)(*numbers, generator=generator)
-            )
-        else:
-            rows.append(getattr(torch, name)(*own, *numbers, generator=generator))
+        owner = torch.empty(size, dtype=dtype) if name.endswith("_") else torch
+        rows.append(getattr(owner, name)(*own, *numbers, generator=generator))
     return torch.stack(rows).reshape((*keys.shape, *size)).to(keys.device, dtype)
 
 
 def _draw_for_each_task(info: Any, axes: Any, keys: Tensor, parameters: Any, *rest: Any) -> Any:
     def by_task(tensor: Tensor, axis: int | None) -> Tensor:
-        return (
-            tensor.expand(info.batch_size, *tensor.shape)
-            if axis is None
-            else tensor.movedim(axis, 0)
-        )
+        if axis is None:
+            return tensor.expand(info.batch_size, *tensor.shape)
+        return tensor.movedim(axis, 0)
 
     return DRAW(by_task(keys, axes[0]), list(map(by_task, parameters, axes[1] or ())), *rest), 0
 
 
-torch.library.define(
-    "metalearn::draw",
-    "(Tensor keys, Tensor[] parameters, str call, int[] size, ScalarType dtype) -> Tensor",
-)
-torch.library.impl("metalearn::draw", "default", _draw)
-torch.library.register_fake("metalearn::draw", _blank)
+_DRAW_ARGUMENTS = "Tensor keys, Tensor[] parameters, str call, int[] size, ScalarType dtype"
+DRAW = _operator("draw", _draw, _DRAW_ARGUMENTS, _blank)
 torch.library.register_vmap("metalearn::draw", _draw_for_each_task)
-DRAW = torch.ops.metalearn.draw.default

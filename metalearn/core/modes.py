@@ -33,6 +33,11 @@ class InterceptOperators(TorchDispatchMode):
         super().__init__()
         self.call = call
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch wraps the method below in a decorator that takes seconds to import."""
+        return False
+
     def __torch_dispatch__(
         self, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:

@@ -51,17 +51,13 @@ def parameters_in(modules: torch.nn.Module | Modules) -> dict[str, Tensor]:
     return found
 
 
-def declared_head(model: torch.nn.Module) -> str | None:
-    return getattr(model, "head_name", None)
-
-
 def head_candidates(model: torch.nn.Module) -> list[str]:
     """The layers that may be the head, the likeliest first.
 
     That is the one that ``model.head_name`` names. Otherwise it is a ``Linear`` with a usual name,
     or the last one that was defined.
     """
-    if (declared := declared_head(model)) is not None:
+    if (declared := getattr(model, "head_name", None)) is not None:
         layers = [path for path, layer in model.named_modules() if list(layer.parameters())]
         require_choice("head_name", declared, layers)
         return [declared]
@@ -90,12 +86,6 @@ def matching(names: Collection[str], patterns: str | Iterable[str], argument: st
             )
         found.update(matches)
     return [name for name in names if name in found]
-
-
-def freeze_matching(model: torch.nn.Module, patterns: str | Iterable[str]) -> None:
-    parameters = dict(model.named_parameters())
-    for name in matching(parameters, patterns, "freeze"):
-        parameters[name].requires_grad_(False)
 
 
 _SUFFIX = "_kept"

@@ -4,10 +4,10 @@ A user's ``adapt``, ``loss`` and ``forward`` have fixed signatures, and torch ha
 carries a random key into a dropout layer. Everything else is passed as arguments.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,8 @@ from torch import Tensor
 from metalearn.core.driver import Driver
 from metalearn.core.keys import Key
 from metalearn.core.task import Task
-from metalearn.core.trees import Weights
 
 Value = TypeVar("Value")
-#: For a model and one of its buffers, a function that repeats the call that wrote to the buffer.
-BufferWrites: TypeAlias = dict[tuple[torch.nn.Module, str], Callable[[], Weights]]
 
 
 @dataclass
@@ -38,29 +35,26 @@ class Adapting(NamedTuple):
     is_audited: bool
 
 
-class Scoring(NamedTuple):
-    """An algorithm whose ``objective`` is running. It collects the writes to layers' buffers."""
-
-    algorithm: torch.nn.Module
-    writes: BufferWrites
-
-
 class Scope(NamedTuple):
     """``Algorithm`` sets it as it enters a task, and an execution sets its driver.
 
     Attributes:
         task: The running task, which has the extras and the target.
         stream: Where random numbers come from. Without one, torch's generator is used.
-        running: The running algorithms, outermost first.
+        running: The algorithms whose ``adapt`` is running, outermost first.
         keep_graph: False if nobody will differentiate the adapted weights.
         driver: How inner steps are taken.
+        writes: Inside an ``objective``, the first new value of each buffer that a layer wrote to.
+        carried: Inside ``influence``, the value that each buffer has reached in the training.
     """
 
     task: Task | None = None
     stream: RandomStream | None = None
-    running: tuple[Adapting | Scoring, ...] = ()
+    running: tuple[Adapting, ...] = ()
     keep_graph: bool = True
     driver: Driver = Driver()
+    writes: dict[Tensor, Tensor] | None = None
+    carried: dict[Tensor, Tensor] | None = None
 
 
 SCOPE = ContextVar("scope", default=Scope())  # noqa: B039

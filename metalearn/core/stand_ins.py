@@ -34,7 +34,7 @@ def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _by_channel(values: Tensor | None, x: Tensor) -> Any:
-    return None if values is None else values.view(-1, *[1] * (x.ndim - 2))
+    return values if values is None or x.ndim == 2 else values.view(-1, *[1] * (x.ndim - 2))
 
 
 def _layer_norm(
@@ -113,9 +113,9 @@ def batch_norm(
         mean, var = (None if s is None else s.detach() for s in (running_mean, running_var))
         return F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
     # Support statistics require grad, which the fused kernel refuses.
-    x = input - _by_channel(running_mean, input)
-    x = x * _by_channel(torch.rsqrt(running_var + eps), x)
-    return affine(x, _by_channel(weight, x), _by_channel(bias, x)).to(input.dtype)
+    scale = affine(torch.rsqrt(running_var + eps), weight, None)
+    x, scale = input - _by_channel(running_mean, input), _by_channel(scale, input)
+    return (x * scale if bias is None else _by_channel(bias, x).addcmul(x, scale)).to(input.dtype)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -191,10 +191,6 @@ def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Apple's kernel has no second derivative."""
     if not input.is_mps or kwargs.get("return_indices"):
         return F.max_pool2d(input, *args, **kwargs)
-    return gathered_maxima(input, *args, **kwargs)
-
-
-def gathered_maxima(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     _, places = F.max_pool2d(input.detach(), *args, **kwargs | {"return_indices": True})
     return input.flatten(-2).gather(-1, places.flatten(-2)).view_as(places)
 
@@ -204,21 +200,19 @@ def _set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
     return tensor.requires_grad_(requires_grad) if tensor.is_leaf else tensor
 
 
-def _switched(
-    switch: SharedSwitch, function: TorchFunction, /, *args: object, **kwargs: object
-) -> object:
-    with switch:
-        return function(*args, **kwargs)
+def _switched(switch: SharedSwitch, /, *functions: TorchFunction) -> StandIns:
+    """Stand-ins that call torch's own functions while a switch turns their fused kernels off."""
+
+    def run(function: TorchFunction, /, *args: object, **kwargs: object) -> object:
+        with switch:
+            return function(*args, **kwargs)
+
+    return {function: partial(run, function) for function in functions}
 
 
+_NO_DNN = (torch.backends.cudnn, "enabled", False), (torch.backends.mkldnn, "enabled", False)
+_UNFUSED_RECURRENCE = SharedSwitch(partial(attributes_set, *_NO_DNN))
 _UNFUSED_ATTENTION = SharedSwitch(partial(sdpa_kernel, SDPBackend.MATH))
-_UNFUSED_RECURRENCE = SharedSwitch(
-    partial(
-        attributes_set,
-        (torch.backends.cudnn, "enabled", False),
-        (torch.backends.mkldnn, "enabled", False),
-    )
-)
 
 STAND_INS: StandIns = {
     F.layer_norm: _layer_norm,
@@ -235,12 +229,6 @@ STAND_INS: StandIns = {
     torch._weight_norm: _weight_norm,
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
-    **{
-        attention: partial(_switched, _UNFUSED_ATTENTION, attention)
-        for attention in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
-    },
-    **{
-        recurrence: partial(_switched, _UNFUSED_RECURRENCE, recurrence)
-        for recurrence in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-    },
+    **_switched(_UNFUSED_ATTENTION, F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    **_switched(_UNFUSED_RECURRENCE, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
 }

@@ -1,7 +1,8 @@
 """A task, and batches of tasks."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.targets import Target, target_of
-from metalearn.core.trees import layout_of, map_tensors, outline, refilled, tensors_in
+from metalearn.core.trees import layout_of, map_tensors, outline, tensors_in
 
 _DATA_FIELDS = ("support_x", "support_y", "query_x", "query_y")
 
@@ -133,9 +134,7 @@ def _contents(task: Task) -> tuple[Any, ...]:
 def with_tensor_key(task: Task) -> Task:
     if not isinstance(task.key, int):
         return task
-    *data, _, extras = _contents(task)
-    key = torch.tensor(task.key % 2**63, device=task_tensors(task)[0].device)
-    return Task(*data, ways=task.ways, key=key, extras=extras)
+    return replace(task, key=torch.tensor(task.key % 2**63, device=task_tensors(task)[0].device))
 
 
 def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
@@ -144,15 +143,13 @@ def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
 
 
 def task_tensors(tasks: Tasks) -> list[Tensor]:
-    return list(
-        tensors_in(_contents(tasks) if isinstance(tasks, Task) else [*map(_contents, tasks)])
-    )
+    contents = _contents(tasks) if isinstance(tasks, Task) else [*map(_contents, tasks)]
+    return list(tensors_in(contents))
 
 
 def with_tensors(template: Task, tensors: Iterable[Tensor]) -> Task:
     """The inverse of ``task_tensors``."""
-    *data, key, extras = refilled(_contents(template), tensors)
-    return Task(*data, ways=template.ways, key=key, extras=extras)
+    return map_task(partial(next, iter(tensors)), template)
 
 
 def task_layout(task: Task, *, is_batch: bool = False) -> Hashable:

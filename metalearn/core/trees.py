@@ -15,20 +15,22 @@ Weights: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = Tensor | Mapping[str, "Batch"] | Sequence["Batch"] | None
 
 Tree = TypeVar("Tree")
+#: Ruled out first, since a test against an abstract class is slow.
+_SCALARS = (NoneType, int, float, str)
 
 
 def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     """Rebuild ``tree`` with ``function`` applied to each tensor; other values stay."""
     if isinstance(tree, Tensor):
         return function(tree)
-    if isinstance(tree, Mapping):
-        mapped = {name: map_tensors(function, value) for name, value in tree.items()}
-        # Structured outputs are dicts whose fields are read as attributes.
-        return type(tree)(**mapped) if is_dataclass(tree) else mapped
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         items = [function(v) if isinstance(v, Tensor) else map_tensors(function, v) for v in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    return tree
+    if isinstance(tree, _SCALARS) or not isinstance(tree, Mapping):
+        return tree
+    mapped = {name: map_tensors(function, value) for name, value in tree.items()}
+    # Structured outputs are dicts whose fields are read as attributes.
+    return type(tree)(**mapped) if is_dataclass(tree) else mapped
 
 
 def tensors_in(tree: object) -> Iterator[Tensor]:
@@ -39,9 +41,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
             found.append(value)
         elif isinstance(value, (tuple, list)):
             pending += reversed(value)
-        elif not isinstance(value, (NoneType, int, float, str)) and isinstance(
-            value, (dict, Mapping)
-        ):
+        elif not isinstance(value, _SCALARS) and isinstance(value, Mapping):
             pending += reversed(list(value.values()))
     return iter(found)
 

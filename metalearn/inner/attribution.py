@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from operator import itemgetter
 
 import torch
@@ -26,10 +25,18 @@ from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.modes import autograd_enabled
 from metalearn.core.reach import Reach
 from metalearn.core.trees import Tree, Weights, map_tensors, outline, refilled, tensors_in
+from metalearn.inner.buffers import CarriedBuffers
 from metalearn.inner.loop import InnerLoop, LossAt, require_unchanged, start
-from metalearn.inner.replay import Gradients, Replay, Segment, as_leaves, measure_step
+from metalearn.inner.replay import (
+    NOT_REPEATABLE,
+    Checkpoint,
+    Gradients,
+    Replay,
+    Segment,
+    as_leaves,
+    measure_step,
+)
 from metalearn.inner.rules import UpdateRule
-from metalearn.inner.running_statistics import Tracker, with_running_statistics
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +49,7 @@ _MEASURED_STEPS = 4
 _MANY_REPEATS = 10
 #: For the progress bar, the work of leading one value back through a step, in training steps.
 _COST_BACK = 2
+_BAR = "{l_bar}{bar}| {remaining} left"
 
 
 def influence(
@@ -59,6 +67,8 @@ def influence(
     """Train, and return the exact derivative of each entry of ``of(final_weights)`` by ``by``.
 
     The result has the shape of ``of``'s result, followed by that of ``by``. It has no graph.
+    This is the method of MAGIC (Ilyas and Engstrom, 2025; arXiv:2504.16430), with binomial
+    checkpointing for the way back.
 
     Args:
         loss_at: ``loss_at(weights, step)`` returns the scalar to minimise at that step. It is
@@ -85,23 +95,30 @@ def influence(
         >>> influence(loss_at, first, SGD(0.25), 50, of=lambda end: end["mean"], by=shares)
         tensor([ 1.0000, -1.0000])
     """
-    _check_arguments(steps, of, by, memory, progress)
+    require_count("steps", steps)
+    require_flag("progress", progress)
+    if memory is not None:
+        require_number("memory", memory)
+    if not callable(of):
+        raise InputError(f"of must be a function of the final weights, not {of!r:.60}.")
+    if not isinstance(by, Tensor) or not by.requires_grad:
+        raise InputError(
+            "by must be one tensor that requires grad, such as torch.ones(examples, "
+            "requires_grad=True), and loss_at must use that very tensor."
+        )
     state, rule_settings = start(weights, rule, adapt=adapt), Reach(others=[rule])
-    with autograd_enabled(), explaining_autograd_errors():
-        inner = InnerLoop(loss_at, state, rule, steps)
-        loop = with_running_statistics(inner.long_loop(inner.before_steps(state), range(steps)))
+    buffers = CarriedBuffers()
 
-        def measure(end: Carried) -> Tensor:
-            return _checked(Tracker(end).track(partial(of, state.weights | end.weights))[0])
+    def measure(end: Carried) -> Tensor:
+        with buffers.of(end):
+            return _checked(of(state.weights | end.weights))
 
-        form = "{l_bar}{bar}| {remaining} left"
-        with tqdm(
-            None, "influence", steps, False, mininterval=1, bar_format=form, disable=not progress
-        ) as bar:
-            run = _Run(loop, measure, memory, bar)
-            require_unchanged(rule_settings)
-            batches = run.slopes(by)
-    return _joined(batches).reshape(run.shape + by.shape)
+    bar = tqdm(desc="influence", leave=False, mininterval=1, bar_format=_BAR, disable=not progress)
+    with bar, autograd_enabled(), explaining_autograd_errors(), buffers.tracking():
+        loop = buffers.added_to(InnerLoop(loss_at, state, rule, steps).long_loop(range(steps)))
+        run = _Run(loop, measure, memory, bar)
+        require_unchanged(rule_settings)
+        return _joined(run.slopes(by)).reshape(run.shape + by.shape)
 
 
 class _Run:
@@ -115,7 +132,7 @@ class _Run:
         with random_state_kept():
             # Mistakes show now, not after the training. One is to leave the model in eval mode.
             self.shape = measure(as_leaves(replay.second.state)).shape
-            replay.require_repeatable()
+            _require_same_start(replay.second, replay.without_graph(loop.steps[:1], replay.first))
             for step in loop.steps[: 0 : -math.ceil(len(loop.steps) / _MEASURED_STEPS)]:
                 size = measure_step(loop.take_step, replay.second.state, step)[1]
                 replay.graph_bytes = max(replay.graph_bytes, size)
@@ -147,12 +164,10 @@ class _Run:
         slopes: Gradients = []
         with random_state_kept():
             for group in values.split(self._in_a_replay):
-                found = [
-                    _pulled(
-                        Segment(range(0), end, batch), [torch.eye(len(batch)).to(batch), None], by
-                    )
-                    for batch in group.split(self._in_a_batch)
-                ]
+                found = []
+                for batch in group.split(self._in_a_batch):
+                    seeds = [torch.eye(len(batch)).to(batch), None]
+                    found.append(_pulled(Segment(range(0), end, batch), seeds, by))
                 if ready:
                     self._pull_back(ready.pop(), found, by)
                 for steps, checkpoint in segments:
@@ -173,6 +188,17 @@ class _Run:
         return self._loop.take_step(state, step, with_graph)
 
 
+def _require_same_start(first: Checkpoint, again: Checkpoint) -> None:
+    """Compare two runs of the first step. Behind a head of zeros, its loss alone tells little."""
+    (_, buffers), (_, others) = first.state.memory, again.state.memory
+    if not (
+        all(map(torch.equal, first.generators, again.generators))
+        and buffers.keys() == others.keys()
+        and all(own.allclose(others[key], 1e-3, 1e-5, True) for key, own in buffers.items())
+    ):
+        raise GradientError(NOT_REPEATABLE)
+
+
 def _rows_in(gradients: Gradients) -> int:
     return max(map(len, tensors_in(gradients)), default=1)
 
@@ -186,20 +212,6 @@ def _pulled(segment: Segment[Tree], gradients: Gradients, by: Tensor) -> Gradien
         segment.pull_back(map_tensors(itemgetter(row), gradients), [by]) for row in range(count)
     ]
     return refilled(rows[0], map(torch.stack, zip(*map(tensors_in, rows), strict=True)))
-
-
-def _check_arguments(steps: int, of: object, by: object, memory: object, progress: bool) -> None:
-    require_count("steps", steps)
-    require_flag("progress", progress)
-    if memory is not None:
-        require_number("memory", memory)
-    if not callable(of):
-        raise InputError(f"of must be a function of the final weights, not {of!r:.60}.")
-    if not isinstance(by, Tensor) or not by.requires_grad:
-        raise InputError(
-            "by must be one tensor that requires grad, such as torch.ones(examples, "
-            "requires_grad=True), and loss_at must use that very tensor."
-        )
 
 
 def _checked(values: object) -> Tensor:

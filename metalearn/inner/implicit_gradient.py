@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,12 +23,14 @@ from metalearn.core.randomness import next_key
 from metalearn.core.scope import current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.loop import inner_gradients
+from metalearn.inner.replay import as_leaves
 from metalearn.inner.solvers import (
     after_steps,
     conjugate_gradient,
     conjugate_gradient_steps,
     dense_solution,
     dot,
+    length,
     neumann_steps,
 )
 
@@ -74,7 +77,8 @@ def implicit(
         solver: ``"cg"`` for conjugate gradient; ``"neumann"`` for the Neumann series, which finds
             its own step size; or ``"exact"``, which forms the Hessian, for up to 10,000 weights.
         steps: The Hessian-vector products of the first two. If these do not reach ``tolerance``,
-            the solve goes on for up to 100 times as many.
+            the solve goes on for up to 100 times as many. A traced execution takes exactly this
+            many, and ``"auto"`` moves to the loop if they are too few.
         damping: Added to the Hessian's diagonal. That steadies the solve, and biases it.
         tolerance: The largest relative residual of the solve. It is an error if that is not
             reached, if the weights are more than ten times this from a minimum, relative to their
@@ -93,42 +97,29 @@ def implicit(
     if tolerance is not None:
         require_number("tolerance", tolerance)
     if isinstance(solution, Tensor):
-        named = {"w": solution}
-        return implicit(
-            lambda w: loss_at(w["w"]),
-            named,
-            solver=solver,
-            steps=steps,
-            damping=damping,
-            tolerance=tolerance,
-        )["w"]
+        solve = partial(implicit, solver=solver, steps=steps, damping=damping, tolerance=tolerance)
+        return solve(lambda weights: loss_at(weights["w"]), {"w": solution})["w"]
     if not isinstance(solution, Mapping) or not all(map(torch.is_tensor, solution.values())):
         raise InputError(f"solution must be a tensor or a dict of tensors, not {solution!r:.60}.")
     if not wants_graph():
         return dict(solution)
     if torch._C._are_functorch_transforms_active():
         raise GradientError(_ONLY_ONCE)
-    leaves = {
-        name: value.detach().requires_grad_()
-        for name, value in solution.items()
-        if value.is_floating_point() or value.is_complex()
-    }
+    leaves = {name: leaf for name, leaf in as_leaves(dict(solution)).items() if leaf.requires_grad}
+    key = next_key()
 
     def slope_at(weights: Weights, *, second_order: bool = False) -> Weights:
-        return inner_gradients(
-            loss_at(dict(solution) | weights), weights, second_order=second_order
-        )
+        with NOTHING if key is None else keyed(key):  # each pass gets the same random numbers
+            loss = loss_at(dict(solution) | weights)
+            return inner_gradients(loss, weights, second_order=second_order)
 
-    key = next_key()
-    with NOTHING if key is None else keyed(key):
-        slope = slope_at(leaves, second_order=True)
+    slope = slope_at(leaves, second_order=True)
     if not any(part.requires_grad for part in slope.values()):
         raise GradientError("The loss is linear in the weights, so it has no minimum.")
     weights = {name: leaves[name] for name in slope}
     problem = _Problem(weights, slope, solver, steps, damping, tolerance, current_scope().driver)
     if tolerance is not None:
-        with NOTHING if key is None else keyed(key):
-            problem.require_smooth_minimum(slope_at, tolerance)
+        problem.require_smooth_minimum(slope_at, tolerance)
     return dict(solution) | dict(zip(slope, _Implicit.apply(problem, *slope.values()), strict=True))
 
 
@@ -156,24 +147,22 @@ class _Problem:
         self, slope_at: Callable[[Weights], Weights], tolerance: float
     ) -> None:
         """The length of Newton's step estimates the distance, whatever the scale of the loss."""
-        slope, product = (
-            map_tensors(Tensor.detach, self.slope),
-            replace(self, damping=0).hessian_product,
-        )
+        slope = map_tensors(Tensor.detach, self.slope)
+        product = replace(self, damping=0).hessian_product
         with torch.no_grad():
             step = conjugate_gradient(product, slope, _NEWTON_STEPS)
-            distance = _length(step) / _length(self.weights).clamp(min=1e-3)
+            distance = length(step) / length(self.weights).clamp(min=1e-3)
             expected = _difference(slope, product(step))
             moved = map_tensors(Tensor.requires_grad_, _difference(self.weights, step))
         # If the loss is smooth, the Hessian predicts the slope after so short a step.
-        surprise = _length(_difference(slope | slope_at(moved), expected))
+        surprise = length(_difference(slope | slope_at(moved), expected))
         is_rounding = distance < torch.finfo(distance.dtype).eps ** 0.5
-        is_kink = (surprise > _length(slope) / 2) & ~is_rounding
+        is_kink = (surprise > length(slope) / 2) & ~is_rounding
         has_zeros = torch.stack([(weight == 0).any() for weight in self.weights.values()]).any()
         is_near = distance <= 10 * tolerance
         self.driver.require(~(is_kink & (is_near | has_zeros)), _AT_A_KINK)
         # A slope that gave no step has no positive curvature along it.
-        self.driver.require(is_near & ((distance > 0) | (_length(slope) == 0)), _NOT_A_MINIMUM)
+        self.driver.require(is_near & ((distance > 0) | (length(slope) == 0)), _NOT_A_MINIMUM)
 
     def solve(self, target: Weights) -> Weights:
         if self.solver == "exact":
@@ -198,9 +187,9 @@ class _Problem:
 
     def _has_converged(self, found: Weights, earlier: Weights, target: Weights) -> Tensor:
         """A small residual is not enough: in a badly scaled system the solution may still move."""
-        residual = _length(_difference(self.hessian_product(found), target))
-        change, tolerance = _length(_difference(found, earlier)), self.tolerance or 0
-        return (residual <= tolerance * _length(target)) & (change <= tolerance * _length(found))
+        residual = length(_difference(self.hessian_product(found), target))
+        change, tolerance = length(_difference(found, earlier)), self.tolerance or 0
+        return (residual <= tolerance * length(target)) & (change <= tolerance * length(found))
 
 
 class _Implicit(torch.autograd.Function):
@@ -213,9 +202,8 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or any(
-            map(torch._C._functorch.is_legacy_batchedtensor, gradients)
-        ):
+        is_vectorized = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+        if is_vectorized or torch.is_grad_enabled():
             raise GradientError(_ONLY_ONCE)
         found = ctx.problem.solve(dict(zip(ctx.problem.weights, gradients, strict=True)))
         return None, *(-part for part in found.values())
@@ -223,7 +211,3 @@ class _Implicit(torch.autograd.Function):
 
 def _difference(first: Weights, second: Weights) -> Weights:
     return {name: first[name] - part for name, part in second.items()}
-
-
-def _length(vector: Weights) -> Tensor:
-    return dot(vector, vector).sqrt()

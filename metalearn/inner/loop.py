@@ -4,6 +4,7 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from types import NoneType
 from typing import Any, Self, TypeAlias
@@ -31,7 +32,7 @@ from metalearn.core.modes import autograd_enabled, without_function_modes
 from metalearn.core.parameters import masked, matching
 from metalearn.core.randomness import next_key, subkey
 from metalearn.core.reach import Reach
-from metalearn.core.scope import Adapting, RandomStream, Scope, current_scope, wants_graph
+from metalearn.core.scope import RandomStream, current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.recompute import FEWEST_STEPS, recomputed, with_checkpoints
 from metalearn.inner.rules import UpdateRule
@@ -84,9 +85,8 @@ class State:
         # torch would store the whole base of a view, so the tensors are cloned.
         stored = map_tensors(Tensor.clone, vars(self.detach()))
         del stored["_anchors"]
-        write_tensors(
-            Path(path).expanduser(), {"format": _FORMAT, "kind": "state", "state": stored}
-        )
+        content = {"format": _FORMAT, "kind": "state", "state": stored}
+        write_tensors(Path(path).expanduser(), content)
 
     @classmethod
     def load(cls, path: str | Path, *, device: str | torch.device = "cpu") -> Self:
@@ -103,12 +103,10 @@ class State:
         return cls(**map_tensors(partial(Tensor.to, device=device_named(device)), stored["state"]))
 
 
-def _require_plain(memory: object) -> None:
+def _require_plain(memory: Any) -> None:
     """``State.load`` runs no code, so it could not rebuild an object of any other class."""
-    if isinstance(memory, Mapping):
-        _require_plain(list(memory.items()))
-    elif isinstance(memory, tuple | list) and type(memory) in (tuple, list):
-        for part in memory:
+    if isinstance(memory, Mapping) or type(memory) in (tuple, list):
+        for part in memory.items() if isinstance(memory, Mapping) else memory:
             _require_plain(part)
     elif not isinstance(memory, Tensor) and type(memory) not in (bool, int, float, str, NoneType):
         raise InputError(
@@ -179,17 +177,8 @@ def advance(
         >>> state.step, state.weights["w"].item()
         (3, 0.125)
     """
-    require_flag("recompute", recompute)
-    loop = InnerLoop(loss_at, state, rule, steps, first_order, adapt, truncate, masks, recompute)
-    is_detached = not torch.is_grad_enabled()
-    with autograd_enabled():
-        state = loop.before_steps(state)
-        while state.step < loop.end:
-            if many := loop.steps_to_take_at_once(state):
-                state = loop.take_at_once(state, many)
-            else:
-                state = loop.after_step(state, *loop.prepare_step(state)())
-    return state.detach() if is_detached else state
+    loop = InnerLoop(loss_at, state, rule, steps, first_order, truncate, masks, recompute, adapt)
+    return loop.last_state()
 
 
 def unroll(
@@ -217,10 +206,8 @@ def unroll(
         first_order: Treat the gradients as constants.
         adapt: Name patterns, to let only some of the weights adapt, as in ``start``.
         truncate: Differentiate through only this many last steps. Earlier ones are first order.
-        masks: For each pruned weight, ``True`` where an entry may differ from zero. Inside an
-            algorithm's ``adapt``, the default is the masks of that algorithm's model.
-        recompute: Keep no step's activations, and compute them again on the way back. From 32 steps
-            on, keep only a few steps' weights too: memory then grows with the steps' logarithm.
+        masks: For each pruned weight, ``True`` where an entry may differ from zero.
+        recompute: Compute the steps again on the way back to save memory, as in ``advance``.
 
     Examples:
         >>> from metalearn.inner import SGD
@@ -229,13 +216,9 @@ def unroll(
         >>> last["w"].item(), torch.autograd.grad(last["w"], first["w"])[0].item()
         (0.25, 0.25)
     """
-    return advance(
-        *(loss_at, start(weights, rule, adapt=adapt), rule, steps),
-        first_order=first_order,
-        truncate=truncate,
-        masks=masks,
-        recompute=recompute,
-    ).weights
+    state = start(weights, rule, adapt=adapt)
+    loop = InnerLoop(loss_at, state, rule, steps, first_order, truncate, masks, recompute)
+    return loop.last_state().weights
 
 
 def trajectory(
@@ -260,7 +243,7 @@ def trajectory(
         steps: The number of steps.
         first_order: Treat the gradients as constants.
         adapt: Name patterns, to let only some of the weights adapt, as in ``start``.
-        truncate: Differentiate through only this many last steps.
+        truncate: Differentiate through only this many last steps. Earlier ones are first order.
         masks: For each pruned weight, ``True`` where an entry may differ from zero.
 
     Examples:
@@ -271,22 +254,7 @@ def trajectory(
         [1.0, 0.5, 0.25]
     """
     state = start(weights, rule, adapt=adapt)
-    loop = InnerLoop(loss_at, state, rule, steps, first_order, None, truncate, masks, False)
-    # The steps are lazy, so each one re-enters the context that is active now.
-    context = contextvars.copy_context()
-
-    def path(state: State) -> Iterator[Weights]:
-        with autograd_enabled():
-            state = loop.before_steps(state)
-        yield state.weights
-        for _ in range(steps):
-            with autograd_enabled():
-                state = loop.after_step(
-                    state, *context.run(lambda s: loop.prepare_step(s)(), state)
-                )
-            yield state.weights
-
-    return path(state)
+    return InnerLoop(loss_at, state, rule, steps, first_order, truncate, masks).path()
 
 
 def inner_gradients(
@@ -352,7 +320,7 @@ def _is_continuous(weight: Tensor) -> bool:
 
 
 class InnerLoop:
-    """The settings of one call of ``advance``, resolved against the scope and its driver."""
+    """Some steps from a state, with the options of ``advance``, in the scope that is active now."""
 
     def __init__(
         self,
@@ -361,13 +329,14 @@ class InnerLoop:
         rule: UpdateRule,
         steps: int,
         first_order: bool = False,
-        adapt: Iterable[str] | None = None,
         truncate: int | None = None,
         masks: Mapping[str, Tensor] | None = None,
         recompute: bool = False,
+        adapt: Iterable[str] | None = None,
     ) -> None:
         require_state(state)
         require_count("steps", steps, minimum=0)
+        require_flag("recompute", recompute)
         if truncate is not None:
             require_count("truncate", truncate, minimum=0)
         self._moving = state.adapting if adapt is None else matching(state.adapting, adapt, "adapt")
@@ -376,81 +345,97 @@ class InnerLoop:
                 "Nothing can adapt: every floating-point weight is left out, by adapt= or freeze=. "
                 "Let at least one adapt."
             )
-        self._scope = scope = current_scope()
+        scope, self._keep_graph = current_scope(), wants_graph()
         self._loss_at, self._rule, self._driver = loss_at, rule, scope.driver
-        self._first, self.end, self._keep_graph = state.step, state.step + steps, wants_graph()
+        # A step differentiates its loss, so a loop inside that loss must keep its graph.
+        self._scope = scope._replace(keep_graph=True, driver=scope.driver.nested)
+        self._first, self._end = state, state.step + steps
         if scope.driver.first_order is not None:
             first_order = scope.driver.first_order
         exact_steps = 0 if first_order else steps if truncate is None else min(truncate, steps)
-        self._first_exact = self.end - exact_steps
+        self._first_exact = self._end - exact_steps
         self._approximation = "first order" if first_order else "truncation"
         # A loop that is nested in a step has other weights than the algorithm's.
-        owner = None if scope.driver.is_nested or not scope.running else scope.running[-1]
-        self._masks = (
-            masks if masks is not None else owner.masks if isinstance(owner, Adapting) else {}
-        )
-        self._is_audited = owner.is_audited if isinstance(owner, Adapting) else True
+        owner = scope.running[-1] if scope.running and not scope.driver.is_nested else None
+        self._masks = masks if masks is not None else owner.masks if owner else {}
+        self._is_audited = owner is None or owner.is_audited
         self._replaced: list[str] = []  # a rule may also return weights that do not adapt
         self._recompute = self._keep_graph and (recompute or scope.driver.recompute)
         if self._recompute:
             self._kept_losses: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
             self._rule_settings = Reach(others=[rule])
 
-    def before_steps(self, state: State) -> State:
-        if state.step == self.end:
+    def last_state(self) -> State:
+        """Take all the steps."""
+        with autograd_enabled():
+            state = self._first_state()
+            while state.step < self._end:
+                if many := self._steps_to_take_at_once(state):
+                    moved = (self._driver.repeat or with_checkpoints)(self.long_loop(many, state))
+                    state = self._next_state(state, moved, len(many))
+                else:
+                    state = self._after_one_step(state)
+        return state if torch.is_grad_enabled() else state.detach()
+
+    def path(self) -> Iterator[Weights]:
+        """The weights before the first step, and then after each one."""
+        # The steps are lazy, so each one re-enters the context that is active now.
+        context = contextvars.copy_context()
+
+        def after(state: State, step: int) -> State:
+            with autograd_enabled():
+                return context.run(self._after_one_step, state)
+
+        with autograd_enabled():
+            first = self._first_state()
+        states = accumulate(range(first.step, self._end), after, initial=first)
+        return (state.weights for state in states)
+
+    def long_loop(self, steps: range, state: State | None = None) -> LongLoop:
+        """Some of the steps, for another part of the package to take. ``state`` precedes them."""
+        state = state or self._first_state()
+        moving = {name: state.weights[name] for name in (*self._moving, *self._replaced)}
+        carried, step = Carried(moving, state.memory, state.key), partial(self._step, state.weights)
+        return LongLoop(step, carried, steps, self._keep_graph, self._recompute)
+
+    def _first_state(self) -> State:
+        if (state := self._first).step == self._end:
             return state
         with without_function_modes():
             cut = [name for name in self._moving if not state.weights[name].requires_grad]
             leaves = {name: state.weights[name].clone().requires_grad_() for name in cut}
         return replace(state, weights=self._marked(state.weights | leaves))
 
-    def prepare_step(self, state: State) -> Callable[[], tuple[Carried, Tensor]]:
-        """A function that takes the next step, as the driver wants it taken."""
+    def _after_one_step(self, state: State) -> State:
         carried = Carried({}, state.memory, state.key)
         step = partial(self._step, state.weights, carried, state.step, self._keep_graph)
         is_recomputed = self._recompute and state.step >= self._first_exact
-        return partial(recomputed, step) if is_recomputed else step
-
-    def after_step(self, state: State, moved: Carried, loss: Tensor) -> State:
+        moved, loss = recomputed(step) if is_recomputed else step()
         if self._recompute:
             self._kept_losses[state.step] = loss
         return self._next_state(state, moved, 1)
 
-    def steps_to_take_at_once(self, state: State) -> range:
+    def _steps_to_take_at_once(self, state: State) -> range | None:
         """The rest of a long run of steps of one order, if there is a way to take it as one."""
-        is_exact = state.step >= self._first_exact
-        first, end = (self._first_exact, self.end) if is_exact else (self._first, self._first_exact)
+        ends = self._first.step, self._first_exact, self._end
+        first, end = ends[1:] if state.step >= self._first_exact else ends[:2]
         if end - first < FEWEST_STEPS or state.step != first + _FIRST_STEPS:
-            return range(0)
+            return None
         # If the caller kept a step's loss, it may call backward on it later, so that step's graph
         # must stay.
         keeps_losses = self._recompute and bool(self._kept_losses)
         is_possible = (self._driver.repeat or self._recompute) and not self._driver.is_nested
-        return range(state.step, end) if is_possible and not keeps_losses else range(0)
-
-    def long_loop(self, state: State, steps: range) -> LongLoop:
-        moving = {name: state.weights[name] for name in (*self._moving, *self._replaced)}
-        carried, step = Carried(moving, state.memory, state.key), partial(self._step, state.weights)
-        return LongLoop(step, carried, steps, self._keep_graph, self._recompute)
-
-    def take_at_once(self, state: State, steps: range) -> State:
-        moved = (self._driver.repeat or with_checkpoints)(self.long_loop(state, steps))
-        return self._next_state(state, moved, len(steps))
+        return range(state.step, end) if is_possible and not keeps_losses else None
 
     def _step(
         self, weights: Weights, carried: Carried, step: int, with_graph: bool
     ) -> tuple[Carried, Tensor]:
-        weights, key = (
-            weights | carried.weights,
-            None if carried.key is None else subkey(carried.key, 0),
-        )
-        current, scope = {name: weights[name] for name in self._moving}, self._scope
-        stream = scope.stream if key is None else RandomStream(key)
-        # This step differentiates its loss, so a loop inside that loss must keep its graph.
-        with exact_kernels(
-            scope=Scope(scope.task, stream, scope.running, True, self._driver.nested)
-        ):
-            loss, is_exact = self._loss_at(weights, step), step >= self._first_exact
+        weights, is_exact = weights | carried.weights, step >= self._first_exact
+        current = {name: weights[name] for name in self._moving}
+        key = None if carried.key is None else subkey(carried.key, 0)
+        scope = self._scope if key is None else self._scope._replace(stream=RandomStream(key))
+        with exact_kernels(scope=scope):
+            loss = self._loss_at(weights, step)
             gradients = inner_gradients(
                 loss, current, second_order=with_graph and is_exact, is_audited=self._is_audited
             )
@@ -459,19 +444,17 @@ class InnerLoop:
                 gradients = {n: held_constant(self._approximation, g) for n, g in gradients.items()}
             moved = self._rule.update(current, gradients, carried.memory, step)
         self._replaced = list(moved["weights"])
-        return Carried(
-            carried.weights | masked(moved["weights"], self._masks), moved["state"], key
-        ), loss
+        weights = carried.weights | masked(moved["weights"], self._masks)
+        return Carried(weights, moved["state"], key), loss
 
     def _next_state(self, state: State, moved: Carried, steps: int) -> State:
         if self._recompute:
             require_unchanged(self._rule_settings)
-        weights, memory = state.weights | moved.weights, moved.memory
+        weights, memory, step = state.weights | moved.weights, moved.memory, state.step + steps
         if not self._keep_graph:
             weights |= {name: weights[name].detach().requires_grad_() for name in self._moving}
             memory = map_tensors(Tensor.detach, memory)
-        step = state.step + steps
-        if step < self.end or type(self._driver) is not Driver:  # the others count or record steps
+        if step < self._end or type(self._driver) is not Driver:  # others count or record steps
             weights = self._marked(weights)
         anchors = anchored(state._anchors, (weights, memory)) if step % 100 == 0 else state._anchors
         return replace(

@@ -8,9 +8,10 @@ import contextvars
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -19,17 +20,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from metalearn.core.devices import (
-    accelerator_types,
-    random_state,
-    random_state_kept,
-    set_random_state,
-)
+from metalearn.core.devices import random_state, random_state_kept, set_random_state
 from metalearn.core.driver import Carried, LongLoop
 from metalearn.core.errors import GradientError
-from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator
+from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, attributes_set
 from metalearn.core.scope import current_scope
-from metalearn.core.trees import refilled, tensors_in
+from metalearn.core.trees import Tree, refilled, tensors_in
 from metalearn.inner.replay import NOT_REPEATABLE, Gradients, Replay
 
 #: Takes one inner step, and returns the next state and the loss.
@@ -39,23 +35,21 @@ _LARGE_VALUES = 2**20
 
 
 class Surroundings:
-    """The present autocast settings and random state, to restore when a step is recomputed."""
+    """The present scope, autocast settings and random state, in which to take a step again."""
 
     def __init__(self) -> None:
         self.is_traced, self._random_state = current_scope().driver.is_traced, random_state()
-        self._autocast = {
-            device: torch.get_autocast_dtype(device)
-            for device in ("cpu", *accelerator_types())
-            if torch.is_autocast_enabled(device)
-        }
+        self._context = contextvars.copy_context()
+        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+        casting = filter(torch.is_autocast_enabled, ("cpu", accelerator.type))
+        self._autocast = {device: torch.get_autocast_dtype(device) for device in casting}
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
+    def run(self, function: Callable[..., Tree], *args: object) -> Tree:
         with torch.enable_grad(), random_state_kept(), ExitStack() as precision:
             set_random_state(self._random_state)
             for device, dtype in self._autocast.items():
                 precision.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-            yield
+            return self._context.run(function, *args)
 
 
 def recomputed(step: Step) -> tuple[Carried, Tensor]:
@@ -63,70 +57,51 @@ def recomputed(step: Step) -> tuple[Carried, Tensor]:
 
     Unlike torch's checkpoint, this lets the step take a gradient itself without a further run.
     """
-    saved = _Saved(step)
-    result = saved.run()
-    on_cpu = [tensor for tensor in saved.tensors.values() if tensor.is_cpu]
-    saved.is_large = sum(tensor.numel() for tensor in on_cpu) > _LARGE_VALUES
-    saved.tensors = {}
-    if saved.is_large:
-        _return_freed_pages()
-    return result
+    return _Recomputed(step).first_run()
 
 
-def _return_freed_pages() -> None:
-    """Small graph nodes stay between a step's freed tensors, and glibc cannot reuse the gaps."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-class _Saved:
+class _Recomputed:
     def __init__(self, step: Step) -> None:
-        self.tensors: dict[int, Tensor] = {}
-        self.is_large = False
-        self._step = step
-        self._first_run: tuple[list[torch.Size], Tensor] | None = None
-        self._is_running = False
-        self._context, self._surroundings = contextvars.copy_context(), Surroundings()
+        self._step, self._surroundings, self._is_running = step, Surroundings(), False
 
-    def run(self) -> tuple[Carried, Tensor]:
-        self.tensors, self._is_running = {}, True
-        try:
-            with saved_tensors_hooks(self._pack, self._unpack):
-                result = self._step()
-        finally:
-            self._is_running = False
-        self._require_same_as_first_run(result[1].detach())
+    def first_run(self) -> tuple[Carried, Tensor]:
+        result = self._run()
+        self._loss, self._shapes = result[1].detach(), [t.shape for t in self._saved.values()]
+        self._is_large = sum(t.numel() for t in self._saved.values() if t.is_cpu) > _LARGE_VALUES
+        self._saved.clear()
+        self._return_freed_pages()
         return result
 
-    def _require_same_as_first_run(self, loss: Tensor) -> None:
-        shapes = [tensor.shape for tensor in self.tensors.values()]
-        if self._first_run is None:
-            self._first_run = shapes, loss
-            return
-        first_shapes, first_loss = self._first_run
+    def _run_again(self) -> None:
+        self._return_freed_pages()
+        loss = self._surroundings.run(self._run)[1].detach()
         rounding = torch.finfo(loss.dtype).eps ** 0.75
-        if shapes != first_shapes or not (
-            self._surroundings.is_traced
-            or torch.allclose(loss, first_loss, rounding, 0, equal_nan=True)
-        ):
+        is_same = self._surroundings.is_traced or loss.allclose(self._loss, rounding, 0, True)
+        if not is_same or self._shapes != [tensor.shape for tensor in self._saved.values()]:
             raise GradientError(NOT_REPEATABLE)
 
+    def _run(self) -> tuple[Carried, Tensor]:
+        self._saved: dict[int, Tensor] = {}
+        running = attributes_set((self, "_is_running", True))
+        with running, saved_tensors_hooks(self._pack, self._unpack):
+            return self._step()
+
     def _pack(self, tensor: Tensor) -> int:
-        self.tensors[len(self.tensors)] = tensor.detach()
-        return len(self.tensors) - 1
+        self._saved[len(self._saved)] = tensor.detach()
+        return len(self._saved) - 1
 
     def _unpack(self, number: int) -> Tensor:
         if self._is_running:
-            return self.tensors[number]
-        if number not in self.tensors:
-            self._context.run(self._run_again)
-        return self.tensors.pop(number)
+            return self._saved[number]
+        if number not in self._saved:
+            self._run_again()
+        return self._saved.pop(number)
 
-    def _run_again(self) -> None:
-        if self.is_large:
-            _return_freed_pages()
-        with self._surroundings.restored():
-            self.run()
+    def _return_freed_pages(self) -> None:
+        """Graph nodes stay between a step's freed tensors, and glibc cannot reuse the gaps."""
+        is_worth_it = self._is_large and sys.platform == "linux"
+        if is_worth_it and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
 
 #: A loop with fewer steps than this keeps a graph for each of them.
@@ -143,10 +118,22 @@ def require_first_derivative() -> None:
 
 def with_checkpoints(loop: LongLoop) -> Carried:
     """Take the steps without a graph, and again in segments when a backward pass needs them."""
-    run = _CheckpointedRun(loop)
-    end = run.first_pass()
-    inputs = *tensors_in(loop.start), *run.outside.values()
-    return refilled(end, _Checkpointed.apply(run, end, *inputs))
+    surroundings, first_pass = Surroundings(), _FirstPass(loop)
+    replay = Replay(replace(loop, take_step=first_pass.take_step))
+    schedule = replay.schedule(replay.default_memory())
+    segments = replay.last_to_first(schedule)
+    end = replay.without_graph(*(last := next(segments))).state
+    # The checkpoints on the way to the end serve the first backward pass.
+    ready, outside = [chain([last], segments)], first_pass.finish()
+
+    def pull_back(of_end: Sequence[Tensor | None]) -> Gradients:
+        found = [*of_end, *[None] * len(outside)]
+        for segment in ready.pop() if ready else replay.last_to_first(schedule):
+            found = replay.with_graph(*segment).pull_back(found, outside)
+        return found
+
+    inputs = *tensors_in(loop.start), *outside
+    return refilled(end, _Checkpointed.apply(partial(surroundings.run, pull_back), end, *inputs))
 
 
 def _refuse_kept_graph(gradient: Tensor | None = None) -> NoReturn:
@@ -157,45 +144,11 @@ def _refuse_kept_graph(gradient: Tensor | None = None) -> NoReturn:
     )
 
 
-class _CheckpointedRun:
-    """A long loop between its forward pass and its backward pass.
-
-    Attributes:
-        outside: The other tensors that the steps use and that require grad, by their id.
-    """
-
-    def __init__(self, loop: LongLoop) -> None:
-        self._loop, self._surroundings = loop, Surroundings()
-        self._context, self.outside = contextvars.copy_context(), dict[int, Tensor]()
-
-    def first_pass(self) -> Carried:
-        """Return the last state. The checkpoints on the way serve the first backward pass."""
-        watcher = _FirstPass(self._loop, self.outside)
-        self._replay = replay = Replay(replace(self._loop, take_step=watcher.take_step))
-        self._schedule = replay.schedule(replay.default_memory())
-        segments = replay.last_to_first(self._schedule)
-        end = replay.without_graph(*(last := next(segments))).state
-        self._ready = [chain([last], segments)]
-        watcher.finish()
-        return end
-
-    def gradients(self, of_end: Sequence[Tensor | None]) -> Gradients:
-        with self._surroundings.restored():
-            return self._context.run(self._gradients, of_end)
-
-    def _gradients(self, of_end: Sequence[Tensor | None]) -> Gradients:
-        outside, replay = list(self.outside.values()), self._replay
-        found = [*of_end, *[None] * len(outside)]
-        for segment in self._ready.pop() if self._ready else replay.last_to_first(self._schedule):
-            found = replay.with_graph(*segment).pull_back(found, outside)
-        return found
-
-
 class _FirstPass:
     """Notes the outside tensors that the steps use, and refuses a loss that keeps their graph."""
 
-    def __init__(self, loop: LongLoop, outside: dict[int, Tensor]) -> None:
-        self._loop, self._outside, self._is_finished = loop, outside, False
+    def __init__(self, loop: LongLoop) -> None:
+        self._loop, self._outside, self._is_finished = loop, dict[int, Tensor](), False
         self._leaves: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
 
     def take_step(self, state: Carried, step: int, with_graph: bool) -> tuple[Carried, Tensor]:
@@ -216,7 +169,8 @@ class _FirstPass:
         with InterceptOperators(run):
             return self._loop.take_step(state, step, with_graph)
 
-    def finish(self) -> None:
+    def finish(self) -> list[Tensor]:
+        """Return the tensors outside the state that the steps used and that require grad."""
         self._is_finished, last = True, self._loop.steps[-1]
         if any(step != last for step, _ in self._leaves):
             gc.collect()
@@ -224,14 +178,13 @@ class _FirstPass:
             if step != last:  # a layer may well keep its latest output
                 _refuse_kept_graph()
             leaf.register_hook(_refuse_kept_graph)
+        return list(self._outside.values())
 
 
 class _Checkpointed(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, run: _CheckpointedRun, end: Carried, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.run = run
+    def forward(ctx: Any, pull_back: object, end: Carried, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.pull_back = pull_back
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)  # so that autograd refuses one that is changed in place
         return tuple(tensor.clone() for tensor in tensors_in(end))
@@ -240,4 +193,4 @@ class _Checkpointed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_derivative()
         count = len(ctx.saved_tensors)
-        return None, None, *ctx.run.gradients(gradients)[:count]
+        return None, None, *ctx.pull_back(gradients)[:count]

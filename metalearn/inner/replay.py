@@ -74,9 +74,9 @@ class Schedule:
             while end - at > self._reach[0][count := len(kept) - 1]:
                 row = next(row for row in reversed(self._reach) if row[count] < end - at)
                 has_room = count + 2 < len(row)
-                ahead = (
-                    min(row[count], end - at - row[count + 1]) if has_room else end - at - row[-1]
-                )
+                ahead = end - at - row[-1]
+                if has_room:
+                    ahead = min(row[count], end - at - row[count + 1])
                 state, at = advance(range(at, at + ahead), state), at + ahead
                 if has_room:
                     kept.append((at, state))
@@ -105,9 +105,7 @@ class Segment(NamedTuple, Generic[Tree]):
     ) -> Gradients:
         """``gradients`` has those of the later state, and then the sums so far for ``outside``."""
         count = len(gradients) - len(outside)
-        found = pull_back(
-            self.before, self.after, gradients[:count], outside, is_batched=is_batched
-        )
+        found = pull_back(self.before, self.after, gradients[:count], outside, is_batched)
         for place, total in enumerate(gradients[count:], len(found) - len(outside)):
             if total is not None:
                 found[place] = total if (part := found[place]) is None else total + part
@@ -120,22 +118,16 @@ class Replay:
     It takes the first step at once, to learn the sizes of a state and of a step's graph.
 
     Attributes:
-        second: The checkpoint after that step.
+        first: The checkpoint before that step.
+        second: The checkpoint after it.
     """
 
     def __init__(self, loop: LongLoop) -> None:
         self._loop, self._is_traced = loop, current_scope().driver.is_traced
-        self._first, self._reached = Checkpoint(loop.start, random_state()), 0
+        self.first, self._reached = Checkpoint(loop.start, random_state()), 0
         state, self.graph_bytes = measure_step(self._step, loop.start, loop.steps[0])
         self.second = Checkpoint(state, random_state())
         self.state_bytes = byte_size(self.second)
-
-    def require_repeatable(self) -> None:
-        """Take the first step again. Behind a head of zeros, its loss alone would tell little."""
-        state, generators = self.without_graph(self._loop.steps[:1], self._first)
-        is_same = all(map(torch.equal, generators, self.second.generators))
-        if not is_same or len([*tensors_in(state)]) != len([*tensors_in(self.second.state)]):
-            raise GradientError(NOT_REPEATABLE)
 
     def default_memory(self) -> int:
         return default_checkpoints(len(self._loop.steps)) * self.state_bytes
@@ -149,7 +141,7 @@ class Replay:
 
     def last_to_first(self, schedule: Schedule) -> Iterator[tuple[range, Checkpoint]]:
         later = schedule.last_to_first(self.second, self.without_graph)
-        return chain(later, [(self._loop.steps[:1], self._first)])
+        return chain(later, [(self._loop.steps[:1], self.first)])
 
     def without_graph(self, steps: range, start: Checkpoint) -> Checkpoint:
         set_random_state(start.generators)
@@ -200,20 +192,15 @@ def measure_step(take_step: TakeStep, state: Carried, step: int) -> tuple[Carrie
 
     with saved_tensors_hooks(pack, lambda kept: kept):
         state = take_step(as_leaves(state), step, True)[0]
-    storages = [_storage_of(reference(), has_graph) for reference, has_graph in saved]
-    held = [each for each in storages if each is not None]
-    state = map_tensors(Tensor.detach, state)
+    storages = [
+        (weakref.ref(kept.untyped_storage()), kept.untyped_storage().nbytes(), has_graph)
+        for reference, has_graph in saved
+        if (kept := reference()) is not None and kept.layout == torch.strided
+    ]
+    state, kept = map_tensors(Tensor.detach, state), None
     # A constant that outlives the graph, such as the data set, is shared by all the steps.
-    own = {id(ref): size for ref, size, has_graph in held if has_graph or ref() is None}
-    return state, sum(own.values()) + _NODE_BYTES * (len(held) + 1)
-
-
-def _storage_of(
-    tensor: Tensor | None, has_graph: bool
-) -> tuple[weakref.ref[torch.UntypedStorage], int, bool] | None:
-    if tensor is None or tensor.layout != torch.strided:
-        return None
-    return weakref.ref(storage := tensor.untyped_storage()), storage.nbytes(), has_graph
+    own = {id(ref): size for ref, size, has_graph in storages if has_graph or ref() is None}
+    return state, sum(own.values()) + _NODE_BYTES * (len(storages) + 1)
 
 
 def as_leaves(state: Tree) -> Tree:
@@ -228,7 +215,6 @@ def pull_back(
     after: object,
     gradients: Sequence[Tensor | None],
     outside: Sequence[Tensor],
-    *,
     is_batched: bool = False,
 ) -> Gradients:
     """From the gradients of ``after`` to those of ``before``, and then of ``outside``.
@@ -251,9 +237,6 @@ def pull_back(
                 own.clear()
         results, seeds = zip(*seeded, strict=True)
         live = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(
-            torch.autograd.grad(
-                results, live, seeds, True, allow_unused=True, is_grads_batched=is_batched
-            )
-        )
+        options = {"allow_unused": True, "is_grads_batched": is_batched}
+        found = iter(torch.autograd.grad(results, live, seeds, retain_graph=True, **options))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]

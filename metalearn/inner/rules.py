@@ -15,15 +15,14 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_flag, require_number
 from metalearn.core.kernels import kernels_suspended
 from metalearn.core.trees import Weights
+from metalearn.inner.solvers import dot
 
 Rate: TypeAlias = float | Tensor
 #: One rate for all the weights, or one for each by name.
 Rates: TypeAlias = Rate | Mapping[str, Rate]
 
-_NUMBERS = (
-    *("weight_decay", "momentum", "dampening", "eps", "eps_root", "alpha", "rho", "lr_decay"),
-    "initial_accumulator_value",
-)
+_NUMBERS = {"weight_decay", "momentum", "dampening", "eps", "eps_root", "alpha", "rho", "lr_decay"}
+_NUMBERS |= {"lr", "initial_accumulator_value"}
 #: Muon leaves a thinner matrix, such as an input layer or a small head, to AdamW.
 _FEWEST_DIRECTIONS = 16
 #: The polynomial that pushes all singular values towards 1, and how often Muon applies it.
@@ -80,51 +79,36 @@ class TensorByTensor:
     weight_decay: Rate = 0.0
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.lr, (dict, Tensor, Mapping)) or _is_list(self.lr) or callable(self.lr)
-        ):
-            require_number("lr", self.lr)
         for name, value in vars(self).items():
             if name in ("nesterov", "centered"):
                 require_flag(name, value)
             elif name == "betas":
                 require_betas(value)
             elif name in _NUMBERS and not isinstance(value, Tensor):
-                require_number(name, value)
+                require_number(name, 0 if name == "lr" and _has_many_rates(value) else value)
 
     def init(self, weights: Weights) -> dict[str, Weights]:
         return {name: {} for name in weights}
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
-        rates = self._rates_at(step)
-        with kernels_suspended():
-            return self._update(weights, gradients, dict(state), rates)
-
-    def _update(
-        self,
-        weights: Weights,
-        gradients: Weights,
-        state: dict[str, Weights],
-        rates: Rates,
-    ) -> dict[str, object]:
-        moved = {}
+        rates, moved, state = self._rates_at(step), {}, dict(state)
         by_name = rates if isinstance(rates, Mapping) else dict.fromkeys(gradients, rates)
-        for name, gradient in gradients.items():
-            if (lr := by_name.get(name)) is None:
-                raise InputError(f"lr has no rate for {name!r}. Give one for each adapting weight.")
-            state[name] = dict(state[name])
-            weight = weights[name]
-            direction = by_component(partial(self._direction, memory=state[name]), weight, gradient)
-            if isinstance(lr, Tensor):
-                moved[name] = weight - lr * direction
-            else:
-                moved[name] = _plus(weight, -lr, direction)
-            if moved[name].shape != weight.shape:
-                raise InputError(
-                    f"A tensor among the rule's settings changes the shape of {name!r}. Use "
-                    "scalars, or tensors of the weight's shape. For a rate at each step, give "
-                    "lr=list(rates)."
-                )
+        with kernels_suspended():
+            for name, gradient in gradients.items():
+                if (lr := by_name.get(name)) is None:
+                    raise InputError(f"lr has no rate for {name!r}. Give one for each weight.")
+                weight, state[name] = weights[name], dict(state[name])
+                direction = by_component(partial(self._direction, state[name]), weight, gradient)
+                if isinstance(lr, Tensor):
+                    moved[name] = weight - lr * direction
+                else:
+                    moved[name] = weight.add(direction, alpha=-lr)
+                if moved[name].shape != weight.shape:
+                    raise InputError(
+                        f"A tensor among the rule's settings changes the shape of {name!r}. Use "
+                        "scalars, or tensors of the weight's shape. For a rate at each step, give "
+                        "lr=list(rates)."
+                    )
         return {"weights": moved, "state": state}
 
     def _rates_at(self, step: int) -> Rates:
@@ -133,18 +117,24 @@ class TensorByTensor:
             return rates[min(step, len(rates) - 1)]
         return rates(step) if callable(rates) and not isinstance(rates, Mapping) else rates
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
+    def _direction(self, memory: Weights, weight: Tensor, gradient: Tensor) -> Tensor:
         """What the rate multiplies. It updates ``memory``, which is this step's own copy."""
+        return self._scaled(self._decayed(gradient, weight), memory)
+
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         raise NotImplementedError
 
     def _decayed(self, direction: Tensor, weight: Tensor) -> Tensor:
-        return (
-            _plus(direction, self.weight_decay, weight) if _is_on(self.weight_decay) else direction
-        )
+        decay = self.weight_decay
+        return _plus(direction, decay, weight) if _is_on(decay) else direction
 
 
 def _is_list(rates: object) -> bool:
-    return isinstance(rates, list | tuple | torch.nn.ParameterList) and len(rates) > 0
+    return isinstance(rates, (list, tuple, torch.nn.ParameterList)) and len(rates) > 0
+
+
+def _has_many_rates(lr: object) -> bool:
+    return isinstance(lr, Mapping) or _is_list(lr) or callable(lr)
 
 
 def _is_on(setting: Rate) -> bool:
@@ -152,13 +142,12 @@ def _is_on(setting: Rate) -> bool:
     return isinstance(setting, Tensor) or setting != 0
 
 
-def require_betas(betas: Sequence[Rate] | Tensor) -> None:
-    is_pair = (
-        betas.shape == (2,) if isinstance(betas, Tensor) else _is_list(betas) and len(betas) == 2
-    )
-    if not is_pair or not all(
-        isinstance(b, Tensor) or (isinstance(b, int | float) and 0 <= b < 1) for b in betas
-    ):
+def require_betas(betas: Any) -> None:
+    def is_share(beta: object) -> bool:
+        return isinstance(beta, Tensor) or (isinstance(beta, int | float) and 0 <= beta < 1)
+
+    shape = betas.shape if isinstance(betas, Tensor) else _is_list(betas) and (len(betas),)
+    if shape != (2,) or not all(map(is_share, betas)):
         raise InputError(
             f"betas must be two numbers from 0 to below 1, not {betas!r}.", argument="betas"
         )
@@ -211,8 +200,7 @@ class SGD(TensorByTensor):
                 "nesterov needs a momentum above 0, and no dampening.", argument="nesterov"
             )
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        gradient = self._decayed(gradient, weight)
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         if not _is_on(self.momentum):
             return gradient
         velocity = _velocity(memory, gradient, self.momentum, self.dampening)
@@ -243,19 +231,14 @@ class Adam(TensorByTensor):
     eps: Rate = 1e-8
     eps_root: Rate = 0.0
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        return self._scaled(self._decayed(gradient, weight), memory)
-
     def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         first, second = self.betas
         mean = _average(memory, "mean", gradient, first)
         square = _average(memory, "square", gradient * gradient, second)
         square = square / _correction(memory, "second", gradient, second)
         square = square + self.eps_root if _is_on(self.eps_root) else square
-        is_positive = (
-            not isinstance(self.eps_root, Tensor)
-            and self.eps_root >= torch.finfo(square.dtype).tiny
-        )
+        tiny = torch.finfo(square.dtype).tiny
+        is_positive = not isinstance(self.eps_root, Tensor) and self.eps_root >= tiny
         spread = (square.sqrt() if is_positive else safe_sqrt(square)) + self.eps
         return mean / _correction(memory, "first", gradient, first) / spread
 
@@ -275,7 +258,7 @@ class AdamW(Adam):
 
     weight_decay: Rate = 0.01
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
+    def _direction(self, memory: Weights, weight: Tensor, gradient: Tensor) -> Tensor:
         return self._decayed(self._scaled(gradient, memory), weight)
 
 
@@ -340,8 +323,7 @@ class Adamax(TensorByTensor):
     betas: Sequence[Rate] | Tensor = (0.9, 0.999)
     eps: Rate = 1e-8
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        gradient = self._decayed(gradient, weight)
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         (first, second), size = self.betas, gradient.abs() + self.eps
         memory["size"] = size.maximum(second * memory["size"]) if "size" in memory else size
         mean = _average(memory, "mean", gradient, first)
@@ -367,8 +349,7 @@ class RMSprop(TensorByTensor):
     momentum: Rate = 0.0
     centered: bool = False
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        gradient = self._decayed(gradient, weight)
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         square = _average(memory, "square", gradient * gradient, self.alpha)
         if self.centered:
             square = square - _average(memory, "mean", gradient, self.alpha) ** 2
@@ -393,8 +374,7 @@ class Adagrad(TensorByTensor):
     initial_accumulator_value: Rate = 0.0
     eps: Rate = 1e-10
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        gradient = self._decayed(gradient, weight)
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         memory["sum"] = gradient * gradient + memory.get("sum", self.initial_accumulator_value)
         scaled = gradient / (safe_sqrt(memory["sum"]) + self.eps)
         if not _is_on(self.lr_decay):
@@ -418,8 +398,7 @@ class Adadelta(TensorByTensor):
     rho: Rate = 0.9
     eps: Rate = 1e-6
 
-    def _direction(self, weight: Tensor, gradient: Tensor, memory: Weights) -> Tensor:
-        gradient = self._decayed(gradient, weight)
+    def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         square = _average(memory, "square", gradient * gradient, self.rho)
         change = gradient * safe_sqrt((memory.get("change", 0) + self.eps) / (square + self.eps))
         _average(memory, "change", change * change, self.rho)
@@ -453,8 +432,7 @@ class Clipped:
 
     def update(self, weights: Weights, gradients: Weights, state: Any, step: int) -> dict[str, Any]:
         if self.norm is not None:
-            first, *rest = ((g.conj() * g).sum().real for g in gradients.values())
-            share = (self.norm / (safe_sqrt(sum(rest, first)) + 1e-6)).clamp(max=1)
+            share = (self.norm / (safe_sqrt(dot(gradients, gradients)) + 1e-6)).clamp(max=1)
             gradients = {name: share * gradient for name, gradient in gradients.items()}
         if self.value is not None:
             clamp = partial(torch.clamp, min=-self.value, max=self.value)

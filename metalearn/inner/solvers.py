@@ -24,6 +24,10 @@ def dot(first: Weights, second: Weights) -> Tensor:
     return sum(rest, head)
 
 
+def length(vector: Weights) -> Tensor:
+    return dot(vector, vector).sqrt()
+
+
 def conjugate_gradient(
     system: System, target: Weights, steps: int, *, orthogonalize: bool = False
 ) -> Weights:
@@ -67,11 +71,11 @@ def conjugate_gradient_steps(
         image = _image(system, direction)
         curvature = dot(direction, image)
         is_going = is_going & (curvature > 0) & (size > rounding)
-        length = torch.where(is_going, size / curvature, 0)
-        solution = {name: solution[name] + length * direction[name] for name in target}
+        stride = torch.where(is_going, size / curvature, 0)
+        solution = {name: solution[name] + stride * direction[name] for name in target}
         if orthogonalize:
             earlier.append((residual, size))
-        residual = {name: residual[name] - length * image[name] for name in target}
+        residual = {name: residual[name] - stride * image[name] for name in target}
         for other, its_size in earlier:
             share = torch.where(its_size > 0, dot(other, residual) / its_size, 0)
             residual = {name: residual[name] - share * other[name] for name in target}
@@ -130,8 +134,7 @@ def _largest_eigenvalue(system: System, like: Weights) -> Tensor:
         .to(part.dtype)
         for place, (name, part) in enumerate(like.items())
     }
-    length = dot(vector, vector).sqrt()
     for _ in range(_POWER_STEPS):
-        vector = _image(system, {name: part / length for name, part in vector.items()})
-        length = dot(vector, vector).sqrt()
-    return length
+        size = length(vector)
+        vector = _image(system, {name: part / size for name, part in vector.items()})
+    return length(vector)

@@ -1,7 +1,7 @@
 """``Algorithm``: the base of every method."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -27,15 +27,15 @@ from metalearn.core.modes import (
 )
 from metalearn.core.parameters import (
     Modules,
-    freeze_matching,
     masked,
     masks_of,
+    matching,
     modules_in,
     parameters_in,
 )
 from metalearn.core.randomness import rewinding
 from metalearn.core.reach import Settings
-from metalearn.core.scope import Adapting, BufferWrites, Scoring, current_scope, wants_graph
+from metalearn.core.scope import Adapting, current_scope, wants_graph
 from metalearn.core.task import Task, Tasks
 from metalearn.core.trees import Batch, Weights, map_tensors
 from metalearn.core.wording import worded
@@ -43,7 +43,7 @@ from metalearn.learner import normalization
 from metalearn.learner.losses import Loss, Objective, Outcome, total
 from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
-from metalearn.nn.audit import Audit, audit_of, exclusively, forget_audits
+from metalearn.nn.audit import Audit, audit_of, exclusively, forget_audits, origin_of
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import altered
 from metalearn.nn.head import Head
@@ -60,11 +60,16 @@ class Algorithm(torch.nn.Module):
     A subclass writes ``adapt``. For a method that adapts by gradient steps, subclass
     ``GradientBased`` instead.
 
+    Accuracy is reported for integer labels, if it is clear which axis holds the classes, and
+    follows the loss's ``ignore_index``. If the model has more outputs than the task's ``ways``,
+    the accuracy and torch's ``cross_entropy`` and ``nll_loss`` take only the first ones.
+
     Args:
         model: Any torch module.
         loss: ``loss(prediction, y)``, which returns a scalar or a dict of named scalars.
         objective: In place of ``loss``: ``objective(model, x, y, extras)``, where ``model`` has the
-            current weights.
+            current weights. Each of several losses is logged as ``loss/NAME``. Accuracy is reported
+            if it calls ``model`` on ``x`` itself.
         norm: Where batch norm's statistics come from: ``"support"``, ``"transductive"``,
             ``"tracked"``, ``"running"`` or ``"frozen"``. The default is the first, or the last for
             a model with a ``Pretrained`` backbone.
@@ -122,7 +127,6 @@ class Algorithm(torch.nn.Module):
         self._head: Head | None = None
         self._known_settings = Settings()
         self._pending_buffers = normalization.PendingBuffers()
-        self._identity = object()  # the audit counts each algorithm's calls under it
         normalization.check_norm(model, self.norm)
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -157,7 +161,7 @@ class Algorithm(torch.nn.Module):
         """Adapt on the support set and score the queries.
 
         If you override this, validation and the test also report its metrics. They call it once
-        for each number of inner steps.
+        for each number of inner steps, in eval mode.
 
         Args:
             task: One task, without a task axis.
@@ -268,6 +272,8 @@ class Algorithm(torch.nn.Module):
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         """Yield the weights after 0, 1, ... ``steps`` inner steps, to pass to ``score_queries``.
 
+        By default it adapts anew for each number. Override it to take the steps only once.
+
         Args:
             task: One task, without a task axis.
             steps: The number of inner steps. ``None`` means ``default_steps()``.
@@ -372,7 +378,9 @@ class Algorithm(torch.nn.Module):
         Args:
             patterns: One or more shell patterns, such as ``"body.0.*"``.
         """
-        freeze_matching(unwrapped(self.model), patterns)
+        parameters = parameters_in(unwrapped(self.model))
+        for name in matching(parameters, patterns, "freeze"):
+            parameters[name].requires_grad_(False)
 
     def apply_masks(self, tensors: Weights) -> Weights:
         """Return the tensors with their pruned entries set to zero.
@@ -465,27 +473,20 @@ class Algorithm(torch.nn.Module):
 
 def problem_of(algorithm: Algorithm) -> Problem:
     """It is not cached, since a user may assign to the algorithm's ``model`` or ``norm``."""
+    functions = algorithm._loss, algorithm._objective
     return Problem(
-        algorithm.model,
-        algorithm.norm,
-        algorithm._loss,
-        algorithm._objective,
-        algorithm._head,
-        algorithm._identity,
+        algorithm.model, algorithm.norm, *functions, algorithm._head, origin_of(algorithm)
     )
 
 
 def with_statistics(algorithm: Algorithm, weights: Weights, x: Batch, y: Batch) -> Weights:
     """With ``norm="support"``, add the support set's statistics if they are not there yet."""
-    model = algorithm.model
-    if algorithm.norm != "support" or not normalization.uses_batch_statistics(
-        model, "support", weights
-    ):
+    layers = batch_norms(algorithm.model) if algorithm.norm == "support" else {}
+    if not normalization.uses_batch_statistics(layers, "support", weights, algorithm.training):
         return weights
     # Through the objective, which may prepare the input before it calls the model.
-    return weights | normalization.support_statistics(
-        model, partial(algorithm.score, weights, x, y)
-    )
+    support_pass = partial(Algorithm.loss, algorithm, weights, x, y)
+    return weights | normalization.support_statistics(algorithm.model, support_pass)
 
 
 def evaluated(algorithm: Algorithm, steps: int | None) -> AbstractContextManager[Algorithm]:
@@ -495,10 +496,8 @@ def evaluated(algorithm: Algorithm, steps: int | None) -> AbstractContextManager
 
 def overrides(algorithm: Algorithm, base: type, *methods: str) -> bool:
     """Whether the algorithm replaces any of these methods of ``base``."""
-    for name in methods:
-        if name in vars(algorithm) or getattr(type(algorithm), name) is not getattr(base, name):
-            return True
-    return False
+    own, kind = vars(algorithm), type(algorithm)
+    return any(name in own or getattr(kind, name) is not getattr(base, name) for name in methods)
 
 
 def passes_input_unchanged(algorithm: Algorithm) -> bool:
@@ -537,59 +536,55 @@ def _current_audit(algorithm: Algorithm, modules: Modules) -> Audit:
     return audit
 
 
-class Adaptation:
-    """The context of one call of ``adapt`` or ``advance``: autograd, the scope and the audit."""
+def adapted_weights(
+    algorithm: Algorithm,
+    adapt: Callable[[Batch, Batch], Mapping[str, Tensor]],
+    examples: tuple[Batch, Batch],
+    extras: object,
+    ways: int | None,
+    *,
+    may_be_cut: bool = False,
+) -> Weights:
+    """Run ``adapt(x, y)`` with autograd on, and complete the weights that it returns.
 
-    def __init__(self, algorithm: Algorithm, extras: object, ways: int | None) -> None:
-        self._algorithm, self._outer, self._keep_graph = algorithm, current_scope(), wants_graph()
-        task = self._outer.task
-        self._given = extras, None if task and task.ways == ways else ways
-        # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
-        is_inside_another = Adapting in map(type, self._outer.running)
-        self._may_adapt_further = is_inside_another and torch.is_grad_enabled()
-        self._audit = _current_audit(algorithm, modules := modules_in(algorithm.model))
-        self._kind = algorithm._identity, self._keep_graph, task is None
-        self._running = Adapting(algorithm, masks_of(modules), self._audit.is_due(self._kind))
+    They get the model's other parameters, its masks and the support statistics. Unless
+    ``may_be_cut``, an audited call in a task refuses weights that no meta-gradient can pass.
+    """
+    outer, keep_graph = current_scope(), wants_graph()
+    audit = _current_audit(algorithm, modules := modules_in(algorithm.model))
+    calls = audit.calls(origin_of(algorithm), keep_graph, outer.task is None)
+    running = Adapting(algorithm, masks_of(modules), calls.is_due())
+    with (
+        exclusively(not audit.is_copyable),
+        autograd_enabled(),
+        exact_kernels(
+            scope=outer._replace(running=(*outer.running, running), keep_graph=keep_graph)
+        ),
+        _given(extras, None if outer.task and outer.task.ways == ways else ways),
+    ):
+        with without_function_modes():
+            x, y = map_tensors(usable_by_autograd, examples)
+        weights = masked({**parameters_in(modules), **adapt(x, y)}, running.masks)
+        weights = with_statistics(algorithm, weights, x, y)
+    if running.is_audited and not outer.driver.is_traced:
+        if keep_graph and outer.task is not None and not may_be_cut:
+            algorithm._require_connected(weights)
+        calls.passed()
+    # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
+    if keep_graph or (outer.running and torch.is_grad_enabled()):
+        return weights
+    # A caller outside an algorithm may keep the result, so the next outer step must not change it.
+    may_keep = outer.keep_graph and not outer.running and outer.writes is None
+    own = {p.data_ptr() for p in algorithm.parameters() if p.requires_grad} if may_keep else ()
+    return {
+        name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
+        for name, weight in weights.items()
+    }
 
-    @contextmanager
-    def entered(self, x: Batch, y: Batch) -> Iterator[tuple[Batch, Batch]]:
-        """Yields the examples in a form that autograd can save."""
-        running = (*self._outer.running, self._running)
-        with (
-            exclusively(not self._audit.is_copyable),
-            autograd_enabled(),
-            exact_kernels(scope=self._outer._replace(running=running, keep_graph=self._keep_graph)),
-            _given(*self._given),
-        ):
-            with without_function_modes():
-                examples = map_tensors(usable_by_autograd, (x, y))
-            yield examples
 
-    def completed(self, weights: Mapping[str, Tensor], x: Batch, y: Batch) -> Weights:
-        """Inside the block: all the weights, with their masks and the support statistics."""
-        whole = parameters_in(self._algorithm.model) | dict(weights)
-        return with_statistics(self._algorithm, masked(whole, self._running.masks), x, y)
-
-    def result(self, weights: Weights) -> Weights:
-        """After the block: the weights as the caller gets them."""
-        outer = self._outer
-        if self._running.is_audited and not outer.driver.is_traced:
-            self._audit.passed(self._kind)
-        if self._keep_graph or self._may_adapt_further:
-            return weights
-        # A caller outside a task may keep the result, so the next outer step must not change it.
-        trained = (p for p in self._algorithm.parameters() if p.requires_grad)
-        own = {p.data_ptr() for p in trained} if outer.keep_graph and not outer.running else set()
-        return {
-            name: weight.detach().clone() if own and weight.data_ptr() in own else weight.detach()
-            for name, weight in weights.items()
-        }
-
-    def require_connected(self, weights: Weights) -> None:
-        """On audited calls in a task, refuse weights that no meta-gradient can pass through."""
-        is_due = self._running.is_audited and not self._outer.driver.is_traced
-        if is_due and self._keep_graph and self._outer.task is not None:
-            self._algorithm._require_connected(weights)
+def is_adapting(algorithm: Algorithm) -> bool:
+    """Whether its ``adapt`` or ``advance`` is running."""
+    return algorithm in [each.algorithm for each in current_scope().running]
 
 
 def _complete_adapt(adapt: Method) -> Method:
@@ -598,17 +593,13 @@ def _complete_adapt(adapt: Method) -> Method:
     def wrapped_adapt(
         self: Algorithm, x: Batch, y: Batch, *, extras: object = None, **options: Any
     ) -> Weights:
-        running = current_scope().running
-        if self in [each.algorithm for each in running if isinstance(each, Adapting)]:
-            with _given(extras, None):  # it was called through super().adapt
+        if is_adapting(self):  # it was called through super().adapt
+            with _given(extras, None):
                 return adapt(self, x, y, **options)
         if options.get("steps") is None and self.default_steps() == 0:
             options["steps"] = 0
-        adaptation = Adaptation(self, extras, options.get("ways"))
-        with adaptation.entered(x, y) as (x, y):
-            weights = adaptation.completed(adapt(self, x, y, **options), x, y)
-        adaptation.require_connected(weights)
-        return adaptation.result(weights)
+        run = partial(adapt, self, **options)
+        return adapted_weights(self, run, (x, y), extras, options.get("ways"))
 
     return wrapped_adapt
 
@@ -617,33 +608,20 @@ def _complete_objective(objective: Method) -> Method:
     """Wrap ``objective``, so that it enters its task and advances stateful layers' buffers."""
 
     def wrapped_objective(self: Algorithm, task: Task) -> Outcome:
-        writes: BufferWrites = {}
-        outer = current_scope()
-        is_outermost = Scoring not in map(type, outer.running)
-        running = (*outer.running, Scoring(self, writes)) if is_outermost else outer.running
-        with exact_kernels(scope=entered(task, outer)._replace(running=running)):
+        scope, writes = entered(task, current_scope()), dict[Tensor, Tensor]()
+        with exact_kernels(scope=scope._replace(writes=writes) if scope.writes is None else scope):
             outcome = objective(self, task)
-            if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
-                raise InputError(
-                    f"{type(self).__name__}.objective must return "
-                    "Outcome(losses={...}, metrics={'loss': query_loss})."
-                )
-            if writes and self.training:
-                return replace(outcome, buffers=_advanced_buffers(self, writes) | outcome.buffers)
-        return outcome
+        if not isinstance(outcome, Outcome) or "loss" not in outcome.metrics:
+            raise InputError(
+                f"{type(self).__name__}.objective must return "
+                "Outcome(losses={...}, metrics={'loss': query_loss})."
+            )
+        if not (writes and self.training):
+            return outcome
+        advanced = {name: writes[own] for name, own in self.named_buffers() if own in writes}
+        return replace(outcome, buffers=advanced | outcome.buffers)
 
     return wrapped_objective
-
-
-def _advanced_buffers(algorithm: Algorithm, writes: BufferWrites) -> Weights:
-    """The new value of each buffer that was written to, under its name in the algorithm."""
-    paths = {module: path for path, module in algorithm.named_modules()}
-    results = {repeat: repeat() for repeat in dict.fromkeys(writes.values())}
-    return {
-        f"{paths[model]}.{name}": results[repeat][name].detach()
-        for (model, name), repeat in writes.items()
-        if model in paths and name in results[repeat]
-    }
 
 
 wrap_method(Algorithm, "adapt", _complete_adapt)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import GradientError, InputError
-from metalearn.core.modes import without_function_modes
+from metalearn.core.modes import attributes_set, without_function_modes
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, tensors_in
 from metalearn.core.wording import setting
 from metalearn.learner.normalization import uses_batch_statistics
+from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind, weight_hooks
-from metalearn.nn.module import call_model
+from metalearn.nn.module import call_with
 from metalearn.nn.wrappers import Wrapper, unwrapped
 
 
@@ -36,7 +37,8 @@ class BoundModel:
     ) -> None:
         self._binding, self._bound, self._x, self._after_call = binding, bound, x, after_call
         self._network: Any = unwrapped(bound)
-        self._by_batch = uses_batch_statistics(bound, norm, binding.weights)
+        layers = batch_norms(binding.modules)
+        self._by_batch = uses_batch_statistics(layers, norm, binding.weights, bound.training)
         self._contexts = ExitStack()
         self.weights = binding.weights
         self.prediction: object = None
@@ -67,10 +69,7 @@ class BoundModel:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         self._guard((args, kwargs), False)
-        is_one_input = len(args) == 1 and not kwargs
-        output = (
-            call_model(self._network, args[0]) if is_one_input else self._network(*args, **kwargs)
-        )
+        output = call_with(self._network, args, kwargs)
         if is_prediction := bool(args) and args[0] is self._x:
             self.prediction = output
         self._after_call(output, is_prediction)
@@ -99,9 +98,8 @@ class BoundModel:
 
 def _refresh_derived_weights(layer: torch.nn.Module) -> None:
     for hook in weight_hooks(layer):
-        was_training, layer.training = layer.training, False  # for no power iteration
-        hook(layer, ())
-        layer.training = was_training
+        with attributes_set((layer, "training", False)):  # for no power iteration
+            hook(layer, ())
 
 
 def _refuse_input_gradient(gradient: Tensor) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing
+from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.kernels import entered, exact_kernels
 from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
 from metalearn.core.parameters import masks_of, matching, parameters_in
@@ -17,15 +17,17 @@ from metalearn.core.randomness import rewinding
 from metalearn.core.scope import current_scope, wants_graph
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, map_tensors
-from metalearn.inner import Clipped, State, UpdateRule, advance, start, trajectory
-from metalearn.inner.loop import require_state
+from metalearn.inner import Clipped, State, UpdateRule, start
+from metalearn.inner.loop import InnerLoop, require_state
 from metalearn.inner.rules import Rate
 from metalearn.learner.algorithm import (
-    Adaptation,
     Algorithm,
+    adapted_weights,
+    is_adapting,
     overrides,
     passes_input_unchanged,
     problem_of,
+    with_statistics,
 )
 from metalearn.learner.losses import Loss, Objective, total
 from metalearn.learner.normalization import without_support_statistics
@@ -49,7 +51,7 @@ class GradientBased(Algorithm):
     ``loss_at_step`` and ``make_update_rule``. Without any of them it is MAML.
 
     Args:
-        lr: The inner learning rate. It may be assigned to at any time.
+        lr: The inner learning rate. It may be assigned to at any time. A ``Parameter`` is learnt.
         steps: Inner steps in training mode.
         eval_steps: Inner steps in eval mode. Defaults to ``steps``.
         first_order: Treat the inner gradients as constants.
@@ -112,9 +114,8 @@ class GradientBased(Algorithm):
     ) -> None:
         super().__init__(model, loss=loss, objective=objective, norm=norm)
         self.require_arguments("number", lr=0 if isinstance(lr, Tensor) else lr)
-        self.require_arguments(
-            "count", steps=steps, **_given(eval_steps=eval_steps, truncate=truncate)
-        )
+        optional = _given(eval_steps=eval_steps, truncate=truncate)
+        self.require_arguments("count", steps=steps, **optional)
         self.require_arguments("positive count", **_given(batch_size=batch_size))
         self.require_arguments("flag", first_order=first_order)
         self.lr, self.steps, self.eval_steps = lr, steps, eval_steps
@@ -190,7 +191,7 @@ class GradientBased(Algorithm):
 
     def rates(self) -> dict[str, Rate]:
         """The inner learning rate of each parameter that may adapt, as it is now."""
-        return self.rate_groups(self.lr)
+        return self.rate_groups.rates(self.lr)
 
     def rule_with_rates(self, rates: Mapping[str, Rate]) -> UpdateRule:
         """The rule that ``rule`` and ``rule_options`` describe, with these rates.
@@ -234,7 +235,7 @@ class GradientBased(Algorithm):
         has_own_loss = self.support_loss is not None or self.support_objective is not None
         is_reusable = self.support_objective is None and passes_input_unchanged(self)
         steps = self.default_steps() if steps is None else steps
-        self.require_arguments("count", steps=steps)
+        require_count("steps", steps, minimum=0)
         return SupportSet(
             *(x, y, ways, steps),
             loss=self._own_support_loss if has_own_loss else self.loss,
@@ -249,7 +250,7 @@ class GradientBased(Algorithm):
         self, x: Batch, y: Batch, *, steps: int | None = None, ways: int | None = None
     ) -> Weights:
         support = self.make_support_set(x, y, steps=steps, ways=ways)
-        return self._inner_loop(support, None)().weights
+        return self._inner_loop(support).last_state().weights
 
     def advance(
         self,
@@ -284,48 +285,42 @@ class GradientBased(Algorithm):
             True
         """
         self._require_continuable()
-        adaptation = Adaptation(self, extras, ways)
-        with adaptation.entered(x, y) as (x, y):
+
+        def take_steps(x: Batch, y: Batch) -> Weights:
+            nonlocal state
             state = None if state is None else self._resumed(state, steps)
             support = self.make_support_set(x, y, steps=steps, ways=ways, state=state)
-            state = self._inner_loop(support, state)()
+            state = self._inner_loop(support, state).last_state()
+            own = [n for n, p in parameters_in(self.model).items() if state.weights.get(n) is p]
+            shared = tuple(name for name in own if name not in state.adapting)
+            state = replace(state, batch_key=support.batch_key, shared=shared)
             with rewinding():  # so that later dropout does not depend on the number of calls
-                weights = adaptation.completed(state.weights, x, y)
-        own = [n for n, p in parameters_in(self.model).items() if state.weights.get(n) is p]
-        return replace(
-            state,
-            weights=adaptation.result(weights),
-            batch_key=support.batch_key,
-            shared=tuple(name for name in own if name not in state.adapting),
-        )
+                return with_statistics(self, self.apply_masks(state.weights), x, y)
+
+        weights = adapted_weights(self, take_steps, (x, y), extras, ways, may_be_cut=True)
+        assert state is not None
+        return replace(state, weights=weights)
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         if overrides(self, GradientBased, "adapt"):  # which may do more than take the steps
             return super().weights_by_step(task, steps=steps)
         scope = entered(task, current_scope())._replace(keep_graph=wants_graph())
         with autograd_enabled(), exact_kernels(scope=scope):
-            support = self.make_support_set(
-                task.support_x, task.support_y, steps=steps, ways=task.ways
-            )
-            return trajectory(
-                partial(self.loss_at_step, support),
-                weights := self.starting_weights(support),
-                self._clipped(self.make_update_rule()),
-                support.steps,
-                first_order=self.first_order,
-                adapt=self._adapting_among(weights),
-                truncate=self.truncate,
-                masks=masks_of(self.model),
-            )
+            x, y = task.support_x, task.support_y
+            support = self.make_support_set(x, y, steps=steps, ways=task.ways)
+            return self._inner_loop(support, masks=masks_of(self.model)).path()
 
-    def _inner_loop(self, support: SupportSet, state: State | None) -> Callable[[], State]:
-        """A function that takes the support set's steps, from the state or else from the start."""
+    def _inner_loop(
+        self, support: SupportSet, state: State | None = None, masks: Weights | None = None
+    ) -> InnerLoop:
+        """The support set's steps, from the state or else from the starting weights."""
         weights = self.starting_weights(support) if state is None else state.weights
         rule, loss_at = self._clipped(self.make_update_rule()), partial(self.loss_at_step, support)
-        state = state or start(weights, rule, adapt=self._adapting_among(weights))
-        order, last = self.first_order, self.truncate
-        return partial(
-            advance, loss_at, state, rule, support.steps, first_order=order, truncate=last
+        with without_function_modes():
+            adapting = [name for name in self._chosen if weights[name].requires_grad]
+        state = state or start(weights, rule, adapt=adapting or list(self.adapting_parameters()))
+        return InnerLoop(
+            loss_at, state, rule, support.steps, self.first_order, self.truncate, masks
         )
 
     def _require_continuable(self) -> None:
@@ -333,7 +328,7 @@ class GradientBased(Algorithm):
         if (
             overrides(self, GradientBased, "adapt")
             and not overrides(self, GradientBased, "advance")
-            and all(each.algorithm is not self for each in current_scope().running)
+            and not is_adapting(self)
             and "advance" not in inspect.unwrap(type(self).adapt).__code__.co_names
         ):
             raise InputError(
@@ -357,20 +352,13 @@ class GradientBased(Algorithm):
         shared = {name: weight for name, weight in own.items() if name in state.shared}
         return replace(state, weights=weights | shared, memory=memory)
 
-    def _adapting_among(self, weights: Weights) -> list[str]:
-        with without_function_modes():
-            adapting = [name for name in self._chosen if weights[name].requires_grad]
-        return adapting or list(self.adapting_parameters())
-
     def _clipped(self, rule: UpdateRule) -> UpdateRule:
         norm, value = self._bounds
         return rule if norm is None and value is None else Clipped(rule, norm=norm, value=value)
 
     def _own_support_loss(self, weights: Weights, x: Batch, y: Batch) -> Tensor:
-        problem = problem_of(self)._replace(
-            loss=self.support_loss, objective=self.support_objective
-        )
-        return total(problem.score(weights, x, y, with_metrics=False).losses)
+        own = problem_of(self)._replace(loss=self.support_loss, objective=self.support_objective)
+        return total(own.score(weights, x, y, with_metrics=False).losses)
 
 
 def _given(**arguments: object) -> dict[str, object]:

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from metalearn.core.errors import InputError
 from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.modes import TorchFunction
-from metalearn.core.stand_ins import StandIns
+from metalearn.core.stand_ins import StandIns, at_least_float32
 from metalearn.core.targets import LossCall
 
 # Torch hands these to a mode with two positional arguments, and the rest by name.
@@ -22,12 +22,7 @@ _ELEMENTWISE: tuple[TorchFunction, ...] = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 )
-_ELEMENTWISE_MODULES = (
-    torch.nn.MSELoss,
-    torch.nn.L1Loss,
-    torch.nn.SmoothL1Loss,
-    torch.nn.HuberLoss,
-)
+_ELEMENTWISE_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _REDUCTIONS: tuple[TorchFunction, ...] = (Tensor.mean, torch.mean, Tensor.sum, torch.sum)
 
 Losses: TypeAlias = Tensor | Mapping[str, Tensor]
@@ -43,9 +38,8 @@ def named_losses(result: Losses) -> dict[str, Tensor]:
         raise InputError("The objective returned no losses. Return a tensor or a dict of them.")
     for name, loss in losses.items():
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = (
-                f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.60}"
-            )
+            shape = isinstance(loss, Tensor) and tuple(loss.shape)
+            got = f"has shape {shape}" if shape else f"is {loss!r:.60}"
             raise InputError(
                 f"The loss {name!r} {got}, but must be a scalar tensor. Reduce it with .mean()."
             )
@@ -69,8 +63,7 @@ def scores_in(output: object) -> Any:
 def as_metric(value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor) and value.dtype is torch.float32 and not value.requires_grad:
         return value
-    metric = torch.as_tensor(value).detach()
-    return metric.to(torch.promote_types(metric.dtype, torch.float32))
+    return at_least_float32(torch.as_tensor(value).detach())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,10 +99,8 @@ class LossCalls:
         if columns is not None and isinstance(y, Tensor):
             self._shapes, self._columns = (scores.shape, y.shape), columns
 
-    def scored_part(self, scores: object) -> object:
-        return (
-            scores[:, : self._columns] if self._columns and isinstance(scores, Tensor) else scores
-        )
+    def scored_part(self, scores: Any) -> object:
+        return scores[:, : self._columns] if self._columns else scores
 
     def stand_ins(self) -> StandIns:
         return {loss: partial(self._call, loss) for loss in _CLASSIFICATION}

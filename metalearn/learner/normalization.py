@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_choice
+from metalearn.core.kernels import kernels_suspended
+from metalearn.core.modes import without_function_modes
+from metalearn.core.stand_ins import at_least_float32
 from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
 from metalearn.nn.audit import origin_of
@@ -45,13 +48,10 @@ def check_norm(model: torch.nn.Module, norm: str) -> None:
         )
 
 
-def uses_batch_statistics(model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]) -> bool:
-    return _by_batch(batch_norms(model), norm, weights, model.training)
-
-
-def _by_batch(
+def uses_batch_statistics(
     layers: Mapping[str, object], norm: str, weights: Mapping[str, Tensor], is_training: bool
 ) -> bool:
+    """``layers`` are the model's ``batch_norms``."""
     if norm == "support":
         # The statistics join the weights when adaptation ends; until then the batch is the support.
         return bool(layers) and not any(f"{prefix}running_mean" in weights for prefix in layers)
@@ -60,17 +60,13 @@ def _by_batch(
 
 def apply_norm(binding: bind[torch.nn.Module], norm: str, weights: Mapping[str, Tensor]) -> None:
     """Normalise by the batch in hand or by stored statistics in any mode, and update nothing."""
-    if not (layers := batch_norms(binding.modules)):
-        return
-    by_batch = _by_batch(layers, norm, weights, binding.module.training)
+    layers = batch_norms(binding.modules)
+    by_batch = uses_batch_statistics(layers, norm, weights, binding.module.training)
     for prefix, layer in layers.items():
         binding.changes[prefix[:-1]] = {"training": by_batch, "track_running_stats": not by_batch}
-        if (means := weights.get(f"{prefix}running_mean")) is not None and means.ndim == 2:
-            binding.handlers[origin_of(layer)] = partial(_run_by_call, StatisticsByCall())
-
-
-def _run_by_call(by_call: StatisticsByCall, layer: torch.nn.Module, call: Call) -> object:
-    return by_call.run(layer, *call.args, **call.kwargs)
+        with without_function_modes():
+            if (means := weights.get(f"{prefix}running_mean")) is not None and means.ndim == 2:
+                binding.handlers[origin_of(layer)] = StatisticsByCall().handle
 
 
 @contextmanager
@@ -79,8 +75,7 @@ def recording_inputs(model: torch.nn.Module) -> Iterator[dict[str, list[Tensor]]
     inputs: dict[str, list[Tensor]] = {}
 
     def record(prefix: str, layer: torch.nn.Module, call: Call) -> object:
-        x = call.args[0]
-        inputs.setdefault(prefix, []).append(x.to(torch.promote_types(x.dtype, torch.float32)))
+        inputs.setdefault(prefix, []).append(call.args[0])
         return call()
 
     with intercepting({layer: partial(record, p) for p, layer in batch_norms(model).items()}):
@@ -92,9 +87,10 @@ def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object
     statistics: Weights = {}
     with recording_inputs(model) as inputs:
         support_pass()
-    for prefix, calls in inputs.items():
-        first, *rest = rows = [moments(prefix, seen, unbiased=False) for seen in calls]
-        statistics |= {n: torch.stack([row[n] for row in rows]) for n in first} if rest else first
+    with kernels_suspended():
+        for prefix, calls in inputs.items():
+            first, *rest = rows = [moments(prefix, seen, unbiased=False) for seen in calls]
+            statistics |= {n: torch.stack([r[n] for r in rows]) for n in first} if rest else first
     return statistics
 
 
@@ -118,7 +114,7 @@ def updated_buffers(
         count, momentum = model.get_buffer(f"{prefix}num_batches_tracked"), layers[prefix].momentum
         for seen in calls:
             count = count + 1
-            share = 1 / count.to(seen.dtype) if momentum is None else momentum
+            share = 1 / count.to(at_least_float32(seen).dtype) if momentum is None else momentum
             for name, value in moments(prefix, seen.detach(), unbiased=True).items():
                 before = updated.get(name, weights.get(name, model.get_buffer(name)))
                 updated[name] = (1 - share) * before + share * value

@@ -1,19 +1,18 @@
 """``Problem``: a model with its loss, its normalisation and its head, to run on given weights."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from metalearn.core.modes import NOTHING, without_function_modes
 from metalearn.core.reach import Reach
-from metalearn.core.scope import Scoring, current_scope
+from metalearn.core.scope import current_scope
 from metalearn.core.targets import Classes, Target, target_of
-from metalearn.core.task import PaddedTask, Task
-from metalearn.core.trees import Batch, Weights, layout_of
+from metalearn.core.task import PaddedTask
+from metalearn.core.trees import Batch, layout_of
 from metalearn.learner.bound_model import BoundModel, extras_of
 from metalearn.learner.losses import (
     Loss,
@@ -25,10 +24,10 @@ from metalearn.learner.losses import (
     total,
 )
 from metalearn.learner.normalization import apply_norm
-from metalearn.nn.audit import Watcher, ambiguous_weights, refers_to_model
+from metalearn.nn.audit import Calls, Watcher, ambiguous_weights, refers_to_model
 from metalearn.nn.binding import FORWARD_HOOKS, bind
 from metalearn.nn.head import Head
-from metalearn.nn.module import arguments_for, call_model
+from metalearn.nn.module import call_model
 from metalearn.nn.trunk import Embedded
 
 Binding: TypeAlias = bind[torch.nn.Module]
@@ -60,7 +59,7 @@ class Problem(NamedTuple):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.predict(weights, placeholder)
         output = (binding := self.binding(weights)).call(lambda model: call_model(model, x))
-        self._note_writes(binding, lambda _, model: call_model(model, x))
+        _note_writes(binding)
         return output
 
     def score(
@@ -72,22 +71,24 @@ class Problem(NamedTuple):
                 return self.score(weights, placeholder, y, with_metrics=with_metrics)
         task, binding, calls = current_scope().task, self.binding(weights), LossCalls()
         is_real = task.real_rows_of(y) if isinstance(task, PaddedTask) else None
-        reads_model = self._reads_model(binding)
         with without_function_modes():
             target = target_of(y, None if task is None else task.ways)
-            is_audited = binding.audit.is_due(kind := self._kind_of_call(binding, y))
+            audited = self._audited_calls(binding, y)
+        if is_audited := audited.is_due():
+            audited.finding = refers_to_model(Reach(others=[self.function]), binding.modules)
+        reads_model = audited.finding  # the loss refers to the original, as through a closure
 
         def after_call(output: object, is_prediction: bool) -> None:
             if reads_model:  # forward may have left a penalty in an attribute, for the loss
                 binding.copy_back(bound)
             if is_prediction and isinstance(scores := scores_in(output), Tensor):
-                calls.cut(scores, y, self._scored_outputs(target, scores, y, binding.weights))
+                with without_function_modes():
+                    calls.cut(scores, y, self._scored_outputs(target, scores, y, binding.weights))
 
         with self._watcher(binding, y) if is_audited else NOTHING as watcher:
             if self.loss is not None:
                 with binding as bound:
-                    args, kwargs = arguments_for(bound, x)
-                    output = binding.result(bound(*args, **kwargs))
+                    output = binding.result(call_model(bound, x))
                 if isinstance(scores := scores_in(output), Tensor):
                     target.check_outputs(scores)
                 after_call(output, True)
@@ -95,53 +96,44 @@ class Problem(NamedTuple):
                     watcher.targets = y
                 with calls.around(self.loss, is_real):
                     result = self.loss(output, y)
-            elif self.objective is not None:
+            else:
+                if reads_model:
+                    _share_hooks(binding)
                 binding.stand_ins = calls.stand_ins()
                 with (
                     binding as bound,
                     BoundModel(binding, bound, self.norm, x, after_call) as model,
                 ):
-                    result = binding.result(self.objective(model, x, y, extras_of(task)))
+                    result = binding.result(self.function(model, x, y, extras_of(task)))
                 output = model.prediction
         if is_audited:
-            binding.audit.passed(kind)
-        self._note_writes(binding, partial(self._repeat, x, y, task))
+            audited.passed()
+        _note_writes(binding)
         with without_function_modes():
             losses = named_losses(result)
-        if not with_metrics:
-            return Outcome(losses=losses, metrics={})
-        metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
-        metrics["loss"] = total(losses)
-        with without_function_modes():
+            if not with_metrics:
+                return Outcome(losses=losses, metrics={})
+            metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
+            metrics["loss"] = total(losses)
             metrics |= target.metrics(calls.scored_part(scores_in(output)), y, calls.seen, is_real)
             return Outcome(losses=losses, metrics={n: m.detach() for n, m in metrics.items()})
 
-    def _reads_model(self, binding: Binding) -> bool:
-        """Whether the loss or the objective refers to the original model, as through a closure."""
-        function = self.loss or self.objective
-        reads_model = binding.audit.finding(
-            ("reach", self.identity, id(function)),
-            lambda: refers_to_model(Reach(others=[function]).found.values(), binding.modules),
-        )
-        if reads_model and self.objective is not None:
-            if binding.in_place:
-                raise ambiguous_weights("can read")
-            for path, part in binding.modules.items():  # it may add hooks there, as capture does
-                binding.changes.setdefault(path, {}).update(
-                    {n: vars(part)[n] for n in FORWARD_HOOKS}
-                )
-        return reads_model
+    @property
+    def function(self) -> Any:
+        return self.objective if self.loss is None else self.loss
 
-    def _kind_of_call(self, binding: Binding, y: Batch) -> Hashable:
-        """What the audit's findings depend on. It counts the calls of each kind apart."""
+    def _audited_calls(self, binding: Binding, y: Batch) -> Calls:
+        """The count of the calls that are like this one in all that the audit looks at."""
         form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
-        function, fast = id(self.loss or self.objective), len(_displaced_with_graph(binding))
-        return self.identity, function, self.model.training, fast, self.head is None, form
+        fast = sum([w.requires_grad and type(w) is Tensor for w in binding.weights.values()])
+        kind = id(self.function), self.model.training, fast, self.head is None, form
+        return binding.audit.calls(self.identity, *kind)
 
     @contextmanager
     def _watcher(self, binding: Binding, y: Batch) -> Iterator[Watcher]:
-        watcher = Watcher(binding.audit, _displaced_with_graph(binding))
-        watcher.targets = None if self.objective is None else y
+        # A detached fast weight may be the starting weight itself, which the loss is free to read.
+        fast = {i: n for i, n in binding.displaced().items() if binding.weights[n].requires_grad}
+        watcher = Watcher(fast, binding.audit.held_tensors, None if self.objective is None else y)
         with NOTHING if self.head is None else self.head.confirming(self.model), watcher:
             yield watcher
 
@@ -160,40 +152,21 @@ class Problem(NamedTuple):
         # A trace cannot read the labels. With such ids its loss fails, and the loop takes over.
         return count if scope.driver.is_traced or labels.max() < count else None
 
-    def _repeat(
-        self, x: Batch, y: Batch, task: Task | None, binding: Binding, model: torch.nn.Module
-    ) -> None:
-        if self.objective is None:
-            call_model(model, x)
-        else:
-            with BoundModel(binding, model, self.norm, x, lambda *call: None) as bound:
-                self.objective(bound, x, y, extras_of(task))
 
-    def _note_writes(
-        self, binding: Binding, call: Callable[[Binding, torch.nn.Module], object]
-    ) -> None:
-        """A bound model writes only to copies of its buffers, as spectral norm does at each pass.
-
-        So that they advance once for each outer step, the running objective repeats the first call
-        that wrote to each, at the meta-parameters.
-        """
-
-        def repeat() -> Weights:
-            with (own := self.binding(dict(self.model.named_parameters()))) as model:
-                call(own, model)
-            return own.written_buffers()
-
-        for name in binding.written_buffers():
-            for running in current_scope().running:
-                if isinstance(running, Scoring):
-                    running.writes.setdefault((self.model, name), repeat)
+def _share_hooks(binding: Binding) -> None:
+    """An objective that refers to the original model may add hooks to it, as ``capture`` does."""
+    if binding.in_place:
+        raise ambiguous_weights("can read")
+    for path, part in binding.modules.items():
+        binding.changes[path] |= {name: vars(part)[name] for name in FORWARD_HOOKS}
 
 
-def _displaced_with_graph(binding: Binding) -> dict[int, str]:
-    """The replaced parameters whose fast weight requires grad.
+def _note_writes(binding: Binding) -> None:
+    """A bound model writes only to copies of its buffers, as spectral norm does at each pass.
 
-    A detached fast weight may be the starting weight itself, which the loss is free to read.
+    So that they advance once for each outer step, the running objective keeps the first new value
+    of each, which is that of the pass at the starting weights.
     """
-    return {
-        i: name for i, name in binding.displaced().items() if binding.weights[name].requires_grad
-    }
+    if (writes := current_scope().writes) is not None:
+        for buffer, new in binding.written.items():
+            writes.setdefault(buffer, new.detach())

@@ -40,9 +40,8 @@ def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]
     if callable(rule):
         return rule
     require_choice("rule", rule, _RULES)
-    valid = [field.name for field in dataclasses.fields(_RULES[rule]) if field.name != "lr"]
     for option in options:
-        require_choice(f"An option of the rule {rule!r}", option, valid)
+        require_choice(f"An option of the rule {rule!r}", option, default_options(rule))
     return _RULES[rule]
 
 
@@ -89,14 +88,13 @@ class RateGroups(torch.nn.Module):
         groups = list(dict.fromkeys(self._groups.values()))
         if isinstance(learn, bool):
             learn = groups if learn else []
-        self._learnt = (
-            [learn] if isinstance(learn, str) or not isinstance(learn, Sequence) else list(learn)
-        )
+        is_list = isinstance(learn, Sequence) and not isinstance(learn, str)
+        self._learnt: list[Any] = list(learn) if is_list else [learn]
         for group in self._learnt:
             require_choice("learn_rates", group, groups)
         self.offsets = torch.nn.Parameter(like.new_zeros(len(self._learnt))) if learn else None
 
-    def forward(self, lr: Rate) -> dict[str, Rate]:
+    def rates(self, lr: Rate) -> dict[str, Rate]:
         rates: dict[str, Rate] = {**self._settings, _THE_REST: lr}
         if self.offsets is not None:
             for group, offset in zip(self._learnt, self.offsets, strict=True):

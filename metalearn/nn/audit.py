@@ -4,13 +4,14 @@ Watching is slow, so only calls 1, 2, 4, 8 and so on are audited. The count star
 kind of call, and whenever the model's layers, hooks or settings change.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from types import FunctionType
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +23,6 @@ from metalearn.core.parameters import modules_in
 from metalearn.core.reach import HOOKS, Reach, slots_of
 from metalearn.core.trees import tensors_in
 from metalearn.core.wording import setting
-
-Finding = TypeVar("Finding")
 
 #: The number of attributes that torch gives each module, before its own.
 _TORCHS_OWN = len(vars(torch.nn.Module()))
@@ -47,11 +46,11 @@ def exclusively(is_in_place: bool) -> AbstractContextManager[object]:
     An accelerator's backward pass takes no lock. It runs on a thread of torch's own, while the
     thread that started it may hold the lock.
     """
-    if not is_in_place or (
-        backward_pass_number() >= 0 and "Dummy" in threading.current_thread().name
+    if is_in_place and (
+        backward_pass_number() < 0 or "Dummy" not in threading.current_thread().name
     ):
-        return NOTHING
-    return _IN_PLACE
+        return _IN_PLACE
+    return NOTHING
 
 
 def exclusive_use(model: torch.nn.Module) -> AbstractContextManager[object]:
@@ -64,10 +63,30 @@ def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
     return module.__dict__.get("_origin") or weakref.ref(module)
 
 
+class Calls:
+    """Counts the calls of one kind. An audited one counts only once it has ``passed``.
+
+    Attributes:
+        finding: What the latest audited call found out, for the calls after it.
+    """
+
+    count = 0
+    finding: Any = None
+
+    def is_due(self) -> bool:
+        if not (is_audited := is_due(self.count + 1)):
+            self.count += 1
+        return is_audited
+
+    def passed(self) -> None:
+        self.count += 1
+
+
 class Audit:
     """What is known about a model while its layers, hooks and settings stay the same.
 
     Attributes:
+        calls: ``calls(*kind)`` returns the count of the calls of that kind.
         is_copyable: A shallow copy of it behaves as the model itself does.
         has_inner_loop: Its code calls an inner loop, or an algorithm's ``adapt``.
         held_tensors: The ``id`` of each tensor that it keeps in a plain attribute or a closure.
@@ -81,37 +100,13 @@ class Audit:
                     "cannot be replaced. Use the module from before torch.jit.script or "
                     f"torch.jit.trace, and {setting('execution', 'compiled')} for speed."
                 )
-        self._calls: dict[Hashable, int] = {}
-        self._findings: dict[Hashable, object] = {}
+        self.calls = functools.lru_cache(_MOST_KINDS)(lambda *kind: Calls())
         reach = Reach(modules.values())
+        found = reach.found.values()
         self.is_copyable = _is_copyable(reach, modules)
-        functions = (
-            each.__name__ for each in reach.found.values() if isinstance(each, FunctionType)
-        )
-        self.has_inner_loop = not _INNER_LOOPS.isdisjoint({*reach.reads, *functions})
-        self.held_tensors = {
-            number for number, each in reach.found.items() if isinstance(each, Tensor)
-        }
-
-    def is_due(self, kind: Hashable) -> bool:
-        """Count a call of this kind. An audited one counts only once it has ``passed``."""
-        call = self._calls.get(kind, 0) + 1
-        if not (is_audited := is_due(call)):
-            self._calls[kind] = call
-        return is_audited
-
-    def passed(self, kind: Hashable) -> None:
-        if len(self._calls) > _MOST_KINDS:
-            self._calls, self._findings = {}, {}
-        self._calls[kind] = self._calls.get(kind, 0) + 1
-
-    def finding(self, kind: Hashable, find: Callable[[], Finding]) -> Finding:
-        """What ``find`` returned at the latest audit of this kind."""
-        findings: dict[Hashable, Finding] = self._findings  # type: ignore[assignment]
-        if self.is_due(kind) or kind not in findings:
-            findings[kind] = find()
-            self.passed(kind)
-        return findings[kind]
+        functions = {each.__name__ for each in found if isinstance(each, FunctionType)}
+        self.has_inner_loop = not _INNER_LOOPS.isdisjoint(reach.reads | functions)
+        self.held_tensors = {id(each) for each in found if isinstance(each, Tensor)}
 
 
 class Watcher(TorchFunctionMode):
@@ -119,14 +114,14 @@ class Watcher(TorchFunctionMode):
 
     Args:
         displaced: The names of those parameters, by their ``id``.
-
-    Attributes:
+        held: The ``id`` of each tensor that the model keeps outside its layers' tables.
         targets: While a loss runs, what it compares the predictions with.
     """
 
-    def __init__(self, audit: Audit, displaced: Mapping[int, str]) -> None:
-        self._held, self._displaced = audit.held_tensors, displaced
-        self.targets: object = None
+    def __init__(
+        self, displaced: Mapping[int, str], held: Container[int] = (), targets: object = None
+    ) -> None:
+        self._displaced, self._held, self.targets = displaced, held, targets
 
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -137,11 +132,10 @@ class Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         # torch.compile cannot trace what follows, and would confuse one function with another.
         if self._displaced and not torch.compiler.is_dynamo_compiling():
-            used = (*args, *kwargs.values()) if kwargs else args
-            for argument in used[:1] if name in _CONVERSIONS else used:
-                for each in argument if isinstance(argument, list | tuple) else (argument,):
-                    if id(each) in self._displaced:
-                        self._refuse_use(each, name, result)
+            used = (*args, kwargs)
+            for each in tensors_in(used[:1] if name in _CONVERSIONS else used):
+                if id(each) in self._displaced:
+                    self._refuse_use(each, name, result)
         return result
 
     def _refuse_use(self, parameter: Tensor, function: str, result: object) -> None:
@@ -167,19 +161,17 @@ def ambiguous_weights(verb: str) -> GradientError:
     )
 
 
-def refers_to_model(values: Iterable[object], modules: Mapping[str, torch.nn.Module]) -> bool:
+def refers_to_model(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
     # Attribute dicts are compared, because a ``functional`` view shares its module's.
-    own = {id(vars(module)) for module in modules.values()}
-    return any(isinstance(each, torch.nn.Module) and id(vars(each)) in own for each in values)
+    found = {id(vars(each)) for each in reach.found.values() if isinstance(each, torch.nn.Module)}
+    return any(id(vars(module)) in found for module in modules.values())
 
 
 def _is_copyable(reach: Reach, modules: Mapping[str, torch.nn.Module]) -> bool:
     """A copy has other objects for its layers, and forgets what a pass assigns to them."""
-    hooks = [
-        hook for each in modules.values() for name in HOOKS for hook in vars(each)[name].values()
-    ]
+    hooks = [hook for m in modules.values() for name in HOOKS for hook in vars(m)[name].values()]
     return not (
-        refers_to_model([*reach.found.values(), *reach.keys], modules)
+        refers_to_model(reach, modules)
         # It keeps state from one pass to the next, as a lazy initialisation or a cache does.
         or reach.reads & reach.writes
         # A hook may file what it sees under its layer.

@@ -3,6 +3,7 @@
 import copy
 import threading
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from metalearn.core.errors import InputError
 from metalearn.core.modes import backward_pass_number
 from metalearn.core.parameters import Modules, modules_in
+from metalearn.core.stand_ins import at_least_float32
 from metalearn.core.wording import setting
 
 
@@ -25,7 +27,7 @@ def batch_norms(model: torch.nn.Module | Modules) -> dict[str, BatchNorm]:
 
 def moments(prefix: str, x: Tensor, *, unbiased: bool) -> dict[str, Tensor]:
     """The mean and variance of each channel, under the names of a layer's buffers."""
-    dims = [0, *range(2, x.ndim)]
+    x, dims = at_least_float32(x), [0, *range(2, x.ndim)]
     count = x.numel() // x.shape[1]
     mean = x.mean(dims, keepdim=True)
     variance = ((x - mean) ** 2).sum(dims) / max(count - unbiased, 1)
@@ -44,6 +46,9 @@ class StatisticsByCall:
 
     def start_pass(self, *hook_arguments: object) -> None:
         self._calls.pop(threading.get_ident(), None)
+
+    def handle(self, layer: torch.nn.Module, call: Any) -> object:
+        return self.run(layer, *call.args, **call.kwargs)
 
     def run(self, layer: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         if backward_pass_number() not in (-1, self._backward_pass):

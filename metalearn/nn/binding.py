@@ -7,6 +7,7 @@ changes in place, under a lock, and those are undone afterwards.
 
 import copy
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -22,19 +23,13 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from metalearn.core.approximations import declare_opaque
 from metalearn.core.checkpointing import extend_checkpointing, replayable
-from metalearn.core.kernels import exact_kernels
-from metalearn.core.modes import (
-    NOTHING,
-    Args,
-    Kwargs,
-    autograd_enabled,
-    without_function_modes,
-)
-from metalearn.core.parameters import modules_in, parameters_in
+from metalearn.core.kernels import exact_kernels, kernels_suspended
+from metalearn.core.modes import NOTHING, Args, Kwargs, autograd_enabled, without_function_modes
+from metalearn.core.parameters import Modules, modules_in, parameters_in
 from metalearn.core.reach import HOOKS, TABLES
-from metalearn.core.scope import Setting
+from metalearn.core.scope import Setting, current_scope
 from metalearn.core.stand_ins import StandIns
-from metalearn.core.trees import Tree, Weights, map_tensors
+from metalearn.core.trees import Tree, map_tensors
 from metalearn.nn.audit import Watcher, audit_of, exclusively, origin_of
 from metalearn.nn.weights import AnyModule, completed
 
@@ -42,21 +37,25 @@ from metalearn.nn.weights import AnyModule, completed
 class Call(NamedTuple):
     """A call of a layer's ``forward`` that has not been made yet. ``call()`` makes it."""
 
-    forward: Callable[..., object]
+    run: Callable[[], object]
     args: Args
     kwargs: Kwargs
 
     def __call__(self) -> object:
-        return self.forward(*self.args, **self.kwargs)
+        return self.run()
 
 
 #: ``handler(layer, call)`` runs in place of a layer's ``forward``.
 Handler: TypeAlias = Callable[[torch.nn.Module, Call], object]
 #: New values for some attributes of submodules, by their paths.
 Changes: TypeAlias = dict[str, dict[str, object]]
+#: A layer, the table of buffers that it is bound to, a key in that table, and the value there.
+_Buffer: TypeAlias = tuple[torch.nn.Module, dict[str, Any], str, Tensor]
 
 FORWARD_HOOKS = HOOKS[:2]
 _OWN_TABLES = (*TABLES, *FORWARD_HOOKS)
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _handlers: ContextVar[tuple[Mapping[Hashable, Handler], ...]] = ContextVar("handlers", default=())
 
 
@@ -69,13 +68,25 @@ def intercepting(handlers: Mapping[torch.nn.Module, Handler]) -> AbstractContext
     return Setting(_handlers, (by_origin, *_handlers.get()))
 
 
-class _Buffer(NamedTuple):
-    """Where a copy of ``value`` goes in the bound module. Only a persistent one has a name."""
+class _Handled:
+    """Takes the place of a layer's ``forward``. The last of its handlers is the outermost."""
 
-    name: str | None
-    table: dict[str, Tensor | None]
-    key: str
-    value: Tensor
+    # Without a __dict__, so that the audit does not take it for a reference to the layer.
+    __slots__ = ("_handlers", "_layer", "plain")
+
+    def __init__(self, layer: torch.nn.Module, handlers: list[Handler]) -> None:
+        own = vars(layer).get("forward")
+        self.plain: Any = own.plain if isinstance(own, _Handled) else own
+        # A weak reference, since a cycle would keep the weights' graph in memory.
+        self._layer, self._handlers = weakref.ref(layer), handlers
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        layer: Any = self._layer()
+        forward = self.plain or MethodType(type(layer).forward, layer)
+        call = Call(partial(forward, *args, **kwargs), args, kwargs)
+        for handler in self._handlers:
+            call = Call(partial(handler, layer, call), args, kwargs)
+        return call()
 
 
 class bind(Generic[AnyModule]):
@@ -89,10 +100,11 @@ class bind(Generic[AnyModule]):
         parameters: The original parameters, by name.
         weights: Those that were given, and the original parameters for the other names.
         handlers: For this binding alone, by the ``origin_of`` their layers.
+        is_opaque: Whether its layers run without any handler, even an enclosing block's.
         changes: What differs in the bound module.
         in_place: Whether to change the module itself for the length of the block.
-        is_opaque: Whether its layers run without any handler, even an enclosing binding's.
         stand_ins: Further replacements of torch's functions, for the block.
+        written: After the block, the new value for each persistent buffer that it wrote to.
     """
 
     def __init__(self, module: AnyModule, weights: Mapping[str, Tensor]) -> None:
@@ -102,11 +114,9 @@ class bind(Generic[AnyModule]):
         with exclusively(self.in_place), without_function_modes():
             self.parameters = parameters_in(self.modules)
             self.weights = completed(module, self.parameters, weights)
-        self.changes: Changes = {}
-        self.handlers: dict[Hashable, Handler] = {}
+        self.changes: Changes = defaultdict(dict)
+        self.handlers, self.written = dict[Hashable, Handler](), dict[Tensor, Tensor]()
         self.stand_ins: StandIns | None = None
-        self._buffers: list[_Buffer] = []
-        self._first_copies: list[Tensor | None] = []
         self.is_opaque = self._hides_graph = False
 
     def __enter__(self) -> AnyModule:
@@ -119,18 +129,15 @@ class bind(Generic[AnyModule]):
                 self._hides_graph = not torch.is_grad_enabled()
                 self._enter(autograd_enabled())
             self._add_weights()
-            if self._buffers:
-                self._enter(replayable(self._copy_buffers))
-                self._first_copies = [table[key] for _, table, key, _ in self._buffers]
             parts = self.modules if self.in_place else shallow_copy(self.modules, self.changes)
-            bound = self._with_handlers(parts)
+            self._add_handlers(parts)
             if self.in_place:
                 self._enter(replayable(partial(changed_in_place, parts, self.changes)))
             self._enter(exact_kernels(self.stand_ins))
         except BaseException:
             self.__exit__()
             raise
-        return bound
+        return parts[""]  # type: ignore[return-value]
 
     def __exit__(self, *error: object) -> None:
         # Not an ExitStack, which is slow beside a small model's pass.
@@ -144,11 +151,11 @@ class bind(Generic[AnyModule]):
     def call(self, run: Callable[[AnyModule], Tree]) -> Tree:
         """Return ``run(bound)``, and audit it if that is due."""
         displaced = self.displaced()
-        is_audited = self.audit.is_due(kind := ("call", self.module.training, len(displaced)))
-        with self as bound, Watcher(self.audit, displaced) if is_audited else NOTHING:
+        is_audited = (calls := self.audit.calls(self.module.training, len(displaced))).is_due()
+        with self as bound, Watcher(displaced, self.audit.held_tensors) if is_audited else NOTHING:
             output = run(bound)
         if is_audited:
-            self.audit.passed(kind)
+            calls.passed()
         return self.result(output)
 
     def result(self, output: Tree) -> Tree:
@@ -158,29 +165,17 @@ class bind(Generic[AnyModule]):
     def copy_back(self, bound: torch.nn.Module) -> None:
         """Give the original the attributes that the copy's ``forward`` has assigned."""
         for path, part in () if self.in_place else modules_in(bound).items():
-            own = vars(self.modules[path])
-            ours = {"_origin", "forward", *_OWN_TABLES, *self.changes.get(path, ())}
-            own.update(
-                (n, vars(part)[n])
-                for n in vars(part).keys() - ours - {*_derived_from_weights(part)}
-            )
+            ours = {"_origin", "forward", *_OWN_TABLES, *self.changes[path]}
+            theirs = vars(part).keys() - ours.union(_derived_from_weights(part))
+            vars(self.modules[path]).update((name, vars(part)[name]) for name in theirs)
 
     def displaced(self) -> dict[int, str]:
         """The names of the parameters that other tensors replace, by their ``id``."""
         given = set(map(id, self.weights.values()))
         return {id(own): name for name, own in self.parameters.items() if id(own) not in given}
 
-    def written_buffers(self) -> Weights:
-        """The new values of the persistent buffers that the bound module has written to."""
-        written: Weights = {}
-        for (name, table, key, value), first in zip(self._buffers, self._first_copies, strict=True):
-            now = table[key]
-            if name and now is not None and now.shape == value.shape and not now.is_inference():
-                written |= {name: now} if now is not first or now._version > 0 else {}
-        return written
-
     def _add_weights(self) -> None:
-        own, weights = self.parameters, self.weights
+        own, weights, writable = self.parameters, self.weights, list[_Buffer]()
         # By identity, so that every use of a tied tensor gets its replacement.
         new = dict(zip(map(id, own.values()), map(weights.__getitem__, own), strict=True))
         if self.audit.has_inner_loop:  # it adapts the weights that require grad, in every mode
@@ -189,73 +184,66 @@ class bind(Generic[AnyModule]):
                     new[id(parameter)] = new[id(parameter)].clone().requires_grad_()
         for path, owner in self.modules.items():
             if owner._parameters:
-                table = {key: new.get(id(tensor)) for key, tensor in owner._parameters.items()}
-                if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                table: dict[str, Any] = {k: new.get(id(p)) for k, p in owner._parameters.items()}
+                if isinstance(owner, _EMBEDDINGS):
                     _prepare_embedding(owner, path, table)
-                self.changes.setdefault(path, {})["_parameters"] = table
+                self.changes[path]["_parameters"] = table
             if owner._buffers:
-                self.changes.setdefault(path, {})["_buffers"] = self._buffers_of(owner, path, new)
+                table = self.changes[path]["_buffers"] = {}
+                for key, buffer in owner._buffers.items():
+                    name = f"{path}.{key}" if path else key
+                    table[key] = value = weights.get(name, new.get(id(buffer), buffer))
+                    if buffer is not None:
+                        new[id(buffer)] = value
+                    if value is not None:
+                        writable.append((owner, table, key, value))
+        if writable:
+            self._enter(_on_copies(writable, self.written))
 
-    def _buffers_of(
-        self, owner: torch.nn.Module, path: str, new: dict[int, Tensor]
-    ) -> dict[str, Tensor | None]:
-        table = dict(owner._buffers)
-        for key, own in owner._buffers.items():
-            name = f"{path}.{key}" if path else key
-            if (value := self.weights.get(name, new.get(id(own), own))) is not None:
-                if own is not None:
-                    new[id(own)] = value
-                is_persistent = key not in owner._non_persistent_buffers_set
-                self._buffers.append(_Buffer(name if is_persistent else None, table, key, value))
-        return table
+    def _add_handlers(self, parts: Modules) -> None:
+        tables = [] if self.is_opaque else list(filter(None, (self.handlers, *_handlers.get())))
+        for path, part in parts.items():
+            # A model that is bound inside another's pass must not keep that pass's handlers.
+            if tables or "forward" in part.__dict__:
+                found = [h for table in tables if (h := table.get(origin_of(part)))]
+                if found or isinstance(vars(part).get("forward"), _Handled):
+                    attributes = self.changes[path] if self.in_place else vars(part)
+                    attributes["forward"] = _Handled(part, found)
 
-    def _copy_buffers(self) -> AbstractContextManager[None]:
-        """A checkpointed segment starts from new copies too, when it is recomputed."""
-        for _, table, key, value in self._buffers:
-            table[key] = value.clone()
+
+@contextmanager
+def _on_copies(buffers: list[_Buffer], written: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Put copies into the tables, and afterwards note in ``written`` those that have changed."""
+    carried = {} if (own := current_scope().carried) is None else own
+    starts = [carried.get(value, value) for *_, value in buffers]
+
+    def make_copies() -> AbstractContextManager[None]:
+        with kernels_suspended():
+            for (_, table, key, _), start in zip(buffers, starts, strict=True):
+                table[key] = start.clone()
         return NOTHING
 
-    def _with_handlers(self, parts: Mapping[str, Any]) -> AnyModule:
-        tables = [self.handlers, *_handlers.get()]
-        if self.is_opaque:
-            tables = [{origin_of(p): _unhandled for p in parts.values() if "forward" in vars(p)}]
-        for handlers in filter(None, tables):
-            for path, part in parts.items():
-                if (handler := handlers.get(origin_of(part))) is not None:
-                    table = self.changes.setdefault(path, {}) if self.in_place else vars(part)
-                    earlier = table.get("forward", vars(part).get("forward"))
-                    # A weak reference, since a cycle would keep the weights' graph in memory.
-                    table["forward"] = partial(_handled, handler, weakref.ref(part), earlier)
-        return parts[""]
+    # A checkpointed segment starts from new copies too, when it is recomputed.
+    with replayable(make_copies):
+        copies = [table[key] for _, table, key, _ in buffers]
+        yield
+    with without_function_modes():
+        for (owner, table, key, value), first in zip(buffers, copies, strict=True):
+            now = carried.pop(table[key], table[key])
+            is_state = now is not None and key not in owner._non_persistent_buffers_set
+            if is_state and now.shape == value.shape and not now.is_inference():
+                written |= {value: now} if now is not first or now._version else {}
+    carried |= written
 
 
-def _handled(
-    handler: Handler, reference: Callable[[], Any], earlier: Any, /, *args: object, **kwargs: object
-) -> object:
-    layer = reference()
-    return handler(layer, Call(earlier or MethodType(type(layer).forward, layer), args, kwargs))
-
-
-def _unhandled(layer: torch.nn.Module, call: Call) -> object:
-    """A handler that leaves out the handlers below it."""
-    forward = call.forward
-    while isinstance(forward, partial) and forward.func is _handled:
-        forward = forward.args[2] or MethodType(type(layer).forward, layer)
-    return forward(*call.args, **call.kwargs)
-
-
-def _prepare_embedding(
-    layer: torch.nn.Embedding | torch.nn.EmbeddingBag, path: str, table: dict[str, Tensor | None]
-) -> None:
+def _prepare_embedding(layer: Any, path: str, table: dict[str, Any]) -> None:
     if layer.max_norm is not None or layer.scale_grad_by_freq:
         declare_opaque(f"the embedding options of {path or 'the model'}")
     if layer.max_norm is not None:  # it rescales its table in place
         table.update(map_tensors(Tensor.clone, table))
 
 
-def shallow_copy(
-    modules: Mapping[str, torch.nn.Module], changes: Changes
-) -> dict[str, torch.nn.Module]:
+def shallow_copy(modules: Modules, changes: Changes) -> Modules:
     """New objects for a tree of modules, which share all tensors and settings but ``changes``."""
     copies: dict[int, torch.nn.Module] = {}
     for path, module in modules.items():
@@ -274,21 +262,17 @@ def shallow_copy(
 
 
 @contextmanager
-def changed_in_place(modules: Mapping[str, torch.nn.Module], changes: Changes) -> Iterator[None]:
-    saved = []
-    with exclusively(True):
-        try:
-            for path, change in changes.items():
-                own = vars(modules[path])
-                names = {*change, *_derived_from_weights(modules[path])}
-                saved.append((own, names, {name: own[name] for name in names if name in own}))
-                own.update(change)
-            yield
-        finally:
-            for own, names, before in saved:
-                own.update(before)
-                for name in names - before.keys():
-                    del own[name]
+def changed_in_place(modules: Modules, changes: Changes) -> Iterator[None]:
+    with exclusively(True), ExitStack() as restore:
+        for path, change in changes.items():
+            own = vars(modules[path])
+            for name in {*change, *_derived_from_weights(modules[path])}:
+                if name in own:
+                    restore.callback(own.__setitem__, name, own[name])
+                else:
+                    restore.callback(own.pop, name, None)
+            own.update(change)
+        yield
 
 
 def _derived_from_weights(module: torch.nn.Module) -> list[str]:
@@ -300,10 +284,7 @@ def _derived_from_weights(module: torch.nn.Module) -> list[str]:
 
 def weight_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     """Weight norm, spectral norm and torch's pruning compute their weight in such a hook."""
-    hooks = module._forward_pre_hooks.values()
-    return [
-        hook for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod)
-    ]
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _WEIGHT_HOOKS)]
 
 
 @contextmanager

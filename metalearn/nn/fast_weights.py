@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,17 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, quoted, require_count
 from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
-from metalearn.core.parameters import matching, modules_in
+from metalearn.core.parameters import matching
 from metalearn.core.trees import Batch, Weights, map_tensors, refilled, tensors_in
 from metalearn.inner import SGD, State, UpdateRule
 from metalearn.inner.loop import inner_gradients
-from metalearn.nn.audit import Watcher, audit_of
+from metalearn.nn.audit import Watcher
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind
 from metalearn.nn.module import Module, compilable_call
 
 _DEFAULT_RULE = SGD(0.1)
+_vmap = partial(torch.vmap, randomness="different")
 
 
 class FastWeights(Module):
@@ -31,11 +33,13 @@ class FastWeights(Module):
     steps, to the inputs and to the parameters of the module, the loss and the rule.
 
     Args:
-        module: Maps a batch of tokens to their outputs. It must run under ``torch.vmap``.
+        module: Maps a batch of tokens to their outputs. It must run under ``torch.vmap``, so a
+            custom ``autograd.Function`` needs a vmap rule.
         rule: An update rule, by default ``ml.inner.SGD(0.1)``. A ``Parameter`` among its settings
-            becomes one of the layer's, as do those of a rule that is a module.
+            becomes one of the layer's, as do those of a rule that is a module or a dataclass.
         loss: ``loss(outputs, values)`` for one chunk of one sequence. If it returns several
-            numbers, they are summed.
+            numbers, they are summed. The default takes the mean, so the rate that suits it grows
+            with the chunk and the width. If it is a module, its parameters are learnt.
         chunk: The tokens in each step.
         adapt: Name patterns of the module's parameters that are fast weights. The default is those
             that require grad when the layer is made.
@@ -80,9 +84,13 @@ class FastWeights(Module):
     ) -> tuple[Tensor, State]:
         """Return the output for each query, and the state from which the sequences continue.
 
+        The state's ``weights`` have the batch on their first axis. Its ``memory`` holds the rule's
+        own state and the tokens of the unfinished chunk.
+
         Args:
             keys: The module's inputs in the steps, of shape (batch, time, features).
             values: The loss's targets. A tuple or dict of tensors may also hold weights for tokens.
+                A chunk whose tokens are all masked still takes a step of momentum and weight decay.
             queries: The module's inputs for the outputs.
             state: What the call on the previous piece of these sequences returned. A piece need
                 not end on a chunk's boundary.
@@ -131,9 +139,7 @@ class FastWeights(Module):
             may_broadcast = isinstance(values, Tensor) and values.shape != outputs.shape
             if not may_broadcast or torch.compiler.is_dynamo_compiling():
                 return self.loss(outputs, values)
-            watcher = Watcher(audit_of(modules_in(self.module)), {})
-            watcher.targets = values
-            with watcher:
+            with Watcher({}, targets=values):
                 return self.loss(outputs, values)
 
         return _vmap(loss)(weights, keys, values).sum()
@@ -164,12 +170,6 @@ class FastWeights(Module):
 
     def extra_repr(self) -> str:
         return f"chunk={self.chunk}"
-
-
-def _vmap(
-    function: Callable[..., Any], axes: int | tuple[int | None, ...] = 0
-) -> Callable[..., Any]:
-    return torch.vmap(function, axes, randomness="different")
 
 
 def _gradients(
@@ -209,9 +209,8 @@ class _Settings(torch.nn.Module):
 
 def _registered(value: Any) -> object:
     if is_dataclass(value) and not isinstance(value, torch.nn.Module):
-        return _Settings(
-            type(value), {f.name: getattr(value, f.name) for f in fields(value) if f.init}
-        )
+        settings = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return _Settings(type(value), settings)
     if isinstance(value, dict):
         return _Settings(dict, value)
     return _Settings(list, dict(enumerate(value))) if isinstance(value, list | tuple) else value

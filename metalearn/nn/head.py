@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import (
-    InputError,
-    require_flag,
-    require_number,
-)
+from metalearn.core.errors import InputError, require_flag, require_number
 from metalearn.core.modes import backward_pass_number
-from metalearn.core.parameters import declared_head, head_candidates, linear_layers
+from metalearn.core.parameters import head_candidates, linear_layers
+from metalearn.core.stand_ins import at_least_float32
 from metalearn.core.targets import Categories, Target, target_of
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
@@ -26,14 +23,10 @@ from metalearn.nn.module import call_model
 def misjudged_head(model: torch.nn.Module, x: object) -> str | None:
     """The ``Linear`` that runs last on ``x``, if another would be taken for the head."""
     called: list[str] = []
-    own = dict(model.named_parameters())
-    with _watching_linear_layers(model, called.append), bind(model, own) as bound:
+    with _watching_linear_layers(model, called.append), bind(model, {}) as bound:
         call_model(bound, x)
-    return (
-        called[-1]
-        if called[-1:] not in ([], [""]) and called[-1] != head_candidates(model)[0]
-        else None
-    )
+    last = called[-1] if called else ""
+    return last if last and last != head_candidates(model)[0] else None
 
 
 def _watching_linear_layers(
@@ -70,7 +63,7 @@ class Head:
             )
         self.path = candidates[0]
         self.layer: Any = model.get_submodule(self.path)
-        self._is_declared = declared_head(model) is not None
+        self._is_declared = getattr(model, "head_name", None) is not None
         if not set(self.names()) <= dict(model.named_parameters()).keys():
             raise InputError(
                 f"{method} needs a head of its own, but {self.path!r} is tied. Untie it."
@@ -78,10 +71,8 @@ class Head:
 
     def require_linear(self, *, with_bias: bool) -> None:
         """Refuse a head whose weights this class cannot make."""
-        names = list(dict(self.layer.named_parameters()))
-        if not isinstance(self.layer, torch.nn.Linear) or (
-            with_bias and names != ["weight", "bias"]
-        ):
+        lacks_bias = with_bias and list(dict(self.layer.named_parameters())) != ["weight", "bias"]
+        if lacks_bias or not isinstance(self.layer, torch.nn.Linear):
             raise InputError(
                 f"{self._method} sets the head's weights itself. Make {self.path!r} a plain Linear"
                 f"{' with bias=True' if with_bias else ''}."
@@ -169,7 +160,7 @@ class Head:
                 f"The head {self.path!r} must be called once, on features of shape (examples, "
                 f"width), but got {[tuple(features.shape) for features in seen]}. Pool before it."
             )
-        return seen[0].to(torch.promote_types(seen[0].dtype, torch.float32))
+        return at_least_float32(seen[0])
 
 
 class _Scale(torch.nn.Module):

@@ -1,6 +1,5 @@
-"""Torch's layers with one more argument, ``weights``, and a straight-through quantiser."""
+"""Torch's layers, whose calls also take ``weights``, and a straight-through quantiser."""
 
-import inspect
 import math
 
 import torch
@@ -12,55 +11,55 @@ from metalearn.nn.module import Module
 
 
 class Linear(Module, torch.nn.Linear):
-    """``torch.nn.Linear`` that takes ``weights=``."""
+    """``torch.nn.Linear``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Bilinear(Module, torch.nn.Bilinear):
-    """``torch.nn.Bilinear`` that takes ``weights=``."""
+    """``torch.nn.Bilinear``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Conv1d(Module, torch.nn.Conv1d):
-    """``torch.nn.Conv1d`` that takes ``weights=``."""
+    """``torch.nn.Conv1d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Conv2d(Module, torch.nn.Conv2d):
-    """``torch.nn.Conv2d`` that takes ``weights=``."""
+    """``torch.nn.Conv2d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Conv3d(Module, torch.nn.Conv3d):
-    """``torch.nn.Conv3d`` that takes ``weights=``."""
+    """``torch.nn.Conv3d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class ConvTranspose2d(Module, torch.nn.ConvTranspose2d):
-    """``torch.nn.ConvTranspose2d`` that takes ``weights=``."""
+    """``torch.nn.ConvTranspose2d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class BatchNorm1d(Module, torch.nn.BatchNorm1d):
-    """``torch.nn.BatchNorm1d`` that takes ``weights=``."""
+    """``torch.nn.BatchNorm1d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class BatchNorm2d(Module, torch.nn.BatchNorm2d):
-    """``torch.nn.BatchNorm2d`` that takes ``weights=``."""
+    """``torch.nn.BatchNorm2d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class BatchNorm3d(Module, torch.nn.BatchNorm3d):
-    """``torch.nn.BatchNorm3d`` that takes ``weights=``."""
+    """``torch.nn.BatchNorm3d``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class LayerNorm(Module, torch.nn.LayerNorm):
-    """``torch.nn.LayerNorm`` that takes ``weights=``."""
+    """``torch.nn.LayerNorm``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class GroupNorm(Module, torch.nn.GroupNorm):
-    """``torch.nn.GroupNorm`` that takes ``weights=``."""
+    """``torch.nn.GroupNorm``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Embedding(Module, torch.nn.Embedding):
-    """``torch.nn.Embedding`` that takes ``weights=``."""
+    """``torch.nn.Embedding``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class MultiheadAttention(Module, torch.nn.MultiheadAttention):
-    """``torch.nn.MultiheadAttention`` that takes ``weights=``."""
+    """``torch.nn.MultiheadAttention``, with torch's arguments. Its call also takes ``weights=``."""
 
 
 class Sequential(Module, torch.nn.Sequential):
@@ -72,64 +71,6 @@ class Sequential(Module, torch.nn.Sequential):
         >>> model(torch.ones(1, 1), weights=zeros)
         tensor([[0.]])
     """
-
-
-_MEANINGS = {
-    "add_bias_kv": "Append a learnt key and value to each sequence.",
-    "add_zero_attn": "Append a key and a value of zeros to each sequence.",
-    "affine": "Learn a scale and a shift for each channel.",
-    "args": "The modules in order, or an ``OrderedDict`` of them.",
-    "batch_first": "Inputs have the batch on their first axis, and not on the second.",
-    "bias": "Learn an additive bias.",
-    "device": "Where the parameters are made.",
-    "dilation": "The spacing of the kernel's entries.",
-    "dropout": "The share of the attention weights that are dropped in training.",
-    "dtype": "The parameters' type.",
-    "elementwise_affine": "Learn a scale and a shift for each element.",
-    "embed_dim": "The width of the queries and of the output.",
-    "embedding_dim": "The length of each row.",
-    "eps": "Added to the variance.",
-    "groups": "The number of separate blocks that the channels form.",
-    "in1_features": "The width of the first input.",
-    "in2_features": "The width of the second input.",
-    "in_channels": "The input's channels.",
-    "in_features": "The input's width.",
-    "kdim": "The width of the keys, if it is not ``embed_dim``.",
-    "kernel_size": "The kernel's size, for all axes or for each.",
-    "max_norm": "Scale down each row that is looked up to at most this norm.",
-    "momentum": "The weight of each batch in the running statistics.",
-    "norm_type": "The p of the p-norm for ``max_norm``.",
-    "normalized_shape": "The sizes of the last axes, which are normalised together.",
-    "num_channels": "The input's channels.",
-    "num_embeddings": "The number of rows.",
-    "num_features": "The input's channels.",
-    "num_groups": "The number of groups of channels that are normalised separately.",
-    "num_heads": "The number of attention heads.",
-    "out_channels": "The output's channels.",
-    "out_features": "The output's width.",
-    "output_padding": "Extra size on one side of each of the output's axes.",
-    "padding": "The padding on both sides of each axis.",
-    "padding_idx": "A row that gets no gradient.",
-    "padding_mode": "What fills the padding.",
-    "scale_grad_by_freq": "Divide a row's gradient by how often the batch holds it.",
-    "sparse": "Give a sparse gradient.",
-    "stride": "The step between the kernel's positions.",
-    "track_running_stats": "Keep a running mean and variance.",
-    "vdim": "The width of the values, if it is not ``embed_dim``.",
-}
-
-
-def _document_arguments(layer: type) -> None:
-    """The layers share most of torch's argument names, so each is explained once, above."""
-    names = inspect.signature(layer.__bases__[1].__init__).parameters  # type: ignore[misc]
-    entries = [f"    {name}: {_MEANINGS[name]}" for name in names if name in _MEANINGS]
-    summary, *rest = inspect.cleandoc(layer.__doc__ or "").split("\n\n", 1)
-    layer.__doc__ = "\n\n".join([summary, "\n".join(["Args:", *entries]), *rest])
-
-
-for _layer in Module.__subclasses__():
-    if _layer.__module__ == __name__:
-        _document_arguments(_layer)
 
 
 class Quantizer(Module):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,12 @@ class Module(torch.nn.Module):
     """A module whose call takes ``weights=``.
 
     Write ``forward`` as for any torch module. The weights reach every submodule and parameter
-    without being passed along. A parameter that they do not name keeps its own value.
+    without being passed along. A parameter that they do not name keeps its own value, and
+    a tied one goes by its first name. Fused kernels without higher derivatives are replaced.
+
+    The call runs on a shallow copy of the module, so what ``forward`` assigns to attributes is not
+    kept. A model that refers to its own layers from a hook or a list, or that keeps state in plain
+    attributes, cannot be copied. It is changed in place for the call, and threads take turns.
 
     Examples:
         >>> class Residual(Module):
@@ -36,19 +41,19 @@ class Module(torch.nn.Module):
     def __call__(
         self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
     ) -> Any:
-        if weights is None:
-            if (
-                torch.compiler.is_dynamo_compiling()
-                or active_kernels()
-                or torch.compiler.is_exporting()
-            ):
-                return super().__call__(*args, **kwargs)
-            extend_checkpointing()
-            with exact_kernels():
-                return super().__call__(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
+        if weights is not None and torch.compiler.is_dynamo_compiling():
             return compilable_call(self, weights, args, kwargs)
-        return bind(self, weights).call(lambda bound: super().__call__(*args, **kwargs))
+        if weights is not None:
+            return bind(self, weights).call(lambda bound: super().__call__(*args, **kwargs))
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or active_kernels()
+            or torch.compiler.is_exporting()
+        ):
+            return super().__call__(*args, **kwargs)
+        extend_checkpointing()
+        with exact_kernels():
+            return super().__call__(*args, **kwargs)
 
     def forward(
         self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
@@ -92,22 +97,19 @@ def functional(module: torch.nn.Module) -> Module:
 
 
 def call_model(model: torch.nn.Module, x: object) -> Any:
-    args, kwargs = arguments_for(model, x)
-    return model(*args, **kwargs)
-
-
-def arguments_for(
-    model: torch.nn.Module, x: object
-) -> tuple[Sequence[object], Mapping[str, object]]:
     """A dict or tuple is spread out if it holds the arguments of the model's ``forward``."""
     if not isinstance(x, Tensor) and isinstance(x, Mapping | tuple | list):
         names, required = _forward_arguments(model)
-        if isinstance(x, Mapping):
-            if len(names) > 1 and x.keys() <= set(names):
-                return (), x
-        elif required > 1:
-            return x, {}
-    return (x,), {}
+        if isinstance(x, Mapping) and len(names) > 1 and x.keys() <= set(names):
+            return model(**x)
+        if not isinstance(x, Mapping) and required > 1:
+            return model(*x)
+    return model(x)
+
+
+def call_with(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
+    """Pass on a user's call, in which a single input may need to be spread out."""
+    return call_model(model, args[0]) if len(args) == 1 and not kwargs else model(*args, **kwargs)
 
 
 def _forward_arguments(model: torch.nn.Module) -> tuple[list[str], int]:

@@ -5,7 +5,7 @@ package ``embedding`` keeps its features for each example.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -18,9 +18,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from metalearn.core.approximations import collecting
 from metalearn.core.checkpointing import innermost_checkpoint
 from metalearn.core.devices import random_state_kept
-from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, without_dispatch_modes
+from metalearn.core.modes import (
+    NOTHING,
+    Args,
+    InterceptOperators,
+    Kwargs,
+    Operator,
+    without_dispatch_modes,
+)
 from metalearn.core.parameters import modules_in, parameters_in
 from metalearn.core.randomness import draws_random_numbers, rewinding
+from metalearn.core.scope import SCOPE, Setting, current_scope
 from metalearn.core.trees import Batch, Tree, map_tensors, tensors_in
 from metalearn.nn.audit import audit_of
 from metalearn.nn.binding import Call, intercepting
@@ -282,70 +290,61 @@ class Reuse:
 
     def __init__(self, model: torch.nn.Module, adapting: Collection[str] = ()) -> None:
         self._model, self._adapting = model, adapting
-        self._fixed: dict[str, Tensor] = {}
-        self._changing_layers: list[torch.nn.Module] = []
+        self._fixed, self._changing_layers = dict[str, Tensor](), list[torch.nn.Module]()
         self._trunk: Trunk | None = None
-        self._outputs: dict[int, object] | None = None
+        self._outputs: dict[int, object] = {}
+        self._has_run = False
 
     def first_pass(
         self, weights: Mapping[str, Tensor], run: Callable[[], object]
     ) -> AbstractContextManager[object]:
         """Enclose the first pass. The audit calls ``run`` to make one more like it."""
-        if self._outputs is not None:  # it is being recomputed, and must again run every layer
-            return nullcontext()
-        modules, self._outputs = modules_in(self._model), {}
-        own = parameters_in(modules).items()
-        weights = {**dict(own), **weights}
-        may_adapt = {name for name, p in own if name in self._adapting and p.requires_grad}
-        self._fixed = {n: p for n, p in own if weights[n] is p and n not in may_adapt}
+        if self._has_run:  # it is being recomputed, and must again run every layer
+            return NOTHING
+        modules, self._has_run = modules_in(self._model), True
+        own = parameters_in(modules)
+        weights = {**own, **weights}
+        may_adapt = {name for name, p in own.items() if name in self._adapting and p.requires_grad}
+        self._fixed = {n: p for n, p in own.items() if weights[n] is p and n not in may_adapt}
         if not self._fixed:
-            return nullcontext()
+            return NOTHING
         changing = {name: w for name, w in weights.items() if name not in self._fixed}
         owners = (modules[name.rpartition(".")[0]] for name in changing)
         self._changing_layers = [layer for layer in owners if not layer._modules]
-
-        def find() -> Trunk | None:
-            # The extra pass must not show in a trace, a recomputed step or a gradient check.
-            own_graph = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
-            with (
-                without_dispatch_modes(),
-                random_state_kept(),
-                rewinding(),
-                collecting(),
-                own_graph,
-            ):
-                trunk = find_trunk(self._model, None, lambda _: run(), changing.values())
-            calls = trunk.calls.items() if trunk else ()
-            costly = {path: each for path, each in calls if parameters_in(modules[path])}
-            empty = {p: [r and Recorded(None, r.first) for r in each] for p, each in costly.items()}
-            return Trunk(Recorded(None, 0), empty, ()) if empty else None
-
-        kind = "trunk", tuple(changing), *(module.training for module in modules.values())
-        self._trunk = audit_of(modules).finding(kind, find)
-        return self._early_calls(self._keep)
+        calls = audit_of(modules).calls(tuple(changing), *(m.training for m in modules.values()))
+        if calls.is_due():
+            calls.finding = self._costly_trunk(run, changing.values())
+            calls.passed()
+        self._trunk = calls.finding
+        return NOTHING if self._trunk is None else self._reusing(self._trunk, is_first=True)
 
     def later_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[object]:
-        is_same = all(weights.get(name, own) is own for name, own in self._fixed.items())
-        return self._early_calls(self._repeat) if self._outputs and is_same else nullcontext()
+        if self._trunk is None or any(weights.get(n, p) is not p for n, p in self._fixed.items()):
+            return NOTHING
+        return self._reusing(self._trunk, is_first=False)
 
-    def _keep(self, recorded: Recorded, call: Callable[[], object]) -> object:
-        assert self._outputs is not None
-        self._outputs[recorded.first] = map_tensors(Tensor.clone, output := call())
-        return output
-
-    def _repeat(self, recorded: Recorded, call: Callable[[], object]) -> object:
-        kept = self._outputs or {}
-        # A copy, since the next layer may work in place.
-        return map_tensors(Tensor.clone, kept[recorded.first]) if recorded.first in kept else call()
+    def _costly_trunk(self, run: Callable[[], object], changing: Iterable[Tensor]) -> Trunk | None:
+        """The calls of layers with parameters that can be skipped. It keeps none of the values."""
+        # The extra pass must not show in a trace, a recomputed step, a gradient check or a buffer.
+        with (
+            without_dispatch_modes(),
+            torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),
+            collecting(),
+            Setting(SCOPE, current_scope()._replace(writes=None, carried=None)),
+            random_state_kept(),
+            rewinding(),
+        ):
+            trunk = find_trunk(self._model, None, lambda _: run(), changing)
+        costly = {
+            path: [each and Recorded(None, each.first) for each in calls]
+            for path, calls in (trunk.calls.items() if trunk else ())
+            if parameters_in(self._model.get_submodule(path))
+        }
+        return Trunk(Recorded(None, 0), costly, ()) if costly else None
 
     @contextmanager
-    def _early_calls(
-        self, handler: Callable[[Recorded, Callable[[], object]], object]
-    ) -> Iterator[None]:
+    def _reusing(self, trunk: Trunk, *, is_first: bool) -> Iterator[None]:
         """Stop at the first changing layer, since this task may branch unlike the audited one."""
-        if self._trunk is None:
-            yield
-            return
         is_early = True
 
         def end(layer: torch.nn.Module, call: Call) -> object:
@@ -353,8 +352,15 @@ class Reuse:
             is_early = False
             return call()
 
-        with (
-            intercepting(dict.fromkeys(self._changing_layers, end)),
-            self._trunk.intercepted(self._model, lambda r, c: handler(r, c) if is_early else c()),
-        ):
+        def reuse(recorded: Recorded, call: Callable[[], object]) -> object:
+            # It hands out and keeps copies, since the next layer may work in place.
+            if is_early and recorded.first in self._outputs:
+                return map_tensors(Tensor.clone, self._outputs[recorded.first])
+            output = call()
+            if is_early and is_first:
+                self._outputs[recorded.first] = map_tensors(Tensor.clone, output)
+            return output
+
+        ends = dict.fromkeys(self._changing_layers, end)
+        with intercepting(ends), trunk.intercepted(self._model, reuse):
             yield

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, suggestion
-from metalearn.core.parameters import head_candidates
+from metalearn.core.parameters import head_candidates, modules_in
 from metalearn.nn.batch_norm import BatchNorm, keep_statistics_by_call
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
@@ -57,26 +57,19 @@ def completed(
             f"weights must be a dict of tensors by name, not {type(weights).__name__}. "
             "Start from dict(model.named_parameters())."
         )
-    own: dict[str, Tensor | None] = {**parameters, **_buffers(module)}
+    own: dict[str, Tensor | None] = dict(parameters)
+    for path, owner in modules_in(module).items():
+        # With the unset buffers, since a batch norm that tracks no statistics may be given some.
+        own |= {f"{path}.{name}".lstrip("."): buffer for name, buffer in owner._buffers.items()}
     whole = {**parameters, **weights}
     for name, value in weights.items():
         if name not in own:
             raise InputError(_unknown(module, name, [n for n in own if n not in weights] or [*own]))
         if not isinstance(value, Tensor):
             raise InputError(f"weights[{name!r}] must be a tensor, not {type(value).__name__}.")
-        expected = own[name]
-        if expected is not None and value.shape != expected.shape:
+        if (expected := own[name]) is not None and value.shape != expected.shape:
             _require_resized_head(module, whole, name, expected)
     return whole
-
-
-def _buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """With the unset buffers, since a batch norm that tracks no statistics may be given some."""
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, owner in module.named_modules()
-        for name, buffer in owner._buffers.items()
-    }
 
 
 def _unknown(module: torch.nn.Module, name: str, candidates: list[str]) -> str:
@@ -90,20 +83,17 @@ def _unknown(module: torch.nn.Module, name: str, candidates: list[str]) -> str:
 def _require_resized_head(
     module: torch.nn.Module, weights: Mapping[str, Tensor], name: str, expected: Tensor
 ) -> None:
-    shape = weights[name].shape
-    path = name.rpartition(".")[0]
-    is_statistic = (
-        isinstance(module.get_submodule(path), BatchNorm) and "running_" in name[len(path) :]
-    )
-    if is_statistic and shape[1:] == expected.shape:  # a row for each call of the layer
-        return
+    shape, (path, _, leaf) = weights[name].shape, name.rpartition(".")
+    layer = module.get_submodule(path)
+    if isinstance(layer, BatchNorm) and "running_" in leaf and shape[1:] == expected.shape:
+        return  # statistics with a row for each call of the layer
     is_head = path in head_candidates(module)
     if not is_head or len(shape) != expected.ndim or shape[1:] != expected.shape[1:]:
         raise InputError(
             f"weights[{name!r}] has shape {tuple(shape)}, but the model's has "
             f"{tuple(expected.shape)}. Only the last linear layer may get another number of rows."
         )
-    for sibling, _ in module.get_submodule(path).named_parameters(prefix=path):
+    for sibling, _ in layer.named_parameters(prefix=path):
         if sibling in weights and weights[sibling].shape[:1] != shape[:1]:
             raise InputError(
                 f"weights[{name!r}] has shape {tuple(shape)}, but weights[{sibling!r}] has "

@@ -13,7 +13,7 @@ from metalearn.core.checkpointing import replayable
 from metalearn.core.errors import InputError, require_choice, require_count
 from metalearn.core.trees import map_tensors
 from metalearn.nn.batch_norm import BatchNorm
-from metalearn.nn.module import Module, call_model
+from metalearn.nn.module import Module, call_with
 
 
 class Wrapper(Module):
@@ -32,9 +32,7 @@ class Wrapper(Module):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         with self.applied():
-            if len(args) == 1 and not kwargs:
-                return call_model(self.network, args[0])
-            return self.network(*args, **kwargs)
+            return call_with(self.network, args, kwargs)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

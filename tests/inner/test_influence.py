@@ -75,9 +75,9 @@ def test_any_budget_gives_the_whole_graphs_derivative_and_random_numbers(rule, s
 
 
 class Normalized(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, momentum):
         super().__init__()
-        self.batch, self.is_checkpointed = torch.nn.BatchNorm1d(6), False
+        self.batch, self.is_checkpointed = torch.nn.BatchNorm1d(6, momentum=momentum), False
         self.instance = torch.nn.InstanceNorm1d(2, track_running_stats=True)
 
     def forward(self, x):
@@ -89,11 +89,17 @@ class Normalized(torch.nn.Module):
         return self.instance(x.view(-1, 2, 3)).flatten(1)
 
 
+def with_weights(model, weights, x):
+    return model(x, weights=weights)
+
+
 @pytest.mark.parametrize(
-    "call", [lambda model, weights, x: model(x, weights=weights), torch.func.functional_call]
+    ("call", "momentum"),
+    [(with_weights, 0.1), (with_weights, None), (torch.func.functional_call, 0.1)],
 )
-def test_eval_mode_has_the_running_statistics_of_the_training(call):
-    problem, shift = Problem(Normalized(), width=6), 1e-6 * torch.randn(12, dtype=torch.float64)
+def test_eval_mode_has_the_running_statistics_of_the_training(call, momentum):
+    problem = Problem(Normalized(momentum), width=6)
+    shift = 1e-6 * torch.randn(12, dtype=torch.float64)
     model, x, y = problem.model, problem.x, problem.y
 
     def retrained(shares):
@@ -119,18 +125,11 @@ def test_eval_mode_has_the_running_statistics_of_the_training(call):
     assert not any(b.any() for name, b in model.named_buffers() if name.endswith("mean"))
 
 
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (torch.nn.Dropout(0.5), "call model.train"),
-        (torch.nn.BatchNorm1d(5), "call model.train"),
-        (torch.nn.BatchNorm1d(5, momentum=None), "momentum=None"),
-    ],
-)
-def test_a_training_that_would_differ_from_torchs_is_an_error(layer, message):
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(5)])
+def test_a_training_that_would_differ_from_torchs_is_an_error(layer):
     problem = Problem(layer)
     torch.nn.init.zeros_(problem.model[-1].weight)  # the first loss is then the same in both modes
-    with pytest.raises(ml.MetalearnError, match=message):
+    with pytest.raises(ml.MetalearnError, match=r"call model\.train"):
         problem.influence(
             ml.inner.SGD(0.1), 2, of=lambda w: problem.model.eval()(problem.x, weights=w)
         )
