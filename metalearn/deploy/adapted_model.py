@@ -90,8 +90,10 @@ class AdaptedModel:
         return type(self)(Correction(self.network).removing(inputs, classes, options), self.model)
 
     def only(self, name: str) -> Self | None:
-        part = (group := self.adapted.group_named(name)) and self.adapted.only(group)
-        return part and type(self)(part, model_holding(part.weights, self.model))
+        if (group := self.adapted.group_named(name)) is None:
+            return None
+        part = self.adapted.only(group)
+        return type(self)(part, model_holding(part.weights, self.model))
 
     def copied_to(self, device: torch.device) -> Self:
         return type(self)(self.adapted, model_holding(self.adapted.weights, self.model).to(device))

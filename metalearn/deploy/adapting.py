@@ -100,7 +100,7 @@ def adapt_to_support(
 
 def with_ridge_head(algorithm: Algorithm, start: Adapted, task: Task) -> Adapted:
     """Answer by a ridge head on the features that the model, as it is, gives the support set."""
-    own, layer = dict(algorithm.model.named_parameters()), head_path(algorithm)
+    own, layer = Weights(algorithm.model.named_parameters()), head_path(algorithm)
     features_of = partial(Network(start, algorithm.model).features, layer=layer)
     names = name_features(start.inputs, start.target.names or [], features_of)
     examples = Examples(head_inputs(algorithm, own, task.support_x), task.support_y.cpu(), names)
@@ -217,8 +217,9 @@ def _checked(algorithm: Algorithm, steps: int | None, task: Task, final: Weights
     if not has_diverged(first, last):
         return _Fit(final)
     losses = torch.stack(list(map(loss_at, algorithm.weights_by_step(task, steps=steps))))
-    stop, is_slight = int(losses.nan_to_num(torch.inf).argmin()), last - first < max(abs(first), 1)
-    return _Fit(algorithm.adapt_to(task, steps=stop), stop, not is_slight)
+    stop = int(losses.nan_to_num(torch.inf).argmin())
+    has_blown_up = not last - first < first.abs().clamp(min=1)
+    return _Fit(algorithm.adapt_to(task, steps=stop), stop, has_blown_up)
 
 
 def _fitting_classes(

@@ -110,7 +110,7 @@ def calibrated_over_groups(
 ) -> Adapted:
     """One calibration for all of a table's groups, from the held-out rows of a sample of them."""
     tasks = [task for task in tasks if len(task.support_y) > 1]
-    tasks, results = tasks[:: len(tasks) // _MOST_GROUPS + 1], []
+    tasks, results = tasks[:: len(tasks) // _MOST_GROUPS + 1], list[tuple[Tensor, Tensor]]()
     for fold in range(_FOLDS):
         flags = [(t, torch.arange(len(t.support_y)) % _FOLDS == fold) for t in tasks]
         kept = [part_of(t, ~is_held) for t, is_held in flags if is_held.any()]

@@ -249,3 +249,17 @@ def test_a_row_without_its_task_gets_the_prior(run):
     predictor = ml.Predictor.from_run(run, new)
     own, blank = predictor.predict(asked[:2]).values
     assert blank == predictor.predict(asked[2:]).values[0] != own
+
+
+def test_irregular_rows_that_start_long_after_the_support_set_get_a_warning(caplog):
+    times = np.random.default_rng(0).uniform(1, 2, (10, 20)).cumsum(1)
+    rows = pd.DataFrame({"shop": np.arange(200) // 20, "time": times.flatten()})
+    rows["amount"] = np.sin(rows.time)
+    columns = {"task_column": "shop", "target_column": "amount", "order_column": "time"}
+    table, own = ml.tasks.Table(rows, **columns, lags=1, shots=4, queries=2), rows[:20]
+    maml = ml.MAML(ml.models.MLP(1, 1), loss=torch.nn.functional.mse_loss)
+    predictor = ml.Predictor.from_algorithm(maml, table, own[:10])
+    predictor.predict(own[10:12])
+    assert "start well after" not in caplog.text
+    predictor.predict(own[18:])
+    assert "start well after" in caplog.text
