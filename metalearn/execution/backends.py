@@ -2,18 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from metalearn.core.driver import Diagnostic
-from metalearn.core.errors import ExecutionError
 from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, Tasks, listed, task_tensors
-from metalearn.execution.compiling import compiled, missing_compiler
-from metalearn.execution.graph.program import Finish, uncompiled
-from metalearn.execution.graph.tracing import without_autocast
+from metalearn.execution.compiling import Libraries, compile_now, compiler_description, start_compiling
+from metalearn.execution.graph.program import uncompiled
+from metalearn.execution.graph.tracing import TaskGraph, without_autocast
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan, Work
 from metalearn.execution.results import Results, ResultSum, TaskFunction
@@ -102,24 +102,18 @@ class Batched(Backend):
     accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
 
     def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
-        graph = plan.reviewed_graph(state, batch)
-        finish, shared, tensors = self._finish(), graph.shared_inputs(state), task_tensors(batch)
-        staged = plan.staged_graph(graph, len(shared))
-        sizes = chunk_sizes(len(tensors[0]), plan.chunk_size_for(graph))
-        chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
-        total = ResultSum()
-        for size, chunk in zip(sizes, chunks, strict=True):
+        graph, total = plan.reviewed_graph(state, batch), ResultSum()
+        for size, inputs in _chunks(plan, graph, state, batch):
             with torch.no_grad(), without_autocast(plan.device):
-                inputs = [*shared, *(t.detach() if t.requires_grad else t for t in chunk)]
-                results = graph.results(staged.run(inputs, size, finish))
+                results = graph.results(self._run_chunk(plan, inputs, size))
             for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
                 key.check(results.listed.pop(key))
             total.add(results)
             progress(size)
         return total.total()
 
-    def _finish(self) -> Finish:
-        return uncompiled
+    def _run_chunk(self, plan: Plan, inputs: list[Tensor], size: int) -> Sequence[Tensor]:
+        return plan.staged.run(inputs, size, uncompiled)
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return math.ceil(tasks / plan.chunk_size)
@@ -132,10 +126,23 @@ class Compiled(Batched):
     cpu_costs = Costs(5.0, 4e-2, 1e-6, 6e-12, 7e-11)
     accelerator_costs = Costs(10.0, 4e-2, 4e-6, 1e-13, 1.5e-12)
 
-    def _finish(self) -> Finish:
-        if reason := missing_compiler():
-            raise ExecutionError(reason)
-        return compiled
+    def start(self, plan: Plan, state: ModuleState, batch: Task) -> None:
+        """Have another process compile what the cache lacks, and do not wait for it."""
+        compiler_description()
+        graph, libraries = plan.reviewed_graph(state, batch), Libraries()
+        with torch.no_grad(), without_autocast(plan.device):
+            for size, inputs in dict(_chunks(plan, graph, state, batch)).items():
+                plan.staged.run(inputs, size, libraries)
+        if libraries.missing:
+            start_compiling(libraries.missing)
+
+    def _run_chunk(self, plan: Plan, inputs: list[Tensor], size: int) -> Sequence[Tensor]:
+        while True:
+            outputs = plan.staged.run(inputs, size, plan.libraries)
+            if not (jobs := plan.libraries.missing):
+                return outputs
+            plan.libraries = Libraries()
+            compile_now(jobs)
 
     def _operators_to_set_up(self, plan: Plan) -> float:
         # Inner steps are compiled once, however many there are.
@@ -145,6 +152,17 @@ class Compiled(Batched):
 LOOP, BATCHED, COMPILED = Loop(), Batched(), Compiled()
 #: By name, from the least set-up to the most.
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (LOOP, BATCHED, COMPILED)}
+
+
+def _chunks(
+    plan: Plan, graph: TaskGraph, state: ModuleState, batch: Task
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """The number of tasks in each chunk, and the graph's inputs for it."""
+    shared = graph.shared_inputs(state)
+    tensors = [t.detach() if t.requires_grad else t for t in task_tensors(batch)]
+    sizes = chunk_sizes(len(tensors[0]), plan.chunk_size_for(graph))
+    chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
+    return ((size, [*shared, *chunk]) for size, chunk in zip(sizes, chunks, strict=True))
 
 
 def chunk_sizes(count: int, limit: int) -> list[int]:

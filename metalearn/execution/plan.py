@@ -11,6 +11,7 @@ from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator
 from metalearn.core.scope import current_scope, driven_by
 from metalearn.core.task import Task, map_task, task_tensors
 from metalearn.core.trees import Weights, byte_size
+from metalearn.execution.compiling import Libraries
 from metalearn.execution.graph.program import StagedGraph
 from metalearn.execution.graph.tracing import TaskGraph, checked_trace, require_agreement
 from metalearn.execution.module_state import ModuleState
@@ -122,7 +123,7 @@ class Plan:
         self.chunk_size = chunk_size or self.work.chunk_limit(self.device)
         self._is_size_given = chunk_size is not None
         self._graph: TaskGraph | None = None
-        self._staged: StagedGraph | None = None
+        self.libraries = Libraries()
 
     def reviewed_graph(self, state: ModuleState, batch: Task) -> TaskGraph:
         """Trace the function if need be, and from time to time compare the graph with it."""
@@ -131,6 +132,8 @@ class Plan:
             self._graph = None
             if graph is None:
                 graph = checked_trace(self.function, state, *(_task_at(batch, n) for n in (0, -1)))
+                axes = [False] * len(graph.shared_inputs(state)) + [True] * len(task_tensors(batch))
+                self.staged = StagedGraph(graph.graph, axes, len(graph.summed))
             else:
                 require_agreement(graph, self.function, state, _task_at(batch, -1))
             self._graph = graph
@@ -141,13 +144,6 @@ class Plan:
         if self._is_size_given or not graph.loops or self.work.skipped_steps:
             return self.chunk_size
         return max(self.chunk_size, Work(bytes=graph.bytes_written).chunk_limit(self.device))
-
-    def staged_graph(self, graph: TaskGraph, shared_inputs: int) -> StagedGraph:
-        if self._staged is None:
-            count = len(graph.graph.find_nodes(op="placeholder"))
-            axes = [place >= shared_inputs for place in range(count)]
-            self._staged = StagedGraph(graph.graph, axes, len(graph.summed))
-        return self._staged
 
     def has_sound_graph(self) -> bool:
         return self._graph is not None

@@ -3,12 +3,11 @@
 The heavy ones are imported where they are used, since the loop needs none of them.
 """
 
-import functools
-import logging
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +15,6 @@ from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from metalearn.core.modes import Operator, SharedSwitch, attributes_set
-
-if TYPE_CHECKING:
-    from torch._inductor import CompiledArtifact
 
 Program = Callable[..., Sequence[Tensor]]
 WeakTensorTable = WeakIdKeyDictionary
@@ -46,60 +42,66 @@ def _libraries_told_of_tracing() -> Iterator[None]:
 LIBRARIES_TOLD_OF_TRACING = SharedSwitch(_libraries_told_of_tracing)
 
 
-#: A CUDA build of torch logs that there is no GPU when it first looks for C++ headers.
-_WITHOUT_CUDA_NOTICE = SharedSwitch(
-    lambda: attributes_set((logging.getLogger("torch.utils.cpp_extension"), "disabled", True))
-)
-
-
 def writes_in_place(target: object) -> bool:
     return isinstance(target, Operator) and target._schema.is_mutable
 
 
-@functools.cache
-def compiler_version() -> str:
-    """Raises ``RuntimeError`` if there is no working C++ compiler."""
-    from torch._inductor import cpp_builder
+class Settings(NamedTuple):
+    """Torch's global settings that compiled code depends on."""
 
-    return str(cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler()))
+    threads: int
+    default_dtype: torch.dtype
+    is_deterministic: bool
 
-
-def _compiler_settings(device: torch.device) -> dict[str, object]:
-    settings: dict[str, object] = {"layout_optimization": False}
-    if device.type == "cpu":
-        # One C++ file for all kernels builds in half the time of one for each. The code that
-        # calls them does no arithmetic, and optimising it would take longer than the kernels.
-        settings |= {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
-        settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
-        settings["cpp.min_chunk_size"] = 16384  # a smaller loop is not worth a second thread
-    return settings
+    @staticmethod
+    def current() -> "Settings":
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return Settings(torch.get_num_threads(), torch.get_default_dtype(), is_deterministic)
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> "CompiledArtifact":
-    from torch._inductor import standalone_compile
-
-    with _WITHOUT_CUDA_NOTICE:
-        return standalone_compile(
-            graph,
-            list(inputs),
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": _compiler_settings(inputs[0].device)},
-        )
+#: The graph has chosen its layouts already.
+_OPTIONS = {"layout_optimization": False}
 
 
-def save_compiled(program: "CompiledArtifact", path: Path) -> None:
-    program.save(path=str(path), format="binary")
+def compile_here(module: GraphModule, inputs: Sequence[Tensor]) -> Program:
+    """Torch keeps the result in its own cache."""
+    import torch._inductor
+
+    return torch._inductor.compile(module, list(inputs), _OPTIONS)
 
 
-def load_compiled(path: Path, device: torch.device) -> Program:
-    from torch._inductor import CompiledArtifact, config
-
-    # With other settings, torch would not find the library that it built, and would build it again.
-    with _WITHOUT_CUDA_NOTICE, config.patch(_compiler_settings(device)):
-        return CompiledArtifact.load(path=str(path), format="binary")
+def library_files(stem: Path) -> tuple[Path, Path]:
+    """The shared library, and its list of the operators that it calls through torch."""
+    return stem.with_suffix(".so"), stem.with_suffix(".json")
 
 
-def machine_description(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} {torch.version.cuda}"
-    return f"{torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()} threads"
+def compile_library(
+    module: GraphModule, inputs: Sequence[Tensor], settings: Settings
+) -> tuple[bytes, bytes]:
+    """The contents of the ``library_files``. It changes settings, so it is only for the worker."""
+    from torch._inductor import aot_compile, cpu_vec_isa
+
+    torch.set_default_dtype(settings.default_dtype)
+    torch.use_deterministic_algorithms(settings.is_deterministic, warn_only=True)
+    # Trying out each instruction set takes half a minute. With -march=native none is needed.
+    cpu_vec_isa.VecISA.check_build = lambda *_, **__: False  # type: ignore[method-assign]
+    with tempfile.TemporaryDirectory() as folder:
+        library, _ = library_files(Path(folder, "graph"))
+        options = _OPTIONS | {
+            "cpp.vec_isa_ok": True,
+            "cpp.threads": settings.threads,
+            "cpp.min_chunk_size": 16384,  # a smaller loop is not worth a second thread
+            "pattern_matcher": False,  # its patterns are for inference, and slow to set up
+            "aot_inductor.output_path": str(library),
+            "aot_inductor.enable_line_tables": False,
+            # The code that calls the kernels does no arithmetic, and is slow to optimise.
+            "aot_inductor.compile_wrapper_opt_level": "O0",
+        }
+        aot_compile(module, tuple(inputs), options=options)
+        lists = [path for path in Path(folder).glob("*.json") if "metadata" not in path.name]
+        return library.read_bytes(), lists[0].read_bytes() if lists else b'{"nodes": []}'
+
+
+def load_library(stem: Path) -> Program:
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library_files(stem)[0]), 1)
+    return lambda *inputs: runner.run(list(inputs))

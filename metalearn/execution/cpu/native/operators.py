@@ -25,7 +25,8 @@ _NO_TAP = np.iinfo(np.int32).min
 #: The rows of a slab: few enough to stay in the cache, and to share out among threads.
 _SLAB_ROWS = 384
 
-_geometries: dict[int, tuple[Geometry, int]] = {}
+#: The geometry and the number of examples that each ``geometry_number`` stands for.
+GEOMETRIES: dict[int, tuple[Geometry, int]] = {}
 
 
 class Table:
@@ -76,13 +77,13 @@ def geometry_number(geometry: Geometry, count: int) -> int:
     number is the same in every process, since compiled code is cached.
     """
     number = int(hashlib.sha256(repr((geometry, count)).encode()).hexdigest()[:15], 16)
-    _geometries[number] = geometry, count
+    GEOMETRIES[number] = geometry, count
     return number
 
 
 @functools.lru_cache(maxsize=256)
 def _table_for(is_transposed: bool, number: int) -> Table:
-    geometry, count = _geometries[number]
+    geometry, count = GEOMETRIES[number]
     reads = pixels_read(geometry, 1).reshape(-1, math.prod(geometry.kernel))
     if not is_transposed:
         return Table(reads, math.prod(geometry.size), count)

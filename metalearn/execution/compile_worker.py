@@ -1,0 +1,89 @@
+"""The process that compiles graphs. It reads a pickled list of jobs from standard input."""
+
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, map_arg
+from torch.fx.node import map_aggregate
+
+import metalearn.core.keys  # noqa: F401 (it registers operators that graphs call)
+from metalearn.core.errors import first_line
+from metalearn.core.files import is_intact, made_once, write_cache
+from metalearn.core.modes import Operator
+from metalearn.execution import torch_internals
+from metalearn.execution.cpu.native.operators import GEOMETRIES
+from metalearn.execution.cpu.patches import Geometry
+
+
+def is_portable(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    """Whether the worker can compile it. It knows no user's operators, and only the CPU."""
+    spaces = {node.target.namespace for node in graph.nodes if isinstance(node.target, Operator)}
+    return spaces <= {"aten", "metalearn"} and all(tensor.is_cpu for tensor in inputs)
+
+
+@dataclass(frozen=True)
+class _ResultOf:
+    name: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """A graph in plain values. Torch's own pickling would run it, and bake in its new tensors."""
+
+    nodes: list[tuple[str, str, Any, Any]]
+    inputs: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+    geometries: dict[int, tuple[Geometry, int]]
+    settings: torch_internals.Settings
+    path: Path
+
+    @staticmethod
+    def of(graph: Graph, inputs: Sequence[Tensor], path: Path) -> "Job":
+        nodes = [
+            (
+                node.name,
+                node.op,
+                str(node.target) if isinstance(node.target, Operator) else node.target,
+                map_arg((node.args, node.kwargs), lambda source: _ResultOf(source.name)),
+            )
+            for node in graph.nodes
+        ]
+        forms = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
+        return Job(nodes, forms, dict(GEOMETRIES), torch_internals.Settings.current(), path)
+
+    def module(self) -> GraphModule:
+        graph, made = Graph(), dict[str, Any]()
+        for name, op, target, arguments in self.nodes:
+            if op == "call_function" and isinstance(target, str):
+                target = attrgetter(target)(torch.ops)
+            arguments = map_aggregate(
+                arguments, lambda each: made[each.name] if isinstance(each, _ResultOf) else each
+            )
+            made[name] = graph.create_node(op, target, *arguments)
+        return GraphModule({}, graph)
+
+    def run(self) -> None:
+        GEOMETRIES.update(self.geometries)
+        paths = torch_internals.library_files(self.path)
+        with made_once(self.path):
+            if all(map(is_intact, paths)):
+                return
+            inputs = [torch.empty_strided(*form, dtype=dtype) for *form, dtype in self.inputs]
+            contents = torch_internals.compile_library(self.module(), inputs, self.settings)
+            for path, content in zip(paths, contents, strict=True):
+                with write_cache(path) as scratch:
+                    scratch.write_bytes(content)
+
+
+if __name__ == "__main__":
+    try:
+        for job in pickle.load(sys.stdin.buffer):
+            job.run()
+    except Exception as error:  # the compiler raises every kind
+        sys.exit(f"{type(error).__name__}: {first_line(error)}")
