@@ -11,7 +11,6 @@ from torch import Tensor
 from metalearn.core.driver import Diagnostic
 from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, Tasks, listed, task_tensors
-from metalearn.execution.compiling import Libraries, compile_now, compiler_description, start_compiling
 from metalearn.execution.graph.program import uncompiled
 from metalearn.execution.graph.tracing import TaskGraph, without_autocast
 from metalearn.execution.module_state import ModuleState
@@ -57,11 +56,16 @@ class Backend(ABC):
 
     def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:
         """The time to set up, and then to run ``calls`` batches of ``tasks`` tasks."""
+        return self.setup_seconds(plan) + calls * self.call_seconds(plan, tasks)
+
+    def setup_seconds(self, plan: Plan) -> float:
+        costs = self.costs_on(plan.device)
+        return costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator
+
+    def call_seconds(self, plan: Plan, tasks: int) -> float:
         work, costs = plan.work, self.costs_on(plan.device)
-        arithmetic = costs.arithmetic_seconds(work)
         dispatch = self._passes(plan, tasks) * work.operators * costs.per_operator
-        setup = costs.setup + self._operators_to_set_up(plan) * costs.setup_per_operator
-        return setup + calls * work.repeats * (dispatch + tasks * arithmetic)
+        return work.repeats * (dispatch + tasks * costs.arithmetic_seconds(work))
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return tasks
@@ -120,29 +124,32 @@ class Batched(Backend):
 
 
 class Compiled(Batched):
-    """Compiles the batched graph with torch's compiler."""
+    """Compiles the batched graph. Before the plan's ``switch``, that graph runs uncompiled."""
 
     name = "compiled"
-    cpu_costs = Costs(5.0, 4e-2, 1e-6, 6e-12, 7e-11)
+    cpu_costs = Costs(10.0, 2e-2, 1e-6, 6e-12, 7e-11)
     accelerator_costs = Costs(10.0, 4e-2, 4e-6, 1e-13, 1.5e-12)
 
-    def start(self, plan: Plan, state: ModuleState, batch: Task) -> None:
-        """Have another process compile what the cache lacks, and do not wait for it."""
-        compiler_description()
-        graph, libraries = plan.reviewed_graph(state, batch), Libraries()
-        with torch.no_grad(), without_autocast(plan.device):
-            for size, inputs in dict(_chunks(plan, graph, state, batch)).items():
-                plan.staged.run(inputs, size, libraries)
-        if libraries.missing:
-            start_compiling(libraries.missing)
+    def calls_while_compiling(self, plan: Plan, tasks: int) -> int:
+        """Enough to last twice the compiler's time. Only a CPU's code is compiled meanwhile."""
+        seconds = 2 * self.setup_seconds(plan) * (plan.device.type == "cpu")
+        return math.ceil(seconds / BATCHED.call_seconds(plan, tasks))
+
+    def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:
+        early = min(self.calls_while_compiling(plan, tasks), calls)
+        later = super().estimate_seconds(plan, tasks, calls - early)
+        return early * BATCHED.call_seconds(plan, tasks) + later
 
     def _run_chunk(self, plan: Plan, inputs: list[Tensor], size: int) -> Sequence[Tensor]:
+        if plan.calls < plan.switch:
+            outputs = plan.staged.run(inputs, size, plan.libraries.prepare)
+            plan.libraries.start_compiling()
+            return outputs
         while True:
-            outputs = plan.staged.run(inputs, size, plan.libraries)
-            if not (jobs := plan.libraries.missing):
+            outputs = plan.staged.run(inputs, size, plan.libraries.load)
+            if not plan.libraries.compile_missing():
                 return outputs
-            plan.libraries = Libraries()
-            compile_now(jobs)
+            plan.staged.forget_programs()
 
     def _operators_to_set_up(self, plan: Plan) -> float:
         # Inner steps are compiled once, however many there are.

@@ -28,6 +28,10 @@ def is_portable(graph: Graph, inputs: Sequence[Tensor]) -> bool:
     return spaces <= {"aten", "metalearn"} and all(tensor.is_cpu for tensor in inputs)
 
 
+def is_compiled(path: Path) -> bool:
+    return all(map(is_intact, torch_internals.library_files(path)))
+
+
 @dataclass(frozen=True)
 class _ResultOf:
     name: str
@@ -72,7 +76,7 @@ class Job:
         GEOMETRIES.update(self.geometries)
         paths = torch_internals.library_files(self.path)
         with made_once(self.path):
-            if all(map(is_intact, paths)):
+            if is_compiled(self.path):
                 return
             inputs = [torch.empty_strided(*form, dtype=dtype) for *form, dtype in self.inputs]
             contents = torch_internals.compile_library(self.module(), inputs, self.settings)

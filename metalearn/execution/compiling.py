@@ -13,48 +13,70 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
 from metalearn.core.errors import ExecutionError
-from metalearn.core.files import cache_folder, is_intact
+from metalearn.core.files import cache_folder
 from metalearn.execution import torch_internals
-from metalearn.execution.compile_worker import Job, is_portable
+from metalearn.execution.compile_worker import Job, is_compiled, is_portable
+from metalearn.execution.graph.program import Build
 from metalearn.execution.torch_internals import Program
 
 log = logging.getLogger(__name__)
 
 
 class Libraries:
-    """Finds each stage's compiled code. A stage that has none runs uncompiled, and is noted.
-
-    Attributes:
-        missing: The jobs that would compile those stages.
-    """
+    """Finds each stage's compiled code. A stage that has none runs uncompiled, and is noted."""
 
     def __init__(self) -> None:
-        self.missing: list[Job] = []
+        self._missing: list[Job] = []
 
-    def __call__(
-        self, description: str, build: Callable[[], GraphModule], inputs: Sequence[Tensor]
-    ) -> Program:
-        path = _folder(cache_folder()) / _fingerprint(description, inputs)
-        if all(map(is_intact, torch_internals.library_files(path))):
+    def load(self, description: str, build: Build, inputs: Sequence[Tensor]) -> Program:
+        path = _path_for(description, inputs)
+        if is_compiled(path):
             return torch_internals.load_library(path)
         module = build()
         if not is_portable(module.graph, inputs):
             return torch_internals.compile_here(module, inputs)
-        self.missing.append(Job.of(module.graph, inputs, path))
+        self._missing.append(Job.of(module.graph, inputs, path))
         return module.forward
 
+    def prepare(self, description: str, build: Build, inputs: Sequence[Tensor]) -> Program:
+        """The uncompiled stage, whatever the cache holds, since that must not change a run."""
+        module, path = build(), _path_for(description, inputs)
+        if is_portable(module.graph, inputs) and not is_compiled(path):
+            self._missing.append(Job.of(module.graph, inputs, path))
+        return module.forward
 
-def start_compiling(jobs: Sequence[Job], errors: int = subprocess.DEVNULL) -> subprocess.Popen:
-    """Start a process that does the jobs. It ends with this one at the latest."""
+    def start_compiling(self) -> None:
+        """Have the noted stages compiled, and do not wait."""
+        if self._missing:
+            _start_worker(self._missing, subprocess.DEVNULL)
+            self._missing = []
+
+    def compile_missing(self) -> bool:
+        """Wait until the noted stages are compiled. Returns whether there were any."""
+        jobs, self._missing = self._missing, []
+        if not jobs:
+            return False
+        log.info("Compiling, for up to a minute. Later runs find the result in %s", cache_folder())
+        worker = _start_worker(jobs, subprocess.PIPE)
+        try:
+            lines = worker.communicate()[1].decode(errors="replace").splitlines()
+        finally:
+            _stop(worker)
+        if not all(is_compiled(job.path) for job in jobs):
+            raise ExecutionError(f"the compiler failed: {(lines or [worker.returncode])[-1]}")
+        return True
+
+
+def _start_worker(jobs: Sequence[Job], errors: int) -> subprocess.Popen:
+    """It waits for a job that another process is doing, and ends with this one at the latest."""
     with tempfile.TemporaryFile() as file:
         pickle.dump(jobs, file)
         file.seek(0)
@@ -64,22 +86,10 @@ def start_compiling(jobs: Sequence[Job], errors: int = subprocess.DEVNULL) -> su
             stdout=subprocess.DEVNULL,
             stderr=errors,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C asks a run to save and stop, and must not fail it
+            process_group=0,  # Ctrl-C asks a run to save and stop, and must not fail it
         )
     atexit.register(_stop, worker)
     return worker
-
-
-def compile_now(jobs: Sequence[Job]) -> None:
-    """A job that another process is doing is waited for, and not done twice."""
-    log.info("Compiling, for a minute or two. Later runs find the result in %s", cache_folder())
-    worker = start_compiling(jobs, subprocess.PIPE)
-    try:
-        lines = worker.communicate()[1].decode(errors="replace").splitlines()
-    finally:
-        _stop(worker)
-    if worker.returncode:
-        raise ExecutionError(f"the compiler failed: {lines[-1] if lines else worker.returncode}")
 
 
 def _stop(worker: subprocess.Popen) -> None:
@@ -90,7 +100,7 @@ def _stop(worker: subprocess.Popen) -> None:
 
 
 @functools.cache
-def compiler_description() -> bytes:
+def _compiler_description() -> bytes:
     """The compiler's macros, which give its version and this processor's instructions."""
     command = [os.environ.get("CXX") or "g++", "-march=native", "-dM", "-E", "-xc++", os.devnull]
     try:
@@ -118,8 +128,8 @@ def _source() -> bytes:
     return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 
 
-def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:
-    """A hash of all that the compiled code depends on. The values of tensors are not part of it."""
+def _path_for(description: str, inputs: Sequence[Tensor]) -> Path:
+    """Its name is a hash of all that the compiled code depends on, which no tensor's values are."""
     # The stride of an axis of length 1 means nothing, and compiled code does not keep it.
     layouts = [[(n, step) for n, step in zip(t.shape, t.stride(), strict=True) if n > 1] for t in inputs]
     facts = (
@@ -130,4 +140,5 @@ def _fingerprint(description: str, inputs: Sequence[Tensor]) -> str:
         torch.backends.cpu.get_cpu_capability(),
         torch_internals.Settings.current(),
     )
-    return hashlib.sha256(repr(facts).encode() + _source() + compiler_description()).hexdigest()[:32]
+    digest = hashlib.sha256(repr(facts).encode() + _source() + _compiler_description())
+    return _folder(cache_folder()) / digest.hexdigest()[:32]

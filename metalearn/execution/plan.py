@@ -108,11 +108,12 @@ class Plan:
 
     Attributes:
         calls: How many batches of this shape have come, the present one included.
+        switch: The first of them for which ``compiled`` runs compiled code.
     """
 
     def __init__(self, function: TaskFunction, batch: Task, chunk_size: int | None) -> None:
         self.function, self.device = function, task_tensors(batch)[0].device
-        self.calls = 0
+        self.calls = self.switch = 0
         self.work = Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
         counting = driven_by(

@@ -76,6 +76,7 @@ class Runner:
         self._plans: dict[Hashable, tuple[str, Plan]] = {}
         self._refusals: dict[str, str] = {}
         self._history: dict[str, tuple[int, str]] = {}
+        self._switches: dict[str, int] = {}
         self._seed, self._calls = torch.initial_seed(), 0
 
     def __call__(
@@ -105,6 +106,7 @@ class Runner:
         return {
             "calls": self._calls,
             "history": dict(self._history) if self._asked == "auto" else {},
+            "switches": dict(self._switches),
             "refusals": dict(self._refusals),
             "latest": [self.execution, self.reason],
         }
@@ -112,6 +114,7 @@ class Runner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._asked == "auto":
             self._history, self._refusals = dict(state["history"]), dict(state["refusals"])
+            self._switches = dict(state.get("switches", {}))
         if self._asked == "auto" and self._history:
             self._announce(*state["latest"])
         self._calls = state["calls"]
@@ -147,6 +150,10 @@ class Runner:
             is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
             to_come = self._expected_calls - self._calls + plan.calls if is_steady else 1
             backend = self._choose(backend, plan, batch_size(batch), max(plan.calls, to_come))
+            if backend is COMPILED and latest != COMPILED.name:
+                early = COMPILED.calls_while_compiling(plan, batch_size(batch))
+                self._switches[name] = plan.calls + early
+        plan.switch = self._switches.get(name, 0)
         while True:
             self._history[name] = plan.calls, backend.name
             try:
@@ -180,7 +187,10 @@ class Runner:
         pick = min(seconds, key=seconds.__getitem__)
         if pick is not current or self.execution == "auto":
             estimates = ", ".join(f"{b.name} {time:.1f} s" for b, time in seconds.items())
-            self._announce(pick.name, f"estimates for {calls} x {tasks} tasks: {estimates}")
+            reason = f"estimates for {calls} x {tasks} tasks: {estimates}"
+            if pick is COMPILED and (early := COMPILED.calls_while_compiling(plan, tasks)):
+                reason += f"; batched for the next {early} calls, while it compiles"
+            self._announce(pick.name, reason)
         return pick
 
     def _step_down(self, failed: Backend, plan: Plan, error: Exception) -> Backend:

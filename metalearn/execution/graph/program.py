@@ -28,13 +28,12 @@ from metalearn.execution.graph.simplify import simplify
 from metalearn.execution.graph.stages import Routine, Stage, cut_into_stages
 from metalearn.execution.torch_internals import Program
 
+Build = Callable[[], GraphModule]
 #: Makes a program from a description of a graph, a way to build that graph, and example inputs.
-Finish = Callable[[str, Callable[[], GraphModule], Sequence[Tensor]], Program]
+Finish = Callable[[str, Build, Sequence[Tensor]], Program]
 
 
-def uncompiled(
-    description: str, build: Callable[[], GraphModule], inputs: Sequence[Tensor]
-) -> Program:
+def uncompiled(description: str, build: Build, inputs: Sequence[Tensor]) -> Program:
     return build().forward
 
 
@@ -69,6 +68,10 @@ class StagedGraph:
             for name in stage.last_uses:
                 del values[name]
         return self._call(self._stages[-1], values, tasks, finish)
+
+    def forget_programs(self) -> None:
+        self._programs.clear()
+        self._steps.clear()
 
     def _follow_task_axis(self, stage: Stage) -> bool:
         """Return whether anything new got a task axis."""
