@@ -142,4 +142,4 @@ def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_p
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert Path(output.decode().strip()) == tmp_path / "site/metalearn/configs"
     assert (tmp_path / "a/results.json").exists()
-    assert (tmp_path / "site/metalearn/execution/cpu/native/kernel.cpp").exists()
+    assert (tmp_path / "site/metalearn/execution/cpu/native/convolution.cpp").exists()

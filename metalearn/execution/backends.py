@@ -11,14 +11,18 @@ from torch import Tensor
 from metalearn.core.driver import Diagnostic
 from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, Tasks, listed, task_tensors
-from metalearn.execution.graph.program import uncompiled
-from metalearn.execution.graph.tracing import TaskGraph, without_autocast
+from metalearn.execution.graph.program import Finish, uncompiled
+from metalearn.execution.graph.tracing import without_autocast
+from metalearn.execution.lanes import lane_pool
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan, Work
 from metalearn.execution.results import Results, ResultSum, TaskFunction
 
 #: Hears how many more tasks are finished.
 Progress: TypeAlias = Callable[[int], None]
+#: Lanes take turns to dispatch operators, so their arithmetic must take this many times as long.
+_LANE_MARGIN = 2.5
+_MOST_UNEVEN = 1.25
 
 
 class Costs(NamedTuple):
@@ -106,18 +110,7 @@ class Batched(Backend):
     accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
 
     def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
-        graph, total = plan.reviewed_graph(state, batch), ResultSum()
-        for size, inputs in _chunks(plan, graph, state, batch):
-            with torch.no_grad(), without_autocast(plan.device):
-                results = graph.results(self._run_chunk(plan, inputs, size))
-            for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
-                key.check(results.listed.pop(key))
-            total.add(results)
-            progress(size)
-        return total.total()
-
-    def _run_chunk(self, plan: Plan, inputs: list[Tensor], size: int) -> Sequence[Tensor]:
-        return plan.staged.run(inputs, size, uncompiled)
+        return _run_in_chunks(plan, state, batch, progress, uncompiled)
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return math.ceil(tasks / plan.chunk_size)
@@ -140,16 +133,16 @@ class Compiled(Batched):
         later = super().estimate_seconds(plan, tasks, calls - early)
         return early * BATCHED.call_seconds(plan, tasks) + later
 
-    def _run_chunk(self, plan: Plan, inputs: list[Tensor], size: int) -> Sequence[Tensor]:
+    def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
         if plan.calls < plan.switch:
-            outputs = plan.staged.run(inputs, size, plan.libraries.prepare)
+            results = _run_in_chunks(plan, state, batch, progress, plan.libraries.prepare)
             plan.libraries.start_compiling()
-            return outputs
-        while True:
-            outputs = plan.staged.run(inputs, size, plan.libraries.load)
-            if not plan.libraries.compile_missing():
-                return outputs
+            return results
+        results = _run_in_chunks(plan, state, batch, progress, plan.libraries.load)
+        while plan.libraries.compile_missing():
             plan.staged.forget_programs()
+            results = _run_in_chunks(plan, state, batch, lambda _: None, plan.libraries.load)
+        return results
 
     def _operators_to_set_up(self, plan: Plan) -> float:
         # Inner steps are compiled once, however many there are.
@@ -161,15 +154,39 @@ LOOP, BATCHED, COMPILED = Loop(), Batched(), Compiled()
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (LOOP, BATCHED, COMPILED)}
 
 
-def _chunks(
-    plan: Plan, graph: TaskGraph, state: ModuleState, batch: Task
-) -> Iterator[tuple[int, list[Tensor]]]:
-    """The number of tasks in each chunk, and the graph's inputs for it."""
+def _run_in_chunks(
+    plan: Plan, state: ModuleState, batch: Task, progress: Progress, finish: Finish
+) -> Results:
+    graph, total = plan.reviewed_graph(state, batch), ResultSum()
     shared = graph.shared_inputs(state)
     tensors = [t.detach() if t.requires_grad else t for t in task_tensors(batch)]
-    sizes = chunk_sizes(len(tensors[0]), plan.chunk_size_for(graph))
+    lanes, sizes = _lanes_and_sizes(plan, len(tensors[0]), plan.most_tasks(graph))
     chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
-    return ((size, [*shared, *chunk]) for size, chunk in zip(sizes, chunks, strict=True))
+
+    def run(chunk: Sequence[Tensor], size: int) -> Sequence[Tensor]:
+        with torch.no_grad(), without_autocast(plan.device):
+            return plan.staged.run([*shared, *chunk], size, finish)
+
+    in_order: Callable[..., Iterator[Sequence[Tensor]]] = lane_pool(lanes).map if lanes > 1 else map
+    for outputs, size in zip(in_order(run, chunks, sizes), sizes, strict=True):
+        results = graph.results(outputs)
+        for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
+            key.check(results.listed.pop(key))
+        total.add(results)
+        progress(size)
+    return total.total()
+
+
+def _lanes_and_sizes(plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
+    """One lane for each thread, if the tasks share out evenly and Python would keep up."""
+    lanes, costs = torch.get_num_threads(), BATCHED.cpu_costs
+    if plan.device.type == "cpu" and 1 < lanes <= min(count, most):
+        sizes = chunk_sizes(count, min(most // lanes, math.ceil(count / lanes)))
+        dispatch = lanes * plan.work.operators * costs.per_operator
+        is_even = math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_UNEVEN * count
+        if is_even and sizes[0] * costs.arithmetic_seconds(plan.work) > _LANE_MARGIN * dispatch:
+            return lanes, sizes
+    return 1, chunk_sizes(count, most)
 
 
 def chunk_sizes(count: int, limit: int) -> list[int]:

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -13,12 +14,12 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, map_arg
 from torch.fx.node import map_aggregate
 
-import metalearn.core.keys  # noqa: F401 (it registers operators that graphs call)
+import metalearn.execution.graph.batching  # noqa: F401 (it registers the operators that graphs call)
 from metalearn.core.errors import first_line
 from metalearn.core.files import is_intact, made_once, write_cache
 from metalearn.core.modes import Operator
 from metalearn.execution import torch_internals
-from metalearn.execution.cpu.native.operators import GEOMETRIES
+from metalearn.execution.cpu.native.convolution import GEOMETRIES
 from metalearn.execution.cpu.patches import Geometry
 
 
@@ -87,7 +88,10 @@ class Job:
 
 if __name__ == "__main__":
     try:
-        for job in pickle.load(sys.stdin.buffer):
-            job.run()
+        jobs = pickle.load(sys.stdin.buffer)
+        with ThreadPoolExecutor(1) as meanwhile:
+            meanwhile.submit(torch_internals.built_loader, jobs[0].path.parent)
+            for job in jobs:
+                job.run()
     except Exception as error:  # the compiler raises every kind
         sys.exit(f"{type(error).__name__}: {first_line(error)}")

@@ -24,6 +24,7 @@ from metalearn.core.errors import ExecutionError
 from metalearn.core.files import cache_folder
 from metalearn.execution import torch_internals
 from metalearn.execution.compile_worker import Job, is_compiled, is_portable
+from metalearn.execution.cpu.native.building import compiler
 from metalearn.execution.graph.program import Build
 from metalearn.execution.torch_internals import Program
 
@@ -102,7 +103,7 @@ def _stop(worker: subprocess.Popen) -> None:
 @functools.cache
 def _compiler_description() -> bytes:
     """The compiler's macros, which give its version and this processor's instructions."""
-    command = [os.environ.get("CXX") or "g++", "-march=native", "-dM", "-E", "-xc++", os.devnull]
+    command = [compiler(), "-march=native", "-dM", "-E", "-xc++", os.devnull]
     try:
         return subprocess.run(command, check=True, capture_output=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
@@ -131,7 +132,9 @@ def _source() -> bytes:
 def _path_for(description: str, inputs: Sequence[Tensor]) -> Path:
     """Its name is a hash of all that the compiled code depends on, which no tensor's values are."""
     # The stride of an axis of length 1 means nothing, and compiled code does not keep it.
-    layouts = [[(n, step) for n, step in zip(t.shape, t.stride(), strict=True) if n > 1] for t in inputs]
+    layouts = [
+        [(n, step) for n, step in zip(t.shape, t.stride(), strict=True) if n > 1] for t in inputs
+    ]
     facts = (
         description,
         layouts,

@@ -82,7 +82,9 @@ class Work:
         if device.type != "cpu":
             # A power of two, so that a resumed run most likely gets the same chunks.
             budget = 1 << max((free_bytes(device) or _USUAL_DEVICE_BYTES).bit_length() - 2, 0)
-        return max(1, budget // max(self.bytes + self.state_bytes, 1))
+        each = max(self.bytes + self.state_bytes, 1)
+        # Two tasks keep two lanes busy, which is worth more memory.
+        return max(budget // each, 2 if device.type == "cpu" and each <= 2 * budget else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +142,8 @@ class Plan:
             self._graph = graph
         return graph
 
-    def chunk_size_for(self, graph: TaskGraph) -> int:
-        """A recurrent layer writes far less as one operator than it did step by step."""
+    def most_tasks(self, graph: TaskGraph) -> int:
+        """How many may run at once. A recurrent layer writes far less as one operator."""
         if self._is_size_given or not graph.loops or self.work.skipped_steps:
             return self.chunk_size
         return max(self.chunk_size, Work(bytes=graph.bytes_written).chunk_limit(self.device))

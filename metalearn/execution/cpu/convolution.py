@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metalearn.execution.cpu.native.operators import (
+from metalearn.execution.cpu.native.convolution import (
     CONVOLVE,
     INPUT,
     OUTPUT,

@@ -83,6 +83,17 @@ class _Moments(torch.autograd.Function):
         return by_rows, torch.zeros_like(mean) if ctx.needs_input_grad[1] else None, None
 
 
+def _rows_and_bias(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """``x`` as (N * positions, C), with a convolution's bias apart."""
+    biased = fusion_tag_of(x, Biased)
+    rows = biased.rows if biased else x.movedim(1, -1).flatten(0, -2)
+    return stand_ins.at_least_float32(rows), biased.bias if biased else None
+
+
+def _centred(rows: Tensor) -> Tensor:
+    return rows - rows.detach().sum(0) / len(rows)
+
+
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -93,14 +104,17 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if not training or running_mean is not None:
+    is_stored = running_mean is not None and running_var is not None
+    if training == is_stored or input.numel() <= input.shape[1]:
         return stand_ins.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
-    channels_last, biased = input.movedim(1, -1), fusion_tag_of(input, Biased)
-    rows = stand_ins.at_least_float32(biased.rows if biased else channels_last.flatten(0, -2))
-    rows = rows - rows.detach().sum(0) / len(rows)
-    mean, precision = _Moments.apply(rows, biased.bias if biased else None, eps)
+    channels_last, (rows, earlier_bias) = input.movedim(1, -1), _rows_and_bias(input)
+    if running_mean is None or running_var is None:
+        mean, precision = _Moments.apply(rows := _centred(rows), earlier_bias, eps)
+    else:
+        mean = running_mean if earlier_bias is None else running_mean - earlier_bias
+        precision = torch.rsqrt(stand_ins.at_least_float32(running_var) + eps)
     scale = precision if weight is None else precision * weight
     shift = -mean * scale if bias is None else bias - mean * scale
     output = channels_second((rows * scale + shift).to(input.dtype).reshape(channels_last.shape))

@@ -1,4 +1,4 @@
-"""Max pooling over windows that do not overlap, as elementwise operators that fuse."""
+"""Max pooling over windows that do not overlap, on the C++ kernel."""
 
 from typing import Any
 
@@ -7,57 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.modes import TorchFunction
+from metalearn.execution.cpu.native.building import has_kernel
+from metalearn.execution.cpu.native.pooling import CHOOSE, PICK, POOL, SPREAD
 from metalearn.execution.cpu.normalization import Scaled, channels_second, fusion_tag_of
 from metalearn.execution.cpu.patches import PerAxis, for_each_axis
 
-_LARGEST_WINDOW = 3
 
-
-def _places(windows: Tensor) -> list[Tensor]:
-    """``windows`` is (N, rows, height, columns, width, C); each place is (N, rows, columns, C)."""
-    _, _, height, _, width, _ = windows.shape
-    return [windows[:, :, i, :, j] for i in range(height) for j in range(width)]
-
-
-class _Pick(torch.autograd.Function):
-    """The value at each window's chosen place. It and ``_Spread`` are each other's derivative."""
+class _Move(torch.autograd.Function):
+    """Picks each window's chosen value, or spreads it back. Each is the other's derivative."""
 
     @staticmethod
-    def forward(ctx: Any, windows: Tensor, choice: Tensor) -> Tensor:
+    def forward(ctx: Any, job: int, values: Tensor, choice: Tensor, *sizes: int) -> Tensor:
         ctx.save_for_backward(choice)
-        ctx.window = windows.shape[2], windows.shape[4]
-        picked, *others = _places(windows)
-        for number, values in enumerate(others, start=1):
-            picked = torch.where(choice == number, values, picked)
-        return picked
+        ctx.opposite, ctx.sizes = SPREAD if job == PICK else PICK, sizes
+        return POOL(job, values, choice, *sizes)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Spread.apply(gradient, *ctx.saved_tensors, ctx.window), None
-
-
-class _Spread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, choice: Tensor, window: tuple[int, int]) -> Tensor:
-        ctx.save_for_backward(choice)
-        height, width = window
-        numbers = torch.arange(height * width, dtype=choice.dtype, device=choice.device)
-        is_chosen = choice[:, :, None, :, None] == numbers.view(height, 1, width, 1)
-        return torch.where(is_chosen, values[:, :, None, :, None], 0)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Pick.apply(gradient, *ctx.saved_tensors), None, None
-
-
-def _first_maximum(places: list[Tensor]) -> Tensor:
-    """Each maximum's place, as a float, which vectorises best. Ties go to the first."""
-    best, *others = places
-    choice = torch.zeros_like(best)
-    for number, values in enumerate(others, start=1):
-        choice = torch.where((values > best) | values.isnan(), number, choice)
-        best = torch.maximum(best, values)
-    return choice
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        moved = _Move.apply(ctx.opposite, gradient, *ctx.saved_tensors, *ctx.sizes)
+        return None, moved, None, *(None for _ in ctx.sizes)
 
 
 def max_pool2d(
@@ -71,22 +39,19 @@ def max_pool2d(
 ) -> object:
     settings = kernel_size, stride or kernel_size, padding, dilation
     window, *others = (for_each_axis(each, 2) for each in settings)
-    is_small_tiling = others == [window, (0, 0), (1, 1)] and 1 < max(window) <= _LARGEST_WINDOW
-    if not is_small_tiling or input.ndim != 4 or ceil_mode or return_indices:
+    scaled = fusion_tag_of(input, Scaled)
+    is_tiling = input.ndim == 4 and others == [window, (0, 0), (1, 1)] and not ceil_mode
+    fits = is_tiling and all(0 < w <= n for w, n in zip(window, input.shape[2:], strict=True))
+    dtype = (scaled.rows if scaled else input).dtype
+    if not fits or return_indices or not has_kernel(dtype, input.device):
         native: TorchFunction = F.max_pool2d
         return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    (count, channels), (height, width) = input.shape[:2], window
-    rows, columns = input.shape[2] // height, input.shape[3] // width
-    scaled, image = fusion_tag_of(input, Scaled), input.movedim(1, -1)
-    image = scaled.rows.reshape(image.shape) if scaled else image
-    whole = image[:, : rows * height, : columns * width]
-    windows = whole.reshape(count, rows, height, columns, width, channels)
-
-    def finished(values: Tensor) -> Tensor:
-        return (values * scaled.scale + scaled.shift).to(input.dtype) if scaled else values
-
+    image, sizes = input.movedim(1, -1), (*input.shape[2:], *window)
     # After a batch norm, only the values that are picked need scaling, and so do their gradients.
-    with torch.no_grad():
-        choice = _first_maximum([finished(values) for values in _places(windows)])
-    pooled = finished(_Pick.apply(windows, choice))
+    image = scaled.rows.reshape(image.shape) if scaled else image
+    scale = scaled.scale.detach().to(dtype) if scaled else image.new_ones(image.shape[-1])
+    choice = POOL(CHOOSE, image.detach(), scale.view(1, 1, 1, -1), *sizes)
+    pooled = _Move.apply(PICK, image, choice, *sizes)
+    if scaled:
+        pooled = (pooled * scaled.scale + scaled.shift).to(input.dtype)
     return channels_second(pooled.relu() if scaled and scaled.is_rectified else pooled)

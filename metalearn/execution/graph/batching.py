@@ -14,13 +14,14 @@ from torch.fx import Graph, Node
 
 from metalearn.core.keys import FOLD, FOLDS, UNIFORM
 from metalearn.core.trees import refilled, tensors_in
-from metalearn.execution.cpu.native.operators import CONVOLVE, WEIGHT
+from metalearn.execution.cpu.native.convolution import CONVOLVE, WEIGHT
+from metalearn.execution.cpu.native.pooling import POOL
 from metalearn.execution.graph.editing import aten, call, inputs_of, kind_of, outputs_of
 from metalearn.execution.torch_internals import SUM_ROWS
 
 _FEW_PRODUCTS = 2**15
 #: These operators take a leading task axis as they are.
-_TAKE_TASK_AXIS = (operator.getitem, FOLD, FOLDS, UNIFORM, CONVOLVE)
+_TAKE_TASK_AXIS = (operator.getitem, FOLD, FOLDS, UNIFORM, CONVOLVE, POOL)
 
 
 def _multiplied(left: Tensor, right: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """``StagedGraph``: a one-task graph that is optimised, cut into stages, and run on many tasks."""
 
 import copy
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import compress
@@ -31,6 +32,7 @@ from metalearn.execution.torch_internals import Program
 Build = Callable[[], GraphModule]
 #: Makes a program from a description of a graph, a way to build that graph, and example inputs.
 Finish = Callable[[str, Build, Sequence[Tensor]], Program]
+_BUILDING = threading.RLock()  # lanes share a graph
 
 
 def uncompiled(description: str, build: Build, inputs: Sequence[Tensor]) -> Program:
@@ -102,13 +104,9 @@ class StagedGraph:
                     inputs[place] = _for_each_task(inputs[place], tasks)
         key = routine, tasks, finish
         if key not in self._programs:
-            # Copies have no overlaps or gaps, so later inputs can be copied into their layout.
-            # A frozen model's weights are dense already, and too large to copy.
-            inputs = [t.detach() if _is_large_and_dense(t) else t.clone() for t in inputs]
-            description = repr((routine.module.code, axes, tasks, routine.summed))
-            build = partial(_batched_graph, routine, axes, tasks, inputs)
-            program = finish(description, build, inputs)
-            self._programs[key] = _with_strides(program, inputs)
+            with _BUILDING:
+                if key not in self._programs:
+                    self._programs[key] = _program(routine, axes, tasks, inputs, finish)
         return self._programs[key](*inputs)
 
     def _run_long_loop(
@@ -124,13 +122,25 @@ class StagedGraph:
                 tensors[place] = _for_each_task(tensors[place], tasks)
 
         def evaluate(step: Graph, constants: range, state: Sequence[Tensor]) -> Sequence[Tensor]:
-            if step not in self._steps:
-                step_axes = [axes[place] for place in constants] + [True] * len(state)
-                self._steps[step] = StagedGraph(step, step_axes, 0)
+            with _BUILDING:
+                if step not in self._steps:
+                    step_axes = [axes[place] for place in constants] + [True] * len(state)
+                    self._steps[step] = StagedGraph(step, step_axes, 0)
             return self._steps[step].run([*(tensors[p] for p in constants), *state], tasks, finish)
 
         results = own.run(tensors, evaluate, [tasks])
         return [call(node, {first_input(node): results}) for node in outputs_of(graph)]
+
+
+def _program(
+    routine: Routine, axes: list[bool], tasks: int, inputs: list[Tensor], finish: Finish
+) -> Program:
+    # Copies have no overlaps or gaps, so later inputs can be copied into their layout.
+    # A frozen model's weights are dense already, and too large to copy.
+    inputs = [t.detach() if _is_large_and_dense(t) else t.clone() for t in inputs]
+    description = repr((routine.module.code, axes, tasks, routine.summed))
+    build = partial(_batched_graph, routine, axes, tasks, inputs)
+    return _with_strides(finish(description, build, inputs), inputs)
 
 
 def _is_large_and_dense(tensor: Tensor) -> bool:

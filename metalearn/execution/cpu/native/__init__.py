@@ -1,1 +1,1 @@
-"""A C++ kernel for convolutions over many tasks. It is built when it is first needed."""
+"""C++ kernels that take many tasks at once. They are built when they are first needed."""

@@ -1,4 +1,4 @@
-"""Compiling ``kernel.cpp`` for this processor, and keeping the result on disk."""
+"""Compiling the package's C++ files for this processor, and keeping the results on disk."""
 
 import ctypes
 import functools
@@ -7,16 +7,17 @@ import logging
 import os
 import platform
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from metalearn.core.errors import first_line
-from metalearn.core.files import cache_folder, is_intact, write_cache
+from metalearn.core.files import cache_folder, is_intact, made_once, write_cache
 
 log = logging.getLogger(__name__)
 
-_SOURCE = Path(__file__).with_name("kernel.cpp")
+_SOURCES = [Path(__file__).with_name(name) for name in ("convolution.cpp", "pooling.cpp")]
 _SCALARS = {torch.float32: "float", torch.float64: "double"}
 #: For each of torch's CPU capabilities, the bytes in a vector and the flags that allow it.
 _TARGETS = {
@@ -33,32 +34,53 @@ class Kernel:
     """
 
     def __init__(self, path: Path, lanes: int) -> None:
-        library = ctypes.CDLL(str(path))
-        self.multiply, self.correlate, self.lanes = library.multiply, library.correlate, lanes
+        self._library, self.lanes = ctypes.CDLL(str(path)), lanes
+
+    def call(self, function: str, *fields: int) -> None:
+        """``fields`` are the addresses and sizes that make up the function's ``Job``."""
+        getattr(self._library, function)((ctypes.c_int64 * len(fields))(*fields))
 
 
-def kernel_for(dtype: torch.dtype, device: torch.device) -> Kernel | None:
-    """``None`` where torch's own kernels must serve."""
+def compiler() -> str:
+    return os.environ.get("CXX") or "g++"
+
+
+def built(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Path:
+    """A shared library of these sources, which is built unless ``folder`` has it."""
+    contents = [source.read_bytes() for source in sources]
+    facts = repr((compiler(), flags, platform.libc_ver(), torch.__version__, contents))
+    path = folder / f"{hashlib.sha256(facts.encode()).hexdigest()[:32]}.so"
+    with made_once(path):
+        if not is_intact(path):
+            with write_cache(path) as scratch:
+                command = [compiler(), "-shared", "-fPIC", *map(str, sources), *flags]
+                subprocess.run([*command, "-o", scratch], check=True, capture_output=True)
+    return path
+
+
+def has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    """If not, torch's own kernels must serve."""
     if device.type != "cpu" or dtype not in _SCALARS or os.environ.get("METALEARN_NATIVE") == "0":
-        return None
-    return built_kernel(dtype, torch.backends.cpu.get_cpu_capability())
+        return False
+    return _kernel_or_none(dtype) is not None
+
+
+def built_kernel(dtype: torch.dtype) -> Kernel:
+    kernel = _kernel_or_none(dtype)
+    assert kernel is not None  # has_kernel was asked before the operator entered a graph
+    return kernel
 
 
 @functools.cache
-def built_kernel(dtype: torch.dtype, capability: str) -> Kernel | None:
+def _kernel_or_none(dtype: torch.dtype) -> Kernel | None:
+    capability = torch.backends.cpu.get_cpu_capability()
     if capability not in _TARGETS or platform.system() != "Linux":
         return None
-    size, flags = _TARGETS[capability]
-    command = [os.environ.get("CXX") or "g++", "-std=c++17", "-O2", "-ffp-contract=fast", *flags]
-    command += ["-shared", "-fPIC", "-fopenmp", f"-DSCALAR={_SCALARS[dtype]}"]
-    command += [f"-DVECTOR_BYTES={size}"]
-    facts = repr((command, platform.libc_ver(), _SOURCE.read_bytes())).encode()
-    path = cache_folder() / "compiled" / f"{hashlib.sha256(facts).hexdigest()[:32]}.so"
+    size, instructions = _TARGETS[capability]
+    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", *instructions]
+    flags += [f"-DSCALAR={_SCALARS[dtype]}", f"-DVECTOR_BYTES={size}"]
     try:
-        if not is_intact(path):
-            with write_cache(path) as scratch:
-                subprocess.run([*command, _SOURCE, "-o", scratch], check=True, capture_output=True)
-        return Kernel(path, size // dtype.itemsize)
+        return Kernel(built(_SOURCES, flags, cache_folder() / "compiled"), size // dtype.itemsize)
     except (OSError, subprocess.CalledProcessError) as error:
         log.info(
             "Using torch's slower convolutions, since the C++ kernel is unavailable (%s). It needs "

@@ -1,17 +1,15 @@
-"""The C++ kernel as a torch operator, and its index tables. Any operand may have a task axis."""
+"""The C++ convolution as a torch operator, and its tables. Any operand may have a task axis."""
 
-import ctypes
 import functools
 import hashlib
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.execution.cpu.native.building import Kernel, built_kernel, kernel_for
+from metalearn.execution.cpu.native.building import built_kernel, has_kernel
 from metalearn.execution.cpu.patches import Geometry, pixels_read
 
 #: The three operands of a convolution. ``CONVOLVE`` computes one from the other two, in this order.
@@ -66,7 +64,7 @@ def suits_kernel(like: Tensor, products: int, matrix_size: int) -> bool:
     return (
         products >= _FEWEST_PRODUCTS
         and matrix_size * like.dtype.itemsize <= _LARGEST_MATRIX_BYTES
-        and kernel_for(like.dtype, like.device) is not None
+        and has_kernel(like.dtype, like.device)
     )
 
 
@@ -118,19 +116,19 @@ def _task_axis(first: Tensor, second: Tensor) -> tuple[int, ...]:
 
 
 def _multiply(table: Table, left: Tensor, matrices: Tensor) -> Tensor:
-    kernel = _kernel(left.dtype)
+    kernel = built_kernel(left.dtype)
     lead, (depth, width) = left.shape[:-2] or matrices.shape[:-3], matrices.shape[-2:]
     if spare := -width % kernel.lanes:
         matrices = F.pad(matrices, (0, spare))
     result, tasks = left.new_empty(*lead, table.rows, width + spare), math.prod(lead)
     threads = min(torch.get_num_threads(), tasks * table.slabs)
     operands = *_fields(left), *_fields(matrices, has_taps=True), *_fields(result)
-    _call(kernel.multiply, *table.fields, *operands, tasks, depth, width + spare, threads, threads)
+    kernel.call("multiply", *table.fields, *operands, tasks, depth, width + spare, threads, threads)
     return result[..., :width].contiguous() if spare else result
 
 
 def _correlate(table: Table, left: Tensor, right: Tensor, summed: bool) -> Tensor:
-    kernel = _kernel(left.dtype)
+    kernel = built_kernel(left.dtype)
     lead, depth, width = _task_axis(left, right), left.shape[-1], right.shape[-1]
     if spare := -width % kernel.lanes:
         right = F.pad(right, (0, spare))
@@ -143,7 +141,7 @@ def _correlate(table: Table, left: Tensor, right: Tensor, summed: bool) -> Tenso
     parts = left.new_empty(results * each, table.taps * depth, width + spare)
     operands = *_fields(left), *_fields(right), *_fields(parts)
     sizes = tasks, depth, width + spare, len(parts), min(threads, len(parts))
-    _call(kernel.correlate, *table.fields, *operands, *sizes)
+    kernel.call("correlate", *table.fields, *operands, *sizes)
     sums = parts if each == 1 else parts.unflatten(0, (results, each)).sum(1)
     return (sums if lead and not summed else sums[0])[..., :width].contiguous()
 
@@ -154,18 +152,6 @@ def _fields(tensor: Tensor, *, has_taps: bool = False) -> tuple[int, ...]:
     tap = outer.pop() if has_taps else 0
     return tensor.data_ptr(), outer[0] if outer else 0, tap, row, column
 
-
-def _call(function: Callable[..., object], *fields: int) -> None:
-    function((ctypes.c_int64 * len(fields))(*fields))
-
-
-def _kernel(dtype: torch.dtype) -> Kernel:
-    kernel = built_kernel(dtype, _capability())
-    assert kernel is not None  # suits_kernel was asked before the operator entered a graph
-    return kernel
-
-
-_capability = functools.cache(torch.backends.cpu.get_cpu_capability)
 
 torch.library.define(
     "metalearn::convolve",

@@ -1,7 +1,7 @@
 // A convolution and its two derivatives, for many tasks at once, with channels last.
 //
 // Each output row sums, over the kernel's taps, one input row times that tap's matrix. A table says
-// which input rows, so no patches are copied, and taps that fall on padding are skipped. tables.py
+// which input rows, so no patches are copied, and taps that fall on padding are skipped. convolution.py
 // describes the table. SCALAR and VECTOR_BYTES come from building.py.
 
 #include <algorithm>
@@ -30,7 +30,7 @@ struct Table {
     Index slabs, taps;
 };
 
-// The same fields, in the same order, as the array that operators.py fills.
+// The same fields, in the same order, as the array that convolution.py fills.
 struct Job {
     Table table;
     Operand left, right, result;
