@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -20,9 +20,9 @@ from metalearn.execution.results import Results, ResultSum, TaskFunction
 
 #: Hears how many more tasks are finished.
 Progress: TypeAlias = Callable[[int], None]
-#: Lanes take turns to dispatch operators, so their arithmetic must take this many times as long.
-_LANE_MARGIN = 2.5
-_MOST_UNEVEN = 1.25
+_HAND_OVER_SECONDS = 5e-4
+#: Lanes with unequal shares may take this many times as long as equal ones would.
+_MOST_IDLING = 1.25
 
 
 class Costs(NamedTuple):
@@ -110,7 +110,40 @@ class Batched(Backend):
     accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
 
     def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
-        return _run_in_chunks(plan, state, batch, progress, uncompiled)
+        return self._run_in_chunks(plan, state, batch, progress, uncompiled)
+
+    def _run_in_chunks(
+        self, plan: Plan, state: ModuleState, batch: Task, progress: Progress, finish: Finish
+    ) -> Results:
+        graph, total = plan.reviewed_graph(state, batch), ResultSum()
+        shared = graph.shared_inputs(state)
+        tensors = [t.detach() if t.requires_grad else t for t in task_tensors(batch)]
+        lanes, sizes = self._lanes_and_sizes(plan, len(tensors[0]), plan.most_tasks(graph))
+        chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
+
+        def run(chunk: Sequence[Tensor], size: int) -> Sequence[Tensor]:
+            with torch.no_grad(), without_autocast(plan.device):
+                return plan.staged.run([*shared, *chunk], size, finish)
+
+        found = lane_pool(lanes).map(run, chunks, sizes) if lanes > 1 else map(run, chunks, sizes)
+        for results, size in zip(map(graph.results, found), sizes, strict=True):
+            for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
+                key.check(results.listed.pop(key))
+            total.add(results)
+            progress(size)
+        return total.total()
+
+    def _lanes_and_sizes(self, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
+        """One lane for each thread, if the tasks share out evenly and Python would keep up."""
+        lanes = torch.get_num_threads() if plan.device.type == "cpu" else 1
+        size = min(most // lanes, math.ceil(count / lanes))
+        # Lanes take turns to dispatch their operators.
+        dispatch = lanes * (_HAND_OVER_SECONDS + plan.work.operators * self.cpu_costs.per_operator)
+        if lanes > 1 and size * BATCHED.cpu_costs.arithmetic_seconds(plan.work) > 2 * dispatch:
+            sizes = chunk_sizes(count, size)
+            if math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_IDLING * count:
+                return lanes, sizes
+        return 1, chunk_sizes(count, most)
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return math.ceil(tasks / plan.chunk_size)
@@ -135,13 +168,13 @@ class Compiled(Batched):
 
     def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
         if plan.calls < plan.switch:
-            results = _run_in_chunks(plan, state, batch, progress, plan.libraries.prepare)
+            results = self._run_in_chunks(plan, state, batch, progress, plan.libraries.prepare)
             plan.libraries.start_compiling()
             return results
-        results = _run_in_chunks(plan, state, batch, progress, plan.libraries.load)
+        results = self._run_in_chunks(plan, state, batch, progress, plan.libraries.load)
         while plan.libraries.compile_missing():
             plan.staged.forget_programs()
-            results = _run_in_chunks(plan, state, batch, lambda _: None, plan.libraries.load)
+            results = self._run_in_chunks(plan, state, batch, lambda _: None, plan.libraries.load)
         return results
 
     def _operators_to_set_up(self, plan: Plan) -> float:
@@ -152,41 +185,6 @@ class Compiled(Batched):
 LOOP, BATCHED, COMPILED = Loop(), Batched(), Compiled()
 #: By name, from the least set-up to the most.
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (LOOP, BATCHED, COMPILED)}
-
-
-def _run_in_chunks(
-    plan: Plan, state: ModuleState, batch: Task, progress: Progress, finish: Finish
-) -> Results:
-    graph, total = plan.reviewed_graph(state, batch), ResultSum()
-    shared = graph.shared_inputs(state)
-    tensors = [t.detach() if t.requires_grad else t for t in task_tensors(batch)]
-    lanes, sizes = _lanes_and_sizes(plan, len(tensors[0]), plan.most_tasks(graph))
-    chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
-
-    def run(chunk: Sequence[Tensor], size: int) -> Sequence[Tensor]:
-        with torch.no_grad(), without_autocast(plan.device):
-            return plan.staged.run([*shared, *chunk], size, finish)
-
-    in_order: Callable[..., Iterator[Sequence[Tensor]]] = lane_pool(lanes).map if lanes > 1 else map
-    for outputs, size in zip(in_order(run, chunks, sizes), sizes, strict=True):
-        results = graph.results(outputs)
-        for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
-            key.check(results.listed.pop(key))
-        total.add(results)
-        progress(size)
-    return total.total()
-
-
-def _lanes_and_sizes(plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
-    """One lane for each thread, if the tasks share out evenly and Python would keep up."""
-    lanes, costs = torch.get_num_threads(), BATCHED.cpu_costs
-    if plan.device.type == "cpu" and 1 < lanes <= min(count, most):
-        sizes = chunk_sizes(count, min(most // lanes, math.ceil(count / lanes)))
-        dispatch = lanes * plan.work.operators * costs.per_operator
-        is_even = math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_UNEVEN * count
-        if is_even and sizes[0] * costs.arithmetic_seconds(plan.work) > _LANE_MARGIN * dispatch:
-            return lanes, sizes
-    return 1, chunk_sizes(count, most)
 
 
 def chunk_sizes(count: int, limit: int) -> list[int]:

@@ -148,7 +148,10 @@ class MetaGradient:
                     "detach them. Or pass distributed=False, and average every gradient yourself."
                 )
         count = int(totals.pop(_TASKS))
-        self._add_outside_gradients(data, outside, count)
+        data.backward(count)
+        _accumulate(
+            [(tensor, g) for key, g in outside.items() if (tensor := key()) is not None], count
+        )
         return self._apply(totals, count, masks_of(modules))
 
     def mean_over_tasks(
@@ -195,20 +198,13 @@ class MetaGradient:
             self._reducer = Reducer()
         return self._reducer
 
-    def _add_outside_gradients(self, data: DataGradients, outside: Totals, count: int) -> None:
-        data.backward(count)
-        for key, summed in outside.items():
-            if (tensor := key()) is not None:
-                with torch.no_grad():
-                    _accumulate(tensor, summed, count)
-
     @torch.no_grad()
     def _apply(self, totals: Totals, count: int, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for (kind, name), summed in totals.items():
             sums[kind][name] = summed
-        for name, summed in masked(sums["gradient"], masks).items():
-            _accumulate(self._trainable["gradient", name], summed, count)
+        gradients = masked(sums["gradient"], masks)
+        _accumulate([(self._trainable["gradient", n], g) for n, g in gradients.items()], count)
         state = [*sums["buffer"].values(), *sums["loss"].values(), *sums["shared"].values()]
         if self.algorithm.training and state:
             is_finite = torch.stack([summed.isfinite().all() for summed in state]).all()
@@ -300,12 +296,16 @@ def _is_counter(buffer: Tensor) -> bool:
     return not (buffer.is_floating_point() or buffer.is_complex())
 
 
-def _accumulate(parameter: Tensor, summed: Tensor, count: int) -> None:
-    if parameter.grad is None:
-        # With the parameter's own strides, which fused optimizers need.
-        parameter.grad = torch.div(summed, float(count), out=torch.empty_like(parameter))
-    else:
-        parameter.grad.add_(summed, alpha=1 / count)
+def _accumulate(sums: Sequence[tuple[Tensor, Tensor]], count: int) -> None:
+    """Add each sum's mean to its tensor's gradient."""
+    means = torch._foreach_div([summed for _, summed in sums], count) if sums else ()
+    for (tensor, _), mean in zip(sums, means, strict=True):
+        if tensor.grad is not None:
+            tensor.grad.detach().add_(mean)
+        elif mean.stride() == tensor.stride():
+            tensor.grad = mean
+        else:  # fused optimizers need the parameter's own strides
+            tensor.grad = torch.empty_like(tensor).copy_(mean)
 
 
 class TaskMean:
