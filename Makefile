@@ -27,7 +27,7 @@ benchmark: install
 
 gpu: install
 	$(BIN)/python -m pytest tests/devices tests/cli/test_distributed.py
-	$(BIN)/python -m benchmarks --device cuda --out benchmarks/records/gpu --only sine fc conv5 conv20 mini users whole_runs
+	$(BIN)/python -m benchmarks --device cuda --out benchmarks/records/gpu --only sine fc conv5 conv20 mini transformer lstm ragged whole_runs
 	$(BIN)/python -m docs.generate
 
 install: $(VENV)/installed

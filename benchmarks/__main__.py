@@ -12,28 +12,27 @@ import torch
 from benchmarks import report
 from benchmarks.long_loops import measure_long_loops
 from benchmarks.navigation import measure_navigation
-from benchmarks.precision import measure_precision
 from benchmarks.reproduce import processor
 from benchmarks.scaling import measure_scaling
 from benchmarks.speed import compare
-from benchmarks.training_step import measure_training_step
-from benchmarks.user_workloads import measure_user_workloads, measure_whole_runs
+from benchmarks.user_workloads import CASES
+from benchmarks.whole_runs import measure_long_run, measure_sharing, measure_whole_runs
 from benchmarks.workloads import WORKLOADS
 
 _OTHER_PARTS = {
     "scaling": measure_scaling,
-    "step": measure_training_step,
-    "precision": measure_precision,
+    "long_run": measure_long_run,
+    "sharing": measure_sharing,
     "navigation": measure_navigation,
     "long_loops": measure_long_loops,
 }
 
 
 def main() -> None:
-    everything = [*WORKLOADS, "users", "whole_runs", *_OTHER_PARTS]
+    everything = [*CASES, "whole_runs", *_OTHER_PARTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--device", default="cpu", help="for the workloads")
     parser.add_argument("--against", metavar="REVISION", help="also time that git revision")
     parser.add_argument(
@@ -54,18 +53,16 @@ def main() -> None:
     print(f"{machine}, torch {version('torch')}, device {options.device}\n")
     for part in options.only:
         print(f"Measuring {part}", flush=True)
-        if part in WORKLOADS:
+        if part in CASES:
             results[part] = compare(part, options.rounds, options.device, options.against)
-        elif part == "users":
-            results[part] = measure_user_workloads(options.rounds, options.device)
         elif part == "whole_runs":
             results[part] = measure_whole_runs(options.device)
         else:
             results[part] = _OTHER_PARTS[part]()
         path.write_text(json.dumps(results) + "\n")
     print("", *report.sections(results).values(), sep="\n\n")
-    if speeds := report.speeds_in(results):
-        report.draw_chart(speeds, options.out / "speed.png")
+    if results.keys() & WORKLOADS.keys():
+        report.draw_chart(report.speeds_in(results), options.out / "speed.png")
 
 
 if __name__ == "__main__":

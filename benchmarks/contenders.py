@@ -45,9 +45,10 @@ def _task_by_task(model: nn.Module, batch: Tasks, query_loss: Callable[[ml.Task]
     return partial(_gradients, model, backward)
 
 
-def ours(work: Workload, model: nn.Sequential, batch: ml.Task, **options: Any) -> list[Step]:
-    maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=work.steps, norm="transductive")
-    options.setdefault("execution", "compiled")
+def ours(
+    work: InnerLoop, model: nn.Module, batch: Tasks, norm: str = "transductive", **options: Any
+) -> list[Step]:
+    maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=work.steps, norm=norm)
     meta_gradient = ml.MetaGradient(maml, **options)
     return [partial(_gradients, model, lambda: meta_gradient(batch))]
 
@@ -143,7 +144,10 @@ def with_jax(work: Workload, model: nn.Sequential, batch: ml.Task) -> list[Step]
 
 
 CONTENDERS: dict[str, Callable[..., list[Step]]] = {
-    "metalearn": ours,
+    "metalearn": partial(ours, execution="compiled"),
+    "support": partial(ours, execution="compiled", norm="support"),
+    "batched": partial(ours, execution="batched"),
+    "loop": partial(ours, execution="loop"),
     "plain loop": plain_loop,
     "higher": with_higher,
     "TorchOpt": with_torchopt,

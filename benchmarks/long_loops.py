@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.contenders import ours
-from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes
+from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes, set_up
 from benchmarks.workloads import WORKLOADS
 from metalearn.execution.graph import tracing
 
@@ -34,6 +34,7 @@ def _measure(execution: str, recompute: bool, tasks: int, steps: int) -> dict[st
         seconds["tracing"] = median_seconds(lambda: graphs.append(trace(*arguments)))
         return graphs[0]
 
+    set_up()
     step_of(32)()  # torch's own start-up
     seconds, step, trace = {"tracing": 0.0}, step_of(steps), tracing._trace
     tracing._trace = timed_trace  # type: ignore[assignment]

@@ -36,8 +36,12 @@ def _import_metalearn_from(folder: Path) -> None:
         raise RuntimeError("This process has imported the present metalearn already.")
 
 
-def use_cache(folder: str) -> None:
-    os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+def set_up(cache: str | None = None, *, tunes_allocator: bool = True) -> None:
+    """Give this process a cache of its own, and the allocator's settings of our commands."""
+    if cache is not None:
+        os.environ["METALEARN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    if tunes_allocator:
+        importlib.import_module("metalearn.cli.process").keep_freed_memory()
 
 
 def median_seconds(function: Callable[[], object], at_least: float = 0.0) -> float:

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.user_workloads import CASES
 from benchmarks.workloads import WORKLOADS
 
-_LOOPS = ("plain loop", "higher", "TorchOpt")
-_COLOURS = ("#d1495b", "#8d99ae", "#adb5bd", "#6c757d", "#00798c", "#edae49")
+_COLOURS = {"metalearn": "#d1495b", "plain loop": "#8d99ae", "higher": "#adb5bd"}
+_COLOURS |= {"TorchOpt": "#6c757d", "vmap": "#00798c", "JAX": "#edae49"}
+_LABELS = {"metalearn": "metalearn, `compiled`", "support": "the same, with `norm=support`"}
+_LABELS |= {"batched": "metalearn, `batched`", "loop": "metalearn, `loop`"}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = True) -> str:
@@ -23,50 +27,52 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _fastest_loop(rows: dict[str, Any]) -> float:
-    return min(rows[name]["milliseconds"] for name in _LOOPS if name in rows)
+def _speed_up(rows: dict[str, Any], who: str, base: str) -> str:
+    """The median and the range of the ratios in each round."""
+    if who not in rows or base not in rows:
+        return ""
+    ratios = [b / a for a, b in zip(rows[who]["turns"], rows[base]["turns"], strict=True)]
+    middle, low, high = (
+        f"{f(ratios):.{2 if median(ratios) < 2 else 1}f}" for f in (median, min, max)
+    )
+    return f"{middle} ({low}\N{EN DASH}{high})"
 
 
 def _speed_tables(results: dict[str, Any]) -> str:
-    columns = [result["contenders"] for result in results.values()]
+    everyone = list(dict.fromkeys(who for rows in results.values() for who in rows))
+    revisions = [who for who in everyone if who not in CONTENDERS]
 
-    def time_and_spread(row: dict[str, Any]) -> str:
-        spread = (max(row["turns"]) - min(row["turns"])) / 2 / row["milliseconds"]
-        return f"{_number(row['milliseconds'])} ±{spread:.0%}"
+    def line(label: str, cell: Callable[[dict[str, Any]], str]) -> list[str]:
+        return [label, *map(cell, results.values())]
 
-    def by_contender(title: str, cell: Any) -> str:
-        rows = [[name, *(cell(column[name]) for column in columns)] for name in columns[0]]
-        return table([title, *results], rows)
+    def of(who: str, key: str, show: Callable[[Any], str] = _number) -> Callable[..., str]:
+        return lambda rows: show(rows[who][key]) if who in rows else ""
 
-    def summary(name: str, result: dict[str, Any]) -> dict[str, str]:
-        ours = result["contenders"]["metalearn"]
-        rate = WORKLOADS[name].gigaflops / ours["milliseconds"] * 1000
-        speed_up = _fastest_loop(result["contenders"]) / ours["milliseconds"]
-        share = rate / result["convolution_gigaflops"]
-        releases = {
-            f"Times as fast as {who}": f"{row['milliseconds'] / ours['milliseconds']:.2f}"
-            for who, row in result["contenders"].items()
-            if who not in CONTENDERS
-        }
-        return {
-            "Times as fast as the fastest loop": f"{speed_up:.1f}",
-            **releases,
-            "Nominal GFLOP/s": _number(rate),
-            "As a share of one large convolution's": f"{share:.0%}",
-            "First call, nothing cached (s)": _number(ours["first_call_seconds"]),
-            "First call, cached (s)": _number(ours["first_call_cached_seconds"]),
-            "Gradient's distance from the plain loop's": f"{ours['gradient_error']:.0e}",
-        }
+    def ratio(label: str, who: str, base: str) -> list[str]:
+        return line(label, partial(_speed_up, who=who, base=base))
 
-    summaries = [summary(name, result) for name, result in results.items()]
-    ours = [[label, *(column[label] for column in summaries)] for label in summaries[0]]
-    return "\n\n".join(
-        [
-            by_contender("Milliseconds", time_and_spread),
-            table(["metalearn", *results], ours),
-            by_contender("Peak memory of a call (MB)", lambda row: f"{row['peak_megabytes']:,.0f}"),
-        ]
-    )
+    times = [
+        line(_LABELS.get(who, who), of(who, "turns", lambda turns: _number(median(turns))))
+        for who in everyone
+    ]
+    ratios = [
+        *(
+            ratio(f"`compiled` against {base}", "metalearn", base)
+            for base in ("plain loop", "JAX", *revisions)
+        ),
+        *(ratio(f"`{who}` against plain loop", who, "plain loop") for who in ("batched", "loop")),
+    ]
+    error = "{:.0e}".format
+    costs = [
+        line("First call, nothing cached (s)", of("metalearn", "first_call_seconds")),
+        line("First call, cached (s)", of("metalearn", "first_call_cached_seconds")),
+        line("Peak memory of a call (MB)", of("metalearn", "peak_megabytes", "{:,.0f}".format)),
+        line("The plain loop's", of("plain loop", "peak_megabytes", "{:,.0f}".format)),
+        line("Gradient's distance from float64", of("metalearn", "gradient_error", error)),
+        line("The plain loop's", of("plain loop", "gradient_error", error)),
+    ]
+    tables = {"Milliseconds": times, "Times as fast": ratios, "`compiled`": costs}
+    return "\n\n".join(table([title, *results], rows) for title, rows in tables.items())
 
 
 def _rows_table(header: str, rows: list[dict[str, Any]]) -> str:
@@ -74,37 +80,25 @@ def _rows_table(header: str, rows: list[dict[str, Any]]) -> str:
     return table(header.split("; "), cells)
 
 
-def _user_table(rows: list[dict[str, Any]]) -> str:
-    others = list(dict.fromkeys(who for row in rows for who in row["others"]))
-
-    def cells(row: dict[str, Any]) -> list[str]:
-        return [
-            row["workload"],
-            row["execution"],
-            _number(row["milliseconds"]),
-            *(_number(row["others"][who]) if who in row["others"] else "" for who in others),
-            f"{row['others']['plain loop'] / row['milliseconds']:.2f}",
-            f"{row['first_call_seconds']:.1f}",
-        ]
-
-    header = ["Workload", "Execution", *(f"{who} (ms)" for who in ("metalearn", *others))]
-    header += ["Times as fast as the plain loop", "First call, nothing cached (s)"]
-    return table(header, map(cells, rows))
-
-
 def _whole_run_table(rows: list[dict[str, Any]]) -> str:
     cells = {
         "Calls": [f"{row['calls']:,}" for row in rows],
-        "Plain loop (s)": [f"{row['plain_seconds']:.1f}" for row in rows],
         "`auto` (s)": [f"{row['seconds']:.1f}" for row in rows],
         "Times as fast": [f"{row['plain_seconds'] / row['seconds']:.1f}" for row in rows],
+        "Longest call (s)": [f"{row['longest']:.1f}" for row in rows],
     }
-    header = ["A whole run", *(row["workload"] for row in rows)]
+    header = ["A minute of the plain loop", *(row["workload"] for row in rows)]
     return table(header, ([label, *values] for label, values in cells.items()))
 
 
 _SECTIONS: dict[str, Callable[[Any], str]] = {
-    "users": _user_table,
+    "long_run": (
+        "In a long run of sine from an empty cache, a call takes {early:.2f} ms while the compiler "
+        "works and {late:.2f} ms afterwards. The longest takes {longest:.1f} s."
+    ).format_map,
+    "sharing": partial(
+        _rows_table, "`python train.py`; Idle threads; One run (s); Two at once (s); Ratio"
+    ),
     "whole_runs": _whole_run_table,
     "scaling": partial(
         _rows_table,
@@ -119,18 +113,11 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
     "navigation": lambda seconds: table(
         ["An iteration of MAML-TRPO", "Seconds"], ([k, f"{v:.2f}"] for k, v in seconds.items())
     ),
-    "step": (
-        "A whole step of `omniglot_5w1s`, with sampling, Adam and logging, takes "
-        "{whole_milliseconds:.0f} ms, and its meta-gradient alone {bare_milliseconds:.0f} ms."
-    ).format_map,
-    "precision": (
-        "conv5 takes {bfloat16:.0f} ms in bfloat16, and {float32:.0f} ms in float32."
-    ).format_map,
 }
 
 
 def speeds_in(results: dict[str, Any]) -> dict[str, Any]:
-    return {name: results[name] for name in WORKLOADS if name in results}
+    return {name: results[name] for name in CASES if name in results}
 
 
 def sections(results: dict[str, Any]) -> dict[str, str]:
@@ -142,14 +129,16 @@ def sections(results: dict[str, Any]) -> dict[str, str]:
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
+    results = {name: rows for name, rows in results.items() if name in WORKLOADS}
     figure = Figure(figsize=(2.2 * len(results) + 1, 2.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for axes, (name, result) in zip(panels, results.items(), strict=True):
-        rows = {who: row for who, row in result["contenders"].items() if who in CONTENDERS}
-        speeds = [_fastest_loop(rows) / row["milliseconds"] for row in rows.values()]
-        axes.bar_label(axes.barh(list(rows), speeds, color=_COLOURS), fmt="%.1f", padding=2)
+    for axes, (name, rows) in zip(panels, results.items(), strict=True):
+        times = {who: median(rows[who]["turns"]) for who in _COLOURS if who in rows}
+        speeds = [times["plain loop"] / time for time in times.values()]
+        bars = axes.barh(list(times), speeds, color=[_COLOURS[who] for who in times])
+        axes.bar_label(bars, fmt="%.1f", padding=2)
         axes.set(title=name, xticks=[], xlim=(0, 1.3 * max(speeds)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.supxlabel("Speed, where the fastest task-by-task loop is 1", fontsize="medium")
+    figure.supxlabel("Speed, where the plain loop is 1", fontsize="medium")
     figure.savefig(path, dpi=110)

@@ -5,7 +5,7 @@ from typing import Any
 
 import metalearn as ml
 from benchmarks.contenders import ours
-from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes
+from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes, set_up
 from benchmarks.workloads import INNER_RATE, WORKLOADS
 
 #: (what, workload, tasks, inner steps, execution)
@@ -32,6 +32,7 @@ def measure_scaling() -> list[dict[str, Any]]:
 
 
 def _measure(what: str, name: str, tasks: int, steps: int, execution: str) -> dict[str, float]:
+    set_up()
     work = replace(WORKLOADS[name], tasks=tasks, steps=steps)
     model, batch = work.model(), work.batch()
     maml = ml.MAML(model, loss=work.loss, lr=INNER_RATE, steps=steps, norm="transductive")

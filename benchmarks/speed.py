@@ -1,7 +1,6 @@
 """Timing every contender on one workload, in turns."""
 
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -14,7 +13,8 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import CONTENDERS, Step, is_installed
-from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes, use_cache
+from benchmarks.measuring import fresh_process, median_seconds, peak_megabytes, set_up
+from benchmarks.user_workloads import CASES, can_run, started
 from benchmarks.workloads import WORKLOADS
 
 _SECONDS_IN_A_TURN = 0.7
@@ -23,24 +23,24 @@ _step: list[Step] = []  # in a contender's process, its fastest way
 
 def compare(name: str, rounds: int, device: str, against: str | None = None) -> dict[str, Any]:
     """``against`` is a git revision, whose metalearn is then one more contender."""
-    names = [c for c in CONTENDERS if is_installed(c) and (c != "JAX" or device == "cpu")]
+    names = [who for who in CONTENDERS if is_installed(who) and can_run(name, who, device)]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = {contender: stack.enter_context(fresh_process()) for contender in names}
-        if against is not None:
+        if against is not None and name in WORKLOADS:
             release = _checked_out(against, scratch / "release")
             processes[against] = stack.enter_context(fresh_process(release))
 
-        def prepared(contender: str, process: Executor) -> dict[str, Any]:
-            library = "metalearn" if contender == against else contender
-            cache = str(scratch / "caches" / contender)
-            return process.submit(_prepare, library, name, device, cache).result()
+        def prepared(who: str, process: Executor) -> dict[str, Any]:
+            # Only metalearn's time with nothing cached is reported.
+            cache = str(scratch) if who == "metalearn" else None
+            return process.submit(_prepare, who, name, device, cache).result()
 
         rows = {contender: prepared(contender, each) for contender, each in processes.items()}
         with fresh_process() as again:
             cached = prepared("metalearn", again)
-        rows["metalearn"]["first_call_cached_seconds"] = cached["first_call_seconds"]
-        _require_agreement(name, rows)
+            rows["metalearn"]["first_call_cached_seconds"] = cached["first_call_seconds"]
+            _compare_with_float64(name, rows, again, device)
         turns: dict[str, list[float]] = {contender: [] for contender in processes}
         for _ in range(rounds):
             for contender, process in processes.items():
@@ -48,12 +48,10 @@ def compare(name: str, rounds: int, device: str, against: str | None = None) -> 
                 turns[contender].append(1000 * process.submit(_take_turn).result())
         for contender, process in processes.items():
             rows[contender] |= {
-                "milliseconds": statistics.median(turns[contender]),
-                "turns": turns[contender],
+                "turns": [round(milliseconds, 4) for milliseconds in turns[contender]],
                 "peak_megabytes": process.submit(_peak).result(),
             }
-        ceiling = processes["plain loop"].submit(_convolution_gigaflops, device).result()
-    return {"contenders": rows, "convolution_gigaflops": ceiling}
+    return rows
 
 
 def _checked_out(revision: str, folder: Path) -> Path:
@@ -64,27 +62,37 @@ def _checked_out(revision: str, folder: Path) -> Path:
     return folder
 
 
-def _require_agreement(name: str, rows: dict[str, Any]) -> None:
-    gradients = {contender: row.pop("gradient") for contender, row in rows.items()}
-    expected = gradients["plain loop"]
+def _compare_with_float64(name: str, rows: dict[str, Any], process: Executor, device: str) -> None:
+    plain = process.submit(_in_float64, name, "plain loop", device).result()
     # In float32, rounding flips some ReLUs, and further inner steps amplify that.
-    tolerance = 5e-3 if WORKLOADS[name].steps == 1 else 5e-2
-    for contender, gradient in gradients.items():
-        error = float(np.linalg.norm(gradient - expected) / np.linalg.norm(expected))
-        rows[contender]["gradient_error"] = error
+    tolerance = 5e-3 if CASES[name].steps == 1 else 5e-2
+    for who, row in rows.items():
+        expected = plain
+        if who == "support":
+            expected = process.submit(_in_float64, name, who, device, execution="loop").result()
+        error = float(np.linalg.norm(row.pop("gradient") - expected) / np.linalg.norm(expected))
+        row["gradient_error"] = error
         if not error < tolerance:
-            raise SystemExit(f"On {name}, {contender}'s gradient is off by {error:.2%}.")
+            raise SystemExit(f"On {name}, the gradient of {who} is off by {error:.2%}.")
 
 
-def _prepare(contender: str, name: str, device: str, cache: str) -> dict[str, Any]:
-    use_cache(cache)
-    work = WORKLOADS[name]
-    ways = CONTENDERS[contender](work, work.model().to(device), work.batch().to(device))
-    first_calls = {way: median_seconds(way) for way in ways}
-    fastest = min(ways, key=lambda way: median_seconds(way, 0.2)) if ways[1:] else ways[0]
-    _step.append(fastest)
-    parts = [np.ravel(part.cpu() if torch.is_tensor(part) else part) for part in fastest()]
-    return {"first_call_seconds": first_calls[fastest], "gradient": np.concatenate(parts)}
+def _in_float64(name: str, who: str, device: str, **options: Any) -> np.ndarray:
+    return _flat(started(name, who, device, torch.float64, **options)[0]())
+
+
+def _flat(gradients: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(g.cpu() if torch.is_tensor(g) else g) for g in gradients])
+
+
+def _prepare(who: str, name: str, device: str, cache: str | None) -> dict[str, Any]:
+    """Any other name than a contender's is that of a revision, which this process has imported."""
+    set_up(cache, tunes_allocator=who in CONTENDERS and who != "JAX")
+    ways, gradients = started(name, who if who in CONTENDERS else "metalearn", device), []
+    first_call = median_seconds(lambda: gradients.append(_flat(ways[0]())))
+    for way in ways[1:]:
+        way()
+    _step.append(min(ways, key=lambda way: median_seconds(way, 0.2)) if ways[1:] else ways[0])
+    return {"first_call_seconds": first_call, "gradient": gradients[0]}
 
 
 def _take_turn() -> float:
@@ -93,12 +101,3 @@ def _take_turn() -> float:
 
 def _peak() -> float:
     return peak_megabytes(_step[0])
-
-
-def _convolution_gigaflops(device: str) -> float:
-    x, kernel = (
-        torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
-        for shape in ((32, 128, 32, 32), (128, 128, 3, 3))
-    )
-    seconds = median_seconds(lambda: torch.conv2d(x, kernel, padding=1), 1.0)
-    return 2 * x.numel() * kernel[0].numel() / seconds / 1e9

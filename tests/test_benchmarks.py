@@ -7,7 +7,7 @@ from benchmarks import results_page
 from benchmarks.catalogue import CATALOGUE, Entry
 from benchmarks.contenders import CONTENDERS
 from benchmarks.reproduce import recorded
-from benchmarks.user_workloads import CASES, contender
+from benchmarks.user_workloads import started
 from benchmarks.workloads import WORKLOADS
 
 SMALL = replace(WORKLOADS["mini"], widths=(2,) * 4, in_shape=(3, 32, 32), tasks=2, query=5, steps=1)
@@ -18,7 +18,7 @@ SMALL = replace(WORKLOADS["mini"], widths=(2,) * 4, in_shape=(3, 32, 32), tasks=
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name == "JAX"))
         for name in CONTENDERS
-        if name != "plain loop"
+        if name not in ("plain loop", "support", "batched")
     ],
 )
 def test_each_contender_computes_the_plain_loops_gradient(name):
@@ -34,9 +34,12 @@ def test_each_contender_computes_the_plain_loops_gradient(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "execution"), [("lstm", "loop"), ("ragged", "auto")])
 def test_the_peers_agree_with_metalearn_on_users_workloads(name, execution):
-    expected = contender(name, execution, "cpu")()
-    for peer in ("plain loop", *CASES[name].peers):
-        np.testing.assert_allclose(contender(name, peer, "cpu")(), expected, atol=1e-4)
+    def gradient(who, **options):
+        return np.concatenate([np.ravel(g) for g in started(name, who, "cpu", **options)[0]()])
+
+    expected = gradient("metalearn", execution=execution)
+    for peer in ("plain loop", "higher", "TorchOpt"):
+        np.testing.assert_allclose(gradient(peer), expected, atol=1e-4)
 
 
 def test_each_run_of_the_catalogue_has_a_record_of_its_command():

@@ -12,7 +12,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from metalearn.cli.arguments import TABLE_OPTIONS, parsed
-from metalearn.cli.process import import_path, keep_freed_memory, messages_to_stderr
+from metalearn.cli.process import (
+    import_path,
+    keep_freed_memory,
+    let_idle_threads_sleep,
+    messages_to_stderr,
+)
 from metalearn.core.errors import MetalearnError, Stopped
 from metalearn.core.wording import users_line
 
@@ -24,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     if arguments is None:
         keep_freed_memory()
+        let_idle_threads_sleep()
         if not sys.stderr.isatty():  # transformers would draw them into a log file too
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     given = list(sys.argv[1:] if arguments is None else arguments)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from metalearn.core.wording import for_a_command
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _ALLOCATOR_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 
 
@@ -27,6 +27,17 @@ def keep_freed_memory() -> None:
         # Before version 2.35, it accepts no more than 32 MB.
         if mallopt(_M_MMAP_THRESHOLD, 2**28) or mallopt(_M_MMAP_THRESHOLD, 2**25):
             mallopt(_M_TRIM_THRESHOLD, 2**30)
+            mallopt(_M_ARENA_MAX, 1)  # a thread's own arena would keep at most 64 MB in one piece
+
+
+def let_idle_threads_sleep() -> None:
+    """Call it before torch is imported.
+
+    By default a thread that waits keeps its core for milliseconds. On a busy machine that may be
+    the core which the awaited thread needs.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 @contextmanager

@@ -153,12 +153,12 @@ class Compiled(Batched):
     """Compiles the batched graph. Before the plan's ``switch``, that graph runs uncompiled."""
 
     name = "compiled"
-    cpu_costs = Costs(10.0, 2e-2, 1e-6, 6e-12, 7e-11)
+    cpu_costs = Costs(20.0, 2e-2, 1e-6, 6e-12, 7e-11)
     accelerator_costs = Costs(10.0, 4e-2, 4e-6, 1e-13, 1.5e-12)
 
     def calls_while_compiling(self, plan: Plan, tasks: int) -> int:
-        """Enough to last twice the compiler's time. Only a CPU's code is compiled meanwhile."""
-        seconds = 2 * self.setup_seconds(plan) * (plan.device.type == "cpu")
+        """Enough for three times the compiler's estimate. It works meanwhile only for a CPU."""
+        seconds = 3 * self.setup_seconds(plan) * (plan.device.type == "cpu")
         return math.ceil(seconds / BATCHED.call_seconds(plan, tasks))
 
     def estimate_seconds(self, plan: Plan, tasks: int, calls: int) -> float:

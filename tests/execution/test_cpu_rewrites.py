@@ -1,6 +1,6 @@
 """Each rewrite against MAML in plain torch, with the operators that show that it ran."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 
 import pytest
@@ -14,7 +14,8 @@ import metalearn as ml
 from metalearn.core.kernels import exact_kernels
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu import convolution, cpu_rewrites
-from metalearn.execution.cpu.native import building, operators
+from metalearn.execution.cpu.native import building
+from metalearn.execution.cpu.native import convolution as operators
 from tests.custom_functions import Applying
 from tests.execution.references import assert_exact, batched_step, operators_in
 from tests.support import (
@@ -93,6 +94,15 @@ CAPABILITIES = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(
 )
 
 
+KERNELS = {name: cache(building._kernel_or_none.__wrapped__) for name in CAPABILITIES}
+needs_kernel = pytest.mark.skipif(not CAPABILITIES, reason="the C++ kernels are for x86-64")
+
+
+def use_kernels_for(capability, patch):
+    patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    patch.setattr(building, "_kernel_or_none", KERNELS[capability])
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @given(
@@ -107,8 +117,7 @@ def test_the_native_convolution(capability, case, steps, chunk_size, threads, sl
     before = torch.get_num_threads()
     operators._table_for.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-        patch.setattr(operators, "_capability", lambda: capability)
+        use_kernels_for(capability, patch)
         patch.setattr(operators, "_FEWEST_PRODUCTS", 0)
         patch.setattr(convolution, "_MOST_EXPANSION", 10**6)
         patch.setattr(operators, "_SLAB_ROWS", slab_rows)
@@ -126,7 +135,7 @@ def test_the_native_convolution(capability, case, steps, chunk_size, threads, sl
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_native_convolution_in_float32(capability, monkeypatch):
-    monkeypatch.setattr(operators, "_capability", lambda: capability)
+    use_kernels_for(capability, monkeypatch)
     x, weight = torch.randn(5, 20, 9, 9), torch.randn(115, 20, 3, 3)
     found = []
 
@@ -143,21 +152,18 @@ def test_the_native_convolution_in_float32(capability, monkeypatch):
 
 def test_without_a_compiler_torch_convolves(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    monkeypatch.setattr(building, "built_kernel", building.built_kernel.__wrapped__)
+    monkeypatch.setattr(building, "_kernel_or_none", building._kernel_or_none.__wrapped__)
     monkeypatch.setattr(operators, "_FEWEST_PRODUCTS", 0)
-    ran = assert_exact_layers(nn.Conv2d(1, 2, 2), nn.Tanh(), shape=(1, 4, 4))
-    assert GATHER in ran and "convolve" not in ran
+    ran = assert_exact_layers(nn.Conv2d(1, 2, 2), nn.MaxPool2d(2), shape=(1, 4, 4))
+    assert GATHER in ran and not {"convolve", "pool"} & ran.keys()
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES[:1])
-def test_a_damaged_kernel_is_built_again(capability, monkeypatch, tmp_path):
+def test_a_damaged_kernel_is_built_again(monkeypatch, tmp_path):
     builds = []
-    monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
-    monkeypatch.setattr(building, "Kernel", lambda path, lanes: path)
     monkeypatch.setattr(
         building.subprocess, "run", lambda line, **_: builds.append(line[-1].write_text("code"))
     )
-    build = partial(building.built_kernel.__wrapped__, torch.float32, capability)
+    build = partial(building.built, [], [], tmp_path)
     assert build() == build() and len(builds) == 1
     build().write_text("coda")
     assert build().read_text() == "code"
@@ -234,33 +240,41 @@ def test_a_large_convolution_of_one_channel_gets_a_second(chunk_size, monkeypatc
     assert "convolution" in ran and chunk_size * 3 * 2 * 5 * 5 in ran["cat"]
 
 
+@pytest.mark.parametrize("capability", CAPABILITIES)
 @given(
     window=st.tuples(st.integers(1, 3), st.integers(1, 4)),
     stride=st.sampled_from([None, None, 1]),
     ceil_mode=st.sampled_from([False, False, True]),
     affine=st.booleans(),
+    channels=st.sampled_from([11, 2, 8]),
 )
-def test_batch_norm_and_pooling(window, stride, ceil_mode, affine):
+def test_batch_norm_and_pooling(capability, window, stride, ceil_mode, affine, channels):
     pool = nn.MaxPool2d(window, stride, ceil_mode=ceil_mode)
-    body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2, affine=affine), nn.ReLU(), pool
-    ran = assert_exact_layers(*body, shape=(1, 8, 6))
-    is_tiling = stride is None and not ceil_mode and 1 < max(window) <= 3
+    norm = nn.BatchNorm2d(channels, affine=affine)
+    if affine:
+        nn.init.normal_(norm.weight)  # with a negative scale, the least value wins
+    with pytest.MonkeyPatch.context() as patch:
+        use_kernels_for(capability, patch)
+        ran = assert_exact_layers(nn.Conv2d(1, channels, 2), norm, nn.ReLU(), pool, shape=(1, 8, 6))
+    is_tiling = (stride is None or window == (1, 1)) and not ceil_mode
     assert ("max_pool2d_with_indices" in ran) != is_tiling
     # When the layers are fused, the ReLU comes after the pooling.
     positions = (7 // window[0]) * (5 // window[1]) if is_tiling else 7 * 5
-    assert set(ran["relu"]) == {2 * 3 * 2 * positions}
+    assert set(ran["relu"]) == {2 * 3 * channels * positions}
 
 
-def test_pooling_after_the_support_sets_statistics():
+@needs_kernel
+@pytest.mark.parametrize("norm", ["support", "frozen", "running"])
+def test_stored_statistics_are_fused_with_pooling_too(norm):
     body = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(), nn.MaxPool2d(2)
     maml, tasks = (
-        classifier(*body, shape=(1, 8, 6), norm="support"),
+        classifier(*body, shape=(1, 8, 6), norm=norm).eval(),
         class_tasks((1, 8, 6), count=1),
     )
     ran, found = batched_step(maml, tasks), gradients_of(maml)
     assert_matches_finite_differences(maml, tasks.unbind()[0], entries=2)
     assert_same(found, gradients_of(maml))
-    assert "max_pool2d_with_indices" not in ran
+    assert "max_pool2d_with_indices" not in ran and set(ran["relu"]) == {3 * 2 * 3 * 2}
 
 
 class Rectify(torch.autograd.Function):
@@ -273,6 +287,7 @@ class Rectify(torch.autograd.Function):
         return gradient
 
 
+@needs_kernel
 @pytest.mark.parametrize("place", [1, 2, 3])
 @pytest.mark.parametrize(
     "between",
@@ -297,13 +312,14 @@ def test_a_write_through_data_between_fused_layers_is_refused():
         assert_matches_loop(maml, class_tasks((1, 3, 3)))
 
 
+@needs_kernel
 def test_pooling_breaks_ties_and_passes_nan_as_torch_does():
-    x = torch.randint(2, (2, 2, 6, 6)).double()
+    x = torch.randint(2, (2, 9, 7, 6)).double()
     x[0, 0, 0, 1] = torch.nan
     x.requires_grad_()
     with cpu_rewrites():
         ours = ml.nn.functional(nn.MaxPool2d(2))(x)
-        assert "where" in operators_in(lambda: F.max_pool2d(x, 2))
+        assert "pool" in operators_in(lambda: F.max_pool2d(x, 2))
     theirs = F.max_pool2d(x, 2)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
     assert_same(ml.grad(ours, x), ml.grad(theirs, x))
@@ -349,19 +365,15 @@ def test_a_tasks_own_matrix_is_formed_only_if_the_rule_is_not_linear(rule, forms
     assert (3 * 64 * 48 in chain(*ran.values())) == forms_copies
 
 
-def test_what_is_compiled_does_not_grow_with_the_inner_steps(monkeypatch, tmp_path):
+def test_what_is_compiled_does_not_grow_with_the_inner_steps(
+    compiled_graphs, monkeypatch, tmp_path
+):
     def nodes_to_compile(steps):
-        sizes = []
+        compiled_graphs.clear()
         monkeypatch.setenv("METALEARN_CACHE", str(tmp_path / str(steps)))
-        monkeypatch.setattr(torch_internals, "save_compiled", lambda program, path: path.touch())
-        monkeypatch.setattr(
-            torch_internals,
-            "compile_graph",
-            lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph,
-        )
         body = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Dropout(0.1)
         maml = classifier(*body, shape=(1, 5, 5), steps=steps)
         assert_matches_loop(maml, class_tasks((1, 5, 5)), "compiled")
-        return sum(sizes)
+        return sum(len(module.graph.nodes) for module in compiled_graphs)
 
     assert 0 < nodes_to_compile(9) <= nodes_to_compile(3)

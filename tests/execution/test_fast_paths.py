@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metalearn as ml
-from metalearn.execution import torch_internals
 from metalearn.execution.backends import Batched
 from metalearn.execution.graph import program, scanning
 from tests.execution.references import assert_exact, plain_gradient
@@ -153,17 +152,8 @@ def test_what_is_compiled_does_not_grow_with_the_sequence(monkeypatch):
     assert operators(10) == operators(40) > 0
 
 
-def test_other_float_settings_reuse_the_compiled_code(monkeypatch, tmp_path):
-    """A graph stands in for its compiled code."""
-    compiled, tasks, counts = [], regression_tasks(count=1), []
-    monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
-    monkeypatch.setattr(torch_internals, "compile_graph", lambda g, _: compiled.append(g) or g)
-    monkeypatch.setattr(
-        torch_internals, "save_compiled", lambda g, path: path.write_text(str(compiled.index(g)))
-    )
-    monkeypatch.setattr(
-        torch_internals, "load_compiled", lambda path, _: compiled[int(path.read_text())]
-    )
+def test_other_float_settings_reuse_the_compiled_code(compiled_graphs, tmp_path):
+    tasks, counts = regression_tasks(count=1), []
 
     def assert_exact_with(momentum, decay, norm, value):
         options = {"momentum": momentum, "weight_decay": decay}
@@ -174,11 +164,11 @@ def test_other_float_settings_reuse_the_compiled_code(monkeypatch, tmp_path):
         expected = one_by_one(maml, tasks.unbind())
         meta_gradient(maml, tasks, "compiled")
         assert_same(gradients_of(maml), expected)
-        counts.append(len(compiled))
+        counts.append(len(compiled_graphs))
 
     assert_exact_with(0.91, 0.011, 0.31, 0.21)
     assert_exact_with(0.52, 0.22, 3, 0.12)
-    for path in tmp_path.rglob("*.bin"):  # damage that would still load
+    for path in tmp_path.rglob("*.so"):  # damage that would still load
         path.write_text("-1")
     assert_exact_with(0.52, 0.22, 3, 0.12)
     assert 0 < counts[0] == counts[1] == counts[2] / 2

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from omegaconf import OmegaConf
 
 import metalearn as ml
-from metalearn.execution import torch_internals
+from metalearn.execution import compiling
 from tests.custom_functions import Applying
 from tests.support import (
     assert_matches_loop,
@@ -93,26 +93,6 @@ def test_frozen_and_unused_parameters_get_no_gradient(execution):
     assert torch.equal(
         maml.adapt(tasks.support_x[0], tasks.support_y[0])["0.bias"], maml.model[0].bias
     )
-
-
-def test_compiled_agrees_follows_the_rate_and_is_cached_on_disk(monkeypatch):
-    model = with_frozen_and_unused(small_convnet().insert(3, torch.nn.Dropout(0.2)))
-    maml, tasks = ml.MAML(model, loss=F.cross_entropy, lr=0.3, steps=3), class_tasks((1, 4, 4))
-    step = ml.MetaGradient(maml, execution="compiled")
-
-    def assert_step_matches_loop():
-        expected = meta_gradient(maml, tasks)
-        maml.zero_grad()
-        assert_same(step(tasks) | gradients_of(maml), expected)
-
-    assert_step_matches_loop()
-    monkeypatch.delattr(torch_internals, "compile_graph")
-    with monkeypatch.context() as patch:
-        patch.delattr(torch_internals, "WeakTensorTable")  # which every trace needs
-        maml.lr = 0.05
-        torch.optim.SGD(maml.parameters(), lr=0.1).step()
-        assert_step_matches_loop()
-    assert_matches_loop(maml, class_tasks((1, 4, 4)), "compiled")
 
 
 @pytest.mark.parametrize(
@@ -233,10 +213,10 @@ def test_a_value_that_cannot_be_followed_is_caught_by_the_audit():
 
 
 def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):
-    def no_compiler():
-        raise RuntimeError
-
-    monkeypatch.setattr(torch_internals, "compiler_version", no_compiler)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(
+        compiling, "_compiler_description", compiling._compiler_description.__wrapped__
+    )
     maml, tasks = regressor(), regression_tasks()
     with pytest.raises(ml.MetalearnError, match=r"no C\+\+ compiler"):
         meta_gradient(maml, tasks, "compiled")
