@@ -31,7 +31,7 @@ def lanes_always(monkeypatch, two_threads):
         seen.append((threading.current_thread().name, torch.get_num_threads()))
         return run(*arguments)
 
-    monkeypatch.setattr(backends, "_HAND_OVER_SECONDS", -1)
+    monkeypatch.setattr(backends.Costs, "arithmetic_seconds", lambda *_: 1.0)
     monkeypatch.setattr(StagedGraph, "run", noted)
     return seen
 

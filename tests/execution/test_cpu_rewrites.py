@@ -274,7 +274,7 @@ def test_stored_statistics_are_fused_with_pooling_too(norm):
     ran, found = batched_step(maml, tasks), gradients_of(maml)
     assert_matches_finite_differences(maml, tasks.unbind()[0], entries=2)
     assert_same(found, gradients_of(maml))
-    assert "max_pool2d_with_indices" not in ran and set(ran["relu"]) == {3 * 2 * 3 * 2}
+    assert "max_pool2d_with_indices" not in ran and set(ran["relu"]) == {6 * 2 * 3 * 2}
 
 
 class Rectify(torch.autograd.Function):
