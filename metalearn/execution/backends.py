@@ -136,10 +136,10 @@ class Batched(Backend):
     def _lanes_and_sizes(self, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
         """One lane for each thread, if the tasks share out evenly and Python would keep up."""
         lanes = torch.get_num_threads() if plan.device.type == "cpu" else 1
-        size = min(most // lanes, math.ceil(count / lanes))
+        size, costs = min(most // lanes, math.ceil(count / lanes)), BATCHED.cpu_costs
         # Lanes take turns to dispatch their operators.
-        dispatch = lanes * (_HAND_OVER_SECONDS + plan.work.operators * self.cpu_costs.per_operator)
-        if lanes > 1 and size * BATCHED.cpu_costs.arithmetic_seconds(plan.work) > 2 * dispatch:
+        dispatch = lanes * (_HAND_OVER_SECONDS + plan.work.operators * costs.per_operator)
+        if lanes > 1 and size * costs.arithmetic_seconds(plan.work) > 2 * dispatch:
             sizes = chunk_sizes(count, size)
             if math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_IDLING * count:
                 return lanes, sizes

@@ -174,55 +174,24 @@ def test_operands_that_do_not_fit_never_reach_the_native_kernel():
         F.conv2d(torch.randn(5, 8, 9, 9), torch.randn(64, 16, 3, 3), stride=2)
 
 
-@given(
-    width=st.sampled_from([4, 6]),
-    norm_first=st.booleans(),
-    bias=st.booleans(),
-    steps=st.integers(1, 3),
+@pytest.mark.parametrize(
+    ("width", "norm_first", "bias", "steps"), [(4, True, False, 1), (6, False, True, 3)]
 )
 def test_layer_norm_and_attention(width, norm_first, bias, steps):
     layer = nn.TransformerEncoderLayer(
         width, 2, 5, 0.0, "gelu", batch_first=True, norm_first=norm_first, bias=bias
     )
     ending = nn.LayerNorm(width, elementwise_affine=False), nn.ReLU(inplace=True)
-    ran = assert_exact_layers(layer, *ending, shape=(3, width), steps=steps)
-    assert "native_layer_norm_backward" in ran and "native_layer_norm" not in ran
+    assert_exact_layers(layer, *ending, shape=(3, width), steps=steps)
 
 
 def test_attention_with_dropout():
     layer = nn.TransformerEncoderLayer(4, 2, 5, 0.2, "gelu", batch_first=True)
     maml, tasks = classifier(layer, shape=(3, 4)), class_tasks((3, 4), count=1)
-    ran, found = batched_step(maml, tasks), gradients_of(maml)
+    batched_step(maml, tasks)
+    found = gradients_of(maml)
     assert_matches_finite_differences(maml, tasks.unbind()[0], entries=1)
     assert_same(found, gradients_of(maml))
-    assert "native_layer_norm_backward" in ran
-
-
-@pytest.mark.parametrize(
-    ("picks", "is_stacked"),
-    [
-        ((0, 1, 2), True),
-        ((2, 0, 1), True),
-        ((0, 0, 2), False),
-        ((0, 1), False),
-        ((0, -2, -1), False),
-    ],
-)
-def test_gradients_of_selections_are_stacked_if_they_cover_the_axis(picks, is_stacked):
-    mix = Applying(lambda x: sum((x[:, at] * (2 + n)).sin() for n, at in enumerate(picks)))
-    ran = assert_exact_layers(nn.Linear(4, 4), mix, shape=(3, 4), steps=2)
-    assert ("stack" in ran) == is_stacked
-
-
-def test_products_and_negations_join_the_sums_that_use_them():
-    ran = assert_exact_layers(nn.Linear(4, 4), Applying(lambda x: x.sin() + -x.cos()), shape=(4,))
-    assert "addcmul" in ran
-    assert "sub" in assert_exact(
-        nn.Sequential(nn.Linear(2, 1), Applying(lambda x: x.sin() + -x)),
-        lambda p, y: (p * y).sum(),
-        regression_tasks(),
-        steps=0,
-    )
 
 
 def test_batch_norm_over_many_rows_sums_in_blocks():

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from metalearn.core.kernels import exact_kernels
 from metalearn.execution.cpu.convolution import convolving_as
-from metalearn.execution.cpu.layer_norm import layer_norm
 from metalearn.execution.cpu.normalization import batch_norm, relu
 from metalearn.execution.cpu.pooling import max_pool2d
 
@@ -22,7 +21,6 @@ def cpu_rewrites() -> AbstractContextManager[None]:
         {
             **convolutions,
             F.batch_norm: batch_norm,
-            F.layer_norm: layer_norm,
             F.relu: relu,
             torch.relu: relu,
             F.max_pool2d: max_pool2d,

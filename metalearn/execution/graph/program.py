@@ -22,7 +22,6 @@ from metalearn.execution.graph.editing import (
     outputs_of,
 )
 from metalearn.execution.graph.low_rank import keep_factored
-from metalearn.execution.graph.peepholes import shorten_patterns
 from metalearn.execution.graph.recording import purified, record
 from metalearn.execution.graph.repetition import OPERATORS, REPEAT
 from metalearn.execution.graph.simplify import simplify
@@ -50,7 +49,6 @@ class StagedGraph:
         graph = copy.deepcopy(graph)
         simplify(graph)
         keep_factored(graph, summed)
-        shorten_patterns(graph)
         self._numbers = _lift_numbers(graph)
         self._inputs = [node.name for node in inputs_of(graph)]
         self._stages = cut_into_stages(graph, summed)
