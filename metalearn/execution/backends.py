@@ -21,6 +21,8 @@ from metalearn.execution.results import Results, ResultSum, TaskFunction
 #: Hears how many more tasks are finished.
 Progress: TypeAlias = Callable[[int], None]
 _HAND_OVER_SECONDS = 5e-4
+#: Lanes pay if a chunk's arithmetic takes this many times as long as Python needs for all lanes.
+_MARGIN = 5
 #: Lanes with unequal shares may take this many times as long as equal ones would.
 _MOST_IDLING = 1.25
 
@@ -136,10 +138,9 @@ class Batched(Backend):
     def _lanes_and_sizes(self, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
         """One lane for each thread, if the tasks share out evenly and Python would keep up."""
         lanes = torch.get_num_threads() if plan.device.type == "cpu" else 1
-        size, costs = min(most // lanes, math.ceil(count / lanes)), BATCHED.cpu_costs
-        # Lanes take turns to dispatch their operators.
+        size, costs = min(most // lanes, math.ceil(count / lanes)), self.cpu_costs
         dispatch = lanes * (_HAND_OVER_SECONDS + plan.work.operators * costs.per_operator)
-        if lanes > 1 and size * costs.arithmetic_seconds(plan.work) > 2 * dispatch:
+        if lanes > 1 and size * costs.arithmetic_seconds(plan.work) > _MARGIN * dispatch:
             sizes = chunk_sizes(count, size)
             if math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_IDLING * count:
                 return lanes, sizes

@@ -194,19 +194,12 @@ def test_attention_with_dropout():
     assert_same(found, gradients_of(maml))
 
 
-def test_batch_norm_over_many_rows_sums_in_blocks():
-    body = nn.Conv2d(1, 2, 1), nn.Tanh(), nn.BatchNorm2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
-    ran = assert_exact_layers(*body, shape=(1, 40, 40))
-    tasks, blocks, channels = 2, 3 * 40 * 40 // 960, 2
-    assert tasks * blocks * channels in ran["sum"]
-
-
 @pytest.mark.parametrize("chunk_size", [1, 2])
-def test_a_large_convolution_of_one_channel_gets_a_second(chunk_size, monkeypatch):
+def test_a_large_convolution_of_one_channel(chunk_size, monkeypatch):
     monkeypatch.setattr(convolution, "_FEW_VALUES", 0)
     body = nn.Conv2d(1, 1, 1), nn.Tanh(), nn.Conv2d(1, 3, 3, padding=1), nn.Tanh()
     ran = assert_exact_layers(*body, shape=(1, 5, 5), steps=2, chunk_size=chunk_size)
-    assert "convolution" in ran and chunk_size * 3 * 2 * 5 * 5 in ran["cat"]
+    assert "convolution" in ran
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

@@ -111,18 +111,10 @@ def _output_rows(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> 
             return convolve_patches(x, weight, geometry)
         compute = partial(_by_native_kernel, geometry_number(geometry, len(x)))
         return _Bilinear.apply(OUTPUT, compute, pixel_rows(x), weight_matrix(weight))
-    if x.shape[1] == 1 and groups == 1:
-        x, weight = _with_blank_channel(x), _with_blank_channel(weight)
     shapes = (len(x), len(weight), *geometry.output), x.shape, weight.shape
     zeros = [0] * len(geometry.size)
     options = geometry.stride, geometry.padding, geometry.dilation, False, zeros, groups
     return pixel_rows(_Bilinear.apply(OUTPUT, partial(_by_torch, shapes, options), x, weight))
-
-
-def _with_blank_channel(x: Tensor) -> Tensor:
-    """Add a channel of zeros. With only one, torch's kernel would not keep channels last."""
-    last = x.movedim(1, -1)
-    return torch.cat([last, torch.zeros_like(last)], -1).movedim(-1, 1)
 
 
 def _fits(x: Tensor, weight: Tensor, groups: int) -> bool:

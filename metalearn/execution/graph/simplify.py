@@ -31,7 +31,6 @@ _SAME_IF_SAME_KIND = (
     aten.slice.Tensor,
     aten.slice_backward.default,
 )
-_MANY_ROWS, _BLOCK_VALUES, _FEWEST_BLOCK_ROWS = 4096, 2**14, 8
 #: The forms on the right take no tensor, which then need not be kept or even computed.
 _FACTORIES = {
     aten.zeros_like.default: aten.zeros.default,
@@ -61,7 +60,6 @@ def simplify(graph: Graph) -> None:
                 node.replace_all_uses_with(same)
     remove_dead(graph)
     _lay_out_kernels(graph)
-    _sum_in_blocks(graph)
 
 
 def _spell_out_factors(graph: Graph) -> None:
@@ -158,22 +156,3 @@ def _order_wanted(user: Node, kernel: Node) -> list[int] | None:
         return [0, *spatial, 1]
     is_patch_matrix = user.target is aten.permute.default and user.args[1] == [*spatial, 1, 0]
     return [*spatial, 1, 0] if spatial and is_patch_matrix else None
-
-
-def _sum_in_blocks(graph: Graph) -> None:
-    """Sum a tall matrix in two stages: within blocks of rows, and then over the blocks.
-
-    Otherwise the compiler reads the whole matrix from memory for every few columns, and writes a
-    cascaded sum that is slow to compile.
-    """
-    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        matrix, axes, *keepdim = node.args
-        shape = shape_of(matrix)
-        if len(shape) != 2 or axes != [0] or shape[0] <= _MANY_ROWS or node.kwargs:
-            continue
-        rows, columns = shape
-        sizes = range(min(_BLOCK_VALUES // max(columns, 1), 1024), _FEWEST_BLOCK_ROWS - 1, -1)
-        if size := next((size for size in sizes if rows % size == 0), None):
-            with graph.inserting_before(node):
-                blocks = emit(graph, aten.reshape.default, matrix, [rows // size, size, columns])
-                node.args = (emit(graph, aten.sum.dim_IntList, blocks, [1]), axes, *keepdim)
