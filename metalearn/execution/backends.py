@@ -13,7 +13,7 @@ from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, Tasks, listed, task_tensors
 from metalearn.execution.graph.program import Finish, uncompiled
 from metalearn.execution.graph.tracing import without_autocast
-from metalearn.execution.lanes import lane_pool
+from metalearn.execution.lanes import in_lanes
 from metalearn.execution.module_state import ModuleState
 from metalearn.execution.plan import Plan, Work
 from metalearn.execution.results import Results, ResultSum, TaskFunction
@@ -25,6 +25,8 @@ _HAND_OVER_SECONDS = 5e-4
 _MARGIN = 5
 #: Lanes with unequal shares may take this many times as long as equal ones would.
 _MOST_IDLING = 1.25
+#: If the operators write less than this on average, a second thread gains next to nothing.
+_BYTES_FOR_ONE_THREAD = 2**15
 
 
 class Costs(NamedTuple):
@@ -127,7 +129,7 @@ class Batched(Backend):
             with torch.no_grad(), without_autocast(plan.device):
                 return plan.staged.run([*shared, *chunk], size, finish)
 
-        found = lane_pool(lanes).map(run, chunks, sizes) if lanes > 1 else map(run, chunks, sizes)
+        found = in_lanes(lanes, run, chunks, sizes)
         for results, size in zip(map(graph.results, found), sizes, strict=True):
             for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
                 key.check(results.listed.pop(key))
@@ -137,14 +139,18 @@ class Batched(Backend):
 
     def _lanes_and_sizes(self, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
         """One lane for each thread, if the tasks share out evenly and Python would keep up."""
-        lanes = torch.get_num_threads() if plan.device.type == "cpu" else 1
+        lanes, work = torch.get_num_threads(), plan.work
+        if lanes == 1 or plan.device.type != "cpu":
+            return 0, chunk_sizes(count, most)
         size, costs = min(most // lanes, math.ceil(count / lanes)), self.cpu_costs
-        dispatch = lanes * (_HAND_OVER_SECONDS + plan.work.operators * costs.per_operator)
-        if lanes > 1 and size * costs.arithmetic_seconds(plan.work) > _MARGIN * dispatch:
+        dispatch = lanes * (_HAND_OVER_SECONDS + work.operators * costs.per_operator)
+        if size * costs.arithmetic_seconds(work) > _MARGIN * dispatch:
             sizes = chunk_sizes(count, size)
             if math.ceil(len(sizes) / lanes) * lanes * sizes[0] <= _MOST_IDLING * count:
                 return lanes, sizes
-        return 1, chunk_sizes(count, most)
+        sizes = chunk_sizes(count, most)
+        is_small = sizes[0] * work.bytes < work.operators * _BYTES_FOR_ONE_THREAD
+        return int(is_small), sizes
 
     def _passes(self, plan: Plan, tasks: int) -> int:
         return math.ceil(tasks / plan.chunk_size)

@@ -1,20 +1,40 @@
-"""Running chunks side by side, each on one thread.
+"""Sharing torch's threads out among chunks of tasks.
 
 Torch's own threads share each operator, so they wait for one another thousands of times in a
-call. That costs a third of the time on an idle machine, and far more on a busy one.
+call. That costs a third of the time on an idle machine, and far more on a busy one. A lane is a
+thread that runs whole chunks by itself.
 """
 
 import functools
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
+Result = TypeVar("Result")
+
+
+def in_lanes(lanes: int, function: Callable[..., Result], *jobs: Iterable[Any]) -> Iterator[Result]:
+    """Like ``map``. With no lanes, torch's threads share each operator as usual."""
+    if lanes > 1:
+        return _pool(lanes).map(function, *jobs)
+    return map(functools.partial(_on_one_thread, function) if lanes else function, *jobs)
+
+
+def _on_one_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_num_threads(threads)
+
 
 @functools.cache
-def lane_pool(count: int) -> ThreadPoolExecutor:
-    """``count`` threads, in each of which torch uses no others."""
+def _pool(count: int) -> ThreadPoolExecutor:
     threads, all_started = torch.get_num_threads(), threading.Barrier(count)
 
     def use_one_thread(_: int) -> None:
@@ -29,4 +49,4 @@ def lane_pool(count: int) -> ThreadPoolExecutor:
 
 
 if hasattr(os, "register_at_fork"):  # a child has none of the threads
-    os.register_at_fork(after_in_child=lane_pool.cache_clear)
+    os.register_at_fork(after_in_child=_pool.cache_clear)

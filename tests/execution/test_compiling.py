@@ -63,6 +63,7 @@ def test_lanes_keep_the_answer_the_limit_and_torchs_threads(chunk_size, in_lanes
     maml = ml.MAML(tanh_network(torch.nn.Dropout(0.3)), loss=F.mse_loss, steps=3)
     assert_matches_loop(maml, regression_tasks(8), chunk_size=chunk_size)
     assert {name.startswith("metalearn") for name, _ in lanes_always} == {in_lanes}
+    assert {threads for _, threads in lanes_always} == {1}  # without lanes, as the tasks are small
     with ThreadPoolExecutor(1) as later:
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
 

@@ -1,13 +1,11 @@
 """Removing from a pure graph what has no effect on its values."""
 
-import torch
 from torch.fx import Graph, Node
 
 from metalearn.execution.graph.editing import (
     aten,
     emit,
     first_input,
-    inputs_of,
     kind_of,
     remove_dead,
     shape_of,
@@ -59,7 +57,6 @@ def simplify(graph: Graph) -> None:
             if same is not node:
                 node.replace_all_uses_with(same)
     remove_dead(graph)
-    _lay_out_kernels(graph)
 
 
 def _spell_out_factors(graph: Graph) -> None:
@@ -126,33 +123,3 @@ def _equal_operand(node: Node, zeros: set[Node]) -> Node | None:
     elif node.target is aten.add.Tensor and not node.kwargs:
         same = args[0] if args[1] in zeros else args[1] if args[0] in zeros else None
     return same if isinstance(same, Node) and kind_of(same) == kind_of(node) else None
-
-
-def _lay_out_kernels(graph: Graph) -> None:
-    """Copy each convolution kernel once into the order in which it is used.
-
-    The fast weights and gradients that are computed from it then have that order too.
-    """
-    inputs = inputs_of(graph)
-    for kernel in inputs:
-        order = next(filter(None, (_order_wanted(user, kernel) for user in kernel.users)), None)
-        if order is not None:
-            users = list(kernel.users)
-            inverse = sorted(range(len(order)), key=order.__getitem__)
-            with graph.inserting_before(inputs[-1].next):
-                view = emit(graph, aten.permute.default, kernel, order)
-                copy = emit(graph, aten.clone.default, view, memory_format=torch.contiguous_format)
-                # A view would be copied into the first step, which would then differ from the rest.
-                back = emit(
-                    graph, aten.clone.default, emit(graph, aten.permute.default, copy, inverse)
-                )
-            for user in users:
-                user.replace_input_with(kernel, back)
-
-
-def _order_wanted(user: Node, kernel: Node) -> list[int] | None:
-    spatial = list(range(2, len(shape_of(kernel))))
-    if user.target is aten.convolution.default and user.args[1] is kernel:
-        return [0, *spatial, 1]
-    is_patch_matrix = user.target is aten.permute.default and user.args[1] == [*spatial, 1, 0]
-    return [*spatial, 1, 0] if spatial and is_patch_matrix else None
