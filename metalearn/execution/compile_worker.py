@@ -20,6 +20,7 @@ from metalearn.core.files import is_intact, made_once, write_cache
 from metalearn.core.modes import Operator
 from metalearn.execution import torch_internals
 from metalearn.execution.cpu.native.convolution import GEOMETRIES
+from metalearn.execution.cpu.native.runtime import built_runtime, target_for
 from metalearn.execution.cpu.patches import Geometry
 
 
@@ -50,17 +51,14 @@ class Job:
 
     @staticmethod
     def of(graph: Graph, inputs: Sequence[Tensor], path: Path) -> "Job":
-        nodes = [
-            (
-                node.name,
-                node.op,
-                str(node.target) if isinstance(node.target, Operator) else node.target,
-                map_arg((node.args, node.kwargs), lambda source: _ResultOf(source.name)),
-            )
-            for node in graph.nodes
-        ]
+        settings, nodes = torch_internals.Settings.current(), []
+        for node in graph.nodes:
+            target = target_for(node, settings.threads)
+            arguments = map_arg((node.args, node.kwargs), lambda source: _ResultOf(source.name))
+            name = str(target) if isinstance(target, Operator) else target
+            nodes.append((node.name, node.op, name, arguments))
         forms = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
-        return Job(nodes, forms, dict(GEOMETRIES), torch_internals.Settings.current(), path)
+        return Job(nodes, forms, dict(GEOMETRIES), settings, path)
 
     def module(self) -> GraphModule:
         graph, made = Graph(), dict[str, Any]()
@@ -90,7 +88,7 @@ if __name__ == "__main__":
     try:
         jobs = pickle.load(sys.stdin.buffer)
         with ThreadPoolExecutor(1) as meanwhile:
-            meanwhile.submit(torch_internals.built_loader, jobs[0].path.parent)
+            meanwhile.submit(built_runtime, jobs[0].path.parent)
             for job in jobs:
                 job.run()
     except Exception as error:  # the compiler raises every kind

@@ -24,7 +24,8 @@ from metalearn.core.errors import ExecutionError
 from metalearn.core.files import cache_folder
 from metalearn.execution import torch_internals
 from metalearn.execution.compile_worker import Job, is_compiled, is_portable
-from metalearn.execution.cpu.native.building import compiler
+from metalearn.execution.cpu.native.building import compiler_description
+from metalearn.execution.cpu.native.runtime import load_library
 from metalearn.execution.graph.program import Build
 from metalearn.execution.torch_internals import Program
 
@@ -40,7 +41,7 @@ class Libraries:
     def load(self, description: str, build: Build, inputs: Sequence[Tensor]) -> Program:
         path = _path_for(description, inputs)
         if is_compiled(path):
-            return torch_internals.load_library(path)
+            return load_library(torch_internals.library_files(path)[0])
         module = build()
         if not is_portable(module.graph, inputs):
             return torch_internals.compile_here(module, inputs)
@@ -101,18 +102,6 @@ def _stop(worker: subprocess.Popen) -> None:
 
 
 @functools.cache
-def _compiler_description() -> bytes:
-    """The compiler's macros, which give its version and this processor's instructions."""
-    command = [compiler(), "-march=native", "-dM", "-E", "-xc++", os.devnull]
-    try:
-        return subprocess.run(command, check=True, capture_output=True).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise ExecutionError(
-            "there is no C++ compiler; install g++ or clang++, or name one in CXX"
-        ) from error
-
-
-@functools.cache
 def _folder(cache: Path) -> Path:
     with suppress(OSError):
         (cache / "compiled").mkdir(parents=True, exist_ok=True)
@@ -143,5 +132,5 @@ def _path_for(description: str, inputs: Sequence[Tensor]) -> Path:
         torch.backends.cpu.get_cpu_capability(),
         torch_internals.Settings.current(),
     )
-    digest = hashlib.sha256(repr(facts).encode() + _source() + _compiler_description())
+    digest = hashlib.sha256(repr(facts).encode() + _source() + compiler_description())
     return _folder(cache_folder()) / digest.hexdigest()[:32]

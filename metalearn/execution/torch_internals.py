@@ -3,7 +3,6 @@
 The heavy ones are imported where they are used, since the loop needs none of them.
 """
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,6 @@ from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from metalearn.core.modes import Operator, SharedSwitch, attributes_set
-from metalearn.execution.cpu.native.building import built
 
 Program = Callable[..., Sequence[Tensor]]
 WeakTensorTable = WeakIdKeyDictionary
@@ -61,7 +59,6 @@ class Settings(NamedTuple):
         return Settings(torch.get_num_threads(), torch.get_default_dtype(), is_deterministic)
 
 
-_loaders: list[Path] = []
 #: The graph has chosen its layouts already.
 _OPTIONS = {"layout_optimization": False}
 
@@ -103,20 +100,3 @@ def compile_library(
         aot_compile(module, tuple(inputs), options=options)
         lists = [path for path in Path(folder).glob("*.json") if "metadata" not in path.name]
         return library.read_bytes(), lists[0].read_bytes() if lists else b'{"nodes": []}'
-
-
-def built_loader(folder: Path) -> Path:
-    """``library.cpp``, compiled. It takes some seconds, once for each version of torch."""
-    root = Path(torch.__file__).parent
-    flags = ["-std=c++20", f"-I{root / 'include'}", f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"]
-    return built([Path(__file__).with_name("library.cpp")], flags, folder)
-
-
-def load_library(stem: Path) -> Program:
-    """Several threads may run the program at once."""
-    if not _loaders:  # its class can be registered only once
-        _loaders.append(built_loader(stem.parent))
-        torch.classes.load_library(_loaders[0])
-    lanes = os.cpu_count() or 1
-    library = torch.classes.metalearn_compiled.Library(str(library_files(stem)[0]), lanes)
-    return lambda *inputs: library.run(inputs)

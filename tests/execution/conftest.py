@@ -24,9 +24,7 @@ def compiled_graphs(monkeypatch, tmp_path):
     monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
     monkeypatch.setattr(compiling, "_start_worker", work_here)
     monkeypatch.setattr(torch_internals, "compile_library", compile_library)
-    monkeypatch.setattr(
-        torch_internals, "load_library", lambda p: graphs[int(p.with_suffix(".so").read_text())]
-    )
+    monkeypatch.setattr(compiling, "load_library", lambda path: graphs[int(path.read_text())])
     return graphs
 
 

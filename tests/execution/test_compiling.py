@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import metalearn as ml
+from metalearn.core.files import cache_folder
 from metalearn.execution import backends, compiling, torch_internals
+from metalearn.execution.cpu.native import runtime
 from metalearn.execution.graph.program import StagedGraph
 from tests.support import (
     assert_matches_loop,
@@ -58,6 +62,27 @@ def test_compiled_code_agrees_in_lanes_follows_the_rate_and_is_cached(monkeypatc
     assert {threads for _, threads in lanes_always} == {1}
 
 
+@settings(max_examples=200)
+@given(
+    lead=st.sampled_from([(), (1,), (3,)]),
+    sizes=st.tuples(st.integers(0, 20), st.integers(0, 20), st.integers(0, 120)),
+    layouts=st.tuples(*[st.sampled_from(["rows", "columns", "gaps", "shared"])] * 2),
+)
+def test_the_small_product_of_compiled_code(lead, sizes, layouts):
+    def operand(layout, rows, columns):
+        return {
+            "rows": torch.randn(*lead, rows, columns),
+            "columns": torch.randn(*lead, columns, rows).mT,
+            "gaps": torch.randn(*lead, 2 * rows, 3 * columns)[..., ::2, ::3],
+            "shared": torch.randn(columns).expand(*lead, rows, columns),
+        }[layout]
+
+    runtime.load_runtime(cache_folder() / "compiled")
+    left, right = operand(layouts[0], *sizes[:2]), operand(layouts[1], *sizes[1:])
+    expected = (left.double() @ right.double()).float()
+    torch.testing.assert_close(runtime.PRODUCT(left, right), expected)
+
+
 @pytest.mark.parametrize(("chunk_size", "in_lanes"), [(None, True), (2, True), (1, False)])
 def test_lanes_keep_the_answer_the_limit_and_torchs_threads(chunk_size, in_lanes, lanes_always):
     maml = ml.MAML(tanh_network(torch.nn.Dropout(0.3)), loss=F.mse_loss, steps=3)
@@ -94,7 +119,7 @@ def test_auto_switches_at_one_call_whether_cached_or_resumed(compiled_graphs, mo
 
 @pytest.mark.slow
 def test_a_compiler_that_fails_is_reported(monkeypatch, tmp_path):
-    compiling._compiler_description()
+    compiling.compiler_description()
     monkeypatch.setenv("CXX", "false")
     monkeypatch.setenv("METALEARN_CACHE", str(tmp_path))
     with pytest.raises(ml.MetalearnError, match="the compiler failed"):

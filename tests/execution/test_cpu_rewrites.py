@@ -160,6 +160,7 @@ def test_without_a_compiler_torch_convolves(monkeypatch, tmp_path):
 
 def test_a_damaged_kernel_is_built_again(monkeypatch, tmp_path):
     builds = []
+    building.compiler_description()
     monkeypatch.setattr(
         building.subprocess, "run", lambda line, **_: builds.append(line[-1].write_text("code"))
     )

@@ -215,7 +215,7 @@ def test_a_value_that_cannot_be_followed_is_caught_by_the_audit():
 def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(
-        compiling, "_compiler_description", compiling._compiler_description.__wrapped__
+        compiling, "compiler_description", compiling.compiler_description.__wrapped__
     )
     maml, tasks = regressor(), regression_tasks()
     with pytest.raises(ml.MetalearnError, match=r"no C\+\+ compiler"):

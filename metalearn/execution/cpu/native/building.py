@@ -12,12 +12,13 @@ from pathlib import Path
 
 import torch
 
-from metalearn.core.errors import first_line
+from metalearn.core.errors import ExecutionError, first_line
 from metalearn.core.files import cache_folder, is_intact, made_once, write_cache
 
 log = logging.getLogger(__name__)
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("convolution.cpp", "pooling.cpp")]
+_FOLDER = Path(__file__).parent
+_SOURCES = ("convolution.cpp", "pooling.cpp")
 _SCALARS = {torch.float32: "float", torch.float64: "double"}
 #: For each of torch's CPU capabilities, the bytes in a vector and the flags that allow it.
 _TARGETS = {
@@ -41,19 +42,32 @@ class Kernel:
         getattr(self._library, function)((ctypes.c_int64 * len(fields))(*fields))
 
 
-def compiler() -> str:
+def _compiler() -> str:
     return os.environ.get("CXX") or "g++"
 
 
-def built(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Path:
-    """A shared library of these sources, which is built unless ``folder`` has it."""
-    contents = [source.read_bytes() for source in sources]
-    facts = repr((compiler(), flags, platform.libc_ver(), torch.__version__, contents))
+@functools.cache
+def compiler_description() -> bytes:
+    """The compiler's macros, which give its version and this processor's instructions."""
+    command = [_compiler(), "-march=native", "-dM", "-E", "-xc++", os.devnull]
+    try:
+        return subprocess.run(command, check=True, capture_output=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ExecutionError(
+            "there is no C++ compiler; install g++ or clang++, or name one in CXX"
+        ) from error
+
+
+def built(names: Sequence[str], flags: Sequence[str], folder: Path) -> Path:
+    """A shared library of these source files, which is built unless ``folder`` has it."""
+    sources = [_FOLDER / name for name in names]
+    contents = [source.read_bytes() for source in (*sources, _FOLDER / "tiles.h")]
+    facts = repr((compiler_description(), flags, platform.libc_ver(), torch.__version__, contents))
     path = folder / f"{hashlib.sha256(facts.encode()).hexdigest()[:32]}.so"
     with made_once(path):
         if not is_intact(path):
             with write_cache(path) as scratch:
-                command = [compiler(), "-shared", "-fPIC", *map(str, sources), *flags]
+                command = [_compiler(), "-shared", "-fPIC", *map(str, sources), *flags]
                 subprocess.run([*command, "-o", scratch], check=True, capture_output=True)
     return path
 
@@ -81,7 +95,7 @@ def _kernel_or_none(dtype: torch.dtype) -> Kernel | None:
     flags += [f"-DSCALAR={_SCALARS[dtype]}", f"-DVECTOR_BYTES={size}"]
     try:
         return Kernel(built(_SOURCES, flags, cache_folder() / "compiled"), size // dtype.itemsize)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, subprocess.CalledProcessError, ExecutionError) as error:
         log.info(
             "Using torch's slower convolutions, since the C++ kernel is unavailable (%s). It needs "
             "g++, or another compiler with OpenMP named in CXX.",
