@@ -14,6 +14,7 @@ from metalearn.core.reach import Settings
 log = logging.getLogger(__name__)
 
 _CHANGES_IN_A_ROW = 3
+_NO_TENSOR = torch.empty(0)
 
 
 class RetraceWatch:
@@ -68,7 +69,7 @@ class ModuleState:
             (t.shape, t.layout == torch.strided and t.stride(), t.dtype, t.device, t.requires_grad)
             for t in self.tensors
         ]
-        like = next((t for t in self.tensors if t.is_floating_point()), torch.empty(0))
+        like = next((t for t in self.tensors if t.is_floating_point()), _NO_TENSOR)
         device = like.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         self.signature = settings.values, autocast, *forms

@@ -16,6 +16,7 @@ from metalearn.core.trees import layout_of, refilled, tensors_in
 from metalearn.execution.backends import LOOP
 from metalearn.execution.plan import Work
 from metalearn.execution.results import Results, TaskFunction
+from metalearn.nn.audit import is_due
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Padding:
         if isinstance(tasks, Task) or state["most_rows"] == 0 or not _differ_only_in_size(tasks):
             return tasks
         state["calls"] += 1
-        if state["calls"].bit_count() == 1 or state["calls"] % 1024 == 0:
+        if is_due(state["calls"]):
             state["most_rows"] = self._test(tasks)
         sizes = [
             1 << (max(column) - 1).bit_length() for column in zip(*map(_sizes, tasks), strict=True)

@@ -76,6 +76,7 @@ INLINE Index cover_columns(Index column, Index width, Index rows, Body body) {
 template <class Body>
 INLINE void cover(Index rows, Index width, Body body) {
     Index column = cover_columns<MOST_VECTORS>(0, width, rows, body);
+    if constexpr (MOST_VECTORS > 3) column = cover_columns<3>(column, width, rows, body);
     if constexpr (MOST_VECTORS > 2) column = cover_columns<2>(column, width, rows, body);
     cover_columns<1>(column, width, rows, body);
 }
