@@ -152,7 +152,8 @@ def test_the_native_convolution_in_float32(capability, monkeypatch):
 
 def test_without_a_compiler_torch_convolves(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    monkeypatch.setattr(building, "_kernel_or_none", building._kernel_or_none.__wrapped__)
+    for name in ("_kernel_or_none", "compiler_description"):
+        monkeypatch.setattr(building, name, getattr(building, name).__wrapped__)
     monkeypatch.setattr(operators, "_FEWEST_PRODUCTS", 0)
     ran = assert_exact_layers(nn.Conv2d(1, 2, 2), nn.MaxPool2d(2), shape=(1, 4, 4))
     assert GATHER in ran and not {"convolve", "pool"} & ran.keys()

@@ -1,6 +1,6 @@
 """Small tools for reading and rewriting graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,15 +54,24 @@ def is_view(node: Node) -> bool:
     return isinstance(node.target, Operator) and node.target.is_view and kind_of(node) is not None
 
 
-def emit(graph: Graph, target: Callable[..., Tensor], *args: Argument, **kwargs: Argument) -> Node:
-    """Add a call at the graph's insertion point, and work out its shape."""
+def emit(graph: Graph, target: Operator, *args: Argument) -> Node:
+    """Add a call at the graph's insertion point: one of those below, or an elementwise one.
 
-    def stand_in(node: Node) -> Tensor:
-        return torch.empty(shape_of(node), dtype=node.meta["kind"].dtype, device="meta")
-
-    node = graph.call_function(target, args, kwargs)
-    result = target(*map_arg(args, stand_in), **kwargs)
-    node.meta["kind"] = Kind.of(result)._replace(device=first_input(node).meta["kind"].device)
+    Torch could work out the shape on its meta device, but first imports for a second.
+    """
+    node = graph.call_function(target, args)
+    kind = first_input(node).meta["kind"]
+    match target, *args:
+        case aten.mm.default, _, Node() as right:
+            kind = kind._replace(shape=(kind.shape[0], shape_of(right)[1]))
+        case aten.cat.default, [*matrices]:
+            rows = sum(shape_of(each)[0] for each in matrices if isinstance(each, Node))
+            kind = kind._replace(shape=(rows, kind.shape[1]))
+        case aten.permute.default, _, [1, 0]:
+            kind = kind._replace(shape=kind.shape[::-1])
+        case aten.select.int, _, 0, _:
+            kind = kind._replace(shape=kind.shape[1:])
+    node.meta["kind"] = kind
     return node
 
 
