@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 import metalearn.execution.graph.batching  # noqa: F401 (it registers the operators that graphs call)
@@ -39,6 +39,10 @@ class _ResultOf:
     name: str
 
 
+def _result_of(node: Node) -> Any:
+    return _ResultOf(node.name)
+
+
 @dataclass(frozen=True)
 class Job:
     """A graph in plain values. Torch's own pickling would run it, and bake in its new tensors."""
@@ -54,7 +58,7 @@ class Job:
         settings, nodes = torch_internals.Settings.current(), []
         for node in graph.nodes:
             target = target_for(node, settings.threads)
-            arguments = map_arg((node.args, node.kwargs), lambda source: _ResultOf(source.name))
+            arguments = map_arg((node.args, node.kwargs), _result_of)
             name = str(target) if isinstance(target, Operator) else target
             nodes.append((node.name, node.op, name, arguments))
         forms = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]

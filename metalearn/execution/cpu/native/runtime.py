@@ -26,7 +26,7 @@ torch.library.register_fake(
     "metalearn::product", lambda left, right: left.new_empty(*left.shape[:-1], right.shape[-1])
 )
 PRODUCT = torch.ops.metalearn.product.default
-_loaded: list[Path] = []
+_loaded: list[str] = []
 
 
 def built_runtime(folder: Path) -> Path:
@@ -38,7 +38,7 @@ def built_runtime(folder: Path) -> Path:
 
 def load_runtime(folder: Path) -> None:
     if not _loaded:  # its class can be registered only once
-        torch.classes.load_library(path := built_runtime(folder))
+        torch.classes.load_library(path := str(built_runtime(folder)))
         _loaded.append(path)
 
 
