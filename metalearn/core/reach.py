@@ -197,8 +197,8 @@ class Reach:
         self._pending += ((sys.modules.get(name), 0) for name in sorted(uses.imports))
 
     def _add_object(self, value: object, depth: int) -> None:
-        kind, table = type(value), getattr(value, "__dict__", {})
-        self._watch(partial(len, table))
+        kind: type = type(value)
+        self._watch(partial(len, table := getattr(value, "__dict__", {})))
         is_users = _is_users(kind.__module__)
         for name in slots_of(kind) if is_users else ():
             self._add(f"{kind.__name__}.{name}", partial(getattr, value, name, None), depth)

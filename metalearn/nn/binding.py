@@ -189,10 +189,11 @@ class bind(Generic[AnyModule]):
                     _prepare_embedding(owner, path, table)
                 self.changes[path]["_parameters"] = table
             if owner._buffers:
-                table = self.changes[path]["_buffers"] = {}
+                self.changes[path]["_buffers"] = table = dict(owner._buffers)
                 for key, buffer in owner._buffers.items():
                     name = f"{path}.{key}" if path else key
-                    table[key] = value = weights.get(name, new.get(id(buffer), buffer))
+                    value: Any = weights.get(name, new.get(id(buffer), buffer))
+                    table[key] = value
                     if buffer is not None:
                         new[id(buffer)] = value
                     if value is not None:
