@@ -79,7 +79,7 @@ def compile_library(
     module: GraphModule, inputs: Sequence[Tensor], settings: Settings
 ) -> tuple[bytes, bytes]:
     """The contents of the ``library_files``. It changes settings, so it is only for the worker."""
-    from torch._inductor import aot_compile, cpu_vec_isa
+    from torch._inductor import aot_compile, cpu_vec_isa, list_options
 
     torch.set_default_dtype(settings.default_dtype)
     torch.use_deterministic_algorithms(settings.is_deterministic, warn_only=True)
@@ -97,6 +97,11 @@ def compile_library(
             # The code that calls the kernels does no arithmetic, and is slow to optimise.
             "aot_inductor.compile_wrapper_opt_level": "O0",
         }
-        aot_compile(module, tuple(inputs), options=options)
+        known = {name: options[name] for name in options.keys() & list_options()}
+        aot_compile(module, tuple(inputs), options=known)
+        sources = (path.read_bytes() for path in Path(folder).glob("*.cpp"))
+        if settings.threads > 1 and any(b"atomic_add" in source for source in sources):
+            # Threads would add in no fixed order, and a run would not repeat bit for bit.
+            return compile_library(module, inputs, settings._replace(threads=1))
         lists = [path for path in Path(folder).glob("*.json") if "metadata" not in path.name]
         return library.read_bytes(), lists[0].read_bytes() if lists else b'{"nodes": []}'

@@ -118,6 +118,26 @@ def test_auto_switches_at_one_call_whether_cached_or_resumed(compiled_graphs, mo
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("norm", ["support", "transductive"])
+def test_large_layers_compile_in_float32_and_repeat_bit_for_bit(norm, two_threads):
+    model = ml.models.Conv4((1, 36, 36), 3, channels=8)
+    maml, tasks = ml.MAML(model, loss=F.cross_entropy, norm=norm), class_tasks((1, 36, 36), shots=9)
+    found, again = (meta_gradient(maml, tasks.to(dtype=torch.float32), "compiled") for _ in "12")
+    assert_same(found, again, 0)
+    expected = meta_gradient(maml.double(), tasks)
+    assert_same({name: value.double() for name, value in found.items()}, expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_compiled_embedding_repeats_bit_for_bit(two_threads):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 16), torch.nn.Tanh(), torch.nn.Flatten())
+    maml = ml.MAML(model.append(torch.nn.Linear(16 * 500, 3)), loss=F.cross_entropy)
+    tasks = [ml.Task(*[torch.randint(5, (30, 500)), torch.arange(30) % 3] * 2, ways=3)]
+    first, *others = (meta_gradient(maml, tasks, "compiled") for _ in range(4))
+    assert_same(others, [first] * 3, 0)
+
+
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_reported(monkeypatch, tmp_path):
     compiling.compiler_description()
     monkeypatch.setenv("CXX", "false")
