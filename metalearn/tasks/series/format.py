@@ -14,7 +14,7 @@ from metalearn.core.errors import InputError
 from metalearn.core.task import Task
 from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, random_batch, stored_as
 from metalearn.tasks.series.history import History
-from metalearn.tasks.series.reading import Spelling, sorted_rows, wall_times
+from metalearn.tasks.series.reading import Spelling, date_form_of, sorted_rows, wall_times
 from metalearn.tasks.series.smoothing import calendar_inputs, feature_inputs, smoothed
 from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
@@ -124,7 +124,21 @@ class SeriesFormat(TableReader, FormatWithExportNotes):
         raw = np.stack(values, 1)[found.rows]
         history = History(found.names, found.series, found.times, raw, self.frequency)
         usual = earlier.date_form if earlier else None
-        return history, Spelling.of(source, cells, self, times, usual), found.rows
+        return history, self.spelling_of(source, cells, times, usual), found.rows
+
+    def spelling_of(
+        self, source: object, cells: Cells, times: np.ndarray, usual: str | None = None
+    ) -> Spelling:
+        """``times`` has each row's time. The form of dates that is ``usual`` is tried first."""
+        import pandas as pd  # slow to import
+
+        titles = cells.title(self.task_column), cells.title(self.order.name)
+        types = dict(source.dtypes) if isinstance(source, pd.DataFrame) else {}
+        dtypes = [str(types.get(title, "")) or None for title in titles]
+        if self.order.kind != "date":
+            return Spelling(None, dtypes, self.is_local)
+        date_form = date_form_of(cells.texts(titles[1]), times, self.is_local, usual)
+        return Spelling(date_form, dtypes, self.is_local)
 
     def windows(self, history: History, origins: Origins, earlier: int = 0) -> Tensor:
         """Raw inputs, which begin so many steps earlier. They have the future's targets too."""

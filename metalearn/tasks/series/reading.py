@@ -19,8 +19,6 @@ from metalearn.tasks.timeline import dates_of, days_of
 if TYPE_CHECKING:
     import pandas as pd
 
-    from metalearn.tasks.series.format import SeriesFormat
-
 #: Forms of dates that pandas does not guess.
 _PERIOD_FORMS = ("%YQ%q", "%Y-Q%q", "%Y Q%q", "%G-W%V", "%b %Y", "%b-%y")
 
@@ -69,21 +67,6 @@ class Spelling:
     dtypes: list[str | None]
     is_local: bool
 
-    @staticmethod
-    def of(
-        source: object, cells: Cells, form: "SeriesFormat", times: np.ndarray, usual: str | None
-    ) -> "Spelling":
-        """``times`` has each row's time. The form of dates that is ``usual`` is tried first."""
-        import pandas as pd
-
-        titles = cells.title(form.task_column), cells.title(form.order.name)
-        types = dict(source.dtypes) if isinstance(source, pd.DataFrame) else {}
-        dtypes = [str(types.get(title, "")) or None for title in titles]
-        if form.order.kind != "date":
-            return Spelling(None, dtypes, form.is_local)
-        date_form = _date_form(cells.texts(titles[1]), times, form.is_local, usual)
-        return Spelling(date_form, dtypes, form.is_local)
-
     def times(self, times: np.ndarray) -> np.ndarray:
         if self.date_form is None:
             return times.round(6) if (times % 1).any() else times.astype(np.int64)
@@ -110,7 +93,7 @@ class Spelling:
         return columns
 
 
-def _date_form(texts: list[str], days: np.ndarray, is_local: bool, usual: str | None) -> str:
+def date_form_of(texts: list[str], days: np.ndarray, is_local: bool, usual: str | None) -> str:
     """A form that writes the table's dates as it does, or else ISO's."""
     from pandas.tseries.api import guess_datetime_format
 

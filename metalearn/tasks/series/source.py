@@ -20,7 +20,7 @@ from metalearn.core.wording import setting
 from metalearn.tasks.series.format import Origins, SeriesFormat
 from metalearn.tasks.series.history import History
 from metalearn.tasks.series.holding_out import hold_out
-from metalearn.tasks.series.reading import Spelling, sorted_rows, wall_times
+from metalearn.tasks.series.reading import sorted_rows, wall_times
 from metalearn.tasks.source import DataFacts, DataSource, keys_of, sizes_of, uniform
 from metalearn.tasks.splits import Findings, spread
 from metalearn.tasks.tables.cells import Cells
@@ -156,7 +156,7 @@ class Series(DataSource):
                 or any(c.kind == "date" for c in ahead + fixed)
             ),
         )
-        self.spelling = Spelling.of(root, cells, self.form, times, None)
+        self.spelling = self.form.spelling_of(root, cells, times)
         self._training_form = replace(self.form, shots=train_shots or self.form.shots)
         self._facts = DataFacts(findings=findings)
         self._report(findings)
