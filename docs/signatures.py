@@ -53,7 +53,8 @@ def _shared_arguments(cls: type, base: type) -> set[str]:
 
 def _linking_to(base: type, cls: Any, shared: set[str]) -> str:
     """The class's docstring, with one entry in the place of the shared arguments."""
-    refused = ", ".join(f"`{name}`" for name in cls.unsupported_arguments)
+    offered = inspect.signature(base).parameters
+    refused = ", ".join(f"`{name}`" for name in cls.unsupported_arguments if name in offered)
     link = f"    **options: The other arguments of [`{base.__name__}`][{_BASES[base]}]"
     link += f", except {refused}." if refused else "."
     prose, _, rest = inspect.cleandoc(cls.__doc__).partition("Args:\n")
