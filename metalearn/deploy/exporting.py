@@ -113,13 +113,16 @@ class ByTask(torch.nn.Module):
         network: It is called with the inputs and their tasks' numbers, where the prior comes last.
         model: The part of the network that holds the prior. Its layers are replaced.
         stacked: The weights in which the tasks differ, with a row for each task.
+        rows_each: The consecutive rows that those layers get for one input, such as its steps.
     """
 
-    def __init__(self, network: torch.nn.Module, model: torch.nn.Module, stacked: Weights) -> None:
+    def __init__(
+        self, network: torch.nn.Module, model: torch.nn.Module, stacked: Weights, rows_each: int = 1
+    ) -> None:
         super().__init__()
         self.network, self._count = network, count_of(stacked)
         for path in sorted({name.rpartition(".")[0] for name in stacked}):
-            old, layer = model.get_submodule(path), _LinearByTask()
+            old, layer = model.get_submodule(path), _LinearByTask(rows_each)
             if not isinstance(old, torch.nn.Linear) or old.bias is None or not path:
                 raise cannot_share(f"{path!r}, which is not a Linear layer with a bias")
             for name, prior in old.named_parameters():
@@ -146,9 +149,12 @@ class _LinearByTask(torch.nn.Module):
     weight: Tensor
     bias: Tensor
 
+    def __init__(self, rows_each: int) -> None:
+        super().__init__()
+        self._rows_each = rows_each
+
     def forward(self, x: Tensor, rows: Tensor) -> Tensor:
-        """An input may have several consecutive rows of ``x``, as a forecast's steps are."""
-        by_input = x.unflatten(0, (rows.shape[0], -1)).unsqueeze(2)
+        by_input = x.unflatten(0, (-1, self._rows_each)).unsqueeze(2)
         return ((self.weight[rows, None] * by_input).sum(3) + self.bias[rows, None]).flatten(0, 1)
 
 

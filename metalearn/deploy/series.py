@@ -222,7 +222,7 @@ class AdaptedSeries:
         model = materialize(self.model, own)
         is_signed = torch.tensor([*self.history.was_negative(*self._origins), False])[:, None]
         network = _Exported(self.inputs, model.cpu().float(), self.calibration.weight, is_signed)
-        return (network if is_one else ByTask(network, model, stacked)).eval()
+        return (network if is_one else ByTask(network, model, stacked, self.inputs.horizon)).eval()
 
     @cached_property
     def _origins(self) -> Origins:
