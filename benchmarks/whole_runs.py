@@ -85,6 +85,7 @@ def _seconds_at_once(count: int, recipe: str, variables: dict[str, str]) -> floa
 def measure_sharing() -> list[dict[str, Any]]:
     rows = []
     for recipe in _RECIPES:
+        _seconds_at_once(1, f"{recipe} trainer.steps=2", {})  # fills the caches
         for policy, variables in {
             "sleep, as by default": {},
             "spin, as in torch": _SPINNING,
