@@ -104,8 +104,7 @@ class Network(torch.nn.Module):
             scale = inputs.scale_of(x[:, inputs.lag_places])
             if group.scale is not None:
                 scale = torch.where(group.scale.isnan(), scale, group.scale.to(x))
-            latest = inputs.latest_lag(scaled := inputs.in_scale(x, scale))
-            x, decode = scaled, lambda y: scale[:, :1] + scale[:, 1:] * (latest + y)
+            x, decode = inputs.in_scale(x, scale), lambda y: scale[:, :1] + scale[:, 1:] * y
         if level is not None and errors:
             outputs, features = self._run(model, x, errors.layer)
             margin = errors.quantile(level, group.is_adapted)

@@ -170,8 +170,7 @@ def _in_own_scales(
             scales[rows] = scale = form.series_scale(raw[rows], y[rows])
             group = replace(group, scale=scale)
         scaled[group] = rows
-    raw, y = form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:]
-    return raw, y - form.latest_lag(raw), scaled
+    return form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:], scaled
 
 
 def _embedded(embedder: Embedder, first: Batch, others: Iterator[Batch], total: int) -> Embedded:

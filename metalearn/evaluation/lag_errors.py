@@ -57,8 +57,6 @@ def _errors(
     ``columns`` has each lag's place in the inputs. A forecast ends at a gap in time.
     """
     count, steps, predictions = len(task.query_y), task.extras["steps"], list[Tensor]()
-    latest = slice(columns[min(columns)], columns[min(columns)] + 1)
-    truth = task.query_x[:, latest] + task.query_y  # a target is the change from the latest lag
     errors = task.query_y.new_full((count, _MOST_STEPS), math.nan)
     # As in a predictor, the unit is the spread of the row that directly follows the support set.
     spread = state.spread(head_features(algorithm, task.query_x[:1], weights)) if state else 1
@@ -66,7 +64,7 @@ def _errors(
         x, starts = task.query_x[ahead:].clone(), count - ahead
         for lag in (lag for lag in columns if lag <= ahead):
             x[:, columns[lag]] = predictions[ahead - lag][:starts, 0]
-        predictions.append(x[:, latest] + outputs_of(algorithm, x, weights))
-        own = ((truth[ahead:] - predictions[-1]).abs() / spread).nan_to_num(math.inf)
+        predictions.append(outputs_of(algorithm, x, weights))
+        own = ((task.query_y[ahead:] - predictions[-1]).abs() / spread).nan_to_num(math.inf)
         errors[:starts, ahead] = own[:, 0].where(steps[ahead:] - steps[:starts] == ahead, math.nan)
     return errors

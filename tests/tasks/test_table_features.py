@@ -33,9 +33,8 @@ def test_lags_come_from_the_same_task_and_only_from_its_past():
     frame.loc[frame.time == 4, "y"] = np.nan
     source = ml.tasks.Table(frame, **COLUMNS, order_column="time", lags=[1, 2], features=[])
     for task in source.sample("train", range(20)):
-        x = torch.cat([task.support_x, task.query_x])
-        change = torch.cat([task.support_y, task.query_y])
-        distances = ((x[:, :1] + change - x) * task.extras["scale"]).round()
+        y = torch.cat([task.support_y, task.query_y])
+        distances = ((y - torch.cat([task.support_x, task.query_x])) * task.extras["scale"]).round()
         # A lag that falls on time 4 takes the value before it.
         assert set(map(tuple, distances.tolist())) <= {(1, 2), (2, 2), (1, 3)}
 

@@ -105,9 +105,9 @@ def test_codes_that_jump_at_each_year_are_not_taken_for_gaps():
 
 
 def lagged_by(table):
-    """The targets, which are changes from the lag, in the user's units."""
+    """The distances between targets and their lags, in the user's units."""
     tasks = [table.task(split, n) for split in ("train", "test") for n in range(30)]
-    found = torch.cat([t.query_y * t.extras["scale"] for t in tasks])
+    found = torch.cat([(t.query_y - t.query_x) * t.extras["scale"] for t in tasks])
     return set(found.round().flatten().tolist())
 
 

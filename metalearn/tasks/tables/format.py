@@ -41,7 +41,7 @@ from metalearn.tasks.tables.reading import (
 )
 from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
-from metalearn.tasks.timeline import Frequency, zero_filled
+from metalearn.tasks.timeline import Frequency
 
 log = logging.getLogger(__name__)
 
@@ -210,10 +210,6 @@ class TableFormat(TableReader, FormatWithExportNotes):
     def in_scale(self, raw: Tensor, scale: Tensor) -> Tensor:
         """With the lags in their series' own scale, as ``encode`` then needs them."""
         return self.with_lags(raw, (raw[:, self.lag_places] - scale[:, :1]) / scale[:, 1:])
-
-    def latest_lag(self, scaled: Tensor) -> Tensor:
-        """In the result of ``in_scale``, the value from which the model predicts the change."""
-        return zero_filled(scaled[:, self.lag_places][:, :1])
 
     def open_table(self, source: object, **options: str | None) -> Cells:
         cells, columns = read_table(source, self._reading(options)), self.features + self.targets

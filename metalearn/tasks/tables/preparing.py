@@ -159,9 +159,7 @@ class PreparedTable:
     def examples(self, rows: np.ndarray, known: np.ndarray) -> tuple[Tensor, Tensor, Tensor | None]:
         """The inputs and targets of one task's rows. If it has its own scale, that is returned too.
 
-        The scale comes from the ``known`` rows, as a predictor's comes from its support set. The
-        target is then the change from the latest lag, so that shrinking the model towards zero
-        repeats the last value, and does not pull a trending series back to its mean.
+        The scale comes from the ``known`` rows, as a predictor's comes from its support set.
         """
         x, lagged = self.x[rows], self.lagged
         if not (lagged and lagged.unit):
@@ -169,7 +167,7 @@ class PreparedTable:
         y, earlier = torch.from_numpy(self._y), torch.from_numpy(lagged.earlier)
         centre, scale = series_scale(y[known], earlier[known], lagged.unit)[0]
         x[:, list(self.lag_columns.values())] = ((earlier[rows] - centre) / scale).float()
-        return x, ((y[rows, None] - earlier[rows, :1]) / scale).float(), scale.float()
+        return x, ((y[rows, None] - centre) / scale).float(), scale.float()
 
     @property
     def used(self) -> np.ndarray:

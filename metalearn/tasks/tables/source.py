@@ -69,7 +69,7 @@ class Table(DataSource):
         lags: Earlier targets of the same group as further features: a list of how many steps back,
             or a number n for 1 to n. A lag counts time if that is regular, and otherwise rows. A
             missing value takes the last one before it. The time is then no feature by default.
-            The target becomes the change from the latest lag, in a scale from the group's latest
+            The target and its lags get a scale from the group's latest
             200 support rows. Validation and the test lie later in time than training, and adapt
             to all of a group's earlier rows, of which there must be ``shots``.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
@@ -243,9 +243,7 @@ class Table(DataSource):
             times = data.times[rows]
             extras["order"] = torch.from_numpy(times - times[shots - 1]).float()
         if data.form.lags:
-            latest = x[shots:, min(data.lag_columns.values()), None]
-            # As a target, repeating it is no change if the series has its own scale.
-            extras["latest_lag"] = latest if scale is None else torch.zeros_like(latest)
+            extras["latest_lag"] = x[shots:, min(data.lag_columns.values()), None]
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
             y = y[:, classes] if data.several else (y[:, None] == classes).long().argmax(1)
