@@ -12,5 +12,5 @@ channels: 3  # 3 for colour, or 1 for grey
 augment: [crop]  # for training: crop, flip, colour, or a section with the _target_ of a torchvision transform
 views: ${suggested.views}  # fixed augmented forms of each training image; null: a new one at every draw
 split: given  # given follows train, val and test folders if there are any; random pools them
-encoding: null  # of a CSV; null: UTF-8
+encoding: null  # of a CSV; null: UTF-8 or UTF-16
 held_out: 0.2  # the share of the classes for validation, and again for the test

@@ -8,6 +8,6 @@ season: null  # the steps in a season, or 1 for none; null: from the dates
 features: null  # a list of columns that are fixed or known ahead; null: all the others
 shots: null  # earlier forecasts of a series to adapt on; null: 8 to 24, by the horizon
 decimal: null  # the decimal mark, . or , if the numbers leave it unclear
-encoding: null  # of a text file; null: UTF-8
+encoding: null  # of a text file; null: UTF-8 or UTF-16
 sheet: null  # of a workbook; null: the one that has the columns
 held_out: 0.2  # the share of the series that are tested but not trained on

@@ -9,5 +9,5 @@ train_shots: null
 train_queries: null
 rate: null  # files are resampled to this many samples a second; null: a pretrained model's own, else 16000
 split: given  # given follows train, val and test folders if there are any; random pools them
-encoding: null  # of a CSV; null: UTF-8
+encoding: null  # of a CSV; null: UTF-8 or UTF-16
 held_out: 0.2  # the share of the classes for validation, and again for the test

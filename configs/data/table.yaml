@@ -14,6 +14,6 @@ queries: null  # query rows; null: the same
 train_shots: null  # null: as in the test, like train_queries
 train_queries: null
 decimal: null  # the decimal mark, . or , if the numbers leave it unclear
-encoding: null  # of a text file; null: UTF-8
+encoding: null  # of a text file; null: UTF-8 or UTF-16
 sheet: null  # of a workbook; null: the one that has the columns
 held_out: 0.2  # the share of the groups for validation, and again for the test

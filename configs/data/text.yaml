@@ -12,6 +12,6 @@ train_shots: null
 train_queries: null
 tokenizer: null  # a Hugging Face model's name or folder; null: the pretrained model's own
 length: null  # longer texts are cut to this many tokens; null: the model's own length
-encoding: null  # of a text file; null: UTF-8
+encoding: null  # of a text file; null: UTF-8 or UTF-16
 sheet: null  # of a workbook; null: the one that has the columns
 held_out: 0.2  # the share of the classes for validation, and again for the test

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 #: How a table is read. ``train`` takes these as keys of ``data``, and the other commands as flags.
 TABLE_OPTIONS = {
     "decimal": "a table's decimal mark, . or , if the file leaves that unclear",
-    "encoding": "a table's text encoding, if it is not UTF-8",
+    "encoding": "a table's text encoding, if it is not UTF-8 or UTF-16",
     "sheet": "a workbook's sheet, if several have the columns",
     "text_column": "the column of texts; by default text",
     "label_column": "the column of the texts' labels; by default label",

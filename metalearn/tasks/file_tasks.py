@@ -35,7 +35,7 @@ class FileTasks(ClassTasks):
         decoders: What else decides which files are readable, for the key of the cache.
         split: ``"given"`` follows the splits that the data has; ``"random"`` pools them.
         workers: Threads that read the files.
-        encoding: The encoding of a CSV that lists the files, if it is not UTF-8.
+        encoding: The encoding of a CSV that lists the files, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
     """
 

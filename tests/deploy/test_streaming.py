@@ -10,7 +10,7 @@ from tests.files import messages
 
 WRITERS = {
     "csv": lambda rows, path: rows.to_csv(path, index=False),
-    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t"),
+    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t", encoding="utf-16"),
     "parquet": lambda rows, path: (
         rows.set_index(pd.RangeIndex(12, name="n")).drop(columns="n").to_parquet(path)
     ),

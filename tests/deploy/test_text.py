@@ -15,7 +15,7 @@ from tests.support import assert_same
 ODD = ["", 'w1\nw1, "w1"', "Привет 世界 🙂", "007", "NA", "=1+1", "w2 " * 100]
 WRITERS = {
     "csv": lambda rows, path: rows.to_csv(path, index=False),
-    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t"),
+    "tsv": lambda rows, path: rows.to_csv(path, index=False, sep="\t", encoding="utf-16"),
     "xlsx": lambda rows, path: rows.replace("=1+1", "1+1").to_excel(path, index=False),
     "parquet": lambda rows, path: rows.to_parquet(path),
     "jsonl": lambda rows, path: rows.to_json(path, orient="records", lines=True),

@@ -196,15 +196,16 @@ def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_
 @pytest.mark.parametrize("text", ["é", "ÀÉÎ°µ£½", "€ñß", "encoding=latin1 ü"])
 def test_short_texts_survive_each_encoding(text, encoding, tmp_path):
     (tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
-    options = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    options = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert read_table(tmp_path / "t.csv", Reading("a", legacy=True)).texts("a") == [text]
     assert read_table(tmp_path / "t.csv", Reading("a", options)).texts("a") == [text]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("café", "cp1252"), ("東京", "shift_jis"), ("tea", "utf-16"), ("tea", "utf-16-le")],
+    [("café", "cp1252"), ("東京", "shift_jis"), ("юг", "cp1251")],
 )
-def test_an_encoding_other_than_utf_8_must_be_named(text, encoding, tmp_path):
+def test_an_encoding_other_than_unicode_must_be_named(text, encoding, tmp_path):
     (path := tmp_path / "t.csv").write_text(f"a\n{text}\n", encoding)
     with pytest.raises(ml.InputError, match="encoding='cp1252'"):
         read_table(path, Reading("a"))

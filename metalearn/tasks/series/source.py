@@ -60,7 +60,7 @@ class Series(DataSource):
         held_out: The share of the series that are tested but not trained on.
         split_seed: Chooses those series.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
-        encoding: A text file's encoding, if it is not UTF-8.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what may be misread is only a warning.
 

@@ -91,7 +91,7 @@ class Table(DataSource):
         held_out: The share of the groups for validation, and again for the test.
         split_seed: Chooses which groups are held out.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
-        encoding: A text file's encoding, if it is not UTF-8.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what may be misread is only a warning, such as a row that is short
             of cells or an id that looks rounded.

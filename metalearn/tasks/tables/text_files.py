@@ -31,19 +31,27 @@ _JSON = json.JSONDecoder(parse_constant=lambda _: None)
 
 
 def _lines(path: Path, how: Reading) -> Iterator[str]:
-    encoding = how.options.get("encoding") or "UTF-8"
+    with path.open("rb") as start:
+        encoding = how.options.get("encoding") or json.detect_encoding(start.read(4))
+    # Before format 3, what was not Unicode was read as Windows-1252.
+    may_be_1252 = how.legacy and encoding == "utf-8" and not how.options.get("encoding")
     try:
-        with path.open(encoding=encoding) as file:
-            for line in file:
+        with path.open(encoding="latin-1" if may_be_1252 else encoding) as file:
+            for line in map(_as_before_format_3, file) if may_be_1252 else file:
                 if "\0" in line:
                     raise UnicodeError("a null character")
                 yield line.replace("\ufeff", "")
     except UnicodeError as error:
         raise InputError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, such as "
-            f"{setting('data.encoding', 'cp1252')} for Windows in Western Europe and the Americas, "
-            "or utf-16 for Excel's Unicode text."
+            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such as "
+            f"{setting('data.encoding', 'cp1252')} for Windows in Western Europe and the Americas."
         ) from error
+
+
+def _as_before_format_3(line: str) -> str:
+    with suppress(UnicodeError):
+        return line.encode("latin-1").decode()
+    return line.encode("latin-1").decode("cp1252")
 
 
 def read_json_lines(path: Path, how: Reading) -> Iterator[Cells]:

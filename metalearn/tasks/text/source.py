@@ -39,7 +39,7 @@ class Texts(ClassTasks, PreprocessingSource):
         tokenizer: The Hugging Face model whose tokenizer to use. By default that of the
             ``Pretrained`` model that is trained.
         length: Longer texts are truncated to this many tokens. By default the model's own length.
-        encoding: A text file's encoding, if it is not UTF-8.
+        encoding: A text file's encoding, if it is not UTF-8 or UTF-16.
         sheet: A workbook's sheet, if several have the columns.
         strict: With ``False``, what is doubtful in the file is only a warning, as for ``Table``.
         legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
