@@ -1,17 +1,15 @@
 """RL²'s return on Bernoulli bandits, beside those of the Gittins index and the best policy."""
 
-import argparse
-import tempfile
-import time
 from collections.abc import Callable
 from functools import cache
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import metalearn as ml
-from metalearn.cli import main as command
+from benchmarks.figures import keep, metalearn
 
-ARMS, PULLS = 5, 10
+ARMS, PULLS, TEST_TASKS = 5, 10, 20_000
 #: The two parameters of an arm's Beta posterior.
 Arm = tuple[int, int]
 
@@ -51,27 +49,26 @@ def gittins_index(discount: float, depth: int = 100) -> Callable[[Arm], float]:
     return index
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="for the train command, such as seed=1")
-    parser.add_argument("--tasks", type=int, default=20_000, help="test tasks")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = ["experiment=bandit", "algorithm=rl2", f"run_dir={folder}/run"]
-        started = time.perf_counter(), time.process_time()
-        if command(["train", *recipe, *options.overrides]):
-            return
-        seconds = time.perf_counter() - started[0], time.process_time() - started[1]
+def return_of_rl2(seed: int) -> str:
+    with TemporaryDirectory() as folder:
+        recipe = "experiment=bandit", "algorithm=rl2", "trainer.compare=false"
+        metalearn("train", *recipe, f"{seed=}", f"run_dir={folder}/run")
         rl2 = ml.load(f"{folder}/run")
     assert isinstance(rl2, ml.rl.RL2)
     rl2.eval_rollouts = 2
-    found = ml.evaluate(rl2, ml.rl.Bandit(arms=ARMS), count=options.tasks).metrics["return"]
-    print(f"RL2: {found.mean:.3f} +/- {found.ci95:.3f}")
-    print("The run took {:.0f} s, and {:.0f} s of processor time.".format(*seconds))
-    print(f"Greedy: {exact_return(lambda arm: arm[0] / sum(arm)):.3f}")
-    for discount in (0.7, 0.8, 0.9):
-        print(f"Gittins index, discount {discount}: {exact_return(gittins_index(discount)):.3f}")
-    print(f"Optimum: {exact_return(None):.3f}")
+    found = ml.evaluate(rl2, ml.rl.Bandit(arms=ARMS), count=TEST_TASKS).metrics["return"]
+    return f"{found.mean:.2f} ± {found.ci95:.2f}"
+
+
+def main() -> None:
+    indices = {
+        "The arm with the highest posterior mean": lambda arm: arm[0] / sum(arm),
+        "The Gittins index, with the discount 0.7": gittins_index(0.7),
+        "The best possible policy": None,
+    }
+    returns = {f"`algorithm=rl2 {seed=}`": return_of_rl2(seed) for seed in range(3)}
+    returns |= {name: f"{exact_return(index):.3f}" for name, index in indices.items()}
+    keep("bandit", "bandit", [{"Policy": name, "Return": each} for name, each in returns.items()])
 
 
 if __name__ == "__main__":

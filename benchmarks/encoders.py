@@ -20,10 +20,6 @@ from torch import Tensor
 
 import metalearn as ml
 from metalearn.core.errors import first_line
-from metalearn.core.parameters import modules_in
-from metalearn.embedding.embedder import embedder_for
-from metalearn.nn.audit import audit_of
-from metalearn.tasks.tensors import TensorFormat
 
 #: What a family's function returns: our input, and the library's features for it.
 Sample = tuple[Tensor | dict[str, Tensor], Tensor]
@@ -169,17 +165,9 @@ def row_for(sample: Callable[[Path], Sample], folder: Path) -> str:
         found = [F.normalize(each.features(x)) for each in (model, rebuilt)]
     gap = max((each - F.normalize(expected)).abs().max().item() for each in found)
     sizes = {name: p.numel() for name, p in model.body.named_parameters() if p.requires_grad}
-    total = sum(p.numel() for p in model.body.parameters())
-    share = sum(sizes.values()) / total
-    y = torch.arange(len(expected)) % 2
-    anil = ml.ANIL(model, loss=F.cross_entropy)
-    embedder = embedder_for(anil, ml.Task(x, y, x, y, ways=2), TensorFormat())
-    skipped = embedder.trunk.layers_of(model) if embedder else []
-    cached = sum(p.numel() for p in torch.nn.ModuleList(skipped).parameters()) / total
-    copied = "copied" if audit_of(modules_in(model)).is_copyable else "NOT COPIED"
+    share = sum(sizes.values()) / sum(p.numel() for p in model.body.parameters())
     verdict = "same" if gap < 1e-4 else "DIFFERS"
-    tuned = f"{share:.0%} tuned from {next(iter(sizes))}"
-    return f"{verdict} {gap:.0e}, {copied}, {cached:.0%} cached, {tuned}"
+    return f"{verdict} {gap:.0e}, {share:.0%} tuned from {next(iter(sizes))}"
 
 
 def main(words: list[str]) -> None:

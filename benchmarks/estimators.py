@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import metalearn as ml
+from benchmarks.figures import keep
 from metalearn.core.trees import map_tensors
 from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
 
@@ -140,19 +141,17 @@ def bias(options: dict[str, Any], *, one_episode: bool, execution: str = "loop")
     return float((found - exact).norm() / exact.norm())
 
 
-def table() -> str:
-    lines = ["| `algorithm.` | Many episodes | One episode |", "|---|--:|--:|"]
+def rows() -> list[dict[str, str]]:
+    found = []
     for name, options in ESTIMATORS.items():
-        cells = []
-        for one_episode in (False, True):
-            if "e_maml" in options and not one_episode:  # its term needs sampled episodes
-                cells.append("")
-            else:
+        row = {"`algorithm.`": f"`{name}`"}
+        for title, one_episode in {"Many episodes": False, "One episode": True}.items():
+            if one_episode or "e_maml" not in options:  # its term needs sampled episodes
                 error = bias(options, one_episode=one_episode)
-                cells.append("unbiased" if error < 1e-12 else f"{error:.0%}")
-        lines.append(f"| `{name}` | {' | '.join(cells)} |")
-    return "\n".join(lines)
+                row[title] = "unbiased" if error < 1e-12 else f"{error:.0%}"
+        found.append(row)
+    return found
 
 
 if __name__ == "__main__":
-    print(table())
+    keep("estimators", "estimators", rows())

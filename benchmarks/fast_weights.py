@@ -1,4 +1,7 @@
-"""The time of ``FastWeights``, forwards and backwards, beside a plain loop over sequences."""
+"""The time of ``FastWeights``, forwards and backwards, beside a plain loop over sequences.
+
+Without options, it measures the table of the results page.
+"""
 
 import argparse
 import statistics
@@ -10,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import metalearn as ml
+from benchmarks.figures import keep
 
 RATE = 0.5
 
@@ -36,12 +40,17 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--features", type=int, nargs="+", default=[16, 32, 64])
     parser.add_argument("--chunk", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    options = parser.parse_args(arguments)
+    options, rows = parser.parse_args(arguments), []
     torch.manual_seed(0)
     for features in options.features:
         figures = measure(features, options)
-        print(f"{features} features:", ", ".join(f"{n} {x:.3g}" for n, x in figures.items()))
+        plain, ours = figures["plain loop"], figures["FastWeights"]
+        row = {"Features": str(features), "Plain loop (CPU ms)": f"{plain:.0f}"}
+        rows.append(row | {"`FastWeights`": f"{ours:.0f}", "Times as fast": f"{plain / ours:.1f}"})
+    if options == parser.parse_args([]):
+        keep("fast_weights", "fast_weights", rows)
+    else:
+        print(*rows, sep="\n")
     return figures
 
 
@@ -71,14 +80,9 @@ def measure(features: int, options: argparse.Namespace) -> dict[str, float]:
     figures = {"difference": max((a - b).abs().max().item() for a, b in pairs)}
     layer.float()
     inputs = [tensor.detach().float().requires_grad_() for tensor in inputs]
-    if options.compile:
-        compiled = torch.compile(layer, fullgraph=True, dynamic=False)
-        contenders["compiled"] = lambda: compiled(*inputs)[0]
     turns = [list(map(milliseconds, contenders.values())) for _ in range(options.rounds + 1)]
     medians = [statistics.median(column) for column in zip(*turns[1:], strict=True)]
-    for name, median in zip(contenders, medians, strict=True):
-        figures |= {f"{name} ms": median, f"{name} speed": medians[0] / median}
-    return figures
+    return figures | dict(zip(contenders, medians, strict=True))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import matplotlib.figure
 from matplotlib import colormaps
 
 from benchmarks import report
-from benchmarks.catalogue import ALGORITHMS, BALANCING, PRUNING, QUICK, RETURNS, TABLES
+from benchmarks.catalogue import ALGORITHMS, BALANCING, PRUNING, RETURNS, TABLES
 from benchmarks.published import FIGURES, FSMOL_FIGURES, Figure
 from benchmarks.reproduce import RECORDS
 
@@ -17,7 +17,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 def read_records(folder: Path = RECORDS) -> dict[str, Record]:
-    return {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    return {path.stem: json.loads(path.read_bytes()) for path in folder.glob("*.json")}
 
 
 def blocks() -> dict[str, str]:
@@ -26,18 +26,19 @@ def blocks() -> dict[str, str]:
     cpu, gpu = (read_records(RECORDS / device).get("results") for device in ("cpu", "gpu"))
 
     def among(names: Iterable[str]) -> dict[str, Record]:
-        return {name: records[name] for name in names if name in records}
+        return {name: records[name] for name in names}
 
     on_gpu = [_machine(gpu), *report.sections(gpu).values()] if gpu else ["No GPU has been tried."]
     return {
         "papers": _papers(records),
-        "quick": _quick(among(QUICK)),
+        "quick": _quick(records["omniglot_quick"]),
         "algorithms": _algorithms(among(sorted(ALGORITHMS))),
-        "tables": _tables(among(TABLES)),
+        "tables": _comparisons(among(TABLES)),
         "fsmol": _fsmol(records["fsmol"]),
         "returns": _returns(among(RETURNS)),
         "pruning": _pruning(among(PRUNING)),
         "balancing": _balancing(among(BALANCING)),
+        **{name: _figures(record) for name, record in read_records(RECORDS / "figures").items()},
         "gpu": "\n\n".join(on_gpu),
         **({"machine": _machine(cpu), **report.sections(cpu)} if cpu else {}),
     }
@@ -48,9 +49,23 @@ def _machine(results: Record) -> str:
 
 
 def _table(header: str, rows: Iterable[Sequence[str]], records: Iterable[Record]) -> str:
+    """Each row has its record. A note that holds for only some rows marks those."""
+    records = list(records)
     machines = {"{processor}, torch {torch}, threads: {threads}".format(**r) for r in records}
+    notes = sorted({record["note"] for record in records if "note" in record})
+    if notes and any("note" not in record for record in records):
+        notes.insert(0, "†")
+        pairs = zip(rows, records, strict=True)
+        rows = [[row[0] + " †" * ("note" in record), *row[1:]] for row, record in pairs]
     listed = report.table(header.split("; "), rows, numbers=False)
-    return f"{listed}\n\nHardware: {'; '.join(sorted(machines))}."
+    return " ".join([f"{listed}\n\nHardware: {'; '.join(sorted(machines))}.", *notes])
+
+
+def _figures(record: Record) -> str:
+    columns = list(dict.fromkeys(column for row in record["rows"] for column in row))
+    rows = [[row.get(column, "") for column in columns] for row in record["rows"]]
+    listed = _table("; ".join(columns), rows, [record] * len(rows))
+    return f"{listed} Command: `{record['command']}`."
 
 
 def _score(test: Record, after: Sequence[int] = ()) -> str:
@@ -70,35 +85,29 @@ def _overrides(record: Record) -> str:
 
 def _papers(records: dict[str, Record]) -> str:
     def row(figure: Figure) -> list[str]:
-        if (record := records.get(figure.run)) is None:
-            return [figure.what, "not run to its full length", figure.published, *[""] * 4]
+        record = records[figure.run]
         test = record["retests"][figure.retest] if figure.retest else record["results"]["test"]
         ours, tasks = _score(test, figure.after), f"{test['tasks']:,}"
         how = figure.differences, _minutes(record), _overrides(record)
         return [figure.what, ours, figure.published, tasks, *how]
 
     header = "Benchmark; Ours; Published; Test tasks; Differences; Minutes; Overrides"
-    return _table(header, map(row, FIGURES), (records[f.run] for f in FIGURES if f.run in records))
+    return _table(header, map(row, FIGURES), (records[f.run] for f in FIGURES))
 
 
-def _quick(records: dict[str, Record]) -> str:
-    def row(record: Record) -> list[str]:
-        results = record["results"]
-        tests = results["test"], *record["retests"].values()
-        starts = " / ".join(f"{test['accuracy']['by_step'][0]:.2%}" for test in tests)
-        minutes = _minutes(record), f"{results['seconds'] / 60:.1f}"
-        return [_overrides(record), *map(_score, tests), starts, *minutes]
-
-    header = "Overrides; 5-way; 20-way; 20-way within an alphabet; The three before the inner step"
-    header += "; Minutes in all; Of training"
-    return _table(header, map(row, records.values()), records.values())
+def _quick(record: Record) -> str:
+    tests = record["results"]["test"], *record["retests"].values()
+    starts = " / ".join(f"{test['accuracy']['by_step'][0]:.2%}" for test in tests)
+    row = [_overrides(record), *map(_score, tests), starts, _minutes(record)]
+    header = "Overrides; 5-way; 20-way; 20-way within an alphabet; Before the inner step; Minutes"
+    return _table(header, [row], [record])
 
 
 def _fsmol(record: Record) -> str:
     ours = "**{mean:.3f}** ± {ci95:.3f}".format(**record["results"]["test"]["delta_auprc"])
     rows = [["`experiment=fsmol`, on count fingerprints", ours, _minutes(record)]]
     rows += [[name, value, ""] for name, value in FSMOL_FIGURES.items()]
-    return _table("Method; ΔAUPRC; Minutes", rows, [record])
+    return _table("Method; ΔAUPRC; Minutes", rows, [record] * len(rows))
 
 
 def _pruning(records: dict[str, Record]) -> str:
@@ -133,50 +142,50 @@ def _algorithms(records: dict[str, Record]) -> str:
         ]
 
     header = "`algorithm=`; Test; Transductive; Outer steps; Seconds; Validation at step 300"
-    rows = [row(*item) for item in records.items()]
-    rows += [[f"`{name}`", "not run", *[""] * 4] for name in ALGORITHMS if name not in records]
-    return _table(header, rows, records.values())
+    return _table(header, (row(*item) for item in records.items()), records.values())
 
 
-def _tables(records: dict[str, Record]) -> str:
-    others = ["pooled_linear", "linear_with_offsets", "pooled_boosting", "boosting_with_offsets"]
-    others.append("last_value")
-
+def _comparisons(records: dict[str, Record]) -> str:
     def row(name: str, record: Record) -> list[str]:
-        comparison, intervals = (record["results"].get(key) for key in ("comparison", "intervals"))
-        form, against = (
-            ".1%" if comparison["metric"] == "accuracy" else ".4g",
-            comparison["against"],
-        )
-        difference = against[comparison["best_other"]]["difference"]
+        comparison = record["results"]["comparison"]
+        is_accuracy, others = comparison["metric"] == "accuracy", comparison["against"]
+
+        def shown(value: float, sign: str = "") -> str:
+            form = ".1%" if is_accuracy else ",.2f" if abs(value) < 100 else ",.0f"
+            return format(value, sign + form)
+
+        best = others[comparison["best_other"]]
+        gap, interval = best["difference"]["mean"], best["difference"]["ci95"]
+        verdict = "ahead" if (gap > 0) == is_accuracy else "behind"
         return [
-            name,
-            f"{comparison['meta_learned']['mean']:{form}}",
-            *(f"{against[other]['mean']:{form}}" if other in against else "" for other in others),
-            f"{difference['mean']:+{form}} ± {difference['ci95']:{form}}",
-            f"{intervals['test_coverage']:.1%}" if intervals else "",
-            _minutes(record),
+            f"`{name}`",
+            comparison["metric"].replace("_", " "),
+            shown(comparison["meta_learned"]["mean"]),
+            f"{shown(best['mean'])}, {comparison['best_other'].replace('_', ' ')}",
+            f"{shown(gap, '+')} ± {shown(interval)}",
+            verdict if abs(gap) > interval else "no clear difference",
+            str(record["results"]["test"].get("groups", "")),
+            _overrides(record),
         ]
 
-    titles = "; ".join(name.replace("_", " ").capitalize() for name in others)
-    header = f"Table; Meta-learned; {titles}; Minus the best other; 90% intervals cover; Minutes"
+    header = "Run; Score; Meta-learned; The best other; Difference; Verdict; Test groups; Overrides"
     return _table(header, (row(*item) for item in records.items()), records.values())
 
 
 def _returns(records: dict[str, Record]) -> str:
     def row(record: Record) -> list[str]:
         test, comparison = (record["results"].get(key) for key in ("test", "comparison"))
-        rival = comparison and comparison["against"]["finetune"]
         by_step = ", ".join(f"{value:.2f}" for value in test["return"]["by_step"])
-        return [
-            _overrides(record),
-            f"{by_step} ± {test['return']['ci95']:.2f}",
-            f"{rival['mean']:.2f} ± {rival['ci95']:.2f}" if rival else "",
-            str(test["tasks"]),
-            _minutes(record),
-        ]
+        others = comparison["against"] if comparison else {}
+        rivals = (
+            "{mean:.2f} ± {ci95:.2f}".format(**others[name]) if name in others else ""
+            for name in ("finetune", "untrained_start")
+        )
+        ours = f"{by_step} ± {test['return']['ci95']:.2f}"
+        return [_overrides(record), ours, *rivals, f"{test['tasks']:,}"]
 
-    header = "Overrides; After 0, 1, ... steps; Ordinary policy, fine-tuned; Test tasks; Minutes"
+    header = "Overrides; After 0, 1, ... steps; Ordinary policy, fine-tuned; "
+    header += "Untrained policy, adapted; Test tasks"
     return _table(header, map(row, records.values()), records.values())
 
 

@@ -4,7 +4,6 @@ import argparse
 import multiprocessing
 import os
 import random
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from metalearn.cli import main as metalearn
+from benchmarks.figures import keep, metalearn
 from metalearn.storage.run_folder import RunFolder
 
 #: Has every kind of state: Adam, a schedule, masks with a rewind, loss weights and learnt rates.
@@ -25,7 +24,7 @@ RECIPE = """experiment=oscillator model.hidden=[8,8] algorithm.steps=1 algorithm
     trainer.check=skip"""
 _LONG = "trainer.validate_every=100 trainer.checkpoint_every=100 trainer.val_tasks=50"
 _PRELOADED = [
-    "metalearn.cli",
+    "benchmarks.figures",
     "metalearn.training.pictures",
     "torch.utils.tensorboard",
     "torch._dynamo",
@@ -44,7 +43,7 @@ def started(overrides: str, folder: Path) -> BaseProcess:
 
 def _train(words: list[str], log: Path) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    sys.exit(metalearn(words))
+    metalearn(*words)
 
 
 def outcome(path: Path) -> dict[str, Any]:
@@ -73,11 +72,8 @@ def _plain(value: Any) -> Any:
 
 def survive_kills(scratch: Path, kills: int, steps: int, seed: int) -> Counter[str]:
     """Every third kill waits for a checkpoint's write. Raises if a run ends differently."""
-    overrides, chance, counts = (
-        f"{RECIPE} trainer.steps={steps}",
-        random.Random(seed),
-        Counter[str](),
-    )
+    overrides = f"{RECIPE} trainer.steps={steps}"
+    chance, counts = random.Random(seed), Counter[str]()
     whole = started(overrides, scratch / "whole")
     began = time.perf_counter()
     whole.join()
@@ -123,14 +119,14 @@ def memory_by_step(scratch: Path, steps: int) -> dict[int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=20_000, help="of the long run")
-    options = parser.parse_args()
+    kills = parser.parse_args().kills
     with tempfile.TemporaryDirectory() as scratch:
-        counts = survive_kills(Path(scratch), options.kills, steps=150, seed=options.seed)
-        print(f"All ended bit for bit as the unbroken run: {dict(counts)}", flush=True)
-        for step, megabytes in memory_by_step(Path(scratch), options.steps).items():
-            print(f"step {step}: {megabytes:.0f} MB")
+        counts = survive_kills(Path(scratch), kills, steps=150, seed=0)
+        sizes = memory_by_step(Path(scratch), 20_000)
+    first, *_, last = sizes
+    row = {name.capitalize(): str(count) for name, count in counts.items()}
+    row |= {f"Memory at step {step:,}": f"{sizes[step]:.0f} MB" for step in (first, last)}
+    keep("crashes", f"stress --kills {kills}", [row])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Estimators, advantages and TRPO's Hessian, against enumeration and plain loops."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributions as D
 
 import metalearn as ml
 from benchmarks import estimators
+from benchmarks.results_page import RECORDS, read_records
 from metalearn.rl.distributions import Categorical, Gaussian
 from metalearn.rl.rollouts import Episodes, with_advantages
 from tests.support import assert_matches_finite_differences, assert_same, meta_gradient
@@ -41,8 +40,7 @@ def test_dice_and_e_maml_are_unbiased(execution):
 
 
 def test_the_manual_shows_each_estimators_bias():
-    page = Path(__file__).parents[2] / "docs/reinforcement-learning.md"
-    assert estimators.table() in page.read_text("utf-8")
+    assert estimators.rows() == read_records(RECORDS / "figures")["estimators"]["rows"]
     assert estimators.bias({}, one_episode=False) > 0.05
 
 
