@@ -127,6 +127,9 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([t if t.layout == torch.strided else t.to_sparse_coo() for t in tensors])
 
 
+_PLAIN_FIELDS = {Tensor, int, type(None)}
+
+
 def _contents(task: Task) -> tuple[Any, ...]:
     return task.support_x, task.support_y, task.query_x, task.query_y, task.key, task.extras
 
@@ -144,6 +147,8 @@ def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
 
 def task_tensors(tasks: Tasks) -> list[Tensor]:
     contents = _contents(tasks) if isinstance(tasks, Task) else [*map(_contents, tasks)]
+    if set(map(type, contents)) <= _PLAIN_FIELDS:  # the usual case, which every call meets often
+        return [field for field in contents if type(field) is Tensor]
     return list(tensors_in(contents))
 
 

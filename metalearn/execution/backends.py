@@ -129,12 +129,13 @@ class Batched(Backend):
             with torch.no_grad(), without_autocast(plan.device):
                 return plan.staged.run([*shared, *chunk], size, finish)
 
-        found = in_lanes(lanes, run, chunks, sizes)
-        for results, size in zip(map(graph.results, found), sizes, strict=True):
-            for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
-                key.check(results.listed.pop(key))
-            total.add(results)
-            progress(size)
+        with in_lanes(lanes) as in_order:
+            for outputs, size in zip(in_order(run, chunks, sizes), sizes, strict=True):
+                results = graph.results(outputs)
+                for key in [key for key in results.listed if isinstance(key, Diagnostic)]:
+                    key.check(results.listed.pop(key))
+                total.add(results)
+                progress(size)
         return total.total()
 
     def _lanes_and_sizes(self, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:

@@ -8,27 +8,24 @@ thread that runs whole chunks by itself.
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-Result = TypeVar("Result")
 
-
-def in_lanes(lanes: int, function: Callable[..., Result], *jobs: Iterable[Any]) -> Iterator[Result]:
-    """Like ``map``. With no lanes, torch's threads share each operator as usual."""
-    if lanes > 1:
-        return _pool(lanes).map(function, *jobs)
-    return map(functools.partial(_on_one_thread, function) if lanes else function, *jobs)
-
-
-def _on_one_thread(function: Callable[..., Result], *arguments: object) -> Result:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+@contextmanager
+def in_lanes(lanes: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Gives a ``map``. With no lanes, torch's threads share each operator as usual."""
+    threads, mapping = torch.get_num_threads(), _pool(lanes).map if lanes > 1 else map
+    if not lanes:
+        yield mapping
+        return
+    torch.set_num_threads(1)  # an idle thread of the caller's would take a lane's core
     try:
-        return function(*arguments)
+        yield mapping
     finally:
         torch.set_num_threads(threads)
 
