@@ -19,8 +19,20 @@ from metalearn.execution.cpu.native.pooling import POOL
 from metalearn.execution.graph.editing import aten, call, inputs_of, kind_of, outputs_of
 from metalearn.execution.torch_internals import SUM_ROWS
 
+_FEW_PRODUCTS = 2**15
 #: These operators take a leading task axis as they are.
 _TAKE_TASK_AXIS = (operator.getitem, FOLD, FOLDS, UNIFORM, CONVOLVE, POOL)
+
+
+def _multiplied(left: Tensor, right: Tensor) -> Tensor:
+    """A small product with a vector is written elementwise, to fuse with its neighbours."""
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    is_small = left.numel() * columns <= _FEW_PRODUCTS and left.dtype.itemsize >= 4
+    if is_small and depth == 1:
+        return left * right
+    if is_small and 1 in (rows, columns) and left.is_floating_point():
+        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+    return left.mm(right) if left.ndim == 2 else left.bmm(right)
 
 
 def per_task_nodes(graph: Graph, per_task_inputs: Sequence[bool]) -> set[Node]:
@@ -103,8 +115,8 @@ class Batched:
         """A matrix that all tasks share takes part in one large product."""
         left, right = self._values[first], self._values[second]
         if second not in self._per_task:
-            return left.flatten(0, -2).mm(right).reshape(*left.shape[:-1], -1)
-        return self._with_axis(first).bmm(right)
+            return _multiplied(left.flatten(0, -2), right).reshape(*left.shape[:-1], -1)
+        return _multiplied(self._with_axis(first), right)
 
     def _sum_rows(self, source: Node, index: Node, starts: Node) -> list[Tensor]:
         rows = self._values[source]
@@ -159,7 +171,7 @@ class Batched:
         has_one_use = len(node.users) == 1
         if has_one_use and node.target is aten.mm.default:
             left, right = self._with_axis(args[0]), self._with_axis(args[1])
-            return left.mT.flatten(0, 1).T.mm(right.flatten(0, 1))
+            return _multiplied(left.mT.flatten(0, 1).T, right.flatten(0, 1))
         if has_one_use and node.target is CONVOLVE and args[0] == WEIGHT:
             return CONVOLVE(WEIGHT, self._values[args[1]], self._values[args[2]], args[3], True)
         is_sum = node.target is aten.add.Tensor and all(kind_of(a) == kind_of(node) for a in args)
