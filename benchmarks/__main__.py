@@ -13,6 +13,7 @@ from benchmarks import report
 from benchmarks.long_loops import measure_long_loops
 from benchmarks.navigation import measure_navigation
 from benchmarks.reproduce import processor
+from benchmarks.rounding import measure_rounding
 from benchmarks.scaling import measure_scaling
 from benchmarks.speed import compare
 from benchmarks.user_workloads import CASES
@@ -21,6 +22,7 @@ from benchmarks.workloads import WORKLOADS
 
 _OTHER_PARTS = {
     "scaling": measure_scaling,
+    "rounding": measure_rounding,
     "long_run": measure_long_run,
     "sharing": measure_sharing,
     "navigation": measure_navigation,

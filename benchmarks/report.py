@@ -96,6 +96,7 @@ _SECTIONS: dict[str, Callable[[Any], str]] = {
         "In a long run of sine from an empty cache, a call takes {early:.2f} ms while the compiler "
         "works and {late:.2f} ms afterwards. The longest takes {longest:.1f} s."
     ).format_map,
+    "rounding": partial(_rows_table, "Distance from float64; Median; Largest; Draws above 1e-4"),
     "sharing": partial(
         _rows_table, "`python train.py`; Idle threads; One run (s); Two at once (s); Ratio"
     ),
