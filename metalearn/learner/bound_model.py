@@ -12,7 +12,7 @@ from metalearn.core.modes import attributes_set, without_function_modes
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, tensors_in
 from metalearn.core.wording import setting
-from metalearn.learner.normalization import uses_batch_statistics
+from metalearn.learner.normalization import uses_batch_statistics, without_support_statistics
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind, weight_hooks
 from metalearn.nn.module import call_with
@@ -23,7 +23,8 @@ class BoundModel:
     """The model that an objective is given. Its layers and parameters have the fast weights.
 
     Attributes:
-        weights: The current weights by name, for a penalty on them.
+        weights: The current weights by name, for a penalty on them. So batch norm's statistics of
+            the support set are left out.
         prediction: What the model last returned for the input ``x``.
     """
 
@@ -40,7 +41,7 @@ class BoundModel:
         layers = batch_norms(binding.modules)
         self._by_batch = uses_batch_statistics(layers, norm, binding.weights, bound.training)
         self._contexts = ExitStack()
-        self.weights = binding.weights
+        self.weights = without_support_statistics(binding.module, norm, binding.weights)
         self.prediction: object = None
 
     def __enter__(self) -> "BoundModel":

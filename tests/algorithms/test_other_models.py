@@ -143,6 +143,20 @@ def test_a_proximal_term_reads_the_start_weights(execution):
     assert_same(gradients_of(network), expected)
 
 
+def test_a_penalty_on_the_weights_leaves_out_the_support_statistics():
+    seen = []
+
+    def objective(model, x, y, extras):
+        seen.append((set(model.weights), set(model.start_weights)))
+        return F.mse_loss(model(x), y)
+
+    network = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    task, names = ml.tasks.Sinusoids().task("train", 0), set(dict(network.named_parameters()))
+    loss = ml.MAML(network, objective=objective)(task)
+    assert seen and all(each == (names, names) for each in seen)
+    torch.testing.assert_close(loss, ml.MAML(network, loss=F.mse_loss)(task))
+
+
 @pytest.mark.parametrize("kind", ["loss", "objective"])
 def test_a_penalty_on_the_original_models_parameters_is_refused_at_every_call(kind):
     network, task = tanh_network(), regression_tasks().unbind()[0]
