@@ -75,7 +75,7 @@ class Evaluation:
         if "return" not in self.metrics:  # the loss is then minus the return
             parts.append(phrase("loss", self.loss, ".3f"))
         parts += [phrase(name, found, ".4g") for name, found in self._other_metrics().items()]
-        drawn_from = "" if self.groups is None else f"draws from {self.groups} held-out "
+        drawn_from = "" if self.groups is None else f"draws from {self.groups} "
         parts.append(f"{self.tasks} {drawn_from}tasks")
         return ", ".join([*parts, "transductive"] if self.transductive else parts)
 
