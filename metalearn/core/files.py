@@ -20,6 +20,7 @@ from metalearn.core.trees import map_tensors
 
 _DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 _DOS_FOLDER_FLAG = 0x10
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
 def cache_folder() -> Path:
@@ -119,6 +120,18 @@ def made_once(cached: Path) -> Iterator[None]:
             cached.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(cached.with_suffix(".lock")))
         yield
+
+
+def require_storable(value: Any, subject: str) -> None:
+    """Refuse what ``read_tensors`` could not rebuild. ``subject`` starts the error message."""
+    if isinstance(value, Mapping) or type(value) in (list, tuple, torch.Size):
+        for part in value.items() if isinstance(value, Mapping) else value:
+            require_storable(part, subject)
+    elif type(value) not in _PLAIN and not isinstance(value, torch.Tensor):
+        raise InputError(
+            f"{subject} a {type(value).__name__}, which cannot be saved. Use tensors, Python "
+            "numbers and strings, in plain dicts, lists and tuples."
+        )
 
 
 def write_tensors(path: Path, content: Mapping[str, object]) -> None:

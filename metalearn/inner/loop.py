@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from types import NoneType
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -24,7 +23,7 @@ from metalearn.core.errors import (
     require_flag,
     require_format,
 )
-from metalearn.core.files import read_tensors, write_tensors
+from metalearn.core.files import read_tensors, require_storable, write_tensors
 from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.keys import Key
@@ -81,7 +80,7 @@ class State:
         Args:
             path: The file to write.
         """
-        _require_plain(self.memory)
+        require_storable(self.memory, "The rule's memory holds")
         # torch would store the whole base of a view, so the tensors are cloned.
         stored = map_tensors(Tensor.clone, vars(self.detach()))
         del stored["_anchors"]
@@ -101,18 +100,6 @@ class State:
             raise InputError(f"{path} holds no inner loop's state. Write one with State.save.")
         require_format(stored, _FORMAT, path)
         return cls(**map_tensors(partial(Tensor.to, device=device_named(device)), stored["state"]))
-
-
-def _require_plain(memory: Any) -> None:
-    """``State.load`` runs no code, so it could not rebuild an object of any other class."""
-    if isinstance(memory, Mapping) or type(memory) in (tuple, list):
-        for part in memory.items() if isinstance(memory, Mapping) else memory:
-            _require_plain(part)
-    elif not isinstance(memory, Tensor) and type(memory) not in (bool, int, float, str, NoneType):
-        raise InputError(
-            f"The rule's memory holds a {type(memory).__name__}, which cannot be saved. Keep it as "
-            "tensors and numbers in plain dicts, lists and tuples."
-        )
 
 
 def require_state(state: object) -> None:

@@ -5,18 +5,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import metalearn as ml
-from metalearn.core.errors import InputError
+from metalearn.core.files import require_storable
 from metalearn.core.introspection import repr_of
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.storage.specs import scalar_attributes
 
 log = logging.getLogger(__name__)
-
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
 class Callback:
@@ -100,7 +97,7 @@ class Callback:
 def states_of(callbacks: list[Callback]) -> dict[str, Any]:
     states = {name: callback.state_dict() for name, callback in _by_name(callbacks).items()}
     for name, state in states.items():
-        _require_plain(state, name.removeprefix("user."))
+        require_storable(state, f"{name.removeprefix('user.')}.state_dict returned")
     return {name: state for name, state in states.items() if state}
 
 
@@ -120,15 +117,3 @@ def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
         counts[name := f"{'' if is_ours else 'user.'}{type(callback).__name__}"] += 1
         named[name if counts[name] == 1 else f"{name} {counts[name]}"] = callback
     return named
-
-
-def _require_plain(value: Any, owner: str) -> None:
-    """Checkpoints are read with ``weights_only``, which any other type would make fail."""
-    if isinstance(value, dict) or type(value) in (list, tuple, torch.Size):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _require_plain(item, owner)
-    elif type(value) not in _PLAIN and not isinstance(value, Tensor):
-        raise InputError(
-            f"{owner}.state_dict returned a {type(value).__name__}, which a checkpoint cannot "
-            "hold. Return tensors, Python numbers and strings, in dicts and lists."
-        )
