@@ -25,7 +25,7 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.models.backbones import preprocessing_of
 from metalearn.models.pretrained import Pretrained, input_format_for, take_preprocessing
 from metalearn.nn.batch_norm import batch_norms
-from metalearn.nn.wrappers import Wrapper
+from metalearn.nn.wrappers import WithContext
 from metalearn.storage.describing import inputs_of
 from metalearn.storage.loading import input_format_from, load, rebuilt_algorithm, stored_inputs
 from metalearn.storage.run_folder import RunFolder
@@ -119,7 +119,7 @@ def _adapted(
                 command="'metalearn evaluate RUN model.norm=support'",
             ),
         )
-    wrapper = algorithm.model.description if isinstance(algorithm.model, Wrapper) else None
+    wrapper = algorithm.model.description if isinstance(algorithm.model, WithContext) else None
     start = Adapted(
         inputs=inputs, target=stored_target(facts), model=facts["model"], wrapper=wrapper
     )

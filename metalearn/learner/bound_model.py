@@ -16,7 +16,7 @@ from metalearn.learner.normalization import uses_batch_statistics, without_suppo
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind, weight_hooks
 from metalearn.nn.module import call_with
-from metalearn.nn.wrappers import Wrapper, unwrapped
+from metalearn.nn.wrappers import WithContext, unwrapped
 
 
 class BoundModel:
@@ -45,7 +45,7 @@ class BoundModel:
         self.prediction: object = None
 
     def __enter__(self) -> "BoundModel":
-        if isinstance(self._bound, Wrapper):
+        if isinstance(self._bound, WithContext):
             self._contexts.enter_context(self._bound.applied())
         for layer in self._network.modules():
             _refresh_derived_weights(layer)

@@ -16,31 +16,12 @@ from metalearn.nn.batch_norm import BatchNorm
 from metalearn.nn.module import Module, call_with
 
 
-class Wrapper(Module):
-    """Adds weights to ``network``, and changes what it computes inside ``applied``.
-
-    Attributes:
-        description: The wrapper's ``_target_`` and its arguments other than the network, from which
-            a predictor builds it again.
-    """
-
-    network: torch.nn.Module
-    description: dict[str, Any]
-
-    def applied(self) -> AbstractContextManager[object]:
-        raise NotImplementedError
-
-    def forward(self, *args: object, **kwargs: object) -> object:
-        with self.applied():
-            return call_with(self.network, args, kwargs)
-
-
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The model as the user gave it to the algorithm."""
-    return model.network if isinstance(model, Wrapper) else model
+    return model.network if isinstance(model, WithContext) else model
 
 
-class WithContext(Wrapper):
+class WithContext(Module):
     """A network with a vector among its weights, ``context``, that changes one layer's output.
 
     A convolution's output is scaled and shifted (FiLM). A linear layer's output is shifted, which
@@ -73,13 +54,19 @@ class WithContext(Wrapper):
         self.network = network
         self.context = torch.nn.Parameter(chosen.weight.new_zeros(size), requires_grad=False)
         self.modulation = Linear(size, width, bias=False).to(chosen.weight)
+        # What a predictor builds it again from, around the network.
         self.description = {
             "_target_": "metalearn.nn.WithContext",
             "size": size,
             "layer": self.layer,
         }
 
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with self.applied():
+            return call_with(self.network, args, kwargs)
+
     def applied(self) -> AbstractContextManager[object]:
+        """Inside the block, the context changes what ``network`` computes."""
         site = self.network.get_submodule(self._site)
         return replayable(partial(site.register_forward_hook, self._modulate))
 

@@ -19,7 +19,7 @@ from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import in_precision
 from metalearn.models.pretrained import Pretrained
-from metalearn.nn.wrappers import Wrapper
+from metalearn.nn.wrappers import WithContext
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored, without
 from metalearn.storage.upgrading import FORMAT, upgraded
@@ -132,7 +132,7 @@ def load_weights(algorithm: Algorithm, checkpoint: Stored, *, model_only: bool) 
     others = {name: value for name, value in own.items() if not name.startswith("model.")}
     stored |= others if model_only else checkpoint["algorithm"]
     is_bare = not any(name.startswith("model.network.") for name in stored)
-    if model_only and isinstance(algorithm.model, Wrapper) and is_bare:
+    if model_only and isinstance(algorithm.model, WithContext) and is_bare:
         network = {f"model.network.{name}": w for name, w in weights.items()}
         stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
 
