@@ -1,4 +1,4 @@
-"""Importing the optional model libraries, and loading from them with clear errors."""
+"""Importing optional libraries, and loading models from them with clear errors."""
 
 import importlib
 import json
@@ -21,12 +21,13 @@ _USUAL_LENGTH = 512
 _NO_LIMIT = 10**9
 
 
-def model_library(name: str, extra: str = "pretrained") -> ModuleType:
+def optional_library(name: str, extra: str = "pretrained", package: str = "") -> ModuleType:
+    """``package`` is what pip installs, if that is not ``name``."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise InputError(
-            f"This model needs {name}. Run: pip install {name}, or install metalearn's extra "
+            f"This needs {name}. Run: pip install {package or name}, or install metalearn's extra "
             f"{extra!r}."
         ) from error
 
@@ -51,7 +52,7 @@ def loading_model(name: str) -> Iterator[None]:
 def model_file(name: str, file: str, revision: str | None = None) -> Path | None:
     """A file of a Hugging Face repository or a model's folder, if it has that file."""
     try:
-        found = model_library("transformers").utils.cached_file(name, file, revision=revision)
+        found = optional_library("transformers").utils.cached_file(name, file, revision=revision)
     except OSError:
         return None
     return Path(found) if found else None
@@ -65,7 +66,7 @@ def model_json(name: str, file: str, revision: str | None = None) -> Any:
 def tokenizer_of(name: str) -> "PreTrainedTokenizerBase":
     """A tokenizer that suits the model, with the model's own limit as its ``model_max_length``."""
     with loading_model(name):
-        transformers = model_library("transformers")
+        transformers = optional_library("transformers")
         own = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         rows, positions = _embedding_sizes(name)
     # Without its files, transformers makes a tokenizer of only special tokens and a word prefix.
@@ -86,7 +87,7 @@ def tokenizer_of(name: str) -> "PreTrainedTokenizerBase":
 
 def _embedding_sizes(name: str) -> tuple[int, int]:
     """The numbers of tokens and of positions that a model has. An unknown one is 0."""
-    transformers = model_library("transformers")
+    transformers = optional_library("transformers")
     if (model_json(name, "config.json") or {}).get("model_type") not in transformers.CONFIG_MAPPING:
         return 0, 0  # only a tokenizer, or that of a model with code of its own
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

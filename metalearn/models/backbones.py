@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from metalearn.core.errors import InputError, require_choice
-from metalearn.core.hubs import loading_model, model_file, model_library
+from metalearn.core.hubs import loading_model, model_file, optional_library
 from metalearn.core.parameters import head_candidates
 from metalearn.models.pooling import Pooling, declared_pooling
 from metalearn.models.preprocessing import Preprocessing, image_size_in, matching_preprocessing
@@ -65,7 +65,7 @@ def architecture_of(name: str) -> Architecture:
         elif name.startswith("torchvision/"):
             return _torchvision_architecture(name.removeprefix("torchvision/"))
         elif name.startswith("timm/"):
-            timm, tagged = model_library("timm"), name.removeprefix("timm/")
+            timm, tagged = optional_library("timm"), name.removeprefix("timm/")
             require_choice("The timm model", model := tagged.partition(".")[0], timm.list_models())
             return _timm_architecture(model, timm.get_pretrained_cfg(tagged).to_dict(), {})
         return _transformers_architecture(name)
@@ -123,7 +123,7 @@ def _torchvision(architecture: Architecture, name: str | None) -> torch.nn.Modul
 def _timm_architecture(
     model: str, own: dict[str, object], arguments: dict[str, object]
 ) -> Architecture:
-    timm = model_library("timm")
+    timm = optional_library("timm")
     settings = timm.data.resolve_data_config(pretrained_cfg=own)
     if settings["input_size"][0] != 3:
         raise InputError(f"{model} does not take colour images. Choose a model that does.")
@@ -134,7 +134,7 @@ def _timm_architecture(
 
 
 def _timm(architecture: Architecture, name: str | None) -> torch.nn.Module:
-    timm, arguments = model_library("timm"), architecture["arguments"]
+    timm, arguments = optional_library("timm"), architecture["arguments"]
     require_choice("The timm model", architecture["model"], timm.list_models())
     options = {**arguments, "num_classes": 0, "pretrained": False}
     # Some networks take their size from the settings of their default weights, not of these.
@@ -149,7 +149,7 @@ def _timm(architecture: Architecture, name: str | None) -> torch.nn.Module:
 
 
 def _transformers_architecture(name: str) -> Architecture:
-    transformers = model_library("transformers")
+    transformers = optional_library("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     settings = json.loads(config.to_json_string(use_diff=False))
     unwanted = ("id2label", "label2id", "auto_map", "architectures", "dtype")
@@ -189,7 +189,7 @@ def _transformers_architecture(name: str) -> Architecture:
 
 
 def _transformers(architecture: Architecture, name: str | None) -> torch.nn.Module:
-    transformers, settings = model_library("transformers"), architecture["config"]
+    transformers, settings = optional_library("transformers"), architecture["config"]
     settings = {key: _AS_ENCODER.get(key, value) for key, value in settings.items()}
     config, kind = transformers.AutoConfig.for_model(**settings), settings["model_type"]
     is_t5 = kind in ("t5", "mt5", "umt5")  # their files often have no decoder

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, require_choice
-from metalearn.core.hubs import model_file, model_json, model_library
+from metalearn.core.hubs import model_file, model_json, optional_library
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def declared_pooling(name: str, revision: str | None) -> Pooling:
 
 
 def _declared_modules(name: str, revision: str | None) -> list[dict[str, str]]:
-    hub = model_library("transformers").utils
+    hub = optional_library("transformers").utils
     try:
         path = hub.cached_file(name, "modules.json", revision=revision)
     except OSError as error:
@@ -112,7 +112,7 @@ class Pool(torch.nn.Module):
     def load_dense_layers(self, name: str, revision: str | None) -> None:
         for dense, layers in zip(self._dense, self.children(), strict=True):
             if path := model_file(name, f"{dense['folder']}/model.safetensors", revision):
-                state = model_library("safetensors.torch").load_file(path)
+                state = optional_library("safetensors.torch").load_file(path)
             elif path := model_file(name, f"{dense['folder']}/pytorch_model.bin", revision):
                 state = torch.load(path, map_location="cpu", weights_only=True)
             else:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Buffer
 from torch.nn.utils import parametrize
 
-from metalearn.core.hubs import model_library
+from metalearn.core.hubs import optional_library
 from metalearn.core.kernels import kernels_suspended
 from metalearn.core.trees import concatenated, map_tensors, tensors_in
 from metalearn.tasks.sounds.format import clip_lengths
@@ -113,7 +113,7 @@ class WhisperEncoder(SoundEncoder):
         self.least = min(extractor["sampling_rate"], self.window)
         # The transform as a real matrix, since ONNX has no complex numbers.
         basis = torch.fft.rfft(torch.hann_window(size, dtype=torch.float64).diag())
-        filters = model_library("transformers").WhisperFeatureExtractor(**extractor).mel_filters
+        filters = optional_library("transformers").WhisperFeatureExtractor(**extractor).mel_filters
         self.fourier = Buffer(torch.cat([basis.real, basis.imag], 1).float(), persistent=False)
         self.mel_filters = Buffer(torch.tensor(filters).repeat(2, 1).float(), persistent=False)
 

@@ -1,7 +1,6 @@
 """Tasks from a function that makes Gymnasium environments."""
 
 import copy
-import importlib
 import logging
 import pkgutil
 import random
@@ -9,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from types import ModuleType
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, first_line, quoted, require_count
+from metalearn.core.hubs import optional_library
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
 from metalearn.core.wording import setting
@@ -55,7 +55,7 @@ class GymnasiumTasks(Environments):
         horizon: int | None = None,
         max_envs: int = 32,
     ) -> None:
-        _require("gymnasium")
+        optional_library("gymnasium", "gymnasium")
         require_count("max_envs", max_envs)
         if horizon is not None:
             require_count("horizon", horizon)
@@ -152,7 +152,8 @@ def cheetah_direction(rng: np.random.Generator) -> "Env":
     Args:
         rng: Chooses the direction.
     """
-    gymnasium, mujoco = (_require(name, extra="mujoco") for name in ("gymnasium", "mujoco"))
+    library = partial(optional_library, extra="mujoco", package="'gymnasium[mujoco]'")
+    gymnasium, mujoco = library("gymnasium"), library("mujoco")
     rewards = {"forward_reward_weight": float(rng.choice([-1, 1])), "ctrl_cost_weight": 0.05}
     # MuJoCo would print, for every task, that Gymnasium's model file has a deprecated attribute.
     with _PROCESS_STATE, ExitStack() as restore:
@@ -161,19 +162,8 @@ def cheetah_direction(rng: np.random.Generator) -> "Env":
         return gymnasium.make("HalfCheetah-v5", disable_env_checker=True, **rewards)
 
 
-def _require(module: str, extra: str = "gymnasium") -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        package = extra if extra == "gymnasium" else f"gymnasium[{extra}]"
-        raise InputError(
-            f"This environment needs {module}. Run: pip install '{package}', or install "
-            f"metalearn's extra {extra!r}."
-        ) from error
-
-
 def _checked(what: str, env: "Env") -> "Env":
-    if not isinstance(env, _require("gymnasium").Env):
+    if not isinstance(env, optional_library("gymnasium", "gymnasium").Env):
         raise InputError(f"{what} a {type(env).__name__}, but a task must be one gymnasium.Env.")
     return env
 

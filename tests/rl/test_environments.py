@@ -149,7 +149,7 @@ def test_a_task_drawn_from_the_global_generator_still_follows_from_its_key():
 
 def test_without_gymnasium_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
-    with pytest.raises(ml.InputError, match="pip install 'gymnasium'"):
+    with pytest.raises(ml.InputError, match=r"pip install gymnasium.*'gymnasium'"):
         ml.rl.GymnasiumTasks(corridor)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from metalearn.core.errors import InputError
-from metalearn.core.hubs import model_library
+from metalearn.core.hubs import optional_library
 from metalearn.tasks.files import Unreadable
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def is_sound(path: Path) -> bool:
 
 def samples_of(source: Source, rate: int) -> np.ndarray:
     """The mean of a file's channels at this rate, in float32. It may raise ``Unreadable``."""
-    soundfile, soxr = (model_library(name, "audio") for name in ("soundfile", "soxr"))
+    soundfile, soxr = (optional_library(name, "audio") for name in ("soundfile", "soxr"))
     try:
         if not (content := _content_of(source)):
             raise Unreadable("it is empty")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
-from metalearn.core.hubs import model_library, tokenizer_of
+from metalearn.core.hubs import optional_library, tokenizer_of
 from metalearn.core.trees import Batch
 from metalearn.core.wording import setting
 from metalearn.tasks.images.decoding import is_image
@@ -177,7 +177,7 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return model_library("tokenizers").Tokenizer.from_str(self.tokenizer)
+        return optional_library("tokenizers").Tokenizer.from_str(self.tokenizer)
 
     @cached_property
     def _pad(self) -> int:
