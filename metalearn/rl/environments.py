@@ -39,8 +39,8 @@ class Environments(InteractiveSource):
     given_horizon = 0
     max_envs = sys.maxsize
 
-    @abstractmethod
-    def build(self, split: str, keys: Tensor) -> Task: ...
+    def build(self, split: str, keys: Tensor) -> Task:
+        return Task(None, None, None, None, key=keys)
 
     @abstractmethod
     def opened(self, tasks: Task) -> AbstractContextManager[OpenEnvironments]:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import pkgutil
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, first_line, quoted, require_count
+from metalearn.core.errors import InputError, quoted, require_count
 from metalearn.core.hubs import optional_library
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
@@ -23,6 +22,7 @@ from metalearn.core.wording import setting
 from metalearn.rl.environments import Environments
 from metalearn.rl.gymnasium_episodes import OpenGymnasium
 from metalearn.rl.spaces import ActionBox, Box, Discrete, Spaces
+from metalearn.storage.specs import locate
 from metalearn.tasks.source import keys_of
 
 if TYPE_CHECKING:
@@ -63,9 +63,6 @@ class GymnasiumTasks(Environments):
         self.given_horizon, self.max_envs = horizon or 0, max_envs
         with self._made(int(keys_of("train", [0], 0))) as env:
             self.spaces, self.horizon = _spaces_of(env), self._time_limit(env)
-
-    def build(self, split: str, keys: Tensor) -> Task:
-        return Task(None, None, None, None, key=keys)
 
     def unprepared(self) -> Self:
         source = copy.copy(self)
@@ -169,16 +166,12 @@ def _checked(what: str, env: "Env") -> "Env":
 
 
 def _function_at(make_env: object) -> Callable[[np.random.Generator], "Env"]:
-    problem = f"not {quoted(make_env)}"
     if isinstance(make_env, str):
-        try:
-            make_env = pkgutil.resolve_name(make_env)
-        except (AttributeError, ImportError, ValueError) as error:
-            problem = f"but {quoted(make_env)} cannot be imported ({first_line(error)})"
+        return locate("make_env", make_env)
     if not callable(make_env):
         raise InputError(
             "make_env must be a function from a numpy.random.Generator to a gymnasium.Env, or its "
-            f"import path such as my_module.make_env, {problem}.",
+            f"import path such as my_module.make_env, not {quoted(make_env)}.",
             argument="make_env",
         )
     return make_env

@@ -122,9 +122,10 @@ def locate(key: str, path: object) -> Callable[..., Any]:
         if isinstance(error, AttributeError) and error.obj is not None:
             hint = suggestion(error.name, [n for n in dir(error.obj) if not n.startswith("_")])
         message = f"{key}: cannot import {quoted(path)} ({first_line(error)}). {hint}"
-        raise InputError(message) from error
+        raise InputError(message, argument=key) from error
     if not callable(found):
-        raise InputError(f"{key}: {quoted(path)} is not a class or a function. Name one.")
+        message = f"{key}: {quoted(path)} is not a class or a function. Name one."
+        raise InputError(message, argument=key)
     return found
 
 

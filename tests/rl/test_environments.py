@@ -117,7 +117,7 @@ SHARED = thermostat(np.random.default_rng(0))
         ),
         (lambda rng: SHARED, "same environment"),
         (lambda rng: None, "returned a NoneType"),
-        ("tests.rl.environments.missing", "cannot be imported"),
+        ("tests.rl.environments.missing", "make_env: cannot import"),
     ],
 )
 def test_a_faulty_environment_is_named(make, message):
