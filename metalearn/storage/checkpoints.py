@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from metalearn.core.errors import DamagedFile, InputError, NotFiniteError, listing, quoted
 from metalearn.core.files import atomic_write, checksum, read_tensors, write_tensors
 from metalearn.core.parameters import masks_of, set_mask
+from metalearn.core.trees import as_bytes
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import rank_count
 from metalearn.learner.algorithm import Algorithm
@@ -35,16 +36,13 @@ def frozen_digests(model: torch.nn.Module) -> dict[str, str]:
 
 def _digest(tensor: Tensor) -> str:
     """The checksum of the values in float32, since a run may be opened in another precision."""
-    values = in_precision(tensor.detach(), torch.float32).cpu().contiguous()
-    return checksum(values.reshape(-1).view(torch.uint8).numpy().data)
+    return checksum(as_bytes(in_precision(tensor, torch.float32)).numpy().data)
 
 
-def checkpoint_of(
-    algorithm: Algorithm, step: int, *, as_built: Mapping[str, str] | None = None, **rest: object
-) -> Stored:
+def checkpoint_of(algorithm: Algorithm, step: int, as_built: Stored, **rest: object) -> Stored:
     """A frozen weight whose checksum is still that in ``as_built`` is stored as the checksum."""
     now = frozen_digests(algorithm.model) if as_built else {}
-    left_out = dict(now.items() & (as_built or {}).items())
+    left_out = dict(now.items() & as_built.items())
     state = algorithm.state_dict()
     kept = without(dict(algorithm.named_parameters()), *(f"model.{name}" for name in left_out))
     if broken := [name for name, parameter in kept.items() if not parameter.isfinite().all()]:

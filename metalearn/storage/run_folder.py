@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -214,13 +213,6 @@ def is_command_config(config: Mapping[str, object]) -> bool:
 
 
 def as_json(content: Stored, version: int = RESULTS_FORMAT) -> str:
-    return json.dumps(_without_nan({"format": version, **content}), indent=2)
-
-
-def _without_nan(value: object) -> object:
-    """Replace NaN and infinity, which JSON cannot hold, with ``None``."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """NaN and infinity, which JSON cannot hold, become null."""
+    plain = json.loads(json.dumps({"format": version, **content}), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2)

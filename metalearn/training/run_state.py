@@ -135,7 +135,7 @@ class RunState:
     def checkpoint(self, step: int, **rest: object) -> Stored:
         """The weights, with the tensors that only the optimizer holds."""
         rest |= {"outside": [t.detach() for t in self.outer.outside]} if self.outer.outside else {}
-        return checkpoint_of(self.trainer.algorithm, step, as_built=self._as_built, **rest)
+        return checkpoint_of(self.trainer.algorithm, step, self._as_built, **rest)
 
     def read(self, path: Path) -> Stored:
         """Only the first rank needs to see the run's folder."""
