@@ -88,7 +88,4 @@ class Driver:
 
     def require(self, condition: Tensor, message: str) -> None:
         """Raise a ``GradientError`` unless the condition holds, now or after a graph has run."""
-        self._report(message, condition.logical_not().float())
-
-    def _report(self, message: str, has_failed: Tensor) -> None:
-        Diagnostic(message).check(has_failed)
+        Diagnostic(message).check(condition.logical_not())

@@ -61,7 +61,7 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, folder: Path, step: int, number: int) -> None:
         super().__init__(f"Stopped after outer step {step}, which is saved in {folder}.")
-        self.folder, self.number, self.overrides = folder, number, list[str]()
+        self.number, self.overrides = number, list[str]()
 
 
 def quoted(value: object) -> str:
@@ -139,9 +139,10 @@ _KINDS: dict[str, Callable[[str, object], None]] = {
 }
 
 
-def require_kind(kind: str, name: str, value: object) -> None:
+def require_each(kind: str, /, **values: object) -> None:
     require_choice("kind", kind, _KINDS)
-    _KINDS[kind](name, value)
+    for name, value in values.items():
+        _KINDS[kind](name, value)
 
 
 def require_format(content: object, newest: int, what: object) -> int:

@@ -33,7 +33,7 @@ from metalearn.core.randomness import next_key, subkey
 from metalearn.core.reach import Reach
 from metalearn.core.scope import RandomStream, current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
-from metalearn.inner.recompute import FEWEST_STEPS, recomputed, with_checkpoints
+from metalearn.inner.recompute import FEWEST_STEPS, Recomputed, with_checkpoints
 from metalearn.inner.rules import UpdateRule
 from metalearn.inner.second_order import anchored, require_second_derivative
 
@@ -397,7 +397,7 @@ class InnerLoop:
         carried = Carried({}, state.memory, state.key)
         step = partial(self._step, state.weights, carried, state.step, self._keep_graph)
         is_recomputed = self._recompute and state.step >= self._first_exact
-        moved, loss = recomputed(step) if is_recomputed else step()
+        moved, loss = Recomputed(step).first_run() if is_recomputed else step()
         if self._recompute:
             self._kept_losses[state.step] = loss
         return self._next_state(state, moved, 1)

@@ -52,15 +52,12 @@ class Surroundings:
             return self._context.run(function, *args)
 
 
-def recomputed(step: Step) -> tuple[Carried, Tensor]:
-    """Run ``step``, and run it again when a backward pass first needs the tensors that it saved.
+class Recomputed:
+    """Runs ``step``, and runs it again when a backward pass first needs the tensors that it saved.
 
     Unlike torch's checkpoint, this lets the step take a gradient itself without a further run.
     """
-    return _Recomputed(step).first_run()
 
-
-class _Recomputed:
     def __init__(self, step: Step) -> None:
         self._step, self._surroundings, self._is_running = step, Surroundings(), False
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from metalearn.core.approximations import is_declared_constant
-from metalearn.core.errors import GradientError, InputError, listing, require_kind
+from metalearn.core.errors import GradientError, InputError, listing, require_each
 from metalearn.core.introspection import (
     Method,
     checking_arguments,
@@ -445,8 +445,7 @@ class Algorithm(torch.nn.Module):
                 (0 or more) or ``"positive number"``.
             arguments: The values to check, by name.
         """
-        for name, value in arguments.items():
-            require_kind(kind, name, value)
+        require_each(kind, **arguments)
 
     def _with_new_statistics(self, score: Callable[[], Outcome], weights: Weights) -> Outcome:
         with normalization.recording_inputs(self.model) as inputs:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
 
-from metalearn.core.errors import require_count, require_number, require_share
+from metalearn.core.errors import require_count, require_each, require_share
 from metalearn.core.introspection import repr_of
 from metalearn.inner.rules import muon_direction, require_betas, suits_muon
 
@@ -37,8 +37,7 @@ class Muon(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
-            require_number(name, value)
+        require_each("number", lr=lr, weight_decay=weight_decay, eps=eps)
         require_betas(betas)
         settings = {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
         super().__init__(params, settings)

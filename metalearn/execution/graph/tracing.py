@@ -96,8 +96,9 @@ class Tracing(Driver):
     def mark_step(self, weights: Weights) -> Weights:
         return dict(zip(weights, _Boundary.apply(*weights.values()), strict=True))
 
-    def _report(self, message: str, excess: Tensor) -> None:
-        self.diagnostics[Diagnostic(message, len(self.diagnostics))] = excess
+    def require(self, condition: Tensor, message: str) -> None:
+        has_failed = condition.logical_not().float()
+        self.diagnostics[Diagnostic(message, len(self.diagnostics))] = has_failed
 
 
 def _run_as_traced(
