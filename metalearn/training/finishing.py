@@ -56,17 +56,18 @@ class FinalTest:
     """Tests the best checkpoint, which it loads.
 
     The algorithm adapts once to each test task. Observers take the errors for intervals and the
-    ablations for the comparison from that same pass.
+    ablations for the comparison from that same pass. ``write`` gets all the results so far after
+    each part, so that a failure loses none.
     """
 
-    def __init__(self, state: RunState, trial: Trial) -> None:
+    def __init__(self, state: RunState, trial: Trial, write: Callable[[Stored], None]) -> None:
         self._state, self._trial, self._trainer = state, trial, state.trainer
+        self._source, self._write = state.trainer.tasks, write
         self.best = ranks.on_first_rank(lambda: read_checkpoint(state.folder.best_checkpoint()))
         self._coverage_line = ""
         state.load_weights(self.best)
 
-    def run(self, write: Callable[[Stored], None]) -> Evaluation:
-        """``write`` gets all the results so far after each part, so that a failure loses none."""
+    def run(self) -> Evaluation:
         state, trainer = self._state, self._trainer
         val, test = (state.held_out(self._trial.tasks, split) for split in ("val", "test"))
         observers, comparison = self._interval_observers(), self._comparison()
@@ -84,24 +85,22 @@ class FinalTest:
         if _QUERIES in scores and _QUERIES in (of_val := val.scores(evaluator.scores)):
             queries = of_val[_QUERIES], scores[_QUERIES]
             results |= ranks.on_first_rank(partial(self._keep_errors, *queries))
-        self._finish(results, evaluation, write)
+        self._finish(results, evaluation)
         if trainer.compare:
             self._add_others(comparison)
-            write(results | {"comparison": (found := comparison.results(scores))})
+            self._write(results | {"comparison": (found := comparison.results(scores))})
             state.say(f"{as_text(found)}{self._coverage_line}")
         return evaluation
 
     def after_final_fit(self) -> None:
         """Adjust what was measured with the best checkpoint to the weights of ``final.pt``."""
 
-    def _finish(
-        self, results: Stored, evaluation: Evaluation, write: Callable[[Stored], None]
-    ) -> None:
+    def _finish(self, results: Stored, evaluation: Evaluation) -> None:
         """Write the results, add the tests on other data to them, and tell the callbacks."""
-        write(results)
+        self._write(results)
         if others := self._trial.other_tests:
             results["test_on"] = {name: self._test_on(name, others[name]) for name in others}
-            write(results)
+            self._write(results)
         for callback in self._state.callbacks:
             callback.on_test(self._trainer, self._state.record.step, evaluation)
 
@@ -152,7 +151,7 @@ class FinalTest:
         errors, folder = {"adapted": both.errors(), "prior": both.prior_errors}, self._state.folder
         if not all(each.isfinite().all() for each in errors.values()):
             return {}
-        if isinstance(table := self._trainer.tasks, Table) and table.make_input_format().unit:
+        if isinstance(table := self._source, Table) and table.make_input_format().unit:
             kept = lag_errors(self._trainer.algorithm, table)
         else:
             kept = {name: thinned(each) for name, each in errors.items()}
@@ -166,7 +165,7 @@ class FinalTest:
         if self._trainer.compare:
             from metalearn.training.pictures import interval_picture  # slow to import
 
-            inputs = input_format_of(self._trainer.tasks)
+            inputs = input_format_of(self._source)
             self._write_picture(interval_picture(test, quantile, inputs, summary))
         return {"intervals": {"level": LEVEL, "test_coverage": coverage}}
 
@@ -181,7 +180,7 @@ class FinalTest:
         state, trainer, trial = self._state, self._trainer, self._trial
         val, test = (state.held_out(trial.tasks, split, "comparison") for split in ("val", "test"))
         context = trial.example, trial.evaluation.metrics, state.make_evaluator
-        return Comparison(trainer.algorithm, trainer.tasks, val, test, *context)
+        return Comparison(trainer.algorithm, self._source, val, test, *context)
 
     def _add_others(self, comparison: Comparison) -> None:
         state = self._state

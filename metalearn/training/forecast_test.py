@@ -1,8 +1,5 @@
 """The test of a run on series: forecasts of a later period, in the user's units."""
 
-from collections.abc import Callable
-from typing import cast
-
 from torch import Tensor
 
 from metalearn.evaluation.backtest import Backtest
@@ -21,7 +18,9 @@ from metalearn.training.finishing import FinalTest
 class ForecastTest(FinalTest):
     """The test's forecasts are calibrated on validation alone, and a predictor's on both."""
 
-    def run(self, write: Callable[[Stored], None]) -> Evaluation:
+    _source: Series
+
+    def run(self) -> Evaluation:
         state, source = self._state, self._source
         scores = state.held_out(source, "test").scores(state.evaluator.scores)
         self._own = own = self._backtest(self._trainer.algorithm)
@@ -35,14 +34,14 @@ class ForecastTest(FinalTest):
             "forecast": by_kind | {"network_weight": kept.weight},
             "intervals": {"level": LEVEL, "test_coverage": own.scores(is_new | True)["coverage"]},
         }
-        self._finish(results, evaluation, write)
+        self._finish(results, evaluation)
         lines = [_summary(name, found) for name, found in by_kind.items()]
         if kept.errors is None:
             lines.append("Those are too few values to calibrate on. Predictors give no intervals.")
         if self._trainer.compare and len(own.groups):
             others = {name: own.mase(values) for name, values in self._others().items()}
             found = paired_differences(own.mase(own.values), others, own.groups, "mase")
-            write(results | {"comparison": found})
+            self._write(results | {"comparison": found})
             lines.insert(0, as_text(found))
             if ranks.rank() == 0:
                 from metalearn.training.pictures import forecast_picture  # slow to import
@@ -64,10 +63,6 @@ class ForecastTest(FinalTest):
             state.load_weights(self.best)
         ratios = (tested.below + tested.above) / (final.below + final.above)
         self._keep(Calibration.fitted(tested, truth).scaled(ratios.nanmedian(0).values))
-
-    @property
-    def _source(self) -> Series:
-        return cast(Series, self._trainer.tasks)
 
     def _backtest(self, algorithm: Algorithm) -> Backtest:
         return Backtest(algorithm, self._source, self._trainer.test_tasks)

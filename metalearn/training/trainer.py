@@ -131,8 +131,8 @@ class Trainer(TrainerSettings):
             with files.claimed(), self._running(files):
                 self._embed_ahead()
                 self._train()
-                test = (ForecastTest if isinstance(self.tasks, Series) else FinalTest)(state, trial)
-                evaluation = test.run(files.write_results)
+                kind = ForecastTest if isinstance(self.tasks, Series) else FinalTest
+                evaluation = (test := kind(state, trial, files.write_results)).run()
                 if self._final_fit is not None:
                     self._final_fit.run(trial.tasks, test.best)
                     test.after_final_fit()
