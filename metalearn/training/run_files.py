@@ -29,6 +29,7 @@ class RunFiles:
 
     def __init__(self, settings: TrainerSettings, *, resume: bool) -> None:
         self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
+        on_first_rank(self._require_usable)  # first, since it sets damaged files aside
         stored = on_first_rank(lambda: inputs_if_any(self.folder)) if resume else None
         self._legacy = {"legacy": True} if stored and stored.get("legacy") else {}
         if self._legacy:
@@ -39,7 +40,7 @@ class RunFiles:
             settings.test_on = {
                 n: without_trained(s, settings.tasks, f"{n!r} in test_on") for n, s in others
             }
-        on_first_rank(self._require_usable)
+        on_first_rank(self._require_same_run)
         keep_stored_settings(settings.algorithm, self.folder)
         is_described = is_command_config(settings.config)
         self._model = None if is_described else describe_model(settings.algorithm)
@@ -51,6 +52,7 @@ class RunFiles:
             with ExitStack() as held:
                 on_first_rank(lambda: held.enter_context(self.folder.locked()))
                 on_first_rank(self._require_usable)  # again, now that no other process can write
+                on_first_rank(self._require_same_run)
                 yield
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -80,6 +82,8 @@ class RunFiles:
 
     def _require_usable(self) -> None:
         self.folder.require_usable(resume=self._resume)
+
+    def _require_same_run(self) -> None:
         self.folder.require_split(self._settings.tasks.describe())
         if self._settings.final_fit and self.folder.can_resume() and not self.folder.start.exists():
             raise InputError(

@@ -164,6 +164,20 @@ def test_damaged_files_are_computed_again_where_that_is_possible(command):
     assert_same(ml.load("a", "final").state_dict(), final.state_dict(), 0)
 
 
+@pytest.mark.parametrize("name", ["inputs.json", "description.json"])
+def test_resuming_in_python_writes_a_damaged_description_again(name, tmp_path):
+    def trainer():
+        maml = ml.MAML(ml.models.MLP(1, 1), loss=F.mse_loss)
+        optimizer, short = torch.optim.Adam(maml.parameters()), {"val_tasks": 2, "test_tasks": 2}
+        return ml.Trainer(maml, ml.tasks.Sinusoids(), optimizer, run_dir=tmp_path, steps=1, **short)
+
+    trainer().fit()
+    sound = (tmp_path / name).read_text()
+    damage(tmp_path / name)
+    trainer().fit(resume=True)
+    assert (tmp_path / name).read_text() == sound
+
+
 def test_a_loaded_algorithm_trains_on_in_python_and_loads_again_without_trust(command):
     command(f"train {QUICK} run_dir=a")
     fit(algorithm := ml.load("a"), "b")
