@@ -21,12 +21,10 @@ from metalearn.core.trees import Weights, count_of, map_tensors, tensors_in
 from metalearn.core.wording import worded
 from metalearn.storage.specs import Stored
 from metalearn.tasks import InputFormat
-from metalearn.tasks.input_format import (
-    ExportNotes,
-    FormatWithExportNotes,
-    SequenceFormat,
-    in_batches,
-)
+from metalearn.tasks.input_format import SequenceFormat, in_batches
+from metalearn.tasks.series.format import SeriesFormat
+from metalearn.tasks.tables.format import TableFormat
+from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +47,18 @@ def export_network(
             "An export needs example inputs, and this model's input format gives none. Use save, "
             "or write example_inputs() in an InputFormat of your own."
         )
-    notes = inputs.export_notes() if isinstance(inputs, FormatWithExportNotes) else ExportNotes()
-    dtype = torch.float64 if notes.needs_float64 else torch.float32
-    if notes.needs_float64:
+    dtype = torch.float32
+    if isinstance(inputs, TableFormat | SeriesFormat) and inputs.needs_float64:
+        dtype = torch.float64
         log.info("The export takes and gives float64, since float32 would round its columns.")
     examples = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, examples)
     if isinstance(network, ByTask):
         examples = {"input": examples, "task": torch.arange(len(examples)) - 1}
     elif isinstance(examples, Mapping):
         network = _WithNamedInputs(network, list(examples))
-    beside = {path.with_suffix(f".{end}"): text for end, text in notes.files.items()}
-    for file, text in beside.items():
-        _require_free(file, text, path)
+    beside = path.with_suffix(".tokenizer.json")
+    if isinstance(inputs, TextFormat):
+        _require_free(beside, inputs.tokenizer, path)
     shape: dict[int, object] = {0: torch.export.Dim("batch", min=1)}
     if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
@@ -91,10 +89,10 @@ def export_network(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."
                 )
-    for file, text in beside.items():
-        with atomic_write(file) as scratch:
-            scratch.write_text(text, encoding="utf-8")
-        log.info("Wrote %s", file)
+    if isinstance(inputs, TextFormat):
+        with atomic_write(beside) as scratch:
+            scratch.write_text(inputs.tokenizer, encoding="utf-8")
+        log.info("Wrote %s", beside)
 
 
 def is_export(path: Path) -> bool:

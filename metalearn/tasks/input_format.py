@@ -4,7 +4,6 @@ import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
@@ -225,26 +224,6 @@ def joined(inputs: InputFormat, parts: Sequence[Batch]) -> Batch:
         width = max(tensor.shape[1] for tensor in tensors_in(parts))
         parts = map_tensors(lambda tensor: F.pad(tensor, (0, width - tensor.shape[1])), parts)
     return concatenated(parts)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportNotes:
-    """What a user needs in order to make the raw inputs of an export.
-
-    Attributes:
-        files: Texts to write beside the export, by the ending of their file's name.
-        needs_float64: Whether float32 would round some values noticeably, as it does timestamps.
-    """
-
-    files: dict[str, str] = field(default_factory=dict)
-    needs_float64: bool = False
-
-
-class FormatWithExportNotes(InputFormat):
-    """A format whose exports need more than the traced model."""
-
-    @abstractmethod
-    def export_notes(self) -> ExportNotes: ...
 
 
 def scale_bytes(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.task import Task
-from metalearn.tasks.input_format import ExportNotes, FormatWithExportNotes, random_batch, stored_as
+from metalearn.tasks.input_format import random_batch, stored_as
 from metalearn.tasks.series.history import History
 from metalearn.tasks.series.reading import Spelling, date_form_of, sorted_rows, wall_times
 from metalearn.tasks.series.smoothing import calendar_inputs, feature_inputs, smoothed
@@ -49,7 +49,7 @@ class Prepared(NamedTuple):
 
 @stored_as("series")
 @dataclass(frozen=True, kw_only=True)
-class SeriesFormat(TableReader, FormatWithExportNotes):
+class SeriesFormat(TableReader):
     """A table with a row for each series and time.
 
     A raw input has a row for each of ``window + horizon`` steps, with the target, the step's
@@ -213,6 +213,3 @@ class SeriesFormat(TableReader, FormatWithExportNotes):
         for place, column in enumerate([*self.ahead, *self.fixed], 2):
             raw[..., place] = column.typical(raw[..., place])
         return raw
-
-    def export_notes(self) -> ExportNotes:
-        return ExportNotes(needs_float64=self.needs_float64)

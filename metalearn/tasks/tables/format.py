@@ -13,13 +13,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
 from metalearn.core.targets import Classes, Target, Values
-from metalearn.tasks.input_format import (
-    ExportNotes,
-    FormatWithExportNotes,
-    as_batch,
-    random_batch,
-    stored_as,
-)
+from metalearn.tasks.input_format import as_batch, random_batch, stored_as
 from metalearn.tasks.tables.arrays import for_torch, read_array
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import (
@@ -70,7 +64,7 @@ class Rows:
 
 @stored_as("table")
 @dataclass(frozen=True, kw_only=True)
-class TableFormat(TableReader, FormatWithExportNotes):
+class TableFormat(TableReader):
     """A table's file or a DataFrame. A raw input has the numbers of each feature in turn.
 
     Args:
@@ -248,10 +242,11 @@ class TableFormat(TableReader, FormatWithExportNotes):
             values.copy_(column.typical(values))
         return examples
 
-    def export_notes(self) -> ExportNotes:
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would round some values noticeably, as it does timestamps."""
         columns = *self.features, *self.targets
-        is_rounded = (np.spacing(np.float32(abs(c.mean))) > c.scale / 1000 for c in columns)
-        return ExportNotes(needs_float64=any(is_rounded))
+        return any(np.spacing(np.float32(abs(c.mean))) > c.scale / 1000 for c in columns)
 
     @property
     def _shape(self) -> list[int]:

@@ -18,14 +18,7 @@ from metalearn.core.hubs import optional_library, tokenizer_of
 from metalearn.core.trees import Batch
 from metalearn.core.wording import setting
 from metalearn.tasks.images.decoding import is_image
-from metalearn.tasks.input_format import (
-    Examples,
-    ExportNotes,
-    FormatWithExportNotes,
-    ItemFormat,
-    SequenceFormat,
-    stored_as,
-)
+from metalearn.tasks.input_format import Examples, ItemFormat, SequenceFormat, stored_as
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.reading import TableReader, is_frame, read_parts, read_table
 from metalearn.tasks.tables.settings import Reading
@@ -37,7 +30,7 @@ _TEXTS_AT_A_TIME = 1024
 
 @stored_as("text")
 @dataclass(frozen=True, kw_only=True)
-class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes):
+class TextFormat(ItemFormat, SequenceFormat, TableReader):
     """Strings, or a table with a column of them. Raw inputs are token ids and their mask.
 
     As an input, a ``str`` is always a text, and a ``Path`` is a table.
@@ -114,9 +107,6 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader, FormatWithExportNotes)
 
     def example_inputs(self) -> dict[str, Tensor]:
         return self.padded(self.tokens_of(["one two three", "a", "a text of five"], warn=False))
-
-    def export_notes(self) -> ExportNotes:
-        return ExportNotes(files={"tokenizer.json": self.tokenizer})
 
     def tokens_of(self, texts: Sequence[str], *, warn: bool = True) -> list[np.ndarray]:
         tokens, truncated = list[np.ndarray](), 0
