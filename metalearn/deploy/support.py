@@ -167,7 +167,7 @@ def _in_own_scales(
     scales = torch.tensor([0.0, 1.0]).double().repeat(len(y), 1)
     for group, rows in groups.items():
         if len(rows):
-            scales[rows] = scale = form.series_scale(raw[rows], y[rows])
+            scales[rows] = scale = form.series_scale(y[rows], raw[rows, form.lag_places])
             group = replace(group, scale=scale)
         scaled[group] = rows
     return form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:], scaled

@@ -28,13 +28,13 @@ def lag_errors(algorithm: Algorithm, table: Table) -> dict[str, object]:
     """The content of ``intervals.json``, from series that are continued from each held-out row."""
     adapted, prior, passes = list[Tensor](), list[Tensor](), 0
     with as_deployed(algorithm) as view, torch.no_grad():
-        for task, columns in table.held_out_runs():
+        for task in table.held_out_runs():
             with in_task(task := placed_task(view, task)):
                 weights, start = view.adapt_to(task), prior_weights(view, task)
                 start = with_statistics(view, start, task.support_x, task.support_y)
                 state = posterior(view, task, weights)
-                adapted.append(_errors(view, task, columns, weights, state))
-                prior.append(_errors(view, task, columns, start, None))
+                adapted.append(_errors(view, task, weights, state))
+                prior.append(_errors(view, task, start, None))
             passes += min(len(task.query_y), _MOST_STEPS)
             if passes > _MOST_PASSES or len(adapted) == _MOST_SERIES:
                 break
@@ -45,17 +45,12 @@ def lag_errors(algorithm: Algorithm, table: Table) -> dict[str, object]:
     return {"adapted": after, "prior": before, "is_by_step": True}
 
 
-def _errors(
-    algorithm: Algorithm,
-    task: Task,
-    columns: dict[int, int],
-    weights: Weights,
-    state: Posterior | None,
-) -> Tensor:
+def _errors(algorithm: Algorithm, task: Task, weights: Weights, state: Posterior | None) -> Tensor:
     """A row for each query that a forecast starts from, and a column for each step ahead.
 
-    ``columns`` has each lag's place in the inputs. A forecast ends at a gap in time.
+    A forecast ends at a gap in time.
     """
+    columns = task.extras["lag_columns"]
     count, steps, predictions = len(task.query_y), task.extras["steps"], list[Tensor]()
     errors = task.query_y.new_full((count, _MOST_STEPS), math.nan)
     # As in a predictor, the unit is the spread of the row that directly follows the support set.

@@ -25,7 +25,7 @@ from metalearn.tasks.tables.coding import (
 )
 from metalearn.tasks.tables.columns import labels_in, names_in
 from metalearn.tasks.tables.grouping import rows_by_name
-from metalearn.tasks.tables.lags import centre_and_scale, in_order, lagged, series_scale, steps_of
+from metalearn.tasks.tables.lags import LATEST_ROWS, in_order, lagged, steps_of
 from metalearn.tasks.tables.reading import (
     TableReader,
     one_file,
@@ -35,7 +35,7 @@ from metalearn.tasks.tables.reading import (
 )
 from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
-from metalearn.tasks.timeline import Frequency
+from metalearn.tasks.timeline import Frequency, mean_of, scale_of
 
 log = logging.getLogger(__name__)
 
@@ -195,11 +195,14 @@ class TableFormat(TableReader):
         return torch.cat([raw[:, : places.start], lags, raw[:, places.stop :]], 1)
 
     def scale_of(self, values: Tensor) -> Tensor:
-        return centre_and_scale(values, self.unit or 1)
+        """For each row of values, their mean, and their mean distance from it."""
+        centre = mean_of(values)
+        return torch.cat([centre, scale_of(values, values - centre, self.unit or 1)], 1)
 
-    def series_scale(self, raw: Tensor, y: Tensor) -> Tensor:
-        """The centre and the scale of a series, of shape (1, 2), from its rows in order."""
-        return series_scale(y, raw[:, self.lag_places], self.unit or 1)
+    def series_scale(self, y: Tensor, earlier: Tensor) -> Tensor:
+        """``scale_of`` one series, of shape (1, 2), from the targets and lags of its last rows."""
+        latest = torch.cat([y.reshape(len(y), -1), earlier], 1)[-LATEST_ROWS:]
+        return self.scale_of(latest.double().reshape(1, -1))
 
     def in_scale(self, raw: Tensor, scale: Tensor) -> Tensor:
         """With the lags in their series' own scale, as ``encode`` then needs them."""

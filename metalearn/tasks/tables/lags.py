@@ -1,10 +1,8 @@
-"""A table's earlier targets as features, and the scale that each series gets with them."""
+"""A table's earlier targets as features."""
 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.names import name_key
@@ -12,7 +10,7 @@ from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.columns import kind_of
 from metalearn.tasks.tables.grouping import rows_by_name
 from metalearn.tasks.tables.times import SortedRows, require_steps
-from metalearn.tasks.timeline import Frequency, mean_of, scale_of, smallest_unit
+from metalearn.tasks.timeline import Frequency, smallest_unit
 
 _MOST_LAGGED_CELLS = 2**28
 #: A series' scale, and the support set of a held-out task, take so many of its latest rows.
@@ -93,18 +91,6 @@ def in_order(
     rows = rows[times[rows].argsort(kind="stable")]
     require_steps(cells, column, SortedRows(rows, [name], 0 * rows, times[rows]), None)
     return rows
-
-
-def centre_and_scale(values: Tensor, unit: float) -> Tensor:
-    """For each row of values, their mean, and their mean distance from it."""
-    centre = mean_of(values)
-    return torch.cat([centre, scale_of(values, values - centre, unit)], 1)
-
-
-def series_scale(y: Tensor, earlier: Tensor, unit: float) -> Tensor:
-    """``centre_and_scale`` of one series, from the targets and the lags of its latest rows."""
-    latest = torch.cat([y.reshape(len(y), -1), earlier], 1)[-LATEST_ROWS:]
-    return centre_and_scale(latest.double().reshape(1, -1), unit)
 
 
 def _regular(times: np.ndarray, series: list[np.ndarray], *, are_dates: bool) -> Frequency | None:

@@ -27,7 +27,7 @@ from metalearn.tasks.tables.columns import (
 )
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.grouping import given_splits, rows_by_task, without_copies
-from metalearn.tasks.tables.lags import LaggedTargets, series_scale
+from metalearn.tasks.tables.lags import LaggedTargets
 from metalearn.tasks.tables.times import order_in
 from metalearn.tasks.timeline import Periods
 
@@ -165,7 +165,7 @@ class PreparedTable:
         if not (lagged and lagged.unit):
             return x, self.y[rows], None
         y, earlier = torch.from_numpy(self._y), torch.from_numpy(lagged.earlier)
-        centre, scale = series_scale(y[known], earlier[known], lagged.unit)[0]
+        centre, scale = self.form.series_scale(y[known], earlier[known])[0]
         x[:, list(self.lag_columns.values())] = ((earlier[rows] - centre) / scale).float()
         return x, ((y[rows, None] - centre) / scale).float(), scale.float()
 

@@ -199,10 +199,11 @@ class Table(DataSource):
         x, y = concatenated([data.examples(own, own)[:2] for own in parts])
         return x.flatten(1), y, torch.from_numpy(numbers[kept])
 
-    def held_out_runs(self) -> Iterator[tuple[Task, dict[int, int]]]:
+    def held_out_runs(self) -> Iterator[Task]:
         """With lags, a task for each series whose queries are all its rows after training's period.
 
-        Each comes with the place of each lag in its inputs. The series are in a random order.
+        Its ``extras`` have each query's step, and the place of each lag in the inputs. The series
+        are in a random order.
         """
         data, groups, shots = self._data, list(self._groups.values()), self._protocols["test"].shots
         assert data.lagged and data.periods
@@ -213,7 +214,8 @@ class Table(DataSource):
                 task = self._drawn(group, Draw(rows[:cut], rows[cut:]), 0, "test")
                 steps = data.lagged.steps[rows] if data.form.frequency else np.arange(len(rows))
                 task.extras["steps"] = torch.from_numpy(steps[cut:])
-                yield task, data.lag_columns
+                task.extras["lag_columns"] = data.lag_columns
+                yield task
 
     def __repr__(self) -> str:
         return repr_of(self, **self.facts().chosen_settings, groups=sizes_of(self._data.splits))
