@@ -34,17 +34,15 @@ class LabelIndex(ExampleIndex):
         self._labels, self._splits, self.rows = labels, splits, torch.arange(len(labels))
         split_of = {name: split for split, own in (splits or {}).items() for name in own}
         counts, self._homes = Counter(chain(*labels)), dict[int, str | None]()
-        self._positives = defaultdict[str, list[int]](list)
+        self.positives = defaultdict[str, list[int]](list)
         for number in numbers:
             held = [(counts[name], name) for name in labels[number] if name in split_of]
             home = split_of[min(held)[1]] if held else _IN_TURN[number % len(_IN_TURN)]
             self._homes[number] = home if splits else None
             for name in labels[number]:
                 if split_of.get(name, home) == home:
-                    self._positives[name].append(number)
-        self.sizes = {
-            name: len(self._positives[name]) for name in sorted({*self._positives, *names})
-        }
+                    self.positives[name].append(number)
+        self.sizes = {name: len(self.positives[name]) for name in sorted({*self.positives, *names})}
 
     @staticmethod
     def joined(labels: Sequence[Label], contents: Sequence[Hashable]) -> Sequence[Label]:
@@ -67,28 +65,19 @@ class LabelIndex(ExampleIndex):
     ) -> EpisodeSampler:
         if most_ways:
             raise InputError("variable is for one class each. Turn it off.", argument="variable")
-        positives = [np.array(self._positives[name]) for name in self.sizes]
-        pool = np.array(self.members(names, split))
-        return LabelSampler(self.sizes, names, protocol, split, positives, pool)
+        return LabelSampler(self, names, protocol, split)
 
 
 class LabelSampler(EpisodeSampler):
     """Episodes with at least ``shots`` and ``queries`` positive examples of each of their labels.
 
-    Examples of the ``pool`` fill the sets up to one size, so some have none of the labels.
+    The split's other examples fill the sets up to one size, so some have none of the labels.
     """
 
-    def __init__(
-        self,
-        sizes: Mapping[str, int],
-        names: Sequence[str],
-        protocol: Protocol,
-        split: str,
-        positives: Sequence[np.ndarray],
-        pool: np.ndarray,
-    ) -> None:
-        super().__init__(sizes, names, protocol, split)
-        self._positives, self._pool = positives, pool
+    def __init__(self, index: LabelIndex, names: list[str], protocol: Protocol, split: str) -> None:
+        super().__init__(index.sizes, names, protocol, split)
+        self._positives = [np.array(index.positives[name]) for name in index.sizes]
+        self._pool = np.array(index.members(names, split))
 
     def draw_each(self, keys: Tensor) -> list[Episode]:
         return [self._episode(np.random.default_rng(key)) for key in keys.tolist()]
