@@ -39,14 +39,6 @@ class Origins(NamedTuple):
         return Origins(self.series[places], self.steps[places])
 
 
-class Prepared(NamedTuple):
-    """A network's inputs. The forecast is ``start + scale * correction``."""
-
-    x: dict[str, Tensor]
-    start: Tensor
-    scale: Tensor
-
-
 @stored_as("series")
 @dataclass(frozen=True, kw_only=True)
 class SeriesFormat(TableReader):
@@ -149,7 +141,8 @@ class SeriesFormat(TableReader):
             raw[..., -count:] = history.latest_values[origins.series, None, -count:]
         return torch.from_numpy(np.insert(raw, 1, steps, axis=2))
 
-    def prepared(self, raw: Tensor) -> Prepared:
+    def prepared(self, raw: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The network's inputs, and the start and the scale of ``start + scale * correction``."""
         found = smoothed(raw[:, : self.window, 0], self.season, self.horizon, self.unit)
         past, steps = [found.past], [found.steps]
         if self.season > 1:
@@ -168,10 +161,10 @@ class SeriesFormat(TableReader):
         if self.fixed:
             past.append(encode_columns(self.fixed, raw[:, -1, -len(self.fixed) :]).float())
         x = {"past": torch.cat(past, 1), "steps": torch.cat(steps, 2), "spread": found.spread}
-        return Prepared(x, found.forecast, found.scale)
+        return x, found.forecast, found.scale
 
     def encode(self, raw: Tensor) -> dict[str, Tensor]:
-        return self.prepared(raw).x
+        return self.prepared(raw)[0]
 
     def tasks(
         self, history: History, origins: Origins, seen: tuple[np.ndarray, np.ndarray] | None = None

@@ -190,7 +190,9 @@ class Series(DataSource):
 
     def build(self, split: str, keys: Tensor) -> Task:
         if split != "train":
-            return self._held_out_tasks(split, keys.numpy())
+            own, count = self.held_out.origins[split], len(keys)
+            seen = np.full(count, -np.inf), np.full(count, self.held_out.end_of(split))
+            return self.form.tasks(self.history, own.at(keys.numpy() % len(own.series)), seen)[0]
         which, when, is_short, kept = uniform(keys, 0, 4).T
         starts, ends = self._spans[(which * len(self._spans)).astype(int)].T
         # Recent origins are likelier, since they are most like the future.
@@ -235,11 +237,6 @@ class Series(DataSource):
     def _splits(self) -> dict[str, list[str]]:
         names, is_new = np.array(self.history.names, object), self.held_out.is_new
         return {"train": names[~is_new].tolist(), "test": names[is_new].tolist()}
-
-    def _held_out_tasks(self, split: str, numbers: np.ndarray) -> Task:
-        origins = self.held_out.origins[split]
-        seen = np.full(len(numbers), -np.inf), np.full(len(numbers), self.held_out.end_of(split))
-        return self.form.tasks(self.history, origins.at(numbers % len(origins.series)), seen)[0]
 
     def _train_on(self, is_chosen: np.ndarray, end: float) -> None:
         self._rows, self._end = np.flatnonzero(is_chosen), end
