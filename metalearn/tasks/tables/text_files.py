@@ -43,8 +43,9 @@ def _lines(path: Path, how: Reading) -> Iterator[str]:
                 yield line.replace("\ufeff", "")
     except UnicodeError as error:
         raise InputError(
-            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such as "
-            f"{setting('data.encoding', 'cp1252')} for Windows in Western Europe and the Americas."
+            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such "
+            f"as {setting('data.encoding', 'cp1252')} for Windows in Western Europe and the "
+            "Americas."
         ) from error
 
 
