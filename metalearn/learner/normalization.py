@@ -94,7 +94,9 @@ def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object
     return statistics
 
 
-def without_support_statistics(model: torch.nn.Module, norm: str, weights: Weights) -> Weights:
+def without_support_statistics(
+    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]
+) -> Weights:
     """Further inner steps normalise by their own batch, as the earlier ones did."""
     prefixes = batch_norms(model) if norm == "support" else ()
     added = {f"{prefix}running_{moment}" for prefix in prefixes for moment in ("mean", "var")}
