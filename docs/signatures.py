@@ -9,7 +9,7 @@ import griffe
 import metalearn as ml
 
 #: The reference lists these classes' arguments once, and their subclasses link to them.
-_BASES = {
+_BASES: dict[type, str] = {
     ml.rl.PolicyGradient: "metalearn.rl.PolicyGradient",
     ml.GradientBased: "metalearn.GradientBased",
 }
