@@ -54,7 +54,7 @@ def compiler_description() -> bytes:
         return subprocess.run(command, check=True, capture_output=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         raise ExecutionError(
-            "there is no C++ compiler; install g++ or clang++, or name one in CXX"
+            "there is no C++ compiler; install g++, or name another in CXX"
         ) from error
 
 
