@@ -1,4 +1,5 @@
 import io
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -126,14 +127,19 @@ def test_what_cannot_be_corrected_is_named(predictor):
         ml.Predictor.from_algorithm(maml, ml.tasks.Sinusoids(), (x, x.sin())).without(x[:1])
 
 
-def test_the_manuals_service_answers_from_threads_while_it_is_corrected(predictor, tmp_path):
-    page, namespace = Path(__file__).parents[2] / "docs/correcting.md", {}
-    exec(page.read_text("utf-8").split("```")[1].removeprefix("python"), namespace)
-    predictor.save(path := tmp_path / "p.pt")
-    service = namespace["Service"](path)
+def test_a_service_answers_from_threads_while_it_is_corrected(predictor, tmp_path):
+    path, lock = tmp_path / "p.pt", threading.Lock()
+
+    def correct(label):
+        nonlocal predictor
+        with lock:
+            predictor = predictor.with_examples(([f"{label} " * 4], [label]))
+            predictor.save(path)
+
     with ThreadPoolExecutor(4) as pool:
-        edits = [pool.submit(service.correct, f"{name} " * 4, name) for name in ("w8", "w9")]
-        assert list(pool.map(service.answer, ROWS.text)) == list(ROWS.label)
+        edits = [pool.submit(correct, name) for name in ("w8", "w9")]
+        answers = pool.map(lambda text: predictor.predict([text]).labels[0], ROWS.text)
+        assert list(answers) == list(ROWS.label)
     assert [edit.result() for edit in edits] == [None, None]
     assert ml.Predictor.load(path).predict(["w8 " * 5, "w9 " * 5]).labels == ["w8", "w9"]
 

@@ -107,7 +107,7 @@ def test_a_trainer_in_python_learns_a_bandit_and_loads_again(tmp_path):
         ("experiment=bandit optimizer=adam", "optimizer=trust_region"),
         (
             "experiment=bandit algorithm=promp optimizer=trust_region",
-            "only with algorithm=maml_trpo",
+            "only for algorithm=maml_trpo",
         ),
         ("experiment=bandit trainer.dtype=bfloat16", "bfloat16"),
         ("experiment=gymnasium", "data.make_env must be set"),
