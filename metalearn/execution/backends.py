@@ -110,7 +110,7 @@ class Batched(Backend):
     """Records one task as a graph, and runs that on chunks of tasks."""
 
     name = "batched"
-    cpu_costs = Costs(0.1, 1e-3, 6e-6, 6e-12, 2.5e-10)
+    cpu_costs = Costs(0.1, 1e-3, 6e-6, 6e-12, 1.7e-10)
     accelerator_costs = Costs(0.1, 1e-3, 1.2e-5, 1e-13, 4e-12)
 
     def run_plan(self, plan: Plan, state: ModuleState, batch: Task, progress: Progress) -> Results:
