@@ -5,6 +5,7 @@ output with the tensors that it was made from, so that the next layer can start 
 output that is then unused is dropped from the graph.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core import stand_ins
+
+_FEWEST_IN_A_BLOCK = 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,12 @@ def may_be_bypassed(tensor: Tensor) -> bool:
     return "_fusion_tag" in vars(tensor)
 
 
+def _column_sums(rows: Tensor) -> Tensor:
+    """In blocks. The compiler adds row after row, whose rounding would flip more ReLUs."""
+    size = next(n for n in range(math.isqrt(len(rows)), 0, -1) if len(rows) % n == 0)
+    return rows.sum(0) if size < _FEWEST_IN_A_BLOCK else rows.unflatten(0, (-1, size)).sum(1).sum(0)
+
+
 class _Moments(torch.autograd.Function):
     """The mean and 1 / deviation of columns whose mean is already zero.
 
@@ -70,7 +79,7 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, cancelled: Tensor | None, eps: float) -> object:
-        precision = torch.rsqrt((rows * rows).sum(0) / len(rows) + eps)
+        precision = torch.rsqrt(_column_sums(rows * rows) / len(rows) + eps)
         mean = torch.zeros_like(precision)
         ctx.save_for_backward(rows, mean, precision)
         return mean, precision
@@ -91,7 +100,7 @@ def _rows_and_bias(x: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _centred(rows: Tensor) -> Tensor:
-    return rows - rows.detach().sum(0) / len(rows)
+    return rows - _column_sums(rows.detach()) / len(rows)
 
 
 def batch_norm(
