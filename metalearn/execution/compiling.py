@@ -66,7 +66,7 @@ class Libraries:
         jobs, self._missing = self._missing, []
         if not jobs:
             return False
-        log.info("Compiling, for up to a minute. Later runs find the result in %s", cache_folder())
+        log.info("Compiling, for a minute or so. Later runs find the result in %s", cache_folder())
         worker = _start_worker(jobs, subprocess.PIPE)
         try:
             lines = worker.communicate()[1].decode(errors="replace").splitlines()

@@ -1,8 +1,7 @@
 """Sharing torch's threads out among chunks of tasks.
 
 Torch's own threads share each operator, so they wait for one another thousands of times in a
-call. That costs a third of the time on an idle machine, and far more on a busy one. A lane is a
-thread that runs whole chunks by itself.
+call. That is slow on a busy machine. A lane is a thread that runs whole chunks by itself.
 """
 
 import functools

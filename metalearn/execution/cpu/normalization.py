@@ -92,17 +92,6 @@ class _Moments(torch.autograd.Function):
         return by_rows, torch.zeros_like(mean) if ctx.needs_input_grad[1] else None, None
 
 
-def _rows_and_bias(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """``x`` as (N * positions, C), with a convolution's bias apart."""
-    biased = fusion_tag_of(x, Biased)
-    rows = biased.rows if biased else x.movedim(1, -1).flatten(0, -2)
-    return stand_ins.at_least_float32(rows), biased.bias if biased else None
-
-
-def _centred(rows: Tensor) -> Tensor:
-    return rows - _column_sums(rows.detach()) / len(rows)
-
-
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -118,9 +107,12 @@ def batch_norm(
         return stand_ins.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
-    channels_last, (rows, earlier_bias) = input.movedim(1, -1), _rows_and_bias(input)
+    channels_last, biased = input.movedim(1, -1), fusion_tag_of(input, Biased)
+    rows = stand_ins.at_least_float32(biased.rows if biased else channels_last.flatten(0, -2))
+    earlier_bias = biased.bias if biased else None
     if running_mean is None or running_var is None:
-        mean, precision = _Moments.apply(rows := _centred(rows), earlier_bias, eps)
+        rows = rows - _column_sums(rows.detach()) / len(rows)
+        mean, precision = _Moments.apply(rows, earlier_bias, eps)
     else:
         mean = running_mean if earlier_bias is None else running_mean - earlier_bias
         precision = torch.rsqrt(stand_ins.at_least_float32(running_var) + eps)
