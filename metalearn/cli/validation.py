@@ -25,7 +25,7 @@ from metalearn.core.errors import (
     suggestion,
 )
 from metalearn.core.trees import dotted
-from metalearn.execution.backends import BACKENDS
+from metalearn.execution.costs import EXECUTIONS
 from metalearn.learner.normalization import NORMS
 from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in, without
@@ -162,7 +162,7 @@ def _check_values(config: Stored) -> None:
         if is_built_in(algorithm) and algorithm["_target_"] != "metalearn.rl.MAMLTRPO":
             raise InputError("optimizer=trust_region is only for algorithm=maml_trpo. Remove it.")
     require_choice("model.norm", config["model"].get("norm", "support"), NORMS)
-    require_choice("execution.name", config["execution"]["name"], ("auto", *BACKENDS))
+    require_choice("execution.name", config["execution"]["name"], ("auto", *EXECUTIONS))
     require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
     require_flag("trainer.compare_finetune", config["trainer"]["compare_finetune"])
     for name in ("trainer", "execution"):

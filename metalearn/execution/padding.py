@@ -1,7 +1,7 @@
 """Padding small tasks of many sizes to one size, where that is shown to change nothing."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from metalearn.core.errors import first_line
 from metalearn.core.modes import InterceptOperators
 from metalearn.core.task import PaddedTask, Task, Tasks, task_tensors
 from metalearn.core.trees import layout_of, refilled, tensors_in
-from metalearn.execution.backends import LOOP
+from metalearn.execution.costs import LOOP, costs_of
 from metalearn.execution.plan import Work
 from metalearn.execution.results import Results, TaskFunction
 from metalearn.nn.audit import is_due
@@ -83,7 +83,7 @@ class Padding:
         except Exception as error:  # a fault in the user's code shows again without padding
             log.info("Tasks of different sizes are not padded: %s.", first_line(error).rstrip("."))
             return 0
-        costs = LOOP.costs_on(task_tensors(task)[0].device)
+        costs = costs_of(LOOP, task_tensors(task)[0].device)
         arithmetic = costs.arithmetic_seconds(work)
         return int(sum(_sizes(task)) * work.operators * costs.per_operator / arithmetic)
 
@@ -146,16 +146,13 @@ def _noise_like(values: Tensor) -> Tensor:
 
 
 def _agree(found: Results, expected: Results) -> bool:
-    def are_close(first: Mapping[Hashable, Tensor], second: Mapping[Hashable, Tensor]) -> bool:
-        a, b = (torch.cat([each[name].flatten() for name in second]) for each in (first, second))
-        return bool((a - b).norm() <= torch.finfo(b.dtype).eps ** 0.65 * b.norm())
+    """The gradients are compared as one vector, and each metric by itself."""
 
-    if (found.summed.keys(), found.listed.keys()) != (
-        expected.summed.keys(),
-        expected.listed.keys(),
-    ):
-        return False
-    metrics = [
-        ({name: found.listed[name]}, {name: value}) for name, value in expected.listed.items()
-    ]
-    return all(are_close(*pair) for pair in [(found.summed, expected.summed), *metrics])
+    def vectors(results: Results) -> list[Tensor]:
+        gradient = torch.cat([results.summed[name].flatten() for name in expected.summed])
+        return [gradient, *(results.listed[name] for name in expected.listed)]
+
+    return all(a.keys() == b.keys() for a, b in zip(found, expected, strict=True)) and all(
+        (a - b).norm() <= torch.finfo(b.dtype).eps ** 0.65 * b.norm()
+        for a, b in zip(vectors(found), vectors(expected), strict=True)
+    )

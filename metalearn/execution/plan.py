@@ -110,13 +110,11 @@ class Plan:
 
     Attributes:
         calls: How many batches of this shape have come, the present one included.
-        switch: The first of them for which ``compiled`` runs compiled code.
     """
 
     def __init__(self, function: TaskFunction, batch: Task, chunk_size: int | None) -> None:
         self.function, self.device = function, task_tensors(batch)[0].device
-        self.calls = self.switch = 0
-        self.work = Work()
+        self.calls, self.work = 0, Work()
         # An error in the user's code surfaces here, as itself and not as a failure to trace.
         counting = driven_by(
             Counting(work=self.work, first_order=current_scope().driver.first_order)

@@ -5,7 +5,8 @@ import logging
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +24,9 @@ from metalearn.core.modes import SharedSwitch
 from metalearn.core.reach import Settings
 from metalearn.core.task import Task, Tasks, batch_size, map_task, task_layout, task_tensors
 from metalearn.core.wording import setting, users_line
-from metalearn.execution.backends import BACKENDS, BATCHED, COMPILED, LOOP, Backend
+from metalearn.execution import costs
+from metalearn.execution.backends import run_batched, run_compiled, run_loop
+from metalearn.execution.costs import BATCHED, COMPILED, EXECUTIONS, LOOP
 from metalearn.execution.grouping import group_by_shape, in_given_order, with_keys
 from metalearn.execution.module_state import ModuleState, RetraceWatch
 from metalearn.execution.plan import Plan
@@ -31,6 +34,9 @@ from metalearn.execution.results import Results, ResultSum, TaskFunction
 from metalearn.nn.audit import is_due
 
 log = logging.getLogger(__name__)
+
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
 
 _MOST_PLANS = 256
 _FEWEST_TASKS = 16
@@ -41,6 +47,20 @@ _RANDOM_STATE_KEPT = SharedSwitch(random_state_kept)
 
 class OutOfMemory(RunError, torch.OutOfMemoryError):
     """Code that catches torch's own error catches this too."""
+
+
+@dataclass
+class _Choice:
+    """How the batches of one shape run.
+
+    Attributes:
+        calls: How many have come.
+        first_compiled: The first of them for which ``compiled`` runs compiled code.
+    """
+
+    calls: int = 0
+    execution: str = LOOP
+    first_compiled: int = 0
 
 
 class Runner:
@@ -58,25 +78,23 @@ class Runner:
         function: TaskFunction,
         module: torch.nn.Module,
         *,
-        execution: str,
-        chunk_size: int | None,
-        expected_calls: int | None,
+        execution: str = "auto",
+        chunk_size: int | None = None,
+        expected_calls: int | None = None,
         quiet: bool = False,
     ) -> None:
-        require_choice("execution", execution, ("auto", *BACKENDS))
+        require_choice("execution", execution, ("auto", *EXECUTIONS))
         for name, count in (("chunk_size", chunk_size), ("expected_calls", expected_calls)):
             if count is not None:
                 require_count(name, count)
         self.execution, self.reason = execution, "asked for by name"
-        self._function, self.module = function, module
-        self._asked = execution
+        self._function, self.module, self._asked = function, module, execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
         self.on_progress: Callable[[int], None] = lambda tasks: None
         self._quiet, self._watch = quiet, RetraceWatch()
         self._plans: dict[Hashable, tuple[str, Plan]] = {}
         self._refusals: dict[str, str] = {}
-        self._history: dict[str, tuple[int, str]] = {}
-        self._switches: dict[str, int] = {}
+        self._history: dict[str, _Choice] = {}
         self._seed, self._calls = torch.initial_seed(), 0
 
     def __call__(
@@ -88,12 +106,12 @@ class Runner:
         with _out_of_memory_explained(), _RANDOM_STATE_KEPT:
             tasks, state = with_keys(tasks, fold(self._seed, self._calls)), self._state_to_trace()
             if state is None and not any(tensor.requires_grad for tensor in task_tensors(tasks)):
-                return LOOP.run(self._function, tasks, self.on_progress)
+                return run_loop(self._function, tasks, self.on_progress)
             groups, results = group_by_shape(tasks), ResultSum()
             for group in groups:
                 batch = map_task(_cut_from_its_graph, group.batch)
                 if state is None:
-                    found = LOOP.run(self._function, batch, self.on_progress)
+                    found = run_loop(self._function, batch, self.on_progress)
                 else:
                     found = self._run(state, batch, is_ragged=len(groups) > 1)
                 if after_group is not None:
@@ -103,114 +121,108 @@ class Runner:
 
     def state_dict(self) -> dict[str, Any]:
         """What ``auto`` has decided. Backends round differently, so a resumed run needs this."""
+        history = self._history if self._asked == "auto" else {}
         return {
             "calls": self._calls,
-            "history": dict(self._history) if self._asked == "auto" else {},
-            "switches": dict(self._switches),
+            "history": {name: astuple(choice) for name, choice in history.items()},
             "refusals": dict(self._refusals),
             "latest": [self.execution, self.reason],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._asked == "auto":
-            self._history, self._refusals = dict(state["history"]), dict(state["refusals"])
-            self._switches = dict(state.get("switches", {}))
-        if self._asked == "auto" and self._history:
-            self._announce(*state["latest"])
         self._calls = state["calls"]
+        if self._asked == "auto" and state["history"]:
+            self._history = {name: _Choice(*choice) for name, choice in state["history"].items()}
+            self._refusals = dict(state["refusals"])
+            self._announce(*state["latest"])
 
     def _state_to_trace(self) -> ModuleState | None:
         """``None`` if these tasks run in the loop whatever their shape."""
-        if self._asked == LOOP.name:
+        if self._asked == LOOP:
             return None
         state = ModuleState(self.module, self._watch.update(self.module))
         if self._asked == "auto" and self._watch.reason:
-            self._announce(LOOP.name, self._watch.reason)
+            self._announce(LOOP, self._watch.reason)
             return None
         return state
 
     def _run(self, state: ModuleState, batch: Task, *, is_ragged: bool) -> Results:
-        key, name = self._identify(state, batch)
-        if name not in self._history and len(self._history) >= _MOST_PLANS:
-            del self._history[next(iter(self._history))]
-        calls, latest = self._history.setdefault(name, (0, LOOP.name))
-        is_rare = (
-            is_ragged and latest == LOOP.name and (calls + 1) * batch_size(batch) < _FEWEST_TASKS
-        )
-        if self._asked == "auto" and is_rare:  # measuring it would take longer than running it
-            self._history[name] = calls + 1, latest
-            if self.execution == "auto":
-                self._announce(LOOP.name, "few tasks have the same shape")
-            return LOOP.run(self._function, batch, self.on_progress)
-        plan = self._plan(key, batch)
-        plan.calls, backend = calls + 1, BACKENDS.get(self._asked, BACKENDS[latest])
-        if self._asked == "auto" and is_due(plan.calls):
-            # Only tasks that have always looked the same can be counted on to come again.
-            layouts = {name.partition(":")[0] for name in self._history}
-            is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
-            to_come = self._expected_calls - self._calls + plan.calls if is_steady else 1
-            backend = self._choose(backend, plan, batch_size(batch), max(plan.calls, to_come))
-            if backend is COMPILED and latest != COMPILED.name:
-                early = COMPILED.calls_while_compiling(plan, batch_size(batch))
-                self._switches[name] = plan.calls + early
-        plan.switch = self._switches.get(name, 0)
-        while True:
-            self._history[name] = plan.calls, backend.name
-            try:
-                return backend.run_plan(plan, state, batch, self.on_progress)
-            except Exception as error:  # tracers and compilers raise every kind
-                if backend is LOOP or _is_out_of_memory(error):
-                    raise
-                backend = self._step_down(backend, plan, error)
-
-    def _identify(self, state: ModuleState, batch: Task) -> tuple[Hashable, str]:
-        """The key of the batch's plan, and a name for it that is the same in every process."""
-        tensors = task_tensors(batch)
-        differentiable = tuple(tensor.requires_grad for tensor in tensors)
+        differentiable = tuple(tensor.requires_grad for tensor in task_tensors(batch))
         key = state.signature, task_layout(batch, is_batch=True), differentiable
-        if (known := self._plans.get(key)) is not None:
-            return key, known[0]
-        return key, _name_of(self._watch.settings, batch)
-
-    def _plan(self, key: Hashable, batch: Task) -> Plan:
-        if (known := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
+        name, plan = self._plans.get(key) or (_name_of(self._watch.settings, batch), None)
+        choice = self._history.get(name) or _keep(self._history, name, _Choice())
+        choice.calls += 1
+        if self._asked != "auto":
+            choice.execution = self._asked
+        is_rare = is_ragged and choice.calls * batch_size(batch) < _FEWEST_TASKS
+        if choice.execution == LOOP and is_rare:  # measuring it would take longer than running it
+            if self.execution == "auto":
+                self._announce(LOOP, "few tasks have the same shape")
+            return run_loop(self._function, batch, self.on_progress)
+        if plan is None:
             plan = Plan(self._function, batch, self._chunk_size)
-            known = self._plans[key] = _name_of(self._watch.settings, batch), plan
-        return known[1]
+            _keep(self._plans, key, (name, plan))
+        plan.calls = choice.calls
+        if self._asked == "auto" and is_due(choice.calls):
+            self._choose(choice, plan, batch_size(batch), is_ragged=is_ragged)
+        while choice.execution != LOOP:
+            try:
+                if choice.execution == BATCHED:
+                    return run_batched(plan, state, batch, self.on_progress)
+                return run_compiled(plan, state, batch, self.on_progress, choice.first_compiled)
+            except Exception as error:  # tracers and compilers raise every kind
+                if _is_out_of_memory(error):
+                    raise
+                choice.execution = self._step_down(choice.execution, plan, error)
+        return run_loop(self._function, batch, self.on_progress)
 
-    def _choose(self, current: Backend, plan: Plan, tasks: int, calls: int) -> Backend:
-        """The cheapest backend for the calls to come. It never moves down."""
-        candidates = [current, *(b for b in _above(current) if b.name not in self._refusals)]
-        seconds = {backend: backend.estimate_seconds(plan, tasks, calls) for backend in candidates}
+    def _choose(self, choice: _Choice, plan: Plan, tasks: int, *, is_ragged: bool) -> None:
+        """Take the cheapest execution for the calls to come. It never moves down."""
+        # Only tasks that have always looked the same can be counted on to come again.
+        layouts = {name.partition(":")[0] for name in self._history}
+        is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
+        calls = choice.calls + max(self._expected_calls - self._calls, 0) * is_steady
+        names = [
+            choice.execution,
+            *(n for n in _above(choice.execution) if n not in self._refusals),
+        ]
+        seconds = {name: costs.estimate_seconds(name, plan, tasks, calls) for name in names}
         pick = min(seconds, key=seconds.__getitem__)
-        if pick is not current or self.execution == "auto":
-            estimates = ", ".join(f"{b.name} {time:.1f} s" for b, time in seconds.items())
-            reason = f"estimates for {calls} x {tasks} tasks: {estimates}"
-            if pick is COMPILED and (early := COMPILED.calls_while_compiling(plan, tasks)):
-                reason += f"; batched for the next {early} calls, while it compiles"
-            self._announce(pick.name, reason)
-        return pick
+        if pick == choice.execution and self.execution != "auto":
+            return
+        estimates = ", ".join(f"{name} {time:.1f} s" for name, time in seconds.items())
+        reason = f"estimates for {calls} x {tasks} tasks: {estimates}"
+        if pick == COMPILED and (early := costs.calls_while_compiling(plan, tasks)):
+            reason += f"; batched for the next {early} calls, while it compiles"
+            choice.first_compiled = choice.calls + early
+        choice.execution = pick
+        self._announce(pick, reason)
 
-    def _step_down(self, failed: Backend, plan: Plan, error: Exception) -> Backend:
+    def _step_down(self, failed: str, plan: Plan, error: Exception) -> str:
         reason = first_line(error).rstrip(".")
         if place := users_line(traceback.extract_tb(error.__traceback__)):
             reason = f"{reason}, in {place}"
-        lower = BATCHED if failed is COMPILED and plan.has_sound_graph() else LOOP
+        lower = BATCHED if failed == COMPILED and plan.has_sound_graph() else LOOP
         if self._asked != "auto":
             raise ExecutionError(
-                f"The execution {failed.name!r} cannot run this: {reason}. Fix that, or use the "
-                f"execution {lower.name!r} or 'auto'."
+                f"The execution {failed!r} cannot run this: {reason}. Fix that, or use the "
+                f"execution {lower!r} or 'auto'."
             ) from error
-        self._refusals |= {backend.name: reason for backend in _above(lower)}
-        self._announce(lower.name, f"{failed.name} cannot run this: {reason}", logging.WARNING)
+        self._refusals |= dict.fromkeys(_above(lower), reason)
+        self._announce(lower, f"{failed} cannot run this: {reason}", logging.WARNING)
         return lower
 
     def _announce(self, execution: str, reason: str, level: int = logging.INFO) -> None:
         if execution != self.execution and not self._quiet:
             log.log(level, "Execution: %s (%s)", execution, reason)
         self.execution, self.reason = execution, reason
+
+
+def _keep(table: dict[Key, Entry], key: Key, entry: Entry) -> Entry:
+    """Add an entry, in place of the oldest if the table is full."""
+    if len(table) >= _MOST_PLANS:
+        del table[next(iter(table))]
+    return table.setdefault(key, entry)
 
 
 def _name_of(settings: Settings, batch: Task) -> str:
@@ -237,9 +249,8 @@ def _out_of_memory_explained() -> Iterator[None]:
         ) from error
 
 
-def _above(backend: Backend) -> list[Backend]:
-    ordered = list(BACKENDS.values())
-    return ordered[ordered.index(backend) + 1 :]
+def _above(execution: str) -> tuple[str, ...]:
+    return EXECUTIONS[EXECUTIONS.index(execution) + 1 :]
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import metalearn as ml
 from metalearn.core.files import cache_folder
-from metalearn.execution import backends, compiling, torch_internals
+from metalearn.execution import compiling, costs, torch_internals
 from metalearn.execution.cpu.native import runtime
 from metalearn.execution.graph.program import StagedGraph
 from tests.support import (
@@ -35,7 +35,7 @@ def lanes_always(monkeypatch, two_threads):
         seen.append((threading.current_thread().name, torch.get_num_threads()))
         return run(*arguments)
 
-    monkeypatch.setattr(backends.Costs, "arithmetic_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(costs.Costs, "arithmetic_seconds", lambda *_: 1.0)
     monkeypatch.setattr(StagedGraph, "run", noted)
     return seen
 
@@ -94,7 +94,7 @@ def test_lanes_keep_the_answer_the_limit_and_torchs_threads(chunk_size, in_lanes
 
 
 def test_auto_switches_at_one_call_whether_cached_or_resumed(compiled_graphs, monkeypatch):
-    monkeypatch.setattr(backends.Compiled, "calls_while_compiling", lambda *_: 4)
+    monkeypatch.setattr(costs, "calls_while_compiling", lambda *_: 4)
     maml, tasks = ml.MAML(tanh_network(), loss=F.mse_loss), regression_tasks(16)
 
     def calls_of_compiled_code(resumed_at=None):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metalearn as ml
-from metalearn.execution.backends import Batched
+from metalearn.execution import runner
 from metalearn.execution.graph import program, scanning
 from tests.execution.references import assert_exact, plain_gradient
 from tests.support import (
@@ -39,15 +39,15 @@ def one_by_one(algorithm, tasks):
 
 def batches_run(algorithm, tasks):
     """Set the gradients, and return the tasks and support rows of each batch that ran."""
-    shapes, run_plan = [], Batched.run_plan
+    shapes, run_batched = [], runner.run_batched
 
-    def spy(self, plan, state, batch, progress):
+    def spy(plan, state, batch, progress):
         shapes.append(tuple(batch.support_x.shape[:2]))
-        return run_plan(self, plan, state, batch, progress)
+        return run_batched(plan, state, batch, progress)
 
     algorithm.zero_grad()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Batched, "run_plan", spy)
+        patch.setattr(runner, "run_batched", spy)
         ml.MetaGradient(algorithm, execution="batched")(tasks)
     return shapes
 
