@@ -109,22 +109,35 @@ def test_help_and_the_version_do_not_import_torch():
     assert "== Groups ==" in output and "usage: metalearn export" in output
 
 
-def test_the_package_imports_exactly_its_declared_dependencies():
-    def names(requirements):
-        return {re.match(r"[\w-]+", each)[0].lower().replace("_", "-") for each in requirements}
+def distributions(requirements):
+    return {re.match(r"[\w-]+", each)[0].lower().replace("_", "-") for each in requirements}
 
-    def imported(indent):
-        modules = set(re.findall(rf"^{indent}(?:from (\w+)\S* import |import (\w+))", code, re.M))
-        others = set(map("".join, modules)) - {"metalearn", *sys.stdlib_module_names}
-        return names(providers.get(module, [module])[0] for module in others)
 
+def code_in(*folders):
+    return "".join(p.read_text("utf-8") for each in folders for p in (ROOT / each).rglob("*.py"))
+
+
+def imported(code, indent=" *"):
+    statement = rf"^{indent}(?:from (\w+)\S* import |import (\w+))"
+    by_name = r'|(?:optional_library|import_module)\("(\w+)' if indent else ""
+    modules = set(map("".join, re.findall(statement + by_name, code, re.MULTILINE)))
+    own = {"metalearn", "benchmarks", "docs", "examples", *sys.stdlib_module_names}
+    providers = packages_distributions()
+    return distributions(providers.get(module, [module])[0] for module in modules - own)
+
+
+def test_the_code_imports_exactly_the_declared_dependencies():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    code = "".join(path.read_text("utf-8") for path in ROOT.glob("metalearn/**/*.py"))
-    providers, required = packages_distributions(), names(project["dependencies"])
-    extras = project["optional-dependencies"]
-    optional = names(each for extra in extras if extra != "dev" for each in extras[extra])
-    anywhere = imported(" *") | {"tensorboard"}  # which torch.utils.tensorboard imports
-    assert imported("") <= required <= anywhere <= required | optional
+    extras = {name: distributions(each) for name, each in project["optional-dependencies"].items()}
+    required, code = distributions(project["dependencies"]), code_in("metalearn")
+    for_scripts, for_docs = extras.pop("benchmark"), extras.pop("docs")
+    plugins = "joblib", "submitit", "optuna"  # Hydra imports these
+    optional = set().union(*(extras[name] for name in extras.keys() - {"dev", *plugins}))
+    anywhere = imported(code) | {"tensorboard"}  # which torch.utils.tensorboard imports
+    assert imported(code, indent="") <= required <= anywhere <= required | optional
+    assert all(f'"{name}"' in code for name in optional - anywhere)  # from a list of names
+    assert imported(code_in("benchmarks", "examples")) - required - optional == for_scripts
+    assert imported(code_in("docs")) <= required | for_docs
 
 
 def test_a_wheel_trains_from_another_folder_and_its_library_needs_no_hydra(tmp_path):
