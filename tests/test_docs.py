@@ -18,7 +18,7 @@ from tests.sounds.files import write_sounds, write_whisper
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMMAND = re.compile(r"^(python train\.py|metalearn) ?(.*)", re.MULTILINE)
+COMMAND = re.compile(r"^metalearn (.*)", re.MULTILINE)
 QUICK = ["trainer.test_tasks=2", "trainer.val_tasks=2", "trainer.steps=2"]
 
 
@@ -76,8 +76,8 @@ def test_examples_run(page, request, tmp_path, monkeypatch):
             Path(named[1]).write_text(code)
         elif language == "python":
             exec(compile(code, str(page), "exec"), namespace)
-        for program, rest in COMMAND.findall(code) if language == "sh" else ():
-            words = ["train"] * (program != "metalearn") + shlex.split(rest, comments=True)
+        for rest in COMMAND.findall(code) if language == "sh" else ():
+            words = shlex.split(rest, comments=True)
             assert main(words + QUICK * (words[0] in ("train", "evaluate", "check"))) == 0, rest
 
 
@@ -89,6 +89,11 @@ def test_links_lead_somewhere(page):
         if anchor and linked.parent.name != "api":  # building the site checks those
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_pages_show_the_command_that_a_wheel_has_too():
+    pages = [page for page in PAGES if page.stem not in ("README", "results")]
+    assert sum(page.read_text("utf-8").count("python train.py") for page in pages) == 1
 
 
 def test_the_generated_tables_are_up_to_date():
