@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 #: A change to one of these keys would make it another run, so resuming refuses it.
 _FIXED = re.compile(
     r"seed|optimizer\._target_|trainer\.meta_batch|(model|pruning|balancing)\..*"
-    r"|algorithm\.(?!lr$).*|data\.(?!(root|download|workers|memory|max_envs|encoding)$).*"
+    r"|algorithm\.(?!lr$).*|data\.(?!(root|download|workers|memory|max_envs)$).*"
 )
 
 

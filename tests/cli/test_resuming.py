@@ -36,6 +36,15 @@ def test_a_run_of_format_1_resumes_with_the_command_that_started_it(command):
     assert stored()["algorithm"]["eval_steps"] == 10 and "skip" not in stored()["model"]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_run_on_a_windows_table_resumes_and_keeps_its_encoding(version, command):
+    shutil.copytree(Path(__file__).parents[1] / f"stored/format{version}/table_cavia/run", "run")
+    sales().to_csv("sales.csv", index=False, encoding="cp1252")
+    resume = "train run_dir=run resume=true data.root=sales.csv trainer.steps=3"
+    assert "data.encoding was None" in command(f"{resume} data.encoding=cp1252", 1).err
+    assert "at step 2" in command(resume).err
+
+
 def test_only_a_group_that_is_typed_with_another_option_is_a_change(command):
     command(f"train {QUICK} algorithm=maml algorithm.first_order=true optimizer.lr=0.05")
     resume = "train run_dir=run resume=true"
