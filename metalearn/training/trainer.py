@@ -15,7 +15,7 @@ from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.execution import ranks
 from metalearn.storage.checkpoints import read_last
-from metalearn.tasks import Series
+from metalearn.tasks.source import facts_of
 from metalearn.training.callback import Callback
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
@@ -131,7 +131,7 @@ class Trainer(TrainerSettings):
             with files.claimed(), self._running(files):
                 self._embed_ahead()
                 self._train()
-                kind = ForecastTest if isinstance(self.tasks, Series) else FinalTest
+                kind = ForecastTest if facts_of(self.tasks).is_forecast else FinalTest
                 evaluation = (test := kind(state, trial, files.write_results)).run()
                 if self._final_fit is not None:
                     self._final_fit.run(trial.tasks, test.best)

@@ -158,7 +158,7 @@ class Series(DataSource):
         )
         self.spelling = self.form.spelling_of(root, cells, times)
         self._training_form = replace(self.form, shots=train_shots or self.form.shots)
-        self._facts = DataFacts(findings=findings)
+        self._facts = DataFacts(is_forecast=True, findings=findings)
         self._report(findings)
 
     @staticmethod
