@@ -34,7 +34,7 @@ from metalearn.core.reach import Reach
 from metalearn.core.scope import RandomStream, current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.recompute import FEWEST_STEPS, Recomputed, with_checkpoints
-from metalearn.inner.rules import UpdateRule
+from metalearn.inner.rules import UpdateRule, kind_of
 from metalearn.inner.second_order import anchored, require_second_derivative
 
 LossAt: TypeAlias = Callable[[Weights, int], Tensor]
@@ -58,6 +58,7 @@ class State:
         batch_key: In an algorithm with ``batch_size``, it fixes the order of the examples.
         shared: In an algorithm, the names of the model's own parameters that do not adapt. Each
             call reads them from the model again, so that they go on training in the outer loop.
+        rule: The kind of rule that the memory belongs to. No other kind can continue from it.
     """
 
     weights: Weights
@@ -67,6 +68,7 @@ class State:
     key: Key | None = None
     batch_key: Key | None = None
     shared: tuple[str, ...] = ()
+    rule: str | None = None
     _anchors: tuple[object, ...] = field(default=(), repr=False)
 
     def detach(self) -> Self:
@@ -102,9 +104,16 @@ class State:
         return cls(**map_tensors(partial(Tensor.to, device=device_named(device)), stored["state"]))
 
 
-def require_state(state: object) -> None:
+def require_state(state: object, kind: str | None = None) -> None:
+    """``kind`` is the ``kind_of`` the rule that is to continue from it."""
     if not isinstance(state, State):
         raise InputError(f"state must come from start or advance, not be {state!r:.60}.")
+    if kind and state.rule and state.rule != kind:
+        raise InputError(
+            f"state was started by the rule {state.rule}, so {kind} cannot continue from its "
+            "memory. Use the same kind of rule, or make a new state: leave out state=, or keep "
+            "only the weights with ml.inner.start(state.weights, rule)."
+        )
 
 
 def start(
@@ -123,7 +132,7 @@ def start(
         adapting = _adapting_names(weights, adapt)
     with autograd_enabled():
         memory = rule.init({name: weights[name] for name in adapting})
-    return State(dict(weights), memory, 0, adapting, next_key())
+    return State(dict(weights), memory, 0, adapting, next_key(), rule=kind_of(rule))
 
 
 def advance(
@@ -146,7 +155,8 @@ def advance(
         loss_at: ``loss_at(weights, step)`` returns the scalar to minimise. ``step`` counts from the
             state's start.
         state: What ``start`` or ``advance`` returned. It is not changed.
-        rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``.
+        rule: Turns the gradients into new weights, such as ``SGD(lr=0.01)``. Its settings may
+            differ from call to call, but it must be of the kind that started the state.
         steps: The number of further steps.
         first_order: Treat the gradients as constants.
         adapt: Name patterns, to let only some of the state's adapting weights move in these steps.
@@ -321,7 +331,7 @@ class InnerLoop:
         recompute: bool = False,
         adapt: Iterable[str] | None = None,
     ) -> None:
-        require_state(state)
+        require_state(state, kind_of(rule))
         require_count("steps", steps, minimum=0)
         require_flag("recompute", recompute)
         if truncate is not None:

@@ -56,6 +56,16 @@ class UpdateRule(Protocol):
         """
 
 
+def kind_of(rule: object) -> str:
+    """A name that is equal for rules which can continue from each other's memory."""
+    if isinstance(rule, Clipped):  # it has no memory of its own
+        return kind_of(rule.rule)
+    parts = () if isinstance(rule, TensorByTensor) else getattr(rule, "__dict__", {}).values()
+    held = [each for part in parts for each in (part if isinstance(part, list | tuple) else [part])]
+    wrapped = {kind_of(each) for each in held if isinstance(each, TensorByTensor | Clipped)}
+    return " around ".join([type(rule).__name__, *sorted(wrapped)])
+
+
 def safe_sqrt(x: Tensor) -> Tensor:
     """Its slope at 0 is 0. That of ``sqrt`` is infinite, and turns a zero gradient into NaN."""
     is_zero = x <= 0

@@ -14,7 +14,8 @@ from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_f
 from metalearn.core.parameters import matching
 from metalearn.core.trees import Batch, Weights, map_tensors, refilled, tensors_in
 from metalearn.inner import SGD, State, UpdateRule
-from metalearn.inner.loop import inner_gradients
+from metalearn.inner.loop import inner_gradients, require_state
+from metalearn.inner.rules import kind_of
 from metalearn.nn.audit import Watcher
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind
@@ -78,6 +79,7 @@ class FastWeights(Module):
         if not self.adapt:
             raise InputError("No parameter of the module can adapt. Name some in adapt=[...].")
         self.module, self.loss, self.chunk, self.rule = module, loss, chunk, _registered(rule)
+        self._kind = kind_of(rule)
 
     def forward(  # type: ignore[override]
         self, keys: Tensor, values: Batch, queries: Tensor, state: State | None = None
@@ -125,7 +127,7 @@ class FastWeights(Module):
         # Copies, since the caller may write the next piece into the same tensors.
         keys, values = map_tensors(torch.clone, rest)
         memory = {"rule": memory, "keys": keys, "values": values}
-        return torch.cat(outputs, 1), State(weights, memory, step, self.adapt)
+        return torch.cat(outputs, 1), State(weights, memory, step, self.adapt, rule=self._kind)
 
     def _outputs(self, weights: Weights, queries: Tensor) -> Tensor:
         """Each query is a batch of its own, so even a module that mixes its rows stays causal."""
@@ -158,11 +160,10 @@ class FastWeights(Module):
                 "keys, values and queries must start with the same axes (batch, time), neither of "
                 f"them empty, but have the shapes {listing(shapes)}."
             )
-        if state is not None and not (
-            isinstance(state, State)
-            and state.adapting == self.adapt
-            and len(state.weights[self.adapt[0]]) == shapes[0][0]
-        ):
+        if state is None:
+            return
+        require_state(state, self._kind)
+        if state.adapting != self.adapt or len(state.weights[self.adapt[0]]) != shapes[0][0]:
             raise InputError(
                 f"state must be what this layer returned for the same {shapes[0][0]} sequences. "
                 "Leave it out to start new ones."

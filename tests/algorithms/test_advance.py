@@ -135,6 +135,14 @@ def test_a_state_that_cannot_be_continued_is_an_error():
         alpaca.advance(x, y, alpaca.advance(x, y))
 
 
+@pytest.mark.parametrize("kind", [ml.MAML, ml.MetaCurvature, ml.MAMLPlusPlus])
+def test_a_state_of_another_rule_is_an_error(kind):
+    x, y, model = torch.randn(4, 2).double(), torch.randn(4, 1).double(), tanh_network()
+    adam, rmsprop = (kind(model, loss=F.mse_loss, rule=rule) for rule in ("adam", "rmsprop"))
+    with pytest.raises(ml.InputError, match=r"started by the rule .*Adam, so .*RMSprop cannot"):
+        rmsprop.advance(x, y, adam.advance(x, y))
+
+
 def test_protomaml_names_a_class_that_its_state_lacks():
     method, x = ml.ProtoMAML(classifier(), loss=F.cross_entropy), torch.randn(4, 2).double()
     state = method.advance(x, torch.tensor([0, 1, 0, 1]))

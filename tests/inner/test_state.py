@@ -57,6 +57,18 @@ def test_a_state_is_not_changed_and_can_be_continued_after_detach():
     assert ml.grad(cut.weights["w"].sum(), first, unused="none") is None
 
 
+def test_only_the_kind_of_rule_that_started_a_state_continues_it(tmp_path):
+    (loss_at, first), inner = stream(), ml.inner
+    state = inner.advance(loss_at, inner.start({"w": first}, inner.Adam(0.1)), inner.Adam(0.1), 2)
+    state.save(tmp_path / "state.pt")
+    for other in (inner.RMSprop(0.1), inner.Clipped(inner.SGD(0.1), norm=1.0), Gated()):
+        for each in (state, inner.State.load(tmp_path / "state.pt")):
+            with pytest.raises(ml.InputError, match=r"started by the rule Adam.*inner\.start"):
+                inner.advance(loss_at, each, other, 1)
+    found = inner.advance(loss_at, state, inner.Clipped(inner.Adam(0.2), norm=1e12), 1)
+    assert_same(found.weights, inner.unroll(loss_at, {"w": first}, inner.Adam([0.1, 0.1, 0.2]), 3))
+
+
 @pytest.mark.parametrize("steps", [3, 40])
 def test_a_rule_that_keeps_state_on_the_side_is_refused_with_recompute(steps):
     class Momentum:

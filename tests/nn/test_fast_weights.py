@@ -276,6 +276,7 @@ def test_torch_compile_takes_it_as_one_graph():
         (lambda: layer_of()(*tokens()[:2], tokens(6)[0]), r"\(2, 6, 3\)"),
         (lambda: layer_of()(x := tokens()[0], x[..., :1], x), "would be broadcast"),
         (lambda: layer_of()(*tokens(), layer_of()(*tokens(batch=3))[1]), "same 2 sequences"),
+        (lambda: layer_of()(*tokens(), layer_of(rule=ml.inner.Adam(1))(*tokens())[1]), "rule Adam"),
     ],
 )
 def test_mistakes_are_explained(mistake, message):
