@@ -80,6 +80,10 @@ class Embedder:
         """False once a callback has unfrozen a part of the trunk, or changed the norm."""
         return _settings_of(self.algorithm, self.trunk) == self.settings
 
+    def weight_versions(self) -> list[int]:
+        layers = self.trunk.layers_of(self.algorithm.model)
+        return [p._version for layer in layers for p in layer.parameters() if not p.is_inference()]
+
     def tolerance(self) -> float:
         """The relative error in the features that rounding explains."""
         like = real_parameter(self.algorithm)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from metalearn.execution.ranks import Report, shared_among_ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.nn.trunk import Embedded
 from metalearn.tasks import InputFormat, TaskSource
-from metalearn.tasks.classes import NumberedExamples
+from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.source import PrefetchingSource, keys_of
 from metalearn.tasks.tensors import TensorFormat
 
@@ -35,16 +35,19 @@ _FEWEST_EXAMPLES = 500
 def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     """The source with features from the disk cache if that saves time, or else unchanged."""
     is_all_trained = all(parameter.requires_grad for parameter in algorithm.model.parameters())
-    if is_all_trained or (examples := NumberedExamples.of(tasks)) is None:
+    if is_all_trained or not isinstance(tasks, ClassTasks) or not tasks.count_views("test"):
         return tasks
+    if (type(tasks).build, type(tasks).sample) != (ClassTasks.build, ClassTasks.sample):
+        return tasks  # a subclass that builds or samples in its own way may change the inputs
     inputs = tasks.make_input_format() or TensorFormat()
     if (embedder := embedder_for(algorithm, tasks.task("val", 0), inputs)) is None:
         return tasks
-    each = torch.arange(len(examples)).split(1) if embedder.needs_one_width() else ()
-    if len({layout_of(examples.read(number)) for number in each}) > 1:
+    count = tasks.count_examples()
+    each = torch.arange(count).split(1) if embedder.needs_one_width() else ()
+    if len({layout_of(tasks.read_examples(number)) for number in each}) > 1:
         log.info("The frozen layers run for every task, because the tasks differ in width.")
         return tasks
-    size = len(examples) * byte_size(embedder.layout)
+    size = count * byte_size(embedder.layout)
     folder = next(filter(Path.exists, (cache_folder() / "features").absolute().parents))
     if size > shutil.disk_usage(folder).free:
         log.warning(
@@ -54,87 +57,77 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
         )
         return tasks
     store = FeatureStore(embedder)
-    store.drop_if_stale(examples.read(torch.linspace(0, len(examples) - 1, 3).long()))
-    return EmbeddedTasks(examples, store, {})
+    store.drop_if_stale(tasks.read_examples(torch.linspace(0, count - 1, 3).long()))
+    return EmbeddedTasks(tasks, store, embedder.weight_versions())
 
 
+@dataclass(eq=False, repr=False)
 class EmbeddedTasks(PrefetchingSource):
-    """The same tasks as ``examples.source``, with ``Embedded`` inputs.
+    """The same tasks as those of ``source``, with ``Embedded`` inputs.
 
-    Args:
+    Attributes:
+        versions: Those of the trunk's weights when they last matched the store, or else ``None``.
         keys: The store's key for the number of each example that has been read.
     """
 
-    def __init__(self, examples: NumberedExamples, store: FeatureStore, keys: dict[int, bytes]):
-        self._tasks, self._examples = examples.source, examples
-        self._store, self._keys = store, keys
-        self._versions, self._has_same_weights = self._weight_versions(), True
+    source: ClassTasks
+    store: FeatureStore
+    versions: list[int] | None
+    keys: dict[int, bytes] = field(default_factory=dict)
 
     def build(self, split: str, keys: Tensor) -> list[Task]:
-        if not self._is_embedded(split):
-            return self._tasks.build(split, keys)
-        return self._examples.build(split, keys, self._features)
+        if not self.is_embedded(split):
+            return self.source.build(split, keys)
+        return [e.as_task(self.features(e.rows)) for e in self.source.draw_episodes(split, keys)]
 
     def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
-        if isinstance(self._tasks, PrefetchingSource) and not self._is_embedded(split):
-            self._tasks.prefetch(split, numbers, seed=seed)
+        if isinstance(self.source, PrefetchingSource) and not self.is_embedded(split):
+            self.source.prefetch(split, numbers, seed=seed)
 
     def make_input_format(self) -> InputFormat | None:
-        return self._tasks.make_input_format()
+        return self.source.make_input_format()
 
     def with_held_out_data(self) -> TaskSource:
-        tasks = self._tasks.with_held_out_data()
-        if not self._is_embedded("test"):
-            return tasks
-        return EmbeddedTasks(NumberedExamples(tasks), self._store, self._keys)
+        return replace(self, source=self.source.with_held_out_data())
 
-    def compute_ahead(self, split_counts: Sequence[tuple[str, int, int]], report: Report) -> None:
-        """Embed the examples of the first tasks, given as a split, a count and a seed."""
-        numbers: set[int] = set()
-        for split, count, seed in split_counts:
-            planned = range(min(count, _MOST_TASKS_AHEAD) if self._is_embedded(split) else 0)
-            for start in planned[::_TASKS_AT_A_TIME]:
-                keys = keys_of(split, planned[start : start + _TASKS_AT_A_TIME], seed)
-                numbers.update(self._examples.used_by(split, keys).tolist())
-        ordered, size = sorted(numbers), byte_size(self._examples.read(torch.tensor([0])))
-        at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
+    def features(self, numbers: Tensor, advance: Advance = lambda count: None) -> Embedded:
+        wanted, read = numbers.tolist(), self.source.read_examples
+        if all(number in self.keys for number in wanted):
+            keys = [self.keys[number] for number in wanted]
+            return self.store.load(keys, lambda rows: read(numbers[rows]), advance)
+        keys = self.store.keys_of(x := read(numbers))
+        self.keys.update(zip(wanted, keys, strict=True))
+        return self.store.load(keys, partial(rows_of, x), advance)
 
-        def compute_share(own: range, advance: Advance) -> None:
-            for start in range(0, len(own), at_a_time):
-                group = [ordered[place] for place in own[start : start + at_a_time]]
-                self._features(torch.tensor(group), advance)
-
-        # Ranks that share a cache then find each other's examples in it.
-        shared_among_ranks(compute_share, len(ordered), report)
-
-    def _features(self, numbers: Tensor, advance: Advance = lambda count: None) -> Embedded:
-        wanted = numbers.tolist()
-        if all(number in self._keys for number in wanted):
-            keys = [self._keys[number] for number in wanted]
-            return self._store.load(keys, lambda rows: self._examples.read(numbers[rows]), advance)
-        keys = self._store.keys_of(x := self._examples.read(numbers))
-        self._keys.update(zip(wanted, keys, strict=True))
-        return self._store.load(keys, partial(rows_of, x), advance)
-
-    def _is_embedded(self, split: str) -> bool:
+    def is_embedded(self, split: str) -> bool:
         """Loading a checkpoint, or a callback, may have given the trunk other weights."""
-        if (versions := self._weight_versions()) != self._versions and self._has_same_weights:
-            self._has_same_weights = digest_of_trunk(self._store.embedder) == self._store.digest
-            self._versions = versions
-        is_valid = self._has_same_weights and self._store.embedder.is_still_frozen()
-        return is_valid and self._examples.cover(split)
-
-    def _weight_versions(self) -> list[int]:
-        embedder = self._store.embedder
-        layers = embedder.trunk.layers_of(embedder.algorithm.model)
-        return [p._version for layer in layers for p in layer.parameters() if not p.is_inference()]
+        embedder = self.store.embedder
+        if self.versions not in (None, versions := embedder.weight_versions()):
+            self.versions = versions if digest_of_trunk(embedder) == self.store.digest else None
+        is_valid = self.versions is not None and embedder.is_still_frozen()
+        return is_valid and self.source.count_views(split) is not None
 
 
-def compute_ahead(
-    tasks: TaskSource, split_counts: Sequence[tuple[str, int, int]], report: Report
-) -> None:
-    if isinstance(tasks, EmbeddedTasks):
-        tasks.compute_ahead(split_counts, report)
+def compute_ahead(tasks: TaskSource, plan: Sequence[tuple[str, int, int]], report: Report) -> None:
+    """Embed the examples of the first tasks, which ``plan`` gives as splits, counts and seeds."""
+    if not isinstance(tasks, EmbeddedTasks):
+        return
+    numbers: set[int] = set()
+    for split, count, seed in plan:
+        planned = range(min(count, _MOST_TASKS_AHEAD) if tasks.is_embedded(split) else 0)
+        for start in planned[::_TASKS_AT_A_TIME]:
+            keys = keys_of(split, planned[start : start + _TASKS_AT_A_TIME], seed)
+            numbers.update(*(e.rows.tolist() for e in tasks.source.draw_episodes(split, keys)))
+    ordered, size = sorted(numbers), byte_size(tasks.source.read_examples(torch.tensor([0])))
+    at_a_time = min(max(_BYTES_AT_A_TIME // size, 1), _MOST_AT_A_TIME)
+
+    def compute_share(own: range, advance: Advance) -> None:
+        for start in range(0, len(own), at_a_time):
+            group = [ordered[place] for place in own[start : start + at_a_time]]
+            tasks.features(torch.tensor(group), advance)
+
+    # Ranks that share a cache then find each other's examples in it.
+    shared_among_ranks(compute_share, len(ordered), report)
 
 
 class EmbedOnce:

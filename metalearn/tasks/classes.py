@@ -2,23 +2,23 @@
 
 import copy
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from statistics import median_low
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count
+from metalearn.core.errors import InputError, require_count, require_each
 from metalearn.core.introspection import repr_of
 from metalearn.core.names import loose_key, warn_of_look_alikes
 from metalearn.core.targets.base import Label
 from metalearn.core.targets.labels import Labels, label_sets
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, rows_of
+from metalearn.core.trees import Batch
 from metalearn.core.wording import setting
 from metalearn.tasks.episodes import (
     MOST_WAYS,
@@ -26,17 +26,11 @@ from metalearn.tasks.episodes import (
     EpisodeSampler,
     ExampleIndex,
     Protocol,
+    VariableSampler,
     protocols,
 )
-from metalearn.tasks.several_labels import LabelIndex
-from metalearn.tasks.source import (
-    DataFacts,
-    DataSource,
-    TaskSource,
-    require_flags,
-    sizes_of,
-    uniform,
-)
+from metalearn.tasks.several_labels import LabelSampler, joined_labels
+from metalearn.tasks.source import DataFacts, DataSource, sizes_of, uniform
 from metalearn.tasks.splits import SPLITS, Findings, held_out_splits, spread
 
 _USUAL_COUNT = 5
@@ -47,6 +41,8 @@ class EpisodeSource(DataSource):
 
     _splits: dict[str, list[str]]
     _samplers: dict[str, EpisodeSampler]
+    #: A digest of the data, where the source has one that is the same on every machine.
+    _digest = ""
 
     def __repr__(self) -> str:
         test = self._samplers["test"]
@@ -55,14 +51,14 @@ class EpisodeSource(DataSource):
         return repr_of(self, **shown, classes=sizes_of(self._splits))
 
     def describe(self) -> dict[str, object]:
-        return {"classes": self._splits}
+        return {"classes": self._splits} | ({"content": self._digest} if self._digest else {})
 
     def identities(self, split: str) -> set[Hashable]:
         return {(type(self), name) for name in self._splits[split]}
 
-    def _facts_with(self, variable: bool, findings: Findings | None = None) -> DataFacts:
+    def _facts_with(self, variable: bool, **others: Any) -> DataFacts:
         most = max(sampler.ways for sampler in self._samplers.values()) if variable else 0
-        return DataFacts(has_variable_ways=variable, most_ways=most, findings=findings)
+        return DataFacts(has_variable_ways=variable, most_ways=most, **others)
 
 
 class ClassTasks(EpisodeSource):
@@ -115,20 +111,25 @@ class ClassTasks(EpisodeSource):
         split_seed: int = 0,
         keep_copies: bool = False,
     ) -> None:
-        require_flags(variable=variable, test_only=test_only, keep_copies=keep_copies)
+        require_each("flag", variable=variable, test_only=test_only, keep_copies=keep_copies)
         require_count("max_ways", MOST_WAYS if max_ways is None else max_ways, minimum=2)
         several = Labels.asked_by(labels, label_separator)
-        index = LabelIndex if several else ExampleIndex
-        labels = label_sets(labels, label_separator) if several else labels
-        named = [] if keep_copies else list(contents)
-        labels = index.joined(labels, [content for _, content in named]) if named else labels
-        self._contents = _originals(named, findings)
-        self._index = index(labels, kept := range(len(labels)) if keep_copies else self._contents)
-        sizes = self._index.sizes
-        self.class_names, self._count, self._is_test_only = list(sizes), len(labels), test_only
-        self._variable_ways = (max_ways or MOST_WAYS) if variable else None
+        self._sampler: type[EpisodeSampler] = LabelSampler if several else EpisodeSampler
+        if variable and several:
+            raise InputError("variable is for one class each. Turn it off.", argument="variable")
         if variable:
-            ways, train_ways, train_shots, train_queries, shots, queries = *[None] * 4, 1, 1
+            self._sampler, ways, shots, queries = VariableSampler, max_ways or MOST_WAYS, 1, 1
+            train_ways = train_shots = train_queries = None
+        named = [] if keep_copies else list(contents)
+        self._contents = _originals(named, findings)
+        sets: Sequence[Sequence[str]]
+        sets = label_sets(labels, label_separator) if several else [[str(c)] for c in labels]
+        if several and named:
+            sets = joined_labels(sets, [content for _, content in named])
+        kept = range(len(labels)) if keep_copies else self._contents
+        self.class_names = sorted({name for number in kept for name in sets[number]})
+        self._index, self._is_test_only = ExampleIndex(sets, kept, self.class_names), test_only
+        sizes = sizes_of(self._index.members)
         warn_of_look_alikes(sizes, "classes")
         names = [name for name, size in sizes.items() if size > 1]
         findings.leave_out("classes of one example", *(n for n in sizes if sizes[n] == 1))
@@ -142,8 +143,10 @@ class ClassTasks(EpisodeSource):
                 self._splits = held_out_splits(
                     names, given, held_out, split_seed, "classes", at_least=5, kin=kin
                 )
-                self._index = self._index.divided(self._splits)
-            typical = median_low([self._index.sizes[name] for name in names] or [2])
+            if several and not test_only:
+                split_of = {name: split for split in SPLITS for name in self._splits[split]}
+                self._index = replace(self._index, split_of=split_of)
+            typical = median_low([len(self._index.members[name]) for name in names] or [2])
             counts = fitted_counts(typical, shots, queries)
             by_split = partial(protocols, train_shots=train_shots, train_queries=train_queries)
             usable = {s: self._large_enough(s, p, findings) for s, p in by_split(**counts).items()}
@@ -151,12 +154,14 @@ class ClassTasks(EpisodeSource):
             if max_ways and ways is None and train_ways is None:
                 train_ways = max(min(max_ways, len(usable["train"])), 2)
             counts = {"ways": fewest if ways is None else ways, **counts}
-            self._protocols = chosen = by_split(train_ways=train_ways, **counts)
-            self._samplers = {s: self._sampler(usable[s], chosen[s], s) for s in SPLITS}
+            self._protocols = by_split(train_ways=train_ways, **counts)
+            self._samplers = {split: self._sampler_of(usable[split], split) for split in SPLITS}
         except InputError as error:
             raise InputError(f"{error}{findings.and_omissions()}") from None
-        self._facts = replace(self._facts_with(variable, findings), target=several)
-        self._facts.chosen_settings.update({} if variable else counts)
+        chosen = {} if variable else counts
+        self._facts = self._facts_with(
+            variable, target=several, chosen_settings=chosen, findings=findings
+        )
         size = "A task has {ways} ways, {shots} shots and {queries} queries.".format(**counts)
         if variable:
             size = f"A task has up to {self._facts.most_ways} ways, and variable shots."
@@ -167,125 +172,86 @@ class ClassTasks(EpisodeSource):
         findings.report()
 
     @abstractmethod
-    def _read_examples(self, numbers: Tensor) -> Batch:
-        """The inputs with these numbers."""
+    def read_examples(self, numbers: Tensor, key: int | None = None) -> Batch:
+        """Return the inputs of some examples.
 
-    def _count_views(self, split: str) -> int | None:
-        """How many fixed forms an example has, or ``None`` if every draw changes it anew.
+        Args:
+            numbers: View *v* of example *i* has the number ``v * len(labels) + i``.
+            key: Seeds the inputs of a task whose split has no fixed views.
+        """
 
-        View *v* of example *i* has the number ``v * len(labels) + i``.
+    def count_views(self, split: str) -> int | None:
+        """Return how many fixed forms an example has, or ``None`` if every draw changes it anew.
+
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
         """
         return 1
 
-    def _numbers(self, rows: Tensor, split: str, key: int) -> Tensor:
-        """The numbers of the examples that a task takes for these rows of its sampler."""
-        if (views := self._count_views(split) or 1) == 1:
-            return self._index.rows[rows]
-        drawn = uniform(torch.tensor([key]), 2, len(rows))[0] * views
-        return self._index.rows[rows] + self._count * torch.from_numpy(drawn).long()
+    def count_examples(self) -> int:
+        """Return how many numbers ``read_examples`` takes."""
+        return len(self._index.labels) * (self.count_views("train") or 1)
 
-    def _examples(self, numbers: Tensor, split: str, key: int) -> Batch:
-        """The inputs of one task."""
-        return self._read_examples(numbers)
+    def draw_episodes(self, split: str, keys: Tensor) -> list[Episode]:
+        """Return the tasks that ``build`` would, with numbers in place of their inputs.
 
-    def _numbers_in(self, split: str, keys: Tensor) -> Tensor:
-        tasks = zip(self._samplers[split].draw_each(keys), keys.tolist(), strict=True)
-        return torch.cat([self._numbers(episode.rows, split, key) for episode, key in tasks])
-
-    def build(self, split: str, keys: Tensor) -> list[Task]:
-        return self._build_from(self._examples, split, keys)
-
-    def _build_from(
-        self, examples: Callable[[Tensor, str, int], object], split: str, keys: Tensor
-    ) -> list[Task]:
-        """Tasks whose inputs are ``examples(numbers, split, key)``."""
+        Args:
+            split: ``"train"``, ``"val"`` or ``"test"``.
+            keys: One for each task.
+        """
         if split == "train" and self._is_test_only:
             raise InputError("With test_only, no class is left to train on. Turn it off.")
+        episodes, views = self._samplers[split].draw_each(keys), self.count_views(split) or 1
+        for episode in episodes if views > 1 else ():
+            drawn = uniform(torch.tensor([episode.key]), 2, len(episode.rows))[0] * views
+            episode.rows.add_(len(self._index.labels) * torch.from_numpy(drawn).long())
+        return episodes
 
-        def task(episode: Episode, key: int) -> Task:
-            classes, rows, support_y, query_y = episode
-            x, shots = examples(self._numbers(rows, split, key), split, key), len(support_y)
-            fields = rows_of(x, slice(shots)), support_y, rows_of(x, slice(shots, None)), query_y
-            return Task(*fields, ways=len(classes), key=key, extras={"classes": classes})
-
-        return list(map(task, self._samplers[split].draw_each(keys), keys.tolist()))
+    def build(self, split: str, keys: Tensor) -> list[Task]:
+        episodes, views = self.draw_episodes(split, keys), self.count_views(split)
+        return [e.as_task(self.read_examples(e.rows, None if views else e.key)) for e in episodes]
 
     def with_held_out_data(self) -> Self:
         own, pooled = self._samplers["train"], copy.copy(self)
+        # The model has outputs only for the ways that it was trained with.
         protocol = Protocol(ways=own.ways, shots=own.shots, queries=own.queries)
-        pooled._index = index = self._index.divided(None)
-        names = [name for name, size in index.sizes.items() if size >= own.shots + own.queries]
-        pooled._variable_ways = self._variable_ways and own.ways  # the model has no more outputs
-        pooled._samplers = self._samplers | {"train": pooled._sampler(names, protocol, "train")}
+        pooled._index = index = replace(self._index, split_of={})
+        names = [n for n in index.names if len(index.members[n]) >= own.shots + own.queries]
+        pooled._samplers = self._samplers | {"train": type(own)(index, names, protocol, "train")}
         return pooled
 
     def identities(self, split: str) -> set[Hashable]:
-        members = self._index.members(self._splits[split], split) if self._contents else ()
-        return {self._contents[number] for number in members}
+        of_classes = chain(*map(self._index.members.__getitem__, self._splits[split]))
+        numbers = self._index.serving(split) if self._facts.target else of_classes
+        return {self._contents[number] for number in numbers if self._contents}
 
     def without(self, split: str, trained: Set[Hashable]) -> Self:
         if not (copies := self.identities(split) & trained):
             return self
         reduced, findings = copy.copy(self), Findings()
         reduced._contents = {n: c for n, c in self._contents.items() if c not in copies}
-        reduced._index = self._index.keeping(reduced._contents)
-        lost = (Counter(self._index.sizes) - Counter(reduced._index.sizes)).items()
-        findings.leave_out(_copies("of a training example"), *(f"{n} of {c}" for c, n in lost))
+        reduced._index = replace(self._index, numbers=reduced._contents)
+        for name, left in reduced._index.members.items():
+            if lost := len(self._index.members[name]) - len(left):
+                findings.leave_out(_copies("of a training example"), f"{lost} of {name}")
+        usable = {s: reduced._large_enough(s, p, findings) for s, p in self._protocols.items()}
         try:
-            reduced._samplers = {
-                s: reduced._sampler(reduced._large_enough(s, protocol, findings), protocol, s)
-                for s, protocol in self._protocols.items()
-            }
+            reduced._samplers = {s: reduced._sampler_of(usable[s], s) for s in SPLITS}
         except InputError:
             fault = f"Too little of the {split} split is not trained on. Test on other data"
             raise InputError(f"{fault}.{findings.and_omissions()}") from None
         findings.report()
         return reduced
 
-    def _sampler(self, names: list[str], protocol: Protocol, split: str) -> EpisodeSampler:
-        return self._index.sampler(names, protocol, split, self._variable_ways)
+    def _sampler_of(self, names: list[str], split: str) -> EpisodeSampler:
+        return self._sampler(self._index, names, self._protocols[split], split)
 
     def _large_enough(self, split: str, protocol: Protocol, findings: Findings) -> list[str]:
-        sizes, needed = self._index.sizes, protocol.shots + protocol.queries
+        sizes, needed = sizes_of(self._index.members), protocol.shots + protocol.queries
         small = [f"{name}: {sizes[name]}" for name in self._splits[split] if sizes[name] < needed]
         why = f"classes with fewer than the {needed} examples that shots and queries need"
         findings.leave_out(why, *small)
         return [name for name in self._splits[split] if sizes[name] >= needed]
-
-
-@dataclass(frozen=True)
-class NumberedExamples:
-    """The examples of a ``ClassTasks`` by number, so that their features can be cached."""
-
-    source: ClassTasks
-
-    @classmethod
-    def of(cls, source: TaskSource) -> Self | None:
-        """``None`` unless the source's test tasks consist of examples that never change."""
-        if not isinstance(source, ClassTasks) or not source._count_views("test"):
-            return None
-        # A subclass that builds or samples in its own way may change the inputs.
-        own = type(source)
-        is_plain = own.build is ClassTasks.build and own.sample is ClassTasks.sample
-        return cls(source) if is_plain else None
-
-    def __len__(self) -> int:
-        return self.source._count * (self.source._count_views("train") or 1)
-
-    def read(self, numbers: Tensor) -> Batch:
-        return self.source._read_examples(numbers)
-
-    def cover(self, split: str) -> bool:
-        """Whether every input of the split is one of them, and not augmented anew for its task."""
-        return self.source._count_views(split) is not None
-
-    def used_by(self, split: str, keys: Tensor) -> Tensor:
-        """The numbers of the examples in these tasks."""
-        return self.source._numbers_in(split, keys)
-
-    def build(self, split: str, keys: Tensor, read: Callable[[Tensor], object]) -> list[Task]:
-        """The source's tasks, with ``read(numbers)`` as their inputs."""
-        return self.source._build_from(lambda numbers, *_: read(numbers), split, keys)
 
 
 def _copies(of_what: str) -> str:

@@ -1,16 +1,19 @@
 """N-way K-shot episodes from examples that are grouped by class."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
-from metalearn.core.targets.base import Label
+from metalearn.core.task import Task
+from metalearn.core.trees import Batch, rows_of
 from metalearn.core.wording import worded
 from metalearn.tasks.source import uniform
 from metalearn.tasks.splits import SPLITS
@@ -18,6 +21,8 @@ from metalearn.tasks.splits import SPLITS
 #: The most classes in one of Meta-Dataset's episodes.
 MOST_WAYS = 50
 MOST_EXAMPLES = 10**6
+#: The splits of successive examples that have no label.
+_IN_TURN = ("train", "val", "train", "test", "train")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,88 +34,115 @@ class Protocol:
     queries: int
 
 
-def protocols(**counts: int | None) -> dict[str, Protocol]:
+def protocols(**counts: Any) -> dict[str, Protocol]:
     """A protocol for each split, from ``shots``, ``train_shots`` and their like."""
     for name, count in counts.items():
         if count is not None or not name.startswith("train_"):
             require_count(name, count, minimum=2 if name.endswith("ways") else 1)
         if count and count > MOST_EXAMPLES:
             raise InputError(f"{name} is above the limit of {MOST_EXAMPLES:,}.", argument=name)
+    test: dict[str, Any] = {name: counts.get(name) for name in ("ways", "shots", "queries")}
+    train = {name: counts.get(f"train_{name}") or count for name, count in test.items()}
+    return {split: Protocol(**(train if split == "train" else test)) for split in SPLITS}
 
-    def protocol(prefix: str) -> Protocol:
-        ways, shots, queries = (
-            counts.get(prefix + name) or counts.get(name) for name in ("ways", "shots", "queries")
-        )
-        assert shots is not None and queries is not None
-        return Protocol(ways=ways, shots=shots, queries=queries)
 
-    return {split: protocol("train_" if split == "train" else "") for split in SPLITS}
+@dataclass(frozen=True)
+class ExampleIndex:
+    """The examples that a source uses, by class.
+
+    Attributes:
+        labels: For every example, its one class or its several labels.
+        numbers: The examples in use.
+        names: The classes, in the order that gives them their numbers.
+        split_of: With several labels, the split of each. An example then serves only the split of
+            its rarest label, which leaves rare labels the most examples.
+    """
+
+    labels: Sequence[Sequence[str]]
+    numbers: Collection[int]
+    names: Sequence[str]
+    split_of: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def members(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {name: [] for name in self.names}
+        for number, home in self._homes.items():
+            for name in self.labels[number]:
+                if self.split_of.get(name, home) == home:
+                    found[name].append(number)
+        return found
+
+    def serving(self, split: str) -> list[int]:
+        return [number for number, home in self._homes.items() if home in (None, split)]
+
+    @cached_property
+    def _homes(self) -> dict[int, str | None]:
+        homes, counts = dict.fromkeys(self.numbers), Counter(chain(*self.labels))
+        for number in homes if self.split_of else ():
+            held = [(counts[name], name) for name in self.labels[number] if name in self.split_of]
+            homes[number] = self.split_of[min(held)[1]] if held else _IN_TURN[number % 5]
+        return homes
 
 
 class Episode(NamedTuple):
-    """A task's classes, its support rows followed by its query rows, and their labels.
+    """A task's classes, the numbers of its support examples and then its queries, and their labels.
 
-    Label *k* stands for ``classes[k]``. In a batch, each field has a leading task axis.
+    Label *k* stands for ``classes[k]``. In a batch, each field is a tensor with a task axis.
     """
 
+    key: Any
     classes: Tensor
     rows: Tensor
     support_y: Tensor
     query_y: Tensor
 
+    def as_task(self, x: Batch) -> Task:
+        """``x`` has the inputs of all the ``rows``."""
+        key, classes, _, support_y, query_y = self
+        shots = len(support_y)
+        fields = rows_of(x, slice(shots)), support_y, rows_of(x, slice(shots, None)), query_y
+        return Task(*fields, ways=len(classes), key=key, extras={"classes": classes})
+
 
 class EpisodeSampler:
-    """Draws episodes from a data set whose rows are sorted by class.
+    """Draws episodes of one size from the classes with these ``names``, which make up a split."""
 
-    Args:
-        sizes: The number of rows of each class, by name, in the order of the rows.
-        names: The classes of the split.
-    """
-
-    def __init__(
-        self, sizes: Mapping[str, int], names: Sequence[str], protocol: Protocol, split: str
-    ) -> None:
+    def __init__(self, index: ExampleIndex, names: Sequence[str], protocol: Protocol, split: str):
         assert protocol.ways is not None
         self.ways, self.shots, self.queries = protocol.ways, protocol.shots, protocol.queries
         if len(names) < self.ways:
-            fix = "Lower the ways, or add classes."
-            if self.ways == 2:
-                command = worded(python="Predictor.from_backbone", command="'metalearn adapt'")
-                fix = (
-                    "Each of the three splits needs two, so add classes. With a pretrained model, "
-                    f"{command} needs no training run."
-                )
+            command = worded(python="Predictor.from_backbone", command="'metalearn adapt'")
+            fix = f"Add classes. With a pretrained model, {command} needs no training run."
             raise InputError(
                 f"The {split} split has {len(names)} classes ({listing(names)}), too few for "
-                f"{self.ways} ways. {fix}"
+                f"{self.ways} ways. {'Lower the ways, or add classes.' if self.ways > 2 else fix}"
             )
-        needed = self.shots + self.queries
-        if small := [f"{name}: {sizes[name]}" for name in names if sizes[name] < needed]:
+        needed, sizes = self.shots + self.queries, {n: len(index.members[n]) for n in names}
+        if small := [f"{name}: {size}" for name, size in sizes.items() if size < needed]:
             raise InputError(
                 f"{self.shots} shots and {self.queries} queries need {needed} examples of each "
                 f"class, but the {split} split has {listing(small, limit=3)}. Lower the shots or "
                 "the queries."
             )
-        numbers = {name: number for number, name in enumerate(sizes)}
+        numbers = {name: number for number, name in enumerate(index.names)}
         self.classes = np.array([numbers[name] for name in names])
-        self.sizes = np.array(list(sizes.values()))
-        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.sizes = np.array(list(map(len, index.members.values())))
+        self._examples = np.fromiter(chain(*index.members.values()), np.int64)
+        self._starts = np.cumsum(self.sizes) - self.sizes
+        #: The examples of each class, by its number.
+        self.members = np.split(self._examples, self._starts[1:])
 
     def draw(self, keys: Tensor) -> Episode:
         """A batch of episodes."""
-        classes = self._draw_classes(keys)
-        numbers = uniform(keys, 1, self.ways, self.shots + self.queries, 2)
-        rows = self.starts[classes][..., None] + _distinct(numbers, self.sizes[classes])
-        labels = torch.arange(self.ways)[:, None].expand(rows.shape)
-        sets = torch.from_numpy(rows).split([self.shots, self.queries], 2)
-        return Episode(
-            torch.from_numpy(classes),
-            torch.cat([part.flatten(1) for part in sets], 1),
-            *(part.flatten(1).contiguous() for part in labels.split([self.shots, self.queries], 2)),
-        )
+        classes, counts = self._draw_classes(keys), [self.shots, self.queries]
+        places = _distinct(uniform(keys, 1, self.ways, sum(counts), 2), self.sizes[classes])
+        rows = torch.from_numpy(self._examples[self._starts[classes][..., None] + places])
+        rows = torch.cat([part.flatten(1) for part in rows.split(counts, 2)], 1)
+        y = (torch.arange(self.ways).repeat_interleave(n).repeat(len(keys), 1) for n in counts)
+        return Episode(keys, torch.from_numpy(classes), rows, *y)
 
     def draw_each(self, keys: Tensor) -> list[Episode]:
-        return list(map(Episode, *self.draw(keys)))
+        return list(map(Episode, keys.tolist(), *self.draw(keys)[1:]))
 
     def _draw_classes(self, keys: Tensor) -> np.ndarray:
         return self.classes[_distinct(uniform(keys, 0, self.ways, 2), len(self.classes))]
@@ -128,13 +160,13 @@ class GroupedSampler(EpisodeSampler):
 
     def __init__(
         self,
-        sizes: Mapping[str, int],
+        index: ExampleIndex,
         families: Sequence[Sequence[str]],
         protocol: Protocol,
         split: str,
         group_size: int,
     ) -> None:
-        super().__init__(sizes, [name for family in families for name in family], protocol, split)
+        super().__init__(index, list(chain(*families)), protocol, split)
         self._group_size, self._counts = group_size, np.array(list(map(len, families)))
         self._family_of = np.repeat(np.arange(len(families)), self._counts)
         self._place_in_family = np.concatenate(list(map(np.arange, self._counts)))
@@ -152,19 +184,17 @@ class GroupedSampler(EpisodeSampler):
 class VariableSampler(EpisodeSampler):
     """Meta-Dataset's episodes (Triantafillou and others, 2020; arXiv:1903.03096).
 
-    ``ways`` is the most classes of a task. A class needs two examples.
+    The protocol's ``ways`` are the most classes of a task. A class needs two examples.
     """
 
-    def __init__(
-        self, sizes: Mapping[str, int], names: Sequence[str], most_ways: int, split: str
-    ) -> None:
-        ways = max(min(most_ways, len(names)), 2)
-        super().__init__(sizes, names, Protocol(ways=ways, shots=1, queries=1), split)
+    def __init__(self, index: ExampleIndex, names: Sequence[str], protocol: Protocol, split: str):
+        ways = max(min(protocol.ways or MOST_WAYS, len(names)), 2)
+        super().__init__(index, names, Protocol(ways=ways, shots=1, queries=1), split)
 
     def draw_each(self, keys: Tensor) -> list[Episode]:
-        return [self._episode(np.random.default_rng(key)) for key in keys.tolist()]
+        return [self._episode(key, np.random.default_rng(key)) for key in keys.tolist()]
 
-    def _episode(self, generator: np.random.Generator) -> Episode:
+    def _episode(self, key: int, generator: np.random.Generator) -> Episode:
         ways = generator.integers(min(5, self.ways), self.ways + 1)
         classes = generator.choice(self.classes, ways, replace=False)
         sizes = self.sizes[classes]
@@ -174,60 +204,11 @@ class VariableSampler(EpisodeSampler):
         shares = sizes * np.exp(generator.uniform(np.log(0.5), np.log(2), ways))
         spare = np.floor(shares / shares.sum() * max(support - ways, 0)).astype(np.int64)
         shots = np.minimum(spare + 1, left)
-        picks = [
-            start + generator.choice(size, count + queries, replace=False)
-            for start, size, count in zip(self.starts[classes], sizes, shots, strict=True)
-        ]
+        wanted = zip(classes, shots + queries, strict=True)
+        picks = [generator.choice(self.members[c], count, replace=False) for c, count in wanted]
         rows = np.concatenate([*(p[queries:] for p in picks), *(p[:queries] for p in picks)])
         labels = (np.repeat(np.arange(ways), counts) for counts in (shots, queries))
-        return Episode(*map(torch.from_numpy, (classes, rows, *labels)))
-
-
-class ExampleIndex:
-    """The examples that a source uses, by class.
-
-    Args:
-        labels: The label of every example.
-        numbers: The examples in use.
-        names: Classes to list even if none of those has them.
-
-    Attributes:
-        rows: The example of each row that its samplers draw.
-        sizes: The number of examples of each class.
-    """
-
-    def __init__(
-        self, labels: Sequence[Label], numbers: Iterable[int], names: Iterable[str] = ()
-    ) -> None:
-        self._labels, kept = labels, sorted(numbers, key=lambda number: str(labels[number]))
-        self.rows = torch.tensor(kept, dtype=torch.long)
-        counts = Counter(str(labels[number]) for number in kept)
-        self.sizes = {name: counts[name] for name in sorted({*counts, *names})}
-
-    @staticmethod
-    def joined(labels: Sequence[Label], contents: Sequence[Hashable]) -> Sequence[Label]:
-        """The labels after each example has taken over what it can from its copies."""
-        return labels
-
-    def divided(self, splits: Mapping[str, Sequence[str]] | None) -> Self:
-        """The index in which no example serves two of these splits. ``None`` pools them again."""
-        return self
-
-    def keeping(self, numbers: Iterable[int]) -> Self:
-        return type(self)(self._labels, numbers, self.sizes)
-
-    def members(self, names: Sequence[str], split: str) -> list[int]:
-        """The examples of a split, whose classes have these names."""
-        wanted = set(names)
-        return [number for number in self.rows.tolist() if self._labels[number] in wanted]
-
-    def sampler(
-        self, names: list[str], protocol: Protocol, split: str, most_ways: int | None
-    ) -> EpisodeSampler:
-        """With ``most_ways``, its episodes vary in size."""
-        if most_ways:
-            return VariableSampler(self.sizes, names, most_ways, split)
-        return EpisodeSampler(self.sizes, names, protocol, split)
+        return Episode(key, *map(torch.from_numpy, (classes, rows, *labels)))
 
 
 def _distinct(numbers: np.ndarray, total: int | np.ndarray) -> np.ndarray:

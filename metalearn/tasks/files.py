@@ -10,7 +10,7 @@ import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
@@ -26,6 +26,15 @@ _SYSTEM_FILES = (".", "__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 class Unreadable(Exception):
     """A file cannot be decoded. The message gives the reason in a few words."""
+
+
+@contextmanager
+def required(name: object, noun: str) -> Iterator[None]:
+    """Turn ``Unreadable`` into an error, for a file that cannot be left out."""
+    try:
+        yield
+    except Unreadable as error:
+        raise InputError(f"{name} is not a readable {noun} ({error}). Replace it.") from error
 
 
 def entries_of(folder: Path) -> list[Path]:

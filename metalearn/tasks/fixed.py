@@ -5,6 +5,7 @@ import logging
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -164,7 +165,7 @@ class Fixed(DataSource):
         if self._keeps_copies:
             return set()
         if split == "train" and self._stream is not None:
-            return identities_of(self._stream.first_tasks(_MOST_COMPARED_TASKS))
+            return identities_of(islice(one_pass(self._stream.loader, 0), _MOST_COMPARED_TASKS))
         return identities_of(self._tasks.get(split, ()))
 
     def without(self, split: str, trained: Set[Hashable]) -> Self:

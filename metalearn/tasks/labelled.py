@@ -70,26 +70,23 @@ class Labelled(ClassTasks):
                 require_choice(f"A label of the {split} split", name, classes)
                 if given.setdefault(name, split) != split:
                     raise InputError(f"{name!r} is in two splits. Keep each class to one.")
-        contents = ((f"example {n}", self._digest(n)) for n in range(len(names)))
+        contents = ((f"example {n}", self._content_of(n)) for n in range(len(names)))
         super().__init__(names, contents, given, Findings(), **options)
 
     def make_input_format(self) -> InputFormat | None:
         return self._declared_format
 
-    def _digest(self, number: int) -> bytes:
+    def _content_of(self, number: int) -> bytes:
         # With the same key, a data set that augments its examples changes copies alike.
-        return digest_of(self._examples(torch.tensor([number]), "test", 0))
+        return digest_of(self.read_examples(torch.tensor([number]), 0))
 
-    def _count_views(self, split: str) -> int | None:
+    def count_views(self, split: str) -> int | None:
         return None if self._is_dataset else 1
 
-    def _read_examples(self, numbers: Tensor) -> Batch:
-        return map_tensors(scale_bytes, rows_of(self._data, numbers))
-
-    def _examples(self, numbers: Tensor, split: str, key: int) -> Batch:
+    def read_examples(self, numbers: Tensor, key: int | None = None) -> Batch:
         if not self._is_dataset:
-            return self._read_examples(numbers)
-        with seeded_by(key):  # the data set may augment
+            return map_tensors(scale_bytes, rows_of(self._data, numbers))
+        with seeded_by(key or 0):  # the data set may augment
             inputs = [_as_tensors(_parts(self._data[number])[0]) for number in numbers.tolist()]
         try:
             return map_tensors(scale_bytes, default_collate(inputs))

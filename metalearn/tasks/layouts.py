@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar, NamedTuple
 
@@ -36,8 +36,7 @@ class Example(NamedTuple):
     source: Path | np.ndarray
 
 
-@dataclass(frozen=True)
-class FileKind:
+class FileKind(NamedTuple):
     """What the layouts need to know about one kind of file.
 
     Attributes:
@@ -52,10 +51,6 @@ class FileKind:
     folder: str
     unpickle: Callable[[Path, str | None], Iterator[Example]] | None = None
 
-    @property
-    def one(self) -> str:
-        return f"{'an' if self.noun[0] in 'aeiou' else 'a'} {self.noun}"
-
 
 class FileFormat(ItemFormat):
     """A format whose inputs are files of one kind, or their contents in memory."""
@@ -64,58 +59,63 @@ class FileFormat(ItemFormat):
     legacy: bool = False
 
     def list_labelled(self, labelled: object, **options: str | None) -> Examples:
-        examples = self._labelled(labelled, options, findings := Findings())
-        findings.report()
+        layout = Layout(self, options)
+        examples = layout.support_set(labelled)
+        layout.findings.report()
         return examples
 
     def find_inputs(self, paths: Sequence[str]) -> FoundInputs:
-        files = list(map(str, self._all_sources(paths)))
+        files = list(map(str, self._sources(paths)))
         yield files, {"path": files}
 
-    def _all_sources(self, inputs: object) -> list[Any]:
-        """The result of ``_sources``, after saying what was left out."""
-        sources = self._sources(inputs, findings := Findings())
-        findings.report()
-        if not sources:
-            raise InputError(f"There are no {self.file_kind.noun}s to read. Name at least one.")
-        return sources
-
-    def _sources(self, inputs: Any, findings: Findings) -> list[Any]:
-        """One input or several as a list, with each folder replaced by its files."""
-        kind = self.file_kind
+    def each_of(self, inputs: Any) -> Iterable[Any]:
+        """The paths and contents in what a user gave, which may be one input or several."""
         if is_frame(inputs):
-            raise InputError(
-                f"This model takes {kind.noun}s. Give the DataFrame's column of paths."
-            )
+            noun = self.file_kind.noun
+            raise InputError(f"This model takes {noun}s. Give the DataFrame's column of paths.")
         if isinstance(inputs, Tensor | np.ndarray):
-            return list(torch.as_tensor(inputs))
+            return torch.as_tensor(inputs)
         is_one = isinstance(inputs, str | bytes | io.IOBase) or not isinstance(inputs, Iterable)
-        sources = list[object]()
-        for source in [inputs] if is_one else inputs:
-            # Path.is_dir would raise an error for a name that is too long.
-            if isinstance(source, str | Path) and os.path.isdir(os.path.expanduser(source)):  # noqa: PTH111, PTH112
-                files = list(files_in(Path(source).expanduser()))
-                others = (str(file) for file in files if not kind.matches(file))
-                findings.leave_out(f"files that are not of {kind.one} type", *others)
-                sources += [file for file in files if kind.matches(file)]
-            else:
-                sources.append(source)
+        return [inputs] if is_one else inputs
+
+    def _sources(self, inputs: object) -> list[Any]:
+        layout = Layout(self, {})
+        sources = layout.sources(inputs)
+        layout.findings.report()
+        if not sources:
+            raise InputError(f"There are no {layout.noun}s to read. Name at least one.")
         return sources
 
-    def _labelled(
-        self, support: object, options: Mapping[str, str | None], findings: Findings
-    ) -> Examples:
-        """The inputs of a support set, not yet read, and their labels."""
+
+class Layout:
+    """Finds the files that a format reads, and keeps in ``findings`` what it leaves out.
+
+    Args:
+        options: How to read a table that lists files.
+    """
+
+    def __init__(self, form: FileFormat, options: Mapping[str, str | None]) -> None:
+        self._form, self._kind, self._options = form, form.file_kind, options
+        self.noun, self.findings = form.file_kind.noun, Findings()
+
+    def sources(self, inputs: object) -> list[Any]:
+        """One input or several as a list, with each path expanded and each folder's files."""
+        sources = list[object]()
+        for each in self._form.each_of(inputs):
+            source = Path(each).expanduser() if isinstance(each, str | Path) else each
+            # Path.is_dir would raise an error for a name that is too long.
+            is_folder = isinstance(source, Path) and os.path.isdir(source)  # noqa: PTH112
+            sources += self._files(source, Path()) if is_folder else [source]
+        return sources
+
+    def support_set(self, support: object) -> Examples:
+        """Its inputs, not yet read, and their labels."""
         if isinstance(support, tuple) and len(support) == 2:
             return support
         if isinstance(support, Mapping):
-            pairs = [(x, y) for y, own in support.items() for x in self._sources(own, findings)]
+            pairs = [(x, y) for y, own in support.items() for x in self.sources(own)]
         elif isinstance(support, str | Path):
-            root = Path(support).expanduser()
-            examples = find_examples(
-                root, self.file_kind, findings, options, as_support=True, legacy=self.legacy
-            )
-            pairs = [(example.source, example.label) for example in examples]
+            pairs = [(e.source, e.label) for e in self.examples(support, has_splits=False)]
         else:
             raise InputError(
                 "The support set must be a folder of class folders, the file of a table or, in "
@@ -123,98 +123,108 @@ class FileFormat(ItemFormat):
             )
         return [source for source, _ in pairs], [label for _, label in pairs]
 
-
-def find_examples(
-    root: Path,
-    kind: FileKind,
-    findings: Findings,
-    options: Mapping[str, str | None],
-    *,
-    as_support: bool = False,
-    legacy: bool = False,
-) -> list[Example]:
-    """Return the examples, sorted by class and name.
-
-    A support set has no splits, so one of its classes may be called "train". ``options`` say
-    how to read a table that lists files.
-    """
-    names = *_PATH_COLUMNS, kind.noun, *_LABEL_COLUMNS
-    how = Reading(names, options, strict=False, legacy=legacy)
-    if not root.exists():
-        raise InputError(f"{root} does not exist. Name a folder of class folders, or a CSV file.")
-    if root.is_file() and not is_table(root):
-        raise InputError(f"{root} is neither a folder nor a table. If it is an archive, unpack it.")
-    if root.is_file():
-        examples = list(_listed(root, kind, None, findings, how))
-    elif as_support:
-        examples = list(_in_class_folders(root, kind, findings))
-    else:
-        examples = list(_in_folder(root, kind, findings, how))
-    if not examples:
-        raise InputError(
-            f"{root} holds no labelled {kind.noun}s. Put them in one folder for each class, or "
-            f"name a CSV file with the columns path and label.{findings.and_omissions()}"
-        )
-    return sorted(examples, key=lambda example: example[:2])
-
-
-def _in_class_folders(
-    root: Path, kind: FileKind, findings: Findings, split: str | None = None
-) -> Iterator[Example]:
-    """Each folder that holds files of the kind is a class, named by its path."""
-    empty = (e.name for e in entries_of(root) if e.is_dir() and not any(files_in(e)))
-    findings.leave_out("empty folders", *empty)
-    for file in files_in(root):
-        name = unicodedata.normalize("NFC", file.relative_to(root).as_posix())
-        if not kind.matches(file):
-            findings.leave_out(f"files that are not of {kind.one} type", name)
-        elif "/" not in name:
-            findings.leave_out(f"{kind.noun}s outside any class folder", name)
+    def examples(self, path: str | Path, *, has_splits: bool = True) -> list[Example]:
+        """Sorted by class and name. Without splits, a class may be called "train"."""
+        if (root := Path(path).expanduser()).is_dir():
+            examples = list(self._in_folder(root) if has_splits else self._in_class_folders(root))
+        elif root.is_file() and is_table(root):
+            examples = list(self._listed(root, None))
         else:
-            yield Example(name.rpartition("/")[0], f"{split or ''}/{name}".lstrip("/"), split, file)
+            fault = "is neither a folder nor a table" if root.exists() else "does not exist"
+            raise InputError(f"{root} {fault}. Name a CSV file, or unpacked class folders.")
+        if not examples:
+            raise InputError(
+                f"{root} holds no labelled {self.noun}s. Put them in one folder for each class, or "
+                f"name a CSV file with the columns path and label.{self.findings.and_omissions()}"
+            )
+        return sorted(examples, key=lambda example: example[:2])
 
-
-def _in_folder(root: Path, kind: FileKind, findings: Findings, how: Reading) -> Iterator[Example]:
-    entries = entries_of(root)
-    folders = [entry for entry in entries if entry.is_dir()]
-    split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_WORDS]
-    lists = [e for e in entries if e.is_file() and is_table(e) and e.stem.lower() in SPLIT_WORDS]
-    pickles = [e for e in entries if e.suffix.lower() in (".pkl", ".pickle") and _split_of(e)]
-    # A folder "train" that holds only files is a class.
-    if any(SPLIT_WORDS[f.name.lower()] == "train" and _has_folders(f) for f in split_folders):
-        others = (folder.name for folder in folders if folder not in split_folders)
-        findings.leave_out("folders beside train, val and test", *others)
-        for folder in split_folders:
-            yield from _in_class_folders(folder, kind, findings, SPLIT_WORDS[folder.name.lower()])
-    elif lists:
-        for table in lists:
-            yield from _listed(table, kind, SPLIT_WORDS[table.stem.lower()], findings, how)
-    elif pickles and kind.unpickle:
-        for file in pickles:
-            if re.search("train_phase_(val|test)", file.stem):
-                findings.leave_out(f"further {kind.noun}s of the training classes", file.name)
+    def _files(self, folder: Path, root: Path) -> Iterator[Path]:
+        for file in files_in(folder):
+            if self._kind.matches(file):
+                yield file
             else:
-                yield from kind.unpickle(file, _split_of(file))
-    elif len(inner := _with_files(folders, kind) or folders) == 1 and any(
-        entry.is_dir() or not kind.matches(entry) for entry in entries_of(inner[0])
-    ):
-        yield from _in_folder(inner[0], kind, findings, how)  # archives often add one folder
-    else:
-        examples = list(_in_class_folders(root, kind, findings))
-        _refuse_hidden_splits({str(example.label) for example in examples})
-        yield from examples
+                name = str(file).removeprefix(f"{root}{os.sep}")
+                self.findings.leave_out(f"files that are not {self.noun}s", name)
+
+    def _in_class_folders(self, root: Path, split: str | None = None) -> Iterator[Example]:
+        """Each folder that holds files of the kind is a class, named by its path."""
+        empty = (folder.name for folder in _folders_in(root) if not any(files_in(folder)))
+        self.findings.leave_out("empty folders", *empty)
+        for file in self._files(root, root):
+            name = unicodedata.normalize("NFC", file.relative_to(root).as_posix())
+            if label := name.rpartition("/")[0]:
+                yield Example(label, f"{split}/{name}" if split else name, split, file)
+            else:
+                self.findings.leave_out(f"{self.noun}s outside any class folder", name)
+
+    def _in_folder(self, root: Path) -> Iterator[Example]:
+        kind, folders = self._kind, _folders_in(root)
+        files = [entry for entry in entries_of(root) if entry.is_file()]
+        splits = {f: SPLIT_WORDS[f.name.lower()] for f in folders if f.name.lower() in SPLIT_WORDS}
+        lists = [file for file in files if is_table(file) and file.stem.lower() in SPLIT_WORDS]
+        pickles = [f for f in files if f.suffix.lower() in (".pkl", ".pickle") and _split_of(f)]
+        filled = [folder for folder in folders if any(map(kind.matches, files_in(folder)))]
+        # A folder "train" that holds only files is a class.
+        if any(split == "train" and _folders_in(folder) for folder, split in splits.items()):
+            others = (folder.name for folder in folders if folder not in splits)
+            self.findings.leave_out("folders beside train, val and test", *others)
+            for folder, split in splits.items():
+                yield from self._in_class_folders(folder, split)
+        elif lists:
+            for table in lists:
+                yield from self._listed(table, _split_of(table))
+        elif pickles and kind.unpickle:
+            for file in pickles:
+                if re.search("train_phase_(val|test)", file.stem):
+                    self.findings.leave_out("further images of the training classes", file.name)
+                else:
+                    yield from kind.unpickle(file, _split_of(file))
+        elif len(inner := filled or folders) == 1 and any(
+            entry.is_dir() or not kind.matches(entry) for entry in entries_of(inner[0])
+        ):
+            yield from self._in_folder(inner[0])  # archives often add one folder
+        else:
+            examples = list(self._in_class_folders(root))
+            _refuse_hidden_splits({str(example.label) for example in examples})
+            yield from examples
+
+    def _listed(self, file: Path, split: str | None) -> Iterator[Example]:
+        columns = (*_PATH_COLUMNS, self.noun), _LABEL_COLUMNS
+        how = Reading([*chain(*columns)], self._options, strict=False, legacy=self._form.legacy)
+        table = read_table(file, how)
+        of_paths, of_labels = (next(filter(table.__contains__, own), own[0]) for own in columns)
+        paths, labels = table.texts(of_paths), table.labels(of_labels)
+        splits = table.texts("split") if "split" in table else [split] * len(paths)
+        seen: dict[str, Example] = {}
+        for line, path, label, word in zip(table.lines, paths, labels, splits, strict=True):
+            where, name = f"{file.name}, line {line}", PureWindowsPath(path).as_posix()
+            if word is not None and word.lower() not in SPLIT_WORDS:
+                raise InputError(f"{where}: the split is {quoted(word)}. Write train, val or test.")
+            claim = label, name, word and SPLIT_WORDS[word.lower()]
+            if not path or label == "":
+                self.findings.leave_out("rows without a path or a label", where)
+            elif name not in seen:
+                seen[name] = Example(*claim, self._located(file.parent, name, str(label)))
+            elif seen[name][:3] == claim:
+                self.findings.leave_out("rows that repeat a file", where)
+            else:
+                raise InputError(f"{where}: {quoted(path)} had another label or split before.")
+        return iter(seen.values())
+
+    def _located(self, folder: Path, name: str, label: str) -> Path:
+        bases = folder, folder / self._kind.folder, folder / self._kind.folder / label
+        places = (b / unicodedata.normalize(form, name) for b in bases for form in ("NFC", "NFD"))
+        # Path.exists would raise an error for a name that is too long.
+        return next(filter(os.path.exists, places), folder / name)
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TABLE_SUFFIXES
 
 
-def _with_files(folders: list[Path], kind: FileKind) -> list[Path]:
-    return [folder for folder in folders if any(map(kind.matches, files_in(folder)))]
-
-
-def _has_folders(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in entries_of(folder))
+def _folders_in(folder: Path) -> list[Path]:
+    return [entry for entry in entries_of(folder) if entry.is_dir()]
 
 
 def _refuse_hidden_splits(labels: set[str]) -> None:
@@ -233,40 +243,3 @@ def _refuse_hidden_splits(labels: set[str]) -> None:
 
 def _split_of(file: Path) -> str | None:
     return SPLIT_WORDS.get(re.split("[-_ ]", file.stem.lower())[-1])
-
-
-def _listed(
-    file: Path, kind: FileKind, split: str | None, findings: Findings, how: Reading
-) -> Iterator[Example]:
-    table, path_columns = read_table(file, how), (*_PATH_COLUMNS, kind.noun)
-    of_paths, of_labels = (
-        next((name for name in names if name in table), names[0])
-        for names in (path_columns, _LABEL_COLUMNS)
-    )
-    paths, labels = table.texts(of_paths), table.labels(of_labels)
-    splits = table.texts("split") if "split" in table else [split] * len(paths)
-    seen: dict[str, tuple[Label, str | None]] = {}
-    for line, path, label, word in zip(table.lines, paths, labels, splits, strict=True):
-        where, name = f"{file.name}, line {line}", PureWindowsPath(path).as_posix()
-        if word is not None and word.lower() not in SPLIT_WORDS:
-            raise InputError(f"{where}: the split is {quoted(word)}. Write train, val or test.")
-        claim = label, word and SPLIT_WORDS[word.lower()]
-        if not path or label == "":
-            findings.leave_out("rows without a path or a label", where)
-        elif name not in seen:
-            seen[name] = claim
-            yield Example(label, name, claim[1], _located(file.parent, kind, name, str(label)))
-        elif seen[name] == claim:
-            findings.leave_out(f"rows that repeat {kind.one}", where)
-        else:
-            raise InputError(
-                f"{where}: {quoted(path)} was listed before with another label or split."
-            )
-
-
-def _located(folder: Path, kind: FileKind, name: str, label: str) -> Path:
-    forms = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
-    bases = folder, folder / kind.folder, folder / kind.folder / label
-    # Path.exists would raise an error for a name that is too long.
-    places = (base / form for base in bases for form in forms)
-    return next(filter(os.path.exists, places), folder / name)

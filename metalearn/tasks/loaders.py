@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -57,7 +57,7 @@ def one_pass(loader: DataLoader, key: int) -> Iterator[Task]:
         loader.generator.manual_seed(key)
     with seeded_by(key):
         items = iter(loader)
-    for number in range(2**62):
+    for number in count():
         with seeded_by(fold(key, number)):
             item = next(items, None)
         if item is None:
@@ -76,50 +76,35 @@ def _holds_tasks(loader: DataLoader) -> bool:
 
 
 class TaskStream:
-    """Numbers a loader's tasks across its passes. To go back, it restarts that task's pass.
+    """Numbers a loader's tasks across its passes. To go back, it starts again.
 
     Args:
         held_out: The identities of validation and test examples. A task with one is skipped.
     """
 
     def __init__(self, loader: DataLoader, held_out: Set[Hashable]) -> None:
-        self._held_out = held_out
-        self._loader, self._key, self._starts = loader, -1, [0]
-        self._tasks: Iterator[Task] = iter(())
-        self._next = self._pass = 0
-
-    def first_tasks(self, count: int) -> Iterator[Task]:
-        return islice(one_pass(self._loader, 0), count)
+        self.loader, self._held_out = loader, held_out
+        self._key, self._next = -1, 0
 
     def task(self, number: int, key: int) -> Task:
-        if key != self._key:
-            self._key, self._starts = key, [0]
-            self._begin(0)
-        elif number < self._next:
-            self._begin(sum(start <= number for start in self._starts) - 1)
-        while True:
-            if (task := next(self._tasks, None)) is None:
-                if self._next == self._starts[self._pass]:
-                    raise InputError("The DataLoader gives no task. It must in each pass.")
-                self._starts[self._pass + 1 :] = [self._next]
-                self._begin(self._pass + 1)
-                continue
-            self._next += 1
-            if self._next > number:
-                return task
+        if key != self._key or number < self._next:
+            self._tasks, self._next = self._all_tasks(key), 0
+        self._key = -1  # after an error the generator has ended, and the next call needs a new one
+        task = next(islice(self._tasks, number - self._next, None))
+        self._key, self._next = key, number + 1
+        return task
 
-    def _begin(self, number: int) -> None:
-        self._pass, self._next = number, self._starts[number]
-        self._tasks = self._without_copies(one_pass(self._loader, fold(self._key, number)))
-
-    def _without_copies(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        has_given, skipped = False, 0
-        for task in tasks:
-            if not self._held_out or self._held_out.isdisjoint(identities_of([task])):
-                has_given, skipped = True, 0
-                yield task
-            elif (skipped := skipped + 1) == _MOST_COPIES_IN_A_ROW:
-                break
-        if skipped == _MOST_COPIES_IN_A_ROW or (skipped and not has_given):
-            fault = "repeat validation or test examples. Draw them from other data"
-            raise InputError(f"The training tasks of the DataLoader {fault}. {KEEP_COPIES}.")
+    def _all_tasks(self, key: int) -> Iterator[Task]:
+        for number in count():
+            has_given, skipped = False, 0
+            for task in one_pass(self.loader, fold(key, number)):
+                if not self._held_out or self._held_out.isdisjoint(identities_of([task])):
+                    has_given, skipped = True, 0
+                    yield task
+                elif (skipped := skipped + 1) == _MOST_COPIES_IN_A_ROW:
+                    break
+            if not (has_given or skipped):
+                raise InputError("The DataLoader gives no task. It must in each pass.")
+            if not has_given or skipped == _MOST_COPIES_IN_A_ROW:
+                fault = "repeat validation or test examples. Draw them from other data"
+                raise InputError(f"The training tasks of the DataLoader {fault}. {KEEP_COPIES}.")

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from metalearn.core.errors import (
     InputError,
     require_choice,
     require_count,
+    require_each,
     require_number,
 )
 from metalearn.core.task import Task, Tasks
@@ -24,6 +25,7 @@ from metalearn.tasks.episodes import (
     MOST_WAYS,
     Episode,
     EpisodeSampler,
+    ExampleIndex,
     GroupedSampler,
     VariableSampler,
     protocols,
@@ -33,10 +35,12 @@ from metalearn.tasks.omniglot_files import (
     CHARACTER_COUNT,
     FORMAT,
     SPLIT_KINDS,
-    load_characters,
+    alphabet_of,
+    character_of,
+    load_drawings,
     split_characters,
 )
-from metalearn.tasks.source import require_flags, uniform
+from metalearn.tasks.source import uniform
 
 log = logging.getLogger(__name__)
 
@@ -95,106 +99,87 @@ class Omniglot(EpisodeSource):
         require_choice("split", split, SPLIT_KINDS)
         require_count("split_seed", split_seed, minimum=0)
         require_number("jitter", jitter)
-        require_flags(rotations=rotations, mirror=mirror, download=download)
-        require_flags(variable=variable, within_alphabet=within_alphabet)
+        require_each("flag", rotations=rotations, mirror=mirror, download=download)
+        require_each("flag", variable=variable, within_alphabet=within_alphabet)
         require_count("train_group_size", train_group_size)
         if variable and within_alphabet:
-            raise InputError(
-                "within_alphabet needs a fixed number of ways. Turn it or variable off.",
-                argument="within_alphabet",
-            )
+            fault = "within_alphabet needs a fixed number of ways. Turn it or variable off."
+            raise InputError(fault, argument="within_alphabet")
         self._mirror, self._jitter = mirror, jitter
-        by_split = protocols(
-            ways=ways,
-            shots=shots,
-            queries=queries,
-            train_ways=train_ways,
-            train_shots=train_shots,
-            train_queries=train_queries,
-        )
+        counts = {"ways": ways, "shots": shots, "queries": queries, "train_ways": train_ways}
+        by_split = protocols(**counts, train_shots=train_shots, train_queries=train_queries)
         if root is None:
             root = Path(os.environ.get("METALEARN_DATA") or "data") / "omniglot"
-        characters = load_characters(Path(str(root)).expanduser(), may_download=download)
-        sizes = characters.sizes
-        if (found := (len(sizes), len(characters.images))) != (CHARACTER_COUNT, 32460):
+        images, paths = load_drawings(Path(str(root)).expanduser(), may_download=download)
+        labels = [[character_of(path)] for path in paths]
+        self.class_names, self._samplers = list(dict.fromkeys(chain(*labels))), {}
+        if (found := (len(self.class_names), len(images))) != (CHARACTER_COUNT, 32460):
             fault = "holds %d characters and %d drawings, where Omniglot has 1623 and 32460"
             log.warning(f"%s {fault}. Results will not compare with published ones.", root, *found)
-        self.class_names, self._samplers = list(sizes), {}
-        self._splits = split_characters(characters, split, split_seed)
+        index = ExampleIndex(labels, range(len(labels)), self.class_names)
+        self._splits = split_characters(paths, split, split_seed)
         for name, members in self._splits.items():
             group = train_group_size if name == "train" else ways if within_alphabet else 1
-            if variable:
-                self._samplers[name] = VariableSampler(sizes, members, MOST_WAYS, name)
-            elif group > 1:
+            protocol = replace(by_split[name], ways=MOST_WAYS) if variable else by_split[name]
+            sampler = VariableSampler if variable else EpisodeSampler
+            if group > 1 and not variable:
                 families = _by_alphabet(members, 1 if name == "train" else group, name)
-                self._samplers[name] = GroupedSampler(sizes, families, by_split[name], name, group)
+                self._samplers[name] = GroupedSampler(index, families, protocol, name, group)
             else:
-                self._samplers[name] = EpisodeSampler(sizes, members, by_split[name], name)
+                self._samplers[name] = sampler(index, members, protocol, name)
         self._facts = self._facts_with(variable)
-        alphabets = [_alphabet(name) for name in self.class_names]
+        alphabets = list(map(alphabet_of, self.class_names))
         self._alphabets = torch.from_numpy(np.unique(alphabets, return_inverse=True)[1])
-        upright = torch.from_numpy(characters.images).unsqueeze(1)
-        turns = range(4 if rotations else 1)
+        upright, turns = torch.from_numpy(images).unsqueeze(1), range(4 if rotations else 1)
         self._images = torch.stack([upright.rot90(turn, (2, 3)) for turn in turns])
 
     def build(self, split: str, keys: Tensor) -> Tasks:
         if not self._facts.has_variable_ways:
-            return self._batch(split, keys, self._samplers[split].draw(keys))
-        episodes = (Episode(*(t[None] for t in e)) for e in self._samplers[split].draw_each(keys))
-        return [
-            replace(self._batch(split, key, episode).unbind()[0], key=int(key))
-            for key, episode in zip(keys.split(1), episodes, strict=True)
-        ]
+            return self._batch(split, self._samplers[split].draw(keys))
+        episodes = self._samplers[split].draw_each(keys)
+        batches = (Episode(*(torch.as_tensor(part)[None] for part in each)) for each in episodes)
+        return [replace(self._batch(split, one).unbind()[0], key=int(one.key)) for one in batches]
 
-    def _batch(self, split: str, keys: Tensor, episodes: Episode) -> Task:
-        classes, rows, support_y, query_y = episodes
-        ways, is_training = classes.shape[1], split == "train"
+    def _batch(self, split: str, episodes: Episode) -> Task:
+        keys, classes, rows, support_y, query_y = episodes
         turn_count, drawing_count = self._images.shape[:2]
-        turns = (self._for_each_class(split, keys, classes, 2) * turn_count).long()
+        turns = (self._for_each_class(split, episodes, 2) * turn_count).long()
 
         def examples(rows: Tensor, labels: Tensor, purpose: int) -> tuple[Tensor, Tensor]:
             turned = (rows + turns.gather(1, labels) * drawing_count).flatten()
             pixels = self._images.flatten(0, 1).index_select(0, turned).float().div_(255)
-            if is_training and self._mirror:
-                is_mirrored = self._for_each_class(split, keys, classes, 3).gather(1, labels) < 0.5
+            if split == "train" and self._mirror:
+                is_mirrored = self._for_each_class(split, episodes, 3).gather(1, labels) < 0.5
                 pixels = torch.where(is_mirrored.reshape(-1, 1, 1, 1), pixels.flip(-1), pixels)
-            if is_training and self._jitter:
-                numbers = uniform(keys, purpose, rows.shape[1], NUMBERS_PER_IMAGE)
+            if split == "train" and self._jitter:
+                numbers = uniform(keys, purpose, rows.shape[1], len(_REACH))
                 pixels = jittered(pixels, torch.from_numpy(numbers).flatten(0, 1), self._jitter)
             return pixels.unflatten(0, (len(keys), -1)), labels
 
         shots = support_y.shape[1]
         fields = *examples(rows[:, :shots], support_y, 4), *examples(rows[:, shots:], query_y, 5)
-        return Task(*fields, ways=ways, key=keys, extras={"classes": classes})
+        return Task(*fields, ways=classes.shape[1], key=keys, extras={"classes": classes})
 
-    def _for_each_class(self, split: str, keys: Tensor, classes: Tensor, purpose: int) -> Tensor:
+    def _for_each_class(self, split: str, episodes: Episode, purpose: int) -> Tensor:
         """A uniform number for each class. Classes drawn by alphabet share its number."""
         if not isinstance(self._samplers[split], GroupedSampler):
-            return torch.from_numpy(uniform(keys, purpose, classes.shape[1]))
-        numbers = uniform(keys, purpose, int(self._alphabets.max()) + 1)
-        return torch.from_numpy(numbers).gather(1, self._alphabets[classes])
+            return torch.from_numpy(uniform(episodes.key, purpose, episodes.classes.shape[1]))
+        numbers = uniform(episodes.key, purpose, int(self._alphabets.max()) + 1)
+        return torch.from_numpy(numbers).gather(1, self._alphabets[episodes.classes])
 
     def make_input_format(self) -> InputFormat:
         return FORMAT
 
 
-def _alphabet(character: str) -> str:
-    return character.partition("/")[0]
-
-
 def _by_alphabet(characters: list[str], fewest: int, split: str) -> list[list[str]]:
     """The characters of each alphabet that has enough of them."""
-    alphabets = [list(group) for _, group in groupby(sorted(characters), _alphabet)]
+    alphabets = [list(group) for _, group in groupby(sorted(characters), alphabet_of)]
     if (most := max(map(len, alphabets))) < fewest:
-        raise InputError(
-            f"No alphabet of the {split} split has {fewest} characters. With within_alphabet, use "
-            f"at most {most} ways.",
-            argument="ways",
-        )
+        fault = f"No alphabet of the {split} split has {fewest} characters"
+        raise InputError(f"{fault}. With within_alphabet, use at most {most} ways.")
     return [alphabet for alphabet in alphabets if len(alphabet) >= fewest]
 
 
-NUMBERS_PER_IMAGE = 6
 # At strength 1, either way: the turn, two stretches, the shear, and two shifts in half-widths.
 _REACH = torch.tensor([math.radians(15), 0.15, 0.15, 0.2, 0.15, 0.15])
 

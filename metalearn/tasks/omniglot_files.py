@@ -4,9 +4,7 @@ import hashlib
 import io
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -14,38 +12,21 @@ import numpy as np
 from metalearn.core.errors import InputError
 from metalearn.core.files import cache_folder, made_once
 from metalearn.core.wording import setting
-from metalearn.tasks.files import Decoded, decoded_once, download, require_modest_zip
+from metalearn.tasks.files import Decoded, decoded_once, download, require_modest_zip, required
 from metalearn.tasks.images.format import ImageFormat
 
 FORMAT = ImageFormat(size=(28, 28), channels=1, interpolation="lanczos", inverted=True)
 PARTS = ("images_background", "images_evaluation")
 
 
-@dataclass(frozen=True)
-class Characters:
-    """The decoded data set.
-
-    Attributes:
-        images: uint8 of shape (drawings, 28, 28), light ink on black, sorted by character.
-        sizes: The number of drawings by ``"alphabet/character"``, in the order of ``images``.
-        background: The characters of the background alphabets.
-    """
-
-    images: np.ndarray
-    sizes: dict[str, int]
-    background: frozenset[str]
-
-
-def load_characters(root: Path, *, may_download: bool) -> Characters:
+def load_drawings(root: Path, *, may_download: bool) -> Decoded:
+    """uint8 images of light ink on black, and each one's ``PART/ALPHABET/CHARACTER/FILE``."""
     if root.is_file():
         raise InputError(f"{root} is a file. Give the folder that holds Omniglot's two parts.")
     with made_once(cache_folder() / "omniglot" / "download"):
         places = [_locate(root, part, may_download) for part in PARTS]
     files = [file for place in places for file in (_files_in(place) if place.is_dir() else [place])]
-    images, paths = decoded_once("omniglot", files, FORMAT, lambda: _decode_all(places))
-    characters = [path.split("/", 1)[1].rpartition("/")[0] for path in paths]
-    background = {c for c, path in zip(characters, paths, strict=True) if path.startswith(PARTS[0])}
-    return Characters(images, dict(Counter(characters)), frozenset(background))
+    return decoded_once("omniglot", files, FORMAT, lambda: _decode_all(places))
 
 
 def _locate(root: Path, part: str, may_download: bool) -> Path:
@@ -85,8 +66,8 @@ def _decode_all(places: list[Path]) -> Decoded:
             key = "/".join(PurePosixPath(name).parts[-3:])
             if key in drawings:
                 raise InputError(f"{place} holds {key}, which was found before. Remove one copy.")
-            pixels = FORMAT.pixels_or_error(io.BytesIO(content), f"{name} in {place}")
-            drawings[key] = part, 255 - pixels[0]
+            with required(f"{name} in {place}", "image"):
+                drawings[key] = part, 255 - FORMAT.pixels(io.BytesIO(content))[0]
         if len(drawings) == before:
             raise InputError(f"{place} holds no ALPHABET/CHARACTER/*.png. Fetch it again.")
     keys = sorted(drawings)
@@ -115,49 +96,38 @@ SPLIT_KINDS = ("vinyals", "lake", "random")
 CHARACTER_COUNT = 1623
 
 _VINYALS_VAL = ("Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)")
-_VINYALS_TEST = (
-    "Kannada",
-    "Keble",
-    "Malayalam",
-    "Manipuri",
-    "Mongolian",
-    "Old_Church_Slavonic_(Cyrillic)",
-    "Oriya",
-    "Sylheti",
-    "Syriac_(Serto)",
-    "Tengwar",
-    "Tibetan",
-    "ULOG",
-    *(f"Gurmukhi/character{number}" for number in range(42, 46)),
-)
+#: The test has the evaluation characters from this one on, in alphabetical order.
+_VINYALS_TEST = "Gurmukhi/character42"
 
 
-def split_characters(characters: Characters, kind: str, seed: int) -> dict[str, list[str]]:
-    names = sorted(characters.sizes)
-    if kind == "vinyals":
-        val, test = _members(names, _VINYALS_VAL), _members(names, _VINYALS_TEST)
-    elif kind == "lake":
-        alphabets = _shuffled({name.split("/")[0] for name in characters.background}, seed)
-        val = _members(names, alphabets[: max(1, len(alphabets) // 6)])
-        test = set(names) - characters.background
-    else:
+def split_characters(paths: list[str], kind: str, seed: int) -> dict[str, list[str]]:
+    """``paths`` are those from ``load_drawings``."""
+    parts = {character_of(path): path.partition("/")[0] for path in paths}
+    names, test = set(parts), {name for name, part in parts.items() if part == PARTS[1]}
+    if kind == "random":
         order = _shuffled(names, seed)
         val_from, test_from = (round(len(names) * n / CHARACTER_COUNT) for n in (1100, 1200))
         val, test = set(order[val_from:test_from]), set(order[test_from:])
-    return {"train": sorted(set(names) - val - test), "val": sorted(val), "test": sorted(test)}
-
-
-def _members(names: list[str], groups: Iterable[str]) -> set[str]:
-    members: set[str] = set()
-    for group in groups:
-        found = {name for name in names if f"{name}/".startswith(f"{group}/")}
-        if not found:
+    elif kind == "lake":
+        alphabets = _shuffled(set(map(alphabet_of, names - test)), seed)
+        val = {n for n in names if alphabet_of(n) in alphabets[: max(1, len(alphabets) // 6)]}
+    else:
+        val = {name for name in names if alphabet_of(name) in _VINYALS_VAL}
+        test = {name for name in test if name >= _VINYALS_TEST}
+        if lacking := sorted({*_VINYALS_VAL, _VINYALS_TEST} - set(map(alphabet_of, val)) - test):
             raise InputError(
-                f"The vinyals split needs {group}, which this copy of Omniglot lacks. Fetch it "
-                "again, or choose the split 'lake' or 'random'."
+                f"The vinyals split needs {lacking[0]}, which this copy of Omniglot lacks. Fetch "
+                "it again, or choose the split 'lake' or 'random'."
             )
-        members |= found
-    return members
+    return {"train": sorted(names - val - test), "val": sorted(val), "test": sorted(test)}
+
+
+def character_of(path: str) -> str:
+    return "/".join(path.split("/")[1:3])
+
+
+def alphabet_of(character: str) -> str:
+    return character.partition("/")[0]
 
 
 def _shuffled(names: Iterable[str], seed: int) -> list[str]:

@@ -285,13 +285,33 @@ def test_the_cache_is_used_and_notices_damage_or_a_change(tmp_path, caplog, monk
         content[len(content) // 2] ^= 255
         stored.write_bytes(content)
     assert torch.equal(ml.tasks.Images(tmp_path).task("test", 0).query_x, first)
-    assert caplog.text.count("Decoding the files") == 2
+    assert caplog.text.count("Decoding the files") == 1
     file = tmp_path / "c00/0.png"
     before = file.stat()
     file.write_bytes(b"x" * before.st_size)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     ml.tasks.Images(tmp_path)
     assert "c00/0.png (not in a known image format)" in caplog.text
+
+
+@pytest.mark.parametrize("size", [None, 12])
+def test_each_file_is_decoded_once(size, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    root, decoders, real = write_images(tmp_path, NAMES), [], Image._getdecoder
+    monkeypatch.setattr(Image, "_getdecoder", lambda *args: decoders.append(1) or real(*args))
+    ml.tasks.Images(root, size=size).task("train", 0)
+    assert (len(decoders), caplog.text.count("Decoding the files")) == (4 * len(NAMES), 1)
+
+
+def test_kept_pixels_are_those_that_a_predictor_reads(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for side, name in zip(range(40, 1200, 140), NAMES, strict=True):
+        image = Image.open(write_images(tmp_path, [name], count=1) / name / "0.png")
+        image.resize((side, side + 9)).save(tmp_path / name / "1.jpg", exif=exif)
+    tasks = ml.tasks.Images(tmp_path)
+    expected = tasks.make_input_format().read(tmp_path)
+    assert torch.equal(tasks.read_examples(torch.arange(18)), expected)
 
 
 def write_layout(root, layout):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import metalearn as ml
-from metalearn.tasks.episodes import EpisodeSampler, Protocol
+from metalearn.tasks.episodes import EpisodeSampler, ExampleIndex, Protocol
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.tables.settings import Reading
@@ -53,7 +53,8 @@ def test_sinusoids_follow_the_paper():
 
 def test_episodes_are_uniform_shuffled_and_never_repeat_an_example():
     sizes = {"a": 3, "b": 9, "c": 4, "held out": 5}
-    sampler = EpisodeSampler(sizes, ["a", "b", "c"], Protocol(ways=2, shots=2, queries=1), "train")
+    index = ExampleIndex([[name] for name in Counter(sizes).elements()], range(21), list(sizes))
+    sampler = EpisodeSampler(index, ["a", "b", "c"], Protocol(ways=2, shots=2, queries=1), "train")
     episodes = sampler.draw(torch.arange(6000))
     labels = torch.cat([episodes.support_y, episodes.query_y], 1)
     class_of_row = torch.arange(4).repeat_interleave(torch.tensor(list(sizes.values())))

@@ -143,17 +143,16 @@ class ImageReader:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size
 
+    @property
+    def least_side(self) -> int:
+        """How far a JPEG may shrink as it is decoded."""
+        return 3 * max(self.size)
+
     def pixels(self, source: Source) -> np.ndarray:
         """Return uint8 pixels of shape (channels, height, width), or raise ``Unreadable``."""
-        with opened(source, 3 * max(self.size)) as image:
+        with opened(source, self.least_side) as image:
             bits = bits_used(image)
             return self._resized(on_white(self._in_eight_bits(upright(image), bits)))
-
-    def pixels_or_error(self, source: Source, name: object) -> np.ndarray:
-        try:
-            return self.pixels(source)
-        except Unreadable as error:
-            raise InputError(f"{name} is not a readable image ({error}). Replace it.") from error
 
     def _in_eight_bits(self, image: Image.Image, bits: int) -> Image.Image:
         """Scale a deeper grey image to eight bits. Pillow's own conversion would clip it."""
@@ -186,13 +185,12 @@ class ImageReader:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def content_of(source: Path | np.ndarray) -> tuple[bytes, int]:
+def content_of(image: Image.Image) -> tuple[bytes, int]:
     """An image's pixels, which are equal for its copies in other formats, and ``bits_used``."""
-    with opened(source, 512) as image:
-        bits, image = bits_used(image), on_white(upright(image))
-        if is_deep := image.mode.startswith(("I", "F")):
-            ImageReader(size=(1, 1), bit_depth=16).pixels(image)  # checks its range
-        return image.convert("F" if is_deep else "RGB").tobytes(), bits
+    bits, image = bits_used(image), on_white(upright(image))
+    if is_deep := image.mode.startswith(("I", "F")):
+        ImageReader(size=(1, 1), bit_depth=16).pixels(image)  # checks its range
+    return image.convert("F" if is_deep else "RGB").tobytes(), bits
 
 
 def upright(image: Image.Image) -> Image.Image:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
-from metalearn.tasks.files import read_data_pickle
+from metalearn.tasks.files import read_data_pickle, required
 from metalearn.tasks.images.decoding import (
     ImageReader,
     Source,
@@ -21,13 +21,8 @@ from metalearn.tasks.images.decoding import (
     is_image,
     opened,
 )
-from metalearn.tasks.input_format import (
-    as_batch,
-    random_batch,
-    stored_as,
-)
-from metalearn.tasks.layouts import Example, FileFormat, FileKind
-from metalearn.tasks.splits import Findings
+from metalearn.tasks.input_format import as_batch, random_batch, stored_as
+from metalearn.tasks.layouts import Example, FileFormat, FileKind, Layout
 
 _IMAGES_AT_A_TIME = 64
 
@@ -39,9 +34,7 @@ def _pickled(file: Path, split: str | None) -> Iterator[Example]:
             raise TypeError("it is not a dict")
         if "image_data" in content:
             images = np.asarray(content["image_data"])
-            rows = [
-                (str(c), row) for c, members in content["class_dict"].items() for row in members
-            ]
+            rows = [(str(c), row) for c, own in content["class_dict"].items() for row in own]
         else:
             # Some of these files number the classes of each split from 0.
             images = np.asarray(content["data"])
@@ -59,9 +52,6 @@ def _pickled(file: Path, split: str | None) -> Iterator[Example]:
     return (Example(label, f"{file.name}:{row:08}", split, images[row]) for label, row in rows)
 
 
-IMAGES = FileKind("image", is_image, "images", _pickled)
-
-
 @stored_as("images")
 @dataclass(frozen=True, kw_only=True)
 class ImageFormat(ImageReader, FileFormat):
@@ -72,26 +62,22 @@ class ImageFormat(ImageReader, FileFormat):
         legacy: Read a table of images as before format 3, when it was trained.
     """
 
-    file_kind: ClassVar[FileKind] = IMAGES
+    file_kind: ClassVar[FileKind] = FileKind("image", is_image, "images", _pickled)
     inverted: bool = False
     legacy: bool = False
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(**{**settings, "size": tuple(settings["size"])})
-
-    def settings(self) -> dict[str, object]:
-        optional = "stretch", "bit_depth", "legacy"
-        return {k: v for k, v in super().settings().items() if v or k not in optional}
+        sides = size if isinstance(size := settings["size"], list | tuple) else (size, size)
+        return cls(**{**settings, "size": tuple(sides)})
 
     def fitted_to(self, support: object, **options: str | None) -> Self:
         """Take the bit depth from a support set, unless training has already fixed it."""
-        inputs = None if self.bit_depth else self._labelled(support, options, Findings())[0]
-        bits = []
+        layout, bits = Layout(self, options), []
+        inputs = None if self.bit_depth else layout.support_set(support)[0]
         # An iterator can be read only once, and a bad file is reported when it is read.
-        is_rereadable = isinstance(inputs, Collection | Path)
-        for source in self._sources(inputs, Findings()) if is_rereadable else ():
-            with suppress(Unreadable), opened(_located(source), 1) as image:
+        for source in layout.sources(inputs) if isinstance(inputs, Collection | Path) else ():
+            with suppress(Unreadable), opened(source, 1) as image:
                 bits.append(bits_used(image))
         return replace(self, bit_depth=depth) if (depth := bit_depth_for(bits)) else self
 
@@ -102,7 +88,7 @@ class ImageFormat(ImageReader, FileFormat):
         if isinstance(inputs, Tensor | np.ndarray):
             yield as_batch(inputs, self.shape)
             return
-        sources = self._all_sources(inputs)
+        sources = self._sources(inputs)
         for start in range(0, len(sources), _IMAGES_AT_A_TIME):
             yield torch.cat(list(map(self._read_one, sources[start : start + _IMAGES_AT_A_TIME])))
 
@@ -112,11 +98,8 @@ class ImageFormat(ImageReader, FileFormat):
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
 
-    def _read_one(self, source: Source | str | Tensor) -> Tensor:
+    def _read_one(self, source: Source | Tensor) -> Tensor:
         if isinstance(source, Tensor):
             return as_batch(source[None], self.shape)
-        return torch.tensor(self.pixels_or_error(_located(source), source)[None]) / 255
-
-
-def _located(source: Source | str) -> Source:
-    return Path(source).expanduser() if isinstance(source, str | Path) else source
+        with required(source, "image"):
+            return torch.tensor(self.pixels(source)[None]) / 255

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,8 +14,8 @@ from metalearn.core.errors import InputError, require_choice, require_count, req
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.core.randomness import seeded_by
 from metalearn.tasks.file_tasks import FileTasks
-from metalearn.tasks.images.decoding import bit_depth_for, can_read_heic, content_of
-from metalearn.tasks.images.format import IMAGES, ImageFormat
+from metalearn.tasks.images.decoding import bit_depth_for, can_read_heic, content_of, opened
+from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.store import PixelStore
 from metalearn.tasks.source import (
     DataFacts,
@@ -83,16 +84,24 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
         framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}
         self._given = {k: v for k, v in framing.items() if v is not None and v is not False}
         self._steps: Sequence[Any] = augment if isinstance(augment, list | tuple) else [augment]
-        super().__init__(root, IMAGES, can_read_heic(), legacy, **options)
-        self._views, self._memory = views, memory
+        self._views, self._most_bytes = views, memory * 2**30
+        # The depth in use is known only when all the files have been examined.
+        self._reading: dict[str, object] = {"channels": channels, "bit_depth": 16, "legacy": legacy}
+        self._form = ImageFormat.from_settings({"size": 32} | self._given | self._reading)
+        super().__init__(root, self._form, (self._form, memory, can_read_heic()), **options)
         depth = bit_depth or bit_depth_for(self._bits)
-        self._reading = {"channels": channels, "bit_depth": depth, "legacy": legacy}
-        self._set_format(self._given)
+        self._reading |= {"bit_depth": depth}
+        self._set_format({"size": 32})
+        if len(self._kept) and (depth == 16 or not any(self._bits)):
+            self._store.pixels = self._kept.reshape(-1, *self._form.shape)
+        del self._kept
 
     def prefetch(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> None:
         if self._store.is_streamed:
-            coming = self._numbers_in(split, keys_of(split, numbers, seed))
-            self._store.prefetch((coming % self._count).tolist())
+            coming = [
+                each.rows for each in self.draw_episodes(split, keys_of(split, numbers, seed))
+            ]
+            self._store.prefetch((torch.cat(coming) % len(self._sources)).tolist())
 
     def make_input_format(self) -> ImageFormat:
         return self._form
@@ -104,27 +113,17 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
 
     def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         if "size" in preprocessing and "size" not in self._given:
-            self._set_format({**preprocessing, **self._given})
+            self._set_format(preprocessing)
 
-    def _set_format(self, framing: Mapping[str, object]) -> None:
-        size = framing.get("size", 32)
-        sides = size if isinstance(size, list | tuple) else (size, size)
-        settings = {name: value for name, value in framing.items() if value is not None}
-        self._form = ImageFormat.from_settings({**settings, **self._reading, "size": sides})
-        self._augment = [_transform(step, self._form.size) for step in self._steps if step]
-        self._store = PixelStore(self._sources, self._form, self._memory, self._workers)
-        if self._store.is_streamed:
-            log.info("The images exceed %s GB, so they are streamed.", self._memory)
-
-    def _examine(self, source: Any) -> tuple[bytes, int]:
-        return content_of(source)
-
-    def _count_views(self, split: str) -> int | None:
+    def count_views(self, split: str) -> int | None:
         return self._views if split == "train" and self._augment else 1
 
-    def _read_examples(self, numbers: Tensor) -> Tensor:
-        pixels = torch.from_numpy(self._store[(numbers % self._count).tolist()])
-        for image, view in zip(pixels, (numbers // self._count).tolist(), strict=True):
+    def read_examples(self, numbers: Tensor, key: int | None = None) -> Tensor:
+        pixels = torch.from_numpy(self._store[(numbers % len(self._sources)).tolist()])
+        if key is not None:
+            with seeded_by(key):
+                return torch.stack([self._augmented(image) for image in pixels]) / 255
+        for image, view in zip(pixels, (numbers // len(self._sources)).tolist(), strict=True):
             if view:
                 # Seeded by content, so that a view stays the same, and cached, as the set grows.
                 digest = hashlib.sha256(image.numpy().tobytes()).hexdigest()
@@ -132,12 +131,22 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
                     image.copy_(self._augmented(image))
         return pixels / 255
 
-    def _examples(self, numbers: Tensor, split: str, key: int) -> Tensor:
-        if self._count_views(split):
-            return self._read_examples(numbers)
-        pixels = torch.from_numpy(self._store[numbers.tolist()])
-        with seeded_by(key):
-            return torch.stack([self._augmented(image) for image in pixels]) / 255
+    def _set_format(self, defaults: Mapping[str, object]) -> None:
+        self._form = ImageFormat.from_settings({**defaults, **self._given, **self._reading})
+        self._augment = [_transform(step, self._form.size) for step in self._steps if step]
+        self._store = PixelStore(self._sources, self._form, self._is_large(), self._workers)
+        if self._store.is_streamed:
+            log.info("The images exceed %g GB, so they are streamed.", self._most_bytes / 2**30)
+
+    def _is_large(self) -> bool:
+        return len(self._sources) * math.prod(self._form.shape) > self._most_bytes
+
+    def _examine(self, source: Any) -> tuple[bytes, int, bytes]:
+        """One decoding serves both purposes, unless a large JPEG shrinks differently for each."""
+        with opened(source, 512) as image, opened(source, self._form.least_side) as other:
+            decoded = image if other.size == image.size else other
+            content, bits = content_of(image)
+            return content, bits, b"" if self._is_large() else self._form.pixels(decoded).tobytes()
 
     def _augmented(self, image: Tensor) -> Tensor:
         shape = image.shape

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from metalearn.core.errors import InputError
 from metalearn.core.hubs import optional_library
 from metalearn.tasks.files import Unreadable
 
@@ -52,13 +51,6 @@ def samples_of(source: Source, rate: int) -> np.ndarray:
     # Zeros at the end count as padding, and the resampler would turn some into rounding noise.
     samples = soxr.resample(np.trim_zeros(samples, "b"), file.samplerate, rate)
     return samples if len(samples) else np.zeros(1, np.float32)
-
-
-def samples_or_error(source: Source, rate: int, name: object) -> np.ndarray:
-    try:
-        return samples_of(source, rate)
-    except Unreadable as error:
-        raise InputError(f"{name} is not a readable sound ({error}). Replace it.") from error
 
 
 def _content_of(source: Source) -> bytes:

@@ -1,7 +1,7 @@
 """The input format of sounds."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,12 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.trees import Batch
+from metalearn.tasks.files import required
 from metalearn.tasks.input_format import SequenceFormat, stored_as
 from metalearn.tasks.layouts import FileFormat, FileKind
-from metalearn.tasks.sounds.decoding import is_sound, samples_or_error
-from metalearn.tasks.splits import Findings
+from metalearn.tasks.sounds.decoding import is_sound, samples_of
 
-SOUNDS = FileKind("sound", is_sound, "audio")
 #: The most samples in a batch of several clips, with its padding: 64 MB.
 _SAMPLES_AT_A_TIME = 2**24
 #: The clips that run together differ in length by at most this factor, or are all under a second.
@@ -40,7 +39,7 @@ class SoundFormat(FileFormat, SequenceFormat):
             is for a model that, unlike a pretrained one, does not mask the padding.
     """
 
-    file_kind: ClassVar[FileKind] = SOUNDS
+    file_kind: ClassVar[FileKind] = FileKind("sound", is_sound, "audio")
     has_one_width: ClassVar[bool] = False
     rate: int
     whole_seconds: bool = False
@@ -80,7 +79,7 @@ class SoundFormat(FileFormat, SequenceFormat):
         batch = pad_sequence(clips, batch_first=True)
         return F.pad(batch, (0, -batch.shape[1] % self.rate)) if self.whole_seconds else batch
 
-    def _sources(self, inputs: Any, findings: Findings) -> list[Any]:
+    def each_of(self, inputs: Any) -> Iterable[Any]:
         if isinstance(inputs, Tensor | np.ndarray) and inputs.ndim == 1:
             return [inputs]
         if isinstance(inputs, Tensor | np.ndarray) and inputs.shape[-1:] <= (_MOST_CHANNELS,):
@@ -88,26 +87,22 @@ class SoundFormat(FileFormat, SequenceFormat):
                 f"A batch of sounds has the shape (clips, samples), not {tuple(inputs.shape)}. If "
                 "this is one sound with several channels, give their mean."
             )
-        return super()._sources(inputs, findings)
+        return super().each_of(inputs)
 
     def _waveforms(self, inputs: object) -> Iterator[Tensor]:
-        for place, source in enumerate(self._all_sources(inputs), 1):
-            name = f"Sound {place}"
-            if isinstance(source, str | Path):
-                name, source = str(source), Path(source).expanduser()
-            if isinstance(source, Path | bytes | io.IOBase):
-                source = samples_or_error(source, self.rate, name)
-            yield self._checked(source, name)
-
-    def _checked(self, source: object, name: str) -> Tensor:
-        clip = torch.from_numpy(source.copy()) if isinstance(source, np.ndarray) else source
-        is_waveform = isinstance(clip, Tensor) and clip.ndim == 1 and clip.is_floating_point()
-        if not (isinstance(clip, Tensor) and is_waveform and len(clip) and clip.isfinite().all()):
-            raise InputError(
-                f"{name} is neither a file nor a waveform. A waveform is an array of finite floats "
-                f"from -1 to 1, with one axis and {self.rate} samples for each second."
-            )
-        return clip.detach().to("cpu", torch.float32)
+        for place, clip in enumerate(self._sources(inputs), 1):
+            name = clip if isinstance(clip, Path) else f"Sound {place}"
+            if isinstance(clip, Path | bytes | io.IOBase):
+                with required(name, "sound"):
+                    clip = samples_of(clip, self.rate)
+            clip = torch.from_numpy(clip.copy()) if isinstance(clip, np.ndarray) else clip
+            is_waveform = isinstance(clip, Tensor) and clip.ndim == 1 and clip.is_floating_point()
+            if not (is_waveform and len(clip) and clip.isfinite().all()):
+                raise InputError(
+                    f"{name} is neither a file nor a waveform. A waveform is an array of finite "
+                    f"floats from -1 to 1, with one axis and {self.rate} samples for each second."
+                )
+            yield clip.detach().to("cpu", torch.float32)
 
 
 def clip_lengths(waveforms: Tensor) -> Tensor:

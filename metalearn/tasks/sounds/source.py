@@ -11,7 +11,7 @@ from metalearn.core.errors import InputError
 from metalearn.core.introspection import show_inherited_arguments
 from metalearn.tasks.file_tasks import FileTasks
 from metalearn.tasks.sounds.decoding import samples_of
-from metalearn.tasks.sounds.format import SOUNDS, SoundFormat
+from metalearn.tasks.sounds.format import SoundFormat
 from metalearn.tasks.source import PreprocessingSource
 
 _USUAL_RATE = 16000
@@ -33,7 +33,7 @@ class Sounds(FileTasks, PreprocessingSource):
     def __init__(self, root: str | Path, *, rate: int | None = None, **options: Any) -> None:
         self._form = SoundFormat(rate=_USUAL_RATE if rate is None else rate, whole_seconds=True)
         self._has_given_rate = rate is not None
-        super().__init__(root, SOUNDS, _USUAL_RATE, False, **options)
+        super().__init__(root, self._form, _USUAL_RATE, **options)
 
     def make_input_format(self) -> SoundFormat:
         return self._form
@@ -49,13 +49,13 @@ class Sounds(FileTasks, PreprocessingSource):
             )
         self._form = SoundFormat.from_settings(preprocessing)
 
-    def _read_examples(self, numbers: Tensor) -> Tensor:
+    def read_examples(self, numbers: Tensor, key: int | None = None) -> Tensor:
         # Only tasks of one width can be batched, so widths come in whole seconds.
         form = replace(self._form, whole_seconds=True)
         return form.read([self._sources[number] for number in numbers.tolist()])
 
-    def _examine(self, source: Path) -> tuple[bytes, int]:
-        return samples_of(source, _USUAL_RATE).tobytes(), 0
+    def _examine(self, source: Path) -> tuple[bytes, int, bytes]:
+        return samples_of(source, _USUAL_RATE).tobytes(), 0, b""
 
 
 show_inherited_arguments(Sounds)

@@ -102,9 +102,6 @@ class Texts(ClassTasks, PreprocessingSource):
     def make_input_format(self) -> TextFormat:
         return self._tokenized[0]
 
-    def describe(self) -> dict[str, object]:
-        return super().describe() | {"content": self._digest}
-
     @cached_property
     def _tokenized(self) -> tuple[TextFormat, list[np.ndarray], int]:
         """The format, each text's tokens, and the most tokens in a text."""
@@ -115,7 +112,7 @@ class Texts(ClassTasks, PreprocessingSource):
         form = replace(form.with_columns(**self._columns), legacy=self._legacy)
         return form, tokens, max(map(len, tokens))
 
-    def _read_examples(self, numbers: Tensor) -> dict[str, Tensor]:
+    def read_examples(self, numbers: Tensor, key: int | None = None) -> dict[str, Tensor]:
         form, tokens, longest = self._tokenized
         own = [tokens[number] for number in numbers.tolist()]
         # Only tasks of one width can be batched, so widths come in steps of 128 tokens.
