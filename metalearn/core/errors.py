@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeGuard
@@ -69,11 +69,11 @@ def quoted(value: object) -> str:
     return _shortened(repr(value), _LONGEST_QUOTE)
 
 
-def listing(names: Iterable[object], limit: int = 8) -> str:
+def listing(names: Iterable[object], limit: int = 8, show: Callable[..., str] = quoted) -> str:
     """Quote the first few names and count the rest."""
     every = list(names)
     rest = f" and {len(every) - limit} more" if len(every) > limit else ""
-    return ", ".join(map(quoted, every[:limit])) + rest
+    return ", ".join(map(show, every[:limit])) + rest
 
 
 def first_line(error: BaseException) -> str:

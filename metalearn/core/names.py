@@ -93,6 +93,7 @@ def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str],
         raise InputError(
             f"The support set has only the class {listing(classes)}. Give two or more."
         )
-    log.info("Support set: %s", listing((f"{c}: {n}" for c, n in Counter(labels).items()), 20))
+    counts = Counter(labels)
+    log.info("Support set: %s", listing(counts, 20, lambda name: f"{quoted(name)}: {counts[name]}"))
     numbers = {name: number for number, name in enumerate(classes)}
     return classes, torch.tensor([numbers[label] for label in labels])

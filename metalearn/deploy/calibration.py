@@ -15,6 +15,7 @@ from metalearn.core.kernels import in_task
 from metalearn.core.targets import Categories
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, concatenated
+from metalearn.core.wording import worded
 from metalearn.deploy.adapted import Adapted, Examples, Ridge
 from metalearn.deploy.ridge_head import fit_ridge_head, novelty_head, rank_in_class
 from metalearn.deploy.support import head_inputs, head_path, part_of
@@ -195,7 +196,13 @@ def _calibrated(target: Categories, results: list[tuple[Tensor, Tensor]]) -> Cat
 
 
 def _report_held_out(target: Categories, scores: Tensor, y: Tensor) -> None:
-    if len(y):
-        log.info("Held out in turn, %s.", target.summary(scores, y))
-    else:
+    """No split of a support set can show what its examples share, such as one shop's lighting."""
+    if not len(y):
         log.warning(UNCALIBRATED, "no class has a second example to hold out")
+        return
+    log.info(
+        "Held out in turn, %d support examples get %s %.2f. Inputs from another place or day may "
+        "score far lower, so measure on such inputs with %s.",
+        *(len(y), target.comparison_metric, target.comparison_score(scores, y)),
+        worded(python="score", command="'metalearn score'"),
+    )

@@ -24,8 +24,8 @@ from metalearn.tasks import Table, TaskSource
 
 #: From a baseline's outputs and the targets of a task's queries to its score.
 Measure: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-#: From a support set's inputs and targets and the queries' inputs to the queries' outputs.
-Learner: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+#: From a support set's inputs and targets to the function that gives the queries' outputs.
+Learner: TypeAlias = Callable[[Tensor, Tensor], Convert]
 #: For each task, a learner's inputs: the rows of its support set, and then those of its queries.
 Inputs: TypeAlias = Callable[[list[Task]], Iterable[Tensor]]
 
@@ -35,11 +35,11 @@ _BACKFITTING_ROUNDS = 3
 
 
 class Variant(NamedTuple):
-    """A baseline with one choice of its hyperparameters."""
+    """A baseline with one choice of its hyperparameters. Without a learner, its inputs answer."""
 
     name: str
     inputs: Inputs
-    learner: Learner
+    learner: Learner | None = None
 
 
 def feature_baselines(target: Target, example: Task, algorithm: Algorithm) -> list[Variant]:
@@ -81,8 +81,8 @@ def table_baselines(target: Target, example: Task, table: TaskSource) -> list[Va
         rows = [_rows(task).flatten(1) for task in tasks]  # one call, as each has a high fixed cost
         return model(torch.cat(rows)).split(list(map(len, rows)))
 
-    def with_offset(shrinkage: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-        return queries + target.fit_offset(x, y, shrinkage)
+    def with_offset(shrinkage: float, x: Tensor, y: Tensor) -> Convert:
+        return target.fit_offset(x, y, shrinkage).add
 
     def latest(task: Task) -> Tensor:
         """With lags, the model is given the latest of them, so this baseline is too."""
@@ -92,11 +92,11 @@ def table_baselines(target: Target, example: Task, table: TaskSource) -> list[Va
     found = []
     for kind, penalty in {"linear": 1.0, "boosting": None}.items():
         inputs = [partial(outputs, model) for model in _pooled_models(target, table, penalty)]
-        found.append(Variant(f"pooled_{kind}", inputs[0], _as_given))
+        found.append(Variant(f"pooled_{kind}", inputs[0]))
         learners = [partial(with_offset, shrinkage) for shrinkage in _SHRINKAGES]
         found += [Variant(f"{kind}_with_offsets", i, each) for i in inputs for each in learners]
     if "order" in example.extras:
-        found.append(Variant("last_value", partial(map, latest), _as_given))
+        found.append(Variant("last_value", partial(map, latest)))
     return found
 
 
@@ -112,8 +112,9 @@ def baseline_scores(
             for key, variant in variants.items():
                 x = inputs[variant.inputs][place].double()
                 support, queries = x.reshape(len(x), -1).tensor_split([len(task.support_y)])
-                outputs = variant.learner(support, task.support_y, queries)
-                row[key] = measure(outputs, task.query_y).detach().cpu().double().reshape(1)
+                if variant.learner:
+                    queries = variant.learner(support, task.support_y)(queries)
+                row[key] = measure(queries, task.query_y).detach().cpu().double().reshape(1, -1)
             advance(1)
     return joined(parts)
 
@@ -122,11 +123,9 @@ def _variants(target: Target, y: Tensor, kind: str, inputs: Inputs) -> list[Vari
     """The learners that are fitted to each task's support set alone."""
     own, found = replace(target, ways=None), []  # tasks may differ in their number of classes
 
-    def linear(penalty: float, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-        return own.fit_baseline(x, y, penalty)(queries)
-
-    def nearest(classes: Categories, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-        return F.linear(queries, *classes.nearest_mean(x, y, 1.0))
+    def nearest(classes: Categories, x: Tensor, y: Tensor) -> Convert:
+        weight, bias = classes.nearest_mean(x, y, 1.0)
+        return partial(F.linear, weight=weight, bias=bias)
 
     if isinstance(own, Categories):
         if kind == "order" or not own.has_rows(y):
@@ -134,7 +133,7 @@ def _variants(target: Target, y: Tensor, kind: str, inputs: Inputs) -> list[Vari
         found.append(Variant("nearest_centroid", inputs, partial(nearest, own)))
     if name := target.linear_baselines.get(kind):
         penalties = (0.0,) if kind == "order" else target.penalties
-        found += [Variant(name, inputs, partial(linear, penalty)) for penalty in penalties]
+        found += [Variant(name, inputs, partial(own.fit_baseline, penalty=p)) for p in penalties]
     return found
 
 
@@ -152,7 +151,3 @@ def _pooled_models(target: Target, table: Table, penalty: float | None) -> list[
 
 def _rows(task: Task) -> Tensor:
     return torch.cat([task.support_x, task.query_x])
-
-
-def _as_given(x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
-    return queries

@@ -20,7 +20,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import Weights
 from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.by_step import Observer, metrics_by_step
-from metalearn.evaluation.comparison import ABLATION, SCALE, Comparison, as_text
+from metalearn.evaluation.comparison import OBSERVED, Comparison, as_text
 from metalearn.evaluation.estimates import Evaluation, Scores
 from metalearn.evaluation.intervals import (
     LEVEL,
@@ -71,15 +71,13 @@ class FinalTest:
         state, trainer = self._state, self._trainer
         val, test = (state.held_out(self._trial.tasks, split) for split in ("val", "test"))
         observers, comparison = self._interval_observers(), self._comparison()
-        observers += [comparison.observe_ablations] if trainer.compare else []
+        observers += [comparison.observe] if trainer.compare else []
         evaluator = state.evaluator  # it may have a compiled graph already
         if observers:
             score, count = partial(metrics_by_step, observers=observers), val.wanted + test.wanted
             evaluator = state.make_evaluator(trainer.algorithm, score, expected_tasks=count)
         scores = test.scores(evaluator.scores)
-        metrics = {
-            n: rows for n, rows in scores.items() if not n.startswith((_QUERIES, ABLATION, SCALE))
-        }
+        metrics = {n: rows for n, rows in scores.items() if not n.startswith((_QUERIES, OBSERVED))}
         evaluation = evaluator.summary(metrics, "test", ("loss", state.monitor.name))
         results = self._results(evaluation)
         if _QUERIES in scores and _QUERIES in (of_val := val.scores(evaluator.scores)):

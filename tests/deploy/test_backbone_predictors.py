@@ -30,7 +30,9 @@ def table(output):
 
 
 def test_a_backbone_and_a_folder_give_a_predictor_that_is_scored(command, photos):
-    command("adapt own support --out p.pt")
+    said = command("adapt own support --out p.pt").err
+    assert "Support set: 'a': 8, 'b': 8, 'c': 8\n" in said
+    assert "support examples get accuracy 1.00. Inputs from another place" in said
     shutil.rmtree("own")
     for _ in range(2):  # it replaces its own picture
         scores = json.loads(command("score p.pt support --picture c.png").out)

@@ -1,9 +1,12 @@
+import json
+from collections import defaultdict
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import metalearn as ml
-from metalearn.evaluation.comparison import paired_differences
+from metalearn.evaluation.comparison import as_text, paired_differences
 from tests.support import class_tasks, regression_tasks, small_convnet, tanh_network
 
 
@@ -55,3 +58,42 @@ def test_the_best_rival_is_the_one_with_the_best_mean_over_groups():
     found = paired_differences(own, others, groups, "loss")
     assert [each["mean"] for each in found["against"].values()] == [2.5, 2.0]
     assert found["best_other"] == "by groups"
+
+
+@pytest.mark.parametrize(
+    ("gains", "ci95", "verdict"),
+    [
+        ([0.1, 0.1], None, "too few held-out classes to tell"),
+        ([0.5, 0, 0, 0, 0], 2.7764 * 0.1, "no clear difference"),
+        ([0.08, 0.09, 0.1, 0.11, 0.12], 2.7764 * 0.005**0.5 / 10, "meta-learning is better"),
+    ],
+)
+def test_many_tasks_of_the_same_classes_are_no_more_evidence_than_those_classes(
+    gains, ci95, verdict
+):
+    classes = torch.stack([torch.randperm(len(gains)) for _ in range(200)])
+    own = F.pad(torch.tensor(gains)[classes], (1, 0), value=0.1)
+    found = paired_differences(own, {"other": 0 * own}, None, "accuracy", classes)
+    difference = found["against"]["other"]["difference"]
+    assert difference == {"mean": pytest.approx(0.1), "ci95": ci95 and pytest.approx(ci95, 1e-3)}
+    assert found["classes"] == len(gains) and as_text(found).endswith(f"other: {verdict}.")
+
+
+@pytest.mark.parametrize("execution", ["loop", "batched"])
+def test_a_runs_comparison_has_intervals_over_its_held_out_classes(execution, tmp_path):
+    y = torch.arange(150) % 15
+    x = (0.1 + y % 3)[:, None] * torch.randn(150, 4) + torch.randn(15, 4)[y]
+    tasks = ml.tasks.Labelled(x, y)
+    protonet = ml.ProtoNet(ml.models.MLP(4, 5), loss=F.cross_entropy)
+    options = {"steps": 1, "val_tasks": 2, "test_tasks": 30, "execution": execution}
+    optimizer = torch.optim.SGD(protonet.parameters(), 0.01)
+    ml.Trainer(protonet, tasks, optimizer, run_dir=tmp_path, compare=True, **options).fit()
+    right = defaultdict(list)
+    for task in tasks.sample("test", range(30)):
+        answers = protonet.predict(task.query_x, protonet.adapt_to(task)).argmax(1)
+        for label, name in enumerate(task.extras["classes"].tolist()):
+            right[name] += (answers == label)[task.query_y == label].tolist()
+    shares = torch.tensor(list(right.values())).double().mean(1)
+    found = json.loads((tmp_path / "results.json").read_text())["comparison"]
+    expected = {"mean": shares.mean().item(), "ci95": 2.7764 * shares.std().item() / 5**0.5}
+    assert found["classes"] == 5 and found["meta_learned"] == pytest.approx(expected, 1e-3)

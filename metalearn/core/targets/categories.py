@@ -72,8 +72,8 @@ class Categories(Target):
         """For a stack of such scores from different heads, each one's calibrated cross-entropy."""
 
     @abstractmethod
-    def summary(self, scores: Tensor, y: Tensor) -> str:
-        """How good such scores are, as a clause for a message."""
+    def scores_by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The ``comparison_metric`` of each category."""
 
     @abstractmethod
     def chosen_labels(self, probabilities: Tensor) -> list[str] | list[list[str]]:

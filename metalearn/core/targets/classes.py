@@ -152,8 +152,9 @@ class Classes(Categories):
     def calibrated_losses(self, candidates: Tensor, y: Tensor) -> Tensor:
         return fit_temperature(candidates, y, self.temperature)[1]
 
-    def summary(self, scores: Tensor, y: Tensor) -> str:
-        return f"{int((scores.argmax(1) == y).sum())} of {len(y)} examples are classified correctly"
+    def scores_by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
+        members = Classes(outputs.shape[1]).members(y)
+        return (members & (outputs.argmax(1) == y)[:, None]).sum(0) / members.sum(0).clamp(min=1)
 
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return (outputs / self.temperature).softmax(1)

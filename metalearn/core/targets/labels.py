@@ -188,8 +188,8 @@ class Labels(Categories):
         logits = torch.addcmul(shifts.unsqueeze(1), factors.unsqueeze(1), logits)
         return F.softplus(logits).mean(1) - logits @ aims / len(aims)
 
-    def summary(self, scores: Tensor, y: Tensor) -> str:
-        return f"the mean average precision is {self.comparison_score(scores, y):.2f}"
+    def scores_by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return average_precision(outputs.T, y.T)
 
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return self._logits(outputs).sigmoid()
@@ -224,7 +224,7 @@ class Labels(Categories):
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The mean is over the labels that some query has."""
-        return average_precision(outputs.T, y.T).sum() / y.any(0).sum().clamp(min=1)
+        return self.scores_by_class(outputs, y).sum() / y.any(0).sum().clamp(min=1)
 
     def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
         """One model for each label, against the rest."""
