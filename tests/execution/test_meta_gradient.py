@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from omegaconf import OmegaConf
 
 import metalearn as ml
-from metalearn.execution import compiling
+from metalearn.execution import compiling, runner
 from tests.custom_functions import Applying
 from tests.support import (
     assert_matches_loop,
@@ -131,6 +131,8 @@ UNTRACEABLE = {
     "branch": lambda p, y: F.mse_loss(p, y) if y.sum() > 0 else F.l1_loss(p, y),
     "unique": lambda p, y: F.mse_loss(p, y) * len(y.round().unique()),
     "mask": lambda p, y: (p - y)[y > -9].square().mean(),
+    "equal": lambda p, y: F.mse_loss(p, y) * (1 + torch.equal(p, y)),
+    "sparse": lambda p, y: F.mse_loss(p, y.to_sparse().to_dense()),
 }
 
 
@@ -210,6 +212,30 @@ def test_a_value_that_cannot_be_followed_is_caught_by_the_audit():
     maml = regressor(loss=lambda p, y: draws.random() * F.mse_loss(p, y))
     with pytest.raises(ml.MetalearnError, match="disagrees with the loop"):
         meta_gradient(maml, regression_tasks(), "batched")
+
+
+def test_auto_uses_the_loop_while_a_value_changes_at_every_call(caplog):
+    layer = Applying(lambda x: x * layer.scale)
+    maml, tasks = regressor(layer), regression_tasks(16)
+    step, picks = ml.MetaGradient(maml, expected_calls=200), []
+    for layer.scale in (1.0, 2.0, 3.0, 4.0, 5.0):
+        maml.zero_grad()
+        found = step(tasks) | gradients_of(maml)
+        picks.append(step.execution)
+    assert (picks[0], picks[-1]) == ("batched", "loop")
+    assert caplog.text.count("'Applying.scale' changes at every call, so") == 1
+    assert_same(found, meta_gradient(maml, tasks))
+
+
+def test_the_oldest_graphs_make_room_for_new_ones(monkeypatch):
+    monkeypatch.setattr(runner, "_MOST_PLANS", 2)
+    maml = regressor()
+    step = ml.MetaGradient(maml, execution="batched")
+    for shots in (2, 3, 4, 2):
+        maml.zero_grad()
+        found = step(tasks := regression_tasks(shots=shots)) | gradients_of(maml)
+    assert len(step._runner._plans) == len(step._runner._history) == 2
+    assert_same(found, meta_gradient(maml, tasks))
 
 
 def test_without_a_compiler_auto_says_so_and_batches(monkeypatch, caplog):
