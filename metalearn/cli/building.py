@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim.lr_scheduler import LRScheduler
 
 from metalearn.cli.recipes import built_in_values
 from metalearn.control.pruning import Pruner, gradual_sparsity
 from metalearn.core.devices import device_named, random_state_kept
 from metalearn.core.errors import InputError, require_number
-from metalearn.core.targets import Target
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch
 from metalearn.execution.ranks import on_first_rank
@@ -54,109 +53,93 @@ log = logging.getLogger(__name__)
 _PRETRAINED = "metalearn.models.Pretrained"
 
 
-def build_trainer(
-    config: Stored, *, is_resumed: bool = False, tasks: TaskSource | None = None
-) -> Trainer:
+def build_trainer(config: Stored, tasks: TaskSource | None = None) -> Trainer:
     """Also writes into ``config`` what follows from the data, so that the run stores it."""
-    run = RunFolder(str(config["run_dir"])) if is_resumed else None
-    tasks, algorithm = build_tasks_and_algorithm(config, tasks, run)
+    folder, trainer = RunFolder(str(config["run_dir"])), config["trainer"]
+    run = folder if config["resume"] and on_first_rank(folder.can_resume) else None
+    tasks = tasks or (build_tasks(config["data"]) if run else tasks_of_new_run(config))
+    algorithm = build_algorithm(config, tasks, run)
     if run and config["model"]["_target_"] == _PRETRAINED:
         # It was built with random weights, but the trainer caches features before it resumes.
-        load_weights(algorithm, on_first_rank(lambda: read_last(run) or {}), model_only=True)
-    if config["init_from"] is not None and not is_resumed:
-        if not config["trainer"].get("store_frozen", True):
-            raise InputError(
-                "With init_from, frozen weights cannot be built again from the configuration. "
-                "Leave trainer.store_frozen at true."
-            )
+        load_weights(algorithm, on_first_rank(lambda: read_last(folder)), model_only=True)
+    elif not run and config["init_from"] is not None:
+        if not trainer.get("store_frozen", True):
+            raise InputError("Frozen weights from init_from need trainer.store_frozen=true.")
         # Before the pruner is made, which takes these as the values to rewind to.
-        checkpoint = read_checkpoint(RunFolder(str(config["init_from"])).best_checkpoint())
+        checkpoint = read_checkpoint(RunFolder(str(config["init_from"])), "best")
         load_weights(algorithm, checkpoint, model_only=True)
-    optimizer, scheduler = _build_optimizer(config, algorithm)
+    optimizer = build("optimizer", config["optimizer"], _parameter_groups(config, algorithm))
+    schedule = config["scheduler"]
     cannot_pool = type(tasks).with_held_out_data is TaskSource.with_held_out_data
-    if config["trainer"].get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
+    if trainer.get("final_fit") and (cannot_pool or config["pruning"]["sparsity"]):
         log.info("There is no final fit with pruning, or with a source that cannot pool splits.")
-        config["trainer"]["final_fit"] = False
-    own = without(config["trainer"], "device", "dtype", "callbacks", "test_on", "compare_finetune")
-    own["compare"] |= (with_finetune := config["trainer"]["compare_finetune"])
+        trainer["final_fit"] = False
+    own = without(trainer, "device", "dtype", "test_on", "compare_finetune")
+    own["compare"] |= (with_finetune := trainer["compare_finetune"])
     if isinstance(tasks, InteractiveSource) and not isinstance(algorithm, GradientBased):
         with_finetune = False  # RL2 has no inner steps with which to fine-tune a rival
     return Trainer(
         algorithm,
         tasks,
         optimizer,
-        scheduler=scheduler,
+        scheduler=build("scheduler", schedule, optimizer) if schedule["_target_"] else None,
         run_dir=str(config["run_dir"]),
         seed=config["seed"],
         eval_seed=config["data"]["eval_seed"],
         execution=config["execution"]["name"],
-        chunk_size=config["execution"]["chunk_size"],
-        recompute=config["execution"]["recompute"],
+        **without(config["execution"], "name"),
         autocast=autocast_of(config),
         config=config,
-        **_pruning_arguments(config, algorithm, optimizer),
-        **_balancing_arguments(config["balancing"], algorithm, tasks),
-        **built("trainer", own),
+        **_pruning(config, algorithm, optimizer),
+        **_balancing(config["balancing"], algorithm, tasks),
+        **built("trainer", own | {"callbacks": callback_sections(trainer.get("callbacks"))}),
         test_on=_build_other_tests(config),
-        callbacks=built("trainer.callbacks", callback_sections(config["trainer"].get("callbacks"))),
         rivals={"finetune": _build_finetune_rival(config, tasks)} if with_finetune else {},
     )
 
 
-def build_tasks_and_algorithm(
-    config: Stored, tasks: TaskSource | None = None, run: RunFolder | None = None
-) -> tuple[TaskSource, Algorithm]:
-    """``run`` is the stored run whose weights will be loaded. Its preprocessing is kept."""
-    device_of(config)  # refuses before the data is read
-    if run is None and tasks is None:
-        _take_preprocessing(config["data"], config["model"])
-    tasks = tasks or build_tasks(config["data"])
-    inputs = on_first_rank(lambda: inputs_if_any(run)) if run else None
+def tasks_of_new_run(config: Stored) -> TaskSource:
+    """The data, with the settings that the model and the algorithm need of it."""
+    data, cls = config["data"], target_in("algorithm", config["algorithm"])
+    _take_preprocessing(data, config["model"])
+    tasks = build_tasks(data)
+    if data.get("max_ways") and not (data.get("variable") or data.get("train_ways")):
+        # The source would not choose this again once ways is filled in, so it is stored too.
+        data["train_ways"], ways = tasks.task("train", 0).ways, tasks.task("test", 0).ways
+        if inspect.isclass(cls) and issubclass(cls, GradientBased) and data["train_ways"] != ways:
+            log.info("This algorithm may learn a head of one size, so it trains on %d ways.", ways)
+            data["train_ways"] = ways
+            return build_tasks(data)
+    return tasks
+
+
+def build_algorithm(config: Stored, tasks: TaskSource, run: RunFolder | None = None) -> Algorithm:
+    """``run`` is the stored run whose weights will be loaded. It needs no backbone's files."""
+    inputs = on_first_rank(lambda: inputs_if_any(run)) if run else {}
     if run and inputs and isinstance(tasks, Texts) and inputs["inputs"]["kind"] == "text":
         then = on_first_rank(run.read_config)["data"]
         if all(config["data"].get(key) == then.get(key) for key in ("tokenizer", "length")):
-            tasks.use_preprocessing(
-                {"tokenizer": input_format_from(inputs["inputs"], run.path, False)}
-            )
+            tasks.use_preprocessing({"tokenizer": input_format_from(inputs["inputs"], run.path)})
     example = tasks.task("test" if run else "train", 0)  # data to test on may have no other split
-    data, cls = config["data"], target_in("algorithm", config["algorithm"])
-    if data.get("max_ways") and not (run or data.get("variable") or data.get("train_ways")):
-        # The source would not choose this again once ways is filled in, so it is stored too.
-        data["train_ways"], ways = example.ways, tasks.task("test", 0).ways
-        if inspect.isclass(cls) and issubclass(cls, GradientBased) and example.ways != ways:
-            log.info("This algorithm may learn a head of one size, so it trains on %d ways.", ways)
-            data["train_ways"] = ways
-            example = (tasks := build_tasks(data)).task("train", 0)
     _fill_in_sizes(config, tasks, example)
-    x = None if isinstance(tasks, InteractiveSource) else example.support_x
-    return tasks, build_algorithm(config, example.target, inputs, x)
-
-
-def build_algorithm(
-    config: Stored, target: Target, inputs: Stored | None, example: Batch | None = None
-) -> Algorithm:
-    """A stored run's ``inputs`` have its backbone's architecture, so its files are not needed."""
     section = dict(config["model"])
     if inputs and section["_target_"] == _PRETRAINED:
         section["architecture"] = architecture_in(inputs)
     torch.manual_seed(config["seed"])
     model = build("model", model_spec(section))
-    may_misjudge = example is not None and not is_built_in(section)
-    if may_misjudge and (head := _misjudged_head(model, example)):
+    may_misjudge = not (is_built_in(section) or isinstance(tasks, InteractiveSource))
+    if may_misjudge and (head := _misjudged_head(model, example.support_x)):
         config["model"]["head_name"] = vars(model)["head_name"] = head
         log.info("The head is %r, which runs last. If it is not, set model.head_name.", head)
-    return algorithm_from(config, model, target).to(device_of(config))
+    device = device_named(config["trainer"]["device"], "trainer.device")
+    return algorithm_from(config, model, example.target).to(device)
 
 
 def autocast_of(config: Stored) -> torch.dtype | None:
     return torch.bfloat16 if config["trainer"]["dtype"] == "bfloat16" else None
 
 
-def device_of(config: Stored) -> torch.device:
-    return device_named(config["trainer"]["device"], "trainer.device")
-
-
-def _misjudged_head(model: object, x: Batch | None) -> str | None:
+def _misjudged_head(model: object, x: Batch) -> str | None:
     # The call may fail if an objective prepares the input. A real fault shows in the first task.
     if isinstance(model, torch.nn.Module) and not hasattr(model, "head_name"):
         with suppress(Exception), evaluating(model) as copied, random_state_kept():
@@ -176,16 +159,13 @@ def _build_other_tests(config: Stored) -> dict[str, TaskSource]:
     """A section without a ``_target_`` lists its differences from the run's own data."""
     sections = config["trainer"].get("test_on") or {}
     if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
-        raise InputError(
-            "trainer.test_on must have a section for each name, as in "
-            "trainer.test_on.birds.root=FOLDER."
-        )
-    own = {key: value for key, value in config["data"].items() if not key.startswith("train_")}
-    merged = {name: dict(s) if "_target_" in s else own | s for name, s in sections.items()}
-    root = own.get("root")
-    return {
-        n: build_tasks(s if s.get("root") == root else for_test_only(s)) for n, s in merged.items()
-    }
+        raise InputError("trainer.test_on needs names, as in trainer.test_on.birds.root=FOLDER.")
+    own, sources = {k: v for k, v in config["data"].items() if not k.startswith("train_")}, {}
+    for name, section in sections.items():
+        section = dict(section) if "_target_" in section else own | section
+        is_other_data = section.get("root") != own.get("root")
+        sources[name] = build_tasks(for_test_only(section) if is_other_data else section)
+    return sources
 
 
 def for_test_only(section: Stored) -> Stored:
@@ -215,7 +195,7 @@ def _fill_in_sizes(config: Stored, tasks: TaskSource, example: Task) -> None:
     """Fill in the sizes that the model and the algorithm take, where they are not set."""
     x, y = example.support_x, example.support_y
     sizes: Stored = {"in_shape": list(x.shape[1:])} if isinstance(x, Tensor) else {}
-    if isinstance(y, Tensor):
+    if isinstance(y, Tensor) and "outputs" not in config["model"]:
         example.target.require_known_size()
         sizes["outputs"] = example.target.count_outputs(y)
     sizes |= tasks.model_arguments()
@@ -232,18 +212,17 @@ def _take_preprocessing(data: Stored, model: Stored) -> None:
         with blaming("model", model):
             own = preprocessing_of(str(model["name"]))
         if (takes := input_kind(own)) != has:
-            raise InputError(
-                f"model.name={model['name']} takes {takes}, but the data is {has}. Choose a model "
-                f"for {has}."
-            )
+            raise InputError(f"{model['name']} takes {takes}. Choose a model.name for {has}.")
         data |= {key: value for key, value in own.items() if data.get(key) is None}
 
 
 def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
     """The same run with ordinary training in place of meta-learning, in a folder inside it."""
-    rival = copy.deepcopy(config)
+    rival, own = copy.deepcopy(config), config["algorithm"]
+    rival |= {"run_dir": str(Path(str(config["run_dir"]), "finetune")), "resume": True}
     rival |= {"pruning": {"sparsity": None}, "balancing": {"_target_": None}, "init_from": None}
-    own = config["algorithm"]
+    rival["trainer"] |= {"compare": False, "compare_finetune": False, "final_fit": False}
+    rival["trainer"] |= {"callbacks": None, "test_on": None}
     if isinstance(tasks, InteractiveSource):
         # One policy is trained for all tasks, and adapts only when it is scored.
         eval_steps = own.get("steps", 1) if own.get("eval_steps") is None else own["eval_steps"]
@@ -257,30 +236,20 @@ def _build_finetune_rival(config: Stored, tasks: TaskSource) -> Trainer:
         if not config["optimizer"]["_target_"].startswith("torch.optim.Adam"):
             rival["optimizer"] = {"_target_": "torch.optim.Adam"}
             rival["scheduler"] = {"_target_": None}
-    rival["run_dir"] = str(Path(str(config["run_dir"]), "finetune"))
-    rival["trainer"] |= dict.fromkeys(("compare", "compare_finetune", "final_fit"), False)
-    rival["trainer"] |= {"callbacks": None, "test_on": None}
-    is_resumed = on_first_rank(RunFolder(rival["run_dir"]).can_resume)
-    return build_trainer(rival, is_resumed=is_resumed, tasks=tasks)
+    return build_trainer(rival, tasks)
 
 
-def _build_optimizer(
-    config: Stored, algorithm: Algorithm
-) -> tuple[torch.optim.Optimizer, LRScheduler | None]:
-    parameters: list[object] = list(algorithm.parameters())
+def _parameter_groups(config: Stored, algorithm: Algorithm) -> Iterable[object]:
     if (rate := config.get("backbone_lr")) is not None:
         require_number("backbone_lr", rate, positive=True)
         own = found.body.parameters() if (found := backbone_in(algorithm.model)) else ()
         if tuned := {parameter: None for parameter in own if parameter.requires_grad}:
-            others = [parameter for parameter in parameters if parameter not in tuned]
-            parameters = [{"params": others}, {"params": list(tuned), "lr": rate}]
-    optimizer, section = build("optimizer", config["optimizer"], parameters), config["scheduler"]
-    return optimizer, build("scheduler", section, optimizer) if section["_target_"] else None
+            others = [parameter for parameter in algorithm.parameters() if parameter not in tuned]
+            return [{"params": others}, {"params": list(tuned), "lr": rate}]
+    return list(algorithm.parameters())
 
 
-def _pruning_arguments(
-    config: Stored, algorithm: Algorithm, optimizer: torch.optim.Optimizer
-) -> Stored:
+def _pruning(config: Stored, algorithm: Algorithm, optimizer: torch.optim.Optimizer) -> Stored:
     if config["pruning"]["sparsity"] is None:
         return {}
     section = config["pruning"] = built_in_values("pruning", "magnitude") | config["pruning"]
@@ -295,7 +264,7 @@ def _pruning_arguments(
         return {"prune_at": gradual_sparsity(**schedule), "pruner": pruner}
 
 
-def _balancing_arguments(section: Stored, algorithm: Algorithm, tasks: TaskSource) -> Stored:
+def _balancing(section: Stored, algorithm: Algorithm, tasks: TaskSource) -> Stored:
     if section["_target_"] is None:
         return {}
     count = len(algorithm.objective(placed_task(algorithm, tasks.task("train", 0))).losses)

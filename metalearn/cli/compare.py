@@ -35,8 +35,7 @@ class _Finished(NamedTuple):
     settings: dict[str, str]
     results: Stored
     split: str
-    #: The train command wrote the settings, so a key that they lack has its default.
-    is_complete: bool
+    is_from_command: bool
 
 
 def compare_command(options: argparse.Namespace) -> None:
@@ -45,22 +44,18 @@ def compare_command(options: argparse.Namespace) -> None:
         if not (found := _runs_in(Path(given))):
             raise InputError(f"{given} holds no run. Name a run_dir, or a folder above some.")
         paths |= {path.resolve(): path for path in found}
-    runs = [run for path in paths.values() if (run := _read(path))]
-    if not runs:
+    pools: dict[object, list[_Finished]] = defaultdict(list)
+    for run in filter(None, map(_read, paths.values())):
+        experiment = frozenset(run.settings.items()), run.split
+        # The same seed again would narrow the interval, so such a run gets a row of its own.
+        is_repeat = any(other.seed == run.seed for other in pools[experiment])
+        pools[run.path if is_repeat else experiment].append(run)
+    if not (firsts := [pool[0] for pool in pools.values()]):
         raise InputError("None of these runs has finished. Resume them with resume=true.")
-    pools: dict[str, dict[int | None, _Finished]] = defaultdict(dict)
-    for run in runs:
-        pool = pools[repr((sorted(run.settings.items()), run.split))]
-        twin = pool.setdefault(run.seed, run)
-        if twin is not run and run.is_complete:
-            log.warning("Left out %s, which repeats %s with the same seed.", run.path, twin.path)
-        elif twin is not run:  # a script may differ in ways that its run does not record
-            pools[str(run.path)] = {run.seed: run}
-    firsts = [next(iter(pool.values())) for pool in pools.values()]
     keys = _telling_keys(firsts)
-    rows = [_row(list(pool.values()), keys) for pool in pools.values()]
+    rows = [_row(pool, keys) for pool in pools.values()]
     # A run of the command and one from Python record different keys, so shared ones decide.
-    shared = [k for k in (f"data.{k}" for k in _PROTOCOL) if all(k in r.settings for r in runs)]
+    shared = [k for k in (f"data.{k}" for k in _PROTOCOL) if all(k in r.settings for r in firsts)]
     tests = [(run.split, *map(run.settings.get, shared)) for run in firsts]
     if len(kinds := list(dict.fromkeys(tests))) > 1:
         for row, test in zip(rows, tests, strict=True):
@@ -85,41 +80,31 @@ def _read(path: Path) -> _Finished | None:
     if results is None or not (results["steps"] == planned or results.get("stopped_early")):
         log.warning("Left out %s, which has not finished.", path)
         return None
-    settings = {
-        key: str(value)
-        for key, value in config.items()
-        # A key that is null counts like one that is absent.
-        if not key.removeprefix("config.").startswith(_INCIDENTAL) and value is not None
-    }
+    # A key that is null counts like one that is absent.
+    keys = [key for key in config if not key.removeprefix("config.").startswith(_INCIDENTAL)]
+    settings = {key: str(config[key]) for key in keys if config[key] is not None}
     split = repr(folder.read_json("split.json"))
     return _Finished(path, config.get("seed"), settings, results, split, is_command_config(stored))
 
 
 def _telling_keys(runs: list[_Finished]) -> list[str]:
     """The keys in which the runs differ. If there are many, enough of them to tell each apart."""
-
-    def separates(key: str, first: _Finished, second: _Finished) -> bool:
-        values = [run.settings.get(key) for run in (first, second)]
-        if None not in values:
-            return values[0] != values[1]
-        # A missing key counts only if the same class could have had it.
-        owner = f"{key.partition('.')[0]}._target_"
-        is_same_class = key == owner or first.settings.get(owner) == second.settings.get(owner)
-        return values != [None, None] and is_same_class and first.is_complete and second.is_complete
-
-    pairs = list(combinations(runs, 2))
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    separated = {key: {i for i, pair in enumerate(pairs) if separates(key, *pair)} for key in keys}
-    differing = [key for key in keys if separated[key]]
+    keys = list(dict.fromkeys(key for run in runs for key in run.settings))
+    by_pair = [[key for key in keys if _differ(key, pair)] for pair in combinations(runs, 2)]
+    differing = [key for key in keys if any(key in found for found in by_pair)]
     if len(differing) <= _MOST_KEYS:
         return differing
-    chosen, done = [], set[int]()
-    for key in sorted(differing, key=lambda key: not key.endswith("_target_")):
-        if key.endswith("_target_") or separated[key] - done:
-            chosen.append(key)
-            done |= separated[key]
+    firsts = {min(found, key=lambda key: "_target_" not in key) for found in by_pair if found}
+    chosen = [key for key in differing if key in firsts or "_target_" in key]
     log.info("The runs also differ in %s.", listing(k for k in differing if k not in chosen))
     return chosen
+
+
+def _differ(key: str, pair: tuple[_Finished, _Finished]) -> bool:
+    """A key that one run lacks counts only if that run could have recorded it."""
+    values, owner = [run.settings.get(key) for run in pair], key.partition(".")[0]
+    kinds = {(run.settings.get(f"{owner}._target_"), run.is_from_command) for run in pair}
+    return values[0] != values[1] and (None not in values or "_target_" in key or len(kinds) == 1)
 
 
 def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
@@ -145,9 +130,8 @@ def _row(runs: list[_Finished], keys: list[str]) -> dict[str, str]:
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    last = ["interval over", "transductive", "seconds"]
-    longest_first = sorted(rows, key=len, reverse=True)
-    names = [*dict.fromkeys(n for row in longest_first for n in row if n not in last), *last]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    names.sort(key=lambda name: name in ("interval over", "transductive", "seconds"))
     lines = [names, *([row.get(name, "-") for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

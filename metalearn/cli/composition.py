@@ -5,10 +5,10 @@ module uses Hydra's private application object instead.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import hydra
 import yaml
@@ -26,12 +26,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from metalearn.core.errors import InputError, first_line, quoted, suggestion
 
+Config: TypeAlias = dict[str, Any]
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: Inside the package when it was installed from a wheel, and beside it in a clone.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _TEXT_KEYS = re.compile(
     r"run_dir|init_from|model\.(name|weights)"
-    r"|data\.(root|sheet|label_separator|(task|target|order)_column)"
+    r"|data\.(root|sheet|decimal|label_separator|(task|target|order)_column)"
 )
 _NAME_LISTS = ("data.features", "data.categorical")
 HEADER_MISSING = "A recipe's very first line must be '# @package _global_'. Put it there."
@@ -82,7 +84,6 @@ def for_hydra(text: str) -> str:
         names = [name.strip() for name in inside[1].split(",")]
         if all(map(_is_bare, names)):
             text = f"{key}{equals}[{','.join(map(_in_quotes, names))}]"
-    text = f"{key}=','" if text in ("data.decimal=,", "data.label_separator=,") else text
     override = parse_override(text)
     key = override.key_or_group
     if key.startswith("hydra") or "/" in key or override.is_delete():
@@ -92,7 +93,7 @@ def for_hydra(text: str) -> str:
 
 def _is_bare(value: str) -> bool:
     """Whether the value is neither a sweep nor quoted by the user."""
-    return "," not in value and not value.startswith(("'", '"'))
+    return value == "," or ("," not in value and not value.startswith(("'", '"')))
 
 
 def _in_quotes(value: str) -> str:
@@ -122,7 +123,7 @@ def typed_for_job() -> dict[str, object]:
     return typed_values(overrides)
 
 
-def plain(config: DictConfig, *, resolve: bool = False, is_whole: bool = False) -> dict[str, Any]:
+def plain(config: DictConfig, *, resolve: bool = False, is_whole: bool = False) -> Config:
     """A configuration as dicts, without Hydra's section. ``is_whole`` refuses missing values."""
     with hydra_errors_explained():
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
@@ -130,9 +131,7 @@ def plain(config: DictConfig, *, resolve: bool = False, is_whole: bool = False) 
     return dict(values)
 
 
-def with_values(
-    stored: Mapping[str, object], values: Mapping[str, object], suggested: object = None
-) -> dict[str, Any]:
+def with_values(stored: Config, values: Config, suggested: object = None) -> Config:
     """A stored configuration with new values for dotted keys or for whole sections.
 
     Only the new values may be interpolations. A ``${...}`` in the stored ones is text.

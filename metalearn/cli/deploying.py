@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +20,8 @@ from metalearn.deploy.predictor import Predictions, Predictor
 from metalearn.storage.outputs import (
     PICTURE,
     OutputKind,
-    checked_output,
     csv_output,
+    require_writable,
     write_csv,
     write_picture,
 )
@@ -37,44 +37,50 @@ _MOST_NAMED_CLASSES, _MOST_CLASSES_WITH_COUNTS = 200, 30
 _PREDICTOR = OutputKind(
     "a predictor", (".pt", ".pth"), lambda path: read_tensors(path, "")["kind"] == "predictor"
 )
+_FOR_A_RUN = ("steps", "calibrate", "trust_code", "device", *TABLE_OPTIONS)
 _ANSWER = re.compile(r"(?s)path|novelty|unknown|(prediction|lower|upper)(_[0-9]+)?|probability_.*")
 _EXPORT = OutputKind("an exported model", (".pt2", ".onnx"), is_export)
 
 
 def adapt_command(options: Namespace) -> None:
-    out = checked_output(options.out, _PREDICTOR, reads=[options.support])
-    start, tables = Path(options.start).expanduser(), _table_options(options)
-    if start.is_file():
-        _options_for("a predictor", options, "remove")
+    require_writable("--out", options.out, _PREDICTOR, options.support)
+    start, support, tables = options.start, options.support, _given(options, *TABLE_OPTIONS)
+    if Path(start).is_file():
+        _refuse_options("a predictor", options, "steps", "calibrate", "length")
         earlier = _loaded(options)
         if options.remove:
-            predictor = earlier.without(_to_remove(earlier, options.support), **tables)
+            predictor = earlier.without(_to_remove(earlier, support), **tables)
         else:
-            predictor = earlier.with_examples(options.support, **tables)
-    elif _is_backbone(options.start):
-        own = _options_for("a backbone", options, "length") | {"device": options.device}
-        name = start if start.is_dir() else options.start
-        predictor = Predictor.from_backbone(name, options.support, **own, **tables)
+            predictor = earlier.with_examples(support, **tables)
+    elif _is_backbone(start):
+        _refuse_options("a backbone", options, "steps", "calibrate", "remove")
+        own = _given(options, "length", "device")
+        predictor = Predictor.from_backbone(start, support, **own, **tables)
     else:
-        own = _options_for("a run", options, "steps", "calibrate")
-        predictor = _from_run(options, options.support, **own)
-    predictor.save(out)
+        _refuse_options("a run", options, "length", "remove")
+        predictor = Predictor.from_run(start, support, **_given(options, *_FOR_A_RUN))
+    predictor.save(options.out)
     log.info("Wrote %s", options.out)
 
 
 def predict_command(options: Namespace) -> None:
-    predictor, tables = _loaded(options), _table_options(options)
-    form = predictor.input_format
-    asked = {"interval": options.interval, **_novelty_options(options), **tables}
+    predictor, tables = _loaded(options), _given(options, *TABLE_OPTIONS)
+    form, asked = predictor.input_format, _questions(options)
     found = list(form.find_inputs(options.inputs))
-    parts = ((part, ids) for inputs, ids in found for part in parts_of(form, inputs, **tables))
-    if options.keep:
-        parts = (_with_kept_columns(predictor, part, options) for part, _ in parts)
-    first, files = next(parts), [path for _, columns in found for path in columns.get("path", ())]
-    out = _csv_path(options, first[1].__contains__, *options.inputs, *files)
+
+    def parts() -> Iterator[tuple[object, Mapping[str, Sequence[object]]]]:
+        """Some inputs at a time, with the columns that name them in the output."""
+        for part, ids in ((p, ids) for each, ids in found for p in parts_of(form, each, **tables)):
+            if options.keep:
+                part = cells = table_of(form, part, **tables)
+                ids = {cells.title(name): cells.texts(name) for name in options.keep}
+            yield part, ids
+
+    first, files = next(rest := parts()), [path for _, ids in found for path in ids.get("path", ())]
+    _require_writable_csv(options, first[1], *options.inputs, *files)
 
     def rows() -> Iterator[Iterable[object]]:
-        for number, (inputs, columns) in enumerate(chain([first], parts)):
+        for number, (inputs, columns) in enumerate(chain([first], rest)):
             answers = _columns(predictor, predictor.predict(inputs, **asked))
             if clash := answers.keys() & columns.keys():
                 raise InputError(f"The output has its own column {min(clash)!r}. Rename yours.")
@@ -82,86 +88,81 @@ def predict_command(options: Namespace) -> None:
                 yield [*columns, *answers]
             yield from zip(*columns.values(), *answers.values(), strict=True)
 
-    write_csv(out, rows())
+    write_csv(options.out, rows())
 
 
 def forecast_command(options: Namespace) -> None:
-    reads, tables = (options.history, options.future), _table_options(options)
-    _csv_path(options, lambda name: True, *reads)  # before the work, whatever columns name the rows
-    if Path(options.start).expanduser().is_file():
+    history, tables = options.history, _given(options, *TABLE_OPTIONS)
+    # Before the work, when the columns that name the rows are not known yet.
+    _require_writable_csv(options, None, history, options.future)
+    if Path(options.start).is_file():
         predictor = _loaded(options)
-        if options.history is not None:
-            predictor = predictor.with_examples(options.history, **tables)
-    elif options.history is None:
+        if history is not None:
+            predictor = predictor.with_examples(history, **tables)
+    elif history is None:
         raise InputError("A run has no series of its own. Name a table of them after it.")
     else:
-        predictor = _from_run(options, options.history)
+        predictor = Predictor.from_run(options.start, history, **_given(options, *_FOR_A_RUN))
     found = predictor.forecast(interval=options.interval, future=options.future, **tables)
-    out = _csv_path(options, found.columns[:2].__contains__, *reads)
-    write_csv(out, [found.columns, *found.itertuples(index=False)])
+    _require_writable_csv(options, found.columns[:2])
+    write_csv(options.out, [found.columns, *found.itertuples(index=False)])
 
 
 def score_command(options: Namespace) -> None:
-    predictor = _loaded(options)
-    picture = None
-    if options.picture is not None:
-        if not predictor.target.has_probabilities:
-            raise InputError("--picture is for classes, but this predictor gives values.")
-        reads = [options.start, options.labelled]
-        picture = checked_output(options.picture, PICTURE, reads=reads, flag="--picture")
-    asked = _novelty_options(options) | _table_options(options)
-    scores = predictor.score(options.labelled, **asked)
+    require_writable("--picture", options.picture, PICTURE, options.start, options.labelled)
+    scores = _loaded(options).score(options.labelled, **_questions(options))
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
-    if picture is not None:
+    if options.picture is not None:
         if scores.get("confusion") is None:
-            fault = "These scores have no confusion matrix, for several labels or too many classes"
+            fault = "Values, several labels and very many classes have no confusion matrix"
             raise InputError(f"{fault}. Leave --picture out.")
-        write_picture(picture, _confusion_picture(scores))
+        write_picture(options.picture, _confusion_picture(scores))
         log.info("Wrote %s", options.picture)
 
 
 def export_command(options: Namespace) -> None:
-    out, predictor = checked_output(options.out, _EXPORT, reads=[options.start]), _loaded(options)
+    require_writable("--out", options.out, _EXPORT, options.start)
+    predictor = _loaded(options)
     # The exporters warn about their own code, which the user cannot act on.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        predictor.export(out)
+        predictor.export(options.out)
     log.info("Wrote %s", options.out)
 
 
-def _table_options(options: Namespace) -> dict[str, Any]:
-    return {name: value for name in TABLE_OPTIONS if (value := getattr(options, name))}
+def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options that the command has, and that are set."""
+    return {name: value for name in names if (value := vars(options).get(name)) not in (None, "")}
+
+
+def _refuse_options(start: str, options: Namespace, *names: str) -> None:
+    for name in _given(options, *names):
+        raise InputError(f"--{name} does not apply to {start}. Leave it out.")
+
+
+def _questions(options: Namespace) -> dict[str, Any]:
+    """The arguments of ``predict`` and ``score``."""
+    if options.false_alarm_rate is not None and not options.novelty:
+        raise InputError("--false-alarm-rate sets the threshold of --novelty. Add that.")
+    return _given(options, "interval", "novelty", "false_alarm_rate", *TABLE_OPTIONS)
 
 
 def _loaded(options: Namespace) -> Predictor:
-    predictor = Predictor.load(Path(options.start).expanduser(), trust_code=options.trust_code)
+    predictor = Predictor.load(options.start, trust_code=options.trust_code)
     if (task := vars(options).get("task")) is not None:
         predictor = predictor.for_task(task)
     return predictor.to(options.device) if "device" in options else predictor
 
 
-def _from_run(options: Namespace, support: str, **own: Any) -> Predictor:
-    own |= {"trust_code": options.trust_code, "device": options.device}
-    return Predictor.from_run(options.start, support, **own, **_table_options(options))
-
-
 def _to_remove(predictor: Predictor, path: str) -> object:
-    if isinstance(form := predictor.input_format, FileFormat):  # it also takes a table of paths
-        return path
-    return next(form.find_inputs([str(Path(path).expanduser())]))[0]
-
-
-def _with_kept_columns(
-    predictor: Predictor, source: object, options: Namespace
-) -> tuple[object, dict[str, list[str]]]:
-    cells = table_of(predictor.input_format, source, **_table_options(options))
-    return cells, {cells.title(name): cells.texts(name) for name in options.keep}
+    form = predictor.input_format  # one of files also takes a table of their paths
+    return path if isinstance(form, FileFormat) else next(form.find_inputs([path]))[0]
 
 
 def _is_backbone(name: str) -> bool:
     """Whether the name is a model's folder, or a hub's OWNER/MODEL and not a mistyped path."""
-    if (path := Path(name).expanduser()).is_dir():
+    if (path := Path(name)).is_dir():
         return (path / "config.json").exists() and not (path / "checkpoints").exists()
     if re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(
@@ -172,34 +173,16 @@ def _is_backbone(name: str) -> bool:
     return is_hub_name or name.startswith(("timm/", "torchvision/"))
 
 
-def _options_for(start: str, options: Namespace, *allowed: str) -> dict[str, Any]:
-    names = "steps", "calibrate", "length", "remove"
-    given = {name: value for name in names if (value := vars(options)[name]) is not None}
-    if others := sorted(given.keys() - allowed):
-        raise InputError(f"--{others[0]} does not apply to {start}. Leave it out.")
-    return given
-
-
-def _novelty_options(options: Namespace) -> dict[str, Any]:
-    if options.false_alarm_rate is None:
-        return {"novelty": options.novelty}
-    if not options.novelty:
-        raise InputError("--false-alarm-rate sets the threshold of --novelty. Add that.")
-    return {"novelty": True, "false_alarm_rate": options.false_alarm_rate}
-
-
-def _csv_path(
-    options: Namespace, names_rows: Callable[[str], bool], *reads: str | None
-) -> Path | None:
+def _require_writable_csv(options: Namespace, ids: Container[str] | None, *reads: str) -> None:
     """Earlier predictions may be replaced, even of other classes, unless the user added columns."""
 
     def is_own(header: list[str]) -> bool:
-        return "prediction" in header and all(names_rows(n) or _ANSWER.fullmatch(n) for n in header)
+        others = [name for name in header if not _ANSWER.fullmatch(name)]
+        return "prediction" in header and (ids is None or all(name in ids for name in others))
 
-    if options.out == "-":
-        return None
-    kind = csv_output("a CSV file of predictions", is_own)
-    return checked_output(options.out, kind, reads=filter(None, [options.start, *reads]))
+    if options.out != "-":
+        kind = csv_output("a CSV file of predictions", is_own)
+        require_writable("--out", options.out, kind, options.start, *reads)
 
 
 def _columns(predictor: Predictor, answers: Predictions) -> dict[str, Iterable[object]]:

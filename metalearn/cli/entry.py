@@ -14,12 +14,13 @@ from pkgutil import resolve_name
 from metalearn.cli.arguments import TABLE_OPTIONS, parsed
 from metalearn.cli.process import (
     import_path,
-    keep_freed_memory,
-    let_idle_threads_sleep,
     messages_to_stderr,
+    tune_process,
 )
 from metalearn.core.errors import MetalearnError, Stopped
 from metalearn.core.wording import users_line
+
+_MAY_BE_FLAGS = ("trust_code", *(f"data.{option}" for option in TABLE_OPTIONS))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,10 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Without ``arguments`` it reads ``sys.argv``, and tunes the process, which is then its own.
     """
     if arguments is None:
-        keep_freed_memory()
-        let_idle_threads_sleep()
-        if not sys.stderr.isatty():  # transformers would draw them into a log file too
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        tune_process()
     given = list(sys.argv[1:] if arguments is None else arguments)
     wants_traceback = "--traceback" in given or os.environ.get("HYDRA_FULL_ERROR") == "1"
     given = [argument for argument in given if argument != "--traceback"]
@@ -64,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run_command(words: list[str]) -> int:
     options = parsed(words)
-    flags = [f"data.{option}" for option in TABLE_OPTIONS if option in options]
+    flags = [key for key in _MAY_BE_FLAGS if key.removeprefix("data.") in options]
     is_resumed = any(re.fullmatch(r"\+*resume=true", word, re.IGNORECASE) for word in words)
     may_search = vars(options).get("trust_code", words[0] != "compare" and not is_resumed)
     with messages_to_stderr(flags), import_path(may_search=may_search):

@@ -11,15 +11,13 @@ from metalearn.cli.building import (
     autocast_of,
     build_algorithm,
     build_tasks,
-    build_tasks_and_algorithm,
     for_test_only,
 )
 from metalearn.cli.composition import CONFIGS, GROUPS, typed_values, with_values
 from metalearn.cli.recipes import built_in_values
-from metalearn.cli.resuming import require_trusted, stored_config
+from metalearn.cli.resuming import require_trusted
 from metalearn.cli.validation import check_config
 from metalearn.core.errors import InputError, listing, require_choice
-from metalearn.core.targets import stored_target
 from metalearn.core.task import listed
 from metalearn.embedding.source import compute_ahead, embedded
 from metalearn.evaluation.backtest import with_mase
@@ -28,7 +26,7 @@ from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks, batches_of
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.storage.checkpoints import read_checkpoint
 from metalearn.storage.loading import input_format_from, restore, stored_inputs
-from metalearn.storage.outputs import OutputKind, checked_output, csv_output, write_csv
+from metalearn.storage.outputs import OutputKind, csv_output, require_writable, write_csv
 from metalearn.storage.run_folder import RunFolder, as_json
 from metalearn.storage.specs import Stored, is_built_in, parameters_of, target_in, without
 from metalearn.tasks import Fixed, TaskSource
@@ -47,27 +45,20 @@ _TASKS = OutputKind("a file of tasks", (".pt",), lambda path: bool(Fixed.load(pa
 
 
 def evaluate_command(options: argparse.Namespace) -> None:
-    folder, per_task = RunFolder(options.run), None
-    if options.per_task is not None:
-        per_task = checked_output(options.per_task, _PER_TASK, flag="--per-task")
-    saved = options.save_tasks
-    if saved is not None:
-        saved = checked_output(saved, _TASKS, flag="--save-tasks")
-    config = _config_to_test(folder, typed := typed_values(options.overrides), options.trust_code)
-    checkpoint = read_checkpoint(folder.best_checkpoint())
-    count, seed = config["trainer"]["test_tasks"], config["data"]["eval_seed"]
+    require_writable("--per-task", options.per_task, _PER_TASK)
+    require_writable("--save-tasks", options.save_tasks, _TASKS)
+    folder, typed = RunFolder(options.run), typed_values(options.overrides)
+    config = _config_to_test(folder, typed, options.trust_code)
+    checkpoint, seed = read_checkpoint(folder, "best"), config["data"]["eval_seed"]
     if options.tasks is None:
-        tasks, seen = _tasks_to_test(folder, config["data"], is_named="data" in typed)
-        tasks, algorithm = build_tasks_and_algorithm(config, tasks, folder)
+        tasks, seen = _tasks_to_test(folder, config["data"], "data" in typed)
     else:
         tasks, seen = _saved_tasks(options.tasks, folder, typed), []
-        algorithm = build_algorithm(config, stored_target(inputs := stored_inputs(folder)), inputs)
-        count = tasks.count_tasks("test", sys.maxsize)
-    restore(algorithm, folder, checkpoint)
-    if saved is not None:
-        fixed = _test_tasks(tasks, count, seed)
-        fixed.table_encoding = _table_encoding(folder)
-        fixed.save(saved)
+    restore(algorithm := build_algorithm(config, tasks, folder), folder, checkpoint)
+    count = config["trainer"]["test_tasks"] if options.tasks is None else sys.maxsize
+    count = tasks.count_tasks("test", count)
+    if options.save_tasks is not None:
+        _save_tasks(tasks, count, seed, folder, options.save_tasks)
     evaluator = Evaluator(
         algorithm,
         execution="loop" if config["execution"]["name"] == "loop" else "auto",
@@ -84,8 +75,8 @@ def evaluate_command(options: argparse.Namespace) -> None:
     scores = HeldOutTasks(tasks, "test", count, seed, report).scores(evaluator.scores)
     evaluation = with_mase(evaluator.summary(scores, "test"), algorithm, tasks)
     log.info("Test, with the weights of step %d: %s", checkpoint["step"], evaluation)
-    if per_task is not None:
-        write_csv(per_task, _per_task_rows(scores))
+    if options.per_task is not None:
+        write_csv(options.per_task, _per_task_rows(scores))
     results = {"best_step": checkpoint["step"], "test": evaluation.as_dict()}
     print(as_json(results | ({"class_names_seen_in_training": seen} if seen else {})))
 
@@ -93,12 +84,12 @@ def evaluate_command(options: argparse.Namespace) -> None:
 def _config_to_test(folder: RunFolder, typed: Stored, trust_code: bool) -> Stored:
     for key in typed.keys() & set(GROUPS) - {"data"}:
         raise InputError(f"A stored run takes single values, such as data.shots=5, and not {key}.")
-    stored, values = stored_config(folder), without(typed, "data")
+    stored, values = folder.read_config(), without(typed, "data")
     config = with_values(stored, values | {"trainer.callbacks": None, "trainer.test_on": None})
     if "data" in typed:
         config["data"] = _other_data(folder, config["data"], typed)
     own = with_values({}, {k: v for k, v in values.items() if "${" not in str(v)})
-    require_trusted(config, own, folder, trust_code, "--trust-code")
+    require_trusted(config, own, folder, trust_code)
     check_config(config)
     norm, trained = (each["model"].get("norm") for each in (config, stored))
     if norm in BY_STORED_STATISTICS and trained not in BY_STORED_STATISTICS:
@@ -109,13 +100,13 @@ def _config_to_test(folder: RunFolder, typed: Stored, trust_code: bool) -> Store
     return config
 
 
-def _test_tasks(tasks: TaskSource, count: int, seed: int) -> Fixed:
+def _save_tasks(tasks: TaskSource, count: int, seed: int, folder: RunFolder, path: str) -> None:
     if isinstance(tasks, InteractiveSource):
-        raise InputError(
-            "Environments cannot be saved. The same data.eval_seed gives the same ones."
-        )
-    batches = batches_of(tasks, "test", range(tasks.count_tasks("test", count)), seed)
-    return Fixed(test=(task for batch in batches for task in listed(batch)))
+        raise InputError("Environments cannot be saved. The same data.eval_seed repeats them.")
+    batches = batches_of(tasks, "test", range(count), seed)
+    fixed = Fixed(test=(task for batch in batches for task in listed(batch)))
+    fixed.table_encoding = _table_encoding(folder)
+    fixed.save(path)
 
 
 def _per_task_rows(scores: Scores) -> Iterator[Sequence[object]]:
@@ -150,29 +141,27 @@ def _other_data(folder: RunFolder, stored: Stored, typed: Stored) -> Stored:
     return for_test_only(section)
 
 
-def _tasks_to_test(
-    folder: RunFolder, section: Stored, *, is_named: bool
-) -> tuple[TaskSource, list[str]]:
+def _tasks_to_test(folder: RunFolder, data: Stored, is_named: bool) -> tuple[TaskSource, list[str]]:
     """The source, and the names of its test classes that the run also trained on.
 
     Data that was not named as other data must be the run's own, or share no class with it.
     """
-    trained = _classes(split := folder.read_json("split.json") or {}, "train")
+    own, split = folder.read_config()["data"], folder.read_json("split.json") or {}
+    trained = _classes(split, "train")
     try:
-        tasks = build_tasks(section)
+        tasks = build_tasks(data)
         if not is_named:
             folder.require_split(tasks.describe())
             return tasks, []
     except InputError:
-        is_moved = section.get("root") != folder.read_config()["data"].get("root")
-        if is_named or not (trained and is_moved):
+        if is_named or not trained or data.get("root") == own.get("root"):
             raise
-        tasks = build_tasks(for_test_only(section))
+        tasks = build_tasks(for_test_only(data))
         if not trained.isdisjoint(_classes(tasks.describe(), "train", "val", "test")):
             raise
     if stored := _table_encoding(folder):
-        own = input_format_from(stored, folder.path, trust_code=False)
-        require_same_encoding(own, tasks.make_input_format(), "this test")
+        form = input_format_from(stored, folder.path)
+        require_same_encoding(form, tasks.make_input_format(), "this test")
     if seen := sorted(trained & _classes(described := tasks.describe(), "test")):
         if "content" in split and split["content"] == described.get("content"):
             raise InputError(
@@ -181,15 +170,10 @@ def _tasks_to_test(
             )
         log.warning("Warning: the run trained on classes named %s too.", listing(seen, 3))
     log.info("Testing on other data than the run's.")
-    return _without_training_examples(tasks, stored_config(folder)["data"]), seen
-
-
-def _without_training_examples(tasks: TaskSource, own: Stored) -> TaskSource:
-    """They can be recognised as long as the run's data is where it was."""
-    is_readable = is_built_in(own) and isinstance(own.get("root"), str)
-    if not (is_readable and Path(own["root"]).exists()):
-        return tasks
-    return without_trained(tasks, build_tasks(own), "This data")
+    # Copies of training examples can be recognised as long as the run's data is where it was.
+    if is_built_in(own) and isinstance(own.get("root"), str) and Path(own["root"]).exists():
+        tasks = without_trained(tasks, build_tasks(own), "This data")
+    return tasks, seen
 
 
 def _table_encoding(folder: RunFolder) -> Stored | None:

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Transformer
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from metalearn.cli.building import build_tasks_and_algorithm, build_trainer
+from metalearn.cli.building import build_algorithm, build_trainer, tasks_of_new_run
 from metalearn.cli.composition import (
     folder_override,
     for_hydra,
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def check_command(options: argparse.Namespace) -> int:
     config = compose_checked([for_hydra(text) for text in options.overrides], options.config_dir)
-    tasks, algorithm = build_tasks_and_algorithm(config)
+    algorithm = build_algorithm(config, tasks := tasks_of_new_run(config))
     asked, tasks = config["execution"]["name"], algorithm.bind_tasks(tasks)
     examples = [tasks.task("train", number, seed=config["seed"]) for number in range(2)]
     executions = [name for name in ("batched", "compiled") if asked in ("auto", name)]
@@ -61,7 +61,7 @@ def check_sweep(overrides: list[str], config_dir: str | None) -> None:
         config = compose_checked(job, config_dir)
         if is_submitted:  # the jobs run elsewhere, and a login node may have no GPU
             config["trainer"]["device"] = "cpu"
-        build_trainer(config)
+        build_trainer(config | {"resume": False})
 
 
 def run_job(composed: DictConfig) -> float:
@@ -95,15 +95,14 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
         run_dir = on_first_rank(lambda: job.runtime.output_dir if is_swept else str(fresh))
     folder = RunFolder(str(run_dir))
     on_first_rank(lambda: folder.require_usable(resume=resume))
-    is_resumed = on_first_rank(folder.can_resume)
     # A run that was killed before its first checkpoint starts again with its own configuration.
-    if has_config := is_resumed or on_first_rank(folder.config.exists):
+    if has_config := on_first_rank(lambda: folder.can_resume() or folder.config.exists()):
         config = on_first_rank(lambda: resumed_config(folder, composed))
     if not has_config or own_code_in(config):  # by now it is trusted, so every rank may import it
         search_current_folder()
     if not has_config:
         config = checked_config(composed) | {"run_dir": run_dir, "resume": resume}
-    asked, trainer = dotted(config), build_trainer(config, is_resumed=is_resumed)
+    asked, trainer = dotted(config), build_trainer(config)
     if has_config:
         on_first_rank(lambda: require_same_run(folder, asked, config))
     typed = " ".join(f"{key}={value}" for key, value in typed_for_job().items())
@@ -128,9 +127,8 @@ def _restarted_run() -> str | None:
 
 def _restart_note() -> Path | None:
     # torchrun has a new folder for each job, with ATTEMPT/RANK/error.json in it.
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    is_there = len(error_file.parents) > 3 and error_file.parents[2].is_dir()
-    return error_file.parents[2] / "metalearn_run.txt" if is_there else None
+    above = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return above[2] / "metalearn_run.txt" if len(above) > 3 and above[2].is_dir() else None
 
 
 def _sweep_score(job: HydraConf, results: Stored | None) -> float:

@@ -30,14 +30,15 @@ def keep_freed_memory() -> None:
             mallopt(_M_ARENA_MAX, 1)  # a thread's own arena would keep at most 64 MB in one piece
 
 
-def let_idle_threads_sleep() -> None:
-    """Call it before torch is imported.
-
-    By default a thread that waits keeps its core for milliseconds. On a busy machine that may be
-    the core which the awaited thread needs.
-    """
+def tune_process() -> None:
+    """Call it before torch is imported."""
+    keep_freed_memory()
+    # By default a thread that waits keeps its core for milliseconds. On a busy machine that may be
+    # the core which the awaited thread needs.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    if not sys.stderr.isatty():  # transformers would draw them into a log file too
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 @contextmanager

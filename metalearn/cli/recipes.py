@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,19 +70,17 @@ def inherited_keys(name: str, target: object, files: list[GroupFile]) -> set[str
     return {key for key in is_inherited if is_inherited[key]}
 
 
-def followers_of(suggestion: str, raw: Mapping[str, object]) -> list[str]:
-    """The dotted keys whose values interpolate a ``suggested`` key, also through another one."""
-    keys = [key for key, value in raw.items() if f"{{{suggestion}}}" in str(value)]
-    through = [k for key in keys if key.startswith("suggested.") for k in followers_of(key, raw)]
-    return [key for key in keys if not key.startswith("suggested.")] + through
+def readers_of(suggestion: str, raw: Stored, among: Collection[str]) -> list[str]:
+    """Those of the dotted keys whose ``raw`` values follow a ``suggested`` key. Warns if none."""
+    if not (readers := [key for key in _followers(suggestion, raw) if key in among]):
+        fix = "Set the key that you mean, in algorithm, model, optimizer or trainer"
+        log.warning("Warning: %s has no effect, because nothing reads it. %s.", suggestion, fix)
+    return readers
 
 
-def warn_of_unread(suggestion: str) -> None:
-    log.warning(
-        "Warning: %s has no effect, because nothing in this configuration reads it. Set the key "
-        "that you mean, in algorithm, model, optimizer or trainer.",
-        suggestion,
-    )
+def _followers(followed: str, raw: Stored) -> list[str]:
+    keys = [key for key, value in raw.items() if f"{{{followed}}}" in str(value)]
+    return keys + [k for key in keys if key.startswith("suggested.") for k in _followers(key, raw)]
 
 
 def _with_parents(group: str, option: object, folders: list[Path]) -> Iterator[GroupFile]:

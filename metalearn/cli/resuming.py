@@ -10,16 +10,16 @@ import metalearn as ml
 from metalearn.cli.building import callback_sections
 from metalearn.cli.composition import GROUPS, plain, typed_for_job, with_values
 from metalearn.cli.process import search_current_folder
-from metalearn.cli.recipes import chosen_files, composed_from, followers_of, warn_of_unread
+from metalearn.cli.recipes import chosen_files, composed_from, readers_of
 from metalearn.cli.validation import check_config, checked_config
 from metalearn.core.errors import InputError
 from metalearn.core.trees import dotted
 from metalearn.storage.checkpoints import describe_changes
 from metalearn.storage.loading import functions_in
-from metalearn.storage.run_folder import RunFolder, is_command_config
+from metalearn.storage.run_folder import RunFolder
 from metalearn.storage.specs import (
     Stored,
-    foreign_code,
+    is_harmless,
     require_trust,
     sections_in,
     targets_in,
@@ -35,16 +35,6 @@ _FIXED = re.compile(
 )
 
 
-def stored_config(folder: RunFolder) -> Stored:
-    is_described = (folder.path / "description.json").exists()
-    if is_described or not is_command_config(config := folder.read_config()):
-        raise InputError(
-            f"{folder.path} was made by Trainer in Python, so a command cannot build its tasks. "
-            "Run that script again, or use ml.evaluate(ml.load(run), tasks)."
-        )
-    return config
-
-
 def own_code_in(config: Stored) -> list[str]:
     """What building a configuration would import, apart from our code and torch's."""
     settings = without(config, "composed_from")
@@ -57,16 +47,15 @@ def own_code_in(config: Stored) -> list[str]:
         values = [section.get("make_env"), *(section.get("_args_", ()) if is_source else ())]
         named += [value for value in values if isinstance(value, str)]
     ours = [f"{module.__name__}.{name}" for module in (ml.tasks, ml.rl) for name in module.__all__]
-    return foreign_code(named, [*ours, "metalearn.Muon", "metalearn.WarmupCosine"])
+    ours += ["metalearn.Muon", "metalearn.WarmupCosine"]
+    return [path for path in named if path not in ours and not is_harmless(path)]
 
 
-def require_trusted(
-    config: Stored, typed: Stored, folder: RunFolder, trust_code: bool, flag: str
-) -> None:
-    """Code that only the run names needs ``flag``. What the user's own command names does not."""
+def require_trusted(config: Stored, typed: Stored, folder: RunFolder, trust_code: bool) -> None:
+    """Code that only the run names needs trust. What the user's own command names does not."""
     if named := own_code_in(config):
         others = [path for path in named if path not in own_code_in(typed)]
-        require_trust(others, folder.config, trust_code, flag=flag)
+        require_trust(others, folder.config, trust_code)
         search_current_folder()
 
 
@@ -75,7 +64,7 @@ def resumed_config(folder: RunFolder, composed: DictConfig) -> Stored:
 
     The package's recipes may have changed since the run started, so their values do not count.
     """
-    stored, typed = stored_config(folder), typed_for_job()
+    stored, typed = folder.read_config(), typed_for_job()
     raw, today = plain(composed), plain(composed, resolve=True)
     then, now = stored.get("composed_from", {}), composed_from(chosen_files())
     edited = _edited_keys(then.get("recipe"), now["recipe"], dotted(stored))
@@ -96,7 +85,7 @@ def resumed_config(folder: RunFolder, composed: DictConfig) -> Stored:
         if spanned and f"scheduler.{key}" not in typed:
             config["scheduler"][key] = config["trainer"]["steps"]
     config.pop("trust_code", None)
-    require_trusted(config, today, folder, today["trust_code"], "trust_code=true")
+    require_trusted(config, today, folder, today["trust_code"])
     check_config(config)
     return config
 
@@ -125,16 +114,12 @@ def _changes(stored: Stored, raw: Stored, edited: Sequence[str], typed: Stored) 
     """The new values by dotted key. They may be interpolations."""
     flat, had = dotted(raw), dotted(stored)
     changes = {key: flat.get(key) for key in edited if not key.startswith("defaults")} | typed
-
-    def is_of_the_runs_class(key: str) -> bool:
-        owner = f"{key.partition('.')[0]}._target_"
-        return key in had and had.get(owner) == flat.get(owner)
-
+    # A suggestion reaches a key of the run only if today's class for that section is the run's.
+    kept = [name for name in stored if had.get(f"{name}._target_") == flat.get(f"{name}._target_")]
+    reached = [key for key in had if key.partition(".")[0] in kept]
     for suggestion in [key for key in changes if key.startswith("suggested.")]:
         del changes[suggestion]
-        if not (followers := list(filter(is_of_the_runs_class, followers_of(suggestion, flat)))):
-            warn_of_unread(suggestion)
-        changes = {key: flat[key] for key in followers} | changes
+        changes = {key: flat[key] for key in readers_of(suggestion, flat, reached)} | changes
     as_written = stored.get("composed_from", {}).get("upgraded", {}).items()
     return dict(item for item in without(changes, *GROUPS).items() if item not in as_written)
 
@@ -145,7 +130,7 @@ def require_same_run(folder: RunFolder, asked: Mapping[str, object], config: Sto
     Args:
         asked: The dotted configuration before the data filled in its sizes, which gave ``config``.
     """
-    then, now = dotted(stored_config(folder)), dotted(config)
+    then, now = dotted(folder.read_config()), dotted(config)
     keys = [key for key in then | now if not key.startswith(("resume", "run_dir", "composed_from"))]
     changed = [key for key in keys if then.get(key) not in (asked.get(key), now.get(key))]
     refused = list(filter(_FIXED.fullmatch, changed))

@@ -1,8 +1,8 @@
 """Refusing a misspelt key or an impossible value, wherever it was written."""
 
 import inspect
-from collections.abc import Collection, Mapping
-from difflib import SequenceMatcher
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 
 from omegaconf import DictConfig
 
@@ -11,10 +11,9 @@ from metalearn.cli.recipes import (
     built_in_values,
     chosen_files,
     composed_from,
-    followers_of,
     inherited_keys,
+    readers_of,
     root_config,
-    warn_of_unread,
 )
 from metalearn.core.errors import (
     InputError,
@@ -28,11 +27,21 @@ from metalearn.core.trees import dotted
 from metalearn.execution.costs import EXECUTIONS
 from metalearn.learner.normalization import NORMS
 from metalearn.storage.run_folder import RunFolder
-from metalearn.storage.specs import Stored, blaming, is_built_in, parameters_of, target_in, without
+from metalearn.storage.specs import (
+    Stored,
+    blaming,
+    is_built_in,
+    parameters_of,
+    takes_any_name,
+    target_in,
+    without,
+)
 from metalearn.training.settings import check_settings
 
-DTYPES = ("float32", "float64", "bfloat16")
 _TARGETED = ("data", "model", "algorithm", "optimizer", "scheduler", "balancing")
+_SECTIONS = (*_TARGETED, "execution", "pruning", "trainer")
+#: A section is turned off, and takes no other key, while this key is null.
+_SWITCHES = {"scheduler": "_target_", "balancing": "_target_", "pruning": "sparsity"}
 #: Keys that the command reads itself, whatever the section's target takes.
 _OWN_KEYS = {
     "data": ("split_seed", "eval_seed"),
@@ -52,9 +61,8 @@ def checked_config(composed: DictConfig) -> Stored:
     config, raw = plain(composed, resolve=True, is_whole=True), dotted(plain(composed))
     # The groups' keys now hold the suggested values, and a run must not vouch for its own code.
     suggested, _ = config.pop("suggested"), config.pop("trust_code")
-    known = root_config()["suggested"]
-    for key in dotted(suggested).keys() - known.keys():
-        _refuse(f"suggested.{key}", [f"suggested.{name}" for name in known], known)
+    known = dotted({"suggested": root_config()["suggested"]})
+    _require_keys(dotted({"suggested": suggested}), known)
     files, typed = chosen_files(), typed_for_job()
     own = [*(record := composed_from(files))["recipe"], *typed]
     for name in (name for name in _TARGETED if isinstance(config.get(name), dict)):
@@ -68,8 +76,7 @@ def checked_config(composed: DictConfig) -> Stored:
         model["norm"], raw["model.norm"] = suggested["batch_norm"], "${suggested.batch_norm}"
     _overrule_suggestions(config, own)
     for key in dict.fromkeys(key for key in own if key.startswith("suggested.")):
-        if dotted(config).keys().isdisjoint(followers_of(key, raw)):
-            warn_of_unread(key)
+        readers_of(key, raw, dotted(config))
     return config | {"composed_from": record}
 
 
@@ -89,60 +96,48 @@ def _overrule_suggestions(config: Stored, own: Collection[str]) -> None:
 
 
 def check_config(config: Stored) -> None:
-    root = root_config()
-    sections = (*_TARGETED, "execution", "pruning", "trainer")
-    for name in sections:
-        if not isinstance(config.get(name), dict):
+    if "experiment" in config:
+        raise InputError(HEADER_MISSING)
+    valid = [*root_config().keys() - {"defaults", "hydra", "suggested"}, *GROUPS]
+    given = list(dotted(without(config, *_SECTIONS, "composed_from")))
+    for name in _SECTIONS:
+        if not isinstance(section := config.get(name), dict):
             raise InputError(
-                f"{name} must be a section of keys, not {quoted(config.get(name))}. Set "
-                f"{name}.KEY, or in a recipe's defaults write 'override /{name}: NAME'."
+                f"{name} must be a section of keys, not {quoted(section)}. Set {name}.KEY, or in a "
+                f"recipe's defaults write 'override /{name}: NAME'."
             )
-    valid = {name: _valid_keys(name, config[name]) for name in _TARGETED}
-    valid["trainer"] = list(root["trainer"])
-    for name, fullest in (("execution", "auto"), ("pruning", "magnitude")):
-        valid[name] = list(built_in_values(name, fullest))
-    top_level = [*root.keys() - {"defaults", "hydra", "suggested"}, *sections, "composed_from"]
-    everything = [*top_level, *GROUPS, *(f"{name}.{k}" for name in valid for k in valid[name])]
-    for key, value in config.items():
-        if key == "experiment" and isinstance(value, dict):
-            raise InputError(HEADER_MISSING)
-        if key not in top_level:
-            _refuse(next(iter(dotted({key: value})), key), everything)
-        for inner in value if key in valid and not _takes_anything(key, value) else ():
-            if inner not in valid[key]:
-                _refuse(f"{key}.{inner}", everything, valid[key])
+        valid += [f"{name}.{key}" for key in _valid_keys(name, section)]
+        is_own = name in ("data", "model") and not is_built_in(section)
+        if not (is_own and takes_any_name(target_in(name, section))):
+            given += [f"{name}.{key}" for key in section]
+    _require_keys(given, valid)
     _check_values(config)
 
 
-def _refuse(key: str, everything: list[str], siblings: Collection[str] = ()) -> None:
-    section, _, leaf = key.rpartition(".")
-    hint = suggestion(leaf, siblings) if section else ""
-    elsewhere = [name for name in everything if name.rpartition(".")[2] == leaf]
-    if hint.startswith("Did you mean"):
-        hint = hint.replace("'", f"'{section}.", 1)
-    elif elsewhere:
-        nearest = max(elsewhere, key=lambda name: SequenceMatcher(a=key, b=name).ratio())
-        hint = f"Did you mean {nearest!r}?"
-    elif not siblings:
-        hint = suggestion(key, set(everything))
-    raise InputError(f"There is no key {quoted(key)}. {hint}")
+def _require_keys(given: Iterable[str], valid: Collection[str]) -> None:
+    """The hint is a similar key of the same section, or else the same key of another."""
+    for key in (key for key in given if key not in valid):
+        section, _, leaf = key.rpartition(".")
+        siblings = [n.removeprefix(f"{section}.") for n in valid if n.startswith(f"{section}.")]
+        similar = [f"{section}.{name}" for name in get_close_matches(leaf, siblings)]
+        elsewhere = [name for name in valid if name.rpartition(".")[2] == leaf]
+        hint = suggestion(leaf, siblings) if siblings else suggestion(key, valid)
+        if nearest := similar or get_close_matches(key, elsewhere, cutoff=0):
+            hint = f"Did you mean {nearest[0]!r}?"
+        raise InputError(f"There is no key {quoted(key)}. {hint}")
 
 
-def _takes_anything(name: str, section: Mapping[str, object]) -> bool:
-    if name not in ("data", "model") or is_built_in(section):
-        return False
-    parameters = inspect.signature(target_in(name, section)).parameters.values()
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
-def _valid_keys(name: str, section: Mapping[str, object]) -> list[str]:
-    if name in ("scheduler", "balancing") and section.get("_target_") is None:
-        for key in section.keys() - {"_target_"}:
+def _valid_keys(name: str, section: Stored) -> list[str]:
+    if name in _SWITCHES and section.get(_SWITCHES[name]) is None:
+        for key in without(section, _SWITCHES[name]):
             raise InputError(f"{name}.{key} is set, but no {name} is chosen. Add {name}=NAME.")
-        return ["_target_"]
+        return [_SWITCHES[name]]
+    if name not in _TARGETED:
+        fullest = built_in_values(name, "magnitude" if name == "pruning" else "auto")
+        return list(root_config().get(name, fullest))
     keys = parameters_of(target := target_in(name, section))
     is_task_function = name == "data" and not inspect.isclass(target)
-    if is_task_function or name in ("algorithm", "optimizer", "scheduler", "balancing"):
+    if is_task_function or name not in ("data", "model"):
         keys = keys[1:]  # the generator, the model, the parameters, the optimizer or a count
     if is_task_function:
         keys += [f"train_{key}" for key in ("ways", "shots", "queries") if key in keys]
@@ -152,19 +147,16 @@ def _valid_keys(name: str, section: Mapping[str, object]) -> list[str]:
 
 
 def _check_values(config: Stored) -> None:
-    require_count("seed", config["seed"], minimum=0)
-    if config["pruning"]["sparsity"] is None and len(config["pruning"]) > 1:
-        raise InputError("pruning has settings but no sparsity. Add pruning=magnitude.")
-    for key in _OWN_KEYS["data"]:
-        require_count(f"data.{key}", config["data"][key], minimum=0)
-    if config["optimizer"]["_target_"] == "metalearn.rl.TrustRegion":
-        algorithm = config["algorithm"]
-        if is_built_in(algorithm) and algorithm["_target_"] != "metalearn.rl.MAMLTRPO":
-            raise InputError("optimizer=trust_region is only for algorithm=maml_trpo. Remove it.")
-    require_choice("model.norm", config["model"].get("norm", "support"), NORMS)
-    require_choice("execution.name", config["execution"]["name"], ("auto", *EXECUTIONS))
-    require_choice("trainer.dtype", config["trainer"]["dtype"], DTYPES)
-    require_flag("trainer.compare_finetune", config["trainer"]["compare_finetune"])
+    flat = dotted(config)
+    for key in ("seed", "data.split_seed", "data.eval_seed"):
+        require_count(key, flat[key], minimum=0)
+    is_unsuited = is_built_in(config["algorithm"]) and "MAMLTRPO" not in flat["algorithm._target_"]
+    if flat["optimizer._target_"] == "metalearn.rl.TrustRegion" and is_unsuited:
+        raise InputError("optimizer=trust_region is only for algorithm=maml_trpo. Remove it.")
+    require_choice("model.norm", flat.get("model.norm", "support"), NORMS)
+    require_choice("execution.name", flat["execution.name"], ("auto", *EXECUTIONS))
+    require_choice("trainer.dtype", flat["trainer.dtype"], ("float32", "float64", "bfloat16"))
+    require_flag("trainer.compare_finetune", flat["trainer.compare_finetune"])
     for name in ("trainer", "execution"):
         with blaming(name, config[name]):
             check_settings(config[name])

@@ -42,7 +42,7 @@ def setting(key: str, value: object = None) -> str:
             return f"{name}={value!r}"
         return f"the {section}'s {name}" if section in ("algorithm", "optimizer") else f"`{name}`"
     if key in _commands[-1]:
-        return f"--{name.replace('_', '-')}{'' if value is None else f' {value}'}"
+        return f"--{name.replace('_', '-')}{'' if value in (None, True) else f' {value}'}"
     if value is None:
         return key
     return f"{key}={str(value).lower() if isinstance(value, bool) else value}"

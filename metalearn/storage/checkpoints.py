@@ -6,7 +6,6 @@ import platform
 import shutil
 from collections.abc import Collection
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -39,7 +38,7 @@ def _digest(tensor: Tensor) -> str:
     return checksum(as_bytes(in_precision(tensor, torch.float32)).numpy().data)
 
 
-def checkpoint_of(algorithm: Algorithm, step: int, as_built: Stored, **rest: object) -> Stored:
+def checkpoint_of(algorithm: Algorithm, step: int, as_built: Stored) -> Stored:
     """A frozen weight whose checksum is still that in ``as_built`` is stored as the checksum."""
     now = frozen_digests(algorithm.model) if as_built else {}
     left_out = dict(now.items() & as_built.items())
@@ -54,10 +53,9 @@ def checkpoint_of(algorithm: Algorithm, step: int, as_built: Stored, **rest: obj
         "format": FORMAT,
         "step": step,
         "weights": without(algorithm.model.state_dict(), *left_out),
-        **({"left_out": dict(sorted(left_out.items()))} if left_out else {}),
+        "left_out": dict(sorted(left_out.items())),
         "algorithm": {name: state[name] for name in state if not name.startswith("model.")},
         "masks": masks_of(algorithm.model),
-        **rest,
     }
 
 
@@ -72,32 +70,35 @@ def write_last(folder: RunFolder, checkpoint: Stored) -> None:
     write_tensors(folder.last, checkpoint)
 
 
-def read_checkpoint(path: Path) -> Stored:
-    """If ``best.pt`` is damaged but ``last.pt`` is of the best step too, that one is returned."""
-    advice = "Put a copy of another of the run's checkpoints in its place."
-    if path.name == "final.pt":
-        advice = f"Resume the run with {setting('resume', True)} to write it again."
+def read_checkpoint(folder: RunFolder, name: str) -> Stored:
+    """For ``"best"``, the newest is read if there is none, and ``last.pt`` if it is as good."""
+    if name == "best" and not folder.best.exists() and folder.can_resume():
+        name = "last" if folder.last.exists() else "previous"
+        log.warning("Warning: no validation gave a best.pt, so %s.pt is used.", name)
+    path, advice = folder.last.with_stem(name), "Put a copy of another checkpoint in its place."
+    if name == "final":
+        advice = f"Resume the run with {setting('trainer.final_fit', True)} to write it."
+    if not path.exists():
+        advice = advice if folder.can_resume() else "Name the run_dir of a trained run."
+        raise DamagedFile(f"{path} is missing. {advice}")
     try:
         return upgraded("checkpoint", read_tensors(path, advice), path)
     except DamagedFile:
-        if path.name == "best.pt" and (last := path.with_name("last.pt")).exists():
-            checkpoint = read_checkpoint(last)
-            if checkpoint["step"] == checkpoint["trainer"]["best_step"]:
-                log.warning("Warning: %s is damaged, but last.pt holds the same step.", path)
-                return checkpoint
-        raise
+        last = read_checkpoint(folder, "last") if name == "best" and folder.last.exists() else None
+        if last is None or last["step"] != last["trainer"]["best_step"]:
+            raise
+        log.warning("Warning: %s is damaged, but last.pt holds the same step.", path)
+        return last
 
 
-def read_last(folder: RunFolder) -> Stored | None:
-    """The newest checkpoint that is not damaged, or ``None`` for a run that has none yet."""
-    if not folder.can_resume():
-        return None
+def read_last(folder: RunFolder) -> Stored:
+    """The newest checkpoint that is not damaged, from which a run resumes."""
     try:
-        return read_checkpoint(folder.last)
+        return read_checkpoint(folder, "last")
     except DamagedFile:
         if not folder.previous.exists():
             raise
-    step = (checkpoint := read_checkpoint(folder.previous))["step"]
+    step = (checkpoint := read_checkpoint(folder, "previous"))["step"]
     log.warning("Warning: %s is damaged. Resuming from previous.pt, at step %d.", folder.last, step)
     if folder.last.exists():  # the next save would make it previous.pt
         folder.last.replace(folder.last.with_suffix(".damaged"))
@@ -125,14 +126,12 @@ def describe_changes(then: Stored, now: Stored, keys: Collection[str] | None = N
 def load_weights(algorithm: Algorithm, checkpoint: Stored, *, model_only: bool) -> None:
     """``model_only`` leaves out the masks and the algorithm's other state, for a new start."""
     weights = checkpoint["weights"] | _left_out_weights(algorithm.model, checkpoint)
-    stored = {f"model.{name}": value for name, value in weights.items()}
-    own = algorithm.state_dict()
-    others = {name: value for name, value in own.items() if not name.startswith("model.")}
-    stored |= others if model_only else checkpoint["algorithm"]
-    is_bare = not any(name.startswith("model.network.") for name in stored)
-    if model_only and isinstance(algorithm.model, WithContext) and is_bare:
-        network = {f"model.network.{name}": w for name, w in weights.items()}
-        stored = {n: w for n, w in own.items() if not n.startswith("model.network.")} | network
+    own, prefix, rest = algorithm.state_dict(), "model.", checkpoint["algorithm"]
+    if model_only:
+        is_bare = not any(name.startswith("network.") for name in weights)
+        prefix += "network." if is_bare and isinstance(algorithm.model, WithContext) else ""
+        rest = {name: value for name, value in own.items() if not name.startswith(prefix)}
+    stored = {prefix + name: value for name, value in weights.items()} | rest
 
     # A module's extra state need not be a tensor.
     then, now = ({n: tuple(getattr(v, "shape", ())) for n, v in s.items()} for s in (stored, own))

@@ -1,7 +1,6 @@
 """Describing a run's objects for its ``inputs.json`` and, in Python, its ``description.json``."""
 
 import functools
-import hashlib
 import inspect
 import pkgutil
 from collections import OrderedDict
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from metalearn.core.introspection import construction_of
-from metalearn.core.task import task_tensors
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import real_parameter
 from metalearn.nn.wrappers import unwrapped
@@ -41,7 +39,7 @@ def inputs_of(algorithm: Algorithm, tasks: TaskSource) -> Stored:
         "inputs": inputs.describe(),
         "calibrate": isinstance(inputs, ItemFormat),
         **(facts.target or tasks.task("train", 0).target).reported().describe(),
-        "model": _own_description(unwrapped(algorithm.model)),
+        "model": own_spec(unwrapped(algorithm.model)),
         **({"is_interactive": True} if isinstance(tasks, InteractiveSource) else {}),
         **({"has_variable_ways": True} if facts.has_variable_ways else {}),
         **(facts.findings.as_dict() if facts.findings else {}),
@@ -80,29 +78,14 @@ def describe_algorithm(algorithm: Algorithm) -> Stored:
     }
 
 
-def describe_settings(
-    algorithm: Algorithm, tasks: TaskSource, optimizer: torch.optim.Optimizer, eval_seed: int
-) -> Stored:
-    """Sections like those of a configuration, by which ``compare`` tells runs apart."""
-
-    def section(owner: object, values: Stored) -> Stored:
-        with suppress(_NotDescribable):
-            return {"_target_": _import_path(type(owner))} | values
-        return {"_target_": type(owner).__name__} | values
-
-    model, task = unwrapped(algorithm.model), tasks.task("test", 0, seed=eval_seed)
-    digest = hashlib.sha256(repr(task_tensors(task)).encode()).hexdigest()[:8]
-    defaults = {k: v for k, v in optimizer.defaults.items() if isinstance(v, int | float)}
-    size = {"parameters": sum(p.numel() for p in model.parameters())}
-    return {
-        "data": section(tasks, {"eval_seed": eval_seed, "first_test_task": digest}),
-        "model": section(model, (_own_description(model) or {}) | size),
-        "algorithm": section(algorithm, scalar_attributes(algorithm)),
-        "optimizer": section(optimizer, defaults),
-    }
+def class_of(made: object) -> Stored:
+    """A spec without arguments. A class that cannot be imported has only its name."""
+    with suppress(_NotDescribable):
+        return {"_target_": _import_path(type(made))}
+    return {"_target_": type(made).__name__}
 
 
-def _own_description(model: torch.nn.Module) -> Stored | None:
+def own_spec(model: torch.nn.Module) -> Stored | None:
     """The built-in models keep their own spec."""
     is_built_in = type(model).__module__.startswith("metalearn.")
     return vars(model).get("description") if is_built_in else None
@@ -142,7 +125,7 @@ def _described(value: object) -> Any:
     if inspect.isroutine(value) or inspect.isclass(value):
         return _call(value) | {"_partial_": True}
     if isinstance(value, torch.nn.Module):
-        return _own_description(value) or _guessed_spec(value)
+        return own_spec(value) or _guessed_spec(value)
     raise _NotDescribable(f"a {type(value).__name__} cannot be stored")
 
 

@@ -10,18 +10,15 @@ from torch import Tensor
 
 from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, quoted, require_choice
-from metalearn.core.introspection import construction_of
 from metalearn.core.targets import Target, stored_target
 from metalearn.core.wording import setting
-from metalearn.execution.ranks import on_first_rank
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.normalization import check_norm, default_norm
 from metalearn.learner.placement import set_precision
 from metalearn.models.backbones import Architecture
 from metalearn.models.pretrained import backbone_in
-from metalearn.nn.wrappers import unwrapped
-from metalearn.storage.checkpoints import load_weights, read_checkpoint, read_last
+from metalearn.storage.checkpoints import load_weights, read_checkpoint
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import (
     Stored,
@@ -35,15 +32,10 @@ from metalearn.storage.specs import (
     target_in,
     targets_in,
 )
-from metalearn.storage.upgrading import OLD_DEFAULTS
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import BUILT_IN_FORMATS
 
 _FUNCTION_KEYS = ("loss", "objective", "support_loss", "support_objective")
-_BY_HAND = (
-    "In Python, build one as for training, and call ml.load(run, {}=...). "
-    "Predictor.from_algorithm takes the result."
-)
 
 
 def load(
@@ -86,62 +78,41 @@ def load(
         algorithm = rebuilt_algorithm(description, folder.path, trust_code, model)
     elif algorithm is None:
         algorithm = _configured(folder, trust_code, model)
-    restore(algorithm, folder, read_checkpoint(folder.checkpoint(checkpoint)))
+    restore(algorithm, folder, read_checkpoint(folder, checkpoint))
     return algorithm
 
 
 def restore(algorithm: Algorithm, folder: RunFolder, checkpoint: Stored) -> None:
     """Load the weights, and bring annealed settings to where the run's test found them."""
-    _keep_settings(algorithm, inputs_if_any(folder), lambda: _norm_of(folder, checkpoint))
+
+    def identity() -> Stored:  # final.pt holds only weights
+        return checkpoint.get("identity") or read_checkpoint(folder, "best")["identity"]
+
+    keep_stored_settings(algorithm, inputs_if_any(folder), identity)
     load_weights(algorithm, checkpoint, model_only=False)
     if step := max(checkpoint["step"], (folder.read_json("results.json") or {}).get("steps", 0)):
         planned = folder.read_settings().get("trainer", {}).get("steps", step)
         algorithm.set_progress(step - 1, max(planned, step))
 
 
-def keep_stored_settings(algorithm: Algorithm, folder: RunFolder) -> None:
-    """Before resuming, replace today's defaults by what the run started with. All ranks call it."""
-    if on_first_rank(folder.can_resume):
-        inputs = on_first_rank(lambda: inputs_if_any(folder))
-        norm = partial(on_first_rank, lambda: _norm_of(folder, read_last(folder) or {}))
-        _keep_settings(algorithm, inputs, norm)
-        if described := on_first_rank(lambda: folder.read_json("description.json")):
-            made, model = construction_of(algorithm), unwrapped(algorithm.model)
-            _keep_defaults(algorithm, made.kwargs if made else {}, described["algorithm"])
-            _keep_defaults(model, vars(model).get("description", {}), described["model"])
-
-
-def _keep_defaults(made: object, given: Stored, stored: Stored | None) -> None:
-    """Where a default has changed and the script gives no value, take the run's, and record it."""
-    if stored:
-        for name in (OLD_DEFAULTS.get(stored["_target_"], {}).keys() & stored) - given.keys():
-            vars(made)[name] = given[name] = stored[name]
-
-
-def _keep_settings(algorithm: Algorithm, inputs: Stored | None, norm: Callable[[], str]) -> None:
-    """``norm`` may read a checkpoint, so it is called only if the algorithm was given none."""
+def keep_stored_settings(algorithm: Algorithm, inputs: Stored, read: Callable[[], Stored]) -> None:
+    """Replace today's defaults by the run's. ``read`` gets a checkpoint's ``identity``, slowly."""
     if algorithm.is_norm_default and algorithm.norm == default_norm(algorithm.model):
-        algorithm.norm = norm()
+        algorithm.norm = read()["norm"]
     if inputs and (backbone := backbone_in(algorithm.model)):
         is_built_in = inputs["inputs"]["kind"] in BUILT_IN_FORMATS
-        form = input_format_from(inputs["inputs"], "The run", False) if is_built_in else None
+        form = input_format_from(inputs["inputs"], "The run") if is_built_in else None
         backbone.restore(architecture_in(inputs), form)
 
 
-def inputs_if_any(folder: RunFolder) -> Stored | None:
-    return stored_inputs(folder) if (folder.path / "inputs.json").exists() else None
+def inputs_if_any(folder: RunFolder) -> Stored:
+    return stored_inputs(folder) if (folder.path / "inputs.json").exists() else {}
 
 
 def architecture_in(inputs: Stored) -> Architecture | None:
     """That of the first pretrained backbone in the model of ``stored_inputs``, or ``None``."""
     found = (s["architecture"] for s in sections_in(inputs["model"]) if "architecture" in s)
     return next(found, None)
-
-
-def _norm_of(folder: RunFolder, checkpoint: Stored) -> str:
-    if "identity" not in checkpoint:  # final.pt holds only weights
-        checkpoint = read_checkpoint(folder.best_checkpoint())
-    return checkpoint["identity"]["norm"]
 
 
 def stored_inputs(folder: RunFolder) -> Stored:
@@ -156,15 +127,13 @@ def stored_inputs(folder: RunFolder) -> Stored:
     return stored | {"model": model_spec(own or config["model"])}
 
 
-def input_format_from(description: Stored, file: object, trust_code: bool) -> InputFormat:
+def input_format_from(description: Stored, file: object, trust_code: bool = False) -> InputFormat:
     """Rebuild a format from the result of its ``describe``, which was stored in ``file``."""
     settings = dict(description)
     if (kind := settings.pop("kind")) in BUILT_IN_FORMATS:
         return BUILT_IN_FORMATS[kind].from_settings(settings)
     if kind != "custom":
-        raise InputError(
-            f"{file} takes an unknown kind of input, {quoted(kind)}. Upgrade metalearn."
-        )
+        raise InputError(f"{file} takes unknown inputs, {quoted(kind)}. Upgrade metalearn.")
     require_trust([path := settings["_target_"]], file, trust_code)
     found = locate(f"The input format of {file}", path)
     if not (inspect.isclass(found) and issubclass(found, InputFormat)):
@@ -176,11 +145,13 @@ def rebuilt_algorithm(
     stored: Stored, file: object, trust_code: bool, model: torch.nn.Module | None
 ) -> Algorithm:
     """From the entries of ``describe_model`` and ``describe_algorithm``, with new weights."""
-    parts = ("algorithm", "model") if model is None else ("algorithm",)
-    for part in (part for part in parts if stored[part] is None):
-        problem = stored[f"{part}_problem"]
-        raise InputError(f"{file} cannot build its {part}: {problem}. {_BY_HAND.format(part)}")
-    require_trust(targets_in([stored[part] for part in parts]), file, trust_code)
+    for part in ("algorithm", "model") if model is None else ("algorithm",):
+        if stored[part] is None:
+            raise InputError(
+                f"{file} cannot build its {part}: {stored[f'{part}_problem']}. In Python, build "
+                f"one as for training, and call ml.load(run, {part}=...). Predictor.from_algorithm "
+                "takes the result."
+            )
     model = rebuilt("model", stored["model"], file, trust_code) if model is None else model
     algorithm = rebuilt("algorithm", stored["algorithm"], file, trust_code, model)
     for name, parameter in algorithm.named_parameters():
@@ -192,9 +163,6 @@ def rebuilt_algorithm(
 @random_state_kept()
 def _configured(folder: RunFolder, trust_code: bool, model: torch.nn.Module | None) -> Algorithm:
     """The algorithm of a run of the train command."""
-    if folder.can_resume() and not is_command_config(folder.read_settings()):
-        advice = _BY_HAND.format("algorithm")
-        raise InputError(f"{folder.path} does not describe its algorithm. {advice}")
     config, stored = folder.read_config(), stored_inputs(folder)
     named = targets_in([config["algorithm"], stored["model"] if model is None else None])
     require_trust([*named, *functions_in(config["algorithm"]).values()], folder.config, trust_code)

@@ -1,7 +1,7 @@
 """What a command may write.
 
 A command writes a new file, an empty file or a stream, or replaces its own earlier output. It
-calls ``checked_output`` before it does its work, and writes with ``write_csv`` or ``atomic_write``.
+calls ``require_writable`` before its work, and writes with ``write_csv`` or ``atomic_write``.
 """
 
 import csv
@@ -56,8 +56,8 @@ _PICTURE_MARK = {"Software": "metalearn"}
 PICTURE = OutputKind("a picture", (".png",), _is_own_picture)
 
 
-def write_picture(path: Path, figure: "Figure") -> None:
-    with atomic_write(path) as scratch:
+def write_picture(out: str, figure: "Figure") -> None:
+    with atomic_write(Path(out)) as scratch:
         figure.savefig(scratch, format="png", metadata=_PICTURE_MARK)
 
 
@@ -71,37 +71,32 @@ def csv_output(name: str, is_own_header: Callable[[list[str]], bool]) -> OutputK
     return OutputKind(name, (".csv",), is_own)
 
 
-def checked_output(
-    out: str, kind: OutputKind, *, reads: Iterable[str | Path] = (), flag: str = "--out"
-) -> Path:
-    """Return the path to write to, or refuse one at which something of the user's would be lost.
+def require_writable(flag: str, out: str | None, kind: OutputKind, *reads: str | None) -> None:
+    """Refuse a path at which something of the user's would be lost.
 
     Args:
-        out: The path as the user typed it.
-        reads: The files that the command reads.
         flag: The option that named the path.
+        out: The path as the user typed it, if they did.
+        reads: The files that the command reads.
     """
     try:
-        path = Path(out).expanduser()
-        is_file_name = re.split(r"[/\\]", out)[-1].strip() not in ("", ".", "..", "-")
-        fault = _fault(path, kind, reads) if is_file_name else "is not a file's name. Name a file"
-    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
+        fault = None if out is None else _fault(out, kind, filter(None, reads))
+    except OSError as error:
         fault = f"cannot be written ({first_line(error)}). Name another file"
     if fault:
         raise InputError(f"{flag} {quoted(out)} {fault}.")
-    return path
 
 
-def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
-    """Write a header and its rows as UTF-8, to standard output if ``path`` is ``None``.
+def write_csv(out: str, rows: Iterable[Iterable[object]]) -> None:
+    """Write a header and its rows as UTF-8, to standard output if ``out`` is ``"-"``.
 
     A float has eight digits, ``None`` is an empty cell, and no text can run as a formula.
     """
     # csv quotes a carriage return only if its terminator has one, so the default one is replaced.
     as_line = csv.writer(SimpleNamespace(write=lambda line: line[:-2] + "\n")).writerow
     lines = (as_line(map(_as_cell, row)) for row in rows)
-    if path is not None:
-        with atomic_write(path) as scratch, scratch.open("w", **_CSV_TEXT) as file:
+    if out != "-":
+        with atomic_write(Path(out)) as scratch, scratch.open("w", **_CSV_TEXT) as file:
             file.writelines(lines)
     elif sys.stdout is None:
         raise InputError("Standard output is closed. Name a file to write to.")
@@ -112,9 +107,11 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[object]]) -> None:
         sys.stdout.flush()
 
 
-def _fault(path: Path, kind: OutputKind, reads: Iterable[str | Path]) -> str | None:
+def _fault(out: str, kind: OutputKind, reads: Iterable[str]) -> str | None:
     """Why the path may not be written, with the fix."""
-    found = None
+    if re.split(r"[/\\]", out)[-1].strip() in ("", ".", "..", "-"):
+        return "is not a file's name. Name a file"
+    path, found = Path(out), None
     with suppress(FileNotFoundError):
         found = path.stat()
     if found and not stat.S_ISCHR(found.st_mode):

@@ -20,7 +20,7 @@ from metalearn.core.errors import (
 )
 from metalearn.core.files import atomic_write, checksum, read_tensors
 from metalearn.core.wording import setting
-from metalearn.storage.specs import Stored
+from metalearn.storage.specs import Stored, without
 from metalearn.storage.upgrading import FORMAT, upgraded
 
 log = logging.getLogger(__name__)
@@ -56,15 +56,15 @@ class RunFolder:
         """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir {self.path} is a file. Name a folder.")
-        if foreign := self._foreign_entries():
+        used = [name for name in (*_OWN_FOLDERS, *_OWN_FILES) if _holds_anything(self.path / name)]
+        if foreign := self._foreign_among(used):
             raise InputError(
                 f"{self.path} holds {listing(foreign)}, which a run would overwrite, but metalearn "
                 "did not write them or they are damaged. Choose another run_dir."
             )
-        found = [name for name in (*_OWN_FOLDERS, *_OWN_FILES) if (self.path / name).exists()]
-        if found and not resume:
+        if used and not resume:
             raise InputError(
-                f"{self.path} already holds a run ({listing(found)}). Resume it with "
+                f"{self.path} already holds a run ({listing(used)}). Resume it with "
                 f"{setting('resume', True)}, or choose another run_dir."
             )
         if self.best.exists() and not self.can_resume():
@@ -73,35 +73,17 @@ class RunFolder:
                 "best.pt to last.pt to resume from there, or choose another run_dir."
             )
         for path in (*(self.path / name for name in _DERIVED_FILES), self.final):
-            if resume and path.exists() and not self._is_readable(path):
+            if path.exists() and not _is_readable(path):
                 log.warning("Warning: %s is damaged, and will be written again.", path)
                 path.replace(path.with_suffix(".damaged"))
 
-    def _foreign_entries(self) -> list[str]:
+    def _foreign_among(self, used: list[str]) -> list[str]:
         """The files and folders that have the names of a run's, but that no run wrote."""
-        files = [name for name in _OWN_FILES if (self.path / name).exists()]
-        ours = [name for name in files if self._is_readable(self.path / name)]
-        # A run writes split.json before it makes its folders. Checkpoints are checked when read.
-        if "split.json" in ours or (ours and self.can_resume()):
-            return [] if self.can_resume() else [name for name in files if name not in ours]
-        paths = [self.path / name for name in _OWN_FOLDERS]
-        used = [p.name for p in paths if p.is_file() or (p.is_dir() and any(p.iterdir()))]
-        if self.can_resume() and not files:  # the checkpoints were copied without the rest
-            used.remove("checkpoints")
-        is_started = ours == ["config.yaml"] and is_command_config(self.read_config())
-        return used + [name for name in files if not (is_started and name in ours)]
-
-    def _is_readable(self, path: Path) -> bool:
-        try:
-            if path == self.final:
-                read_tensors(path, "")
-            else:
-                self.read_config() if path == self.config else self.read_json(path.name)
-        except NewerFormat:
-            raise
-        except (InputError, OSError):
-            return False
-        return True
+        ours = [name for name in used if name in _OWN_FILES and _is_readable(self.path / name)]
+        if self.can_resume() and (ours or used == ["checkpoints"]):
+            return []  # checkpoints are checked when they are read
+        is_started = "split.json" in ours  # which a run writes first
+        return [name for name in used if not (is_started and name in (*ours, *_OWN_FOLDERS))]
 
     def can_resume(self) -> bool:
         return self.last.exists() or self.previous.exists()
@@ -129,18 +111,21 @@ class RunFolder:
             scratch.write_text(_CHECKSUM_LINE.format(checksum(text.encode())) + text, "utf-8")
 
     def read_config(self) -> Stored:
-        if not self.config.is_file():
-            raise InputError(f"{self.path} has no config.yaml. Name the run_dir of a training run.")
-        with _noticing_damage(self.config, "Restore it, or after an edit delete its first line"):
-            content = yaml.safe_load(text := self.config.read_text(encoding="utf-8-sig"))
-            if line := re.match(r"# checksum (\w+).*\n", text):
-                _require_checksum(text[line.end() :], line[1])
-        return _current(content, self.config)
+        """The configuration of a run of the train command."""
+        if is_command_config(config := self.read_settings()):
+            return config
+        if config or self.can_resume():
+            raise InputError(
+                f"{self.path} was made by Trainer in Python, and has no configuration to build "
+                "from. Run that script again, or use ml.evaluate(ml.load(run), tasks). A run "
+                "without description.json needs ml.load(run, algorithm=...)."
+            )
+        raise InputError(f"{self.path} has no config.yaml. Name the run_dir of a training run.")
 
     def read_settings(self) -> Stored:
         """The configuration, or for a run that was made in Python the settings that it recorded."""
         recorded = (self.read_json("description.json") or {}).get("settings", {})
-        given = self.read_config() if self.config.is_file() else {}
+        given = _read(self.config) if self.config.is_file() else {}
         return recorded | ({"config": given} if recorded and given else given)
 
     def write_json(self, name: str, content: Stored) -> None:
@@ -151,14 +136,7 @@ class RunFolder:
             scratch.write_text(text + "\n", encoding="utf-8")
 
     def read_json(self, name: str) -> Stored | None:
-        if not (path := self.path / name).exists():
-            return None
-        resume = f"Resume the run with {setting('resume', True)} to write it again"
-        with _noticing_damage(path, resume if name in _DERIVED_FILES else "Restore or delete it"):
-            content = json.loads(path.read_text(encoding="utf-8-sig"))
-            if isinstance(content, dict) and (expected := content.pop("checksum", None)):
-                _require_checksum(json.dumps(content, indent=2), expected)
-        return _current(content, path)
+        return _read(path) if (path := self.path / name).exists() else None
 
     def require_split(self, description: Stored) -> None:
         then, now = self.read_json("split.json"), json.loads(json.dumps(description))
@@ -170,46 +148,47 @@ class RunFolder:
                 "own data, split and split seed."
             )
 
-    def best_checkpoint(self) -> Path:
-        for path in (self.best, self.last, self.previous):
-            if path.exists():
-                if path != self.best:
-                    log.warning("Warning: no validation gave a best.pt, so %s is used.", path.name)
-                return path
-        raise InputError(f"{self.path} has no checkpoints. Name the run_dir of a trained run.")
 
-    def checkpoint(self, which: str) -> Path:
-        """The file for ``"best"``, ``"last"`` or ``"final"``, which must exist."""
-        if which == "best":
-            return self.best_checkpoint()
-        if not (path := self.last.with_stem(which)).exists():
-            key = "trainer.final_fit" if which == "final" else "resume"
-            raise InputError(f"{path} is missing. Train again with {setting(key, True)}.")
-        return path
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-@contextmanager
-def _noticing_damage(path: Path, advice: str) -> Iterator[None]:
+def _is_readable(path: Path) -> bool:
     try:
-        yield
+        read_tensors(path, "") if path.suffix == ".pt" else _read(path)
+    except NewerFormat:
+        raise
+    except (InputError, OSError):
+        return False
+    return True
+
+
+def _read(path: Path) -> Stored:
+    """The content of a YAML or JSON file, in today's format. Older ones have no checksum."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix == ".yaml":
+            content, line = yaml.safe_load(text), re.match(r"# checksum (\w+)", text)
+            expected, covered = line and line[1], text.partition("\n")[2]
+        else:
+            content = json.loads(text)
+            expected = isinstance(content, dict) and content.pop("checksum", None)
+            covered = json.dumps(content, indent=2)
+        if expected and checksum(covered.encode()) != expected:
+            raise ValueError("its checksum is wrong")
     except (ValueError, yaml.YAMLError) as error:
+        advice = "Restore it, or after an edit delete its checksum"
+        if path.name in _DERIVED_FILES:
+            advice = f"Resume the run with {setting('resume', True)} to write it again"
         raise DamagedFile(f"{path} is damaged ({first_line(error)}). {advice}.") from error
-
-
-def _require_checksum(text: str, expected: str) -> None:
-    if checksum(text.encode()) != expected:
-        raise ValueError("its checksum is wrong")
-
-
-def _current(content: Stored, path: Path) -> Stored:
-    return {k: v for k, v in upgraded(path.stem, content, path).items() if k != "format"}
+    return without(upgraded(path.stem, content, path), "format")
 
 
 def is_command_config(config: Mapping[str, object]) -> bool:
     """Whether the train command wrote this configuration, and not a user of ``Trainer``."""
     sections = [config.get(name) for name in ("data", "model", "algorithm")]
     has_targets = all(isinstance(each, Mapping) and "_target_" in each for each in sections)
-    return has_targets and "trainer" in config
+    return has_targets and "trainer" in config and "execution" in config
 
 
 def as_json(content: Stored, version: int = RESULTS_FORMAT) -> str:

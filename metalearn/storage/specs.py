@@ -14,7 +14,7 @@ import inspect
 import math
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
@@ -31,7 +31,7 @@ from metalearn.core.errors import (
     suggestion,
 )
 from metalearn.core.trees import dotted
-from metalearn.core.wording import setting, worded
+from metalearn.core.wording import setting
 from metalearn.learner.normalization import BATCH_NORM_MODES
 from metalearn.models.pretrained import Pretrained
 
@@ -68,7 +68,7 @@ def built(key: str, value: object) -> Any:
         return value
     if "_target_" in value:
         return build(key, value)
-    return {name: built(name, item) for name, item in value.items()}
+    return {name: built(f"{key}.{name}", item) for name, item in value.items()}
 
 
 def rebuilt(key: str, stored: Stored, file: object, trust_code: bool, *first: object) -> Any:
@@ -131,18 +131,18 @@ def locate(key: str, path: object) -> Callable[..., Any]:
 
 def parameters_of(target: Callable[..., object]) -> list[str]:
     """The arguments that ``target`` takes by name, with those that it hands to a base class."""
-    owners = inspect.getmro(target)[:-1] if inspect.isclass(target) else ()
-    signatures = [
-        list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
-        for owner in owners
-        if "__init__" in vars(owner)
-    ]
+    owners = [each for each in getattr(target, "__mro__", ())[:-1] if "__init__" in vars(each)]
     found = []
-    for parameters in signatures or [list(inspect.signature(target).parameters.values())]:
+    for owner in owners or [target]:
+        parameters = inspect.signature(owner).parameters.values()
         found += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        if not takes_any_name(owner):
             break
     return list(dict.fromkeys(found))
+
+
+def takes_any_name(target: Callable[..., object]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
 
 
 @contextmanager
@@ -173,23 +173,17 @@ _HARMLESS = re.compile(
 )
 
 
-def require_trust(
-    paths: Iterable[str], file: object, trust_code: bool, *, flag: str = "--trust-code"
-) -> None:
+def require_trust(paths: Iterable[str], file: object, trust_code: bool) -> None:
     """The one rule for a stored file: importing code that it names takes the user's consent."""
-    if not trust_code and (foreign := foreign_code(paths)):
+    if not trust_code and (foreign := [p for p in dict.fromkeys(paths) if not is_harmless(p)]):
         raise InputError(
             f"{file} names {listing(foreign)}, and loading it would run that code. If you trust "
-            f"the file, add {worded(python='trust_code=True', command=flag)}."
+            f"the file, add {setting('trust_code', True)}."
         )
 
 
-def foreign_code(paths: Iterable[str], known: Collection[str] = ()) -> list[str]:
-    """All but the ``known`` paths, torch's building blocks, and our public modules and rules."""
-    return [path for path in dict.fromkeys(paths) if path not in known and not _is_harmless(path)]
-
-
-def _is_harmless(path: str) -> bool:
+def is_harmless(path: str) -> bool:
+    """Whether it is one of torch's building blocks, or of our public modules and rules."""
     if not (match := _PUBLIC_NAME.fullmatch(path)):
         return bool(_HARMLESS.fullmatch(path))
     module = importlib.import_module(match[1])
@@ -252,12 +246,7 @@ def is_scalar(value: object) -> bool:
 
 def _require_structure(then: Stored, now: Stored) -> None:
     """An attribute that only one of them has does not count, since a newer library may add it."""
-    for path in then | now:
-        if path not in then or path not in now:
-            raise InputError(f"the layer {path!r} would differ.")
-        before, after = dotted(then[path]), dotted(now[path])
-        for key in before.keys() & after.keys():
-            if before[key] != after[key]:
-                raise InputError(
-                    f"the {key.split('.')[-1]} of {path or 'the model'!r} would differ."
-                )
+    before, after = dotted(then), dotted(now)
+    changed = [key for key in before if after.get(key, before[key]) != before[key]]
+    if differing := sorted(then.keys() ^ now.keys()) or changed:
+        raise InputError(f"{listing((name.lstrip('.') for name in differing), 3)} would differ.")

@@ -17,7 +17,10 @@ from metalearn.core.devices import random_state_kept
 from metalearn.core.errors import InputError, require_format
 from metalearn.core.introspection import construction_of
 from metalearn.core.trees import dotted
+from metalearn.learner.algorithm import Algorithm
 from metalearn.models.backbones import backbone
+from metalearn.nn.wrappers import unwrapped
+from metalearn.storage.describing import class_of, own_spec
 from metalearn.storage.specs import Stored, model_spec, sections_in, targets_in
 from metalearn.tasks import Mixed
 
@@ -73,6 +76,15 @@ def keep_old_defaults(source: object) -> None:
             needed = ", ".join(f"{name}={value!r}" for name, value in old.items())
             raise InputError(f"To resume this older run, give {path} {needed}.") from error
         made.kwargs |= old
+
+
+def keep_old_attributes(algorithm: Algorithm) -> None:
+    """The same for a script's algorithm and model. Their descriptions record the values."""
+    made, model = construction_of(algorithm), unwrapped(algorithm.model)
+    for part, given in ((algorithm, made.kwargs if made else {}), (model, own_spec(model) or {})):
+        for name, value in OLD_DEFAULTS.get(class_of(part)["_target_"], {}).items():
+            if name not in given:
+                vars(part)[name] = given[name] = value
 
 
 def _config(config: Stored, version: int, file: Path) -> None:

@@ -34,12 +34,10 @@ from metalearn.evaluation.lag_errors import lag_errors
 from metalearn.execution import ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import evaluating
-from metalearn.storage.checkpoints import read_checkpoint
-from metalearn.storage.outputs import PICTURE, checked_output, write_picture
+from metalearn.storage.outputs import PICTURE, require_writable, write_picture
 from metalearn.storage.specs import Stored
-from metalearn.tasks import Table, TaskSource
+from metalearn.tasks import Table
 from metalearn.tasks.tensors import input_format_of
-from metalearn.training.preparing import Trial
 from metalearn.training.run_state import RunState
 
 if TYPE_CHECKING:
@@ -60,12 +58,11 @@ class FinalTest:
     each part, so that a failure loses none.
     """
 
-    def __init__(self, state: RunState, trial: Trial, write: Callable[[Stored], None]) -> None:
-        self._state, self._trial, self._trainer = state, trial, state.trainer
+    def __init__(self, state: RunState, write: Callable[[Stored], None]) -> None:
+        self._state, self._trial, self._trainer = state, state.trial, state.trainer
         self._source, self._write = state.trainer.tasks, write
-        self.best = ranks.on_first_rank(lambda: read_checkpoint(state.folder.best_checkpoint()))
+        self.best = state.load("best")
         self._coverage_line = ""
-        state.load_weights(self.best)
 
     def run(self) -> Evaluation:
         state, trainer = self._state, self._trainer
@@ -96,8 +93,11 @@ class FinalTest:
     def _finish(self, results: Stored, evaluation: Evaluation) -> None:
         """Write the results, add the tests on other data to them, and tell the callbacks."""
         self._write(results)
-        if others := self._trial.other_tests:
-            results["test_on"] = {name: self._test_on(name, others[name]) for name in others}
+        state, evaluator = self._state, self._state.evaluator
+        for name, tasks in self._trial.other_tests.items():
+            found = evaluator.summary(state.held_out(tasks, "test").scores(evaluator.scores), name)
+            state.say(f"Test on {name}: {found}")
+            results.setdefault("test_on", {})[name] = found.as_dict()
             self._write(results)
         for callback in self._state.callbacks:
             callback.on_test(self._trainer, self._state.record.step, evaluation)
@@ -116,12 +116,6 @@ class FinalTest:
             "val": {monitor.name: monitor.signed(record.best_score)},
             "test": evaluation.as_dict(),
         }
-
-    def _test_on(self, name: str, tasks: TaskSource) -> dict[str, object]:
-        evaluator = self._state.evaluator
-        scores = self._state.held_out(tasks, "test").scores(evaluator.scores)
-        self._state.say(f"Test on {name}: {(evaluation := evaluator.summary(scores, name))}")
-        return evaluation.as_dict()
 
     def _interval_observers(self) -> list[Observer]:
         """One for a regression whose targets are what the model returns, and otherwise none."""
@@ -168,9 +162,10 @@ class FinalTest:
         return {"intervals": {"level": LEVEL, "test_coverage": coverage}}
 
     def _write_picture(self, figure: "Figure") -> None:
-        path = self._state.folder.path / "predictions.png"
+        path = str(self._state.folder.path / "predictions.png")
         try:
-            write_picture(checked_output(str(path), PICTURE, flag=""), figure)
+            require_writable("", path, PICTURE)
+            write_picture(path, figure)
         except InputError as error:  # a file of that name is the user's own
             log.warning("Warning: no picture of the predictions is written.%s", error)
 
@@ -184,7 +179,7 @@ class FinalTest:
         state = self._state
         try:
             if ranks.on_first_rank(state.folder.start.exists):
-                state.load_weights(state.read(state.folder.start))
+                state.load("start")
                 comparison.add_algorithm("untrained_start", self._trainer.algorithm)
             comparison.add_baselines()
         finally:
@@ -216,15 +211,16 @@ class FinalFit:
         self._parts = [part for part in (own.optimizer, own.scheduler, own.balance) if part]
         self._starts = self._states()
 
-    def run(self, tasks: TaskSource, best: Stored) -> None:
+    def run(self, best: Stored) -> None:
         """Write ``final.pt``, unless it is there. Everything then returns to the run's end."""
         state, trainer, steps = self._state, self._state.trainer, best["step"]
         if ranks.on_first_rank(state.folder.final.exists):
             return
-        ends, count = self._states(), steps * trainer.meta_batch
-        tasks, rates, size = tasks.with_held_out_data(), state.outer.rates(), trainer.meta_batch
+        ends, rates, size = self._states(), state.outer.rates(), trainer.meta_batch
+        tasks, count = state.trial.tasks.with_held_out_data(), steps * size
         try:
-            self._restore(self._starts, state.read(state.folder.start))
+            self._restore(self._starts)
+            state.load("start")
             compute_ahead(tasks, [("train", count, trainer.seed)], state.reporter("embedding"))
             state.reporter("final fit")(0, count)
             trainer.algorithm.train()
@@ -240,7 +236,8 @@ class FinalFit:
             if ranks.rank() == 0:
                 write_tensors(state.folder.final, state.checkpoint(steps))
         finally:
-            self._restore(ends, best)
+            self._restore(ends)
+            state.load_weights(best)
             trainer.algorithm.set_progress(max(state.record.step - 1, 0), trainer.steps)
             state.outer.set_rates(rates)
         state.say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")
@@ -248,7 +245,6 @@ class FinalFit:
     def _states(self) -> list[Stored]:
         return [copy.deepcopy(part.state_dict()) for part in self._parts]
 
-    def _restore(self, states: list[Stored], checkpoint: Stored) -> None:
+    def _restore(self, states: list[Stored]) -> None:
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(copy.deepcopy(state))
-        self._state.load_weights(checkpoint)

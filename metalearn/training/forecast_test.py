@@ -57,7 +57,7 @@ class ForecastTest(FinalTest):
         """
         state, (tested, truth) = self._state, self._own.both
         try:
-            state.load_weights(state.read(state.folder.final))
+            state.load("final")
             final = self._backtest(self._trainer.algorithm).both[0]
         finally:
             state.load_weights(self.best)

@@ -42,16 +42,16 @@ class OuterUpdate:
         )
         self.mean_over_tasks = self.meta_gradient.mean_over_tasks
         held = [tensor for group in settings.optimizer.param_groups for tensor in group["params"]]
-        own = _checked_parameters(algorithm, set(held))
+        _require_held(algorithm, set(held))
+        own = set(algorithm.parameters())
         self.outside: list[Tensor] = [t for t in held if t.requires_grad and t not in own]
         self._first_settings = self._optimizer_settings()
         self.norm: Tensor | float = math.nan
-        self._first_bad_step: Tensor | None = None
+        self._first_bad_step: Tensor | int = 0
 
     def step(self, tasks: Tasks, number: int) -> dict[str, Tensor]:
-        self._number, self._norms = number, list[Tensor]()
+        self._number, self.norm = number, math.nan
         metrics = self._settings.algorithm.take_outer_step(tasks, self, self._settings.optimizer)
-        self.norm = next(iter(self._norms), math.nan)
         self._advance_schedule()
         return metrics
 
@@ -65,9 +65,8 @@ class OuterUpdate:
         gradients = [p.grad for p in parameters if p.grad is not None]
         norm = utils.get_total_norm(gradients)
         if not norm.is_cpu:  # without waiting for the device
-            is_bad, before = ~(metrics["loss"] + norm).isfinite(), self._first_bad_step
-            now = is_bad * self._number
-            self._first_bad_step = now if before is None else before.where(before > 0, now)
+            is_bad = ~(metrics["loss"] + norm).isfinite()
+            self._first_bad_step += is_bad * (self._first_bad_step == 0) * self._number
             for tensor in (norm, *gradients):
                 tensor.masked_fill_(is_bad, 0)
         elif not math.isfinite(metrics["loss"].item() + norm.item()):
@@ -76,13 +75,13 @@ class OuterUpdate:
             utils.clip_grads_with_norm_(parameters, own.clip_norm, norm)
         if own.clip_value is not None:
             utils.clip_grad_value_(parameters, own.clip_value)
-        self._norms.append(norm)
+        self.norm = self.norm if isinstance(self.norm, Tensor) else norm
         return metrics
 
     def first_bad_step(self) -> int:
         """The number of the first step on an accelerator that was not finite, or else 0."""
-        found, self._first_bad_step = self._first_bad_step, None
-        return 0 if found is None else int(found)
+        found, self._first_bad_step = self._first_bad_step, 0
+        return int(found)
 
     def after_validation(self, step: int, losses: Mapping[int, float]) -> None:
         """A plateau schedule counts the regular validations, and not one that ends a run."""
@@ -132,15 +131,12 @@ class OuterUpdate:
             scheduler.step()
 
 
-def _checked_parameters(algorithm: Algorithm, held: set[Tensor]) -> set[Tensor]:
-    """The algorithm's parameters. Learnt rates and the like must be among the ``held`` ones."""
-    own, fix = dict(algorithm.named_parameters()), "Build it from algorithm.parameters()."
-    if held.isdisjoint(own.values()):
-        raise InputError(f"The optimizer holds none of the algorithm's parameters. {fix}")
-    missing = [n for n, p in own.items() if p.requires_grad and p not in held]
-    missing = [name for name in missing if not name.startswith("model.")]
-    if missing and not overrides(algorithm, Algorithm, "take_outer_step"):
-        raise InputError(
-            f"The optimizer lacks {listing(missing)}, which would not be learnt. {fix}"
-        )
-    return set(own.values())
+def _require_held(algorithm: Algorithm, held: set[Tensor]) -> None:
+    """The optimizer may leave out part of the model, but not learnt rates and the like."""
+    own = dict(algorithm.named_parameters())
+    missing = [name for name, p in own.items() if p.requires_grad and p not in held]
+    may_be_updated = overrides(algorithm, Algorithm, "take_outer_step")
+    needed = [name for name in missing if not (may_be_updated or name.startswith("model."))]
+    if needed or held.isdisjoint(own.values()):
+        fault = f"The optimizer lacks {listing(needed or own)}, which would not be learnt."
+        raise InputError(f"{fault} Build it from algorithm.parameters().")

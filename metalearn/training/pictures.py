@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 import torch
 from matplotlib import colormaps
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -28,16 +27,10 @@ from metalearn.tasks.timeline import dates_of
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _MOST_SERIES = 10, 3, 300, 6
 
 
-def pixels_of(figure: Figure) -> np.ndarray:
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
-
-
 def validation_pictures(trainer: "ml.Trainer", scores: Evaluation) -> Iterator[tuple[str, Figure]]:
     """The scores by inner step, and then the first validation task, if its kind has a picture."""
     yield "by_inner_step", _curves(scores)
-    algorithm, source = trainer.algorithm, trainer._trial.tasks
+    algorithm, source = trainer.algorithm, trainer._state.trial.tasks
     task = placed_task(algorithm, source.task("val", 0, seed=trainer.eval_seed))
     if isinstance(source, InteractiveSource):
         yield from source.pictures_of(task).items()

@@ -1,22 +1,28 @@
 """Claiming a run's folder, and the files that describe the run and its results."""
 
 import errno
+import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from metalearn.core.errors import InputError, RunError
+from metalearn.core.task import task_tensors
 from metalearn.core.wording import setting
 from metalearn.execution.ranks import on_first_rank, rank
+from metalearn.nn.wrappers import unwrapped
+from metalearn.storage.checkpoints import read_last
 from metalearn.storage.describing import (
+    class_of,
     describe_algorithm,
     describe_model,
-    describe_settings,
     inputs_of,
+    own_spec,
 )
 from metalearn.storage.loading import inputs_if_any, keep_stored_settings
 from metalearn.storage.run_folder import RunFolder, is_command_config
 from metalearn.storage.specs import Stored, scalar_attributes, without
-from metalearn.storage.upgrading import keep_old_defaults
+from metalearn.storage.upgrading import keep_old_attributes, keep_old_defaults
 from metalearn.tasks.copies import without_trained
 from metalearn.training.settings import TrainerSettings
 
@@ -28,11 +34,14 @@ class RunFiles:
     """A run's descriptions. Make it before the model first runs, which may add attributes."""
 
     def __init__(self, settings: TrainerSettings, *, resume: bool) -> None:
-        self.folder, self._settings, self._resume = RunFolder(settings.run_dir), settings, resume
+        self.folder, self._settings = RunFolder(settings.run_dir), settings
+        self._require_usable = partial(self.folder.require_usable, resume=resume)
         on_first_rank(self._require_usable)  # first, since it sets damaged files aside
-        stored = on_first_rank(lambda: inputs_if_any(self.folder)) if resume else None
-        self._legacy = {"legacy": True} if stored and stored.get("legacy") else {}
-        if self._legacy:
+        stored = on_first_rank(lambda: inputs_if_any(self.folder))
+        # With these, an older run reads its data as it did, and its predictors answer as they did.
+        self._kept = {key: stored[key] for key in ("calibrate", "legacy") if key in stored}
+        if "legacy" in stored:
+            keep_old_attributes(settings.algorithm)
             for source in (settings.tasks, *settings.test_on.values()):
                 keep_old_defaults(source)
         else:
@@ -41,7 +50,9 @@ class RunFiles:
                 n: without_trained(s, settings.tasks, f"{n!r} in test_on") for n, s in others
             }
         on_first_rank(self._require_same_run)
-        keep_stored_settings(settings.algorithm, self.folder)
+        if on_first_rank(self.folder.can_resume):
+            identity = partial(on_first_rank, lambda: read_last(self.folder)["identity"])
+            keep_stored_settings(settings.algorithm, stored, identity)
         is_described = is_command_config(settings.config)
         self._model = None if is_described else describe_model(settings.algorithm)
 
@@ -62,26 +73,18 @@ class RunFiles:
                 f"is whole. Free some space, and resume with {setting('resume', True)}."
             ) from error
 
-    def write_start(self, *, is_new: bool) -> None:
-        settings = self._settings
-        if self._model is None:  # first, so that a command that is killed now can resume
-            self.folder.write_config(settings.config)
-        self.folder.write_json("split.json", settings.tasks.describe())
-        if settings.config and self._model is not None:
-            self.folder.write_config(settings.config)
-        inputs = inputs_of(settings.algorithm, settings.tasks) | self._legacy
-        if not is_new and (stored := self.folder.read_json("inputs.json")):
-            inputs["calibrate"] = stored["calibrate"]  # so that its predictors answer as they did
-        self.folder.write_json("inputs.json", inputs)
+    def write_start(self) -> None:
+        own, folder = self._settings, self.folder
+        folder.write_json("split.json", own.tasks.describe())  # first: it marks a run's folder
+        if own.config:
+            folder.write_config(own.config)
+        folder.write_json("inputs.json", inputs_of(own.algorithm, own.tasks) | self._kept)
         self._write_description()
 
     def write_results(self, results: Stored) -> None:
         if rank() == 0:
             self._write_description()  # a callback may have changed the algorithm's settings
             self.folder.write_json("results.json", results)
-
-    def _require_usable(self) -> None:
-        self.folder.require_usable(resume=self._resume)
 
     def _require_same_run(self) -> None:
         self.folder.require_split(self._settings.tasks.describe())
@@ -92,12 +95,23 @@ class RunFiles:
             )
 
     def _write_description(self) -> None:
-        if self._model is None:
-            return
-        own = self._settings
-        sections = describe_settings(own.algorithm, own.tasks, own.optimizer, own.eval_seed)
-        sections["trainer"] = without(scalar_attributes(own), *_INCIDENTAL)
-        sections["seed"] = own.seed
-        sections["scheduler"] = {"_target_": own.scheduler and type(own.scheduler).__name__}
-        algorithm = describe_algorithm(own.algorithm)
-        self.folder.write_json("description.json", self._model | algorithm | {"settings": sections})
+        if self._model is not None:
+            parts = self._model | describe_algorithm(self._settings.algorithm)
+            self.folder.write_json("description.json", parts | {"settings": self._sections()})
+
+    def _sections(self) -> Stored:
+        """Sections like those of a configuration, by which ``compare`` tells runs apart."""
+        own, model = self._settings, unwrapped(self._settings.algorithm.model)
+        tensors = task_tensors(own.tasks.task("test", 0, seed=own.eval_seed))
+        digest = hashlib.sha256(repr(tensors).encode()).hexdigest()[:8]
+        defaults = {k: v for k, v in own.optimizer.defaults.items() if isinstance(v, int | float)}
+        size = sum(parameter.numel() for parameter in model.parameters())
+        return {
+            "data": class_of(own.tasks) | {"eval_seed": own.eval_seed, "first_test_task": digest},
+            "model": class_of(model) | (own_spec(model) or {}) | {"parameters": size},
+            "algorithm": class_of(own.algorithm) | scalar_attributes(own.algorithm),
+            "optimizer": class_of(own.optimizer) | defaults,
+            "trainer": without(scalar_attributes(own), *_INCIDENTAL),
+            "seed": own.seed,
+            "scheduler": {"_target_": own.scheduler and type(own.scheduler).__name__},
+        }

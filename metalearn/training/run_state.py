@@ -2,9 +2,9 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ from metalearn.tasks.source import PrefetchingSource
 from metalearn.training.callback import Callback, load_states, states_of
 from metalearn.training.callbacks.progress import say
 from metalearn.training.outer_update import OuterUpdate
+from metalearn.training.preparing import Trial
 from metalearn.training.settings import Monitor
 from metalearn.training.signals import StopRequests
 
@@ -72,6 +73,7 @@ class RunState:
     """Every rank holds the same state. Only the first one writes it."""
 
     monitor: Monitor
+    trial: Trial
 
     def __init__(self, trainer: "ml.Trainer") -> None:
         self.trainer, self.folder, self.record = trainer, RunFolder(trainer.run_dir), Record()
@@ -132,40 +134,34 @@ class RunState:
         if self.trainer.progress and rank() == 0:
             say(line)
 
-    def checkpoint(self, step: int, **rest: object) -> Stored:
+    def checkpoint(self, step: int) -> Stored:
         """The weights, with the tensors that only the optimizer holds."""
-        rest |= {"outside": [t.detach() for t in self.outer.outside]} if self.outer.outside else {}
-        return checkpoint_of(self.trainer.algorithm, step, self._as_built, **rest)
+        outside = [tensor.detach() for tensor in self.outer.outside]
+        return checkpoint_of(self.trainer.algorithm, step, self._as_built) | {"outside": outside}
 
-    def read(self, path: Path) -> Stored:
-        """Only the first rank needs to see the run's folder."""
-        return on_first_rank(lambda: read_checkpoint(path))
+    def load(self, name: str) -> Stored:
+        """Take the weights of a checkpoint, and return it. Only the first rank reads the folder."""
+        self.load_weights(checkpoint := on_first_rank(lambda: read_checkpoint(self.folder, name)))
+        return checkpoint
 
     def load_weights(self, checkpoint: Stored) -> None:
         load_weights(self.trainer.algorithm, checkpoint, model_only=False)
-        own, stored = self.outer.outside, checkpoint.get("outside", self.outer.outside)
-        if (then := [list(t.shape) for t in stored]) != (now := [list(t.shape) for t in own]):
-            raise InputError(
-                f"Outside the algorithm, the run's optimizer held tensors of the shapes {then}, "
-                f"and this one holds {now}. Build the optimizer as the run did."
-            )
-        for tensor, value in zip(own, stored, strict=True):
+        for tensor, value in zip(self.outer.outside, checkpoint.get("outside", ()), strict=False):
             tensor.detach().copy_(value)
 
     def save(self, *, is_best: bool = False) -> None:
         runners, folder = (self.outer.meta_gradient, self.evaluator.runner), self.folder
-        checkpoint = self.checkpoint(
-            self.record.step,
-            optimizer=self.outer.state_dict(),
-            controls={name: part.state_dict() for name, part in self._controls.items()},
-            trainer=vars(self.record),
-            random_state=torch.get_rng_state(),
-            device_random_states=random_state()[1:],
-            identity=self._identity(),
-            surroundings=environment_of(self.trainer.algorithm),
-            executions=from_every_rank([runner.state_dict() for runner in runners]),
-            callbacks=states_of(self.callbacks),
-        )
+        checkpoint = self.checkpoint(self.record.step) | {
+            "optimizer": self.outer.state_dict(),
+            "controls": {name: part.state_dict() for name, part in self._controls.items()},
+            "trainer": vars(self.record),
+            "random_state": torch.get_rng_state(),
+            "device_random_states": random_state()[1:],
+            "identity": self._identity(),
+            "surroundings": environment_of(self.trainer.algorithm),
+            "executions": from_every_rank([runner.state_dict() for runner in runners]),
+            "callbacks": states_of(self.callbacks),
+        }
         if rank() == 0:
             if is_best:  # before last.pt, whose record says that best.pt has this step
                 folder.final.unlink(missing_ok=True)  # these two belong to the earlier best
@@ -173,12 +169,13 @@ class RunState:
                 write_tensors(folder.best, checkpoint)
             write_last(folder, checkpoint)
 
-    def resume(self, checkpoint: Stored, default_monitor: Monitor) -> None:
+    def resume(self, checkpoint: Stored) -> None:
         trainer, path, record = self.trainer, self.folder.path, Record(**checkpoint["trainer"])
-        record.monitor = record.monitor or list(default_monitor)
-        then = {"monitor": record.monitor, "controls": list(checkpoint["controls"])}
-        now = {"monitor": list(self.monitor), "controls": list(self._controls)}
-        if changes := describe_changes(checkpoint["identity"] | then, self._identity() | now):
+        record.monitor = record.monitor or list(Monitor.choose(None, None, self.trial.evaluation))
+        outside = checkpoint.get("outside", self.outer.outside)
+        then = checkpoint["identity"] | _parts(record.monitor, checkpoint["controls"], outside)
+        now = self._identity() | _parts(self.monitor, self._controls, self.outer.outside)
+        if changes := describe_changes(then, now):
             raise InputError(
                 f"{path} cannot resume with other settings: {changes}. Repeat the run's own, or "
                 "choose another run_dir."
@@ -219,3 +216,9 @@ class RunState:
         numbers = range((step - 1) * own.meta_batch, step * own.meta_batch)
         tasks = {n: placed_task(algorithm, source.task("train", n, seed=own.seed)) for n in numbers}
         return diagnose_step(algorithm, tasks, step)
+
+
+def _parts(monitor: Iterable[str], controls: Iterable[str], outside: list[Tensor]) -> Stored:
+    """What a resumed run must also share, and a checkpoint shows in its other entries."""
+    shapes = [list(tensor.shape) for tensor in outside]
+    return {"monitor": list(monitor), "controls": list(controls), "what else is optimized": shapes}

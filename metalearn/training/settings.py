@@ -15,6 +15,7 @@ from metalearn.control.gradnorm import GradNorm
 from metalearn.control.pruning import Pruner
 from metalearn.core.errors import (
     InputError,
+    quoted,
     require_choice,
     require_count,
     require_flag,
@@ -102,10 +103,9 @@ class TrainerSettings:
             require_count("A step of prune_at", step, minimum=0)
             require_share("A sparsity of prune_at", sparsity)
         planned = [self.prune_at[step] for step in sorted(self.prune_at)]
-        if (last := max(self.prune_at, default=0)) > self.steps:
-            raise InputError(f"Pruning is planned for step {last}, past the end. Prune sooner.")
-        if planned != sorted(planned):
-            raise InputError(f"Pruned entries stay pruned, so sparsity cannot fall: {planned}.")
+        if max(self.prune_at, default=0) > self.steps or planned != sorted(planned):
+            rule = f"Pruning must end by the last step, {self.steps}, and sparsity cannot fall"
+            raise InputError(f"{rule}. The plan by step is {quoted(self.prune_at)}.")
 
 
 def check_settings(settings: Mapping[str, object]) -> None:
@@ -156,7 +156,6 @@ class Monitor(NamedTuple):
 
     def score(self, evaluation: Evaluation) -> float:
         """The metric, with its sign turned so that higher is better."""
-        require_choice("monitor", self.name, evaluation.metrics)
         return self.signed(evaluation.metrics[self.name].mean)
 
     def signed(self, value: float) -> float:

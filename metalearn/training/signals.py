@@ -8,40 +8,31 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from metalearn.execution.ranks import from_every_rank, rank_count
+from metalearn.execution.ranks import from_every_rank
 
 
 class StopRequests:
-    """A request may reach only one rank. The properties show it once all ranks have heard of it.
+    """A request may reach only one rank, so the run follows it once all ranks have heard of it.
 
     Attributes:
         signal: The signal that came to this process, or 0.
         wants_end: Whether a callback of this process has asked to end the training.
+        is_interrupted: Whether the ranks have agreed to save and exit.
+        ends_training: Whether they have agreed to stop training and start the test.
     """
 
-    signal, wants_end, _agreed = 0, False, (False, False)
-
-    @property
-    def is_interrupted(self) -> bool:
-        """Whether the run must save and exit."""
-        return self._known()[0]
-
-    @property
-    def ends_training(self) -> bool:
-        """Whether the run must stop training and start its test."""
-        return self._known()[1]
+    signal, wants_end, is_interrupted, ends_training = 0, False, False, False
 
     def agree(self) -> None:
         """Exchange the requests with the other ranks."""
-        signals, ends = zip(*from_every_rank(self._own()), strict=True)
-        self._agreed = any(signals), any(ends)
+        requests = zip(*from_every_rank((self.signal, self.wants_end)), strict=True)
+        self.is_interrupted, self.ends_training = map(any, requests)
 
     @contextmanager
     def exchanged(self) -> Iterator[Tensor]:
         """Like ``agree``, for a block that adds the tensor up over the ranks."""
-        flags = torch.tensor(self._own(), dtype=torch.int64)
-        yield flags
-        self._agreed = bool(flags[0]), bool(flags[1])
+        yield (sums := torch.tensor([self.signal, self.wants_end]))
+        self.is_interrupted, self.ends_training = map(bool, sums.tolist())
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -56,12 +47,6 @@ class StopRequests:
                 if before is not None and not owner.startswith("submitit."):
                     restore.callback(signal.signal, number, signal.signal(number, self._note))
             yield
-
-    def _own(self) -> tuple[bool, bool]:
-        return bool(self.signal), self.wants_end
-
-    def _known(self) -> tuple[bool, bool]:
-        return self._own() if rank_count() == 1 else self._agreed
 
     def _note(self, number: int, frame: object) -> None:
         if number == self.signal == signal.SIGINT:

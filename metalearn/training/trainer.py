@@ -16,13 +16,12 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.execution import ranks
 from metalearn.storage.checkpoints import read_last
 from metalearn.tasks.source import facts_of
-from metalearn.training.callback import Callback
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
 from metalearn.training.callbacks.tensorboard import TensorBoard
 from metalearn.training.finishing import FinalFit, FinalTest
 from metalearn.training.forecast_test import ForecastTest
-from metalearn.training.preparing import try_out
+from metalearn.training.preparing import Trial
 from metalearn.training.run_files import RunFiles
 from metalearn.training.run_state import Record, RunState
 from metalearn.training.settings import Monitor, TrainerSettings
@@ -126,15 +125,14 @@ class Trainer(TrainerSettings):
             ranks.move_to_own_gpu(algorithm)
             files, outside = RunFiles(self, resume=resume), state.outer.outside
             ranks.take_first_ranks([*algorithm.parameters(), *algorithm.buffers(), *outside])
-            self._trial = trial = try_out(self)
+            state.trial = trial = Trial(self)
             state.monitor = Monitor.choose(self.monitor, self.monitor_mode, trial.evaluation)
             with files.claimed(), self._running(files):
-                self._embed_ahead()
                 self._train()
                 kind = ForecastTest if facts_of(self.tasks).is_forecast else FinalTest
-                evaluation = (test := kind(state, trial, files.write_results)).run()
+                evaluation = (test := kind(state, files.write_results)).run()
                 if self._final_fit is not None:
-                    self._final_fit.run(trial.tasks, test.best)
+                    self._final_fit.run(test.best)
                     test.after_final_fit()
                 return evaluation
 
@@ -176,17 +174,21 @@ class Trainer(TrainerSettings):
             value: The number.
         """
         if self.rank == 0:
-            self._board.write(name, value, self.step)
+            self._board.writer.add_scalar(name, value, self.step)
 
     # The parts of the loop.
 
     def _train(self) -> None:
-        state, record = self._state, self._state.record
+        state, record, tasks = self._state, self._state.record, self._state.trial.tasks
+        count = self.steps * self.meta_batch if self.step < self.steps else 0
+        planned = [("train", count, self.seed), ("val", self.val_tasks, self.eval_seed)]
+        planned.append(("test", self.test_tasks, self.eval_seed))
+        compute_ahead(tasks, planned, state.reporter("embedding"))
         self._validate_and_save(is_saved=True)
         self.algorithm.train()
         started = time.perf_counter() - record.seconds
         while record.step < self.steps and not state.requests.ends_training:
-            metrics = state.take_step(self._trial.tasks, record.step, is_repeated=False)
+            metrics = state.take_step(tasks, record.step, is_repeated=False)
             record.step, record.seconds = record.step + 1, time.perf_counter() - started
             for callback in state.callbacks:
                 callback.on_step(self, record.step, metrics)
@@ -195,10 +197,12 @@ class Trainer(TrainerSettings):
     def _validate_and_save(self, *, is_saved: bool) -> None:
         """Do what is due after this step. A validation that stops the run is repeated on resume."""
         state, requests, step = self._state, self._state.requests, self.step
+        if ranks.rank_count() == 1:  # several ranks agree in the next step's all-reduce
+            requests.agree()
         is_due = step % self.validate_every == 0 or step == self.steps or requests.ends_training
         is_saving = step % self.checkpoint_every == 0 or requests.is_interrupted
         if is_due or is_saving or step % self.log_every == 0:
-            state.require_finite_steps(self._trial.tasks)
+            state.require_finite_steps(state.trial.tasks)
         if is_due and step not in state.record.validation:
             before = state.evaluator.runner.state_dict()
             try:
@@ -222,7 +226,7 @@ class Trainer(TrainerSettings):
         state, record, step = self._state, self._state.record, self.step
         previous = next(reversed(record.validation.values()), math.nan)
         may_lapse = step == 0 or math.isfinite(previous + record.best_score)
-        scores = state.held_out(self._trial.tasks, "val").scores(state.evaluator.scores)
+        scores = state.held_out(state.trial.tasks, "val").scores(state.evaluator.scores)
         required = () if may_lapse else ("loss", state.monitor.name)
         evaluation = state.evaluator.summary(scores, "validation", required)
         record.validation[step], score = evaluation.loss.mean, state.monitor.score(evaluation)
@@ -236,24 +240,19 @@ class Trainer(TrainerSettings):
         state.requests.agree()
         return is_best
 
-    def _embed_ahead(self) -> None:
-        planned = [
-            ("train", self.steps * self.meta_batch * (self.step < self.steps), self.seed),
-            ("val", self.val_tasks, self.eval_seed),
-            ("test", self.test_tasks, self.eval_seed),
-        ]
-        compute_ahead(self._trial.tasks, planned, self._state.reporter("embedding"))
-
     @contextmanager
     def _running(self, files: RunFiles) -> Iterator[None]:
         state, folder, self._board = self._state, files.folder, TensorBoard()
         state.record = Record(monitor=list(state.monitor))
-        state.callbacks = list(self._all_callbacks())
-        if checkpoint := ranks.on_first_rank(lambda: read_last(folder)):
-            state.resume(checkpoint, Monitor.choose(None, None, self._trial.evaluation))
+        reporting = [self._board, Progress()] if self.progress else [self._board]
+        state.callbacks = [*(reporting if self.rank == 0 else ()), Controls(), *self.callbacks]
+        if self.patience is not None:
+            state.callbacks.append(EarlyStopping(state.monitor, self.patience))
+        if is_resumed := ranks.on_first_rank(folder.can_resume):
+            state.resume(ranks.on_first_rank(lambda: read_last(folder)))
         if self.rank == 0:
-            files.write_start(is_new=checkpoint is None)
-            if checkpoint is None and (self.compare or self.final_fit):
+            files.write_start()
+            if not is_resumed and (self.compare or self.final_fit):
                 write_tensors(folder.start, state.checkpoint(0))
         with state.requests.listening(), ExitStack() as started:
             for callback in state.callbacks:
@@ -265,10 +264,3 @@ class Trainer(TrainerSettings):
             except ranks.Interrupted:
                 number = max(ranks.from_every_rank(state.requests.signal))
                 raise Stopped(folder.path, self.step, number) from None
-
-    def _all_callbacks(self) -> Iterator[Callback]:
-        if self.rank == 0:
-            yield from [self._board, Progress()] if self.progress else [self._board]
-        yield from [Controls(), *self.callbacks]
-        if self.patience is not None:
-            yield EarlyStopping(self._state.monitor, self.patience, max([1, *self.prune_at]))

@@ -99,7 +99,7 @@ def test_a_pipe_or_an_open_descriptor_is_written_to(command):
 
 def test_csv_is_utf8_on_any_standard_output_and_holds_no_formula(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    write_csv(None, [["猫", "=1+1", "-1", -1 / 3, 2, None]])
+    write_csv("-", [["猫", "=1+1", "-1", -1 / 3, 2, None]])
     assert stdout.buffer.getvalue().decode() == "猫,'=1+1,-1,-0.33333333,2,\n"
 
 

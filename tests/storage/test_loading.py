@@ -104,6 +104,14 @@ def test_compare_names_runs_of_both_kinds_and_shows_only_what_tells_them_apart(c
     assert "algorithm.lr" in header and len(header.split()) < 15
 
 
+def test_compare_neither_pools_nor_hides_two_scripts_that_record_the_same(command):
+    for name, loss in (("absolute", F.l1_loss), ("squared", F.mse_loss)):
+        fit(ml.MAML(ml.models.MLP(1, 1), loss=lambda p, y, loss=loss: loss(p, y)), f"runs/{name}")
+    rows = command("compare runs").out.splitlines()[1:]
+    assert [Path(row.split()[0]).name for row in rows] == ["absolute", "squared"]
+    assert "made by Trainer" in command("evaluate runs/squared", 1).err
+
+
 def test_evaluate_writes_the_scores_of_each_task(command):
     command(f"train {QUICK} algorithm.eval_steps=2 run_dir=a")
     for _ in range(2):  # the command's own earlier output may be replaced

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -14,38 +15,33 @@ from metalearn.training.settings import Monitor
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class EarlyStopping(Callback):
-    """Stops after ``patience`` validations in a row without a better score.
+    """Stops after ``patience`` validations in a row without a better score, once pruning ends."""
 
-    Validations before ``first_step`` do not count.
-    """
-
-    def __init__(self, monitor: Monitor, patience: int, first_step: int) -> None:
-        self._monitor, self._patience, self._first_step = monitor, patience, first_step
-        self._best, self._waited = -math.inf, 0.0
+    monitor: Monitor
+    patience: int
+    best: float = -math.inf
+    waited: float = 0
 
     def on_start(self, trainer: "ml.Trainer") -> None:
-        self._stop_if_due(trainer)
-
-    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
-        if step < self._first_step:
-            return
-        score = self._monitor.score(evaluation)
-        self._waited = 0 if score > self._best else self._waited + 1
-        self._best = max(self._best, score)
-        self._stop_if_due(trainer)
-
-    def state_dict(self) -> dict[str, float]:
-        return {"best": self._best, "waited": self._waited}
-
-    def load_state_dict(self, state: Mapping[str, float]) -> None:
-        self._best, self._waited = state["best"], state["waited"]
-
-    def _stop_if_due(self, trainer: "ml.Trainer") -> None:
-        if self._waited >= self._patience and trainer.step < trainer.steps:
-            stalled = f"the validation {self._monitor.name} has not improved in {self._waited:g}"
+        if self.waited >= self.patience and trainer.step < trainer.steps:
+            stalled = f"the validation {self.monitor.name} has not improved in {self.waited:g}"
             log.info("Stopping at step %d: %s validations.", trainer.step, stalled)
             trainer.stop()
+
+    def on_validation(self, trainer: "ml.Trainer", step: int, evaluation: Evaluation) -> None:
+        if step >= max([1, *trainer.prune_at]):
+            score = self.monitor.score(evaluation)
+            self.waited = 0 if score > self.best else self.waited + 1
+            self.best = max(self.best, score)
+            self.on_start(trainer)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self.best, self.waited = state["best"], state["waited"]
 
 
 class Controls(Callback):
@@ -63,5 +59,5 @@ class Controls(Callback):
         if trainer.pruner and is_logged:
             trainer.log("pruning/sparsity", trainer.pruner.sparsity)
         if trainer.balance and is_logged:
-            for place, name in enumerate(trainer._trial.loss_names):
+            for place, name in enumerate(trainer._state.trial.loss_names):
                 trainer.log(f"loss_weight/{name}", trainer.balance.weights[place].item())
