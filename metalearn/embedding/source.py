@@ -50,11 +50,8 @@ def embedded(tasks: TaskSource, algorithm: Algorithm) -> TaskSource:
     size = count * byte_size(embedder.layout)
     folder = next(filter(Path.exists, (cache_folder() / "features").absolute().parents))
     if size > shutil.disk_usage(folder).free:
-        log.warning(
-            "The frozen layers run for every task, because their outputs would take %.1f GB. Set "
-            "METALEARN_CACHE to a folder with that much room.",
-            size / 1e9,
-        )
+        fix = f"Set METALEARN_CACHE to a folder with room for their {size / 1e9:.1f} GB of outputs"
+        log.warning("The frozen layers run for every task. %s.", fix)
         return tasks
     store = FeatureStore(embedder)
     store.drop_if_stale(tasks.read_examples(torch.linspace(0, count - 1, 3).long()))

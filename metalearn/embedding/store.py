@@ -25,6 +25,8 @@ _MOST_PAGES_IN_MEMORY = 2**18
 
 #: Is called with the number of further examples that are done.
 Advance = Callable[[int], object]
+#: A key, a value and their checksum.
+_Entry = tuple[bytes, bytes, int]
 
 
 class FeatureStore:
@@ -84,9 +86,7 @@ class FeatureStore:
             log.info("The model's code has changed, so its cached features are computed again.")
             self._execute("DELETE FROM features", [()])
 
-    def _execute(
-        self, query: str, arguments: Iterable[Sequence[object]]
-    ) -> list[tuple[bytes, bytes, int]]:
+    def _execute(self, query: str, arguments: Iterable[Sequence[object]]) -> list[_Entry]:
         """After a failure there are no rows, and the next call starts a new database."""
         with self._lock:
             try:

@@ -60,20 +60,13 @@ def norm_layer(norm: str, channels: int, *, images: bool) -> torch.nn.Module:
     return torch.nn.Identity()
 
 
-def widths(name: str, values: Sequence[int]) -> list[int]:
-    if not isinstance(values, Sequence):
-        raise InputError(
-            f"{name} must be a list of widths such as [64, 64], not {values!r}.", argument=name
-        )
+def widths(name: str, values: Sequence[int], count: int | None = None) -> list[int]:
+    if not isinstance(values, Sequence) or count not in (None, len(values)):
+        wanted = f"a list of {count or 'some'} widths, such as {[64] * (count or 2)}"
+        raise InputError(f"{name} must be {wanted}, not {values!r}.", argument=name)
     for value in values:
         require_count(f"Each of {name}", value)
     return list(values)
-
-
-def four_widths(channels: Sequence[int]) -> list[int]:
-    if len(found := widths("channels", channels)) != 4:
-        raise InputError(f"channels must list four widths, not {found}.", argument="channels")
-    return found
 
 
 def feature_count(in_shape: int | Sequence[int]) -> int:

@@ -38,17 +38,11 @@ class SignalNet(BodyAndHead):
                 f"SignalNet takes inputs of shape (channels, time) or (time,), not {tuple(shape)}."
             )
         width = math.prod(shape[:-1])
-        body: list[torch.nn.Module] = [
-            torch.nn.Flatten(),
-            torch.nn.Unflatten(1, (width, shape[-1])),
-        ]
+        body = [torch.nn.Flatten(), torch.nn.Unflatten(1, (width, shape[-1]))]
         for count in widths("channels", channels):
-            body += [
-                nn.Conv1d(width, count, kernel_size, stride=2, padding=kernel_size // 2),
-                # A layer norm over channels and time is that of images.
-                norm_layer(norm, count, images=norm == "layer"),
-                torch.nn.ReLU(),
-            ]
+            convolution = nn.Conv1d(width, count, kernel_size, stride=2, padding=kernel_size // 2)
+            # A layer norm over channels and time is that of images.
+            body += [convolution, norm_layer(norm, count, images=norm == "layer"), torch.nn.ReLU()]
             width = count
         super().__init__([*body, _MeanOverTime()], width, outputs)
 

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import require_choice, require_flag
+from metalearn.core.errors import require_choice, require_each
 from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
     described,
-    four_widths,
     image_shape,
     norm_layer,
+    widths,
 )
 
 
@@ -52,11 +52,9 @@ class Conv4(BodyAndHead):
         final_pool: bool = True,
         centre: bool = False,
     ) -> None:
-        sizes = four_widths([channels] * 4 if isinstance(channels, int) else channels)
+        sizes = widths("channels", [channels] * 4 if isinstance(channels, int) else channels, 4)
         require_choice("downsample", downsample, ("pool", "pool_first", "stride"))
-        require_flag("final_relu", final_relu)
-        require_flag("final_pool", final_pool)
-        require_flag("centre", centre)
+        require_each("flag", final_relu=final_relu, final_pool=final_pool, centre=centre)
         colours, *sides = image_shape("Conv4", in_shape, smallest=16 if downsample == "pool" else 1)
         ways_down = [downsample] * 3 + [downsample if final_pool else None]
         blocks = list(map(partial(_block, norm=norm), (colours, *sizes), sizes, ways_down))

@@ -63,11 +63,8 @@ class MLP(BodyAndHead):
         body: list[torch.nn.Module] = [torch.nn.Flatten()]
         for width in widths("hidden", hidden):
             body += [torch.nn.Dropout(dropout)] if dropout else []
-            body += [
-                nn.Linear(features, width),
-                norm_layer(norm, width, images=False),
-                _ACTIVATIONS[activation](),
-            ]
+            body += [nn.Linear(features, width), norm_layer(norm, width, images=False)]
+            body.append(_ACTIVATIONS[activation]())
             features = width
         if skip:
             body, features = [_BesideInputs(*body)], features + feature_count(in_shape)

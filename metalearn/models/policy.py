@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Buffer
 
 from metalearn import nn
-from metalearn.core.errors import require_choice, require_count, require_flag, require_number
+from metalearn.core.errors import require_choice, require_each, require_number
 from metalearn.models.building_blocks import described, feature_count
 from metalearn.models.mlp import MLP
 
@@ -22,28 +22,18 @@ _CELLS = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM}
 class BasePolicy(nn.Module):
     """Scales observations, and reads the outputs of an MLP as a distribution of actions."""
 
-    def __init__(
-        self,
-        network: MLP,
-        in_shape: int | Sequence[int],
-        discrete: bool,
-        std: float,
-        compress_outliers: bool,
-    ) -> None:
+    def __init__(self, network: MLP, size: int, discrete: bool, std: float, compress: bool) -> None:
         super().__init__()
-        require_flag("discrete", discrete)
-        require_flag("compress_outliers", compress_outliers)
-        self.compress_outliers = compress_outliers
+        require_each("flag", discrete=discrete, compress_outliers=compress)
         require_number("std", std, positive=True)
-        self.network = network
+        self.network, self.compress_outliers = network, compress
         for layer in self.network.modules():
             if isinstance(layer, torch.nn.Linear):
                 torch.nn.init.xavier_uniform_(layer.weight)
                 torch.nn.init.zeros_(layer.bias)
         start = torch.full((network.head.out_features,), math.log(std))
         self.log_std = None if discrete else torch.nn.Parameter(start)
-        self.centre = Buffer(torch.zeros(feature_count(in_shape)))
-        self.scale = Buffer(torch.ones(feature_count(in_shape)))
+        self.centre, self.scale = Buffer(torch.zeros(size)), Buffer(torch.ones(size))
         self.is_scaled = Buffer(torch.tensor(False))
 
     def scale_observations(self, low: Tensor, high: Tensor) -> None:
@@ -105,7 +95,7 @@ class Policy(BasePolicy):
         compress_outliers: bool = True,
     ) -> None:
         network = MLP(in_shape, outputs, hidden=hidden, activation=activation)
-        super().__init__(network, in_shape, discrete, std, compress_outliers)
+        super().__init__(network, feature_count(in_shape), discrete, std, compress_outliers)
 
     def forward(self, x: Tensor, *, weights: Any = None) -> Any:  # type: ignore[override]
         if weights is not None:
@@ -149,11 +139,10 @@ class RecurrentPolicy(BasePolicy):
         std: float = 1.0,
     ) -> None:
         require_choice("cell", cell, _CELLS)
-        require_count("state_size", state_size)
-        require_count("outputs", outputs)
+        require_each("positive count", state_size=state_size, outputs=outputs)
         inputs = feature_count(in_shape) + outputs + 2
         network = MLP(inputs + state_size, outputs, hidden=hidden, activation=activation)
-        super().__init__(network, in_shape, discrete, std, compress_outliers=True)
+        super().__init__(network, feature_count(in_shape), discrete, std, compress=True)
         self.recurrence = _CELLS[cell](inputs, state_size, batch_first=True)
         with torch.no_grad():
             network.head.weight.mul_(0.1)  # so that it starts by trying all actions alike

@@ -8,15 +8,16 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import nn
-from metalearn.core.errors import InputError, first_line, listing, require_count, require_flag
+from metalearn.core.errors import InputError, first_line, listing, require_count, require_each
 from metalearn.core.hubs import loading_model
+from metalearn.core.trees import Weights
 from metalearn.core.wording import setting, worded
 from metalearn.models.backbones import (
     Architecture,
@@ -38,11 +39,7 @@ log = logging.getLogger(__name__)
 
 #: ``tokenize`` pads short texts to one length, so that the results of several calls can be stacked.
 _LEAST_TOKENS = 64
-_SHAPES = {
-    "images": "of shape (N, C, H, W)",
-    "texts": "as tokens",
-    "sounds": "of shape (N, samples)",
-}
+_Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 
 
 class Pretrained(nn.Module):
@@ -91,8 +88,7 @@ class Pretrained(nn.Module):
     ) -> None:
         super().__init__()
         require_count("outputs", outputs)
-        require_flag("adapter", adapter)
-        require_flag("middle", middle)
+        require_each("flag", adapter=adapter, middle=middle)
         if tune != "all":
             require_count("tune", tune, minimum=0)
         self._architecture = plan = (architecture or architecture_of(str(name))).copy()
@@ -127,9 +123,7 @@ class Pretrained(nn.Module):
         self.adapter = _Adapter(width) if adapter else None
         self.head = nn.Linear(width, outputs)
 
-    def forward(  # type: ignore[override]
-        self, x: Tensor | Mapping[str, Tensor], *, weights: Mapping[str, Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, x: _Inputs, *, weights: Weights | None = None) -> Tensor:  # type: ignore[override]
         if weights is not None:
             return self(x, weights=weights)
         features = self.features(x)
@@ -159,7 +153,7 @@ class Pretrained(nn.Module):
         limit = json.loads(form.tokenizer)["truncation"]["max_length"]
         return form.padded(tokens, min(width, limit))
 
-    def features(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
+    def features(self, x: _Inputs) -> Tensor:
         """The backbone's pooled features, scaled to a squared length of 10.
 
         Args:
@@ -172,8 +166,9 @@ class Pretrained(nn.Module):
             return self.pool(self.body(x), x.new_ones(x.shape[0], 1))
         if self._kind == "images" and isinstance(x, Tensor) and x.ndim == 4:
             return self.pool(self._run_on_images(self.normalize(x)), None)
-        wanted = f"{self._kind} {_SHAPES[self._kind]}"
-        raise InputError(f"{self.name} takes {wanted}. Choose a model that suits the data.")
+        wanted = {"images": "(N, C, H, W)", "texts": "as tokens", "sounds": "(N, samples)"}
+        fault = f"{self.name} takes {self._kind} {wanted[self._kind]}"
+        raise InputError(f"{fault}. Choose a model that suits the data.")
 
     def image_size(self) -> list[int]:
         """The height and width of the images that ``preprocessing`` asks for."""
@@ -270,9 +265,7 @@ def input_format_for(model: Pretrained, length: int | None) -> InputFormat:
         return TextFormat.of_model(settings["tokenizer"], length)
     if length is not None:
         raise InputError(f"length is for texts, but {model.name} takes {kind}. Leave it out.")
-    if kind == "sounds":
-        return SoundFormat.from_settings(settings)
-    return ImageFormat.from_settings(settings | {"size": model.image_size(), "channels": 3})
+    return (SoundFormat if kind == "sounds" else ImageFormat).from_settings(settings)
 
 
 def take_preprocessing(tasks: TaskSource, model: torch.nn.Module) -> None:

@@ -12,9 +12,9 @@ from metalearn.models.building_blocks import (
     BodyAndHead,
     SpatialMean,
     described,
-    four_widths,
     image_shape,
     norm_layer,
+    widths,
 )
 
 _SLOPE = 0.1
@@ -40,7 +40,7 @@ class ResNet12(BodyAndHead):
         norm: str = "batch",
     ) -> None:
         colours, _, _ = image_shape("ResNet12", in_shape, smallest=16)
-        sizes = pairwise([colours, *four_widths(channels)])
+        sizes = pairwise([colours, *widths("channels", channels, 4)])
         blocks = [_Block(inputs, width, norm) for inputs, width in sizes]
         super().__init__([*blocks, SpatialMean()], channels[-1], outputs)
 

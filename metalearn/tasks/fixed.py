@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Hashable, Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from metalearn.core.errors import InputError, require_choice, require_format
+from metalearn.core.errors import InputError, require_choice, require_flag, require_format
 from metalearn.core.files import read_tensors, write_tensors
 from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, task_tensors
@@ -27,7 +27,6 @@ from metalearn.tasks.source import (
     TaskSource,
     keys_of,
     remembering_arguments,
-    require_flags,
     sizes_of,
 )
 from metalearn.tasks.splits import SPLITS
@@ -66,19 +65,13 @@ class Fixed(DataSource):
     """
 
     def __init__(
-        self,
-        train: object = None,
-        *,
-        val: object = None,
-        test: object = None,
-        keep_copies: bool = False,
+        self, train: Any = None, *, val: Any = None, test: Any = None, keep_copies: bool = False
     ) -> None:
-        require_flags(keep_copies=keep_copies)
-        given = {"train": train, "val": val, "test": test}
-        is_alone = val is None and test is None
+        require_flag("keep_copies", keep_copies)
         self._keeps_copies, self._stream = keep_copies, None
-        if isinstance(train, DataLoader) and not is_alone:
-            given["train"] = None
+        is_alone = val is None and test is None
+        is_streamed = isinstance(train, DataLoader) and not is_alone
+        given = {"train": None if is_streamed else train, "val": val, "test": test}
         self._tasks = {split: _read(tasks) for split, tasks in given.items() if tasks is not None}
         if is_alone:
             tasks = self._tasks.get("train", [])
@@ -90,9 +83,9 @@ class Fixed(DataSource):
             log.info("Tasks to train, validate and test on: %d, %d, %d.", *map(len, parts))
         if not keep_copies and train is not None:
             trained = self.identities("train")
-            for split in self._tasks.keys() - {"train"}:
+            for split in sorted(self._tasks.keys() - {"train"}):
                 self._tasks[split] = without_copies(self._tasks[split], trained, split)
-        if isinstance(train, DataLoader) and not is_alone:
+        if is_streamed:
             self._stream = TaskStream(train, self.identities("val") | self.identities("test"))
         #: If the tasks came from a table, the description of how its rows were scaled and coded.
         self.table_encoding: dict[str, object] | None = None
@@ -210,16 +203,14 @@ def _order(seed: int, number: int, count: int) -> np.ndarray:
 
 
 def _read(given: Any) -> list[Task]:
-    found: Iterable[Task]
+    if isinstance(given, Task):
+        return given.unbind()
+    is_indexed = isinstance(given, Dataset) and isinstance(given, Sized)
+    items = (given[place] for place in range(len(given))) if is_indexed else given
     if isinstance(given, DataLoader):
-        found = one_pass(given, 0)
-    elif isinstance(given, Task):
-        found = given.unbind()
-    else:
-        is_indexed = isinstance(given, Dataset) and isinstance(given, Sized)
-        items = (given[place] for place in range(len(given))) if is_indexed else given
-        found = (task for item in items for task in tasks_in(item, is_batch=False))
-    if isinstance(given, list | tuple | Task):  # these are in memory already
+        items = one_pass(given, 0)
+    found = (task for item in items for task in tasks_in(item, is_batch=False))
+    if isinstance(given, list | tuple):  # these are in memory already
         return list(found)
     tasks, size = [], 0
     for task in found:

@@ -1,8 +1,10 @@
 """Tasks that are computed, not read."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from metalearn.tasks.episodes import protocols
 from metalearn.tasks.input_format import InputFormat
 from metalearn.tasks.source import TaskSource, uniform
 from metalearn.tasks.tables.format import TableFormat
+
+#: Inputs and targets of shape (tasks, points, 1), and each task's coefficients by name.
+Curves: TypeAlias = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]
 
 
 class PointTasks(TaskSource):
@@ -44,22 +49,17 @@ class PointTasks(TaskSource):
         test = self._protocols["test"]
         return repr_of(self, shots=test.shots, queries=test.queries)
 
-    def _points(self, split: str, keys: Tensor) -> np.ndarray:
-        """Uniform numbers of shape (tasks, queries + shots, 1)."""
-        return uniform(keys, 1, self._protocols[split].queries + self._protocols[split].shots, 1)
-
-    def _divided(
-        self, split: str, keys: Tensor, x: np.ndarray, y: np.ndarray, extras: dict[str, np.ndarray]
-    ) -> Task:
+    def build(self, split: str, keys: Tensor) -> Task:
+        shots, queries = self._protocols[split].shots, self._protocols[split].queries
+        x, y, extras = self._curves(keys, uniform(keys, 1, queries + shots, 1))
         # Queries come first, so that a test with other shots scores the same points.
-        queries = self._protocols[split].queries
         fields = x[:, queries:], y[:, queries:], x[:, :queries], y[:, :queries]
-        numbers = {name: _tensor(values.ravel()) for name, values in extras.items()}
-        return Task(*map(_tensor, fields), key=keys, extras=numbers)
+        numbers = {name: torch.from_numpy(own.ravel()).float() for name, own in extras.items()}
+        return Task(*(torch.from_numpy(each).float() for each in fields), key=keys, extras=numbers)
 
-
-def _tensor(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32))
+    @abstractmethod
+    def _curves(self, keys: Tensor, points: np.ndarray) -> Curves:
+        """A curve for each key. ``points`` are uniform numbers of shape (tasks, points, 1)."""
 
 
 class Sinusoids(PointTasks):
@@ -79,12 +79,11 @@ class Sinusoids(PointTasks):
         torch.Size([25, 5, 1])
     """
 
-    def build(self, split: str, keys: Tensor) -> Task:
+    def _curves(self, keys: Tensor, points: np.ndarray) -> Curves:
         numbers = uniform(keys, 0, 2, 1)
         amplitude, phase = 0.1 + 4.9 * numbers[:, :1], math.pi * numbers[:, 1:]
-        x = 10 * self._points(split, keys) - 5
-        extras = {"amplitude": amplitude, "phase": phase}
-        return self._divided(split, keys, x, amplitude * np.sin(x - phase), extras)
+        x = 10 * points - 5
+        return x, amplitude * np.sin(x - phase), {"amplitude": amplitude, "phase": phase}
 
 
 class Generated(TaskSource):

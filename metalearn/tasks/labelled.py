@@ -20,7 +20,7 @@ from metalearn.tasks.copies import digest_of
 from metalearn.tasks.images.decoding import on_white
 from metalearn.tasks.input_format import InputFormat, scale_bytes
 from metalearn.tasks.source import remembering_arguments
-from metalearn.tasks.splits import SPLITS, Findings
+from metalearn.tasks.splits import SPLITS, Findings, one_for_each
 
 
 @remembering_arguments
@@ -57,19 +57,17 @@ class Labelled(ClassTasks):
             raise InputError("data must be tensors, or a Dataset that has a length and an index.")
         if labels is None and not self._is_dataset:
             raise InputError("Tensors need their labels: Labelled(x, y).")
-        names = read_labels(
-            _labels_in(data) if labels is None else labels, options.get("label_separator")
-        )
+        labels = _labels_in(data) if labels is None else labels
+        names = read_labels(labels, options.get("label_separator"))
         lengths = {len(data)} if self._is_dataset else set(map(len, tensors_in(self._data)))
         if lengths != {len(names)}:
             raise InputError(f"There are {len(names)} labels for {sorted(lengths)} examples.")
-        classes, given = {name for own in names for name in names_of(own)}, dict[str, str]()
-        for split, members in (splits or {}).items():
+        classes = {name for own in names for name in names_of(own)}
+        claims = [(n, split) for split, own in (splits or {}).items() for n in label_names(own)]
+        for name, split in claims:
             require_choice("A split", split, SPLITS)
-            for name in label_names(members):
-                require_choice(f"A label of the {split} split", name, classes)
-                if given.setdefault(name, split) != split:
-                    raise InputError(f"{name!r} is in two splits. Keep each class to one.")
+            require_choice(f"A label of the {split} split", name, classes)
+        given = one_for_each(claims, "split", "Keep each class to one")
         contents = ((f"example {n}", self._content_of(n)) for n in range(len(names)))
         super().__init__(names, contents, given, Findings(), **options)
 

@@ -27,12 +27,10 @@ def tasks_in(item: object, *, is_batch: bool) -> list[Task]:
         has_keys = isinstance(item.key, Tensor) and item.key.ndim > 0
         return item.unbind() if is_batch or has_keys else [item]
     if isinstance(item, Mapping) and item.keys() == {"train", "test"}:
-        return [
-            replace(task, ways=task.target.count_outputs(task.support_y))
-            if Classes.has_one_label_each(task.support_y)
-            else task
-            for task in tasks_in((*item["train"], *item["test"]), is_batch=is_batch)
-        ]
+        tasks = tasks_in((*item["train"], *item["test"]), is_batch=is_batch)
+        if not Classes.has_one_label_each(tasks[0].support_y):
+            return tasks
+        return [replace(task, ways=task.target.count_outputs(task.support_y)) for task in tasks]
     if isinstance(item, Sequence) and item and all(map(_is_one_task, item)):
         return [task for part in item for task in tasks_in(part, is_batch=False)]
     if not isinstance(item, tuple | list) or len(item) != 4:

@@ -1,7 +1,7 @@
 """Several sources as one."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import compress
 from typing import Self
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, require_number
+from metalearn.core.errors import InputError, require_choice, require_flag, require_number
 from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task, Tasks, listed
 from metalearn.tasks.fixed import as_source
@@ -24,7 +24,6 @@ from metalearn.tasks.source import (
     facts_of,
     keys_of,
     remembering_arguments,
-    require_flags,
     uniform,
 )
 from metalearn.tasks.splits import SPLITS
@@ -59,7 +58,7 @@ class Mixed(DataSource, PreprocessingSource):
         *,
         keep_copies: bool = False,
     ) -> None:
-        require_flags(keep_copies=keep_copies)
+        require_flag("keep_copies", keep_copies)
         self._keeps_copies = keep_copies
         if not isinstance(sources, Sequence) or not sources:
             raise InputError("sources must be a list of one or more sources.", argument="sources")
@@ -71,18 +70,14 @@ class Mixed(DataSource, PreprocessingSource):
         by_split = weights if isinstance(weights, Mapping) else dict.fromkeys(SPLITS, weights)
         for split in by_split:
             require_choice("A split of weights", split, SPLITS)
-        self._bounds = {split: self._cumulative(by_split.get(split)) for split in SPLITS}
+        self._weights = {split: _checked(by_split.get(split), len(sources)) for split in SPLITS}
         for other in self._sources[1:]:
             require_same_encoding(self.make_input_format(), other.make_input_format(), "a source")
         trained = self.identities("train")
         for split in ("val", "test"):
             self._sources = self.without(split, trained)._sources
         # For each split that a source serves, one of its tasks shows how many classes it has.
-        served = [
-            (source, source.task(split, 0).ways)
-            for split in SPLITS
-            for source in compress(self._sources, self._shares(split))
-        ]
+        served = [(s, s.task(split, 0).ways) for split in SPLITS for s in self._serving(split)]
         most = max(s.model_arguments().get("outputs") or ways or 0 for s, ways in served)
         is_variable = any(facts_of(source).has_variable_ways for source in self._sources)
         is_variable |= len({ways for _, ways in served}) > 1
@@ -131,36 +126,23 @@ class Mixed(DataSource, PreprocessingSource):
                 source.use_preprocessing(preprocessing)
 
     def identities(self, split: str) -> set[Hashable]:
-        used = () if self._keeps_copies else compress(self._sources, self._shares(split))
+        used = () if self._keeps_copies else self._serving(split)
         return {each for s in used if isinstance(s, DataSource) for each in s.identities(split)}
 
     def without(self, split: str, trained: Set[Hashable]) -> Self:
-        reduced, shares = copy.copy(self), self._shares(split) * (not self._keeps_copies)
+        reduced, weights = copy.copy(self), self._weights[split] * (not self._keeps_copies)
         reduced._sources = [
-            s.without(split, trained) if share and isinstance(s, DataSource) else s
-            for s, share in zip(self._sources, shares, strict=True)
+            s.without(split, trained) if weight and isinstance(s, DataSource) else s
+            for s, weight in zip(self._sources, weights, strict=True)
         ]
         return reduced
 
-    def _shares(self, split: str) -> np.ndarray:
-        return np.diff(self._bounds[split], prepend=0)
+    def _serving(self, split: str) -> Iterator[TaskSource]:
+        return compress(self._sources, self._weights[split])
 
     def _picks(self, split: str, keys: Tensor) -> np.ndarray:
-        return np.searchsorted(self._bounds[split], uniform(keys, _PURPOSE, 1)[:, 0], "right")
-
-    def _cumulative(self, weights: Sequence[float] | None) -> np.ndarray:
-        weights = [1] * len(self._sources) if weights is None else weights
-        is_list = isinstance(weights, Sequence) and len(weights) == len(self._sources)
-        for weight in weights if is_list else ():
-            require_number("Each of weights", weight)
-        if not is_list or not any(weights):
-            raise InputError(
-                f"weights must have one number for each of the {len(self._sources)} sources, and "
-                f"not all 0, but is {weights!r}.",
-                argument="weights",
-            )
-        totals = np.cumsum(weights, dtype=np.float64)
-        return totals / totals[-1]
+        totals = self._weights[split].cumsum()
+        return np.searchsorted(totals / totals[-1], uniform(keys, _PURPOSE, 1)[:, 0], "right")
 
     def _regrouped(self, task: Task, source: int) -> Task:
         """Renumber the task's group, so that groups of different sources stay apart."""
@@ -168,6 +150,16 @@ class Mixed(DataSource, PreprocessingSource):
             return task
         group = task.extras["group"] * len(self._sources) + source
         return replace(task, extras={**task.extras, "group": group})
+
+
+def _checked(weights: Sequence[float] | None, count: int) -> np.ndarray:
+    weights = [1] * count if weights is None else weights
+    if not isinstance(weights, Sequence) or len(weights) != count or not any(weights):
+        wanted = f"one number for each of the {count} sources, and not all 0"
+        raise InputError(f"weights must have {wanted}, but is {weights!r}.", argument="weights")
+    for weight in weights:
+        require_number("Each of weights", weight)
+    return np.array(weights, np.float64)
 
 
 def require_same_encoding(first: InputFormat | None, other: InputFormat | None, name: str) -> None:

@@ -5,14 +5,21 @@ import io
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from metalearn.core.errors import InputError
 from metalearn.core.files import cache_folder, made_once
 from metalearn.core.wording import setting
-from metalearn.tasks.files import Decoded, decoded_once, download, require_modest_zip, required
+from metalearn.tasks.files import (
+    Decoded,
+    decoded_once,
+    download,
+    files_in,
+    require_modest_zip,
+    required,
+)
 from metalearn.tasks.images.format import ImageFormat
 
 FORMAT = ImageFormat(size=(28, 28), channels=1, interpolation="lanczos", inverted=True)
@@ -25,7 +32,7 @@ def load_drawings(root: Path, *, may_download: bool) -> Decoded:
         raise InputError(f"{root} is a file. Give the folder that holds Omniglot's two parts.")
     with made_once(cache_folder() / "omniglot" / "download"):
         places = [_locate(root, part, may_download) for part in PARTS]
-    files = [file for place in places for file in (_files_in(place) if place.is_dir() else [place])]
+    files = [file for place in places for file in (files_in(place) if place.is_dir() else [place])]
     return decoded_once("omniglot", files, FORMAT, lambda: _decode_all(places))
 
 
@@ -49,13 +56,9 @@ def _locate(root: Path, part: str, may_download: bool) -> Path:
     return root / f"{part}.zip"
 
 
-def _is_drawing(path: PurePosixPath | Path) -> bool:
-    is_litter = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    return path.suffix.lower() == ".png" and len(path.parts) >= 3 and not is_litter
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if _is_drawing(path.relative_to(folder)))
+def _is_drawing(name: str) -> bool:
+    is_litter = any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
+    return name.lower().endswith(".png") and name.count("/") >= 2 and not is_litter
 
 
 def _decode_all(places: list[Path]) -> Decoded:
@@ -63,8 +66,7 @@ def _decode_all(places: list[Path]) -> Decoded:
     for part, place in zip(PARTS, places, strict=True):
         before = len(drawings)
         for name, content in _contents(place):
-            key = "/".join(PurePosixPath(name).parts[-3:])
-            if key in drawings:
+            if (key := "/".join(name.split("/")[-3:])) in drawings:
                 raise InputError(f"{place} holds {key}, which was found before. Remove one copy.")
             with required(f"{name} in {place}", "image"):
                 drawings[key] = part, 255 - FORMAT.pixels(io.BytesIO(content))[0]
@@ -76,15 +78,14 @@ def _decode_all(places: list[Path]) -> Decoded:
 
 def _contents(place: Path) -> Iterator[tuple[str, bytes]]:
     if place.is_dir():
-        for file in _files_in(place):
-            yield file.relative_to(place).as_posix(), file.read_bytes()
+        names = (file.relative_to(place).as_posix() for file in files_in(place))
+        yield from ((name, (place / name).read_bytes()) for name in names if _is_drawing(name))
         return
     try:
         require_modest_zip(place)
         with zipfile.ZipFile(place) as archive:
             for member in archive.namelist():
-                name = member.replace("\\", "/")
-                if _is_drawing(PurePosixPath(name)):
+                if _is_drawing(name := member.replace("\\", "/")):
                     yield name, archive.read(member)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(

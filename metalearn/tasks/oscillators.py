@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.gradients import grad
-from metalearn.core.task import Task
-from metalearn.tasks.generated import PointTasks
+from metalearn.tasks.generated import Curves, PointTasks
 from metalearn.tasks.source import uniform
 
 _DURATION, _GRID_POINTS = 3.0, 16
@@ -27,21 +26,16 @@ class Oscillators(PointTasks):
         train_queries: The queries of a training task, if they differ from the test's.
     """
 
-    def build(self, split: str, keys: Tensor) -> Task:
-        numbers = uniform(keys, 0, 4, 1, 1).swapaxes(0, 1)
+    def _curves(self, keys: Tensor, points: np.ndarray) -> Curves:
+        numbers, times = uniform(keys, 0, 4, 1, 1).swapaxes(0, 1), _DURATION * points
         frequency, damping = 1 + 2 * numbers[0], 0.1 + 0.4 * numbers[1]
         position, velocity = 2 * numbers[2:] - 1
-        times = _DURATION * self._points(split, keys)
         damped = np.sqrt(frequency**2 - damping**2)
         swing = position * np.cos(damped * times)
         swing += (velocity + damping * position) / damped * np.sin(damped * times)
-        extras = {
-            "frequency": frequency,
-            "damping": damping,
-            "position": position,
-            "velocity": velocity,
-        }
-        return self._divided(split, keys, times, np.exp(-damping * times) * swing, extras)
+        start = {"position": position, "velocity": velocity}
+        positions = np.exp(-damping * times) * swing
+        return times, positions, {"frequency": frequency, "damping": damping, **start}
 
     @staticmethod
     def objective(

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -44,10 +44,8 @@ def input_format_of(tasks: TaskSource) -> InputFormat:
     if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(y, Tensor)):
         return TensorFormat()
     has_pixels = x.ndim == 4 and bool(((x >= 0) & (x <= 1)).all())
-    own = {"shape": list(x.shape[1:]), "target_shape": list(y.shape[1:]), "has_pixels": has_pixels}
-    return TensorFormat.from_settings(
-        {**own, "has_classes": task.target.reported().has_probabilities}
-    )
+    form = TensorFormat(shape=[*x.shape[1:]], target_shape=[*y.shape[1:]], has_pixels=has_pixels)
+    return replace(form, has_classes=task.target.reported().has_probabilities)
 
 
 @stored_as("tensors")

@@ -42,11 +42,8 @@ class Sounds(FileTasks, PreprocessingSource):
         if (rate := preprocessing.get("rate")) is None:
             return
         if self._has_given_rate and rate != self._form.rate:
-            raise InputError(
-                f"The model takes {rate} samples a second, but rate is {self._form.rate}. Leave it "
-                "out: files of any rate are resampled.",
-                argument="rate",
-            )
+            fault = f"The model takes {rate} samples a second, but rate is {self._form.rate}"
+            raise InputError(f"{fault}. Leave it out: files of any rate are resampled.")
         self._form = SoundFormat.from_settings(preprocessing)
 
     def read_examples(self, numbers: Tensor, key: int | None = None) -> Tensor:

@@ -57,9 +57,6 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader):
         tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")
         return cls(tokenizer=tokenizer.to_str())
 
-    def settings(self) -> dict[str, object]:
-        return {k: v for k, v in super().settings().items() if v or k != "legacy"}
-
     def with_columns(self, **options: str | None) -> Self:
         text = options.get("text_column") or self.text_column
         label = options.get("label_column") or self.label_column
@@ -82,9 +79,7 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader):
             names = [label for label, texts in groups.items() for _ in texts]
             return [text for texts in groups.values() for text in texts], names
         cells = self.open_table(labelled, **options)
-        titles = [self._column(cells, role, options) for role in ("text", "label")]
-        if titles[0] == titles[1]:
-            raise InputError(f"{titles[0]!r} cannot be both texts and labels. Name another.")
+        titles = self._titles(cells, options, "text", "label")
         texts, labels = cells.texts(titles[0]), cells.labels(titles[1])
         if all(label == "" for label in labels):
             raise InputError(f"{cells.origin} has no row with a label. Fill some in.")
@@ -142,16 +137,17 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader):
         names = own.text_column, own.label_column
         return Reading(names, options, of_texts=True, strict=not legacy, legacy=legacy)
 
-    def _column(self, cells: Cells, role: str, options: Mapping[str, str | None]) -> str:
-        stored, given = getattr(self, f"{role}_column"), options.get(f"{role}_column")
-        name = given or (role if stored not in cells and role in cells else stored)
-        return column_of(cells, name, role)
+    def _titles(self, cells: Cells, options: Mapping[str, str | None], *roles: str) -> list[str]:
+        """A table that lacks the training data's column may have one with the usual name."""
+        stored = {"text": self.text_column, "label": self.label_column}
+        usual = {r: r if stored[r] not in cells and r in cells else stored[r] for r in roles}
+        return titles_in(cells, {r: options.get(f"{r}_column") or usual[r] for r in roles})
 
     def _texts_in(self, inputs: object, options: Mapping[str, str | None]) -> list[str]:
         if isinstance(inputs, Path | Cells) or is_frame(inputs):
             cells = self.open_table(inputs, **options)
             cells.report_skipped()
-            return cells.texts(self._column(cells, "text", options))
+            return cells.texts(self._titles(cells, options, "text")[0])
         several = inputs if isinstance(inputs, Iterable) else [inputs]
         if not (items := [inputs] if isinstance(inputs, str | Mapping) else list(several)):
             raise InputError("There are no texts. Give at least one.")
@@ -174,11 +170,12 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader):
         return self._tokenizer.padding["pad_id"]
 
 
-def column_of(cells: Cells, name: str, role: str) -> str:
-    """The column's title, or an error that names the setting which chooses it."""
-    if name not in cells:
-        raise InputError(
-            f"{cells.origin} has no column {name!r}. It has {listing(cells.names)}. Name one with "
-            f"{setting(f'data.{role}_column')}."
-        )
-    return cells.title(name)
+def titles_in(cells: Cells, names: Mapping[str, str]) -> list[str]:
+    """The titles of some columns, whose ``names`` are given by role, such as ``"text"``."""
+    for role, name in names.items():
+        if name not in cells:
+            fix = f"It has {listing(cells.names)}. Name one with {setting(f'data.{role}_column')}"
+            raise InputError(f"{cells.origin} has no column {name!r}. {fix}.")
+    if len(set(titles := list(map(cells.title, names.values())))) < len(titles):
+        raise InputError(f"The columns {listing(titles)} must differ. Name another.")
+    return titles

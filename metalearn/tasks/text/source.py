@@ -21,7 +21,7 @@ from metalearn.tasks.source import PreprocessingSource, remembering_arguments
 from metalearn.tasks.splits import Findings, held_out_splits, one_for_each
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.tables.settings import Reading, offering_leniency
-from metalearn.tasks.text.format import TextFormat, column_of
+from metalearn.tasks.text.format import TextFormat, titles_in
 
 
 @remembering_arguments
@@ -68,9 +68,7 @@ class Texts(ClassTasks, PreprocessingSource):
         how = options | {"encoding": encoding, "sheet": sheet}
         reading = Reading(names.values(), how, of_texts=True, strict=strict, legacy=legacy)
         cells = read_table(root, reading)
-        titles = [column_of(cells, name, role) for role, name in names.items()]
-        if len(set(titles)) < len(titles):
-            raise InputError(f"The columns {listing(titles)} must differ. Name another.")
+        titles = titles_in(cells, names)
         labels = cells.labels(titles[1])
         texts, *groups = map(cells.texts, titles[::2])
         findings, lines = Findings(), zip(cells.lines, labels, strict=True)
@@ -92,9 +90,7 @@ class Texts(ClassTasks, PreprocessingSource):
         offered = preprocessing.get("tokenizer")
         chosen = offered if isinstance(offered, TextFormat) else self._given_tokenizer or offered
         if chosen is None:
-            raise InputError(
-                "The data is text, which the model does not take. Choose a text model."
-            )
+            raise InputError("The model does not take the data's texts. Choose a text model.")
         if chosen != self._tokenizer:
             self._tokenizer = chosen
             vars(self).pop("_tokenized", None)
