@@ -13,7 +13,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, listing, require_count
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, rows_of
+from metalearn.core.trees import rows_of
 from metalearn.core.wording import worded
 from metalearn.tasks.source import uniform
 from metalearn.tasks.splits import SPLITS
@@ -96,7 +96,7 @@ class Episode(NamedTuple):
     support_y: Tensor
     query_y: Tensor
 
-    def as_task(self, x: Batch) -> Task:
+    def as_task(self, x: object) -> Task:
         """``x`` has the inputs of all the ``rows``."""
         key, classes, _, support_y, query_y = self
         shots = len(support_y)
@@ -146,39 +146,6 @@ class EpisodeSampler:
 
     def _draw_classes(self, keys: Tensor) -> np.ndarray:
         return self.classes[_distinct(uniform(keys, 0, self.ways, 2), len(self.classes))]
-
-
-class GroupedSampler(EpisodeSampler):
-    """Takes an episode's classes from a few families, which makes them harder to tell apart.
-
-    Families come in random order, the larger ones more often first. Each gives ``group_size``
-    classes, or all that it has, until the episode is full.
-
-    Args:
-        families: The names of the split's classes, family by family.
-    """
-
-    def __init__(
-        self,
-        index: ExampleIndex,
-        families: Sequence[Sequence[str]],
-        protocol: Protocol,
-        split: str,
-        group_size: int,
-    ) -> None:
-        super().__init__(index, list(chain(*families)), protocol, split)
-        self._group_size, self._counts = group_size, np.array(list(map(len, families)))
-        self._family_of = np.repeat(np.arange(len(families)), self._counts)
-        self._place_in_family = np.concatenate(list(map(np.arange, self._counts)))
-
-    def _draw_classes(self, keys: Tensor) -> np.ndarray:
-        numbers = uniform(keys, 0, len(self.classes) + len(self._counts))
-        of_classes, of_families = np.split(numbers, [len(self.classes)], axis=1)
-        shuffled = self.classes[np.argsort(self._family_of + of_classes / 2, axis=1, kind="stable")]
-        order = (1 - of_families) ** (1 / self._counts)
-        # A family gives a second group only when all have given their first.
-        turn = self._place_in_family // self._group_size - order[:, self._family_of] / 2
-        return np.take_along_axis(shuffled, np.argsort(turn, kind="stable")[:, : self.ways], 1)
 
 
 class VariableSampler(EpisodeSampler):

@@ -3,7 +3,9 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -26,7 +28,7 @@ from metalearn.tasks.episodes import (
     Episode,
     EpisodeSampler,
     ExampleIndex,
-    GroupedSampler,
+    Protocol,
     VariableSampler,
     protocols,
 )
@@ -121,12 +123,10 @@ class Omniglot(EpisodeSource):
         for name, members in self._splits.items():
             group = train_group_size if name == "train" else ways if within_alphabet else 1
             protocol = replace(by_split[name], ways=MOST_WAYS) if variable else by_split[name]
-            sampler = VariableSampler if variable else EpisodeSampler
+            sampler: Callable[..., EpisodeSampler] = VariableSampler if variable else EpisodeSampler
             if group > 1 and not variable:
-                families = _by_alphabet(members, 1 if name == "train" else group, name)
-                self._samplers[name] = GroupedSampler(index, families, protocol, name, group)
-            else:
-                self._samplers[name] = sampler(index, members, protocol, name)
+                sampler = partial(_AlphabetSampler, group_size=group)
+            self._samplers[name] = sampler(index, members, protocol, name)
         self._facts = self._facts_with(variable)
         alphabets = list(map(alphabet_of, self.class_names))
         self._alphabets = torch.from_numpy(np.unique(alphabets, return_inverse=True)[1])
@@ -162,7 +162,7 @@ class Omniglot(EpisodeSource):
 
     def _for_each_class(self, split: str, episodes: Episode, purpose: int) -> Tensor:
         """A uniform number for each class. Classes drawn by alphabet share its number."""
-        if not isinstance(self._samplers[split], GroupedSampler):
+        if not isinstance(self._samplers[split], _AlphabetSampler):
             return torch.from_numpy(uniform(episodes.key, purpose, episodes.classes.shape[1]))
         numbers = uniform(episodes.key, purpose, int(self._alphabets.max()) + 1)
         return torch.from_numpy(numbers).gather(1, self._alphabets[episodes.classes])
@@ -171,13 +171,33 @@ class Omniglot(EpisodeSource):
         return FORMAT
 
 
-def _by_alphabet(characters: list[str], fewest: int, split: str) -> list[list[str]]:
-    """The characters of each alphabet that has enough of them."""
-    alphabets = [list(group) for _, group in groupby(sorted(characters), alphabet_of)]
-    if (most := max(map(len, alphabets))) < fewest:
-        fault = f"No alphabet of the {split} split has {fewest} characters"
-        raise InputError(f"{fault}. With within_alphabet, use at most {most} ways.")
-    return [alphabet for alphabet in alphabets if len(alphabet) >= fewest]
+class _AlphabetSampler(EpisodeSampler):
+    """Takes an episode's characters from a few alphabets, which makes them harder to tell apart.
+
+    Alphabets come in random order, the larger ones more often first. Each gives ``group_size``
+    characters, or in training all that it has, until the episode is full.
+    """
+
+    def __init__(
+        self, index: ExampleIndex, names: list[str], protocol: Protocol, split: str, group_size: int
+    ) -> None:
+        alphabets = [list(group) for _, group in groupby(names, alphabet_of)]
+        if not (usable := [a for a in alphabets if split == "train" or len(a) >= group_size]):
+            fault = f"The {split} split's largest alphabet has {max(map(len, alphabets))} members"
+            raise InputError(f"{fault}. With within_alphabet, use at most that many ways.")
+        super().__init__(index, list(chain(*usable)), protocol, split)
+        self._group_size, self._counts = group_size, np.array(list(map(len, usable)))
+        self._alphabet = np.repeat(np.arange(len(usable)), self._counts)
+        self._place = np.concatenate(list(map(np.arange, self._counts)))
+
+    def _draw_classes(self, keys: Tensor) -> np.ndarray:
+        numbers = uniform(keys, 0, len(self.classes) + len(self._counts))
+        of_classes, of_alphabets = np.split(numbers, [len(self.classes)], axis=1)
+        shuffled = self.classes[np.argsort(self._alphabet + of_classes / 2, axis=1, kind="stable")]
+        order = (1 - of_alphabets) ** (1 / self._counts)
+        # An alphabet gives a second group only when all have given their first.
+        turn = self._place // self._group_size - order[:, self._alphabet] / 2
+        return np.take_along_axis(shuffled, np.argsort(turn, kind="stable")[:, : self.ways], 1)
 
 
 # At strength 1, either way: the turn, two stretches, the shear, and two shifts in half-widths.

@@ -133,6 +133,19 @@ def test_a_data_loader_serves_as_a_source_and_resumes(loader, tmp_path):
     assert ml.evaluate(ml.load(tmp_path / "cut"), splits["test"]).loss == expected.loss
 
 
+def test_a_training_loader_gives_the_same_tasks_in_any_order():
+    source = ml.tasks.Fixed(DataLoader(sinusoids(5), 2, shuffle=True), test=sinusoids(2, "test"))
+    expected = source.sample("train", range(13))
+    for number in (11, 3, 12):
+        assert_same(task_tensors(source.task("train", number)), task_tensors(expected[number]), 0)
+
+
+def test_a_torchmeta_dict_says_its_ways():
+    pair = torch.randn(3, 2), torch.arange(3)
+    loader = DataLoader([{"train": pair, "test": pair}] * 2, 2)
+    assert [t.ways for t in ml.tasks.Fixed(test=loader).sample("test", range(2))] == [3, 3]
+
+
 def test_a_loader_may_make_each_task_from_a_batch_of_examples():
     def episode(examples):
         x, y = map(torch.stack, zip(*examples, strict=True))

@@ -18,7 +18,6 @@ from metalearn.tasks.images.decoding import bit_depth_for, can_read_heic, conten
 from metalearn.tasks.images.format import ImageFormat
 from metalearn.tasks.images.store import PixelStore
 from metalearn.tasks.source import (
-    DataFacts,
     PrefetchingSource,
     PreprocessingSource,
     keys_of,
@@ -44,7 +43,8 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
             a table with the columns ``path`` and ``label``; or a folder in one of the layouts of
             miniImageNet and CIFAR-FS.
         size: A side, or a height and a width. By default a ``Pretrained`` model's own, with its
-            crop and interpolation, or else 32.
+            crop and interpolation, or else 32. Taking it from a model costs a second decoding
+            of the files, which ``Images(root, **model.preprocessing)`` saves.
         channels: 3 for colour, or 1 for grey.
         crop: Keep this share of the centre, at the shape of ``size``. By default the whole image is
             stretched. An image that has the size already is taken as it is.
@@ -106,11 +106,6 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
     def make_input_format(self) -> ImageFormat:
         return self._form
 
-    def facts(self) -> DataFacts:
-        height, width = self._form.size
-        self._facts.chosen_settings["size"] = height if height == width else [height, width]
-        return self._facts
-
     def use_preprocessing(self, preprocessing: Mapping[str, object]) -> None:
         if "size" in preprocessing and "size" not in self._given:
             self._set_format(preprocessing)
@@ -133,6 +128,8 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
 
     def _set_format(self, defaults: Mapping[str, object]) -> None:
         self._form = ImageFormat.from_settings({**defaults, **self._given, **self._reading})
+        height, width = self._form.size
+        self._facts.chosen_settings["size"] = height if height == width else [height, width]
         self._augment = [_transform(step, self._form.size) for step in self._steps if step]
         self._store = PixelStore(self._sources, self._form, self._is_large(), self._workers)
         if self._store.is_streamed:
