@@ -104,7 +104,8 @@ class Network(torch.nn.Module):
             scale = inputs.scale_of(x[:, inputs.lag_places])
             if group.scale is not None:
                 scale = torch.where(group.scale.isnan(), scale, group.scale.to(x))
-            x, decode = inputs.in_scale(x, scale), lambda y: scale[:, :1] + scale[:, 1:] * y
+            x, start = inputs.in_scale(x, scale)
+            decode = partial(torch.addcmul, start, scale[:, 1:])
         if level is not None and errors:
             outputs, features = self._run(model, x, errors.layer)
             margin = errors.quantile(level, group.is_adapted)

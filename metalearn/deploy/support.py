@@ -170,7 +170,8 @@ def _in_own_scales(
             scales[rows] = scale = form.series_scale(y[rows], raw[rows, form.lag_places])
             group = replace(group, scale=scale)
         scaled[group] = rows
-    return form.in_scale(raw, scales), (y.reshape(-1, 1) - scales[:, :1]) / scales[:, 1:], scaled
+    raw, start = form.in_scale(raw, scales)
+    return raw, (y.reshape(-1, 1) - start) / scales[:, 1:], scaled
 
 
 def _embedded(embedder: Embedder, first: Batch, others: Iterator[Batch], total: int) -> Embedded:

@@ -131,6 +131,15 @@ def test_with_lags_training_ends_before_validation_and_that_before_the_test():
     assert times(table.with_held_out_data(), "train").max() == 39
 
 
+@pytest.mark.parametrize("wanders", [True, False])
+def test_with_lags_an_output_of_zero_is_about_the_best_plain_forecast(wanders):
+    noise = np.random.default_rng(0).normal(size=(10, 100))
+    rows = counting(range(100)).assign(sales=50 + (noise.cumsum(1) if wanders else noise).flatten())
+    tasks = ml.tasks.Table(rows, **COLUMNS, lags=2).sample("test", range(100))
+    errors = torch.cat([task.query_y * task.extras["scale"] for task in tasks])
+    assert errors.square().mean() == pytest.approx(1, abs=0.3)
+
+
 def test_small_counts_with_lags_are_amounts():
     rows = counting(range(20)).assign(sales=np.random.default_rng(0).poisson(0.4, 200))
     task = ml.tasks.Table(rows, **COLUMNS, lags=2).task("train", 0)

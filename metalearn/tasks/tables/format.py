@@ -35,13 +35,14 @@ from metalearn.tasks.tables.reading import (
 )
 from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
-from metalearn.tasks.timeline import Frequency, mean_of, scale_of
+from metalearn.tasks.timeline import Frequency, mean_of, scale_of, zero_filled
 
 log = logging.getLogger(__name__)
 
 #: What is stored only if it is in use: of a column, and of the format.
 _OPTIONAL_SETTINGS = {"spelling", "shape", "channels"}
 _OPTIONAL_SETTINGS |= {"order_column", "lags", "order_form", "frequency", "unit", "legacy"}
+_OPTIONAL_SETTINGS |= {"persistence"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class TableFormat(TableReader):
         order_form: The form of that column's local dates in training.
         frequency: With it a lag counts time, and without it rows.
         unit: If each series has a scale of its own, that of a series of zeros.
+        persistence: With ``unit``, the latest lag's weight in a row's ``baselines``.
         legacy: Read files as before format 3, when it was trained.
     """
 
@@ -89,6 +91,7 @@ class TableFormat(TableReader):
     order_form: str | None = None
     frequency: Frequency | None = None
     unit: float | None = None
+    persistence: float = 0.0
     legacy: bool = False
 
     @classmethod
@@ -200,13 +203,24 @@ class TableFormat(TableReader):
         return torch.cat([centre, scale_of(values, values - centre, self.unit or 1)], 1)
 
     def series_scale(self, y: Tensor, earlier: Tensor) -> Tensor:
-        """``scale_of`` one series, of shape (1, 2), from the targets and lags of its last rows."""
-        latest = torch.cat([y.reshape(len(y), -1), earlier], 1)[-LATEST_ROWS:]
-        return self.scale_of(latest.double().reshape(1, -1))
+        """Of shape (1, 2): the mean of a series' last rows, and their distance from baselines."""
+        latest = torch.cat([y.reshape(len(y), -1), earlier], 1)[-LATEST_ROWS:].double()
+        centre = mean_of(values := latest.reshape(1, -1))
+        deviations = (latest - self.baselines(latest[:, 1:], centre)).reshape(1, -1)
+        return torch.cat([centre, scale_of(values, deviations, self.unit or 1)], 1)
 
-    def in_scale(self, raw: Tensor, scale: Tensor) -> Tensor:
-        """With the lags in their series' own scale, as ``encode`` then needs them."""
-        return self.with_lags(raw, (raw[:, self.lag_places] - scale[:, :1]) / scale[:, 1:])
+    def baselines(self, earlier: Tensor, centre: Tensor) -> Tensor:
+        """What an output of 0 predicts for each row. Its lags and its target count from there.
+
+        Weight decay and adaptation shrink towards it, so for series that wander it must be the
+        latest value, and for noisy ones their mean.
+        """
+        return centre + self.persistence * zero_filled(earlier[:, :1] - centre)
+
+    def in_scale(self, raw: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs with lags as ``encode`` needs them, and each row's baseline."""
+        start = self.baselines(earlier := raw[:, self.lag_places], scale[:, :1])
+        return self.with_lags(raw, (earlier - start) / scale[:, 1:]), start
 
     def open_table(self, source: object, **options: str | None) -> Cells:
         cells, columns = read_table(source, self._reading(options)), self.features + self.targets

@@ -1,6 +1,6 @@
 """A table's earlier targets as features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -60,6 +60,17 @@ class LaggedTargets:
             self.earlier[own], self.is_usable[own] = lagged(y[own], steps, self.lags, cells.legacy)
             if self.frequency:
                 self.steps[own] = steps
+
+
+def persistence_of(y: np.ndarray, latest: np.ndarray, series: Iterable[np.ndarray]) -> float:
+    """The share of a value's distance from the mean so far that lasts, in the median series."""
+    slopes = []
+    for rows in series:
+        mean = latest[rows].cumsum() / np.arange(1, len(rows) + 1)
+        before, after = latest[rows] - mean, y[rows] - mean
+        if len(set(latest[rows])) > 1:
+            slopes.append(before @ after / (before @ before))
+    return float(np.median(slopes or [0]).clip(0, 1).round(2))
 
 
 def steps_of(times: np.ndarray, frequency: Frequency | None) -> np.ndarray:

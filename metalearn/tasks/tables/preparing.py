@@ -27,7 +27,7 @@ from metalearn.tasks.tables.columns import (
 )
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.grouping import given_splits, rows_by_task, without_copies
-from metalearn.tasks.tables.lags import LaggedTargets
+from metalearn.tasks.tables.lags import LaggedTargets, persistence_of
 from metalearn.tasks.tables.times import order_in
 from metalearn.tasks.timeline import Periods
 
@@ -151,6 +151,11 @@ class PreparedTable:
             unit=lagged.unit if lagged else None,
             legacy=cells.legacy,
         )
+        if lagged and self.periods:
+            series = (self.rows[name] for name in self.splits["train"])
+            series = (own[lagged.steps[own] < self.periods.val] for own in series)
+            persistence = persistence_of(self._y, lagged.earlier[:, 0], series)
+            self.form = replace(self.form, persistence=persistence)
         self.x = EncodedRows(self.form.features, raw, cells)
         first = sum(len(column.categories) or 1 for column in plain)
         self.lag_columns = {lag: first + place for place, lag in enumerate(numbers)}
@@ -166,8 +171,9 @@ class PreparedTable:
             return x, self.y[rows], None
         y, earlier = torch.from_numpy(self._y), torch.from_numpy(lagged.earlier)
         centre, scale = self.form.series_scale(y[known], earlier[known])[0]
-        x[:, list(self.lag_columns.values())] = ((earlier[rows] - centre) / scale).float()
-        return x, ((y[rows, None] - centre) / scale).float(), scale.float()
+        start = self.form.baselines(earlier[rows], centre)
+        x[:, list(self.lag_columns.values())] = ((earlier[rows] - start) / scale).float()
+        return x, ((y[rows, None] - start) / scale).float(), scale.float()
 
     @property
     def used(self) -> np.ndarray:

@@ -69,9 +69,10 @@ class Table(DataSource):
         lags: Earlier targets of the same group as further features: a list of how many steps back,
             or a number n for 1 to n. A lag counts time if that is regular, and otherwise rows. A
             missing value takes the last one before it. The time is then no feature by default.
-            The target and its lags get a scale from the group's latest
-            200 support rows. Validation and the test lie later in time than training, and adapt
-            to all of a group's earlier rows, of which there must be ``shots``.
+            The target and its lags count from a baseline between the latest lag and the group's
+            mean, and get a scale from the group's latest 200 support rows.
+            Validation and the test lie later in time than training, and adapt to all of a group's
+            earlier rows, of which there must be ``shots``.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
         sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
             many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares. The
