@@ -57,7 +57,12 @@ class Pruner:
         self._model = module.model if isinstance(module, Algorithm) else module
         self._optimizer, self._scope = optimizer, scope
         self._known = dict(self._model.named_parameters())
-        self._included = _included(self._known, include)
+        matrices = [name for name, parameter in self._known.items() if parameter.ndim >= 2]
+        names = matrices if include is None else matching(self._known, include, "include")
+        if not names:
+            problem = f"include selects nothing. Give patterns over {listing(self._known)}."
+            raise InputError(problem, argument="include")
+        self._included = {name: self._known[name] for name in names}
         self._initial = {n: p.detach().clone() for n, p in self._included.items() if rewind}
         held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         if loose := [n for n, p in self._included.items() if p.requires_grad and id(p) not in held]:
@@ -103,11 +108,9 @@ class Pruner:
         names, kept = list(self._included), dict[str, Tensor]()
         for group in [names] if self._scope == "global" else [[name] for name in names]:
             kept |= self._survivors(group, share, of)
-        for name, parameter in self._included.items():
-            set_mask(self._model, name, kept[name])
-            if self._initial:
-                parameter.copy_(self._initial[name])
-        self._enforce(forget_survivors=bool(self._initial))
+        if self._initial:
+            self._rewind()
+        self._apply(kept)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the masks, and the values to rewind to."""
@@ -126,10 +129,8 @@ class Pruner:
                 f"The state is of a pruner of {listing(state['masks'])} with rewind="
                 f"{bool(state['initial'])}. Use the same model, include and rewind."
             )
-        for name, mask in state["masks"].items():
-            set_mask(self._model, name, mask)
         self._initial = {name: value.clone() for name, value in state["initial"].items()}
-        self._enforce(forget_survivors=False)
+        self._apply(state["masks"])
 
     def _survivors(self, names: list[str], share: float, of: str) -> dict[str, Tensor]:
         masks = self.masks
@@ -150,17 +151,26 @@ class Pruner:
         parts = kept.split([len(size) for size in sizes])
         return {n: part.view(masks[n].shape) for n, part in zip(names, parts, strict=True)}
 
+    def _rewind(self) -> None:
+        """The optimizer starts afresh too, its bias correction included."""
+        optimizer, fresh = self._optimizer, self._included.values()
+        for name, parameter in self._included.items():
+            parameter.copy_(self._initial[name])
+            optimizer.state.pop(parameter, None)
+        if isinstance(optimizer, torch.optim.Adagrad):  # older ones make state only when built
+            optimizer.state.update(torch.optim.Adagrad(fresh, **optimizer.defaults).state)
+
     @torch.no_grad()
-    def _enforce(self, *, forget_survivors: bool) -> None:
-        self._zero_weights()
+    def _apply(self, masks: Mapping[str, Tensor]) -> None:
         if isinstance(self._optimizer, torch.optim.LBFGS):
             self._optimizer.state.clear()  # its history mixes all parameters
-        rates = {id(p): g["lr"] for g in self._optimizer.param_groups for p in g["params"]}
         for name, parameter in self._included.items():
+            set_mask(self._model, name, masks[name])
             self._zero_gradient(name, parameter)
-            if state := self._optimizer.state.get(parameter):
-                kept = mask_of(self._model, name)
-                _clear_moments(state, kept, rates[id(parameter)], everything=forget_survivors)
+            for key, moment in self._optimizer.state.get(parameter, {}).items():
+                if isinstance(moment, Tensor) and moment.shape == parameter.shape and key != "step":
+                    moment.masked_fill_(~mask_of(self._model, name), 0)
+        self._zero_weights()
 
     def _before_step(self, *_: object) -> None:
         self._require_same_parameters()
@@ -186,25 +196,6 @@ class Pruner:
                     "one. Change it in place with copy_() under torch.no_grad(), or build the "
                     "optimizer and the pruner anew."
                 )
-
-
-def _included(parameters: Mapping[str, Tensor], include: Sequence[str] | None) -> dict[str, Tensor]:
-    matrices = [name for name, parameter in parameters.items() if parameter.ndim >= 2]
-    names = matrices if include is None else matching(parameters, include, "include")
-    if not names:
-        problem = f"include selects nothing. Give patterns over {listing(parameters)}."
-        raise InputError(problem, argument="include")
-    return {name: parameters[name] for name in names}
-
-
-def _clear_moments(state: dict[str, Any], kept: Tensor, lr: float, *, everything: bool) -> None:
-    """With ``everything``, the optimizer starts afresh, its bias correction included."""
-    not_zero_at_first = {"step_size": lr, "eta": lr, "mu": 1, "mu_product": 1}
-    for name, value in state.items():
-        if isinstance(value, Tensor) and everything:
-            value.fill_(not_zero_at_first.get(name, 0))
-        elif isinstance(value, Tensor) and value.shape == kept.shape and name != "step":
-            value.masked_fill_(~kept, 0)
 
 
 def gradual_sparsity(sparsity: float, *, start: int, end: int, rounds: int) -> dict[int, float]:

@@ -81,7 +81,14 @@ def test_ties_prune_the_share_asked_for_and_shares_compound():
         pruner.prune(0.5)
 
 
-@pytest.mark.parametrize("make", [optim.Adam, optim.NAdam, optim.Rprop, optim.ASGD])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(optim.Adam, optim.NAdam, optim.Rprop, optim.ASGD),
+        partial(optim.SGD, momentum=0.9, dampening=0.5),
+        partial(optim.Adagrad, initial_accumulator_value=0.1),
+    ],
+)
 def test_after_a_rewind_training_starts_afresh(make):
     model = tanh_network()
     twin = copy.deepcopy(model)
