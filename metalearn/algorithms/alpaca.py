@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn import GradientBased, InputError, Outcome, SupportSet, Task
+
+Weights: TypeAlias = dict[str, Tensor]
 
 #: The prior's scales must move by orders of magnitude at an outer rate that suits the weights.
 _SCALE_GAIN = 10.0
@@ -54,7 +55,7 @@ class ALPaCA(GradientBased):
         start = F.pad(torch.full_like(self.log_scales[1:], width**-0.5), (0, 1), value=1.0)
         return self._prior_scale * start * (_SCALE_GAIN * self.log_scales).exp()
 
-    def starting_weights(self, support: SupportSet) -> dict[str, Tensor]:
+    def starting_weights(self, support: SupportSet) -> Weights:
         if not isinstance(y := support.y, Tensor):
             raise InputError("ALPaCA fits its head to the targets, so they must be one tensor.")
         head, prior = self.find_head(), self._prior(support.ways)
@@ -68,7 +69,11 @@ class ALPaCA(GradientBased):
                 residuals = target.residuals(mean, y).where(is_known, 0)
                 change = _ridge_solver(scaled * is_known, 1.0)(residuals)
             else:
-                change = _posterior_mode(scaled, mean, partial(target.residuals, y=y))
+                # Newton's method with the Hessian's bound of 1/2 (Böhning, 1992) never diverges.
+                solve, shift = _ridge_solver(scaled, 2.0), torch.zeros_like(mean)
+                for _ in range(_BOUND_ITERATIONS):
+                    change = solve(shift + 2 * target.residuals(mean + shift, y))
+                    shift = scaled @ change
         change = change.T * self.prior_scales()
         fitted = head.weights(weight + change[:, :-1], bias + change[:, -1])
         return prior | {n: w.requires_grad_() if w.is_leaf else w for n, w in fitted.items()}
@@ -84,7 +89,7 @@ class ALPaCA(GradientBased):
             noise = self.noise.lerp(seen.to(self.noise), _NOISE_MOMENTUM)
         return replace(outcome, buffers=outcome.buffers | {"noise": noise})
 
-    def predict_variance(self, x: Any, support_x: Any, weights: dict[str, Tensor]) -> Tensor:
+    def predict_variance(self, x: Any, support_x: Any, weights: Weights) -> Tensor:
         """In regression, return the predictive variance of each target.
 
         Args:
@@ -94,15 +99,15 @@ class ALPaCA(GradientBased):
         """
         return self._variance_factor(x, support_x, weights)[0] * self.noise
 
-    def ablation_weights(self, task: Task) -> dict[str, dict[str, Tensor]]:
+    def ablation_weights(self, task: Task) -> dict[str, Weights]:
         found = {"no_adaptation": self._prior(task.ways)}
         if self.default_steps():
             found["no_inner_steps"] = self.adapt_to(task, steps=0)
         return found
 
-    def _prior(self, ways: int | None) -> dict[str, Tensor]:
+    def _prior(self, ways: int | None) -> Weights:
         """A class that the head has no row for starts from zeros."""
-        head, own = self.find_head(), dict[str, Tensor](self.model.named_parameters())
+        head, own = self.find_head(), Weights(self.model.named_parameters())
         if ways is None or not (more := ways - len(head.layer.weight)):
             return own
         weight, bias = F.pad(head.layer.weight, (0, 0, 0, more)), F.pad(head.layer.bias, (0, more))
@@ -111,9 +116,7 @@ class ALPaCA(GradientBased):
     def _scaled(self, features: Tensor) -> Tensor:
         return F.pad(features, (0, 1), value=1.0) * self.prior_scales()
 
-    def _variance_factor(
-        self, x: Any, support_x: Any, weights: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def _variance_factor(self, x: Any, support_x: Any, weights: Weights) -> tuple[Tensor, Tensor]:
         """The predictive variance in units of the noise, and the head's output."""
         head = self.find_head()
         features = head.features(lambda: self.predict(x, weights))
@@ -137,14 +140,3 @@ def _ridge_solver(x: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
     else:
         first, second = torch.linalg.inv_ex(wide.T @ wide + diagonal).inverse, wide.T
     return lambda y: (first @ (second @ y.to(wide))).to(x.dtype)
-
-
-def _posterior_mode(
-    x: Tensor, prior_scores: Tensor, residuals: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Newton's method with the Hessian's bound of 1/2 (Böhning, 1992), so it never diverges."""
-    solve, change = _ridge_solver(x, 2.0), torch.zeros_like(prior_scores)
-    for _ in range(_BOUND_ITERATIONS):
-        coefficients = solve(change + 2 * residuals(prior_scores + change))
-        change = x @ coefficients
-    return coefficients

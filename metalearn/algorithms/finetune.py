@@ -54,16 +54,25 @@ class FineTune(GradientBased):
         with torch.no_grad():
             tuned = self.adapt_to(task)
         weights: dict[str, Tensor] = dict(self.model.named_parameters())
-        ids = self._class_ids(task)
-        options: dict[str, Any] = {}
-        support_y, query_y = task.support_y, task.query_y
-        if self.classifier is not None and ids is not None:
+        ids = task.extras.get("classes") if isinstance(task.extras, Mapping) else None
+        support_y, query_y, options = task.support_y, task.query_y, dict[str, Any]()
+        if self.classifier is not None:
+            if ids is None:
+                raise InputError(
+                    "FineTune with classes needs extras['classes'] in each task: the data set's id "
+                    "for each label. Add it, or leave classes out if all tasks share their labels."
+                )
             rows, support_y = task.target.in_shared_head(support_y, ids)
             query_y = task.target.in_shared_head(query_y, ids)[1]
             weight, bias = (parameter[rows] for parameter in self.classifier.parameters())
             if weight.shape == self.find_head().layer.weight.shape:
                 options["ways"] = len(weight)  # or it would be cut to the ways
             weights |= self.find_head().weights(weight, bias)
+        elif ids is not None and task.target.has_probabilities:
+            raise InputError(
+                "These tasks shuffle their labels, so ordinary training needs the data set's "
+                "own. Set FineTune's argument classes to the number of classes in the data set."
+            )
         support, query = (
             self.score(weights, x, y, **options).losses
             for x, y in ((task.support_x, support_y), (task.query_x, query_y))
@@ -73,17 +82,3 @@ class FineTune(GradientBased):
             metrics=self.score(tuned, task.query_x, task.query_y).metrics,
             buffers=self.updated_statistics(weights, task),
         )
-
-    def _class_ids(self, task: Task) -> Tensor | None:
-        ids = task.extras.get("classes") if isinstance(task.extras, Mapping) else None
-        if self.classifier is None and ids is not None and task.target.has_probabilities:
-            raise InputError(
-                "These tasks shuffle their labels, so ordinary training needs the data set's "
-                "own. Set FineTune's argument classes to the number of classes in the data set."
-            )
-        if self.classifier is not None and ids is None:
-            raise InputError(
-                "FineTune with classes needs extras['classes'] in each task: the data set's id for "
-                "each label. Add it, or leave classes out if a label means the same in all tasks."
-            )
-        return None if self.classifier is None else ids

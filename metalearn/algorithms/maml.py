@@ -1,7 +1,6 @@
 """Model-agnostic meta-learning (Finn, Abbeel and Levine, 2017; arXiv:1703.03400)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -32,9 +31,7 @@ class MAML(GradientBased):
 class FOMAML(GradientBased):
     """First-order MAML: the meta-gradient is the query gradient at the adapted weights."""
 
-    unsupported_arguments: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("first_order", "truncate"), "it is always first order"
-    )
+    unsupported_arguments = dict.fromkeys(("first_order", "truncate"), "it is always first order")
 
     def __init__(self, model: torch.nn.Module, **options: Any) -> None:
         super().__init__(model, first_order=True, **options)

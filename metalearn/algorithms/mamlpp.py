@@ -99,14 +99,15 @@ class MAMLPlusPlus(GradientBased):
         return _ByStep(rules, self._norms_by_step()[1:])
 
     def training_objective(self, task: Task) -> Outcome:
-        is_multi_step = self._is_multi_step and self.training
-        if not (is_multi_step or self.statistics.tensors()):
+        is_multi_step, tables = self._is_multi_step and self.training, self.statistics.tensors()
+        if not (is_multi_step or tables):
             return super().training_objective(task)
         *path, final = self.weights_by_step(task)
         outcome = self.score_queries(final, task)
-        if self.statistics.tensors():
-            for step, weights in enumerate(path[: self._rows]):
-                self._update_row(outcome.buffers, step, self.updated_statistics(weights, task))
+        seen = [self.updated_statistics(each, task) for each in path[: self._rows] if tables]
+        for name, table in tables.items():
+            rows = [*(buffers[f"model.{name}"] for buffers in seen), *table[len(seen) :]]
+            outcome.buffers[f"statistics.{name.replace('.', '/')}"] = torch.stack(rows)
         if not is_multi_step or len(path) < 2:
             return outcome
         last_weight = 1 - (len(path) - 1) * self._early_weight
@@ -126,13 +127,6 @@ class MAMLPlusPlus(GradientBased):
         for name, rows in self.statistics.tensors().items():  # the last row is the model's own
             tables[name] = torch.cat([rows, own[name].unsqueeze(0)])
         return _rows_of(tables, self._rows + 1)
-
-    def _update_row(self, buffers: Weights, step: int, updated: Weights) -> None:
-        for name, table in self.statistics.tensors().items():
-            key = f"statistics.{name.replace('.', '/')}"
-            rows = list(buffers.get(key, table))
-            rows[step] = updated[f"model.{name}"]
-            buffers[key] = torch.stack(rows)
 
 
 def _rows_of(tables: Weights, count: int) -> list[Weights]:

@@ -51,11 +51,8 @@ class ProtoNet(Algorithm):
     def training_objective(self, task: Task) -> Outcome:
         # The single pass bypasses adapt, so a subclass with its own adapt cannot use it.
         is_plain = isinstance(task.support_x, Tensor) and type(self).adapt is ProtoNet.adapt
-        if self.norm in ("running", "tracked") and is_plain:
-            return self._score_whole_episode(task) or super().training_objective(task)
-        return super().training_objective(task)
-
-    def _score_whole_episode(self, task: Task) -> Outcome | None:
+        if self.norm not in ("running", "tracked") or not is_plain:
+            return super().training_objective(task)
         head, y = self.find_head(), task.support_y
         ways = head.count_classes(y, task.ways)
 
@@ -66,5 +63,6 @@ class ProtoNet(Algorithm):
 
         episode = torch.cat([task.support_x, task.query_x])
         with head.replaced_by(score_by_prototypes):
-            weights: dict[str, Tensor] = dict(self.model.named_parameters())
-            return self.score_as_one_batch(weights, episode, task.query_y)
+            own = dict[str, Tensor](self.model.named_parameters())
+            outcome = self.score_as_one_batch(own, episode, task.query_y)
+        return outcome or super().training_objective(task)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -21,13 +21,10 @@ class Reptile(GradientBased):
     tests with 10 steps, where the paper has 0.001 and 50.
     """
 
-    unsupported_arguments: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(
-            ("first_order", "truncate", "learn_rates", "learn_options"),
-            "it does not differentiate through the steps",
-        ),
-        "adapt": "it learns only the weights that adapt; freeze keeps weights out of both loops",
-    }
+    unsupported_arguments = dict.fromkeys(
+        ("first_order", "truncate", "learn_rates", "learn_options"),
+        "it does not differentiate through the steps",
+    ) | {"adapt": "it learns only the weights that adapt; freeze keeps weights out of both loops"}
 
     def __init__(
         self,
