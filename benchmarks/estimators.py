@@ -9,7 +9,8 @@ from torch import Tensor
 import metalearn as ml
 from benchmarks.figures import keep
 from metalearn.core.trees import map_tensors
-from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
+from metalearn.rl.advantages import AdvantageSettings, with_advantages
+from metalearn.rl.rollouts import Episodes, Rollouts
 
 HORIZON, DISCOUNT, RATE = 3, 0.9, 1.0
 #: By state and action. State 2 is terminal, and every episode starts in state 0.
@@ -97,9 +98,9 @@ def rollouts_of(paths: list[Path], logits: Tensor) -> Rollouts:
         final_observations=torch.zeros(1, len(paths), 2).double(),
         truncated=torch.zeros(1, len(paths), dtype=torch.bool),
     )
-    plain = {"baseline": False, "bootstrap": False, "normalize": False}
-    rollouts = with_advantages(episodes, discount=DISCOUNT, gae_lambda=1.0, **plain)
-    return map_tensors(lambda tensor: tensor[0], rollouts)
+    plain = AdvantageSettings()
+    plain.discount, plain.baseline, plain.normalize = DISCOUNT, False, False
+    return map_tensors(lambda tensor: tensor[0], with_advantages(episodes, plain))
 
 
 def expected_rollouts(logits: Tensor) -> Rollouts:

@@ -14,13 +14,7 @@ from metalearn.execution.graph.recording import record
 from metalearn.learner.placement import real_parameter
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind
-from metalearn.rl.distributions import (
-    LEAST_LOGIT,
-    Categorical,
-    Distribution,
-    Gaussian,
-    distribution_from,
-)
+from metalearn.rl.distributions import LEAST_LOGIT, Distribution, distribution_from
 from metalearn.rl.playing import Act
 from metalearn.rl.rollouts import Episodes
 from metalearn.rl.spaces import Spaces
@@ -38,7 +32,7 @@ def task_policies(
     """Act with other weights in each task."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
     stacked = {n: torch.stack([own[n] for own in weights]) for n in weights[0] if n not in frozen}
-    size, kind = spaces.observations.size, Categorical if spaces.is_discrete else Gaussian
+    size = spaces.observations.size
     example = real_parameter(model).new_zeros(len(weights), lanes, size)
 
     def one_task(own: Weights, seen: Tensor) -> Tensor:
@@ -58,15 +52,14 @@ def task_policies(
             f"random numbers, and not branch on values. {_for_a_memory()}"
         ) from error
     forward = GraphModule({}, graph).forward
-    return lambda seen: kind(*forward(*constants, seen.to(example).contiguous()))
+    return lambda seen: (seen, spaces.kind(*forward(*constants, seen.to(example).contiguous())))
 
 
 class Memory:
     """A recurrent policy in the midst of a trial in each of (tasks, lanes).
 
-    Attributes:
-        inputs: The latest step's observation, then the action and the reward before it, and whether
-            that action ended an episode. At the start of a trial, the last three are zeros.
+    A step's inputs are its observation, then the action and the reward before it, and whether that
+    action ended an episode. At the start of a trial, the last three are zeros.
     """
 
     def __init__(self, model: torch.nn.Module, spaces: Spaces, reward_units: Tensor) -> None:
@@ -74,17 +67,15 @@ class Memory:
         self._last = reward_units.new_zeros(spaces.actions.size + 2)
         self._state: object = None
 
-    def act(self, seen: Tensor) -> Distribution:
-        self.inputs = torch.cat([seen.to(self._last), self._last.expand(*seen.shape[:2], -1)], 2)
+    def act(self, seen: Tensor) -> tuple[Tensor, Distribution]:
+        inputs = torch.cat([seen.to(self._last), self._last.expand(*seen.shape[:2], -1)], 2)
         try:
-            output, self._state = self._model(self.inputs.flatten(0, 1).unsqueeze(1), self._state)
+            output, self._state = self._model(inputs.flatten(0, 1).unsqueeze(1), self._state)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"The policy cannot act on inputs of {self.inputs.shape[2]} values "
-                f"({first_line(error)[:140]}). {_RECURRENT_CONTRACT}"
-            ) from error
+            problem = f"cannot take {inputs.shape[2]} values a step ({first_line(error)[:140]})"
+            raise InputError(f"The policy {problem}. {_RECURRENT_CONTRACT}") from error
         self.spaces.require_fit(policy := distribution_from(output), "RecurrentPolicy")
-        return type(policy)(policy.parameters.reshape(*seen.shape[:2], -1))
+        return inputs, self.spaces.kind(policy.parameters.reshape(*seen.shape[:2], -1))
 
     def observe(self, actions: Tensor, rewards: Tensor, has_ended: Tensor) -> None:
         if self.spaces.is_discrete:
@@ -114,31 +105,25 @@ def require_independent_rows(model: torch.nn.Module, episodes: Episodes) -> None
     rows = seen[:: max(len(seen) // 16, 1)]
     with bind(model, dict(model.named_parameters())) as bound:
         whole, *ends = (distribution_from(bound(x)).parameters for x in (rows, rows[:1], rows[-1:]))
-    if _differ(torch.cat(ends), whole[[0, -1]]):
-        raise InputError(
-            "The policy's output for one observation depends on other rows, on earlier calls or on "
-            "chance, so the policy that learns would differ from the one that acted. Treat each "
-            f"row on its own. {_for_a_memory()}"
-        )
+    cause = "Its output for one observation depends on other rows, on earlier calls or on chance."
+    fix = f"Treat each row on its own. {_for_a_memory()}"
+    _require_same(torch.cat(ends), whole[[0, -1]], f"{cause} {fix}")
 
 
 def require_causal(model: torch.nn.Module, trials: Episodes) -> None:
     """A policy acts one step at a time in many trials, but it is trained on whole trials."""
     length = int(trials.mask[0, -1].sum())
     output, _ = model(trials.observations[0, -1:, :length])
-    if _differ(distribution_from(output).parameters, trials.policy[0, -1:, :length]):
-        raise InputError(
-            "The policy gives other outputs for a whole trial than step by step, so the policy "
-            "that learns would differ from the one that acted. An output must depend only on the "
-            "trial's own steps so far: use batch_first=True, and one direction. "
-            f"{_RECURRENT_CONTRACT}"
-        )
+    fix = "An output must depend only on its trial so far: use batch_first=True, and one direction."
+    acted = trials.policy[0, -1:, :length]
+    _require_same(distribution_from(output).parameters, acted, f"{fix} {_RECURRENT_CONTRACT}")
 
 
-def _differ(found: Tensor, expected: Tensor) -> bool:
-    """Whether distributions' parameters differ by more than rounding could explain."""
+def _require_same(found: Tensor, expected: Tensor, advice: str) -> None:
+    """Refuse distributions' parameters that differ by more than rounding could explain."""
     size = expected.where(expected > LEAST_LOGIT, 0).abs().max()
-    return bool((found - expected).abs().max() > 0.01 * size)
+    if (found - expected).abs().max() > 0.01 * size:
+        raise InputError(f"The policy that learns would differ from the one that acted. {advice}")
 
 
 def _for_a_memory() -> str:

@@ -13,7 +13,7 @@ from metalearn.learner.placement import real_parameter
 from metalearn.rl.acting import Memory
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.spaces import Box, Discrete, Spaces, read_reward
-from metalearn.tasks import InputFormat
+from metalearn.tasks.input_format import InputFormat, random_batch
 
 
 class AdaptedPolicy(torch.nn.Module):
@@ -84,7 +84,8 @@ class RecurrentAgent:
             raise InputError("Call observe(reward, done) after each action, before the next one.")
         space = self._spaces.observations
         seen = space.to_policy(torch.from_numpy(space.read(observation))[None])
-        self._action = _drawn(self._memory.act(seen[None]), self._spaces, self._generator, sample)
+        _, policy = self._memory.act(seen[None])
+        self._action = _drawn(policy, self._spaces, self._generator, sample)
         return _for_environment(self._action[0], self._spaces)
 
     def observe(self, reward: float, done: bool) -> None:
@@ -121,4 +122,6 @@ class _Observations(InputFormat):
         return torch.as_tensor(inputs)
 
     def example_inputs(self) -> Tensor:
-        return self._space.examples()
+        if isinstance(self._space, Discrete):
+            return torch.arange(3) % self._space.size + self._space.start
+        return random_batch(self._space.shape)

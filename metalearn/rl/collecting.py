@@ -1,7 +1,8 @@
 """The source of tasks that a method learns from: environments together with their rollouts."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from metalearn.core.errors import InputError
 from metalearn.core.task import Task
 from metalearn.core.trees import concatenated
 from metalearn.core.wording import worded
-from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.models.policy import BasePolicy
 from metalearn.rl.environments import Environments
@@ -21,8 +21,6 @@ from metalearn.tasks.source import InteractiveSource, TaskSource
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: ``play(algorithm, environments, tasks, split)`` returns the rollouts after 0, 1, ... inner steps.
-Play: TypeAlias = Callable[[Any, OpenEnvironments, Task, str], list[Rollouts]]
 ByStep = TypeVar("ByStep", Tensor, Sequence[Rollouts])
 
 
@@ -30,13 +28,11 @@ class CollectedTasks(InteractiveSource):
     """A task's ``support_x`` lists the rollouts for each inner step, and ``query_x`` has the last.
 
     Args:
-        play: It gets the algorithm in eval mode, and runs without a graph.
+        steps: The inner steps to play for, in place of the algorithm's own.
         joined: How many of the environment's episodes are joined in each rollout.
     """
 
-    def __init__(
-        self, algorithm: Algorithm, source: TaskSource, play: Play, joined: int = 1
-    ) -> None:
+    def __init__(self, algorithm: Any, source: TaskSource, steps: int | None, joined: int) -> None:
         if not isinstance(source, Environments):
             choices = worded(
                 python="Navigation, Bandit or GymnasiumTasks from ml.rl",
@@ -46,8 +42,15 @@ class CollectedTasks(InteractiveSource):
                 f"{type(algorithm).__name__} learns from environments, but the tasks are "
                 f"{type(source).__name__}. Use {choices}."
             )
-        self.algorithm, self.source, self._play = algorithm, source, play
-        self._horizon, self._has_begun = joined * source.horizon, False
+        self.algorithm, self.source, self.steps, self.joined = algorithm, source, steps, joined
+        self._has_begun = False
+
+    @abstractmethod
+    def play(self, view: Any, envs: OpenEnvironments, split: str, count: int) -> list[Rollouts]:
+        """Return ``count`` rollouts of each task after 0, 1, ... inner steps.
+
+        ``view`` is the algorithm in eval mode. No graph is kept.
+        """
 
     def build(self, split: str, keys: Tensor) -> Task:
         if split == "train" and not self._has_begun:
@@ -55,7 +58,8 @@ class CollectedTasks(InteractiveSource):
         played = [self._played(split, part) for part in keys.split(self.source.max_envs)]
         longest = max(rollouts.advantages.shape[2] for _, sets in played for rollouts in sets)
         # Pad to a power of two or to the horizon, so that few shapes need to be traced.
-        length = min(1 << (longest - 1).bit_length(), max(self._horizon, longest))
+        horizon = max(self.joined * self.source.horizon, longest)
+        length = min(1 << (longest - 1).bit_length(), horizon)
         *support, query = concatenated([[r.padded_to(length) for r in sets] for _, sets in played])
         key, extras = concatenated([(tasks.key, tasks.extras) for tasks, _ in played])
         return Task(support or None, None, query, None, key=key, extras=extras)
@@ -63,8 +67,8 @@ class CollectedTasks(InteractiveSource):
     def begin_training(self) -> None:
         """A new learner takes its horizon and its observations' range from its training tasks."""
         policy, measure = self.algorithm.model, self.source.observation_range
-        if not (horizon := self.algorithm.get_buffer("horizon")):
-            horizon.fill_(self.source.given_horizon)
+        if not self.algorithm.horizon:
+            self.algorithm.horizon.fill_(self.source.given_horizon)
         if isinstance(policy, BasePolicy) and not policy.is_scaled and (bounds := measure()):
             policy.scale_observations(*bounds)
         self._has_begun = True
@@ -79,7 +83,8 @@ class CollectedTasks(InteractiveSource):
             torch.autocast(real_parameter(view).device.type, enabled=False),
             self.source.opened(tasks) as envs,
         ):
-            return tasks, self._play(view, envs, tasks, split)
+            count = view.rollouts if split == "train" else view.eval_rollouts or view.rollouts
+            return tasks, self.play(view, envs, split, count)
 
 
 def rollouts_of(task: Task) -> list[Rollouts]:

@@ -1,12 +1,9 @@
 """Sources whose tasks are environments: their base, and two that are computed with tensors."""
 
 import sys
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,6 +11,7 @@ from torch import Tensor
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
+from metalearn.core.trees import map_tensors
 from metalearn.rl.playing import OpenEnvironments, Transition
 from metalearn.rl.spaces import ActionBox, Box, Discrete, Spaces
 from metalearn.tasks.source import InteractiveSource, keys_of, uniform
@@ -36,19 +34,22 @@ class Environments(InteractiveSource):
 
     spaces: Spaces
     horizon: int
+    _opens_as: type[OpenEnvironments]  # the class that steps them
     given_horizon = 0
     max_envs = sys.maxsize
 
     def build(self, split: str, keys: Tensor) -> Task:
         return Task(None, None, None, None, key=keys)
 
-    @abstractmethod
     def opened(self, tasks: Task) -> AbstractContextManager[OpenEnvironments]:
         """Make the environments of a batch of tasks, for the length of a block.
 
         Args:
             tasks: Their keys and extras say which environments to make.
         """
+        like = next(iter(tasks.extras.values()))
+        limits = like.new_full((len(like), 1), self.horizon)
+        return nullcontext(self._opens_as(self.spaces, tasks, limits))
 
     def observation_range(self) -> tuple[Tensor, Tensor] | None:
         """The usual low and high values of an observation, if a policy should rescale it."""
@@ -64,10 +65,6 @@ class Environments(InteractiveSource):
             rewards.append(episodes.rewards[episodes.mask > 0])
         return torch.cat(seen), torch.cat(rewards)
 
-    def unprepared(self) -> Self:
-        """The source for an algorithm with ``prepare_environment=False``."""
-        return self
-
     def __repr__(self) -> str:
         return repr_of(self, **self.model_arguments(), horizon=self.horizon)
 
@@ -76,35 +73,15 @@ class Environments(InteractiveSource):
         return {**sizes, "discrete": self.spaces.is_discrete}
 
 
-class TensorEnvironments(Environments):
-    """Steps all the episodes of all the tasks at once. Every episode starts at zeros."""
-
-    @abstractmethod
-    def _step(
-        self, extras: dict[str, Tensor], observations: Tensor, actions: Tensor, keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the next observations, the rewards, and whether each episode has terminated."""
-
-    def opened(self, tasks: Task) -> AbstractContextManager[OpenEnvironments]:
-        keys, like = torch.as_tensor(tasks.key).cpu(), next(iter(tasks.extras.values()))
-        limits = like.new_full((len(keys), 1), self.horizon)
-        step = partial(self._step, tasks.extras)
-        return nullcontext(_OpenTensors(self.spaces, keys, limits, step))
-
-
-@dataclass
-class _OpenTensors(OpenEnvironments):
-    move: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
-    is_parallel = True
-
-    def reset(self, seen: Tensor, is_due: Tensor, seeds: Tensor, finished: Tensor) -> Tensor:
-        return seen.masked_fill(is_due.unsqueeze(2), 0)
-
+class _OpenNavigation(OpenEnvironments):
     def step(self, seen: Tensor, actions: Tensor, is_running: Tensor, seeds: Tensor) -> Transition:
-        return *self.move(seen, actions, seeds), torch.zeros_like(is_running)
+        positions = seen + 0.1 * actions.clamp(-1, 1)
+        away = positions - self.tasks.extras["goal"].unsqueeze(1)
+        has_arrived = away.abs().amax(-1) < 0.01
+        return positions, -torch.hypot(*away.unbind(-1)), has_arrived, has_arrived
 
 
-class Navigation(TensorEnvironments):
+class Navigation(Environments):
     """A point moves from (0, 0) to a goal that it cannot see, which is uniform in [-0.5, 0.5]^2.
 
     It observes its position, and moves by up to 0.1 along each axis. The reward is minus the
@@ -116,6 +93,7 @@ class Navigation(TensorEnvironments):
     """
 
     spaces = Spaces(Box((2,)), ActionBox((2,), (-1.0, -1.0), (1.0, 1.0)))
+    _opens_as = _OpenNavigation
 
     def __init__(self, *, horizon: int = 100, goal: Sequence[float] | None = None) -> None:
         require_count("horizon", horizon)
@@ -129,23 +107,14 @@ class Navigation(TensorEnvironments):
         goals = goals if self._goal is None else self._goal.expand_as(goals)
         return Task(None, None, None, None, key=keys, extras={"goal": goals})
 
-    def _step(
-        self, extras: dict[str, Tensor], observations: Tensor, actions: Tensor, keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        positions = observations + 0.1 * actions.clamp(-1, 1)
-        away = positions - extras["goal"].unsqueeze(1)
-        return positions, -torch.hypot(*away.unbind(-1)), away.abs().amax(-1) < 0.01
-
     def pictures_of(self, task: Task) -> dict[str, "Figure"]:
         from matplotlib.figure import Figure  # slow to import
 
         steps = [*(task.support_x or ()), task.query_x]
         figure = Figure(figsize=(3.2 * len(steps), 3.5), layout="constrained")
         for step, axes in enumerate(figure.subplots(1, len(steps), squeeze=False)[0]):
-            episodes = steps[step].episodes
-            for path, mask in zip(
-                episodes.observations[:8].cpu(), episodes.mask.cpu(), strict=False
-            ):
+            episodes = map_tensors(Tensor.cpu, steps[step].episodes)
+            for path, mask in zip(episodes.observations[:8], episodes.mask, strict=False):
                 axes.plot(*path[mask > 0].T.numpy(), linewidth=0.7, alpha=0.7)
             axes.plot(*task.extras["goal"].tolist(), "*", color="crimson", markersize=14)
             when = f"after {step} step{'s' * (step > 1)}" if step else "before adaptation"
@@ -155,7 +124,14 @@ class Navigation(TensorEnvironments):
         return {"paths": figure}
 
 
-class Bandit(TensorEnvironments):
+class _OpenBandit(OpenEnvironments):
+    def step(self, seen: Tensor, actions: Tensor, is_running: Tensor, seeds: Tensor) -> Transition:
+        luck = torch.from_numpy(uniform(seeds, 0, actions.shape[1])).to(seen)
+        rewards = (luck < self.tasks.extras["chances"].gather(1, actions)).to(seen)
+        return seen, rewards, is_running, is_running
+
+
+class Bandit(Environments):
     """Each arm pays 1 with a probability of its own, which is uniform in [0, 1], and otherwise 0.
 
     An episode is one pull, and the observation is always 0.
@@ -165,6 +141,7 @@ class Bandit(TensorEnvironments):
     """
 
     horizon = 1
+    _opens_as = _OpenBandit
 
     def __init__(self, *, arms: int = 5) -> None:
         require_count("arms", arms, minimum=2)
@@ -173,10 +150,3 @@ class Bandit(TensorEnvironments):
     def build(self, split: str, keys: Tensor) -> Task:
         chances = torch.from_numpy(uniform(keys, 0, self.spaces.actions.size)).float()
         return Task(None, None, None, None, key=keys, extras={"chances": chances})
-
-    def _step(
-        self, extras: dict[str, Tensor], observations: Tensor, actions: Tensor, keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        luck = torch.from_numpy(uniform(keys, 0, actions.shape[1])).to(observations)
-        rewards = (luck < extras["chances"].gather(1, actions)).to(observations.dtype)
-        return observations, rewards, torch.ones_like(actions, dtype=torch.bool)

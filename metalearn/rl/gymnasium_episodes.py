@@ -22,6 +22,9 @@ class OpenGymnasium(OpenEnvironments):
 
     envs: list["Env"]
 
+    def count_lanes(self, episodes: int) -> int:
+        return 1
+
     def reset(self, seen: Tensor, is_due: Tensor, seeds: Tensor, finished: Tensor) -> Tensor:
         observations = []
         for n in np.flatnonzero(is_due.numpy()):
@@ -42,9 +45,9 @@ class OpenGymnasium(OpenEnvironments):
                     "reward, terminated, truncated, info), as Gymnasium does."
                 )
             observations.append(self.spaces.observations.read(result[0]))
-            outcomes[:, n, 0] = read_reward(result[1]), bool(result[2]), bool(result[3])
-        rewards, terminated, truncated = torch.from_numpy(outcomes)
-        return self._updated(seen, is_running, observations), rewards, terminated > 0, truncated > 0
+            outcomes[:, n, 0] = read_reward(result[1]), bool(result[2]), any(result[2:4])
+        rewards, terminated, is_over = torch.from_numpy(outcomes)
+        return self._updated(seen, is_running, observations), rewards, terminated > 0, is_over > 0
 
     def _updated(self, seen: Tensor, lanes: Tensor, observations: list[np.ndarray]) -> Tensor:
         new = self.spaces.observations.to_policy(torch.from_numpy(np.array(observations)))

@@ -48,6 +48,8 @@ class GymnasiumTasks(Environments):
         max_envs: The most environments that are open at once. It changes no episode.
     """
 
+    _is_prepared = _closes_envs = True
+
     def __init__(
         self,
         make_env: Callable[[np.random.Generator], "Env"] | str,
@@ -59,12 +61,19 @@ class GymnasiumTasks(Environments):
         require_count("max_envs", max_envs)
         if horizon is not None:
             require_count("horizon", horizon)
-        self._make_env, self._is_prepared = _function_at(make_env), True
+        self._make_env = locate("make_env", make_env) if isinstance(make_env, str) else make_env
+        if not callable(self._make_env):
+            raise InputError(
+                "make_env must be a function from a numpy.random.Generator to a gymnasium.Env, or "
+                f"its import path such as my_module.make_env, not {quoted(make_env)}.",
+                argument="make_env",
+            )
         self.given_horizon, self.max_envs = horizon or 0, max_envs
         with self._made(int(keys_of("train", [0], 0))) as env:
             self.spaces, self.horizon = _spaces_of(env), self._time_limit(env)
 
     def unprepared(self) -> Self:
+        """The source for an algorithm with ``prepare_environment=False``."""
         source = copy.copy(self)
         source._is_prepared = False
         if isinstance(box := self.spaces.actions, ActionBox):
@@ -74,8 +83,7 @@ class GymnasiumTasks(Environments):
     @contextmanager
     def opened(self, tasks: Task) -> Iterator[OpenGymnasium]:
         with ExitStack() as made:
-            keys = torch.as_tensor(tasks.key).cpu()
-            envs = [made.enter_context(self._made(key)) for key in keys.tolist()]
+            envs = [made.enter_context(self._made(n)) for n in torch.as_tensor(tasks.key).tolist()]
             if other := next((s for s in map(_spaces_of, envs) if s != self.spaces), None):
                 raise InputError(
                     f"All tasks must have the same spaces, but make_env gave {self.spaces} and "
@@ -88,7 +96,7 @@ class GymnasiumTasks(Environments):
                 )
             envs = list(map(_with_own_rewards, envs)) if self._is_prepared else envs
             limits = torch.tensor([[self._time_limit(env)] for env in envs], dtype=torch.float64)
-            ready = OpenGymnasium(self.spaces, keys, limits, envs)
+            ready = OpenGymnasium(self.spaces, tasks, limits, envs)
             # Running statistics that settled only during adaptation would look like learning.
             if self._is_prepared and _wrappers_of(envs[0], "NormalizeObservation"):
                 ready.play_at_random(_WARM_UP_EPISODES)
@@ -106,22 +114,27 @@ class GymnasiumTasks(Environments):
         return seen.aminmax(dim=0) if isinstance(self.spaces.observations, Box) else None
 
     def _made(self, key: int) -> AbstractContextManager["Env"]:
-        with _global_generators_seeded(key):
-            return _checked("make_env returned", self._make_env(np.random.default_rng(key)))
+        # A function that forgets to use its generator still gives one task for each key.
+        with _PROCESS_STATE, ExitStack() as restore, seeded_by(key):
+            restore.callback(np.random.set_state, np.random.get_state())
+            restore.callback(random.setstate, random.getstate())
+            np.random.seed(key % 2**32)
+            random.seed(key)
+            env = self._make_env(np.random.default_rng(key))
+        if not isinstance(env, optional_library("gymnasium", "gymnasium").Env):
+            origin = "make_env returned" if self._closes_envs else "env is"
+            raise InputError(f"{origin} a {type(env).__name__}, but a task is one gymnasium.Env.")
+        return env if self._closes_envs else nullcontext(env)
 
     def _time_limit(self, env: "Env") -> int:
         # An environment's spec has its limit only if the environment is registered.
         limits = [vars(wrapper)["_max_episode_steps"] for wrapper in _wrappers_of(env, "TimeLimit")]
-        if not (limit := min(filter(None, (*limits, self.given_horizon)), default=0)):
+        limit = min(filter(None, (*limits, self.given_horizon)), default=0)
+        if not 0 < limit <= _MOST_STEPS:
+            found = f"a time limit of {limit:,} steps" if limit else "no time limit"
             raise InputError(
-                "The environment has no time limit, so an episode might never end. Wrap it in "
-                "gymnasium.wrappers.TimeLimit(env, max_episode_steps=N), or set "
-                f"{setting('data.horizon')}."
-            )
-        if limit > _MOST_STEPS:
-            raise InputError(
-                f"The time limit of {limit:,} steps is above the {_MOST_STEPS:,} that are "
-                f"supported. Set {setting('data.horizon')}."
+                f"The environment has {found}, but needs one of at most {_MOST_STEPS:,}. Wrap it "
+                f"in gymnasium.wrappers.TimeLimit(env, N), or set {setting('data.horizon')}."
             )
         return limit
 
@@ -129,8 +142,7 @@ class GymnasiumTasks(Environments):
 class _OneEnvironment(GymnasiumTasks):
     """Every task is the user's own environment, which is left open."""
 
-    def _made(self, key: int) -> AbstractContextManager["Env"]:
-        return nullcontext(_checked("env is", self._make_env(np.random.default_rng(key))))
+    _closes_envs = False
 
 
 def source_for(env: "Env | Environments", horizon: int | None, usual: Tensor) -> Environments:
@@ -159,35 +171,6 @@ def cheetah_direction(rng: np.random.Generator) -> "Env":
         return gymnasium.make("HalfCheetah-v5", disable_env_checker=True, **rewards)
 
 
-def _checked(what: str, env: "Env") -> "Env":
-    if not isinstance(env, optional_library("gymnasium", "gymnasium").Env):
-        raise InputError(f"{what} a {type(env).__name__}, but a task must be one gymnasium.Env.")
-    return env
-
-
-def _function_at(make_env: object) -> Callable[[np.random.Generator], "Env"]:
-    if isinstance(make_env, str):
-        return locate("make_env", make_env)
-    if not callable(make_env):
-        raise InputError(
-            "make_env must be a function from a numpy.random.Generator to a gymnasium.Env, or its "
-            f"import path such as my_module.make_env, not {quoted(make_env)}.",
-            argument="make_env",
-        )
-    return make_env
-
-
-@contextmanager
-def _global_generators_seeded(key: int) -> Iterator[None]:
-    """A function that forgets to use its generator still gives one task for each key."""
-    with _PROCESS_STATE, ExitStack() as restore, seeded_by(key):
-        restore.callback(np.random.set_state, np.random.get_state())
-        restore.callback(random.setstate, random.getstate())
-        np.random.seed(key % 2**32)
-        random.seed(key)
-        yield
-
-
 def _spaces_of(env: "Env") -> Spaces:
     from gymnasium import spaces
 
@@ -196,22 +179,20 @@ def _spaces_of(env: "Env") -> Spaces:
 
     seen, taken = (getattr(env, f"{role}_space", None) for role in ("observation", "action"))
     if not isinstance(seen, spaces.Box | spaces.Discrete):
-        raise InputError(
-            f"The observation space {seen} is not supported: it must be a Box or a Discrete. For "
-            "a Dict, a Tuple or a MultiDiscrete, wrap the environment in "
-            "gymnasium.wrappers.FlattenObservation."
-        )
+        raise _unsupported(f"observation space {seen}", "a Box", "FlattenObservation")
     observations = own(seen) if isinstance(seen, spaces.Discrete) else Box(seen.shape)
     if isinstance(taken, spaces.Discrete):
         return Spaces(observations, own(taken))
     if not isinstance(taken, spaces.Box) or not np.issubdtype(taken.low.dtype, np.floating):
-        raise InputError(
-            f"The action space {taken} is not supported: it must be a Discrete, or a Box of "
-            "floating-point numbers. Convert it with gymnasium.wrappers.TransformAction."
-        )
+        raise _unsupported(f"action space {taken}", "a floating-point Box", "TransformAction")
     low, high = (tuple(bound.ravel().tolist()) for bound in (taken.low, taken.high))
     dtype = torch.from_numpy(np.empty(0, taken.dtype)).dtype
     return Spaces(observations, ActionBox(taken.shape, low, high, dtype))
+
+
+def _unsupported(space: str, box: str, wrapper: str) -> InputError:
+    fix = f"Convert it with gymnasium.wrappers.{wrapper}."
+    return InputError(f"The {space} is not supported: it must be a Discrete or {box}. {fix}")
 
 
 def _wrappers_of(env: "Env", name: str) -> list["Env"]:

@@ -31,15 +31,6 @@ class MAMLVPG(PolicyGradient):
     The metric ``"kl"`` is how far that step moved the policy before adaptation.
     """
 
-    epochs = 1
-
-    def take_outer_step(
-        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
-    ) -> dict[str, Tensor]:
-        for _ in range(self.epochs):
-            metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)
-
 
 class MAMLTRPO(PolicyGradient):
     """Takes the best outer step that keeps the adapted policies within a mean KL divergence.
@@ -60,13 +51,8 @@ class MAMLTRPO(PolicyGradient):
         self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
     ) -> dict[str, Tensor]:
         if not isinstance(optimizer, TrustRegion):
-            fix = worded(
-                python="ml.rl.TrustRegion, or for that optimizer MAMLVPG or ProMP",
-                command="optimizer=trust_region, or for that optimizer algorithm=maml_vpg or promp",
-            )
-            raise InputError(
-                f"MAMLTRPO steps with TrustRegion, not {type(optimizer).__name__}. Choose {fix}."
-            )
+            fix = worded(python="ml.rl.TrustRegion", command="optimizer=trust_region")
+            raise InputError(f"MAMLTRPO cannot step with {type(optimizer).__name__}. Use {fix}.")
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.named_parameters()}
         sample = self._thinned(tasks) if isinstance(tasks, Task) else tasks
 
@@ -76,10 +62,9 @@ class MAMLTRPO(PolicyGradient):
             return {parameter: product[names[parameter]] for parameter in vector}
 
         loss_and_kl = partial(meta_gradient.mean_over_tasks, self._loss_and_kl, tasks)
-        metrics = super().take_outer_step(
+        return super().take_outer_step(
             tasks, meta_gradient, optimizer, fisher_product=fisher_product, loss_and_kl=loss_and_kl
         )
-        return metrics | {"kl": optimizer.latest_kl}
 
     def _fisher_product(self, task: Task, vector: Weights) -> Weights:
         """The Hessian of the adapted policy's KL divergence, times a vector.
@@ -106,11 +91,10 @@ class MAMLTRPO(PolicyGradient):
         return {"loss": self._whole_loss(path, task), "kl": kl}
 
     def _thinned(self, batch: Task) -> Task:
-        stride = self.fisher_stride
         # DiCE links each step to all the earlier ones.
-        of_support = 1 if self.estimator == "dice" else stride
+        of_support = 1 if self.estimator == "dice" else self.fisher_stride
         support = batch.support_x and [each.thinned(of_support) for each in batch.support_x]
-        return replace(batch, support_x=support, query_x=batch.query_x.thinned(stride))
+        return replace(batch, support_x=support, query_x=batch.query_x.thinned(self.fisher_stride))
 
 
 class ProMP(MAMLVPG):

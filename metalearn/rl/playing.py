@@ -4,20 +4,23 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metalearn.core.keys import fold, random_words
-from metalearn.rl.distributions import Categorical, Distribution, Gaussian
+from metalearn.core.task import Task
+from metalearn.rl.distributions import Distribution
 from metalearn.rl.rollouts import Episodes
 from metalearn.rl.spaces import Spaces
 
-#: From observations of shape (tasks, lanes, size) to the distributions of the actions.
-Act: TypeAlias = Callable[[Tensor], Distribution]
-#: The next observations, the rewards, and whether each episode has terminated or was truncated.
+#: From observations of shape (tasks, lanes, size) to the policy's inputs and its distributions.
+Act: TypeAlias = Callable[[Tensor], tuple[Tensor, Distribution]]
+#: Gets each step's actions and rewards, and whether it ended an episode.
+Observe: TypeAlias = Callable[[Tensor, Tensor, Tensor], None]
+#: The next observations, the rewards, whether each episode has terminated, and whether it is over.
 Transition: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 
 #: The noise for this many actions is drawn at once.
@@ -29,88 +32,69 @@ class OpenEnvironments(ABC):
     """The environments of a batch of tasks, ready to be played.
 
     A *lane* is a copy of a task's environment, which plays episodes one after another. Tensors
-    start with the axes (tasks, lanes).
+    start with the axes (tasks, lanes). By default each episode has a lane, and starts at zeros.
 
     Attributes:
-        keys: The tasks' keys, on the CPU.
         limits: The most steps of each task's episodes, of shape (tasks, 1). It has the device and
             the type of the observations.
-        is_parallel: Whether a task can have several lanes.
     """
 
     spaces: Spaces
-    keys: Tensor
+    tasks: Task
     limits: Tensor
-    is_parallel: ClassVar[bool] = False
 
-    @abstractmethod
+    def count_lanes(self, episodes: int) -> int:
+        return episodes
+
     def reset(self, seen: Tensor, is_due: Tensor, seeds: Tensor, finished: Tensor) -> Tensor:
         """Start the next episode in the lanes that are due. Return all the observations."""
+        return seen.masked_fill(is_due.unsqueeze(2), 0)
 
     @abstractmethod
     def step(self, seen: Tensor, actions: Tensor, is_running: Tensor, seeds: Tensor) -> Transition:
         """Take an action in each running lane. The results for the others are ignored."""
 
-    def count_lanes(self, episodes: int) -> int:
-        return episodes if self.is_parallel else 1
-
     def play(
-        self,
-        act: Act,
-        count: int,
-        number: int,
-        *,
-        joined: int = 1,
-        observe: Callable[[Tensor, Tensor, Tensor], None] = lambda *_: None,
+        self, act: Act, count: int, number: int, joined: int = 1, observe: Observe = lambda *_: None
     ) -> Episodes:
         """Play ``count`` episodes of each task. Their rewards are NaN where the policy diverged.
 
         Args:
             number: With the tasks' keys, it decides the actions' noise and the environments' seeds.
             joined: Each of the episodes is a trial that consists of this many.
-            observe: Gets each step's actions and rewards, and whether it ended an episode.
         """
-        lanes = self.count_lanes(count)
-        for_noise, seeds = (fold(self.keys, 2**30 + 2 * number + n) for n in (0, 1))
+        keys, lanes = torch.as_tensor(self.tasks.key).cpu(), self.count_lanes(count)
+        for_noise, seeds = (fold(keys, 2**30 + 2 * number + n) for n in (0, 1))
         noise, rows = _noise(for_noise, lanes, self.spaces.noise_size), list[tuple[Tensor, ...]]()
-        seen = self.limits.new_zeros(len(seeds), lanes, self.spaces.observations.size)
+        seen = self.limits.new_zeros(len(keys), lanes, self.spaces.observations.size)
         finished = age = torch.zeros_like(seen[..., 0], dtype=torch.long)
         while (is_running := finished < joined * count // lanes).any():
             if (is_due := is_running & (age == 0)).any():
                 seen = self.reset(seen, is_due, seeds, finished)
-            policy = act(seen)
+            inputs, policy = act(seen)
             # A diverged policy acts with zeros, so that the environment is not blamed for a NaN.
             actions = policy.sample(next(noise).to(policy.parameters)).nan_to_num(0, 0, 0)
-            after, rewards, is_terminal, is_cut = self.step(
-                seen, actions, is_running, seeds + len(rows)
-            )
-            has_ended = is_running & (is_terminal | is_cut | (age + 1 == self.limits))
+            step_seeds = seeds + len(rows)
+            seen, rewards, is_terminal, is_over = self.step(seen, actions, is_running, step_seeds)
+            has_ended = is_running & (is_over | (age + 1 == self.limits))
             finished, age = finished + has_ended, (age + 1).masked_fill(has_ended, 0)
             observe(actions, rewards, has_ended)
-            by_step = seen, actions, rewards, policy.parameters
-            rows.append((is_running, has_ended, is_terminal, after, *by_step))
-            seen = after
-        columns = (torch.stack(column, 2).to(seen.device) for column in zip(*rows, strict=True))
-        episodes = _as_episodes(joined, *columns)
+            by_step = inputs, actions, rewards, policy.parameters
+            rows.append((is_running, has_ended, is_terminal, seen, *by_step))
+        columns = [torch.stack(column, 2).to(seen.device) for column in zip(*rows, strict=True)]
+        episodes = _as_episodes(columns, joined)
         episodes.rewards[~episodes.policy.isfinite().all(-1)] = torch.nan
         return episodes
 
     def play_at_random(self, count: int) -> Episodes:
         """Play with equally likely or standard normal actions, as an untrained policy does."""
-        size = self.spaces.actions.size
-        kind, width = (Categorical, size) if self.spaces.is_discrete else (Gaussian, 2 * size)
-        return self.play(lambda seen: kind(seen.new_zeros(*seen.shape[:2], width)), count, -2)
+        zeros = self.limits.new_zeros(len(self.limits), self.count_lanes(count), self.spaces.width)
+        return self.play(lambda seen: (seen, self.spaces.kind(zeros)), count, -2)
 
 
-def _as_episodes(
-    joined: int,
-    is_taken: Tensor,
-    has_ended: Tensor,
-    is_terminal: Tensor,
-    after: Tensor,
-    *by_step: Tensor,
-) -> Episodes:
+def _as_episodes(columns: list[Tensor], joined: int) -> Episodes:
     """Cut the lanes' steps, of shape (tasks, lanes, time, ...), into a row for each episode."""
+    is_taken, has_ended, is_terminal, after, *by_step = columns
     is_last = has_ended & (has_ended.cumsum(2) % joined == 0)
     ends = is_last[is_taken].nonzero().flatten()
     lengths = ends.diff(prepend=ends.new_tensor([-1])).view(len(is_taken), -1, 1)

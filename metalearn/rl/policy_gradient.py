@@ -1,9 +1,9 @@
 """``PolicyGradient``: the base of the methods that adapt a policy on its own rollouts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,23 +17,24 @@ from metalearn.learner.losses import Outcome
 from metalearn.learner.placement import real_parameter
 from metalearn.learner.support_set import SupportSet
 from metalearn.nn import materialize
+from metalearn.nn.binding import altered
 from metalearn.rl.acting import require_deterministic, require_independent_rows, task_policies
 from metalearn.rl.adapted_policy import AdaptedPolicy
+from metalearn.rl.advantages import with_advantages
 from metalearn.rl.collecting import CollectedTasks, rollouts_of, up_to
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
-from metalearn.rl.gymnasium_tasks import source_for
+from metalearn.rl.gymnasium_tasks import GymnasiumTasks, source_for
+from metalearn.rl.learner import UNSUPPORTED, Network, RolloutLearner
 from metalearn.rl.playing import OpenEnvironments
-from metalearn.rl.rollouts import Rollouts, with_advantages
+from metalearn.rl.rollouts import Rollouts
 from metalearn.tasks import TaskSource
 
 if TYPE_CHECKING:
     from gymnasium import Env
 
-_GAE_SETTINGS = "discount", "gae_lambda", "baseline", "bootstrap", "normalize", "centre_rewards"
 
-
-class PolicyGradient(GradientBased):
+class PolicyGradient(GradientBased, RolloutLearner):
     """Adapts a policy by policy-gradient steps, each on fresh rollouts of the policy so far.
 
     A method overrides ``outer_loss`` and ``take_outer_step``. In the tasks of ``bind_tasks``,
@@ -73,13 +74,7 @@ class PolicyGradient(GradientBased):
             one finite bound inside that bound.
     """
 
-    unsupported_arguments: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(
-            ("loss", "objective", "support_loss", "support_objective"), "it maximises the return"
-        ),
-        "batch_size": "each inner step has its own rollouts",
-        "norm": "a policy has no batch norm",
-    }
+    unsupported_arguments = UNSUPPORTED | {"batch_size": "each inner step has its own rollouts"}
 
     def __init__(
         self,
@@ -170,21 +165,15 @@ class PolicyGradient(GradientBased):
         first = rollouts_of(task)[0]
         if self.entropy_bonus and not first.episodes.actions.is_floating_point():
             loss = loss - self.entropy_bonus * first.mean(self.policy_on(first, path[0]).entropy())
-        return loss + self._e_maml_loss(path, task) if self.e_maml else loss
-
-    def _e_maml_loss(self, path: list[Weights], task: Task) -> Tensor:
-        """The log probability of the episodes before adaptation, weighed by the return after it."""
+        if not self.e_maml:
+            return loss
+        # The log probability of the episodes before adaptation, weighed by the return after it.
         gain = task.query_x.mean_return(self.discount) - task.extras["usual_return"]
         explored = sum(
             rollouts.log_ratios(self.policy_on(rollouts, weights)).sum()
             for rollouts, weights in zip(task.support_x or (), path, strict=False)
         )
-        return -self.e_maml * gain * task.query_x.scale * explored
-
-    def _kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:
-        """How far the policy has moved from the one that played the task's first rollouts."""
-        first = rollouts_of(task)[0]
-        return {"kl": first.kl(self.policy_on(first, dict(self.model.named_parameters())))}
+        return loss - self.e_maml * gain * task.query_x.scale * explored
 
     # For users.
 
@@ -217,8 +206,9 @@ class PolicyGradient(GradientBased):
         """
         if rollouts is not None:
             self.require_arguments("positive count", rollouts=rollouts)
-        tasks = self._collected(source_for(env, horizon, self.horizon), steps, rollouts)
-        task = tasks.task("test", 0, seed=seed)
+        with altered(self, eval_rollouts=rollouts or self.eval_rollouts) as view:
+            tasks = view.bind_tasks(source_for(env, horizon, self.horizon), steps=steps)
+            task = tasks.task("test", 0, seed=seed)
         with torch.no_grad():
             *_, weights = self._adapted_path(task)
         returns = self.recorded_metrics(task, None)["return"].tolist()
@@ -228,8 +218,10 @@ class PolicyGradient(GradientBased):
 
     # What the framework calls.
 
-    def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
-        return self._collected(source, steps, None)
+    def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> CollectedTasks:
+        if isinstance(source, GymnasiumTasks) and not self.prepare_environment:
+            source = source.unprepared()
+        return _CollectedSteps(self, source, steps, joined=1)
 
     def loss_at_step(self, support: SupportSet, weights: Weights, step: int) -> Tensor:
         rollouts = support.x[step]
@@ -271,65 +263,46 @@ class PolicyGradient(GradientBased):
         entropies = [rollouts.mean(rollouts.behaviour().entropy()) for rollouts in played]
         return {"loss": -returns, "return": returns, "entropy": torch.stack(entropies)}
 
-    # Playing.
 
-    def _collected(
-        self, source: TaskSource, steps: int | None, count: int | None
-    ) -> CollectedTasks:
-        if isinstance(source, Environments) and not self.prepare_environment:
-            source = source.unprepared()
+class _CollectedSteps(CollectedTasks):
+    """Alternates between playing all the tasks, and taking each one's inner step."""
 
-        def play(view: Self, envs: OpenEnvironments, tasks: Task, split: str) -> list[Rollouts]:
-            played = view._play(envs, tasks, split, steps, count)
-            # Not on the view, whose eval mode would hide a policy's own dropout.
-            require_independent_rows(self.model, played[0].episodes)
-            return played
-
-        return CollectedTasks(self, source, play)
-
-    def _play(
-        self, envs: OpenEnvironments, tasks: Task, split: str, steps: int | None, count: int | None
+    def play(
+        self, view: PolicyGradient, envs: OpenEnvironments, split: str, count: int
     ) -> list[Rollouts]:
-        """Alternate between playing all the tasks, and taking each one's inner step."""
-        if split != "train":
-            steps, count = self.eval_steps if steps is None else steps, count or self.eval_rollouts
-        steps, count = self.steps if steps is None else steps, count or self.rollouts
-        each_task, played = tasks.unbind(), list[Rollouts]()
+        def rollouts(weights: Sequence[Weights], number: int) -> Rollouts:
+            act = task_policies(view.model, weights, envs.spaces, envs.count_lanes(count))
+            found = with_advantages(envs.play(act, count, number), view)
+            return found.placed_like(real_parameter(view))
+
+        steps = view.steps if split == "train" and self.steps is None else self.steps
+        each_task, played = envs.tasks.unbind(), list[Rollouts]()
         for task in each_task:
             task.support_x = []
         # Each inner loop is lazy, and takes its next step on the rollouts that were just added.
-        loops = [self.weights_by_step(task, steps=steps) for task in each_task]
+        loops = [view.weights_by_step(task, steps=steps) for task in each_task]
         for step, weights in enumerate(zip(*loops, strict=True)):
-            played.append(self._rollouts(envs, weights, count, step))
+            played.append(rollouts(weights, step))
             for place, task in enumerate(each_task):
                 task.support_x.append(map_tensors(itemgetter(place), played[-1]))
-        if self.e_maml:
-            tasks.extras["usual_return"] = self.usual_return.expand(len(each_task)).clone()
-        if self.e_maml and split == "train" and not self.usual_return:
+        if view.e_maml and split == "train" and not view.usual_return:
             # No outer step has set this baseline yet. Separate episodes keep it unbiased.
-            start = dict[str, Tensor](self.model.named_parameters())
-            separate = self._rollouts(envs, [start] * len(each_task), count, -1)
-            tasks.extras["usual_return"] = separate.mean_return(self.discount)
+            separate = rollouts([Weights(view.model.named_parameters())] * len(each_task), -1)
+            envs.tasks.extras["usual_return"] = separate.mean_return(view.discount)
+        elif view.e_maml:
+            envs.tasks.extras["usual_return"] = view.usual_return.repeat(len(each_task))
+        # Not on the view, whose eval mode would hide a policy's own dropout.
+        require_independent_rows(self.algorithm.model, played[0].episodes)
         return played
 
-    def _rollouts(
-        self, envs: OpenEnvironments, weights: Sequence[Weights], count: int, number: int
-    ) -> Rollouts:
-        act = task_policies(self.model, weights, envs.spaces, envs.count_lanes(count))
-        settings = {name: getattr(self, name) for name in _GAE_SETTINGS}
-        found = with_advantages(envs.play(act, count, number), **settings)
-        return found.placed_like(real_parameter(self))
 
-
-def _policy_on(rollouts: Rollouts, model: Callable[[Tensor], object]) -> Distribution:
+def _policy_on(rollouts: Rollouts, model: Network) -> Distribution:
     observations = rollouts.policy_inputs()
     policy = distribution_from(model(observations.flatten(0, 1)))
     return type(policy)(policy.parameters.unflatten(0, observations.shape[:2]))
 
 
-def _surrogate_loss(
-    model: Callable[[Tensor], object], x: Rollouts | list[Rollouts], y: None, extras: object
-) -> Tensor:
+def _surrogate_loss(model: Network, x: Sequence[Any], y: None, extras: object) -> Tensor:
     """The objective behind ``loss`` and ``score``. Of a support set, it uses the first set."""
     rollouts = x if isinstance(x, Rollouts) else x[0]
     return -rollouts.gain(_policy_on(rollouts, model))

@@ -6,29 +6,27 @@ train it with TRPO, and this with PPO's clipped loss.
 
 import copy
 import math
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from metalearn.core.errors import NotFiniteError, require_count
-from metalearn.core.task import Task, Tasks
+from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights
-from metalearn.execution.meta_gradient import MetaGradient
-from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import Outcome
 from metalearn.learner.placement import placed_task, real_parameter
 from metalearn.rl.acting import Memory, require_causal, require_deterministic
 from metalearn.rl.adapted_policy import RecurrentAgent
+from metalearn.rl.advantages import with_advantages
 from metalearn.rl.collecting import CollectedTasks, rollouts_of, up_to
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
 from metalearn.rl.gymnasium_tasks import source_for
+from metalearn.rl.learner import UNSUPPORTED, Network, RolloutLearner
 from metalearn.rl.playing import OpenEnvironments
-from metalearn.rl.rollouts import Episodes, Rollouts, with_advantages
+from metalearn.rl.rollouts import Episodes, Rollouts
 from metalearn.tasks.source import TaskSource, keys_of
 
 if TYPE_CHECKING:
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class RL2(Algorithm):
+class RL2(RolloutLearner):
     """Trains a recurrent policy on trials: several episodes of a task, with its state kept.
 
     The policy sees its last action and reward, so it can explore a task and then use what it has
@@ -70,10 +68,7 @@ class RL2(Algorithm):
     """
 
     scheduled: ClassVar[tuple[str, ...]] = ("entropy_bonus",)
-    unsupported_arguments: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("loss", "objective"), "it maximises the return"),
-        "norm": "a policy has no batch norm",
-    }
+    unsupported_arguments = UNSUPPORTED
 
     def __init__(
         self,
@@ -130,7 +125,7 @@ class RL2(Algorithm):
         if episodes:
             task = placed_task(self, source.build("test", keys_of("test", [0], seed)))
             with source.opened(task) as envs:
-                trial = _play_trials(memory, envs, 1, episodes, 0)
+                trial = envs.play(memory.act, 1, 0, episodes, memory.observe)
             returns = _episode_returns(trial, episodes).flatten().tolist()
         if not all(map(math.isfinite, returns)):
             raise NotFiniteError("The policy's outputs are not finite in this environment.")
@@ -145,23 +140,15 @@ class RL2(Algorithm):
         return dict(self.model.named_parameters())
 
     def bind_tasks(self, source: TaskSource, *, steps: int | None = None) -> TaskSource:
-        episodes = self.episodes if steps is None else steps + 1
-        return _CollectedTrials(self, source, partial(RL2._play, episodes=episodes), episodes)
+        return _CollectedTrials(self, source, steps, self.episodes if steps is None else steps + 1)
 
     def training_objective(self, task: Task) -> Outcome:
         (trials,) = rollouts_of(task)
-        policy = self._own_policy_on(trials)
+        policy = self.policy_on(trials, dict(self.model.named_parameters()))
         loss = -trials.clipped_gain(policy, self.clip_ratio)
         loss = loss - self.entropy_bonus * trials.mean(policy.entropy())
         metrics = {name: values[-1] for name, values in self.recorded_metrics(task, None).items()}
         return Outcome(losses={"loss": loss}, metrics=metrics)
-
-    def take_outer_step(
-        self, tasks: Tasks, meta_gradient: MetaGradient, optimizer: Optimizer, **options: object
-    ) -> dict[str, Tensor]:
-        for _ in range(self.epochs):
-            metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        return metrics | meta_gradient.mean_over_tasks(self._kl, tasks)
 
     def recorded_metrics(self, task: Task, steps: int | None) -> dict[str, Tensor]:
         """The returns that the task's trials had, after 0, 1, ... episodes.
@@ -177,39 +164,37 @@ class RL2(Algorithm):
         entropy = (masks * trials.behaviour().entropy()).sum((1, 2)) / masks.sum((1, 2))
         return {"loss": -totals, "return": totals, "episode_return": returns, "entropy": entropy}
 
-    def _kl(self, task: Task) -> dict[str, Tensor]:
-        """How far the policy has moved from the one that played the task's trials."""
-        return {"kl": task.query_x.kl(self._own_policy_on(task.query_x))}
+    def policy_on(self, rollouts: Rollouts, weights: Weights) -> Distribution:
+        """Return the distribution of actions at each step of some trials.
 
-    def _own_policy_on(self, trials: Rollouts) -> Distribution:
-        return _policy_on(
-            trials, partial(self.predict, weights=dict(self.model.named_parameters()))
-        )
-
-    def _play(
-        self, envs: OpenEnvironments, tasks: Task, split: str, episodes: int
-    ) -> list[Rollouts]:
-        count = self.rollouts if split == "train" else self.eval_rollouts or self.rollouts
-        lanes, parts = envs.count_lanes(count), list[Episodes]()
-        for number in range(count // lanes):
-            memory = Memory(self.model, envs.spaces, self.reward_units)
-            parts.append(_play_trials(memory, envs, lanes, episodes, number))
-        longest = max(part.mask.shape[2] for part in parts)
-        columns = zip(*(part.padded_to(longest) for part in parts), strict=True)
-        trials = Episodes._make(torch.cat(column, 1) for column in columns)
-        found = with_advantages(trials, discount=self.discount, gae_lambda=self.gae_lambda)
-        found = found.placed_like(self.reward_units)
-        require_causal(self.model, found.episodes)
-        tasks.extras["episode_returns"] = _episode_returns(found.episodes, episodes)
-        return [found]
+        Args:
+            rollouts: A task's ``query_x``.
+            weights: The policy's weights, by name.
+        """
+        return distribution_from(self.predict(rollouts.policy_inputs(), weights)[0])
 
 
 class _CollectedTrials(CollectedTasks):
-    """A task's ``query_x`` has its trials."""
+    """A task's ``query_x`` has its trials, whose ``observations`` are the policy's whole inputs."""
+
+    def play(self, view: RL2, envs: OpenEnvironments, split: str, count: int) -> list[Rollouts]:
+        lanes, parts = envs.count_lanes(count), list[Episodes]()
+        for number in range(count // lanes):
+            memory = Memory(view.model, envs.spaces, view.reward_units)
+            parts.append(envs.play(memory.act, lanes, number, self.joined, memory.observe))
+        longest = max(part.mask.shape[2] for part in parts)
+        columns = zip(*(part.padded_to(longest) for part in parts), strict=True)
+        trials = Episodes._make(torch.cat(column, 1) for column in columns)
+        # No value follows a trial, so its final observation needs only the right width.
+        trials = trials._replace(final_observations=trials.observations[:, :, 0])
+        found = with_advantages(trials, view).placed_like(view.reward_units)
+        require_causal(view.model, found.episodes)
+        envs.tasks.extras["episode_returns"] = _episode_returns(found.episodes, self.joined)
+        return [found]
 
     def begin_training(self) -> None:
         super().begin_training()
-        if (units := self.algorithm.get_buffer("reward_units")).tolist() == [0, 1]:
+        if (units := self.algorithm.reward_units).tolist() == [0, 1]:
             deviation, mean = torch.std_mean(self.source.random_steps()[1])
             # A constant reward has no deviation, and may have no size either.
             units.copy_(torch.tensor([mean, deviation or abs(mean) or 1]))
@@ -225,23 +210,6 @@ class _CollectedTrials(CollectedTasks):
         return super().pictures_of(Task(earlier or None, None, last, None, extras=task.extras))
 
 
-def _play_trials(
-    memory: Memory, envs: OpenEnvironments, lanes: int, episodes: int, number: int
-) -> Episodes:
-    """Play a trial in each lane. Its ``observations`` are the policy's whole inputs."""
-    inputs = []
-
-    def act(seen: Tensor) -> Distribution:
-        policy = memory.act(seen)
-        inputs.append(memory.inputs)
-        return policy
-
-    trials = envs.play(act, lanes, number, joined=episodes, observe=memory.observe)
-    seen = torch.stack(inputs, 2).to(trials.mask).masked_fill(trials.mask.unsqueeze(3) == 0, 0)
-    # No value follows a trial, so its final observation needs only the right width.
-    return trials._replace(observations=seen, final_observations=seen[:, :, 0])
-
-
 def _episode_masks(trials: Episodes, episodes: int) -> Tensor:
     """For each episode of a trial, on a new first axis, the mask of its own steps."""
     numbers = trials.observations[..., -1].cumsum(-1)
@@ -253,10 +221,6 @@ def _episode_returns(trials: Episodes, episodes: int) -> Tensor:
     return (_episode_masks(trials, episodes) * trials.rewards).sum(3).mean(2).T.contiguous()
 
 
-def _policy_on(trials: Rollouts, model: Callable[[Tensor], Any]) -> Distribution:
-    return distribution_from(model(trials.policy_inputs())[0])
-
-
-def _surrogate_loss(model: Callable[[Tensor], Any], x: Rollouts, y: None, extras: object) -> Tensor:
+def _surrogate_loss(model: Network, x: Rollouts, y: None, extras: object) -> Tensor:
     """The objective behind ``loss`` and ``score``. It does not clip."""
-    return -x.gain(_policy_on(x, model))
+    return -x.gain(distribution_from(model(x.policy_inputs())[0]))

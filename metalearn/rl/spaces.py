@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, quoted
-from metalearn.rl.distributions import Categorical, Distribution
+from metalearn.rl.distributions import Categorical, Distribution, Gaussian
 
-_NOT_FINITE = (
-    "The environment returned {} that is not finite. Return finite numbers only; for a failure, "
-    "give a large penalty and terminate the episode."
-)
+_FOR_A_FAILURE = "For a failure, give a large penalty and terminate the episode."
 
 
 @dataclass(frozen=True)
@@ -26,13 +23,13 @@ class Discrete:
 
     def read(self, observation: object) -> np.ndarray:
         """One observation from an environment, checked and copied."""
-        value = _array_of(observation, ())
-        if not (value.item().is_integer() and 0 <= value.item() - self.start < self.size):
+        value = np.asarray(observation)
+        if value.ndim or value.item() not in range(self.start, self.start + self.size):
             raise InputError(
                 f"The observation {quoted(observation)} does not fit its space: the whole numbers "
                 f"from {self.start} to {self.start + self.size - 1}."
             )
-        return value
+        return value.astype(np.float64)
 
     def to_policy(self, observations: Tensor) -> Tensor:
         choices = torch.arange(self.start, self.start + self.size, device=observations.device)
@@ -40,9 +37,6 @@ class Discrete:
 
     def from_policy(self, actions: Tensor) -> Tensor:
         return actions + self.start
-
-    def examples(self) -> Tensor:
-        return torch.arange(3) % self.size + self.start
 
 
 @dataclass(frozen=True)
@@ -57,15 +51,19 @@ class Box:
 
     def read(self, observation: object) -> np.ndarray:
         """Declared bounds and types are not enforced, since many environments leave their own."""
-        if not np.isfinite(values := _array_of(observation, self.shape)).all():
-            raise InputError(_NOT_FINITE.format("an observation"))
-        return values
+        values = np.asarray(observation)
+        if values.shape != self.shape or values.dtype.kind not in "biuf":
+            raise InputError(
+                f"The observation {quoted(observation)} does not fit its space, which holds "
+                f"numbers of the shape {self.shape}."
+            )
+        if not np.isfinite(values).all():
+            raise InputError(f"The environment's observation is not finite. {_FOR_A_FAILURE}")
+        # A copy, since an environment may return a reversed view, or write to the array later.
+        return values.astype(np.float64, order="C")
 
     def to_policy(self, observations: Tensor) -> Tensor:
         return observations.reshape(-1, self.size)
-
-    def examples(self) -> Tensor:
-        return torch.rand(3, *self.shape, generator=torch.Generator().manual_seed(0))
 
 
 @dataclass(frozen=True)
@@ -98,47 +96,40 @@ class ActionBox(Box):
         return [list(self.low), list(self.high), centre.tolist(), radius.tolist()]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spaces:
+    """The two spaces of an environment.
+
+    Attributes:
+        kind: The distribution of its actions.
+        width: The number of that distribution's parameters.
+        noise_size: The uniform numbers that it takes to draw an action.
+    """
+
     observations: Box | Discrete
     actions: ActionBox | Discrete
 
-    @property
-    def is_discrete(self) -> bool:
-        return isinstance(self.actions, Discrete)
-
-    @property
-    def noise_size(self) -> int:
-        """The uniform numbers that it takes to draw an action."""
-        return 1 if self.is_discrete else self.actions.size
+    def __post_init__(self) -> None:
+        self.is_discrete, size = isinstance(self.actions, Discrete), self.actions.size
+        self.kind = Categorical if self.is_discrete else Gaussian
+        self.width, self.noise_size = (size, 1) if self.is_discrete else (2 * size, size)
 
     def require_fit(self, policy: Distribution, model: str) -> None:
-        is_discrete = isinstance(policy, Categorical)
-        size = policy.parameters.shape[-1] // (1 if is_discrete else 2)
-        if (is_discrete, size) != (self.is_discrete, self.actions.size):
-            needed = f"{self.actions.size} logits"
-            if not self.is_discrete:
-                needed = f"the pair (mean, log_std), with {self.actions.size} values in each"
+        if (found := (type(policy), policy.parameters.shape[-1])) != (self.kind, self.width):
             raise InputError(
-                f"The policy gives {size} {'logits' if is_discrete else 'continuous values'}, but "
-                f"this environment's actions need {needed}. Use ml.models.{model}("
+                f"The policy gives {_outputs(*found)}, but this environment's actions need "
+                f"{_outputs(self.kind, self.width)}. Use ml.models.{model}("
                 f"{self.observations.size}, {self.actions.size}, discrete={self.is_discrete})."
             )
+
+
+def _outputs(kind: type, width: int) -> str:
+    return f"{width} logits" if kind is Categorical else f"a (mean, log_std) of {width // 2} values"
 
 
 def read_reward(reward: object) -> float:
     if (value := np.asarray(reward, np.float64)).size != 1:
         raise InputError(f"The reward must be one number, not {quoted(reward)}.")
     if not math.isfinite(value.item()):
-        raise InputError(_NOT_FINITE.format("a reward"))
+        raise InputError(f"The environment's reward is not finite. {_FOR_A_FAILURE}")
     return value.item()
-
-
-def _array_of(observation: object, shape: tuple[int, ...]) -> np.ndarray:
-    """A copy, since an environment may return a reversed view, or write to the array later."""
-    if (values := np.asarray(observation)).shape != shape or values.dtype.kind not in "biuf":
-        raise InputError(
-            f"The observation {quoted(observation)} does not fit its space, which holds numbers "
-            f"of the shape {shape}."
-        )
-    return values.astype(np.float64, order="C")

@@ -8,15 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from metalearn.core.errors import (
-    InputError,
-    NotFiniteError,
-    require_count,
-    require_number,
-    require_share,
-)
-from metalearn.core.trees import Weights
-from metalearn.core.wording import worded
+from metalearn.core.errors import InputError, NotFiniteError, require_each
 from metalearn.inner.solvers import conjugate_gradient, dot
 
 
@@ -45,11 +37,10 @@ class TrustRegion(torch.optim.Optimizer):
         backtrack: float = 0.8,
         tries: int = 15,
     ) -> None:
-        require_number("max_kl", max_kl, positive=True)
-        require_number("damping", damping)
-        require_share("backtrack", backtrack)
-        require_count("cg_steps", cg_steps)
-        require_count("tries", tries)
+        require_each("positive number", max_kl=max_kl)
+        require_each("number", damping=damping)
+        require_each("share", backtrack=backtrack)
+        require_each("positive count", cg_steps=cg_steps, tries=tries)
         settings = {"cg_steps": cg_steps, "damping": damping, "backtrack": backtrack}
         super().__init__(params, {"lr": max_kl, "tries": tries, **settings})
         if len(self.param_groups) > 1:
@@ -71,11 +62,7 @@ class TrustRegion(torch.optim.Optimizer):
             loss_and_kl: Returns the present ``"loss"``, and the ``"kl"`` since the step began.
         """
         if fisher_product is None or loss_and_kl is None:
-            raise InputError(
-                "TrustRegion works only with "
-                f"{worded(python='MAMLTRPO', command='algorithm=maml_trpo')}. Choose another "
-                "optimizer."
-            )
+            raise InputError("TrustRegion works only with MAMLTRPO. Choose another optimizer.")
         reported, (group,) = closure(), self.param_groups
         # The solver never reads a vector's keys, so here they are the parameters themselves.
         gradient = {p: p.grad for p in group["params"] if p.grad is not None}
@@ -88,25 +75,20 @@ class TrustRegion(torch.optim.Optimizer):
         curvature, self.latest_kl = dot(direction, gradient).item(), torch.zeros(())
         if not math.isfinite(curvature + dot(gradient, gradient).item()):
             raise NotFiniteError("The meta-gradient is not finite, so no step was taken.")
-        if curvature > 0:
-            self._search(direction, (2 * group["lr"] / curvature) ** 0.5, loss_and_kl)
-        return reported
-
-    def _search(
-        self, direction: dict[Any, Tensor], length: float, loss_and_kl: Callable[[], Weights]
-    ) -> None:
-        (group,), before = self.param_groups, loss_and_kl()["loss"]
-        start = {parameter: parameter.detach().clone() for parameter in direction}
-
-        def move(distance: float) -> None:
-            with torch.no_grad():
-                for parameter, part in direction.items():
-                    parameter.copy_(start[parameter] - distance * part)
-
+        if curvature <= 0:
+            return reported
+        before, start = loss_and_kl()["loss"], {p: p.detach().clone() for p in gradient}
         for attempt in range(group["tries"]):
-            move(length * group["backtrack"] ** attempt)
+            length = (2 * group["lr"] / curvature) ** 0.5 * group["backtrack"] ** attempt
+            _assign({p: start[p] - length * part for p, part in direction.items()})
             after = loss_and_kl()
             if after["loss"] < before and after["kl"] <= group["lr"]:
                 self.latest_kl = after["kl"]
-                return
-        move(0)
+                return reported
+        _assign(start)
+        return reported
+
+
+def _assign(values: dict[Any, Tensor]) -> None:
+    for parameter, value in values.items():
+        parameter.detach().copy_(value)

@@ -94,7 +94,7 @@ SHARED = thermostat(np.random.default_rng(0))
     ("make", "message"),
     [
         (lambda rng: Corridor(3), "no time limit.*TimeLimit"),
-        (lambda rng: wrappers.TimeLimit(Corridor(3), 10**6), "above the 10,000"),
+        (lambda rng: wrappers.TimeLimit(Corridor(3), 10**6), "1,000,000 steps.*at most 10,000"),
         (changed(observation_space=spaces.Dict(a=spaces.Discrete(2))), "FlattenObservation"),
         (changed(action_space=spaces.MultiDiscrete([2, 2])), "action space MultiDiscrete"),
         (changed(action_space=spaces.Box(0, 5, (1,), np.int64)), "floating-point"),
@@ -115,6 +115,7 @@ SHARED = thermostat(np.random.default_rng(0))
             lambda rng: wrappers.TransformObservation(corridor(rng), lambda o: o / 2 + 0.25, None),
             "whole numbers from -3 to 3",
         ),
+        (SHARED, "make_env must be a function"),
         (lambda rng: SHARED, "same environment"),
         (lambda rng: None, "returned a NoneType"),
         ("tests.rl.environments.missing", "make_env: cannot import"),
@@ -123,6 +124,15 @@ SHARED = thermostat(np.random.default_rng(0))
 def test_a_faulty_environment_is_named(make, message):
     with pytest.raises(ml.InputError, match=message):
         learner(ml.rl.GymnasiumTasks(make))[1].sample("train", range(4))
+
+
+def test_adapting_plays_the_given_rollouts_and_leaves_the_environment_open():
+    algorithm, env = learner(rails(), eval_rollouts=7)[0], Rail()
+    open_before = Rail.open_now
+    algorithm.adapt_to_environment(env, steps=1, rollouts=3, horizon=2)
+    assert (len(env.taken), Rail.open_now, algorithm.eval_rollouts) == (12, open_before, 7)
+    with pytest.raises(ml.InputError, match="env is a str"):
+        algorithm.adapt_to_environment("Pendulum-v1")
 
 
 def test_a_horizon_stands_in_for_a_time_limit():

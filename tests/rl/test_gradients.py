@@ -7,8 +7,9 @@ import torch.distributions as D
 import metalearn as ml
 from benchmarks import estimators
 from benchmarks.results_page import RECORDS, read_records
+from metalearn.rl import advantages
 from metalearn.rl.distributions import Categorical, Gaussian
-from metalearn.rl.rollouts import Episodes, with_advantages
+from metalearn.rl.rollouts import Episodes
 from tests.support import assert_matches_finite_differences, assert_same, meta_gradient
 
 PLAIN = {
@@ -102,6 +103,16 @@ def test_a_trpo_step_lowers_the_loss_within_its_bound(stride):
     assert after["loss"] < before["loss"] and 0.002 < after["kl"] == metrics["kl"] <= 0.02
 
 
+def test_a_line_search_that_fails_leaves_the_weights_as_they_were():
+    weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
+    weight.grad, optimizer = torch.ones(2), ml.rl.TrustRegion([weight])
+    flat = {"loss": torch.zeros(()), "kl": torch.zeros(())}
+    optimizer.step(lambda: 0.0, fisher_product=lambda vector: vector, loss_and_kl=lambda: flat)
+    assert weight.tolist() == [1, 2] and optimizer.latest_kl == 0
+    with pytest.raises(ml.InputError, match="only with MAMLTRPO"):
+        optimizer.step(lambda: 0.0)
+
+
 def test_the_distributions_agree_with_torch():
     first, second = torch.randn(2, 5, 4, dtype=torch.float64)
 
@@ -121,6 +132,10 @@ def test_the_distributions_agree_with_torch():
     assert_same(torch.cat([drawn.mean(0), drawn.std(0).log()]), first[0], 1e-3)
 
 
+def with_advantages(episodes, **settings):
+    return advantages.with_advantages(episodes, ml.rl.MAMLVPG(torch.nn.Linear(1, 1), **settings))
+
+
 def episodes_of(lengths, truncated):
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths).unsqueeze(1)).double()[None]
     observations, rewards = torch.randn(*mask.shape, 1).double(), torch.rand_like(mask)
@@ -133,7 +148,7 @@ def test_gae_continues_a_truncated_episode_but_not_a_terminated_one(gae_lambda, 
     lengths, truncated = [5, 2, 5, 3], [True, True, False, False]
     episodes = episodes_of(lengths, truncated)
     values, finals = torch.randn_like(episodes.mask) * episodes.mask, torch.randn(1, 4).double()
-    monkeypatch.setattr("metalearn.rl.rollouts._linear_baseline", lambda *_: (values, finals))
+    monkeypatch.setattr("metalearn.rl.advantages._linear_baseline", lambda *_: (values, finals))
     expected = torch.zeros(4, 5).double()
     for row, length in enumerate(lengths):
         later, advantage = finals[0, row] * truncated[row], 0

@@ -119,11 +119,10 @@ def test_a_wrong_combination_is_explained(line, message, command):
     assert message in errors and "Traceback" not in errors
 
 
-def test_the_check_command_passes(command):
-    assert (
-        "Batched against"
-        in command(f"{NAVIGATION.replace('train', 'check', 1)} execution=batched").out
-    )
+@pytest.mark.parametrize("algorithm", ["maml_trpo", "rl2 model.state_size=4"])
+def test_the_check_command_passes(algorithm, command):
+    line = NAVIGATION.replace("train", "check", 1)
+    assert "Batched against" in command(f"{line} execution=batched algorithm={algorithm}").out
 
 
 def test_a_run_of_format_2_keeps_its_way_of_playing():
