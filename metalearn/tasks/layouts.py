@@ -99,13 +99,12 @@ class Layout:
         self.noun, self.findings = form.file_kind.noun, Findings()
 
     def sources(self, inputs: object) -> list[Any]:
-        """One input or several as a list, with each path expanded and each folder's files."""
+        """One input or several as a list, with each folder replaced by its files."""
         sources = list[object]()
         for each in self._form.each_of(inputs):
-            source = Path(each).expanduser() if isinstance(each, str | Path) else each
             # Path.is_dir would raise an error for a name that is too long.
-            is_folder = isinstance(source, Path) and os.path.isdir(source)  # noqa: PTH112
-            sources += self._files(source, Path()) if is_folder else [source]
+            is_folder = isinstance(path := as_path(each), Path) and os.path.isdir(path)  # noqa: PTH112
+            sources += self._files(path, Path()) if is_folder else [each]
         return sources
 
     def support_set(self, support: object) -> Examples:
@@ -125,7 +124,7 @@ class Layout:
 
     def examples(self, path: str | Path, *, has_splits: bool = True) -> list[Example]:
         """Sorted by class and name. Without splits, a class may be called "train"."""
-        if (root := Path(path).expanduser()).is_dir():
+        if (root := as_path(path)).is_dir():
             examples = list(self._in_folder(root) if has_splits else self._in_class_folders(root))
         elif root.is_file() and is_table(root):
             examples = list(self._listed(root, None))
@@ -217,6 +216,11 @@ class Layout:
         places = (b / unicodedata.normalize(form, name) for b in bases for form in ("NFC", "NFD"))
         # Path.exists would raise an error for a name that is too long.
         return next(filter(os.path.exists, places), folder / name)
+
+
+def as_path(source: object) -> Any:
+    """A file's name as a ``Path``. Anything else, such as a file's content, stays as it is."""
+    return Path(source).expanduser() if isinstance(source, str | Path) else source
 
 
 def is_table(path: Path) -> bool:

@@ -156,6 +156,7 @@ def test_one_image_or_folder_is_like_a_list_of_one(tmp_path):
     form, root = ImageFormat(size=(4, 4)), write_images(tmp_path, ["a"])
     for path in (root / "a", root / "a/0.png"):
         assert_same([form.read(str(path)), form.read([path])], [form.read(path)] * 2, 0)
+    assert next(form.find_inputs(["./a/0.png"]))[1] == {"path": ["./a/0.png"]}
 
 
 def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, caplog):

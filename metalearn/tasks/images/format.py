@@ -22,7 +22,7 @@ from metalearn.tasks.images.decoding import (
     opened,
 )
 from metalearn.tasks.input_format import as_batch, random_batch, stored_as
-from metalearn.tasks.layouts import Example, FileFormat, FileKind, Layout
+from metalearn.tasks.layouts import Example, FileFormat, FileKind, Layout, as_path
 
 _IMAGES_AT_A_TIME = 64
 
@@ -77,7 +77,7 @@ class ImageFormat(ImageReader, FileFormat):
         inputs = None if self.bit_depth else layout.support_set(support)[0]
         # An iterator can be read only once, and a bad file is reported when it is read.
         for source in layout.sources(inputs) if isinstance(inputs, Collection | Path) else ():
-            with suppress(Unreadable), opened(source, 1) as image:
+            with suppress(Unreadable), opened(as_path(source), 1) as image:
                 bits.append(bits_used(image))
         return replace(self, bit_depth=depth) if (depth := bit_depth_for(bits)) else self
 
@@ -98,8 +98,8 @@ class ImageFormat(ImageReader, FileFormat):
     def example_inputs(self) -> Tensor:
         return random_batch(self.shape)
 
-    def _read_one(self, source: Source | Tensor) -> Tensor:
+    def _read_one(self, source: Source | str | Tensor) -> Tensor:
         if isinstance(source, Tensor):
             return as_batch(source[None], self.shape)
         with required(source, "image"):
-            return torch.tensor(self.pixels(source)[None]) / 255
+            return torch.tensor(self.pixels(as_path(source))[None]) / 255

@@ -16,7 +16,7 @@ from metalearn.core.errors import InputError, require_count
 from metalearn.core.trees import Batch
 from metalearn.tasks.files import required
 from metalearn.tasks.input_format import SequenceFormat, stored_as
-from metalearn.tasks.layouts import FileFormat, FileKind
+from metalearn.tasks.layouts import FileFormat, FileKind, as_path
 from metalearn.tasks.sounds.decoding import is_sound, samples_of
 
 #: The most samples in a batch of several clips, with its padding: 64 MB.
@@ -90,7 +90,7 @@ class SoundFormat(FileFormat, SequenceFormat):
         return super().each_of(inputs)
 
     def _waveforms(self, inputs: object) -> Iterator[Tensor]:
-        for place, clip in enumerate(self._sources(inputs), 1):
+        for place, clip in enumerate(map(as_path, self._sources(inputs)), 1):
             name = clip if isinstance(clip, Path) else f"Sound {place}"
             if isinstance(clip, Path | bytes | io.IOBase):
                 with required(name, "sound"):
