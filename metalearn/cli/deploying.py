@@ -5,8 +5,7 @@ import logging
 import re
 import warnings
 from argparse import Namespace
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ import torch
 from metalearn.cli.arguments import TABLE_OPTIONS
 from metalearn.core.errors import InputError
 from metalearn.core.files import read_tensors
+from metalearn.core.names import name_key
 from metalearn.deploy.exporting import is_export
 from metalearn.deploy.predictor import Predictions, Predictor
 from metalearn.storage.outputs import (
@@ -67,20 +67,15 @@ def predict_command(options: Namespace) -> None:
     predictor, tables = _loaded(options), _given(options, *TABLE_OPTIONS)
     form, asked = predictor.input_format, _questions(options)
     found = list(form.find_inputs(options.inputs))
-
-    def parts() -> Iterator[tuple[object, Mapping[str, Sequence[object]]]]:
-        """Some inputs at a time, with the columns that name them in the output."""
-        for part, ids in ((p, ids) for each, ids in found for p in parts_of(form, each, **tables)):
-            if options.keep:
-                part = cells = table_of(form, part, **tables)
-                ids = {cells.title(name): cells.texts(name) for name in options.keep}
-            yield part, ids
-
-    first, files = next(rest := parts()), [path for _, ids in found for path in ids.get("path", ())]
-    _require_writable_csv(options, first[1], *options.inputs, *files)
+    files = [path for _, ids in found for path in ids.get("path", ())]
+    _require_writable_csv(options, [*found[0][1], *options.keep], *options.inputs, *files)
 
     def rows() -> Iterator[Iterable[object]]:
-        for number, (inputs, columns) in enumerate(chain([first], rest)):
+        parts = ((part, ids) for each, ids in found for part in parts_of(form, each, **tables))
+        for number, (inputs, columns) in enumerate(parts):
+            if options.keep:
+                inputs = cells = table_of(form, inputs, **tables)
+                columns = {cells.title(name): cells.texts(name) for name in options.keep}
             answers = _columns(predictor, predictor.predict(inputs, **asked))
             if clash := answers.keys() & columns.keys():
                 raise InputError(f"The output has its own column {min(clash)!r}. Rename yours.")
@@ -173,12 +168,12 @@ def _is_backbone(name: str) -> bool:
     return is_hub_name or name.startswith(("timm/", "torchvision/"))
 
 
-def _require_writable_csv(options: Namespace, ids: Container[str] | None, *reads: str) -> None:
+def _require_writable_csv(options: Namespace, ids: Iterable[str] | None, *reads: str) -> None:
     """Earlier predictions may be replaced, even of other classes, unless the user added columns."""
 
     def is_own(header: list[str]) -> bool:
-        others = [name for name in header if not _ANSWER.fullmatch(name)]
-        return "prediction" in header and (ids is None or all(name in ids for name in others))
+        others = {name_key(name) for name in header if not _ANSWER.fullmatch(name)}
+        return "prediction" in header and (ids is None or others <= set(map(name_key, ids)))
 
     if options.out != "-":
         kind = csv_output("a CSV file of predictions", is_own)

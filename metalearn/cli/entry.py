@@ -3,12 +3,10 @@
 import io
 import os
 import re
-import shlex
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from pkgutil import resolve_name
 
 from metalearn.cli.arguments import TABLE_OPTIONS, parsed
@@ -43,8 +41,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(end="", flush=True)  # so that a failed write is reported here and not at exit
         return status
     except Stopped as stop:
-        if os.environ.get("RANK", "0") == "0":
-            print(f"{stop} Resume with:\n  {_resume_command(stop)}", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -67,17 +63,6 @@ def _run_command(words: list[str]) -> int:
     may_search = vars(options).get("trust_code", words[0] != "compare" and not is_resumed)
     with messages_to_stderr(flags), import_path(may_search=may_search):
         return resolve_name(options.function)(options) or 0  # only now is torch imported
-
-
-def _resume_command(stop: Stopped) -> str:
-    is_script = Path(sys.argv[0]).name == "train.py"
-    words = ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        words = ["torchrun", f"--nproc-per-node={per_node}", "-m", "metalearn", "train"]
-        if (nodes := int(os.environ["WORLD_SIZE"]) // per_node) > 1:
-            words[1:1] = f"--nnodes={nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=HOST:PORT"
-    return shlex.join([*words, *stop.overrides])
 
 
 def _discard_unwritable_output() -> None:

@@ -4,6 +4,8 @@ import argparse
 import logging
 import math
 import os
+import shlex
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -113,9 +115,21 @@ def _train(composed: DictConfig, job: HydraConf) -> RunFolder:
         trainer.fit(resume=resume)
     except Stopped as stop:
         trust = ["trust_code=true"] if own_code_in(config) else []
-        stop.overrides = [folder_override(folder.path), "resume=true", *trust]
+        words = [*_train_command(), folder_override(folder.path), "resume=true", *trust]
+        log.info("%s Resume with:\n  %s", stop, shlex.join(words))
         raise
     return folder
+
+
+def _train_command() -> list[str]:
+    """The command as this job was started."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        is_script = Path(sys.argv[0]).name == "train.py"
+        return ["python", sys.argv[0]] if is_script else ["metalearn", "train"]
+    words = ["torchrun", f"--nproc-per-node={os.environ['LOCAL_WORLD_SIZE']}"]
+    if (nodes := os.environ["GROUP_WORLD_SIZE"]) != "1":
+        words += f"--nnodes={nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=HOST:PORT"
+    return [*words, "-m", "metalearn", "train"]
 
 
 def _restarted_run() -> str | None:

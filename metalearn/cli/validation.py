@@ -115,14 +115,14 @@ def check_config(config: Stored) -> None:
 
 
 def _require_keys(given: Iterable[str], valid: Collection[str]) -> None:
-    """The hint is a similar key of the same section, or else the same key of another."""
+    """The hint is the same key in another section, or else a similar key in this one."""
     for key in (key for key in given if key not in valid):
         section, _, leaf = key.rpartition(".")
         siblings = [n.removeprefix(f"{section}.") for n in valid if n.startswith(f"{section}.")]
         similar = [f"{section}.{name}" for name in get_close_matches(leaf, siblings)]
         elsewhere = [name for name in valid if name.rpartition(".")[2] == leaf]
         hint = suggestion(leaf, siblings) if siblings else suggestion(key, valid)
-        if nearest := similar or get_close_matches(key, elsewhere, cutoff=0):
+        if nearest := get_close_matches(key, elsewhere, cutoff=0) or similar:
             hint = f"Did you mean {nearest[0]!r}?"
         raise InputError(f"There is no key {quoted(key)}. {hint}")
 

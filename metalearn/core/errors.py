@@ -53,15 +53,11 @@ class RunError(MetalearnError, RuntimeError):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after a checkpoint was written.
-
-    Attributes:
-        overrides: In a command, the arguments that resume the run.
-    """
+    """A signal ended the run, after a checkpoint was written."""
 
     def __init__(self, folder: Path, step: int, number: int) -> None:
         super().__init__(f"Stopped after outer step {step}, which is saved in {folder}.")
-        self.number, self.overrides = number, list[str]()
+        self.number = number
 
 
 def quoted(value: object) -> str:

@@ -54,36 +54,30 @@ class RunFolder:
 
         Damaged files that resuming writes again are renamed, so that nothing reads them.
         """
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"run_dir {self.path} is a file. Name a folder.")
-        used = [name for name in (*_OWN_FOLDERS, *_OWN_FILES) if _holds_anything(self.path / name)]
-        if foreign := self._foreign_among(used):
-            raise InputError(
-                f"{self.path} holds {listing(foreign)}, which a run would overwrite, but metalearn "
-                "did not write them or they are damaged. Choose another run_dir."
-            )
-        if used and not resume:
-            raise InputError(
-                f"{self.path} already holds a run ({listing(used)}). Resume it with "
-                f"{setting('resume', True)}, or choose another run_dir."
-            )
-        if self.best.exists() and not self.can_resume():
-            raise InputError(
-                f"{self.last} is missing, and starting afresh would overwrite best.pt. Copy "
-                "best.pt to last.pt to resume from there, or choose another run_dir."
-            )
+        if fault := self._fault(resume):
+            raise InputError(f"{self.path} {fault}, or choose another run_dir.")
         for path in (*(self.path / name for name in _DERIVED_FILES), self.final):
             if path.exists() and not _is_readable(path):
                 log.warning("Warning: %s is damaged, and will be written again.", path)
                 path.replace(path.with_suffix(".damaged"))
 
-    def _foreign_among(self, used: list[str]) -> list[str]:
-        """The files and folders that have the names of a run's, but that no run wrote."""
+    def _fault(self, resume: bool) -> str | None:
+        """Why no run may be written here, with the fix."""
+        if self.path.is_file():
+            return "is a file. Move it"
+        used = [name for name in (*_OWN_FOLDERS, *_OWN_FILES) if _holds_anything(self.path / name)]
         ours = [name for name in used if name in _OWN_FILES and _is_readable(self.path / name)]
         if self.can_resume() and (ours or used == ["checkpoints"]):
-            return []  # checkpoints are checked when they are read
-        is_started = "split.json" in ours  # which a run writes first
-        return [name for name in used if not (is_started and name in (*ours, *_OWN_FOLDERS))]
+            ours = used  # checkpoints are checked when they are read
+        else:  # a run writes split.json first
+            ours = [*ours, *_OWN_FOLDERS] if "split.json" in ours else []
+        if foreign := listing(name for name in used if name not in ours):
+            return f"holds {foreign}, which metalearn did not write or are damaged. Move them"
+        if used and not resume:
+            return f"already holds a run. Resume it with {setting('resume', True)}"
+        if self.best.exists() and not self.can_resume():
+            return "lacks last.pt, so a new start would overwrite best.pt. Copy that to last.pt"
+        return None
 
     def can_resume(self) -> bool:
         return self.last.exists() or self.previous.exists()

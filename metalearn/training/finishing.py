@@ -1,6 +1,5 @@
 """What follows the last outer step: the test with its intervals and comparison, and a final fit."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -203,48 +202,31 @@ def _held_out(by_task: Tensor) -> HeldOut:
     return HeldOut(*rows[:, ~rows[0].isnan().all(1)])
 
 
-class FinalFit:
-    """Repeats a run up to its best step, on all the data. Make it before the run's first step."""
-
-    def __init__(self, state: RunState) -> None:
-        self._state, own = state, state.trainer
-        self._parts = [part for part in (own.optimizer, own.scheduler, own.balance) if part]
-        self._starts = self._states()
-
-    def run(self, best: Stored) -> None:
-        """Write ``final.pt``, unless it is there. Everything then returns to the run's end."""
-        state, trainer, steps = self._state, self._state.trainer, best["step"]
-        if ranks.on_first_rank(state.folder.final.exists):
-            return
-        ends, rates, size = self._states(), state.outer.rates(), trainer.meta_batch
-        tasks, count = state.trial.tasks.with_held_out_data(), steps * size
-        try:
-            self._restore(self._starts)
-            state.load("start")
-            compute_ahead(tasks, [("train", count, trainer.seed)], state.reporter("embedding"))
-            state.reporter("final fit")(0, count)
-            trainer.algorithm.train()
-            with random_state_kept():
-                for step in range(steps):
-                    state.take_step(tasks, step, is_repeated=True)
-                    state.outer.after_validation(step + 1, state.record.validation)
-                    for callback in state.callbacks:
-                        callback.on_progress(trainer, "final fit", (step + 1) * size, count)
-                    if state.requests.is_interrupted:
-                        raise ranks.Interrupted
-            state.require_finite_steps(tasks)
-            if ranks.rank() == 0:
-                write_tensors(state.folder.final, state.checkpoint(steps))
-        finally:
-            self._restore(ends)
-            state.load_weights(best)
-            trainer.algorithm.set_progress(max(state.record.step - 1, 0), trainer.steps)
-            state.outer.set_rates(rates)
-        state.say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")
-
-    def _states(self) -> list[Stored]:
-        return [copy.deepcopy(part.state_dict()) for part in self._parts]
-
-    def _restore(self, states: list[Stored]) -> None:
-        for part, state in zip(self._parts, states, strict=True):
-            part.load_state_dict(copy.deepcopy(state))
+def fit_on_all_data(state: RunState, best: Stored) -> None:
+    """Repeat the run up to its best step, unless ``final.pt`` is there. Then return to ``best``."""
+    if ranks.on_first_rank(state.folder.final.exists):
+        return
+    trainer, steps, rates = state.trainer, best["step"], state.outer.rates()
+    tasks, size = state.trial.tasks.with_held_out_data(), trainer.meta_batch
+    try:
+        state.outer.rewind()
+        state.load("start")
+        compute_ahead(tasks, [("train", steps * size, trainer.seed)], state.reporter("embedding"))
+        state.reporter("final fit")(0, steps * size)
+        trainer.algorithm.train()
+        with random_state_kept():
+            for step in range(steps):
+                state.take_step(tasks, step, is_repeated=True)
+                state.outer.after_validation(step + 1, state.record.validation)
+                for callback in state.callbacks:
+                    callback.on_progress(trainer, "final fit", (step + 1) * size, steps * size)
+                if state.requests.is_interrupted:
+                    raise ranks.Interrupted
+        state.require_finite_steps(tasks)
+        if ranks.rank() == 0:
+            write_tensors(state.folder.final, state.checkpoint(steps))
+    finally:
+        state.load_weights(best)
+        trainer.algorithm.set_progress(max(state.record.step - 1, 0), trainer.steps)
+        state.outer.set_rates(rates)
+    state.say(f"Final fit: {steps} steps on all the data. Predictors use those weights.")

@@ -1,7 +1,9 @@
 """The outer update: meta-gradient, clipping, optimizer and schedule."""
 
+import copy
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ class OuterUpdate:
     Attributes:
         outside: The tensors that the optimizer trains, and that are no part of the algorithm.
         norm: The norm of the latest step's first meta-gradient, before clipping.
+        first_bad_step: The number of the first step on an accelerator that was not finite, or 0.
     """
 
     def __init__(self, settings: TrainerSettings, requests: StopRequests) -> None:
@@ -45,9 +48,11 @@ class OuterUpdate:
         _require_held(algorithm, set(held))
         own = set(algorithm.parameters())
         self.outside: list[Tensor] = [t for t in held if t.requires_grad and t not in own]
-        self._first_settings = self._optimizer_settings()
+        self._first_settings, self._number = self._optimizer_settings(), 0
         self.norm: Tensor | float = math.nan
-        self._first_bad_step: Tensor | int = 0
+        self.first_bad_step: Tensor | int = 0
+        parts: list[Any] = [settings.optimizer, settings.scheduler, settings.balance]
+        self._starts = [(part, copy.deepcopy(part.state_dict())) for part in parts if part]
 
     def step(self, tasks: Tasks, number: int) -> dict[str, Tensor]:
         self._number, self.norm = number, math.nan
@@ -66,7 +71,7 @@ class OuterUpdate:
         norm = utils.get_total_norm(gradients)
         if not norm.is_cpu:  # without waiting for the device
             is_bad = ~(metrics["loss"] + norm).isfinite()
-            self._first_bad_step += is_bad * (self._first_bad_step == 0) * self._number
+            self.first_bad_step += is_bad * (self.first_bad_step == 0) * self._number
             for tensor in (norm, *gradients):
                 tensor.masked_fill_(is_bad, 0)
         elif not math.isfinite(metrics["loss"].item() + norm.item()):
@@ -78,10 +83,11 @@ class OuterUpdate:
         self.norm = self.norm if isinstance(self.norm, Tensor) else norm
         return metrics
 
-    def first_bad_step(self) -> int:
-        """The number of the first step on an accelerator that was not finite, or else 0."""
-        found, self._first_bad_step = self._first_bad_step, 0
-        return int(found)
+    def rewind(self) -> None:
+        """Return the optimizer, the schedule and the loss weights to before the first step."""
+        self.first_bad_step = 0
+        for part, state in self._starts:
+            part.load_state_dict(copy.deepcopy(state))
 
     def after_validation(self, step: int, losses: Mapping[int, float]) -> None:
         """A plateau schedule counts the regular validations, and not one that ends a run."""
@@ -107,6 +113,9 @@ class OuterUpdate:
         The schedule is replayed, not restored, so that it follows a new length or rate too.
         """
         optimizer, has_schedule = self._settings.optimizer, self._settings.scheduler is not None
+        if self._number:  # this trainer has run before
+            self.rewind()
+        self._number = steps
         vars(optimizer)["_opt_called"] = True  # or torch warns that the scheduler steps first
         for step in range(1, steps + 1 if has_schedule else 0):
             self._advance_schedule()

@@ -19,6 +19,7 @@ from metalearn.evaluation.estimates import Evaluation
 from metalearn.evaluation.forecasts import Calibration, Forecasting
 from metalearn.evaluation.intervals import LEVEL, HeldOut
 from metalearn.learner.algorithm import Algorithm
+from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import InputFormat, Series
 from metalearn.tasks.source import InteractiveSource, facts_of
@@ -113,14 +114,13 @@ def forecast_picture(
 def _task_pictures(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
     """A curve's fit or an episode of images; nothing for other kinds of task."""
     x, y = task.support_x, task.support_y
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-        return {}
-    with evaluating(algorithm) as algorithm, in_task(task):
-        is_curve = x.is_floating_point() and len(x) == x.numel() == y.numel()
-        if is_curve and task.target.is_continuous:
-            return _fit(algorithm, task)
-        if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
-            return _episode(algorithm, task, embedded)
+    if isinstance(x, Tensor) and isinstance(y, Tensor):
+        with evaluating(algorithm) as view, in_task(task):
+            is_curve = x.is_floating_point() and len(x) == x.numel() == y.numel()
+            if is_curve and task.target.is_continuous:
+                return {"fit": _fit(view, task)}
+            if task.ways and x.ndim == 4 and x.shape[1] in (1, 3) and y.ndim == 1:
+                return {"episode": _episode(view, task, embedded)}
     return {}
 
 
@@ -128,7 +128,8 @@ def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.flatten().float().cpu().numpy()
 
 
-def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
+def _fit(algorithm: Algorithm, task: Task) -> Figure:
+    """A model with several outputs, such as a mean and a spread, is drawn by its first."""
     points = torch.cat([task.support_x, task.query_x])
     grid = torch.linspace(points.min().item(), points.max().item(), 200).to(points)
     last = algorithm.default_steps()
@@ -138,20 +139,17 @@ def _fit(algorithm: Algorithm, task: Task) -> dict[str, Figure]:
     for count, shade in zip(counts, (0.85, 0.55, 0.15)[-len(counts) :], strict=True):
         weights = algorithm.adapt_to(task, steps=count)
         prediction = next(tensors_in(algorithm.predict(grid.view(-1, *points.shape[1:]), weights)))
-        if prediction.numel() != len(grid):
-            return {}
+        curve = _flat(prediction.reshape(len(grid), -1)[:, 0])
         label = f"after {count} step{'s' * (count > 1)}" if count else "before adaptation"
-        axes.plot(_flat(grid), _flat(prediction), color=colormaps["viridis"](shade), label=label)
+        axes.plot(_flat(grid), curve, color=colormaps["viridis"](shade), label=label)
     axes.plot(_flat(task.query_x), _flat(task.query_y), ".", color="0.6", label="query", zorder=0)
     axes.plot(_flat(task.support_x), _flat(task.support_y), "^", color="crimson", label="support")
     axes.legend(fontsize="small")
-    return {"fit": figure}
+    return figure
 
 
-def _episode(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figure]:
-    scores = algorithm.predict(embedded.query_x, algorithm.adapt_to(embedded))
-    if not isinstance(scores, Tensor) or scores.ndim != 2:
-        return {}
+def _episode(algorithm: Algorithm, task: Task, embedded: Task) -> Figure:
+    scores = scores_in(algorithm.predict(embedded.query_x, algorithm.adapt_to(embedded)))
     labels = range(min(task.ways or 0, _MOST_CLASSES))
     support, query = (
         [(y == label).nonzero().flatten()[:_MOST_EXAMPLES].tolist() for label in labels]
@@ -175,4 +173,4 @@ def _episode(algorithm: Algorithm, task: Task, embedded: Task) -> dict[str, Figu
             guess = int(scores[place].argmax())
             title = f"predicted {guess}" if guess == label else f"wrong: {guess}"
             show(task.query_x[place], row, label, title, "green" if guess == label else "red")
-    return {"episode": figure}
+    return figure

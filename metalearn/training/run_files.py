@@ -88,11 +88,9 @@ class RunFiles:
 
     def _require_same_run(self) -> None:
         self.folder.require_split(self._settings.tasks.describe())
-        if self._settings.final_fit and self.folder.can_resume() and not self.folder.start.exists():
-            raise InputError(
-                f"final_fit needs the run's first weights, which {self.folder.path} did not keep. "
-                "Turn it off, or start a new run."
-            )
+        start = self.folder.start
+        if self._settings.final_fit and self.folder.can_resume() and not start.exists():
+            raise InputError(f"final_fit needs {start}, which the run did not keep. Turn it off.")
 
     def _write_description(self) -> None:
         if self._model is not None:

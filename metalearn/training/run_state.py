@@ -111,7 +111,7 @@ class RunState:
 
     def require_finite_steps(self, source: TaskSource) -> None:
         """On an accelerator, steps are checked only here, since that waits for the device."""
-        if number := self.outer.first_bad_step():
+        if number := int(self.outer.first_bad_step):
             raise self._diagnosis(source, number)
 
     def held_out(self, source: TaskSource, split: str, phase: str = "") -> HeldOutTasks:
@@ -181,10 +181,7 @@ class RunState:
                 "choose another run_dir."
             )
         if record.step > trainer.steps:
-            raise InputError(
-                f"{path} has taken {record.step} steps already, more than the {trainer.steps} "
-                f"asked for. Ask for {record.step} or more."
-            )
+            raise InputError(f"{path} is past step {trainer.steps}. Ask for {record.step} or more.")
         self.record = record
         self.load_weights(checkpoint)
         self.outer.resume(checkpoint["optimizer"], record.step, record.validation)

@@ -22,6 +22,7 @@ from metalearn.core.errors import (
     require_number,
     require_share,
 )
+from metalearn.core.wording import setting
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.learner.algorithm import Algorithm
 from metalearn.tasks import TaskSource
@@ -147,11 +148,8 @@ class Monitor(NamedTuple):
         words = {"loss"} if name.startswith("loss/") else set(re.split(r"[^a-z0-9]", name.lower()))
         modes = [mode] if mode else [m for m, known in _WORDS.items() if words & set(known.split())]
         if len(modes) != 1 or (not mode and words & {"neg", "negative"}):
-            raise InputError(
-                f"monitor_mode must be 'min' or 'max', because the name {name!r} does not say "
-                "whether lower or higher is better.",
-                argument="monitor_mode",
-            )
+            fault = f"The name {name!r} does not say whether lower or higher is better."
+            raise InputError(f"{fault} Set {setting('trainer.monitor_mode')} to min or max.")
         return Monitor(name, modes[0])
 
     def score(self, evaluation: Evaluation) -> float:

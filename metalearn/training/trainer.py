@@ -19,7 +19,7 @@ from metalearn.tasks.source import facts_of
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
 from metalearn.training.callbacks.tensorboard import TensorBoard
-from metalearn.training.finishing import FinalFit, FinalTest
+from metalearn.training.finishing import FinalTest, fit_on_all_data
 from metalearn.training.forecast_test import ForecastTest
 from metalearn.training.preparing import Trial
 from metalearn.training.run_files import RunFiles
@@ -104,7 +104,6 @@ class Trainer(TrainerSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._state, self._board = RunState(self), TensorBoard()
-        self._final_fit = FinalFit(self._state) if self.final_fit else None
 
     def __repr__(self) -> str:
         shown = {"algorithm": type(self.algorithm).__name__, "tasks": self.tasks}
@@ -131,8 +130,8 @@ class Trainer(TrainerSettings):
                 self._train()
                 kind = ForecastTest if facts_of(self.tasks).is_forecast else FinalTest
                 evaluation = (test := kind(state, files.write_results)).run()
-                if self._final_fit is not None:
-                    self._final_fit.run(test.best)
+                if self.final_fit:
+                    fit_on_all_data(state, test.best)
                     test.after_final_fit()
                 return evaluation
 

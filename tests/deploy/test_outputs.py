@@ -111,6 +111,13 @@ def test_a_kept_text_stays_one_cell(command):
         assert [row["note"] for row in csv.DictReader(file)] == notes
 
 
+def test_predictions_with_a_kept_column_are_replaced_only_if_it_is_kept_again(command):
+    for _ in range(2):
+        command(f"{PREDICT} --keep WEEK --out a.csv")
+    assert Path("a.csv").read_text().startswith("week,prediction")
+    assert "left alone" in command(f"{PREDICT} --out a.csv", 1).err
+
+
 def test_a_closed_pipe_is_reported_in_one_line(monkeypatch, capsys):
     reader, writer = os.pipe()
     os.close(reader)

@@ -57,6 +57,15 @@ def test_a_run_of_the_command_loads(which, command):
     assert ml.evaluate(algorithm, tasks, count=3).loss.by_step == pytest.approx(tested)
 
 
+def test_a_missing_checkpoint_is_named_unless_the_last_can_stand_in_for_the_best(tmp_path, caplog):
+    fit(ml.MAML(ml.models.MLP(1, 1), loss=F.mse_loss), tmp_path)
+    with pytest.raises(ml.InputError, match=r"final\.pt is missing.*final_fit=True"):
+        ml.load(tmp_path, "final")
+    (tmp_path / "checkpoints/best.pt").unlink()
+    assert_same_algorithm(ml.load(tmp_path), ml.load(tmp_path, "last"))
+    assert "so last.pt is used" in caplog.text
+
+
 def test_a_users_own_class_needs_trust(tmp_path):
     fit(algorithm := ml.MAML(Network(), loss=F.mse_loss), tmp_path)
     with pytest.raises(ml.MetalearnError, match=r"users_code\.Network.*trust"):

@@ -39,6 +39,15 @@ def test_a_signal_finishes_the_step_and_prints_how_to_resume(
     assert outcome(tmp_path / "my run") == outcome(tmp_path / "whole")
 
 
+def test_under_torchrun_the_printed_command_starts_as_many_ranks(command, monkeypatch):
+    job = {"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "2"}
+    for name, value in (job | {"EVENT": "0 2 15"}).items():
+        monkeypatch.setenv(name, value)
+    printed = command(f"{RUN} run_dir=a", 143).err.splitlines()[-1].strip()
+    assert printed.startswith("torchrun --nproc-per-node=4 --nnodes=2 ")
+    assert printed.endswith(" -m metalearn train run_dir=a resume=true trust_code=true")
+
+
 def test_auto_makes_the_same_picks_after_a_resume(command, monkeypatch, tmp_path):
     run = f"{RUN} trainer.steps=24 trainer.meta_batch=16 trainer.checkpoint_every=24"
     assert "Execution: batched" in command(f"{run} run_dir=whole").err

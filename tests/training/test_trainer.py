@@ -70,6 +70,18 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, schedule):
     assert [e.step for e in events(tmp_path / "broken").Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
 
 
+def test_the_same_trainer_resumes_with_its_schedule_where_the_checkpoint_had_it(tmp_path):
+    cosine = {"schedule": lambda outer: lr_scheduler.CosineAnnealingLR(outer, 6)}
+    expected = trainer(tmp_path / "whole", **cosine).fit()
+    broken = trainer(tmp_path / "a", **cosine)
+    broken.algorithm.stop_at = 5
+    with pytest.raises(Stop):
+        broken.fit()
+    broken.algorithm.stop_at = None
+    assert broken.fit(resume=True) == expected
+    assert_same(*(checkpoint(tmp_path / name)["weights"] for name in ("a", "whole")), tolerance=0)
+
+
 def test_a_new_outer_rate_takes_effect_on_resume(tmp_path):
     trainer(tmp_path, steps=2).fit()
     before = checkpoint(tmp_path)

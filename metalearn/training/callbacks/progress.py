@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from logging import getLogger
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 import metalearn as ml
+from metalearn.core.trees import map_tensors, tensors_in
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.training.callback import Callback
 
@@ -98,7 +100,7 @@ class RecentSteps:
     """
 
     def __init__(self) -> None:
-        self.rows: list[dict[str, Tensor | float]] = []
+        self.rows: list[dict[str, Any]] = []
         self._ends: list[float] = []  # the first step, which may compile, only starts the clock
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
@@ -107,13 +109,10 @@ class RecentSteps:
 
     def as_numbers(self) -> list[dict[str, float]]:
         """The rows as Python numbers. They leave the device in one transfer."""
-        tensors = [v.reshape(()) for row in self.rows for v in row.values() if torch.is_tensor(v)]
+        tensors = [tensor.reshape(()) for tensor in tensors_in(self.rows)]
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
         read = iter(torch.stack([t.to(device) for t in tensors]).tolist() if tensors else ())
-        return [
-            {name: next(read) if torch.is_tensor(value) else value for name, value in row.items()}
-            for row in self.rows
-        ]
+        return map_tensors(lambda _: next(read), self.rows)
 
     def take(self) -> tuple[dict[str, float], float]:
         """Return the mean of each metric, and the seconds for one step, or 0 if none was timed."""
