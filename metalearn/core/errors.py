@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeGuard

@@ -15,7 +15,6 @@ from metalearn.core.trees import concatenated, rows_of
 from metalearn.deploy.adapted import Group
 from metalearn.deploy.network import Network
 from metalearn.tasks.tables.format import Rows, TableFormat
-from metalearn.tasks.tables.lags import steps_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ def continued(
     if np.isnan(series[: asked[0] + 1]).all():
         fault = f"Line {rows.lines[members[0]]} has no earlier target to start from"
         if not form.legacy:
-            raise InputError(f"{fault}. Add earlier rows of its task, with their targets.")
+            raise InputError(f"{fault}. Add earlier rows of its group, with their targets.")
         log.warning("Warning: %s.", fault)
     if group.scale is None and form.unit is not None:  # a series that was not adapted to
         known = series[: asked[0] + max(form.lags)]
@@ -94,7 +93,7 @@ def _on_grid(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The known targets at each step, with NaN for the others, and the steps of the rows."""
     times, line = np.union1d(history[:, 0], rows.times[members]), rows.lines[members[0]]
-    steps = steps_of(times, form.frequency)
+    steps = form.steps_of(times)
     if form.frequency and form.frequency.misplaced(times, 0 * steps).any():
         fault = f"does not follow the support rows by whole steps of {form.frequency}"
         raise InputError(f"The time in line {line} {fault}. Write it as theirs were written.")

@@ -78,8 +78,8 @@ class AdaptedSeries:
         options: Options,
     ) -> Self:
         """``measured`` is the run's ``intervals.json``."""
-        columns = [form.target, *form.ahead, *form.fixed]
-        history, spelling, _ = form.read_series(table, options, columns)
+        history, found = form.read_series(form.open_table(table, **options), form.columns)
+        spelling = form.spelling_of(table, found)
         gaps = np.diff(history.steps)[np.diff(history.series) == 0]
         if len(gaps) >= _GAPS_TO_JUDGE and (apart := np.gcd.reduce(gaps)) > 1:
             raise InputError(
@@ -179,7 +179,8 @@ class AdaptedSeries:
 
     def with_examples(self, support: object, options: Options) -> Self:
         form = self.inputs
-        rows, spelling, _ = form.read_series(support, options, [form.target], self.spelling)
+        rows, found = form.read_series(form.open_table(support, **options), [form.target])
+        spelling = form.spelling_of(support, found, self.spelling.date_form)
         history = self.history.joined(rows)
         ends = np.r_[self.ends, np.full(len(history.names) - len(self.ends), -np.inf)]
         np.maximum.at(ends, history.numbers_of(rows.names), rows.ends(form.horizon))
@@ -255,14 +256,14 @@ class AdaptedSeries:
         Also returns each row's series, or -1 if the row is out of reach, and its step ahead.
         """
         form, cells = self.inputs, self.inputs.open_table(table, **options)
-        rows, _, places = form.read_series(cells, options, form.ahead)
+        rows, found = form.read_series(cells, form.ahead)
         values, known = np.full_like(rows.values, math.nan), slice(1, 1 + len(form.ahead))
         values[:, known] = rows.values[:, known]
         own = self.history.numbers_of(rows.names)[rows.series]
         steps = (form.frequency.places(rows.times) - form.frequency.places(self.ends)[own]).round()
         series, ahead = np.full((2, len(cells.lines)), -1)
-        series[places] = np.where((steps > 0) & (steps <= form.horizon), own, -1)
-        ahead[places] = steps - 1
+        series[found.rows] = np.where((steps > 0) & (steps <= form.horizon), own, -1)
+        ahead[found.rows] = steps - 1
         return self.history.joined(replace(rows, values=values)), series, ahead
 
     def _has_features(

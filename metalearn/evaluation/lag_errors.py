@@ -54,7 +54,6 @@ def _errors(
 
     A forecast ends at a gap in time.
     """
-    columns = task.extras["lag_columns"]
     count, steps, misses = len(task.query_y), task.extras["steps"], list[Tensor]()
     errors = task.query_y.new_full((count, _MOST_STEPS), math.nan)
     # As in a predictor, the unit is the spread of the row that directly follows the support set.
@@ -62,11 +61,11 @@ def _errors(
     for ahead in range(min(count, _MOST_STEPS)):
         x, starts = task.query_x[ahead:].clone(), count - ahead
         # Each lag is off by the error of its prediction, and the baseline moves with the latest.
-        shifts = x.new_zeros(starts, len(columns))
-        for place, lag in enumerate(lag for lag in columns if lag <= ahead):
+        shifts = x.new_zeros(starts, len(form.lags))
+        for place, lag in enumerate(lag for lag in form.lags if lag <= ahead):
             shifts[:, place] = misses[ahead - lag][:starts, 0]
         moved = form.persistence * shifts[:, :1]
-        x[:, list(columns.values())] += shifts - moved
+        x[:, task.extras["lag_places"]] += shifts - moved
         misses.append(moved + outputs_of(algorithm, x, weights) - task.query_y[ahead:])
         own = (misses[-1].abs() / spread).nan_to_num(math.inf)
         errors[:starts, ahead] = own[:, 0].where(steps[ahead:] - steps[:starts] == ahead, math.nan)

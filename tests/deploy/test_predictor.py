@@ -139,7 +139,7 @@ def test_a_table_is_predicted_by_name_and_in_its_own_units(command, tmp_path):
     frame.to_csv("sales.csv", index=False)
     options = "algorithm=maml model.skip=false trainer.final_fit=false data.order_column=week"
     output = command(f"{TABLE} {options} trainer.compare_finetune=true run_dir=a")
-    assert "127 rows of 15 tasks" in output.err
+    assert "127 rows of 15 groups" in output.err
     results = json.loads((tmp_path / "a/results.json").read_text())
     against = results["comparison"]["against"]
     assert list(against) == [

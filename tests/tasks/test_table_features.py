@@ -53,7 +53,7 @@ def test_a_given_split_is_taken_and_must_keep_tasks_whole():
     source = ml.tasks.Table(frame, **COLUMNS, split_column="part")
     assert [source.describe()["tasks"][split] for split in ("test", "val")] == [["0"], ["1"]]
     assert [column.name for column in source.make_input_format().features] == ["time", "x"]
-    for word, message in (("train", "whole tasks"), ("later", "'later' in 'part'")):
+    for word, message in (("train", "whole groups"), ("later", "'later' in 'part'")):
         frame.loc[0, "part"] = word
         with pytest.raises(ml.InputError, match=message):
             ml.tasks.Table(frame, **COLUMNS, split_column="part")
@@ -89,7 +89,7 @@ def test_queries_have_the_groups_own_class_shares(counts):
 
 @pytest.mark.parametrize("lags", [10**12, [1, 7]])
 def test_lags_beyond_every_series_are_refused_at_once(lags):
-    with pytest.raises(ml.InputError, match=r"^lags go \d+ rows back, but the longest task has 8"):
+    with pytest.raises(ml.InputError, match=r"^lags go \d+ rows back, but the longest group has 8"):
         ml.tasks.Table(series(), **COLUMNS, order_column="time", lags=lags)
 
 

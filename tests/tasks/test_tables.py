@@ -45,8 +45,8 @@ FORMS = {
 
 
 def numbers_in(source, kind="number", decimal=None, strict=True):
-    cells = read_table(source, Reading("ab", strict=strict))
-    cells.settle_mark([name for name in "ab" if name in cells], decimal)
+    cells = read_table(source, Reading("ab", {"decimal": decimal}, strict=strict))
+    cells.settle_mark([name for name in "ab" if name in cells])
     return cells.days("a") if kind == "date" else cells.numbers("a")
 
 
@@ -400,7 +400,7 @@ def test_tasks_that_may_be_one_are_named_and_stay_together(one, other, are_alike
     for seed in range(8):
         splits = ml.tasks.Table(frame, **COLUMNS, split_seed=seed).describe()["tasks"]
         together.add(any({one, other} <= set(names) for names in splits.values()))
-    assert ("count as different tasks" in caplog.text) == are_alike == all(together)
+    assert ("count as different groups" in caplog.text) == are_alike == all(together)
 
 
 def test_support_labels_that_may_be_one_are_named(caplog):
@@ -518,7 +518,7 @@ def test_classes_keep_their_meaning_unless_ways_is_given():
         ({}, {"features": ["week", "amount"]}, "must all be different"),
         ({"amount": "18-24"}, {}, "set kind='classification'"),
         ({}, {"order_column": "Amount"}, "also the target"),
-        ({}, {"order_column": "shop"}, "also the task"),
+        ({}, {"order_column": "shop"}, "also the group"),
         ({}, {"order_column": "region"}, r"dates as 2024-12-31\.$"),
         ({}, {"shots": 9}, "Lower the shots"),
         ({"shop": "one"}, {}, "too few to hold out"),

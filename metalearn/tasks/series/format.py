@@ -16,13 +16,12 @@ from metalearn.tasks.input_format import random_batch, stored_as
 from metalearn.tasks.series.history import History
 from metalearn.tasks.series.reading import Spelling, date_form_of, sorted_rows, wall_times
 from metalearn.tasks.series.smoothing import calendar_inputs, feature_inputs, smoothed
-from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column, encode_columns
 from metalearn.tasks.tables.columns import kind_of
 from metalearn.tasks.tables.reading import TableReader, read_table
 from metalearn.tasks.tables.settings import Reading
-from metalearn.tasks.tables.times import order_in, require_steps
+from metalearn.tasks.tables.times import SortedRows, order_in
 from metalearn.tasks.timeline import Frequency
 
 #: Errors of the first forecast are cut at so many scales: a support set's, and a query's.
@@ -82,55 +81,46 @@ class SeriesFormat(TableReader):
         return asdict(self)
 
     def open_table(self, source: object, **options: str | None) -> Cells:
-        columns = self.order, self.target, *self.ahead, *self.fixed
+        columns = self.order, *self.columns
         names = [self.task_column, *(column.name for column in columns)]
         cells = read_table(source, Reading(names, options))
         numeric = [c.name for c in columns if c.kind != "text" and c.name in cells]
-        cells.settle_mark(numeric, options.get("decimal"), self.decimal)
+        cells.settle_mark(numeric, self.decimal)
         return cells
 
     def read(self, inputs: object, **options: str | None) -> History:
-        return self.read_series(inputs, options, needs=[self.target, *self.ahead, *self.fixed])[0]
+        return self.read_series(self.open_table(inputs, **options), self.columns)[0]
 
-    def read_series(
-        self,
-        source: object,
-        options: Mapping[str, str | None],
-        needs: list[Column],
-        earlier: Spelling | None = None,
-    ) -> tuple[History, Spelling, np.ndarray]:
-        """Also returns the table's row behind each. Only the columns in ``needs`` must be there."""
-        cells, order, findings = self.open_table(source, **options), self.order.name, Findings()
-        if (self.order.kind == "date") != (kind_of(cells, order) == "date"):
+    @property
+    def columns(self) -> list[Column]:
+        """Those of a history's values."""
+        return [self.target, *self.ahead, *self.fixed]
+
+    def read_series(self, cells: Cells, needs: list[Column]) -> tuple[History, SortedRows]:
+        """Also returns the table's rows behind it. Only the columns in ``needs`` must be there."""
+        if (self.order.kind == "date") != (kind_of(cells, order := self.order.name) == "date"):
             fault = f"is not a {self.order.kind}, as the times were in training. Write one"
             raise InputError(f"{cells.where(order, 0)} {fault}.")
-        times = order_in(cells, order, options.get("decimal"), self.order.spelling)
+        times = order_in(cells, order, self.order.spelling)
         times = wall_times(cells, order, times) if self.is_local else times
-        found = sorted_rows(cells, self.task_column, order, times, findings)
-        require_steps(cells, order, found, self.frequency)
+        found = sorted_rows(cells, self.task_column, order, times)
+        found.require_steps(self.frequency)
         values = [
             column.raw(cells) if column in needs or column.name in cells else times * np.nan
-            for column in (self.target, *self.ahead, *self.fixed)
+            for column in self.columns
         ]
-        findings.report()
+        cells.findings.report()
         raw = np.stack(values, 1)[found.rows]
-        history = History(found.names, found.series, found.times, raw, self.frequency)
-        usual = earlier.date_form if earlier else None
-        return history, self.spelling_of(source, cells, times, usual), found.rows
+        return History(found.names, found.series, found.times, raw, self.frequency), found
 
-    def spelling_of(
-        self, source: object, cells: Cells, times: np.ndarray, usual: str | None = None
-    ) -> Spelling:
-        """``times`` has each row's time. The form of dates that is ``usual`` is tried first."""
+    def spelling_of(self, source: object, found: SortedRows, usual: str | None = None) -> Spelling:
+        """``found`` has the rows of the table ``source``."""
         import pandas as pd  # slow to import
 
-        titles = cells.title(self.task_column), cells.title(self.order.name)
+        titles = map(found.cells.title, (self.task_column, self.order.name))
         types = dict(source.dtypes) if isinstance(source, pd.DataFrame) else {}
-        dtypes = [str(types.get(title, "")) or None for title in titles]
-        if self.order.kind != "date":
-            return Spelling(None, dtypes, self.is_local)
-        date_form = date_form_of(cells.texts(titles[1]), times, self.is_local, usual)
-        return Spelling(date_form, dtypes, self.is_local)
+        date_form = date_form_of(found, self.is_local, usual) if self.order.kind == "date" else None
+        return Spelling(date_form, [str(types.get(t, "")) or None for t in titles], self.is_local)
 
     def windows(self, history: History, origins: Origins, earlier: int = 0) -> Tensor:
         """Raw inputs, which begin so many steps earlier. They have the future's targets too."""

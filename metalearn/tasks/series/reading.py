@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from metalearn.core.errors import InputError
-from metalearn.core.names import label_key
-from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.columns import names_in
-from metalearn.tasks.tables.times import SortedRows, require_steps
+from metalearn.tasks.tables.grouping import rows_by_name
+from metalearn.tasks.tables.times import SortedRows
 from metalearn.tasks.timeline import dates_of, days_of
 
 if TYPE_CHECKING:
@@ -23,24 +22,15 @@ if TYPE_CHECKING:
 _PERIOD_FORMS = ("%YQ%q", "%Y-Q%q", "%Y Q%q", "%G-W%V", "%b %Y", "%b-%y")
 
 
-def sorted_rows(
-    cells: Cells, task: str, order: str, times: np.ndarray, findings: Findings
-) -> SortedRows:
-    """Series are numbered as they first occur. Two rows for one time are refused."""
-    import pandas as pd  # slow to import
-
-    places, spellings = pd.factorize(np.array(names_in(cells, task), object))
-    is_whole = (spellings != "")[places] & ~np.isnan(times)
-    lines = (f"line {line}" for line in cells.lines[~is_whole])
-    findings.leave_out("rows without a series or a time", *lines)
-    if not len(rows := np.flatnonzero(is_whole)):
+def sorted_rows(cells: Cells, task: str, order: str, times: np.ndarray) -> SortedRows:
+    """Series are numbered as they first occur."""
+    names = np.where(np.isnan(times), "", np.array(names_in(cells, task), object))
+    groups = rows_by_name(names.tolist())
+    lines = (f"line {line}" for line in cells.lines[groups.pop("", [])])
+    cells.findings.leave_out("rows without a series or a time", *lines)
+    if not groups:
         raise InputError(f"{cells.origin} has no row with {task!r} and {order!r}. Fill them in.")
-    series, _ = pd.factorize(np.array(list(map(label_key, spellings)), object)[places[rows]])
-    names = spellings[places[rows[np.unique(series, return_index=True)[1]]]].tolist()
-    by_time = np.lexsort((times[rows], series))
-    found = SortedRows(rows[by_time], names, series[by_time], times[rows[by_time]])
-    require_steps(cells, order, found, None)
-    return found
+    return SortedRows(cells, order, groups, times)
 
 
 def wall_times(cells: Cells, order: str, days: np.ndarray) -> np.ndarray:
@@ -93,20 +83,19 @@ class Spelling:
         return columns
 
 
-def date_form_of(texts: list[str], days: np.ndarray, is_local: bool, usual: str | None) -> str:
-    """A form that writes the table's dates as it does, or else ISO's."""
+def date_form_of(found: SortedRows, is_local: bool, usual: str | None) -> str:
+    """A form that writes the table's dates as it does, or else ISO's. ``usual`` is tried first."""
     from pandas.tseries.api import guess_datetime_format
 
-    unique, rows = np.unique(days, return_index=True)
-    sample = rows[~np.isnan(unique)][-60:]
+    days, places = (each[-60:] for each in np.unique(found.times, return_index=True))
+    written = np.array(found.cells.texts(found.order), object)[found.rows[places]].tolist()
     with warnings.catch_warnings(action="ignore"):  # it warns of a day that comes first
-        guesses = [guess_datetime_format(texts[sample[-1]], first) for first in (False, True)]
-    has_hours, written = (days[sample] % 1).any(), [texts[row] for row in sample]
+        guesses = [guess_datetime_format(written[-1], first) for first in (False, True)]
     for form in filter(None, [usual, *guesses, *_PERIOD_FORMS]):
-        if "%z" not in form and _written(days[sample], form).tolist() == written:
+        if "%z" not in form and _written(days, form).tolist() == written:
             return form
     has_zone = not is_local and any("%z" in form for form in guesses if form)
-    return "%Y-%m-%d" + " %H:%M:%S" * bool(has_hours or has_zone) + "+00:00" * has_zone
+    return "%Y-%m-%d" + " %H:%M:%S" * bool((days % 1).any() or has_zone) + "+00:00" * has_zone
 
 
 def _written(days: np.ndarray, form: str) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.approximations import stop_gradient
-from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.errors import InputError, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.names import listed_names
 from metalearn.core.task import Task
@@ -23,12 +23,12 @@ from metalearn.tasks.series.holding_out import hold_out
 from metalearn.tasks.series.reading import sorted_rows, wall_times
 from metalearn.tasks.source import DataFacts, DataSource, keys_of, sizes_of, uniform
 from metalearn.tasks.splits import Findings, spread
-from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column
 from metalearn.tasks.tables.columns import fitted_features, kind_of
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.roles import Roles
 from metalearn.tasks.tables.settings import Reading, offering_leniency
-from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
+from metalearn.tasks.tables.times import SortedRows, order_in
 from metalearn.tasks.timeline import Frequency, smallest_unit, zero_filled
 
 _MOST_STEPS = 2000
@@ -99,36 +99,14 @@ class Series(DataSource):
             require_count(name, 1 if count is None and name != "horizon" else count)
             if (count or 0) > _MOST_STEPS:
                 raise InputError(f"{name} may be at most {_MOST_STEPS:,}.", argument=name)
-        roles, findings = listed_names([task_column, target_column, order_column]), Findings()
-        how, named = {"encoding": encoding, "sheet": sheet}, listed_names(features)
-        cells = read_table(root, Reading(roles + named, how, strict=strict))
-        task, target, order = roles = list(map(cells.title, roles))
-        others = [name for name in cells.names if name not in roles]
-        named = others if features is None else list(map(cells.title, named))
-        if len({*roles, *named}) < 3 + len(named):
-            raise InputError(
-                f"The series ({task!r}), the target ({target!r}), the time ({order!r}) and the "
-                f"features ({listing(named)}) must all be different columns."
-            )
-        declared = set(map(cells.title, listed_names(categorical)))
-        cells.settle_mark([target, order, *(n for n in named if n not in declared)], decimal)
-        times, kind = order_in(cells, order, decimal), kind_of(cells, order)
-        are_dates = kind == "date"
-        local = wall_times(cells, order, times) if are_dates else times
-        clocks = (local[~np.isnan(local)] % 1 * 1440).round()
-        times = local if (is_local := are_dates and len(np.unique(clocks)) == 1) else times
-        found, y = sorted_rows(cells, task, order, times, findings), cells.numbers(target)
-        if len(found.names) == len(found.rows):
-            fault = "has two rows. Name the column that says which series a row belongs to"
-            raise InputError(f"No value of {task!r} {fault}.")
-        frequency = Frequency.inferred(found.times, found.series, are_dates=are_dates)
-        if frequency.skips_at_round_numbers(found.times, found.series):
-            raise InputError(
-                f"{cells.where(order, found.rows[0])} looks like a code for a period, which jumps "
-                "at each year or day. Write dates, such as 2024Q4, 2024-12 or 2024-12-31 23:00."
-            )
-        require_steps(cells, order, found, frequency)
-        ahead, fixed = _features(cells, named, declared, found, findings)
+        names = task_column, target_column, order_column, None
+        how = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
+        expected = listed_names(names) + listed_names(features)
+        cells = read_table(root, Reading(expected, how, strict=strict))
+        roles = Roles(cells, names, features, categorical, forecasts=True)
+        found, is_local = _rows_by_time(roles)
+        frequency, y = _frequency(roles, found), cells.numbers(roles.target)
+        ahead, fixed = _features(roles, found)
         columns = [y, *(column.raw(cells, quiet=True) for column in ahead + fixed)]
         values = np.stack(columns, 1)[found.rows]
         self.history = History(found.names, found.series, found.times, values, frequency)
@@ -137,9 +115,9 @@ class Series(DataSource):
         season = season or frequency.season
         changes = np.abs(np.diff(y[found.rows]))
         self.form = SeriesFormat(
-            task_column=task,
-            order=Column(name=order, kind=kind, spelling=cells.spellings.get(order) or None),
-            target=Column(name=target, spelling=cells.spellings.get(target) or None),
+            task_column=roles.task,
+            order=Column.of(cells, roles.order, kind_of(cells, roles.order)),
+            target=Column.of(cells, roles.target),
             ahead=ahead,
             fixed=fixed,
             frequency=frequency,
@@ -156,10 +134,10 @@ class Series(DataSource):
                 or any(c.kind == "date" for c in ahead + fixed)
             ),
         )
-        self.spelling = self.form.spelling_of(root, cells, times)
+        self.spelling = self.form.spelling_of(root, found)
         self._training_form = replace(self.form, shots=train_shots or self.form.shots)
-        self._facts = DataFacts(is_forecast=True, findings=findings)
-        self._report(findings)
+        self._facts = DataFacts(is_forecast=True, findings=cells.findings)
+        self._report(cells.findings)
 
     @staticmethod
     def objective(
@@ -262,20 +240,43 @@ class Series(DataSource):
         findings.report()
 
 
-def _features(
-    cells: Cells, names: list[str], categorical: set[str], found: SortedRows, findings: Findings
-) -> tuple[list[Column], list[Column]]:
+def _rows_by_time(roles: Roles) -> tuple[SortedRows, bool]:
+    """Also returns whether dates count by their own clocks, as they do if all show one time."""
+    cells, order = roles.cells, roles.order
+    times, is_local = order_in(cells, order), False
+    if kind_of(cells, order) == "date":
+        local = wall_times(cells, order, times)
+        if is_local := len(np.unique((local[~np.isnan(local)] % 1 * 1440).round())) == 1:
+            times = local
+    return sorted_rows(cells, roles.task, order, times), is_local
+
+
+def _frequency(roles: Roles, found: SortedRows) -> Frequency:
+    if len(found.names) == len(found.rows):
+        fault = "has two rows. Name the column that says which series a row belongs to"
+        raise InputError(f"No value of {roles.task!r} {fault}.")
+    if (frequency := found.frequency()).skips_at_round_numbers(found.times, found.series):
+        raise InputError(
+            f"{roles.cells.where(roles.order, found.rows[0])} looks like a code for a period, and "
+            "jumps at each year or day. Write dates, such as 2024Q4, 2024-12 or 2024-12-31 23:00."
+        )
+    found.require_steps(frequency)
+    return frequency
+
+
+def _features(roles: Roles, found: SortedRows) -> tuple[list[Column], list[Column]]:
     """The features that change within some series, and those that do not.
 
     They are known at every time, so all rows may decide their coding.
     """
-    if arrays := [name for name in names if cells.holds_arrays(name)]:
+    cells, ahead, fixed = roles.cells, list[Column](), list[Column]()
+    if arrays := [name for name in roles.features if cells.holds_arrays(name)]:
         fix = f"List the other columns in {setting('data.features')}"
         raise InputError(f"{arrays[0]!r} holds arrays, which a forecast does not take. {fix}.")
-    ahead, fixed = list[Column](), list[Column]()
-    texts = {name: set(cells.texts(name)) for name in names}
+    texts = {name: set(cells.texts(name)) for name in roles.features}
     flags = {name for name, own in texts.items() if len(own) == 2 and "" in own}  # as 1 and empty
-    for column in fitted_features(cells, names, categorical | flags, found.rows, findings):
+    roles.categorical |= flags
+    for column in fitted_features(roles, found.rows):
         values = column.raw(cells, quiet=True)[found.rows]
         values = np.isnan(values).astype(float) if column.name in flags else values
         is_given = ~np.isnan(values)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -81,19 +82,19 @@ def is_list_of_numbers(kind: pa.DataType) -> bool:
     return isinstance(kind, _LIST_TYPES) and any(test(kind.value_type) for test in tests)
 
 
-def read_parquet_lists(path: Path, name: str) -> list[object]:
+def parquet_arrays(path: Path, names: list[str], count: int) -> list[tuple[str, ArrayCells]]:
     from pyarrow import parquet
 
-    return parquet.read_table(path, columns=[name]).column(0).to_pylist()
+    def arrays(name: str, rows: np.ndarray) -> np.ndarray:
+        with parquet.ParquetFile(path) as file:
+            batches = file.iter_batches(_ROWS_AT_A_TIME, columns=[name], use_threads=False)
+            where = f"{path}: {quoted(name)}"
+            return _filled(_from_arrow(batches, where), count, where)
 
+    def lists(name: str) -> list[object]:
+        return parquet.read_table(path, columns=[name]).column(0).to_pylist()
 
-def read_parquet_arrays(path: Path, name: str, rows: np.ndarray) -> np.ndarray:
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path) as file:
-        batches = file.iter_batches(_ROWS_AT_A_TIME, columns=[name], use_threads=False)
-        where = f"{path}: {quoted(name)}"
-        return _filled(_from_arrow(batches, where), file.metadata.num_rows, where)
+    return [(n, ArrayCells(count, partial(arrays, n), partial(lists, n))) for n in names]
 
 
 def read_array(path: Path) -> np.ndarray:

@@ -12,7 +12,7 @@ from datetime import timedelta
 from decimal import Decimal
 from itertools import compress, zip_longest
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from metalearn.core.names import name_key
 from metalearn.core.targets.base import Label
 from metalearn.core.targets.labels import label_sets
 from metalearn.core.wording import setting
+from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.arrays import ArrayCells, RawColumn, as_array_cells
 from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.spellings import (
@@ -35,7 +36,7 @@ from metalearn.tasks.tables.spellings import (
 
 log = logging.getLogger(__name__)
 
-NamedColumns: TypeAlias = Iterable[tuple[object, RawColumn]]
+Columns: TypeAlias = Iterable[tuple[object, RawColumn]]
 
 #: A list of texts or of whole numbers, as pandas, NumPy or JSON writes it into a cell.
 _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++"""
@@ -43,21 +44,10 @@ _WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})[\s,]*+)*+\]")
 
 
 class Unusable(str):
-    """The text of a cell that is neither a number nor a text, such as a list."""
+    """Stands for a cell that is neither a number nor a text. Only labels use a list's items."""
 
     fault = "is not a single number or text. Write one value in each cell"
-
-
-class Listed(Unusable):
-    """A cell that holds a list, which only a column of labels can use."""
-
-    items: Iterable[object]
-
-    @classmethod
-    def of(cls, items: Iterable[object], text: str) -> Self:
-        cell = cls(text)
-        cell.items = items
-        return cell
+    items: Iterable[object] | None = None
 
 
 class Uncalculated(Unusable):
@@ -67,35 +57,33 @@ class Uncalculated(Unusable):
 class Cells:
     """The rows below a header. A cell is a number if its file stores it as one, or else text.
 
+    Args:
+        lines: Each row's line, or else the first row's number if an empty row counts as a row.
+
     Attributes:
         names: The columns' names, as the header has them.
         unnamed: The columns, counted from 1, that hold values but have no name.
-        lines: Each row's line in its file. Where none are given, an empty row counts as a row.
+        lines: Each row's line in its file.
+        findings: What was found in the table, and what was left out of it.
         unfit: The decimal marks and forms of dates that some cell of each column rules out. The
             parts of one table share it.
         spellings: The unit, or the form of the dates, of each column that has been read with one.
     """
 
     def __init__(
-        self,
-        origin: str | Path,
-        how: Reading,
-        columns: NamedColumns,
-        lines: Sequence[int] | None = None,
-        delimiter: str = "",
-        first_line: int = 1,
+        self, origin: str | Path, how: Reading, columns: Columns, lines: Sequence[int] | int = 1
     ) -> None:
-        self.origin, self.how, self._delimiter = origin, how, delimiter
+        self.origin, self.how, self.findings = origin, how, Findings()
         self.legacy, self.label_separator = how.legacy, how.options.get("label_separator")
         titled = [(" ".join(str(title).split()), cells) for title, cells in columns]
         self._arrays = {t: as_array_cells(cells, origin, t) for t, cells in titled}
         table = [(t, _tidied(cells, how.legacy)) for t, cells in titled]
-        is_filled = np.any([cells != "" for _, cells in table], axis=0) | (lines is None)
+        is_filled = np.any([cells != "" for _, cells in table], axis=0) | isinstance(lines, int)
         kept = is_filled & ~np.all([cells == title for title, cells in table if title], axis=0)
         kept |= how.of_texts and len(table) == 1
         if not kept.any():
             raise InputError(f"{origin} has no rows below a header.")
-        numbers = np.array(lines or range(first_line, first_line + len(kept)))
+        numbers = lines + np.arange(len(kept)) if isinstance(lines, int) else np.array(lines)
         self._kept, self.lines, self._skipped = kept, numbers[kept], numbers[~kept].tolist()
         self.names = [title for title, _ in table if title]
         self.unnamed = [n for n, (title, c) in enumerate(table, 1) if not title and any(c != "")]
@@ -137,12 +125,14 @@ class Cells:
     def label_lists(self, name: str) -> Sequence[Label] | None:
         """Each row's labels, or ``None`` if the column has no lists and no separator is given."""
         cells = self._columns[title := self.title(name)].tolist()
-        if (stored := self._arrays[title]) and stored.lists:
-            cells = list(compress(stored.lists(), self._kept))
-        elif stored and not any(isinstance(c, Listed) for c in cells):
-            cells = list(stored.rows(self._kept))
-        elif not self.legacy and any(isinstance(cell, Listed) for cell in cells):
-            cells = [list(cell.items) if isinstance(cell, Listed) else cell for cell in cells]
+        items = [cell.items if isinstance(cell, Unusable) else None for cell in cells]
+        has_lists = any(own is not None for own in items)
+        if (stored := self._arrays[title]) and not has_lists:
+            cells = list(
+                compress(stored.lists(), self._kept) if stored.lists else self.arrays(name)
+            )
+        elif has_lists and not self.legacy:
+            cells = [c if own is None else list(own) for c, own in zip(cells, items, strict=True)]
         elif not self.legacy and (lists := _written_lists(cells)):
             cells = lists
         elif self.label_separator is None:
@@ -164,17 +154,11 @@ class Cells:
             raise InputError(f"{self.where(name, 0)} is not an array. Give a list of numbers.")
         return found.rows(self._kept)
 
-    def row_hashes(self, names: Sequence[str], y: np.ndarray) -> np.ndarray:
-        """A number for each row, which is equal for rows with the same ``y`` and these cells."""
-        import pandas as pd  # slow to import
-
-        columns = {
-            n: [hash(a.tobytes()) for a in self.arrays(n)] if self._arrays[n] else self._columns[n]
-            for n in names
-        }
-        return pd.util.hash_pandas_object(
-            pd.DataFrame({"": list(map(str, y))} | columns), index=False
-        ).to_numpy()
+    def comparable(self, name: str) -> np.ndarray | list[int]:
+        """A value for each row, which is equal where the cells are."""
+        if self.holds_arrays(name):
+            return [hash(array.tobytes()) for array in self.arrays(name)]
+        return self._columns[name]
 
     def written(self, name: str) -> pa.Array:
         """The text cells, with nulls for stored numbers and missing values."""
@@ -184,9 +168,9 @@ class Cells:
         texts = pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING)), None, texts)
         return pc.replace_substring(texts, "\u2212", "-")
 
-    def settle_mark(self, names: list[str], given: str | None, trained: str | None = None) -> None:
+    def settle_mark(self, names: list[str], trained: str | None = None) -> None:
         """Parse these columns, and set ``mark`` to the decimal mark if it is given or evident."""
-        if given is not None:
+        if (given := self.how.options.get("decimal")) is not None:
             require_choice("decimal", given, (".", ","))
         self._marks, self._trained_mark, self._readings = given or ".,", trained, {}
         for title in (self.title(name) for name in names if not self.holds_arrays(name)):
@@ -214,10 +198,9 @@ class Cells:
 
     def days(self, name: str, trained_form: str | None = None) -> np.ndarray:
         """A column of dates as days since 1970, in the one form that fits all of its cells."""
-        fitting = self._fitting_dates(name, trained_form)
-        if fitting.keys() & {"", trained_form}:
-            return fitting.popitem()[1]
-        form, days = fitting.popitem()
+        form, days = (fitting := self._fitting_dates(name, trained_form)).popitem()
+        if form in ("", trained_form):
+            return days
         for other in fitting.values():
             if (differs := (other != days) & ~np.isnan(days)).any():
                 fault = "can be read as two different dates. Write dates as 2024-12-31"
@@ -285,12 +268,12 @@ class Cells:
         if not comma or not (differs := (point != comma[0]) & ~np.isnan(point)).any():
             return point
         # What is left are cells such as 1.234 and 1,234, which fit both marks.
-        row, usual = differs.argmax(), "," if self._delimiter == ";" else "."
+        row, usual = differs.argmax(), "," if self.how.delimiter == ";" else "."
         own = "," if "," in self._columns[title][row] else "."
         where, fix = self.where(title, row), f"set {setting('data.decimal')} to . or ,"
         fault = f"{where} may have a decimal or a thousands mark. To settle it, {fix}"
         if not self.mark:
-            is_as_trained = self._delimiter in (",", ";") or self._trained_mark in (None, own)
+            is_as_trained = self.how.delimiter in (",", ";") or self._trained_mark in (None, own)
             if self._shown or own != usual or not is_as_trained:
                 raise InputError(fault)
             if own != self._trained_mark and any(point[~differs] >= 100):
@@ -302,7 +285,7 @@ class Cells:
         return values
 
 
-def columns_of(rows: Iterable[Sequence[object]]) -> NamedColumns:
+def columns_of(rows: Iterable[Sequence[object]]) -> Columns:
     """The columns of rows whose first is the header."""
     return ((column[0], column[1:]) for column in zip_longest(*rows, fillvalue=""))
 
@@ -339,10 +322,10 @@ def _tidied_cell(cell: object, legacy: bool) -> object:
         return cell if isinstance(cell, Unusable) else unicodedata.normalize("NFC", cell.strip())
     if isinstance(cell, timedelta):
         return cell / timedelta(days=1)
-    if isinstance(cell, np.ndarray) and cell.dtype != object:  # printing each would be slow
-        return Listed.of(cell, "[...]")
     if isinstance(cell, list | tuple | set | frozenset | np.ndarray):
-        return Listed.of(cell, str(cell))
+        listed = Unusable("[...]" if isinstance(cell, np.ndarray) else cell)  # those print slowly
+        listed.items = cell
+        return listed
     if isinstance(cell, Iterable | complex):
         return Unusable(cell)
     is_number = isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)

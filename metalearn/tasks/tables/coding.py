@@ -50,6 +50,11 @@ class Column:
         return math.prod(self.shape or ())
 
     @staticmethod
+    def of(cells: Cells, name: str, kind: str = "number") -> "Column":
+        """Unscaled, with the unit or the form of dates that the cells were read with."""
+        return Column(name=name, kind=kind, spelling=cells.spellings.get(name) or None)
+
+    @staticmethod
     def of_arrays(name: str, sample: np.ndarray) -> "Column":
         """Sparse counts get a logarithm, and stay sparse. A matrix is scaled by row."""
         shape, values = list(sample.shape[1:]), sample.astype(np.float64)

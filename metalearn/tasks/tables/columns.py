@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from metalearn.core.errors import InputError, listing, quoted, require_choice, require_count
 from metalearn.core.names import name_key, warn_of_look_alikes
 from metalearn.core.wording import setting
-from metalearn.tasks.splits import Findings
 from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.coding import Column
+from metalearn.tasks.tables.roles import Roles
 from metalearn.tasks.tables.spellings import (
     ISO_DATE,
     MISSING,
@@ -93,67 +93,58 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
 
 
 def coded_classes(
-    name: str, labels: np.ndarray, used: np.ndarray, training: np.ndarray | None, findings: Findings
+    roles: Roles, labels: np.ndarray, used: np.ndarray, training: np.ndarray
 ) -> tuple[list[str], np.ndarray]:
-    """The classes of the ``training`` rows, or else of all, and each row's code, or -1."""
-    classes = sorted(set(labels if training is None else labels[training]) - {""})
-    require_count(f"The number of classes in {name!r}", len(classes), minimum=2)
-    warn_of_look_alikes(sorted(set(labels) - {""}), "classes")
-    numbers = {label: code for code, label in enumerate(classes)}
+    """The classes of the ``training`` rows, and each row's code, or -1."""
+    numbers = _numbered(roles.target, "classes", labels, labels[training])
     codes = np.array([numbers.get(label, -1) for label in labels])
     unseen = Counter(labels[used][codes[used] < 0])
-    if training is not None and 2 * unseen.total() > len(used) - len(training):
+    if unseen and 2 * unseen.total() > len(used) - len(training):
         raise InputError(
-            f"Most held-out rows have a {name!r} that no training task has, such as "
-            f"{listing(unseen, 3)}. If each task has its own classes, set {setting('data.ways')}. "
+            f"Most held-out rows have a {roles.target!r} that no training group has, such as "
+            f"{listing(unseen, 3)}. If each group has its own classes, set {setting('data.ways')}. "
             f"If these are amounts, set {setting('data.kind', 'regression')}."
         )
-    why = "rows of a class that no training task has"
-    findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
-    return classes, codes
+    why = "rows of a class that no training group has"
+    roles.cells.findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
+    return list(numbers), codes
 
 
-def coded_labels(
-    name: str, labels: np.ndarray, training: np.ndarray | None, findings: Findings
-) -> tuple[list[str], np.ndarray]:
-    """The labels of the ``training`` rows, or else of all, and whether each row has each."""
-    counts = Counter(chain.from_iterable(labels))
-    classes = sorted(counts if training is None else set(chain.from_iterable(labels[training])))
-    require_count(f"The number of labels in {name!r}", len(classes), minimum=2)
-    if len(classes) * len(labels) > _MOST_LABEL_CELLS:
-        fault = f"has {len(classes):,} labels in {len(labels):,} rows, which is too many"
-        raise InputError(f"{name!r} {fault}. Check that they are not ids, or use a part.")
-    warn_of_look_alikes(sorted(counts), "labels")
-    numbers = {label: code for code, label in enumerate(classes)}
+def coded_labels(roles: Roles, y: np.ndarray, training: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The labels of the ``training`` rows, and whether each row has each."""
+    counts = Counter(chain.from_iterable(y))
+    numbers = _numbered(roles.target, "labels", counts, chain.from_iterable(y[training]))
+    if len(numbers) * len(y) > _MOST_LABEL_CELLS:
+        fault = f"has {len(numbers):,} labels in {len(y):,} rows, which is too many"
+        raise InputError(f"{roles.target!r} {fault}. Check that they are not ids, or use a part.")
     unseen = (f"{label}: {count}" for label, count in counts.items() if label not in numbers)
-    findings.leave_out("labels that no training task has", *unseen)
-    members = np.zeros((len(labels), len(classes)), bool)
-    for row, own in zip(members, labels, strict=True):
+    roles.cells.findings.leave_out("labels that no training group has", *unseen)
+    members = np.zeros((len(y), len(numbers)), bool)
+    for row, own in zip(members, y, strict=True):
         row[[numbers[label] for label in own if label in numbers]] = True
-    return classes, members
+    return list(numbers), members
 
 
-def fitted_features(
-    cells: Cells,
-    names: Sequence[str],
-    categorical: Collection[str],
-    training: np.ndarray,
-    findings: Findings,
-) -> list[Column]:
+def _numbered(name: str, what: str, every: Iterable[str], trained: Iterable[str]) -> dict[str, int]:
+    classes = sorted(set(trained) - {""})
+    require_count(f"The number of {what} in {name!r}", len(classes), minimum=2)
+    warn_of_look_alikes(sorted(set(every) - {""}), what)
+    return {label: code for code, label in enumerate(classes)}
+
+
+def fitted_features(roles: Roles, training: np.ndarray) -> list[Column]:
     """How to code each feature that has a value in the ``training`` rows. Arrays come last."""
-    columns = []
-    for name in sorted(names, key=cells.holds_arrays):
+    cells, columns = roles.cells, dict[str, Column | None]()
+    for name in sorted(roles.features, key=cells.holds_arrays):
         if cells.holds_arrays(name):
-            column: Column | None = _fitted_arrays(cells, name, training)
-        elif name in categorical or (kind := kind_of(cells, name)) == "text":
-            column = _fitted_categories(cells, name, training, is_declared=name in categorical)
+            columns[name] = _fitted_arrays(cells, name, training)
+        elif name in roles.categorical or (kind := kind_of(cells, name)) == "text":
+            columns[name] = _fitted_categories(roles, name, training)
         else:
-            column = _fitted_numbers(cells, name, kind, training)
-        if column is None:
-            findings.leave_out("columns without a value to train on", name)
-        else:
-            columns.append(column)
-    return columns
+            columns[name] = _fitted_numbers(cells, name, kind, training)
+    empty = (name for name in columns if columns[name] is None)
+    cells.findings.leave_out("columns without a value to train on", *empty)
+    return [column for column in columns.values() if column]
 
 
 def _fitted_arrays(cells: Cells, name: str, training: np.ndarray) -> Column:
@@ -174,7 +165,7 @@ def warn_if_identifier(name: str, values: np.ndarray) -> None:
     if len(np.unique(values)) == len(values) and (is_named or is_dense or is_rising):
         log.warning(
             "Warning: the feature %r looks like a row counter or an id, which says nothing about "
-            "a new task. List the other columns in %s.",
+            "a new group. List the other columns in %s.",
             *(name, setting("data.features")),
         )
 
@@ -185,15 +176,12 @@ def _fitted_numbers(cells: Cells, name: str, kind: str, training: np.ndarray) ->
     if kind == "date" and (is_far := values >= _DAYS_TO_YEAR_9000).any():
         fault = "would count as a real date, and dwarf the others. If it means no date, empty it"
         cells.how.doubt(f"{cells.where(name, is_far.argmax())} {fault}.")
-    column = Column(name=name, kind=kind, spelling=cells.spellings.get(name) or None)
     is_empty = np.isnan(values[training]).all()
-    return None if is_empty else column.fitted(values[training], may_log=True)
+    return None if is_empty else Column.of(cells, name, kind).fitted(values[training], may_log=True)
 
 
-def _fitted_categories(
-    cells: Cells, name: str, training: np.ndarray, *, is_declared: bool
-) -> Column | None:
-    texts = names_in(cells, name)
+def _fitted_categories(roles: Roles, name: str, training: np.ndarray) -> Column | None:
+    texts, is_declared = names_in(roles.cells, name), name in roles.categorical
     counts = Counter(texts[row] for row in training if texts[row])
     usual = {name_key(text): text for text, _ in reversed(counts.most_common())}
     categories = [usual[key] for key in sorted(usual)]

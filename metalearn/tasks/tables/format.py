@@ -25,7 +25,7 @@ from metalearn.tasks.tables.coding import (
 )
 from metalearn.tasks.tables.columns import labels_in, names_in
 from metalearn.tasks.tables.grouping import rows_by_name
-from metalearn.tasks.tables.lags import LATEST_ROWS, in_order, lagged, steps_of
+from metalearn.tasks.tables.lags import LATEST_ROWS
 from metalearn.tasks.tables.reading import (
     TableReader,
     one_file,
@@ -34,23 +34,22 @@ from metalearn.tasks.tables.reading import (
     settled_parts,
 )
 from metalearn.tasks.tables.settings import Reading
-from metalearn.tasks.tables.times import SortedRows, order_in, require_steps
+from metalearn.tasks.tables.times import SortedRows, order_in
 from metalearn.tasks.timeline import Frequency, mean_of, scale_of, zero_filled
 
 log = logging.getLogger(__name__)
 
 #: What is stored only if it is in use: of a column, and of the format.
-_OPTIONAL_SETTINGS = {"spelling", "shape", "channels"}
-_OPTIONAL_SETTINGS |= {"order_column", "lags", "order_form", "frequency", "unit", "legacy"}
-_OPTIONAL_SETTINGS |= {"persistence"}
+_OPTIONAL_SETTINGS = {"spelling", "shape", "channels", "order_column", "lags", "order_form"}
+_OPTIONAL_SETTINGS |= {"frequency", "unit", "persistence", "legacy"}
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A table's rows, by task.
+    """A table's rows, by group.
 
     Attributes:
-        groups: Each task's rows; with lags, in their order. Rows without a task are under ``""``.
+        groups: Each group's rows; with lags, in their order. Rows without one are under ``""``.
         y: Labels, or values of shape (rows, targets) with NaN for those that are not given.
         is_usable: Whether a row has its target, and all its lags.
     """
@@ -82,8 +81,8 @@ class TableFormat(TableReader):
         legacy: Read files as before format 3, when it was trained.
     """
 
-    features: list[Column]
-    targets: list[Column]
+    features: list[Column] = field(default_factory=list)
+    targets: list[Column] = field(default_factory=list)
     task_column: str | None = None
     decimal: str | None = None
     order_column: str | None = None
@@ -152,8 +151,8 @@ class TableFormat(TableReader):
         rows = self.read_rows(support, options, is_labelled=True)
         if len(rows.groups) > 1:
             raise InputError(
-                f"The support set has rows of {len(rows.groups)} tasks "
-                f"({listing(rows.groups, 3)}). Keep one task's rows."
+                f"The support set has rows of {len(rows.groups)} groups "
+                f"({listing(rows.groups, 3)}). Keep one group's rows."
             )
         return rows.raw[rows.is_usable], rows.y[rows.is_usable]
 
@@ -165,7 +164,7 @@ class TableFormat(TableReader):
             cells.report_skipped()
         count, task = len(cells.lines), self.task_column
         groups = rows_by_name(names_in(cells, task) if task and task in cells else [""] * count)
-        if is_labelled and "" in groups and len(groups) == 2:  # only the first row names the task
+        if is_labelled and "" in groups and len(groups) == 2:  # only the first row names the group
             groups = {max(groups): np.arange(count)}
         y, is_usable = np.full((count, 1), np.nan), np.ones(count, bool)
         if is_labelled or (self.lags and self.targets[0].name in cells):
@@ -176,16 +175,35 @@ class TableFormat(TableReader):
         if self.order_column is not None:
             order = self.order_column
             form = next((column.spelling for column in self.features if column.name == order), None)
-            times = order_in(cells, order, options.get("decimal"), form or self.order_form)
-            groups = {n: in_order(cells, order, n, own, times) for n, own in groups.items()}
-            earlier, has_lags = np.empty((count, len(self.lags))), np.ones(count, bool)
-            for name, own in groups.items():
-                series = SortedRows(own, [name], 0 * own, times[own])
-                require_steps(cells, order, series, self.frequency)
-                steps = steps_of(times[own], self.frequency)
-                earlier[own], has_lags[own] = lagged(y[own, 0], steps, self.lags, self.legacy)
+            times = order_in(cells, order, form or self.order_form)
+            found = SortedRows(cells, order, groups, times)
+            if self.frequency:
+                found.require_steps(self.frequency)
+            groups, (earlier, has_lags) = found.groups, self.lagged(found, times, y[:, 0])
             raw, is_usable = self.with_lags(raw, earlier), is_usable & has_lags
         return Rows(raw, groups, y, times, is_usable, cells.lines)
+
+    def steps_of(self, times: np.ndarray) -> np.ndarray:
+        """The places of one series' sorted rows, which a lag counts back from."""
+        return self.frequency.steps(times, 0 * times) if self.frequency else np.arange(len(times))
+
+    def lagged(
+        self, series: SortedRows, times: np.ndarray, y: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the earlier values of ``y``, and whether it can be trained on.
+
+        A missing value takes the last one before it. A row cannot be trained on if a lag lies
+        before the first value, or if all its lags are missing.
+        """
+        earlier, is_usable = np.full((len(y), len(self.lags)), np.nan), np.zeros(len(y), bool)
+        for rows in series.groups.values():
+            steps, is_known = self.steps_of(times[rows]), ~np.isnan(y[rows])
+            wanted = steps[:, None] - self.lags
+            places = steps[is_known].searchsorted(wanted, "right") - 1
+            earlier[rows] = np.r_[y[rows][is_known], np.nan][places]
+            is_exact = np.r_[steps[is_known], np.nan][places] == wanted
+            is_usable[rows] = (places >= 0).all(1) & (self.legacy | is_exact.any(1))
+        return earlier, is_usable
 
     @property
     def lag_places(self) -> slice:
@@ -227,7 +245,7 @@ class TableFormat(TableReader):
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
         if self.order_column is not None:
             numeric.append(self.order_column)
-        cells.settle_mark(numeric, options.get("decimal"), self.decimal)
+        cells.settle_mark(numeric, self.decimal)
         return cells
 
     def open_parts(self, source: Path, **options: str | None) -> Iterator[object]:

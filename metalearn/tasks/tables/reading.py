@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,14 +14,8 @@ import numpy as np
 
 from metalearn.core.errors import InputError, MetalearnError, first_line, listing
 from metalearn.tasks.input_format import FoundInputs, InputFormat
-from metalearn.tasks.tables.arrays import (
-    ArrayCells,
-    is_list_of_numbers,
-    numpy_columns,
-    read_parquet_arrays,
-    read_parquet_lists,
-)
-from metalearn.tasks.tables.cells import Cells, NamedColumns
+from metalearn.tasks.tables.arrays import is_list_of_numbers, numpy_columns, parquet_arrays
+from metalearn.tasks.tables.cells import Cells, Columns
 from metalearn.tasks.tables.settings import Reading, require_few_cells
 from metalearn.tasks.tables.text_files import read_delimited, read_json_lines
 
@@ -82,7 +75,7 @@ def _parts(source: object, how: Reading) -> Iterator[Cells]:
         ) from error
 
 
-def _columns(source: object) -> NamedColumns:
+def _columns(source: object) -> Columns:
     import pandas as pd
 
     frame = pd.DataFrame(source)
@@ -100,8 +93,12 @@ def _read_parquet(path: Path, how: Reading) -> Iterator[Cells]:
     with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         first = next(file.iter_batches(1), None)
         size = how.rows_in_a_part(1 if first is None else first.nbytes // 8)
-        if file.metadata.num_rows <= size:
-            yield Cells(path, how, _parquet_columns(path))
+        if (count := file.metadata.num_rows) <= size:
+            require_few_cells(path, count * file.metadata.num_columns)
+            lists = [field.name for field in file.schema_arrow if is_list_of_numbers(field.type)]
+            others = [name for name in file.schema_arrow.names if name not in lists]
+            frame = file.read(others if lists else None).to_pandas(integer_object_nulls=True)
+            yield Cells(path, how, chain(_columns(frame), parquet_arrays(path, lists, count)))
             return
         # pandas stores an index that counts evenly as a range, and not as a column.
         indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
@@ -110,22 +107,8 @@ def _read_parquet(path: Path, how: Reading) -> Iterator[Cells]:
             frame, rows = batch.to_pandas(integer_object_nulls=True), np.arange(len(batch)) + done
             for each in ranges:
                 frame[each["name"]] = each["start"] + each["step"] * rows
-            yield Cells(path, how, _columns(frame), first_line=done + 1)
+            yield Cells(path, how, _columns(frame), done + 1)
             done += len(batch)
-
-
-def _parquet_columns(path: Path) -> NamedColumns:
-    from pyarrow import parquet
-
-    facts, fields = parquet.read_metadata(path), parquet.read_schema(path)
-    require_few_cells(path, facts.num_rows * facts.num_columns)
-    lists = [field.name for field in fields if is_list_of_numbers(field.type)]
-    others = [name for name in fields.names if name not in lists] if lists else None
-    table = parquet.read_table(path, columns=others)
-    yield from _columns(table.to_pandas(integer_object_nulls=True))
-    for name in lists:
-        read = partial(read_parquet_arrays, path, name)
-        yield name, ArrayCells(facts.num_rows, read, partial(read_parquet_lists, path, name))
 
 
 class TableReader(InputFormat):

@@ -29,12 +29,13 @@ class Reading:
 
     Attributes:
         expected: The header is the row with the most of these names.
-        options: Of these, ``encoding``, ``sheet`` and ``label_separator`` are read.
+        options: Of these, ``decimal``, ``encoding``, ``sheet`` and ``label_separator`` are read.
         of_texts: Every line of a single column is one text, even an empty one.
         strict: Refuse what may be misread, instead of warning of it.
         legacy: Read as before format 3, for what was trained then: merged ranges, escapes, binary
             strings, lists, durations, amounts and local dates are not interpreted.
         in_parts: Read some rows at a time. A workbook, an array or a DataFrame still comes whole.
+        delimiter: That of a text file of several columns, once it is known.
     """
 
     expected: Collection[str]
@@ -43,6 +44,7 @@ class Reading:
     strict: bool = True
     legacy: bool = False
     in_parts: bool = False
+    delimiter: str = ""
 
     def doubt(self, message: str) -> None:
         """Refuse input that may be misread, unless the user has chosen to accept it."""

@@ -25,13 +25,13 @@ from metalearn.tasks.source import (
     sizes_of,
 )
 from metalearn.tasks.splits import SPLITS, spread
-from metalearn.tasks.tables.drawing import Draw, Group, LabelRowSampler, RowSampler
+from metalearn.tasks.tables.drawing import Draw, LabelRowSampler, RowSampler
 from metalearn.tasks.tables.format import TableFormat
 from metalearn.tasks.tables.lags import LATEST_ROWS
-from metalearn.tasks.tables.preparing import PreparedTable, Roles
+from metalearn.tasks.tables.preparing import PreparedTable
 from metalearn.tasks.tables.reading import read_table
+from metalearn.tasks.tables.roles import Roles
 from metalearn.tasks.tables.settings import Reading, offering_leniency
-from metalearn.tasks.timeline import Periods
 
 _SAMPLINGS = ("balanced", "random", "stratified", "fully_balanced")
 _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
@@ -62,7 +62,7 @@ class Table(DataSource):
             columns ``0``, ``1`` and so on.
         task_column: The column that names each row's group.
         target_column: The column to predict.
-        features: By default, all columns but the task's and the target's.
+        features: By default, all columns but the group's and the target's.
         categorical: Features whose numbers are names.
         order_column: Makes the support rows a run of rows, and the queries those that follow.
             Rows with the same value all go to the support set, or all to the queries.
@@ -75,14 +75,14 @@ class Table(DataSource):
             earlier rows, of which there must be ``shots``.
         split_column: Says ``train``, ``val`` or ``test``. A split that it lacks is drawn.
         sampling: How a support set takes classes: ``"balanced"``, with ``shots`` of each; or as
-            many rows in all, at ``"random"``, or ``"stratified"`` by the task's own shares. The
-            queries have the task's own shares, except with ``"fully_balanced"`` or ``ways``.
+            many rows in all, at ``"random"``, or ``"stratified"`` by the group's own shares. The
+            queries have the group's own shares, except with ``"fully_balanced"`` or ``ways``.
         kind: ``"regression"`` or ``"classification"``. By default, a target of texts or of ten
             whole numbers at most has classes.
         label_separator: A row may have several labels, which this text joins. Lists of labels need
             none. Without an order, a support set then has ``shots`` positive rows of each.
-        ways: Draw so many of a task's classes and shuffle their labels, for classes that differ
-            from task to task. By default a label means the same in all tasks.
+        ways: Draw so many of a group's classes and shuffle their labels, for classes that differ
+            from group to group. By default a label means the same in all groups.
         shots: The rows in a support set, or for classes the rows of each. By default, what the data
             allows.
         queries: The same for the query set.
@@ -141,33 +141,28 @@ class Table(DataSource):
     ) -> None:
         require_choice("sampling", sampling, _SAMPLINGS)
         require_flags(strict=strict, keep_copies=keep_copies, legacy=legacy)
-        self._keeps_copies = keep_copies
-        order, split = (None if n is None else str(n) for n in (order_column, split_column))
-        named = None if features is None else listed_names(features)
-        task, target = str(task_column), str(target_column)
-        roles = Roles(task, target, order, split, named, listed_names(categorical))
-        expected = listed_names([task, target, order, *(named or ())])
-        how = {"encoding": encoding, "sheet": sheet, "label_separator": label_separator}
-        cells = read_table(root, Reading(expected, how, strict=strict, legacy=legacy))
         kind = kind or ("classification" if ways else None)
-        data = PreparedTable(cells, roles, kind, lags, decimal)
-        can_draw_classes = ways and data.has_classes and not order and sampling != "stratified"
-        if (ways or train_ways) and not can_draw_classes:
+        cannot_draw = kind == "regression" or order_column is not None or sampling == "stratified"
+        if cannot_draw if ways else train_ways:
             fault = "needs classes, no order_column, and a sampling other than 'stratified'"
             raise InputError(f"ways {fault}. Leave ways and train_ways out.", argument="ways")
-        data.hold_out(cells, held_out, split_seed, keep_copies)
-        data.code(cells, has_own_classes=bool(ways))
+        columns = task_column, target_column, order_column, split_column
+        expected = listed_names(columns[:3]) + listed_names(features)
+        how = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
+        how["label_separator"] = label_separator
+        cells = read_table(root, Reading(expected, how, strict=strict, legacy=legacy))
+        roles = Roles(cells, columns, features, categorical, bool(lags) and not legacy)
+        self._data = data = PreparedTable(roles, kind, lags)
+        data.hold_out(roles, held_out, split_seed, keep_copies)
+        data.code(roles, has_own_classes=bool(ways))
         if ways:
             self.class_names = data.classes
-        self._data, self._sampling, self._classes = data, sampling, len(data.form.classes)
-        labels = data.y.numpy() if data.has_classes else None
-        self._groups = {
-            name: Group(n, own, *(None if of is None else of[own] for of in (data.times, labels)))
-            for n, (name, own) in enumerate(data.rows.items())
-        }
+        self._findings, self._keeps_copies = cells.findings, keep_copies
+        self._sampling, self._classes = sampling, len(data.form.classes)
+        self._numbers = {name: number for number, name in enumerate(data.rows)}
         counts = fitted_counts(self._typical(), shots, queries, 5 if data.has_classes else 10)
         self._facts = DataFacts(
-            target=data.several, chosen_settings=dict(counts), findings=data.findings
+            target=data.several, chosen_settings=dict(counts), findings=cells.findings
         )
         counts |= {"ways": ways, "train_ways": train_ways} if ways is not None else {}
         self._protocols = protocols(**counts, train_shots=train_shots, train_queries=train_queries)
@@ -179,21 +174,22 @@ class Table(DataSource):
 
     def with_held_out_data(self) -> Self:
         pooled = copy.copy(self)
-        samplers = (self._sampler(group, "train", None) for group in self._groups.values())
+        samplers = (self._sampler(name, "train", in_period=False) for name in self._numbers)
         pooled._samplers = self._samplers | {"train": [s for s in samplers if s.is_usable]}
         return pooled
 
     def identities(self, split: str) -> set[Hashable]:
         samplers = () if self._keeps_copies else self._samplers[split]
-        return {self._data.x.digest(sampler.group.rows, self._data.y) for sampler in samplers}
+        return {self._data.x.digest(sampler.rows, self._data.y) for sampler in samplers}
 
     def training_rows(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Inputs, targets and task numbers for a pooled model. A large table gives a sample."""
-        data, groups = self._data, [self._groups[name] for name in self._data.splits["train"]]
+        """Inputs, targets and group numbers for a pooled model. A large table gives a sample."""
+        data = self._data
+        groups = {name: data.rows[name] for name in data.splits["train"]}
         if data.periods:
-            groups = [sampler.group for sampler in self._samplers["train"]]
-        rows = np.concatenate([group.rows for group in groups])
-        numbers = np.concatenate([np.full(len(group.rows), group.number) for group in groups])
+            groups = {sampler.name: sampler.rows for sampler in self._samplers["train"]}
+        rows = np.concatenate(list(groups.values()))
+        numbers = np.repeat([self._numbers[n] for n in groups], list(map(len, groups.values())))
         most = min(_MOST_POOLED_ROWS, _MOST_POOLED_CELLS // data.x.width)
         kept = np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
         parts = np.split(rows[kept], np.flatnonzero(np.diff(numbers[kept])) + 1)
@@ -203,19 +199,15 @@ class Table(DataSource):
     def held_out_runs(self) -> Iterator[Task]:
         """With lags, a task for each series whose queries are all its rows after training's period.
 
-        Its ``extras`` have each query's step, and the place of each lag in the inputs. The series
-        are in a random order.
+        Its ``extras`` have each query's step, and the lags' places in the inputs. The series are in
+        a random order.
         """
-        data, groups, shots = self._data, list(self._groups.values()), self._protocols["test"].shots
-        assert data.lagged and data.periods
-        for number in np.random.default_rng(0).permutation(len(groups)):
-            group, rows = groups[number], groups[number].rows
-            cut = max(int((data.lagged.steps[rows] < data.periods.val).sum()), shots)
-            if cut < len(rows):
-                task = self._drawn(group, Draw(rows[:cut], rows[cut:]), 0, "test")
-                steps = data.lagged.steps[rows] if data.form.frequency else np.arange(len(rows))
-                task.extras["steps"] = torch.from_numpy(steps[cut:])
-                task.extras["lag_columns"] = data.lag_columns
+        data, shots = self._data, self._protocols["test"].shots
+        for name in np.random.default_rng(0).permutation(np.array(list(data.rows), object)):
+            if (cut := max(data.bounds(name)[1], shots)) < len(rows := data.rows[name]):
+                task = self._drawn(name, Draw(rows[:cut], rows[cut:]), 0, "test")
+                steps = torch.from_numpy(data.form.steps_of(data.times[rows])[cut:])
+                task.extras.update(steps=steps, lag_places=data.lag_places)
                 yield task
 
     def __repr__(self) -> str:
@@ -230,23 +222,24 @@ class Table(DataSource):
     def _task(self, split: str, key: int) -> Task:
         samplers, generator = self._samplers[split], np.random.default_rng(key)
         sampler = samplers[generator.integers(len(samplers))]
-        return self._drawn(sampler.group, sampler.draw(generator), key, split)
+        return self._drawn(sampler.name, sampler.draw(generator), key, split)
 
-    def _drawn(self, group: Group, draw: Draw, key: int, split: str) -> Task:
+    def _drawn(self, name: str, draw: Draw, key: int, split: str) -> Task:
         data, known = self._data, draw.support
         if data.periods:
-            known = group.rows[: np.argmax(group.rows == draw.query[0])]
+            known = data.rows[name][: np.argmax(data.rows[name] == draw.query[0])]
             if split != "train":  # it adapts to its history, as a predictor will
                 draw = draw._replace(support=known[-max(LATEST_ROWS, len(draw.support)) :])
         rows, shots = np.concatenate([draw.support, draw.query]), len(draw.support)
         (x, y, scale), ways = data.examples(rows, known), self._classes or None
-        extras = {"group": torch.tensor(group.number)} | ({} if scale is None else {"scale": scale})
-        if data.times is not None:
+        extras = {"group": torch.tensor(self._numbers[name])}
+        extras |= {} if scale is None else {"scale": scale}
+        if data.is_ordered:
             # Counted from the last support row, because float32 would round a timestamp.
             times = data.times[rows]
             extras["order"] = torch.from_numpy(times - times[shots - 1]).float()
         if data.form.lags:
-            extras["latest_lag"] = x[shots:, min(data.lag_columns.values()), None]
+            extras["latest_lag"] = x[shots:, data.lag_places.start, None]
         if draw.classes is not None:
             extras["classes"] = classes = torch.from_numpy(draw.classes)
             y = y[:, classes] if data.several else (y[:, None] == classes).long().argmax(1)
@@ -254,43 +247,38 @@ class Table(DataSource):
         return Task(x[:shots], y[:shots], x[shots:], y[shots:], ways=ways, key=key, extras=extras)
 
     def _typical(self) -> int:
-        """The median number of rows that a task has for each class, or in all."""
+        """The median number of rows that a group has for each class, or in all."""
         data, rows = self._data, self._data.rows.values()
-        if data.lagged and data.periods:
-            counts = [int((data.lagged.steps[own] < data.periods.val).sum()) for own in rows]
+        if data.periods:
+            counts = [data.bounds(name)[1] for name in data.rows]
             return median_low([count for count in counts if count] or [0])
-        if not data.has_classes or data.times is not None:
+        if not data.has_classes or data.is_ordered:
             return median_low(map(len, rows)) // max(self._classes, 1)
         if data.several:
             return median_low(n for own in rows for n in data.y[own].sum(0).tolist() if n)
         return median_low(n for own in rows for n in Counter(data.y[own].tolist()).values())
 
-    def _sampler(self, group: Group, split: str, periods: Periods | None) -> RowSampler:
-        settings = self._protocols[split], self._classes or 1, self._sampling
-        if periods and self._data.lagged and group.order is not None:
-            steps = self._data.lagged.steps[group.rows]
-            bounds = 0, *steps.searchsorted(periods), len(steps)
-            first, end = bounds[SPLITS.index(split) :][:2]
-            group = group._replace(rows=group.rows[:end], order=group.order[:end])
-            return RowSampler(group, *settings, may_be_short=split == "train", first_query=first)
-        kind = LabelRowSampler if self._data.several and group.order is None else RowSampler
-        return kind(group, *settings, may_be_short=split == "train")
+    def _sampler(self, name: str, split: str, *, in_period: bool = True) -> RowSampler:
+        data, first, end = self._data, 0, None
+        if in_period and data.periods:
+            first, end = data.bounds(name)[SPLITS.index(split) :][:2]
+        kind = LabelRowSampler if data.several and not data.is_ordered else RowSampler
+        rows, protocol = data.rows[name][:end], self._protocols[split]
+        return kind(data, name, rows, protocol, self._sampling, split == "train", first)
 
     def _usable(self, split: str) -> list[RowSampler]:
-        periods, names = self._data.periods, self._data.splits[split]
-        samplers = {n: self._sampler(self._groups[n], split, periods) for n in names}
-        if periods and not any(sampler.is_usable for sampler in samplers.values()):
-            # None of its own tasks has rows in its period, which is held out in all of them.
-            samplers = {n: self._sampler(g, split, periods) for n, g in self._groups.items()}
-        short = [f"{name}: {len(s.group.rows)}" for name, s in samplers.items() if not s.is_usable]
+        periods, findings = self._data.periods, self._findings
+        samplers = [self._sampler(name, split) for name in self._data.splits[split]]
+        if periods and not any(sampler.is_usable for sampler in samplers):
+            # None of its own groups has rows in its period, which is held out in all of them.
+            samplers = [self._sampler(name, split) for name in self._numbers]
+        short = [f"{each.name}: {len(each.rows)}" for each in samplers if not each.is_usable]
         shots, when = self._protocols[split].shots, f" in the {split} period" if periods else ""
-        self._data.findings.leave_out(f"tasks with too few rows for {shots} shots{when}", *short)
+        findings.leave_out(f"groups with too few rows for {shots} shots{when}", *short)
         if len(short) == len(samplers):
-            raise InputError(
-                f"No task of the {split} split has rows enough for {shots} shots and a query. "
-                f"Lower the shots.{self._data.findings.and_omissions()}"
-            )
-        return [sampler for sampler in samplers.values() if sampler.is_usable]
+            fault = f"No group of the {split} split has rows enough for {shots} shots and a query"
+            raise InputError(f"{fault}. Lower the shots.{findings.and_omissions()}")
+        return [sampler for sampler in samplers if sampler.is_usable]
 
     def _report(self) -> None:
         data, used = self._data, ", ".join(str(len(each)) for each in self._samplers.values())
@@ -299,24 +287,24 @@ class Table(DataSource):
         aim += f" ({listing(data.form.classes)})" if self._classes else ""
         features = [str(column) for column in data.form.features]
         features[30:] = [f"{len(features) - 30} more"] if len(features) > 30 else []
-        data.findings.lines += [
-            f"Found {sum(sizes)} rows of {len(sizes)} tasks, with {spread(sizes)} each.",
+        self._findings.lines += [
+            f"Found {sum(sizes)} rows of {len(sizes)} groups, with {spread(sizes)} each.",
             f"{aim} from {', '.join(features)}.",
-            f"Tasks to train, validate and test on: {used}. {self._describe_protocol()}",
+            f"Groups to train, validate and test on: {used}. {self._describe_protocol()}",
         ]
         if data.periods:
             step = data.form.frequency
             counted = f"steps of {step}" if step else "rows, as the times are irregular"
-            data.findings.lines.append(
+            self._findings.lines.append(
                 f"Lags count {counted}. Validation and the test lie later in time than training, "
                 "and adapt to all earlier rows."
             )
         if data.gaps:
-            data.findings.lines.append(
+            self._findings.lines.append(
                 f"{data.gaps} feature values are missing or of a category that is new in held-out "
-                "tasks. They count as the training mean, or as no category."
+                "groups. They count as the training mean, or as no category."
             )
-        data.findings.report()
+        self._findings.report()
 
     def _describe_protocol(self) -> str:
         is_balanced = self._sampling.endswith("balanced") or not self._classes

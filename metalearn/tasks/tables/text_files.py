@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from statistics import mode
 from types import ModuleType
@@ -27,6 +27,7 @@ def _own_csv_parser() -> ModuleType:
 
 
 _csv = _own_csv_parser()
+_rows = partial(_csv.reader, skipinitialspace=True)
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)
 
 
@@ -76,19 +77,28 @@ def read_json_lines(path: Path, how: Reading) -> Iterator[Cells]:
         yield Cells(path, replace(how, of_texts=True), columns.items(), list(rows))
 
 
-def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
-    rows_of = partial(_csv.reader, skipinitialspace=True)
-    marks = "\x1f;\t,|" if how.of_texts else ";\t,|"  # the first is for a single column
-    ranks = {m: how.rank_header(rows_of(_lines(path, how), delimiter=m)) for m in marks}
-    delimiter, text, is_at_end = max(ranks, key=ranks.__getitem__), list[str](), False
+def _records(path: Path, how: Reading, mark: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's first line number, its cells, and its lines."""
+    (lines, copies), start = tee(_lines(path, how)), 1
+    # If this further line ends up inside a row, a quote was left open.
+    reader = _rows(chain(lines, "\n"), delimiter=mark)
+    for row in reader:
+        own = list(islice(copies, count := reader.line_num + 1 - start))
+        if len(own) == count:
+            yield start, row, own
+        elif row:
+            raise InputError(f"{path}, line {start} opens a quote that is never closed. Fix it.")
+        start += count
 
-    def recorded() -> Iterator[str]:
-        nonlocal is_at_end
-        for line in _lines(path, how):
-            text.append(line)
-            yield line
-        is_at_end = True
-        yield "\n"  # if this ends up inside a row, a quote was left open
+
+def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
+    marks = "\x1f;\t,|" if how.of_texts else ";\t,|"  # the first is for a single column
+    ranks = {mark: how.rank_header(_rows(_lines(path, how), delimiter=mark)) for mark in marks}
+    delimiter = max(ranks, key=ranks.__getitem__)
+    records = islice(_records(path, how, delimiter), -ranks[delimiter][2], None)
+    _, header, _ = next(records, (0, [], []))
+    width, rows, sizes = len(header), dict[int, list[str]](), dict[int, int]()
+    how, size = replace(how, delimiter=delimiter * (width > 1)), how.rows_in_a_part(width)
 
     def part(*, is_last: bool) -> Cells:
         usual = mode(sizes.values() or [width])
@@ -98,20 +108,12 @@ def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
             fault = f"do not have {usual} cells, so they may be shifted. Write every delimiter"
             how.doubt(f"{path}: lines {odd} {fault}.")
         require_few_cells(path, width * len(rows))
-        columns = columns_of([header, *rows.values()])
-        return Cells(path, how, columns, list(rows), delimiter=delimiter * (width > 1))
+        return Cells(path, how, columns_of([header, *rows.values()]), list(rows))
 
-    reader = rows_of(recorded(), delimiter=delimiter)
-    header = next(islice(reader, -ranks[delimiter][2], None))
-    width, end, rows, sizes = len(header), reader.line_num, dict[int, list[str]](), dict[int, int]()
-    size = how.rows_in_a_part(width)
-    for row in reader:
-        start, end = end + 1, reader.line_num
-        if is_at_end and row:
-            raise InputError(f"{path}, line {start} opens a quote that is never closed. Fix it.")
-        own, text[:] = text[start - end - 1 :], []
-        are_rows = end > start and all(line.count(delimiter) >= width - 1 for line in own)
+    for start, row, own in records:
+        are_rows = len(own) > 1 and all(line.count(delimiter) >= width - 1 for line in own)
         if are_rows and not (how.of_texts and _is_well_quoted(own, delimiter)):
+            end = start + len(own) - 1
             how.doubt(f"{path}: quotes join lines {start} to {end} into one row. Remove them.")
         if "".join(row[width:]).strip():
             fix = "Put quotes around a value that holds the delimiter"
@@ -119,8 +121,7 @@ def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
         if len(rows) >= size and "".join(row).strip() and row != header:  # a part needs a row
             yield part(is_last=False)
             rows, sizes = {}, {}
-        if not is_at_end:
-            rows[start] = row[:width]
+        rows[start] = row[:width]
         if any(row[1:]):
             sizes[start] = len(row)
     # Blank lines at the end are only layout, but in a single column they may be missing values.
