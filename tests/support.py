@@ -7,6 +7,7 @@ from torch.func import functional_call
 
 import metalearn as ml
 from metalearn.cli.composition import CONFIGS
+from metalearn.deploy.ridge_head import Examples, fit_ridge_head
 
 
 def regression_tasks(count=3, features=2, shots=4, queries=3, outputs=1):
@@ -126,3 +127,8 @@ def supervised_algorithms():
     """The options of ``algorithm=`` that learn from examples. ``tests/rl`` covers the others."""
     files = sorted(CONFIGS.glob("algorithm/*.yaml"))
     return [path.stem for path in files if "metalearn.rl." not in path.read_text("utf-8")]
+
+
+def fitted_ridge(features, y, target, names=None):
+    """A ridge head's fit to examples that have no near-copies."""
+    return fit_ridge_head(Examples(features, y, names), target, torch.arange(len(y)))

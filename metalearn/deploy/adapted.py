@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self, cast
 
@@ -13,9 +13,9 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing
 from metalearn.core.names import label_key
 from metalearn.core.targets import Categories, Target, stored_target
-from metalearn.core.trees import Weights, map_tensors
+from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
-from metalearn.deploy.ridge_head import RidgeHead
+from metalearn.deploy.ridge_head import Examples
 from metalearn.evaluation.intervals import Posterior, error_quantile
 from metalearn.storage.specs import Stored
 from metalearn.storage.upgrading import FORMAT
@@ -51,28 +51,17 @@ class Ridge(NamedTuple):
     """A ridge head on the input of the model's layer ``layer``.
 
     Attributes:
+        state: The arguments of its ``RidgeHead``.
         answers: Whether it replaces the model's own head. Otherwise it only measures novelty.
         held_out_novelty: The novelty of support examples while they were held out.
         fits_tail: Whether ``novelty_threshold`` may fit a tail to those scores.
     """
 
     layer: str
-    head: RidgeHead
+    state: Weights
     answers: bool
     held_out_novelty: Tensor
     fits_tail: bool = True
-
-
-class Examples(NamedTuple):
-    """The support set's frozen features and labels, from which the ridge head can be refitted.
-
-    Attributes:
-        names: For texts, the features of each class's name, if they have been computed.
-    """
-
-    features: Tensor
-    y: Tensor
-    names: Tensor | None = None
 
 
 class HeldOutErrors(NamedTuple):
@@ -101,7 +90,7 @@ class HeldOutErrors(NamedTuple):
         return F.pad(found / found[0], (0, 1), value=torch.nan)[ahead.clamp(max=len(found))]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Adapted:
     """A predictor's content. All its tensors are on the CPU, and are never written to.
 
@@ -152,11 +141,6 @@ class Adapted:
             log.warning("Warning: %s had no support rows, so they get the prior.", listing(new))
         return [self.group_named(name) or Group(name, is_adapted=False) for name in names]
 
-    def only(self, group: Group) -> Self:
-        """The part for one group. It is copied, since a saved view would hold all groups' data."""
-        weights = self.weights | map_tensors(Tensor.clone, group.weights)
-        return replace(self, weights=weights, groups=(replace(group, weights={}),))
-
     def stacked_weights(self) -> Weights:
         """The weights in which the groups differ, with a row for each group."""
         names = self.groups[0].weights
@@ -164,10 +148,7 @@ class Adapted:
 
     def to_file(self) -> dict[str, object]:
         """Tensors and plain values, in the layout that the manual describes."""
-        groups, ridge = self.groups, None
-        if self.ridge:
-            ridge = self.ridge._asdict()
-            ridge["state"] = dict(ridge.pop("head").state_dict())
+        groups = self.groups
         return {
             "format": FORMAT,
             "kind": "predictor",
@@ -176,7 +157,7 @@ class Adapted:
             "inputs": self.inputs.describe(),
             **self.target.to_file(),
             "weights": self.weights,
-            "ridge_head": ridge,
+            "ridge_head": self.ridge and self.ridge._asdict(),
             "support": self.examples and self.examples._asdict(),
             "intervals": self.errors and self.errors._asdict(),
             "posteriors": [group.posterior and group.posterior._asdict() for group in groups],
@@ -199,8 +180,6 @@ class Adapted:
             series = tasks["history"][row], tasks["scales"][row]
             is_adapted = name not in tasks["unadapted"]
             groups.append(Group(name, weights, is_adapted, own and Posterior(**own), *series))
-        if ridge := dict(file["ridge_head"] or {}):
-            ridge["head"] = RidgeHead(**ridge.pop("state"))
         return cls(
             inputs=inputs,
             target=stored_target(file),
@@ -208,7 +187,7 @@ class Adapted:
             wrapper=file["wrapper"],
             weights=file["weights"],
             groups=tuple(groups),
-            ridge=Ridge(**ridge) if ridge else None,
+            ridge=file["ridge_head"] and Ridge(**file["ridge_head"]),
             examples=file["support"] and Examples(**file["support"]),
             errors=file["intervals"] and HeldOutErrors(**file["intervals"]),
         )

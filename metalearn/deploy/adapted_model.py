@@ -1,6 +1,7 @@
 """``AdaptedModel``: how a predictor answers, unless it comes from a run on series."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError
 from metalearn.core.targets.base import Answers
-from metalearn.core.trees import Batch, Tree, concatenated, rows_of
+from metalearn.core.trees import Batch, Tree, concatenated, map_tensors, rows_of
 from metalearn.core.wording import setting
 from metalearn.deploy.adapted import Adapted, Group
 from metalearn.deploy.corrections import Correction
@@ -21,7 +22,6 @@ from metalearn.deploy.support import Options, read_labelled, require_equal_count
 from metalearn.evaluation.forecasts import forecast_scores
 from metalearn.evaluation.intervals import FEWEST_ERRORS, LEVEL, MOST_TARGETS
 from metalearn.nn import materialize
-from metalearn.tasks.tables.cells import Cells
 from metalearn.tasks.tables.format import Rows, TableFormat
 
 
@@ -40,17 +40,14 @@ class AdaptedModel:
         self, inputs: object, options: Options, level: float | None, threshold: float | None
     ) -> Answers:
         form, errors = self.inputs, self.adapted.errors
-        if level is not None and not self.target.is_continuous:
-            raise InputError("Intervals are for values, but this predictor gives classes.")
         if level is not None and not errors:
             raise InputError(
                 "This predictor has no held-out errors to make intervals from. A run keeps them "
-                f"when it finishes, if its model predicts up to {MOST_TARGETS:,} real targets for "
-                f"each input. Resume an older run with {setting('resume', True)}, and adapt again."
+                f"when it finishes, if it predicts no classes but up to {MOST_TARGETS:,} values. "
+                f"Resume an older run with {setting('resume', True)}, and adapt again."
             )
         if not isinstance(form, TableFormat) or form.as_tensor(inputs) is not None:
-            lines = inputs.lines if isinstance(inputs, Cells) else None
-            return self._answers(form.read_batches(inputs, **options), level, threshold, lines)
+            return self._answers(form.read_batches(inputs, **options), level, threshold)
         rows = form.read_rows(inputs, options, is_labelled=False)
         if not form.lags:
             return self._answers(rows, level, threshold)
@@ -92,8 +89,10 @@ class AdaptedModel:
     def only(self, name: str) -> Self | None:
         if (group := self.adapted.group_named(name)) is None:
             return None
-        part = self.adapted.only(group)
-        return type(self)(part, model_holding(part.weights, self.model))
+        # The weights are copied, since a saved view would hold all the groups' data.
+        weights = self.adapted.weights | map_tensors(Tensor.clone, group.weights)
+        part = replace(self.adapted, weights=weights, groups=(replace(group, weights={}),))
+        return type(self)(part, model_holding(weights, self.model))
 
     def copied_to(self, device: torch.device) -> Self:
         return type(self)(self.adapted, model_holding(self.adapted.weights, self.model).to(device))
@@ -104,23 +103,14 @@ class AdaptedModel:
         return ByTask(network, model, stacked) if stacked else network
 
     def _answers(
-        self,
-        inputs: Rows | Iterable[Batch],
-        level: float | None,
-        threshold: float | None,
-        lines: np.ndarray | None = None,
+        self, read: Rows | Iterable[Batch], level: float | None, threshold: float | None
     ) -> Answers:
-        answer = partial(self.network.answer, novelty=threshold is not None, level=level)
-        if isinstance(inputs, Rows):
-            groups = self.adapted.groups_for(list(inputs.groups))
-            found = _by_group(inputs, groups, lambda own, group: answer(inputs.raw[own], group))
-        else:
+        answer = partial(self.network.answer, level=level, threshold=threshold)
+        if not isinstance(read, Rows):
             (group,) = self.adapted.groups_for([""])
-            found = concatenated([answer(raw, group) for raw in inputs])
-        _require_finite(found.outputs, inputs.lines if isinstance(inputs, Rows) else lines)
-        if found.novelty is None or threshold is None:
-            return found
-        return found._replace(unknown=found.novelty > threshold)
+            return _finite(concatenated([answer(raw, group) for raw in read]), None)
+        groups = self.adapted.groups_for(list(read.groups))
+        return _finite(_by_group(read, groups, lambda own, g: answer(read.raw[own], g)), read)
 
     def _continued(
         self, form: TableFormat, rows: Rows, groups: list[Group], level: float | None
@@ -128,8 +118,7 @@ class AdaptedModel:
         if not form.frequency:
             warn_of_gaps(rows, groups)
         found, ahead = _by_group(rows, groups, partial(continued, self.network, rows, level=level))
-        _require_finite(found.outputs, rows.lines)
-        return found, ahead
+        return _finite(found, rows), ahead
 
 
 def _by_group(rows: Rows, groups: list[Group], answer: Callable[[np.ndarray, Group], Tree]) -> Tree:
@@ -139,10 +128,8 @@ def _by_group(rows: Rows, groups: list[Group], answer: Callable[[np.ndarray, Gro
     return rows_of(concatenated(list(map(answer, members, groups))), order)
 
 
-def _require_finite(outputs: Tensor, lines: np.ndarray | None) -> None:
-    if not (is_finite := outputs.reshape(len(outputs), -1).isfinite().all(1)).all():
-        place = int(is_finite.int().argmin())
-        which = f"input {place + 1}" if lines is None else f"line {lines[place]}"
-        raise InputError(
-            f"The answer for {which} is not finite. Look for an extreme or missing value in it."
-        )
+def _finite(found: Answers, rows: Rows | None) -> Answers:
+    if len(places := (~found.outputs.isfinite()).nonzero()[:, 0]):
+        which = f"input {places[0] + 1}" if rows is None else f"line {rows.lines[places[0]]}"
+        raise InputError(f"The answer for {which} is not finite. Look for an extreme value in it.")
+    return found

@@ -2,10 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,14 +12,14 @@ from metalearn.core.errors import InputError
 from metalearn.core.kernels import in_task
 from metalearn.core.targets import Categories
 from metalearn.core.task import Task
-from metalearn.core.trees import Batch, Weights, concatenated
-from metalearn.core.wording import worded
-from metalearn.deploy.adapted import Adapted, Examples, Ridge
-from metalearn.deploy.ridge_head import fit_ridge_head, novelty_head, rank_in_class
-from metalearn.deploy.support import head_inputs, head_path, part_of
+from metalearn.core.trees import Weights, concatenated, map_tensors, rows_of
+from metalearn.deploy.adapted import Adapted, Ridge
+from metalearn.deploy.network import Network
+from metalearn.deploy.ridge_head import Examples, fit_ridge_head, novelty_head, rank_in_class
+from metalearn.deploy.stepping import Fit, adapt_each
+from metalearn.deploy.support import Request, head_inputs, head_path, part_of
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
-from metalearn.tasks import InputFormat
 from metalearn.tasks.text.format import TextFormat
 
 log = logging.getLogger(__name__)
@@ -35,22 +33,22 @@ _COMPARED_AT_A_TIME = 1000
 ROUNDING = 1e-4
 UNCALIBRATED = "Warning: the probabilities are not calibrated: %s."
 
-#: From tasks to the weights that each one adapts to.
-Adapt: TypeAlias = Callable[[list[Task]], list[Weights]]
 
-
-def name_features(
-    inputs: InputFormat, classes: list[str], features_of: Callable[[Batch], Tensor]
-) -> Tensor | None:
+def name_features(network: Network, classes: list[str], layer: str) -> Tensor | None:
     """For texts, a class's name is an example of it."""
-    if isinstance(inputs, TextFormat) and classes:
-        return features_of(inputs.read_class_names(classes))
+    if isinstance(inputs := network.adapted.inputs, TextFormat) and classes:
+        return network.features(inputs.read_class_names(classes), layer)
     return None
 
 
-def fitted_to(given: Examples, adapted: Adapted, target: Categories, layer: str) -> Adapted:
+def fitted_to(given: Examples, adapted: Adapted, layer: str) -> Adapted:
     """Answer by a ridge head in place of ``layer``. It depends on these examples alone."""
-    order = _canonical_order(given.features)
+    if len(given.features) != len(given.y) or not given.features.isfinite().all():
+        raise InputError(
+            "The model's head does not get one finite row for each example. Look for extreme "
+            "values in the support set."
+        )
+    target, order = adapted.categories, _canonical_order(given.features)
     features, y = given.features[order], given.y[order]
     kept, places = originals(features, target.strata(y), nearness=0).unique(return_inverse=True)
     members = target.members(y).int()
@@ -60,28 +58,19 @@ def fitted_to(given: Examples, adapted: Adapted, target: Categories, layer: str)
     near = originals(examples.features, examples.y, nearness=_NEAR)
     if copies := len(y) - len(near.unique()):
         log.info("%d examples repeat others, exactly or nearly.", copies)
-    fit = fit_ridge_head(examples.features, examples.y, target, given.names, near)
+    fit = fit_ridge_head(examples, target, near)
     if given.names is not None:
         log.info("The classes' names %s.", "are used too" if fit.uses_names else "do not help")
     _report_held_out(fit.target, fit.scores, examples.y[fit.held_out])
     # The model's own head may have been adapted to examples that are removed later.
     head = {n: w for n, w in adapted.weights.items() if n.startswith(f"{layer}.".lstrip("."))}
-    return replace(
-        adapted,
-        target=fit.target,
-        weights=adapted.weights | {name: torch.zeros_like(w) for name, w in head.items()},
-        ridge=Ridge(layer, fit.head, True, 1 - fit.scores.amax(1)),
-        examples=examples,
-    )
+    weights = adapted.weights | map_tensors(torch.zeros_like, head)
+    ridge = Ridge(layer, dict(fit.head.state_dict()), True, 1 - fit.scores.amax(1))
+    return replace(adapted, target=fit.target, weights=weights, ridge=ridge, examples=examples)
 
 
 def cross_validated(
-    algorithm: Algorithm,
-    adapted: Adapted,
-    task: Task,
-    weights: Weights,
-    adapt: Adapt,
-    calibrate: bool,
+    algorithm: Algorithm, how: Request, adapted: Adapted, task: Task, weights: Weights
 ) -> Adapted:
     """For a lone group with these weights, add a novelty threshold and perhaps a calibration."""
     target = adapted.categories
@@ -96,18 +85,18 @@ def cross_validated(
         folds = folds.where(target.can_be_held_out(y[first]), -1)
         for fold in range(folds.max() + 1):
             kept, held = part_of(task, folds[places] != fold), part_of(task, folds[places] == fold)
-            (own,), new = adapt([kept]), part_of(task, first[folds == fold])
-            results.append(_scored(algorithm, own, held))
-            known = head_inputs(algorithm, own, kept.support_x)
-            head = novelty_head(known, kept.support_y.cpu(), target)
-            novelty.append(head.novelty(head_inputs(algorithm, own, new.support_x)))
-    head = novelty_head(features, y, target)
-    adapted = replace(adapted, ridge=Ridge(head_path(algorithm), head, False, torch.cat(novelty)))
-    return replace(adapted, target=_calibrated(target, results)) if calibrate else adapted
+            (fit,), new = adapt_each(algorithm, [kept], how.steps), first[folds == fold]
+            results.append(_scored(algorithm, fit, held))
+            features_of = partial(head_inputs, algorithm, fit.weights)
+            head = novelty_head(features_of(kept.support_x), kept.support_y.cpu(), target)
+            novelty.append(head.novelty(features_of(rows_of(task.support_x, new))))
+    state = dict(novelty_head(features, y, target).state_dict())
+    adapted = replace(adapted, ridge=Ridge(head_path(algorithm), state, False, torch.cat(novelty)))
+    return _calibrated(adapted, results) if how.calibrate else adapted
 
 
 def calibrated_over_groups(
-    algorithm: Algorithm, adapted: Adapted, tasks: list[Task], adapt: Adapt
+    algorithm: Algorithm, how: Request, adapted: Adapted, tasks: list[Task]
 ) -> Adapted:
     """One calibration for all of a table's groups, from the held-out rows of a sample of them."""
     tasks = [task for task in tasks if len(task.support_y) > 1]
@@ -116,8 +105,8 @@ def calibrated_over_groups(
         flags = [(t, torch.arange(len(t.support_y)) % _FOLDS == fold) for t in tasks]
         kept = [part_of(t, ~is_held) for t, is_held in flags if is_held.any()]
         held = [part_of(t, is_held) for t, is_held in flags if is_held.any()]
-        results += map(partial(_scored, algorithm), adapt(kept), held)
-    return replace(adapted, target=_calibrated(adapted.categories, results))
+        results += map(partial(_scored, algorithm), adapt_each(algorithm, kept, how.steps), held)
+    return _calibrated(adapted, results)
 
 
 def novelty_threshold(held_out: Tensor, false_alarm_rate: float, fits_tail: bool) -> float:
@@ -138,11 +127,8 @@ def novelty_threshold(held_out: Tensor, false_alarm_rate: float, fits_tail: bool
     if rank >= (top := 2 if fits_tail and count >= 5 else 1):
         return scores[math.floor(rank) - 1].item()
     if not fits_tail:
-        log.warning(
-            "Warning: with %d held-out examples, this predictor's false-alarm rate is %.1f%%. "
-            "Make it again to get a lower one.",
-            *(count, 100 / (count + 1)),
-        )
+        lowest = 100 / (count + 1)
+        log.warning("Warning: the false-alarm rate is %.1f%%. Adapt again for a lower one.", lowest)
         return scores[0].item()
     # In an exponential tail, each gap times its rank is an independent draw of the scale.
     gaps = (torch.arange(1, count) * -scores.diff())[top - 1 : count // 2]
@@ -181,28 +167,27 @@ def _canonical_order(features: Tensor) -> Tensor:
     return (features.double() @ direction.double()).argsort(stable=True)
 
 
-def _scored(algorithm: Algorithm, weights: Weights, held: Task) -> tuple[Tensor, Tensor]:
+def _scored(algorithm: Algorithm, fit: Fit, held: Task) -> tuple[Tensor, Tensor]:
     with in_task(held):
-        if not (scores := scores_in(algorithm.predict(held.support_x, weights))).isfinite().all():
-            raise ValueError("adapting to a part of the support set diverged")
+        scores = scores_in(algorithm.predict(held.support_x, fit.weights))
+    if not scores.isfinite().all():
+        raise ValueError("adapting to a part of the support set diverged")
     return scores.cpu(), held.support_y.cpu()
 
 
-def _calibrated(target: Categories, results: list[tuple[Tensor, Tensor]]) -> Categories:
+def _calibrated(adapted: Adapted, results: list[tuple[Tensor, Tensor]]) -> Adapted:
     scores, y = concatenated(results or [(torch.empty(0), torch.empty(0))])
-    target = target.calibrated(scores, y) if results else target
-    _report_held_out(target, scores, y)
-    return target
+    _report_held_out(target := adapted.categories, scores, y)
+    return replace(adapted, target=target.calibrated(scores, y)) if results else adapted
 
 
 def _report_held_out(target: Categories, scores: Tensor, y: Tensor) -> None:
     """No split of a support set can show what its examples share, such as one shop's lighting."""
-    if not len(y):
+    if len(y):
+        log.info(
+            "Held out in turn, %d support examples get %s %.2f. Inputs from another place or day "
+            "may score far lower, so score the predictor on some.",
+            *(len(y), target.comparison_metric, target.comparison_score(scores, y)),
+        )
+    else:
         log.warning(UNCALIBRATED, "no class has a second example to hold out")
-        return
-    log.info(
-        "Held out in turn, %d support examples get %s %.2f. Inputs from another place or day may "
-        "score far lower, so measure on such inputs with %s.",
-        *(len(y), target.comparison_metric, target.comparison_score(scores, y)),
-        worded(python="score", command="'metalearn score'"),
-    )

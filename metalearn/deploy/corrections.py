@@ -1,7 +1,7 @@
 """Adding, relabelling and removing the examples of a predictor that keeps their features."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,9 +13,10 @@ from metalearn.core.names import label_names, matched_to_classes
 from metalearn.core.targets import Categories
 from metalearn.core.trees import Batch
 from metalearn.core.wording import worded
-from metalearn.deploy.adapted import Adapted, Examples
+from metalearn.deploy.adapted import Adapted
 from metalearn.deploy.calibration import ROUNDING, fitted_to, name_features
 from metalearn.deploy.network import Network
+from metalearn.deploy.ridge_head import Examples
 from metalearn.deploy.support import Options, read_examples, require_equal_counts
 from metalearn.learner.placement import real_parameter
 from metalearn.tasks.input_format import ItemFormat
@@ -34,9 +35,8 @@ class Correction:
 
     def __init__(self, network: Network) -> None:
         self._adapted = adapted = network.adapted
-        examples, target, ridge = adapted.examples, adapted.target, adapted.ridge
         # An algorithm's own head cannot be fitted again without the algorithm.
-        if not (examples and ridge and ridge.answers and isinstance(target, Categories)):
+        if not (adapted.examples and adapted.ridge and adapted.ridge.answers):
             command = worded(python="Predictor.from_run", command="'metalearn adapt RUN SUPPORT'")
             raise InputError(
                 "Only a ridge head on frozen features can be corrected, and this predictor answers "
@@ -45,21 +45,20 @@ class Correction:
                 "head of a pretrained model, or from ProtoNet or R2D2 with "
                 f"{worded(python='calibrate=True', command='--calibrate')}."
             )
-        self._old, self._target, self._ridge = examples, target, ridge
-        self._members, self._classes = self._target.members(self._old.y), self._target.names or []
-        self._features_of = partial(network.features, layer=self._ridge.layer)
+        self._network, self._old, self._layer = network, adapted.examples, adapted.ridge.layer
+        self._members = adapted.categories.members(self._old.y)
+        self._classes = adapted.target.names or []
         self._rounding = ROUNDING if real_parameter(network.model).is_cpu else _GPU_ROUNDING
 
     def adding(self, support: object, options: Options) -> Adapted:
-        _, batches, y, target, groups = read_examples(self._adapted, support, options)
-        assert isinstance(target, Categories)
+        start, _, batches, y, groups = read_examples(self._adapted, support, options)
         self._adapted.groups_for([group.name or "" for group in groups])  # refuses other tasks
-        features, members = self._features(batches), target.members(y)
+        features, members = self._features(batches), start.categories.members(y)
         require_equal_counts("The support set", len(features), len(y))
         is_kept = ~self._matches(features)[0]
         old = F.pad(self._members[is_kept], (0, members.shape[1] - len(self._classes)))
         features = torch.cat([self._old.features[is_kept], features])
-        return self._refitted(features, torch.cat([old, members]), target, [])
+        return self._refitted(features, torch.cat([old, members]), start.categories)
 
     def removing(self, inputs: object, classes: Iterable[object], options: Options) -> Adapted:
         names = matched_to_classes(label_names(classes), self._classes)
@@ -74,21 +73,19 @@ class Correction:
                     "nothing was removed. Give each one exactly as it was added."
                 )
         features, members = self._old.features[~is_removed], self._members[~is_removed]
-        return self._refitted(features, members, self._target, names)
+        return self._refitted(features, members, self._adapted.categories, names)
 
     def _read(self, inputs: object, options: Options) -> Iterator[Batch]:
         """Inputs as for ``predict``, or else with their labels, as they were added."""
-        form = self._adapted.inputs
+        form, usual = self._adapted.inputs, self._adapted.target.reading_options()
         is_list = isinstance(form, FileFormat) and isinstance(inputs, str | Path)
         is_labelled = is_table(Path(str(inputs))) if is_list else isinstance(inputs, Mapping)
         if isinstance(form, ItemFormat) and is_labelled:
-            inputs = form.list_labelled(inputs, **self._target.reading_options() | dict(options))[0]
+            inputs = form.list_labelled(inputs, **usual | dict(options))[0]
         return form.read_batches(inputs, **options)
 
     def _features(self, batches: Iterable[Batch]) -> Tensor:
-        if not (features := torch.cat(list(map(self._features_of, batches)))).isfinite().all():
-            raise InputError("An example's features are not finite. Look for extreme values in it.")
-        return features
+        return torch.cat([self._network.features(raw, self._layer) for raw in batches])
 
     def _matches(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Which stored examples are among these inputs, and which of these inputs are stored."""
@@ -99,7 +96,7 @@ class Correction:
         return is_same.any(0), is_same.any(1)
 
     def _refitted(
-        self, features: Tensor, members: Tensor, target: Categories, removed: list[str]
+        self, features: Tensor, members: Tensor, target: Categories, removed: Sequence[str] = ()
     ) -> Adapted:
         """A class without examples goes too, unless the model was trained with it."""
         inputs, used = self._adapted.inputs, members.any(0).tolist()
@@ -114,14 +111,14 @@ class Correction:
                 f"A predictor needs examples of two or more classes, but this would leave "
                 f"{f'only {listing(classes)}' if len(y) and classes else 'none'}. Add others first."
             )
-        examples = Examples(features[rows], y, self._name_features(classes))
-        return fitted_to(examples, self._adapted, target.named(classes), self._ridge.layer)
+        adapted = replace(self._adapted, target=target.named(classes))
+        return fitted_to(Examples(features[rows], y, self._names(classes)), adapted, self._layer)
 
-    def _name_features(self, classes: list[str]) -> Tensor | None:
-        """Only new names go through the model."""
+    def _names(self, classes: list[str]) -> Tensor | None:
+        """The features of the classes' names. Only new names go through the model."""
         stored = self._old.names
         known = {} if stored is None else dict(zip(self._classes, stored, strict=True))
         new = [name for name in classes if name not in known]
-        if (found := name_features(self._adapted.inputs, new, self._features_of)) is not None:
+        if (found := name_features(self._network, new, self._layer)) is not None:
             known |= zip(new, found, strict=True)
         return torch.stack([known[name] for name in classes]) if known else None

@@ -1,22 +1,24 @@
 """Writing a network as a file that runs without this package."""
 
 import copy
-import importlib
 import json
 import logging
 import re
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.nn import Module
 
 from metalearn.core.errors import InputError, first_line
 from metalearn.core.files import atomic_write
+from metalearn.core.hubs import optional_library
 from metalearn.core.trees import Weights, count_of, map_tensors, tensors_in
 from metalearn.core.wording import worded
 from metalearn.storage.specs import Stored
@@ -36,9 +38,7 @@ _METADATA = "metalearn.json"
 Run: TypeAlias = Callable[..., Tensor]
 
 
-def export_network(
-    network: torch.nn.Module, inputs: InputFormat, metadata: Stored, path: Path
-) -> None:
+def export_network(network: Module, inputs: InputFormat, metadata: Stored, path: Path) -> None:
     """Write a network on the CPU. The file is kept only if it answers alike at two batch sizes."""
     if (ending := path.suffix.lower()) not in (".pt2", ".onnx"):
         raise InputError(f"{path} must end in .pt2 or .onnx.")
@@ -47,6 +47,8 @@ def export_network(
             "An export needs example inputs, and this model's input format gives none. Use save, "
             "or write example_inputs() in an InputFormat of your own."
         )
+    for name in ("onnx", "onnxscript", "onnxruntime") if ending == ".onnx" else ():
+        optional_library(name, "onnx", "onnx onnxscript onnxruntime")
     dtype = torch.float32
     if isinstance(inputs, TableFormat | SeriesFormat) and inputs.needs_float64:
         dtype = torch.float64
@@ -57,8 +59,10 @@ def export_network(
     elif isinstance(examples, Mapping):
         network = _WithNamedInputs(network, list(examples))
     beside = path.with_suffix(".tokenizer.json")
-    if isinstance(inputs, TextFormat):
-        _require_free(beside, inputs.tokenizer, path)
+    tokenizer = inputs.tokenizer.encode() if isinstance(inputs, TextFormat) else None
+    # That file may be replaced only if an earlier export of this name wrote it.
+    if tokenizer and beside.exists() and not path.exists() and beside.read_bytes() != tokenizer:
+        raise InputError(f"{beside} would be overwritten. Move it, or rename the export.")
     shape: dict[int, object] = {0: torch.export.Dim("batch", min=1)}
     if isinstance(inputs, SequenceFormat):
         shape[1] = torch.export.Dim.DYNAMIC  # within the model's own limit
@@ -67,19 +71,19 @@ def export_network(
     for tensor in traced:
         shapes[tensor] = shape
     exported = copy.deepcopy(network).float().requires_grad_(False)
+    names = list(examples) if isinstance(examples, Mapping) else ["input"]
     with atomic_write(path) as scratch, torch.no_grad():
         try:
             program = torch.export.export(exported, traced, dynamic_shapes=shapes)
-        except Exception as error:  # the exporter raises every kind
+            options: Stored = {"input_names": names, "output_names": ["output"], "verbose": False}
+            onnx = torch.onnx.export(program, **options) if ending == ".onnx" else None
+        except Exception as error:  # the exporters raise every kind
             raise InputError(
-                f"torch cannot export this model for every batch size ({first_line(error)[:160]}). "
-                "Make its forward free of branches on values and on the batch's size."
+                f"torch cannot export this model as {ending} ({first_line(error)[:160]}). Make its "
+                "forward free of branches on values and on the batch's size, or try the other kind."
             ) from error
-        if ending == ".pt2":
-            run = _write_pt2(program, metadata, scratch)
-        else:
-            names = list(examples) if isinstance(examples, Mapping) else ["input"]
-            run = _write_onnx(program, names, metadata, scratch)
+        write = partial(_write_onnx, onnx) if onnx else partial(_write_pt2, program)
+        run = write(metadata, scratch)
         for raw in (next(in_batches(inputs, examples, 1))[1], examples):
             given = list(tensors_in(raw))
             found, expected = run(*given), network(*given)
@@ -89,9 +93,9 @@ def export_network(
                     "The exported model does not answer as the predictor does, so it was not kept. "
                     "Try the other format."
                 )
-    if isinstance(inputs, TextFormat):
+    if tokenizer:
         with atomic_write(beside) as scratch:
-            scratch.write_text(inputs.tokenizer, encoding="utf-8")
+            scratch.write_bytes(tokenizer)
         log.info("Wrote %s", beside)
 
 
@@ -104,35 +108,39 @@ def is_export(path: Path) -> bool:
     return re.search(rb'(?s)\n\x06inputs\x12.{1,5}\{"', path.read_bytes()) is not None
 
 
-class ByTask(torch.nn.Module):
+class ByTask(Module):
     """Answers each input with its own task's weights. An unknown task's number gets the prior.
 
     Args:
         network: It is called with the inputs and their tasks' numbers, where the prior comes last.
-        model: The part of the network that holds the prior. Its layers are replaced.
+        model: The part of the network that holds the prior. Its layers get every task's weights.
         stacked: The weights in which the tasks differ, with a row for each task.
-        rows_each: The consecutive rows that those layers get for one input, such as its steps.
+        steps: The consecutive rows that those layers get for one input.
     """
 
-    def __init__(
-        self, network: torch.nn.Module, model: torch.nn.Module, stacked: Weights, rows_each: int = 1
-    ) -> None:
+    def __init__(self, network: Module, model: Module, stacked: Weights, steps: int = 1) -> None:
         super().__init__()
-        self.network, self._count = network, count_of(stacked)
-        for path in sorted({name.rpartition(".")[0] for name in stacked}):
-            old, layer = model.get_submodule(path), _LinearByTask(rows_each)
-            if not isinstance(old, torch.nn.Linear) or old.bias is None or not path:
+        self.network, self._count, self._steps = network, count_of(stacked), steps
+        paths = sorted({name.rpartition(".")[0] for name in stacked})
+        self._layers = list(map(model.get_submodule, paths))
+        for path, layer in zip(paths, self._layers, strict=True):
+            if not isinstance(layer, torch.nn.Linear) or layer.bias is None or not path:
                 raise cannot_share(f"{path!r}, which is not a Linear layer with a bias")
-            for name, prior in old.named_parameters():
+            for name, prior in layer.state_dict().items():
                 own = stacked.get(f"{path}.{name}", prior.expand(self._count, *prior.shape))
-                setattr(layer, name, torch.nn.Parameter(torch.cat([own.to(prior), prior[None]])))
-            model.set_submodule(path, layer)
+                layer.register_buffer(f"{name}_by_task", torch.cat([own.to(prior), prior[None]]))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         rows = task.where((task >= 0) & (task < self._count), self._count)
+
+        def by_task(layer: Any, given: tuple[Tensor, ...], prior: Tensor) -> Tensor:
+            weight, bias = layer.weight_by_task[rows, None], layer.bias_by_task[rows, None]
+            by_input = given[0].unflatten(0, (-1, self._steps)).unsqueeze(2)
+            return ((weight * by_input).sum(3) + bias).flatten(0, 1)
+
         with ExitStack() as hooks:
-            for layer in (part for part in self.modules() if isinstance(part, _LinearByTask)):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, a: (*a, rows)))
+            for layer in self._layers:
+                hooks.enter_context(layer.register_forward_hook(by_task))
             return self.network(x, rows)
 
 
@@ -143,34 +151,15 @@ def cannot_share(difference: str) -> InputError:
     )
 
 
-class _LinearByTask(torch.nn.Module):
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, rows_each: int) -> None:
-        super().__init__()
-        self._rows_each = rows_each
-
-    def forward(self, x: Tensor, rows: Tensor) -> Tensor:
-        by_input = x.unflatten(0, (-1, self._rows_each)).unsqueeze(2)
-        return ((self.weight[rows, None] * by_input).sum(3) + self.bias[rows, None]).flatten(0, 1)
-
-
-class _WithNamedInputs(torch.nn.Module):
+class _WithNamedInputs(Module):
     """Takes the tensors of a dict as separate arguments."""
 
-    def __init__(self, network: torch.nn.Module, names: list[str]) -> None:
+    def __init__(self, network: Module, names: list[str]) -> None:
         super().__init__()
         self.network, self._names = network, names
 
     def forward(self, *tensors: Tensor) -> Tensor:
         return self.network(dict(zip(self._names, tensors, strict=True)))
-
-
-def _require_free(file: Path, text: str, export: Path) -> None:
-    """A file beside the export may be replaced only if an earlier export of that name wrote it."""
-    if file.exists() and not export.exists() and file.read_bytes() != text.encode():
-        raise InputError(f"{file} would be overwritten. Move it, or give the export another name.")
 
 
 def _write_pt2(program: ExportedProgram, metadata: Stored, path: Path) -> Run:
@@ -182,33 +171,17 @@ def _write_pt2(program: ExportedProgram, metadata: Stored, path: Path) -> Run:
         return torch.export.load(file).module()
 
 
-def _write_onnx(program: ExportedProgram, names: list[str], metadata: Stored, path: Path) -> Run:
-    try:
-        onnxruntime, *_ = map(importlib.import_module, ("onnxruntime", "onnx", "onnxscript"))
-    except ImportError as error:
-        raise InputError(
-            f"ONNX needs {error.name}. Run: pip install onnx onnxscript onnxruntime, or install "
-            "metalearn's extra 'onnx'."
-        ) from error
-    try:
-        converted = torch.onnx.export(
-            program, input_names=names, output_names=["output"], verbose=False
-        )
-    except Exception as error:
-        raise InputError(
-            f"ONNX cannot hold this model ({first_line(error)[:160]}). Use .pt2."
-        ) from error
-    assert converted is not None
-    model = converted.model_proto
+def _write_onnx(program: "torch.onnx.ONNXProgram", metadata: Stored, path: Path) -> Run:
+    model, runtime = program.model_proto, optional_library("onnxruntime", "onnx")
     for node in model.graph.node:
         del node.metadata_props[:]  # they hold this machine's paths
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     path.write_bytes(model.SerializeToString())
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
     def run(*tensors: Tensor) -> Tensor:
-        feed = {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+        feed = {each.name: t.numpy() for each, t in zip(session.get_inputs(), tensors, strict=True)}
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run

@@ -13,13 +13,13 @@ from metalearn.core.errors import InputError, require_choice
 from metalearn.core.files import read_tensors
 from metalearn.core.targets import Classes, stored_target
 from metalearn.core.trees import Batch, Weights
-from metalearn.core.wording import worded
+from metalearn.core.wording import setting, worded
 from metalearn.deploy.adapted import Adapted, HeldOutErrors
 from metalearn.deploy.adapted_model import AdaptedModel
-from metalearn.deploy.adapting import Adapting, adapt_to_support, with_ridge_head
+from metalearn.deploy.adapting import Adaptation
 from metalearn.deploy.network import model_holding
 from metalearn.deploy.series import AdaptedSeries
-from metalearn.deploy.support import Labelled, Options, as_task, read_examples
+from metalearn.deploy.support import Labelled, Options, Request, read_examples
 from metalearn.evaluation.intervals import as_deployed
 from metalearn.learner.algorithm import Algorithm
 from metalearn.models.backbones import preprocessing_of
@@ -44,35 +44,27 @@ log = logging.getLogger(__name__)
 Content: TypeAlias = AdaptedModel | AdaptedSeries
 
 
-def adapted_backbone(
-    name: str, support: object, options: Options, length: int | None, device: str
-) -> Content:
+def adapted_backbone(name: str, how: Request, length: int | None, device: str) -> Content:
     with random_state_kept():
         model = Pretrained(name, 1, tune=0, middle="size" not in preprocessing_of(name))
-    start = Adapted(
-        inputs=input_format_for(model, length), target=Classes(), model=model.description
-    )
-    model = model.to(device_named(device)).eval()
-    return AdaptedModel(_on_frozen_features(model, *_read(start, support, options)), model)
+    inputs, model = input_format_for(model, length), model.to(device_named(device)).eval()
+    examples = _read(Adapted(inputs, Classes(), model.description), how)
+    return AdaptedModel(_on_frozen_features(model, examples, how), model)
 
 
-def adapted_run(
-    run: str | Path, support: object, how: Adapting, trust_code: bool, device: str
-) -> Content:
+def adapted_run(run: str | Path, how: Request, trust_code: bool, device: str) -> Content:
     folder = RunFolder(run)
     algorithm = load(run, _deployed_checkpoint(folder), trust_code=trust_code)
     algorithm, facts = algorithm.to(device_named(device)), stored_inputs(folder)
     inputs = input_format_from(facts["inputs"], Path(run) / "inputs.json", trust_code)
     facts["intervals"] = folder.read_json("intervals.json")
-    return _adapted(algorithm, facts, inputs, support, how)
+    return _adapted(algorithm, facts, inputs, how)
 
 
-def adapted_algorithm(
-    algorithm: Algorithm, tasks: TaskSource, support: object, how: Adapting
-) -> Content:
+def adapted_algorithm(algorithm: Algorithm, tasks: TaskSource, how: Request) -> Content:
     take_preprocessing(tasks, algorithm.model)
     facts = {**inputs_of(algorithm, tasks), "calibrate": False}  # only a run does so by default
-    return _adapted(algorithm, facts, input_format_of(tasks), support, how)
+    return _adapted(algorithm, facts, input_format_of(tasks), how)
 
 
 def read_predictor(path: str | Path, trust_code: bool, model: torch.nn.Module | None) -> Content:
@@ -95,9 +87,7 @@ def read_predictor(path: str | Path, trust_code: bool, model: torch.nn.Module | 
     return AdaptedModel(adapted, model_holding(adapted.weights, built))
 
 
-def _adapted(
-    algorithm: Algorithm, facts: Stored, inputs: InputFormat, support: object, how: Adapting
-) -> Content:
+def _adapted(algorithm: Algorithm, facts: Stored, inputs: InputFormat, how: Request) -> Content:
     """``facts`` has what a run records about its inputs."""
     if facts.get("is_interactive"):
         raise InputError(
@@ -105,40 +95,35 @@ def _adapted(
             "ml.load(run).adapt_to_environment(env)."
         )
     if isinstance(inputs, SeriesFormat):
-        check_options(inputs, how.options)
-        if how != Adapting(how.options):
+        if any(each is not None for each in (how.steps, how.extras, how.calibrate)):
             raise InputError("A forecast takes no steps, extras or calibrate. Leave them out.")
-        return AdaptedSeries.of(inputs, algorithm, facts.get("intervals"), support, how.options)
+        options = checked_options(inputs, how.options)
+        return AdaptedSeries.of(inputs, algorithm, facts.get("intervals"), how.support, options)
     if algorithm.transductive:
         log.warning(
             "Warning: this run is transductive: its test normalised each task's queries together. "
             "A predictor answers for one input alone, by the support set's statistics, which "
-            "usually costs accuracy. Measure it with %s.",
-            worded(
-                python="ml.evaluate after setting algorithm.norm = 'support'",
-                command="'metalearn evaluate RUN model.norm=support'",
-            ),
+            "usually costs accuracy. To measure that, evaluate the run with %s.",
+            setting("model.norm", "support"),
         )
     wrapper = algorithm.model.description if isinstance(algorithm.model, WithContext) else None
-    start = Adapted(
-        inputs=inputs, target=stored_target(facts), model=facts["model"], wrapper=wrapper
-    )
+    target, errors = stored_target(facts), None
     if rows := facts.get("intervals"):
         after, before = torch.tensor([rows["adapted"], rows["prior"]], dtype=torch.float64)
-        start = replace(start, errors=HeldOutErrors(after, before, None, "is_by_step" in rows))
-    trained_kind, (start, examples) = type(start.target), _read(start, support, how.options)
+        errors = HeldOutErrors(after, before, None, "is_by_step" in rows)
+    examples = _read(Adapted(inputs, target, facts["model"], wrapper, errors=errors), how)
     needs_statistics = batch_norms(algorithm.model) and algorithm.norm != "frozen"
-    if type(examples.target) is trained_kind:
+    if type(examples.start.target) is type(target):
         with as_deployed(algorithm) as view:
-            adapted = adapt_to_support(view, start, examples, how, facts)
-    elif needs_statistics or how.steps or how.calibrate is False or len(examples.groups) > 1:
+            adapted = Adaptation(view, examples, how).by_algorithm(facts)
+    elif needs_statistics or how.steps or how.calibrate is False or len(examples.rows) > 1:
         raise InputError(
             "This run was trained with one class for each example. For several labels it can "
             "only lend its features to a ridge head, which needs frozen batch norm, one task, "
             "calibration and no inner steps. Train it on examples with several labels."
         )
     else:
-        adapted = _on_frozen_features(algorithm.model, start, examples)
+        adapted = _on_frozen_features(algorithm.model, examples, how)
     made = AdaptedModel(adapted, model_holding(adapted.weights, algorithm.model))
     made.network.require_independent_answers(examples.sample)
     return made
@@ -153,30 +138,29 @@ class _FrozenFeatures(Algorithm):
         return dict(self.model.named_parameters()) | self.find_head().zeros(ways or 1)
 
 
-def _on_frozen_features(model: torch.nn.Module, start: Adapted, examples: Labelled) -> Adapted:
-    norm = "frozen" if batch_norms(model) else None
-    with as_deployed(_FrozenFeatures(model, loss=examples.target.loss, norm=norm)) as view:
-        return with_ridge_head(view, start, as_task(view, start.inputs, examples))
+def _on_frozen_features(model: torch.nn.Module, examples: Labelled, how: Request) -> Adapted:
+    loss, norm = examples.start.target.loss, "frozen" if batch_norms(model) else None
+    with as_deployed(_FrozenFeatures(model, loss=loss, norm=norm)) as view:
+        return Adaptation(view, examples, how).by_ridge_head()
 
 
-def _read(start: Adapted, support: object, options: Options) -> tuple[Adapted, Labelled]:
-    """Also returns ``start`` with the examples' target and groups, and with how they were read."""
-    check_options(inputs := start.inputs, options)
-    support = _rereadable(support)
-    if isinstance(inputs, ImageFormat):
+def _read(start: Adapted, how: Request) -> Labelled:
+    """The examples, with an input format that remembers how they were read."""
+    options, support = checked_options(start.inputs, how.options), _rereadable(how.support)
+    if isinstance(inputs := start.inputs, ImageFormat):
         inputs = inputs.fitted_to(support, **options)
     elif isinstance(inputs, TextFormat):
         inputs = inputs.with_columns(**options)
-    examples = read_examples(start := replace(start, inputs=inputs), support, options)
-    return replace(start, target=examples.target, groups=tuple(examples.groups)), examples
+    return read_examples(replace(start, inputs=inputs), support, options)
 
 
-def check_options(inputs: InputFormat, options: Options) -> None:
+def checked_options(inputs: InputFormat, options: Options) -> Options:
     if type(inputs) in BUILT_IN_FORMATS.values():  # a user's own format may take any option
         columns = ("text_column", "label_column") if isinstance(inputs, TextFormat) else ()
         known = "decimal", "encoding", "sheet", "label_separator", *columns
         for name in options:
             require_choice("An option of these inputs", name, known)
+    return options
 
 
 def _rereadable(support: object) -> object:

@@ -6,11 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from metalearn.core.errors import InputError
 from metalearn.core.targets.base import Answers
 from metalearn.core.trees import Batch, Tree, Weights, concatenated, count_of, map_tensors, rows_of
 from metalearn.deploy.adapted import Adapted, Group
+from metalearn.deploy.ridge_head import RidgeHead
 from metalearn.deploy.support import INPUTS_AT_A_TIME
 from metalearn.learner.losses import scores_in
 from metalearn.learner.normalization import apply_norm
@@ -24,7 +26,7 @@ from metalearn.tasks.tables.format import TableFormat
 _NO_SCALE = torch.full((1, 2), torch.nan, dtype=torch.float64)
 
 
-def model_holding(weights: Weights, model: torch.nn.Module) -> torch.nn.Module:
+def model_holding(weights: Weights, model: Module) -> Module:
     """A separate model in eval mode on the CPU, for ``Network``.
 
     Statistics for each call of a layer are left to ``bind``, which shares them without a lock.
@@ -35,13 +37,15 @@ def model_holding(weights: Weights, model: torch.nn.Module) -> torch.nn.Module:
     return own.eval()
 
 
-class Network(torch.nn.Module):
+class Network(Module):
     """A predictor's content with the model that runs it. No call changes either of them."""
 
-    def __init__(self, adapted: Adapted, model: torch.nn.Module) -> None:
+    def __init__(self, adapted: Adapted, model: Module) -> None:
         super().__init__()
         self.adapted, self.model = adapted, model
-        self.ridge_head = adapted.ridge.head if adapted.ridge else None
+        self.ridge_head = RidgeHead(**adapted.ridge.state if adapted.ridge else {})
+        # A ridge head for classes, or a posterior for values, takes the input of one layer.
+        self._layer = reader.layer if (reader := adapted.ridge or adapted.errors) else None
         self._weights = dict(model.named_parameters()) | _statistics_by_call(adapted.weights)
         scales = (group.scale for group in (*adapted.groups, Group()))
         self._scales = torch.cat([_NO_SCALE if scale is None else scale for scale in scales])
@@ -49,19 +53,20 @@ class Network(torch.nn.Module):
     def forward(self, x: Batch, groups: Tensor | None = None) -> Tensor:
         """Only exports call this. Their model already holds its weights, so nothing is bound."""
         scale = self._scales[:1] if groups is None else self._scales[groups]
-        return self._answer(self.model, Group(scale=scale), x).outputs
+        return self._answer(self.model, x, Group(scale=scale), None, None).outputs
 
     @torch.no_grad()
     def answer(
-        self, raw: Batch, group: Group, *, novelty: bool = False, level: float | None = None
+        self, raw: Batch, group: Group, level: float | None = None, threshold: float | None = None
     ) -> Answers:
-        """One group's answers, on request with their novelty or with intervals of this level."""
-        return self._map(partial(self._answer, novelty=novelty, level=level), raw, group)
+        """One group's answers. A level asks for intervals, and a threshold for novelty."""
+        answer = partial(self._answer, group=group, level=level, threshold=threshold)
+        return self._map(answer, raw, group)
 
     @torch.no_grad()
     def features(self, raw: Batch, layer: str) -> Tensor:
         """The input of one of the model's layers, in float32 or better."""
-        found = self._map(lambda model, _, x: self._run(model, x, layer)[1], raw, Group())
+        found = self._map(lambda model, x: self._run(model, x, layer)[1], raw, Group())
         return found.to(torch.promote_types(found.dtype, torch.float32))
 
     def require_independent_answers(self, raw: Batch) -> None:
@@ -73,9 +78,7 @@ class Network(torch.nn.Module):
                 "Remove what mixes a batch's inputs or draws random numbers."
             )
 
-    def _map(
-        self, function: Callable[[torch.nn.Module, Group, Batch], Tree], raw: Batch, group: Group
-    ) -> Tree:
+    def _map(self, function: Callable[[Module, Batch], Tree], raw: Batch, group: Group) -> Tree:
         """Call the function on the model with the group's weights, a few inputs at a time."""
         if not count_of(raw):
             raise InputError("There are no inputs. Give at least one.")
@@ -85,17 +88,12 @@ class Network(torch.nn.Module):
         for rows, x in in_batches(self.adapted.inputs, raw, INPUTS_AT_A_TIME):
             apply_norm(binding := bind(self.model, weights), "frozen", weights)
             with binding as model:
-                parts.append(binding.result(function(model, group, x)))
+                parts.append(binding.result(function(model, x)))
             places.append(rows)
         return rows_of(concatenated(parts), torch.cat(places).argsort())
 
     def _answer(
-        self,
-        model: torch.nn.Module,
-        group: Group,
-        x: Batch,
-        novelty: bool = False,
-        level: float | None = None,
+        self, model: Module, x: Batch, group: Group, level: float | None, threshold: float | None
     ) -> Answers:
         ridge, errors, inputs = self.adapted.ridge, self.adapted.errors, self.adapted.inputs
         decode: Callable[[Tensor], Tensor] = inputs.decode
@@ -106,23 +104,24 @@ class Network(torch.nn.Module):
                 scale = torch.where(group.scale.isnan(), scale, group.scale.to(x))
             x, start = inputs.in_scale(x, scale)
             decode = partial(torch.addcmul, start, scale[:, 1:])
+        outputs, features = self._run(model, x, self._layer)
         if level is not None and errors:
-            outputs, features = self._run(model, x, errors.layer)
             margin = errors.quantile(level, group.is_adapted)
             if group.posterior:
                 margin = margin * group.posterior.spread(features)
             middle = decode(outputs.double())
             upper = decode(outputs + margin.expand(len(outputs), -1).reshape(outputs.shape))
             return Answers(middle, middle - (upper - middle).abs(), middle + (upper - middle).abs())
-        uses_ridge = ridge and (ridge.answers or novelty)
-        outputs, features = self._run(model, x, ridge.layer if ridge and uses_ridge else None)
-        scores = ridge.head(features) if ridge and ridge.answers else outputs
+        scores = self.ridge_head(features) if ridge and ridge.answers else outputs
         # Raw inputs in float64 get answers in float64, which a target with a large mean needs.
         dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else scores.dtype
         decoded = self.adapted.target.decode(scores, lambda values: decode(values.to(dtype)))
-        return Answers(decoded, novelty=ridge.head.novelty(features) if ridge and novelty else None)
+        if threshold is None:
+            return Answers(decoded)
+        novelty = self.ridge_head.novelty(features)
+        return Answers(decoded, novelty=novelty, unknown=novelty > threshold)
 
-    def _run(self, model: torch.nn.Module, x: Batch, layer: str | None) -> tuple[Tensor, Tensor]:
+    def _run(self, model: Module, x: Batch, layer: str | None) -> tuple[Tensor, Tensor]:
         """The model's outputs and the layer's input. Without a layer, the outputs twice."""
         like, seen = real_parameter(model), list[Tensor]()
         encoded = self.adapted.inputs.encode(x)

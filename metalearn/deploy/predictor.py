@@ -14,7 +14,6 @@ from metalearn.core.files import write_tensors
 from metalearn.core.introspection import repr_of
 from metalearn.core.targets import Categories
 from metalearn.core.wording import worded
-from metalearn.deploy.adapting import Adapting
 from metalearn.deploy.calibration import novelty_threshold
 from metalearn.deploy.exporting import EXPORT_FORMAT, ByTask, export_network
 from metalearn.deploy.making import (
@@ -22,11 +21,12 @@ from metalearn.deploy.making import (
     adapted_algorithm,
     adapted_backbone,
     adapted_run,
-    check_options,
+    checked_options,
     maker,
     read_predictor,
 )
 from metalearn.deploy.series import AdaptedSeries
+from metalearn.deploy.support import Options, Request
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import is_on, real_parameter
 from metalearn.models.pretrained import Pretrained
@@ -118,7 +118,7 @@ class Predictor:
                 file leaves that unclear. ``text_column`` and ``label_column`` name the columns of
                 texts. ``label_separator`` joins several labels in a cell.
         """
-        return cls(adapted_backbone(str(name), support, table_options, length, device))
+        return cls(adapted_backbone(str(name), Request(support, table_options), length, device))
 
     @classmethod
     def from_run(
@@ -150,8 +150,8 @@ class Predictor:
             device: Where the model runs, now and in the predictor.
             table_options: As for ``from_backbone``.
         """
-        how = Adapting(table_options, steps, extras, calibrate)
-        return cls(adapted_run(run, support, how, trust_code, device)).to(device)
+        how = Request(support, table_options, steps, extras, calibrate)
+        return cls(adapted_run(run, how, trust_code, device)).to(device)
 
     @classmethod
     def from_algorithm(
@@ -177,8 +177,8 @@ class Predictor:
             calibrate: As for ``from_run``, but by default only for several labels.
             table_options: As for ``from_backbone``.
         """
-        how = Adapting(table_options, steps, extras, calibrate)
-        return cls(adapted_algorithm(algorithm, tasks, support, how))
+        how = Request(support, table_options, steps, extras, calibrate)
+        return cls(adapted_algorithm(algorithm, tasks, how))
 
     @classmethod
     def load(
@@ -206,8 +206,7 @@ class Predictor:
                 table's file; for tables and texts, a DataFrame; or a tuple of inputs and targets.
             table_options: As for ``from_backbone``.
         """
-        check_options(self.input_format, table_options)
-        return type(self)(self._content.with_examples(support, table_options))
+        return type(self)(self._content.with_examples(support, self._checked(table_options)))
 
     def without(
         self, inputs: object = None, *, classes: Iterable[object] = (), **table_options: str | None
@@ -220,9 +219,8 @@ class Predictor:
                 examples stay and lose these labels.
             table_options: As for ``from_backbone``.
         """
-        check_options(self.input_format, table_options)
         classes = [classes] if isinstance(classes, str | int) else classes
-        return type(self)(self._content.without(inputs, classes, table_options))
+        return type(self)(self._content.without(inputs, classes, self._checked(table_options)))
 
     def predict(
         self,
@@ -243,9 +241,8 @@ class Predictor:
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
             table_options: As for ``from_backbone``.
         """
-        check_options(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        found = self._content.predict(inputs, table_options, interval, threshold)
+        found = self._content.predict(inputs, self._checked(table_options), interval, threshold)
         if not isinstance(self.target, Categories):
             return Predictions(values=found.outputs, lower=found.lower, upper=found.upper)
         labels, shares = self.target.chosen_labels(found.outputs), found.outputs
@@ -270,8 +267,7 @@ class Predictor:
                 "This predictor does not come from a run of experiment=forecast. Train one, or "
                 "give the rows to answer to predict."
             )
-        check_options(self.input_format, table_options)
-        return self._content.forecast(future, table_options, interval)
+        return self._content.forecast(future, self._checked(table_options), interval)
 
     def to(self, device: str | torch.device) -> Self:
         """Run the model on this device from now on. Inputs and answers stay on the CPU.
@@ -325,9 +321,8 @@ class Predictor:
             false_alarm_rate: The share of inputs like the support set's that count as ``unknown``.
             table_options: As for ``from_backbone``.
         """
-        check_options(self.input_format, table_options)
         threshold = self._threshold(false_alarm_rate) if novelty else None
-        return self._content.score(labelled, table_options, threshold)
+        return self._content.score(labelled, self._checked(table_options), threshold)
 
     def save(self, path: str | Path) -> None:
         """Write tensors and plain values, which ``load`` opens without the run or the data.
@@ -365,11 +360,13 @@ class Predictor:
         Args:
             path: The file to write. Its ending chooses the format.
         """
-        inputs = self.input_format
+        network, inputs = self._content.exported(), self.input_format
         metadata = {"format": EXPORT_FORMAT, **self.target.to_export(), "inputs": inputs.describe()}
-        network = self._content.exported()
         metadata |= {"tasks": self.tasks} if isinstance(network, ByTask) else {}
         export_network(network, inputs, metadata, Path(path))
+
+    def _checked(self, options: Options) -> Options:
+        return checked_options(self.input_format, options)
 
     def _threshold(self, false_alarm_rate: float) -> float:
         content = self._content

@@ -5,8 +5,8 @@ A class's score is its ridge regression, plus multiples of the cosines to its me
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -28,6 +28,18 @@ _MOST_TO_CHOOSE_ON, _SHOTS = 800, 20
 _MOST_EXACT, _CENTRES = 4000, 2000
 #: Up to so many examples, every setting is tried. Losses that differ by less than ``_TIE`` tie.
 _MOST_FOR_ALL_SETTINGS, _TIE = 128, 1e-6
+
+
+class Examples(NamedTuple):
+    """A support set's frozen features and labels, to which a ridge head is fitted.
+
+    Attributes:
+        names: For texts, the features of each class's name. They are used if that helps.
+    """
+
+    features: Tensor
+    y: Tensor
+    names: Tensor | None = None
 
 
 class RidgeHead(torch.nn.Module):
@@ -57,8 +69,7 @@ class RidgeHead(torch.nn.Module):
         return 1 - self(features).amax(1) * nearness
 
 
-@dataclass(frozen=True)
-class RidgeFit:
+class RidgeFit(NamedTuple):
     """A head, and the target with its calibration.
 
     Attributes:
@@ -81,31 +92,22 @@ class _Settings(NamedTuple):
     name_weight: float = 0.0
 
 
-def fit_ridge_head(
-    features: Tensor,
-    y: Tensor,
-    target: Categories,
-    names: Tensor | None = None,
-    originals: Tensor | None = None,
-) -> RidgeFit:
+def fit_ridge_head(examples: Examples, target: Categories, originals: Tensor) -> RidgeFit:
     """Fit a head to the examples, and calibrate it.
 
     Args:
-        names: The features of each class's name. They are used if that helps.
         originals: For each example, the first among its near-copies, which are held out together.
     """
-    originals = torch.arange(len(y)) if originals is None else originals
     target, first = target.for_regression_scores(), originals.unique()
-    held_out = first[target.can_be_held_out(y[first])]
-    if len(held_out):
-        chosen = _chosen_settings(features, y, target, names, originals, held_out)
+    features, y, names = examples
+    if len(held_out := first[target.can_be_held_out(y[first])]):
+        chosen = _chosen_settings(examples, target, originals, held_out)
     else:
         chosen = _Settings(names is not None and _describe(names, features, target.members(y)))
-    rows = _Rows(features, y, target, names if chosen.uses_names else None)
-    solution, scores = rows.solve(chosen.curvature, chosen.ridge), torch.empty(0, rows.ways)
+    rows = _Rows(examples, target, chosen.uses_names)
+    solution, scores = rows.solve(chosen), torch.empty(0, rows.ways)
     if len(held_out):
-        (scores,) = _HeldOut(rows, originals, held_out).scores(solution, [chosen])
-        scores = scores.float()
+        scores = _HeldOut(rows, originals, held_out).scores(solution, [chosen])[0].float()
         target = target.calibrated(scores, y[held_out])
     head = rows.head(solution, chosen).to(features.dtype)
     return RidgeFit(head, target, held_out, scores, chosen.uses_names)
@@ -113,8 +115,8 @@ def fit_ridge_head(
 
 def novelty_head(features: Tensor, y: Tensor, target: Categories) -> RidgeHead:
     """A head with fixed settings, so that those of different folds score on one scale."""
-    rows, usual = _Rows(features, y, target, None), _Settings()
-    return rows.head(rows.solve(usual.curvature, usual.ridge), usual).to(features.dtype)
+    rows = _Rows(Examples(features, y), target, uses_names=False)
+    return rows.head(rows.solve(_Settings()), _Settings()).to(features.dtype)
 
 
 def rank_in_class(labels: Tensor) -> Tensor:
@@ -124,14 +126,10 @@ def rank_in_class(labels: Tensor) -> Tensor:
 
 
 def _chosen_settings(
-    features: Tensor,
-    y: Tensor,
-    target: Categories,
-    names: Tensor | None,
-    originals: Tensor,
-    held_out: Tensor,
+    examples: Examples, target: Categories, originals: Tensor, held_out: Tensor
 ) -> _Settings:
     """Those with the least held-out loss."""
+    features, y, names = examples
     if len(y) > _MOST_TO_CHOOSE_ON:
         sample = held_out[_sample(target.strata(y[held_out]))]
         is_used = (members := target.members(y[sample])).any(0)
@@ -142,7 +140,7 @@ def _chosen_settings(
 
     @cache
     def rows_with(uses_names: bool) -> tuple[_Rows, _HeldOut]:
-        rows = _Rows(features.float(), y, target, names if uses_names else None)
+        rows = _Rows(Examples(features.float(), y, names), target, uses_names)
         return rows, _HeldOut(rows, originals, held_out)
 
     @cache
@@ -151,7 +149,7 @@ def _chosen_settings(
         rows, held = rows_with(point.uses_names)
         multiples = product(_MEAN_WEIGHTS, target.name_weights if point.uses_names else [0.0])
         tried = [point._replace(mean_weight=mean, name_weight=name) for mean, name in multiples]
-        scores = held.scores(rows.solve(point.curvature, point.ridge), tried)
+        scores = held.scores(rows.solve(point), tried)
         losses = target.calibrated_losses(torch.stack(scores), y[held_out])
         return losses.min().item(), tried[int((losses <= losses.min() + _TIE).int().argmax())]
 
@@ -202,12 +200,11 @@ class _Solution(NamedTuple):
 class _Rows:
     """The examples, and after them any names, centred and scaled to length 1."""
 
-    def __init__(
-        self, features: Tensor, y: Tensor, target: Categories, names: Tensor | None
-    ) -> None:
+    def __init__(self, examples: Examples, target: Categories, uses_names: bool) -> None:
+        features, y, names = examples if uses_names else examples._replace(names=None)
         # Whitening the centres needs float64. The exact system is well conditioned by its ridge.
-        self._is_exact = len(y) + (0 if names is None else len(names)) <= _MOST_EXACT
-        features = features if self._is_exact else features.double()
+        is_exact = len(y) + (0 if names is None else len(names)) <= _MOST_EXACT
+        features = features if is_exact else features.double()
         members, self.weights = target.members(y).to(features), features.new_ones(len(y), 1)
         self.ways, self._ranks = members.shape[1], rank_in_class(target.strata(y))
         may_stray = target.can_be_held_out(y)
@@ -222,7 +219,7 @@ class _Rows:
         self._origin = origin = usual.double().mean(0).to(usual)
         self._radius, self.x = (usual - origin).norm(dim=1).max(), F.normalize(features - origin)
         self.counts, self.targets = self.weights * members, members - 1 / self.ways
-        self.sums = self.counts.T @ self.x
+        self.sums, self._cosines = self.counts.T @ self.x, self.x @ self.x.T if is_exact else None
 
     def head(self, solution: _Solution, settings: _Settings) -> RidgeHead:
         return RidgeHead(
@@ -236,11 +233,11 @@ class _Rows:
             + settings.name_weight * self.names,
         )
 
-    def solve(self, curvature: float, ridge: float) -> _Solution:
-        if not self._is_exact:
-            return self._solve_on_centres(curvature, ridge)
-        system, penalties = _kernel(self._cosines, curvature), ridge / self.weights
-        system.diagonal().add_(penalties[:, 0])
+    def solve(self, settings: _Settings) -> _Solution:
+        if self._cosines is None:
+            return self._solve_on_centres(settings.curvature, settings.ridge)
+        system = _kernel(self._cosines, settings.curvature)
+        system.diagonal().add_((penalties := settings.ridge / self.weights)[:, 0])
         root = torch.linalg.cholesky(system)
         solved = torch.cholesky_solve(F.pad(self.targets, (0, 1), value=1.0), root)
         # The bias makes the coefficients add up to 0.
@@ -274,10 +271,6 @@ class _Rows:
         residuals = self.targets - mapped @ solution - target_mean
         bias = target_mean - column_mean @ coefficients
         return _Solution(centres, coefficients, bias, residuals, remainder)
-
-    @cached_property
-    def _cosines(self) -> Tensor:
-        return self.x @ self.x.T
 
 
 class _HeldOut:

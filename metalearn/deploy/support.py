@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from metalearn.core.errors import InputError
-from metalearn.core.targets import Target, target_for_support
+from metalearn.core.targets import target_for_support
 from metalearn.core.task import Task
 from metalearn.core.trees import Batch, concatenated, count_of, map_tensors, rows_of
 from metalearn.deploy.adapted import Adapted, Group
@@ -23,7 +23,6 @@ from metalearn.learner.placement import placed_task
 from metalearn.nn.head import Head
 from metalearn.nn.trunk import Embedded
 from metalearn.nn.wrappers import unwrapped
-from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import ItemFormat, joined
 from metalearn.tasks.tables.format import Rows, TableFormat
 from metalearn.tasks.tables.reading import TableReader
@@ -36,22 +35,32 @@ INPUTS_AT_A_TIME = 64
 _MOST_SCORES = 50_000_000
 
 
+class Request(NamedTuple):
+    """A user's support set, and how to read it and adapt to it. See ``Predictor.from_run``."""
+
+    support: object
+    options: Options
+    steps: int | None = None
+    extras: object = None
+    calibrate: bool | None = None
+
+
 class Labelled(NamedTuple):
     """A user's examples, whose inputs may still have to be read.
 
     Attributes:
+        start: A predictor's content before adaptation, with the examples' target and groups.
         sample: The first few raw inputs.
         batches: All the raw inputs, in parts.
         y: The targets of all, as a task holds them.
-        target: What the examples ask for, with the names of their classes.
-        groups: Each group, not yet adapted, and the numbers of its examples.
+        rows: The numbers of each group's examples.
     """
 
+    start: Adapted
     sample: Batch
     batches: Iterator[Batch]
     y: Tensor
-    target: Target
-    groups: dict[Group, Tensor]
+    rows: dict[Group, Tensor]
 
 
 def read_labelled(
@@ -93,17 +102,16 @@ def read_examples(start: Adapted, support: object, options: Options) -> Labelled
             "not ids, or give fewer examples."
         )
     sample = map_tensors(lambda tensor: tensor[:4].clone(), first := next(read))
-    return Labelled(sample, chain([first], read), y, target, groups)
+    start = replace(start, target=target, groups=tuple(groups))
+    return Labelled(start, sample, chain([first], read), y, groups)
 
 
-def as_task(
-    algorithm: Algorithm, inputs: InputFormat, examples: Labelled, extras: object = None
-) -> Task:
+def as_task(algorithm: Algorithm, examples: Labelled, extras: object = None) -> Task:
     """The examples are its support set and its queries. Frozen layers are applied here, once."""
-    parts, y, embedder = map(inputs.encode, examples.batches), examples.y, None
-    x, extras = next(parts), {} if extras is None else extras
-    first_y = y[: count_of(x)]
-    first = Task(x, first_y, x, first_y, ways=examples.target.ways, key=0, extras=extras)
+    inputs, y, embedder = examples.start.inputs, examples.y, None
+    parts, extras = map(inputs.encode, examples.batches), {} if extras is None else extras
+    first_y = y[: count_of(x := next(parts))]
+    first = Task(x, first_y, x, first_y, ways=examples.start.target.ways, key=0, extras=extras)
     if count_of(x) == len(first_y) and not extras:
         embedder = embedder_for(algorithm, first, inputs)
     x = joined(inputs, [x, *parts]) if embedder is None else _embedded(embedder, x, parts, len(y))
@@ -131,13 +139,7 @@ def head_inputs(algorithm: Algorithm, weights: Mapping[str, Tensor], x: Batch) -
     """The features that the model's head gets, with a row for each example."""
     head, batches = _head(algorithm), torch.arange(count_of(x)).split(INPUTS_AT_A_TIME)
     passes = (partial(algorithm.predict, rows_of(x, rows), weights) for rows in batches)
-    features = torch.cat([head.features(model_pass).cpu() for model_pass in passes])
-    if len(features) != count_of(x) or not features.isfinite().all():
-        raise InputError(
-            "The model's head does not get one finite row for each example. Look for extreme "
-            "values in the support set."
-        )
-    return features
+    return torch.cat([head.features(model_pass).cpu() for model_pass in passes])
 
 
 def _head(algorithm: Algorithm) -> Head:

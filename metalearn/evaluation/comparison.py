@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from math import inf, isfinite, isnan, nan
-from typing import Any, TypeAlias
+from math import inf, nan
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -24,10 +24,12 @@ from metalearn.evaluation.baselines import (
     table_baselines,
 )
 from metalearn.evaluation.by_step import RecordsMetrics, extras_of
-from metalearn.evaluation.estimates import GROUP, Scores, estimate
+from metalearn.evaluation.estimates import GROUP, Scores
 from metalearn.evaluation.evaluator import Evaluator, HeldOutTasks
+from metalearn.evaluation.verdicts import Report, badness, paired_differences
 from metalearn.learner.algorithm import (
     Algorithm,
+    overrides,
     passes_input_unchanged,
     problem_of,
     with_statistics,
@@ -41,13 +43,8 @@ from metalearn.tasks.tables.format import TableFormat
 
 _TASKS_TO_TUNE_ON = 50
 _RATE_FACTORS = (0.1, 1 / 3, 1.0, 3.0, 10.0)
-_LOWER_IS_BETTER = ("loss", "squared_error", "mase")
-#: The entry ``comparison`` of ``results.json``, or a part of it.
-Report: TypeAlias = dict[str, Any]
 #: Starts the names of the entries that ``Comparison.observe`` adds to the test's scores.
 OBSERVED = "(comparison) "
-#: With fewer held-out classes there is no interval, since their scores depend on one another.
-_FEWEST_CLASSES = 5
 #: So many of a task's classes, which come in random order, are scored one by one.
 _CLASSES_OF_A_TASK = 50
 
@@ -84,7 +81,9 @@ class Comparison:
         self._metric = self._name = own if own in self.metrics else "loss"
         self._others: Scores = {}
         has_classes = self._metric == own and _classes_of(self.example) is not None
-        self._is_by_class = has_classes and passes_input_unchanged(self.algorithm)
+        scores_itself = overrides(self.algorithm, Algorithm, "score_queries", "objective")
+        is_plain = passes_input_unchanged(self.algorithm) and not scores_itself
+        self._is_by_class = has_classes and is_plain
 
     def observe(self, algorithm: Algorithm, task: Task, weights: Weights) -> Scores:
         """For the test's own pass: the scores with parts of the adaptation left out, and more."""
@@ -94,6 +93,7 @@ class Comparison:
             found["(scale)"] = task.extras["scale"].clone()
         if (classes := _classes_of(task)) is not None:
             found["(classes)"] = _filled_up(classes)
+        if self._is_by_class:
             found["(own)"] = self._score(algorithm, task, weights)
         return {OBSERVED + name: each for name, each in found.items()}
 
@@ -115,8 +115,8 @@ class Comparison:
 
         rate, best = vars(algorithm).get("lr"), {}
         if isinstance(rate, int | float) and (algorithm.steps != 0 or algorithm.eval_steps):
-            means = {rate * f: scores(self.val, lr=rate * f)[:, 0].mean() for f in _RATE_FACTORS}
-            best["lr"] = min(means, key=lambda lr: _badness(self._name, means[lr]))
+            rates = [rate * factor for factor in _RATE_FACTORS]
+            best["lr"] = min(rates, key=lambda lr: self._badness(scores(self.val, lr=lr)))
         self._others[name] = scores(self.test, **best)
 
     def add_baselines(self) -> None:
@@ -129,53 +129,49 @@ class Comparison:
         variants = variants or input_baselines(target, example)
         variants += table_baselines(target, example, self.tasks)
 
-        def row(outputs: Tensor, y: Tensor) -> Tensor:
-            return self._with_classes(measure(outputs, y).reshape(1), outputs, y)
-
         def scores(tasks: HeldOutTasks, keyed: dict[str, Variant]) -> Scores:
-            return tasks.scores(partial(baseline_scores, keyed, row)) if keyed else {}
+            return tasks.scores(partial(baseline_scores, keyed, measure)) if keyed else {}
 
         keyed = {str(place): variant for place, variant in enumerate(variants)}
-        tried = {
-            k: _badness(self._name, s[:, 0].mean()) for k, s in scores(self.val, keyed).items()
-        }
-        best = {variant.name: variant for variant in variants}
-        best |= {keyed[key].name: keyed[key] for key in sorted(tried, key=tried.__getitem__)[::-1]}
+        tried, best = scores(self.val, keyed), {variant.name: variant for variant in variants}
+        for key in sorted(keyed, key=lambda key: self._badness(tried[key]))[::-1]:
+            best[keyed[key].name] = keyed[key]
         self._others |= scores(self.test, best)
 
     def results(self, test: Scores) -> Report:
         """The entry of ``results.json``, given the scores from the test's own pass."""
         by_step, declared = test[self._metric], self.tasks.make_input_format()
         seen = {n.removeprefix(OBSERVED): s for n, s in test.items() if n.startswith(OBSERVED)}
-        scale = declared.targets[0].scale if isinstance(declared, TableFormat) else 1
-        scale, classes = seen.pop("(scale)", by_step.new_tensor(scale)), seen.pop("(classes)", None)
+        usual = declared.targets[0].scale if isinstance(declared, TableFormat) else 1
+        scale, classes = seen.pop("(scale)", by_step.new_tensor(usual)), seen.pop("(classes)", None)
         unit = scale.reshape(-1, 1) ** 2 if self._name == "squared_error" else 1
-        own = torch.cat([by_step[:, -1:], seen.pop("(own)", by_step[:, :1])[:, 1:]], 1)
+        own = seen.pop("(own)", by_step[:, -1:])
         others = {"no_adaptation": by_step[:, :1]} | seen | self._others
         others = {name: unit * scores for name, scores in others.items()}
         found = paired_differences(unit * own, others, test.get(GROUP), self._name, classes)
         found["has_shuffled_labels"] = "classes" in extras_of(self.example)
         return found | ({"on_frozen_features": True} if self._on_features else {})
 
+    def _badness(self, rows: Tensor) -> float:
+        return badness(self._name, rows[:, 0].mean().item())
+
     @torch.enable_grad()  # an objective may differentiate the model by its input
     def _score(self, algorithm: Algorithm, task: Task, weights: Weights) -> Tensor:
+        if self._is_by_class:
+            weights = with_statistics(algorithm, weights, task.support_x, task.support_y)
+            outputs = scores_in(algorithm.predict(task.query_x, weights)).detach().float()
+            return self._by_class(outputs[:, : task.ways], task.query_y)
         own, theirs = problem_of(self.algorithm), problem_of(algorithm)
         if theirs.identity is not own.identity and self._metric == "loss":
             theirs = theirs._replace(loss=own.loss, objective=own.objective)  # a rival's may differ
             return theirs.score(weights, task.query_x, task.query_y).metrics["loss"].reshape(1)
-        weights = with_statistics(algorithm, weights, task.support_x, task.support_y)
         metrics = algorithm.score_queries(weights, task, update=False).metrics
-        score = metrics.get(self._metric, metrics["loss"] * nan).reshape(1)
-        if not self._is_by_class:
-            return score
-        outputs = scores_in(algorithm.predict(task.query_x, weights)).detach()
-        return self._with_classes(score, outputs[:, : task.ways], task.query_y)
+        return metrics.get(self._metric, metrics["loss"] * nan).reshape(1)
 
-    def _with_classes(self, score: Tensor, outputs: Tensor, y: Tensor) -> Tensor:
-        target = self.example.target
-        if not (self._is_by_class and isinstance(target, Categories) and target.has_rows(y)):
-            return score
-        return torch.cat([score, _filled_up(target.scores_by_class(outputs, y)).to(score)])
+    def _by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
+        target = cast(Categories, self.example.target)
+        by_class = _filled_up(target.scores_by_class(outputs, y))
+        return torch.cat([target.comparison_score(outputs, y).reshape(1), by_class.to(outputs)])
 
     def _measure(self) -> tuple[Target, Measure] | None:
         """What baselines predict and how they are scored, or ``None`` if the loss rules them out.
@@ -187,7 +183,10 @@ class Comparison:
         if self._is_played or not isinstance(y, Tensor):
             return None
         if self._metric != "loss":
-            return task.target, task.target.comparison_score
+            return (
+                task.target,
+                self._by_class if self._is_by_class else task.target.comparison_score,
+            )
         loss, like = problem_of(self.algorithm).loss, real_parameter(self.algorithm)
 
         def measure(loss: Loss, outputs: Tensor, y: Tensor) -> Tensor:
@@ -198,7 +197,7 @@ class Comparison:
         with suppress(Exception), evaluating(self.algorithm) as view, in_task(task):
             weights = view.adapt_to(task, steps=0)
             squared = values.comparison_score(scores_in(view.predict(task.query_x, weights)), y)
-            if self._score(view, task, weights)[0].isclose(squared):
+            if self._score(view, task, weights).isclose(squared):
                 self._name = values.comparison_metric
                 return values, values.comparison_score
             if loss and abs(measure(loss, y, y)) <= measure(loss, y - y.max() - 1, y) / 1000 < inf:
@@ -214,70 +213,3 @@ def _classes_of(task: Task) -> Tensor | None:
 
 def _filled_up(by_class: Tensor) -> Tensor:
     return F.pad(by_class, (0, _CLASSES_OF_A_TASK - len(by_class)), value=-1)
-
-
-def paired_differences(
-    own: Tensor, others: Scores, groups: Tensor | None, metric: str, classes: Tensor | None = None
-) -> Report:
-    """Each ``difference`` is the meta-learned model's score minus the other's.
-
-    Tasks that share ``classes`` are not independent evidence about new classes, so an interval is
-    then at least as wide as that over the classes' own scores.
-    """
-    count = None if classes is None else len(classes[classes >= 0].unique())
-
-    def summary(scores: Tensor) -> Report:
-        rows = scores.reshape(len(scores), -1)
-        found = estimate(rows[:, :1], groups)
-        if found.ci95 is None or (count and count < _FEWEST_CLASSES):
-            return {"mean": found.mean, "ci95": None}
-        if classes is None or rows.shape[1] == 1:
-            return {"mean": found.mean, "ci95": found.ci95}
-        by_class = estimate(rows[:, 1:][classes >= 0].unsqueeze(1), classes[classes >= 0])
-        return {"mean": found.mean, "ci95": max(found.ci95, by_class.ci95 or 0)}
-
-    against = {n: summary(s) | {"difference": summary(own - s)} for n, s in others.items()}
-    best = min(against, key=lambda name: _badness(metric, against[name]["mean"]))
-    found = {"metric": metric, "meta_learned": summary(own), "best_other": best, "against": against}
-    return found | ({"classes": count} if count else {})
-
-
-def _badness(metric: str, mean: float | Tensor) -> float:
-    """Lower for a better score. One that has diverged comes last."""
-    return inf if isnan(mean) else float(mean if metric in _LOWER_IS_BETTER else -mean)
-
-
-def as_text(comparison: Report) -> str:
-    form = ".1%" if comparison["metric"] == "accuracy" else ".4g"
-
-    def figure(found: Report, sign: str = "") -> str:
-        interval = "" if found["ci95"] is None else f" +/- {found['ci95']:{form.replace('4', '3')}}"
-        return f"{found['mean']:{sign}{form}}{interval}"
-
-    def verdict(difference: Report) -> str:
-        if not isfinite(difference["mean"]):
-            return "one of the two diverged"
-        if difference["ci95"] is None:
-            return f"too few held-out {'classes' if 'classes' in comparison else 'tasks'} to tell"
-        if not abs(difference["mean"]) > difference["ci95"]:
-            return "no clear difference"
-        is_better = _badness(comparison["metric"], difference["mean"]) < 0
-        return f"meta-learning is {'better' if is_better else 'worse'}"
-
-    against, best = comparison["against"], comparison["best_other"]
-    names = {name: name.replace("_", " ") for name in against}
-    names |= {"nearest_centroid": "class means"} if comparison.get("on_frozen_features") else {}
-    heading = comparison["metric"].replace("_", " "), "meta-learned minus this (95% interval)", ""
-    rows = [("meta-learned", figure(comparison["meta_learned"]), "", "")]
-    for name, other in against.items():
-        # A task's labels are arbitrary, so a model that has not seen them can only guess.
-        is_chance = name == "no_adaptation" and comparison.get("has_shuffled_labels")
-        outcome = "this is chance" if is_chance else verdict(other["difference"])
-        rows.append((names[name], figure(other), figure(other["difference"], "+"), outcome))
-    width = max(22, *(len(cell) + 2 for row in rows for cell in row[1:3]))
-    rows.insert(0, ("On the same test tasks", *heading))
-    lines = [f"{a:<24}{b:<{width}}{c:<{width}}{d}".rstrip() for a, b, c, d in rows]
-    if (count := comparison.get("classes", inf)) < _FEWEST_CLASSES:
-        lines.append(f"The test has {count} classes, and a verdict needs {_FEWEST_CLASSES}.")
-    outcome = verdict(against[best]["difference"])
-    return "\n".join([*lines, f"Against the best of the others, {names[best]}: {outcome}."])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -32,6 +33,7 @@ _TASKS_AT_A_TIME, _BYTES_AT_A_TIME = 100, 2**28
 _ENVIRONMENTS_AT_A_TIME = 40
 
 
+@dataclass(eq=False)
 class Evaluator:
     """Scores batches of tasks in eval mode, and keeps what it has traced for the next call.
 
@@ -39,29 +41,26 @@ class Evaluator:
         score: From the algorithm in eval mode and one task to that task's scores.
     """
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        score: Callable[[Algorithm, Task], Scores] = metrics_by_step,
-        *,
-        expected_tasks: int,
-        execution: str = "auto",
-        chunk_size: int | None = None,
-        autocast: torch.dtype | None = None,
-    ) -> None:
-        self._algorithm = self._view = algorithm
-        self._score, self._autocast, self._embed_once = score, autocast, EmbedOnce()
-        calls = math.ceil(expected_tasks / _TASKS_AT_A_TIME)
-        runner = partial(Runner, execution=execution, chunk_size=chunk_size, expected_calls=calls)
-        self.runner = runner(self._one_task, algorithm, quiet=True)
+    algorithm: Algorithm
+    score: Callable[[Algorithm, Task], Scores] = metrics_by_step
+    expected_tasks: int = 1
+    execution: str = "auto"
+    chunk_size: int | None = None
+    autocast: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        self._view, self._embed_once = self.algorithm, EmbedOnce()
+        calls = math.ceil(self.expected_tasks / _TASKS_AT_A_TIME)
+        runner = partial(Runner, execution=self.execution, chunk_size=self.chunk_size, quiet=True)
+        self.runner = runner(self._one_task, self.algorithm, expected_calls=calls)
 
     def scores(self, batches: Iterable[Tasks], advance: Advance = lambda tasks: None) -> Scores:
         parts = []
         self._embed_once.forget()
-        with evaluating(self._algorithm) as view, autocasting(view, self._autocast):
+        with evaluating(self.algorithm) as view, autocasting(view, self.autocast):
             self.runner.module, self.runner.on_progress, self._view = view, advance, view
             for tasks in batches:
-                tasks = tasks if self._autocast else self._embed_once(view, tasks)
+                tasks = tasks if self.autocast else self._embed_once(view, tasks)
                 listed = self.runner(placed_tasks(view, tasks)).listed
                 parts.append({name: rows.cpu().double() for name, rows in listed.items()})
         return joined(parts)
@@ -71,11 +70,11 @@ class Evaluator:
     ) -> Evaluation:
         """The means. A ``required`` metric that is not finite raises ``NotFiniteError``."""
         report_divergence(scores, which_tasks, required)
-        return summarised(scores, transductive=self._algorithm.transductive)
+        return summarised(scores, transductive=self.algorithm.transductive)
 
     def _one_task(self, task: Task) -> Results:
         try:
-            listed = self._score(self._view, task)
+            listed = self.score(self._view, task)
         except Exception as error:
             if not current_scope().driver.is_traced and self._fails_only_in_eval_mode(task):
                 raise InputError(

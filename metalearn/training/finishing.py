@@ -19,7 +19,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import Weights
 from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.by_step import Observer, metrics_by_step
-from metalearn.evaluation.comparison import OBSERVED, Comparison, as_text
+from metalearn.evaluation.comparison import OBSERVED, Comparison
 from metalearn.evaluation.estimates import Evaluation, Scores
 from metalearn.evaluation.intervals import (
     LEVEL,
@@ -30,6 +30,7 @@ from metalearn.evaluation.intervals import (
     thinned,
 )
 from metalearn.evaluation.lag_errors import lag_errors
+from metalearn.evaluation.verdicts import as_text
 from metalearn.execution import ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.placement import evaluating

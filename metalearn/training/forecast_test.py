@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from metalearn.evaluation.backtest import Backtest
-from metalearn.evaluation.comparison import as_text, paired_differences
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.evaluation.forecast_baselines import simple_forecasts
 from metalearn.evaluation.forecasts import Calibration
 from metalearn.evaluation.intervals import LEVEL
+from metalearn.evaluation.verdicts import as_text, paired_differences
 from metalearn.execution import ranks
 from metalearn.learner.algorithm import Algorithm
 from metalearn.storage.specs import Stored

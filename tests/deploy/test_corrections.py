@@ -14,7 +14,7 @@ import metalearn as ml
 from metalearn.core.targets import Classes
 from metalearn.deploy import ridge_head
 from tests.files import messages, write_image_backbone, write_images, write_text_backbone
-from tests.support import assert_same
+from tests.support import assert_same, fitted_ridge
 
 ROWS, QUERIES = messages(range(4)), ["w0 w1", "w2 w2 w9", "w3", "w7 w30"]
 
@@ -148,5 +148,5 @@ def test_settings_that_a_sample_chooses_do_not_depend_on_the_order_of_the_classe
     monkeypatch.setattr(ridge_head, "_MOST_TO_CHOOSE_ON", 20)
     y, order = torch.arange(60) % 15, torch.randperm(15)
     x = torch.randn(15, 8)[y] + torch.randn(60, 8)
-    one, other = (ridge_head.fit_ridge_head(x, labels, Classes(15)) for labels in (y, order[y]))
+    one, other = (fitted_ridge(x, labels, Classes(15)) for labels in (y, order[y]))
     assert_same(one.head(x), other.head(x)[:, order], 1e-5)

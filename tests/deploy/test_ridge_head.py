@@ -10,8 +10,7 @@ from metalearn.core.targets.categories import novelty_scores
 from metalearn.core.targets.classes import fit_temperature
 from metalearn.deploy import ridge_head
 from metalearn.deploy.calibration import novelty_threshold, originals
-from metalearn.deploy.ridge_head import fit_ridge_head
-from tests.support import assert_same
+from tests.support import assert_same, fitted_ridge
 
 
 def clusters(means, shots, noise=1.0):
@@ -26,7 +25,8 @@ def test_held_out_scores_equal_fitting_again_without_an_example_and_its_near_cop
     monkeypatch.setattr(ridge_head, "_MOST_EXACT", most_exact)
     y, first = torch.arange(9) % 3, torch.tensor([0, 1, 2, 0, 4, 5, 0, 4, 8])
     names = torch.randn(3, 3).double() if most_exact else None
-    rows = ridge_head._Rows(torch.randn(9, 3).double(), y, Classes(3), names)
+    examples = ridge_head.Examples(torch.randn(9, 3).double(), y, names)
+    rows = ridge_head._Rows(examples, Classes(3), uses_names=True)
     x, weights, ridge = rows.x, rows.weights[:, 0], 0.3
     kernel = 0.5 * x @ x.T + 0.5 * (x @ x.T) ** 2
 
@@ -37,8 +37,8 @@ def test_held_out_scores_equal_fitting_again_without_an_example_and_its_near_cop
         cosines = x @ F.normalize(rows.counts[kept].T @ x[kept]).T
         return kernel[:, kept] @ solution[:-1] + solution[-1] + cosines + 2 * x @ rows.names.T
 
-    solution, sets = rows.solve(0.5, ridge), F.pad(first, (0, len(x) - 9), value=-1)
-    settings = ridge_head._Settings(curvature=0.5, mean_weight=1.0, name_weight=2.0)
+    settings = ridge_head._Settings(curvature=0.5, ridge=ridge, mean_weight=1.0, name_weight=2.0)
+    solution, sets = rows.solve(settings), F.pad(first, (0, len(x) - 9), value=-1)
     head = rows.head(solution, settings)
     assert_same(head(x + head.origin), predicted(sets < 9), 1e-4)
     (found,) = ridge_head._HeldOut(rows, first, first.unique()).scores(solution, [settings])
@@ -47,7 +47,7 @@ def test_held_out_scores_equal_fitting_again_without_an_example_and_its_near_cop
 
 
 def test_labels_that_mean_nothing_give_no_confidence():
-    fit = fit_ridge_head(torch.randn(60, 200), torch.arange(60) % 4, Classes(4))
+    fit = fitted_ridge(torch.randn(60, 200), torch.arange(60) % 4, Classes(4))
     assert (fit.head(torch.randn(500, 200)) / fit.target.temperature).softmax(1).amax(
         1
     ).mean() < 0.4
@@ -55,7 +55,7 @@ def test_labels_that_mean_nothing_give_no_confidence():
 
 def test_probabilities_are_calibrated_on_new_examples():
     means = 0.4 * torch.randn(20, 64)
-    fit, (x, y) = fit_ridge_head(*clusters(means, 10), Classes(20)), clusters(means, 100)
+    fit, (x, y) = fitted_ridge(*clusters(means, 10), Classes(20)), clusters(means, 100)
     probabilities = (fit.head(x) / fit.target.temperature).softmax(1)
     scores = Classes(20, list(map(str, range(20)))).score_answers(Answers(probabilities), y)
     assert 0.4 < scores["accuracy"] < 0.9 and scores["ece"] < 0.1
@@ -65,28 +65,28 @@ def test_probabilities_are_calibrated_on_new_examples():
 def test_names_are_used_only_if_they_help(shots):
     means = torch.randn(12, 64)
     x, y = clusters(means, shots, noise=1.5)
-    assert fit_ridge_head(x, y, Classes(12), names=means).uses_names
-    assert not fit_ridge_head(x, y, Classes(12), names=means.roll(1, 0)).uses_names
+    assert fitted_ridge(x, y, Classes(12), names=means).uses_names
+    assert not fitted_ridge(x, y, Classes(12), names=means.roll(1, 0)).uses_names
 
 
 def test_a_large_support_set_is_fitted_on_a_subset_of_centres(monkeypatch):
     for name, value in {"_CENTRES": 30, "_MOST_EXACT": 100, "_MOST_TO_CHOOSE_ON": 50}.items():
         monkeypatch.setattr(ridge_head, name, value)
     means = torch.randn(5, 16)
-    fit, (x, y) = fit_ridge_head(*clusters(means, 40, 0.5), Classes(5)), clusters(means, 20, 0.5)
+    fit, (x, y) = fitted_ridge(*clusters(means, 40, 0.5), Classes(5)), clusters(means, 20, 0.5)
     assert len(fit.head.centres) == 30 and len(fit.held_out) == 200
     assert torch.equal(fit.head(x).argmax(1), y)
 
 
 def test_identical_examples_and_an_absent_class_give_finite_scores():
-    fit = fit_ridge_head(torch.ones(4, 3), torch.tensor([0, 0, 2, 2]), Classes(3))
+    fit = fitted_ridge(torch.ones(4, 3), torch.tensor([0, 0, 2, 2]), Classes(3))
     assert fit.head(torch.ones(1, 3)).isfinite().all()
     assert fit.head.novelty(torch.ones(1, 3)).isfinite().all()
 
 
 def test_an_input_far_beyond_its_class_is_novel():
     means = 3 * torch.eye(3)
-    fit = fit_ridge_head(*clusters(means, 20, 0.3), Classes(3))
+    fit = fitted_ridge(*clusters(means, 20, 0.3), Classes(3))
     threshold = novelty_threshold(1 - fit.scores.amax(1), 0.05, fits_tail=True)
     far = means.mean(0) + 20 * (means - means.mean(0))
     assert fit.head.novelty(means).max() < threshold < fit.head.novelty(far).min()
@@ -141,7 +141,7 @@ def test_the_scores_agree_with_scikit_learn_and_with_a_worked_example():
 def test_walking_downhill_finds_the_settings_that_trying_all_finds(monkeypatch):
     means = torch.randn(30, 64)
     x, y, names = *clusters(means, 5, 2.0), means + torch.randn(30, 64)
-    walked = fit_ridge_head(x, y, Classes(30), names)
+    walked = fitted_ridge(x, y, Classes(30), names)
     monkeypatch.setattr(ridge_head, "_MOST_FOR_ALL_SETTINGS", len(y))
-    assert_same(walked.head(x), fit_ridge_head(x, y, Classes(30), names).head(x), 1e-6)
+    assert_same(walked.head(x), fitted_ridge(x, y, Classes(30), names).head(x), 1e-6)
     assert walked.uses_names

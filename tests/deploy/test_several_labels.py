@@ -12,11 +12,10 @@ from sklearn import metrics
 import metalearn as ml
 from metalearn.core.targets import Labels
 from metalearn.core.targets.base import Answers
-from metalearn.deploy.ridge_head import fit_ridge_head
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.tables.settings import Reading
 from tests.files import write_image_backbone, write_images, write_text_backbone
-from tests.support import assert_same
+from tests.support import assert_same, fitted_ridge
 
 SHORT = "run_dir=run trainer.steps=2 trainer.val_tasks=2 trainer.test_tasks=2 trainer.check=skip"
 
@@ -112,7 +111,7 @@ def test_images_take_their_labels_from_a_table_or_from_several_folders(tmp_path)
 
 def test_probabilities_are_calibrated_and_thresholds_beat_one_half_on_new_examples():
     shares = [0.5, 0.2, 0.1, 0.05]
-    fit, (x, y) = fit_ridge_head(*noisy(400, shares), Labels(4)), noisy(5000, shares)
+    fit, (x, y) = fitted_ridge(*noisy(400, shares), Labels(4)), noisy(5000, shares)
     probabilities = fit.target.decode(fit.head(x), torch.neg)
     assert_same(probabilities.mean(0), y.float().mean(0), 0.06)
     bins = (5 * probabilities).long().flatten()
@@ -122,7 +121,7 @@ def test_probabilities_are_calibrated_and_thresholds_beat_one_half_on_new_exampl
 
 
 def test_labels_that_mean_nothing_get_their_shares():
-    fit = fit_ridge_head(torch.randn(200, 100), torch.rand(200, 3) < 0.2, Labels(3))
+    fit = fitted_ridge(torch.randn(200, 100), torch.rand(200, 3) < 0.2, Labels(3))
     probabilities = fit.target.decode(fit.head(torch.randn(300, 100)), torch.neg)
     assert probabilities.min() > 0.08 and probabilities.max() < 0.4
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
-from metalearn.evaluation.comparison import as_text, paired_differences
+from metalearn.evaluation.verdicts import as_text, paired_differences
 from tests.support import class_tasks, regression_tasks, small_convnet, tanh_network
 
 
@@ -63,7 +63,7 @@ def test_the_best_rival_is_the_one_with_the_best_mean_over_groups():
 @pytest.mark.parametrize(
     ("gains", "ci95", "verdict"),
     [
-        ([0.1, 0.1], None, "too few held-out classes to tell"),
+        ([0.1, 0.1], None, "a verdict needs 5 test classes"),
         ([0.5, 0, 0, 0, 0], 2.7764 * 0.1, "no clear difference"),
         ([0.08, 0.09, 0.1, 0.11, 0.12], 2.7764 * 0.005**0.5 / 10, "meta-learning is better"),
     ],

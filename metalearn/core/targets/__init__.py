@@ -1,12 +1,12 @@
-"""What is predicted. ``target_of`` is the one place that tells the kinds apart."""
+"""What is predicted. The functions here are the only ones that tell the kinds apart."""
 
 from collections.abc import Collection
 
 from metalearn.core.errors import InputError
 from metalearn.core.targets.base import LossCall, Stored, Target
 from metalearn.core.targets.categories import Categories
-from metalearn.core.targets.classes import Classes
-from metalearn.core.targets.labels import Labels
+from metalearn.core.targets.classes import Classes, are_integers
+from metalearn.core.targets.labels import Labels, are_flags
 from metalearn.core.targets.values import Values
 
 __all__ = [
@@ -21,9 +21,6 @@ __all__ = [
     "target_of",
 ]
 
-#: The first that accepts some targets describes them.
-_TARGETS: tuple[type[Target], ...] = (Labels, Classes, Values)
-
 
 def target_of(y: object, ways: int | None = None) -> Target:
     """Return what these targets ask a model to predict: classes, several labels or values.
@@ -32,10 +29,9 @@ def target_of(y: object, ways: int | None = None) -> Target:
         y: The targets of a task, or of a batch of tasks.
         ways: The number of classes, if it is known.
     """
-    for kind in _TARGETS:  # a plain loop, since each call of a loss comes here
-        if kind.accepts(y, ways):
-            break
-    return kind(ways)
+    if are_flags(y, ways):
+        return Labels(ways)
+    return Classes(ways) if ways is not None or are_integers(y) else Values()
 
 
 def target_for_support(start: Target, y: Collection[object], separator: str | None) -> Target:
@@ -47,9 +43,7 @@ def target_for_support(start: Target, y: Collection[object], separator: str | No
         separator: What joins the labels in a text, if the user said.
     """
     if isinstance(start, Values) and separator is not None:
-        raise InputError(
-            "label_separator is for labels, but this model gives values. Leave it out."
-        )
+        raise InputError("This model gives values, not labels. Leave label_separator out.")
     if isinstance(start, Values) or (isinstance(start, Labels) and separator is None):
         return start
     return Labels.asked_by(y, separator) or start
@@ -61,4 +55,9 @@ def stored_target(entries: Stored) -> Target:
     Args:
         entries: A run's ``inputs.json``, or the content of a predictor's file.
     """
-    return next(filter(None, (kind.from_stored(entries) for kind in _TARGETS)))
+    ways = len(names) if (names := entries.get("classes")) else None
+    if "label_separator" in entries:
+        return Labels(ways, names, entries["label_separator"], **entries.get("calibration", {}))
+    if names:
+        return Classes(ways, names, entries["temperature"])
+    return Classes() if entries.get("has_classes") else Values()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -68,11 +68,6 @@ class Target(ABC):
     ways: int | None = None
     names: list[str] | None = field(default=None, compare=False)
 
-    @staticmethod
-    @abstractmethod
-    def accepts(y: object, ways: int | None) -> bool:
-        """Whether ``y`` holds targets of this kind."""
-
     @abstractmethod
     def count_outputs(self, y: Tensor) -> int:
         """The number of outputs that a head needs for one task's targets."""
@@ -130,9 +125,9 @@ class Target(ABC):
         """The target in whose terms a stored run answers."""
         return self
 
-    @abstractmethod
     def describe(self) -> dict[str, object]:
-        """The entries of a run's ``inputs.json`` from which ``from_stored`` makes this again."""
+        """Its entries in a run's ``inputs.json``. ``stored_target`` reads these and a file's."""
+        return {"has_classes": self.has_probabilities}
 
     def to_file(self) -> dict[str, object]:
         """Its entries in a predictor's file."""
@@ -141,11 +136,6 @@ class Target(ABC):
     def to_export(self) -> dict[str, object]:
         """Its entries in an export's metadata."""
         return {"classes": self.names}
-
-    @classmethod
-    @abstractmethod
-    def from_stored(cls, entries: Stored) -> Self | None:
-        """The reverse of ``describe`` and ``to_file``, or ``None`` if they are another kind's."""
 
     # Predictors.
 

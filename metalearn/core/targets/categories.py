@@ -11,16 +11,11 @@ from torch import Tensor
 from metalearn.core.errors import InputError, listing
 from metalearn.core.names import matched_to_classes
 from metalearn.core.targets.base import Answers, Target
+from metalearn.core.wording import worded
 
 log = logging.getLogger(__name__)
 
 _OFFSET_ITERATIONS = 10
-
-
-class TooFewOutputs(InputError):
-    """The model scores fewer classes than the task has."""
-
-    outputs = 0
 
 
 @dataclass(frozen=True)
@@ -88,17 +83,12 @@ class Categories(Target):
         return list(numbers), torch.tensor([numbers[name] for name in labels], dtype=torch.long)
 
     def named(self, names: list[str]) -> Self:
-        """The same kind of target with other categories, before it is calibrated."""
+        """The same kind of target with other categories. It must then be calibrated again."""
         return replace(self, ways=len(names), names=names)
 
     def check_outputs(self, outputs: Tensor) -> None:
         if self.ways is not None and outputs.ndim == 2 and outputs.shape[1] < self.ways:
-            error = TooFewOutputs(
-                f"The task has {self.ways} ways, but the model gives {outputs.shape[1]} outputs. "
-                f"Use no more ways than it was trained with, or give it {self.ways} outputs."
-            )
-            error.outputs = outputs.shape[1]
-            raise error
+            raise wrong_head(outputs.shape[1], self.ways)
 
     def fit_offset(self, outputs: Tensor, y: Tensor, shrinkage: float) -> Tensor:
         offset = torch.zeros_like(outputs[0])
@@ -106,6 +96,14 @@ class Categories(Target):
             slope = self.residuals(outputs + offset, y).sum(0) - shrinkage * offset
             offset = offset + slope / (len(outputs) / 2 + shrinkage)
         return offset
+
+
+def wrong_head(outputs: int, ways: int) -> InputError:
+    others = worded(python="ProtoMAML or ProtoNet", command="algorithm=protomaml or protonet")
+    return InputError(
+        f"The model has a head for {outputs} classes, but there are {ways}. Use {outputs} classes, "
+        f"give it {ways} outputs, or train with {others}, whose heads take any number."
+    )
 
 
 def average_precision(scores: Tensor, is_positive: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, require_count
 from metalearn.core.names import label_names, numbered_labels
-from metalearn.core.targets.base import Answers, Convert, Given, LossCall, Stored, Support, Target
+from metalearn.core.targets.base import Answers, Convert, Given, LossCall, Support, Target
 from metalearn.core.targets.categories import Categories, average_precision, novelty_scores
 from metalearn.core.targets.values import Values
 
@@ -36,13 +36,9 @@ class Classes(Categories):
     temperature: float = 1.0
 
     @staticmethod
-    def accepts(y: object, ways: int | None) -> bool:
-        return ways is not None or _are_integers(y)
-
-    @staticmethod
     def has_one_label_each(y: object) -> TypeGuard[Tensor]:
         """Whether ``y`` is one class number for each example, unlike a sequence or a mask."""
-        return _are_integers(y) and y.ndim == 1
+        return are_integers(y) and y.ndim == 1
 
     def count_outputs(self, y: Tensor) -> int:
         ways = int(y.max()) + 1 if self.ways is None else self.ways
@@ -50,7 +46,7 @@ class Classes(Categories):
         return ways
 
     def as_matrix(self, y: Tensor) -> Tensor:
-        rows = F.one_hot(y.long(), self.count_outputs(y)) if _are_integers(y) else y
+        rows = F.one_hot(y.long(), self.count_outputs(y)) if are_integers(y) else y
         return rows.reshape(len(y), -1)
 
     @staticmethod
@@ -78,7 +74,7 @@ class Classes(Categories):
     def metrics(
         self, outputs: object, y: object, calls: Sequence[LossCall], is_real: Tensor | None
     ) -> dict[str, Tensor]:
-        if not _are_integers(y):
+        if not are_integers(y):
             return {}
         if is_real is not None:
             y = y.long().where(is_real.reshape(-1, *[1] * (y.ndim - 1)), -1)
@@ -96,17 +92,8 @@ class Classes(Categories):
         # Without ways, integers may be counts that the user's own loss regresses on.
         return Values() if self.ways is None else self
 
-    def describe(self) -> dict[str, object]:
-        return {"has_classes": True}
-
     def to_file(self) -> dict[str, object]:
         return super().to_file() | {"temperature": self.temperature}
-
-    @classmethod
-    def from_stored(cls, entries: Stored) -> Self | None:
-        if names := entries.get("classes"):
-            return cls(len(names), names, entries["temperature"])
-        return cls() if entries.get("has_classes") else None
 
     def read_support(self, y: Given, known: Sequence[str], encode: Convert) -> Support:
         names, labels = numbered_labels(label_names(y), known)
@@ -182,7 +169,7 @@ class Classes(Categories):
         }
 
     def comparison_score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (outputs.argmax(1) == y).double().mean()
+        return (outputs.argmax(1) == y).to(outputs.dtype).mean()
 
     def fit_baseline(self, x: Tensor, y: Tensor, penalty: float | None) -> Convert:
         from sklearn import dummy, ensemble, linear_model  # slow to import
@@ -205,7 +192,7 @@ class Classes(Categories):
         return log_probabilities
 
 
-def _are_integers(y: object) -> TypeGuard[Tensor]:
+def are_integers(y: object) -> TypeGuard[Tensor]:
     return isinstance(y, Tensor) and not (y.dtype.is_floating_point or y.dtype.is_complex)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from metalearn.core.errors import InputError, quoted
 from metalearn.core.names import label_names, numbered_labels
-from metalearn.core.targets.base import Answers, Convert, Given, Label, LossCall, Stored, Support
+from metalearn.core.targets.base import Answers, Convert, Given, Label, LossCall, Support
 from metalearn.core.targets.categories import Categories, average_precision, novelty_scores
 from metalearn.core.targets.classes import Classes
 from metalearn.core.wording import setting
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _USUAL_SEPARATORS = ";|,"
 #: The slope and the offset that turn a ridge head's score into log-odds, before calibration.
-_FOR_REGRESSION = (8.0, -3.0)
+_RIDGE_SLOPE, _RIDGE_OFFSET = 8.0, -3.0
 #: The precisions of the priors on calibration's factor and shift: of all labels, then of each.
 _SHARED_PRIOR, _OWN_PRIOR = (1.0, 1.0), (25.0, 2.0)
 #: A label's threshold also counts the average label's held-out results, this many times.
@@ -49,12 +49,6 @@ class Labels(Categories):
     slopes: Sequence[float] = (1.0,)
     offsets: Sequence[float] = (0.0,)
     thresholds: Sequence[float] = (0.5,)
-
-    @staticmethod
-    def accepts(y: object, ways: int | None) -> bool:
-        if not (isinstance(y, Tensor) and y.dtype == torch.bool):
-            return False
-        return y.ndim == 2 if ways is None else y.ndim in (2, 3) and y.shape[-1] == ways
 
     @classmethod
     def asked_by(cls, y: Collection[object], separator: str | None) -> Self | None:
@@ -106,13 +100,6 @@ class Labels(Categories):
     def to_export(self) -> dict[str, object]:
         return super().to_export() | {"thresholds": self._for_each("thresholds")}
 
-    @classmethod
-    def from_stored(cls, entries: Stored) -> Self | None:
-        if "label_separator" not in entries:
-            return None
-        names, calibration = entries.get("classes"), entries.get("calibration", {})
-        return cls(names and len(names), names, entries["label_separator"], **calibration)
-
     def reading_options(self) -> dict[str, str]:
         return {"label_separator": self.separator}
 
@@ -131,9 +118,6 @@ class Labels(Categories):
 
     def are_given(self, y: np.ndarray) -> np.ndarray:
         return np.ones(len(y), bool)
-
-    def named(self, names: list[str]) -> Self:
-        return type(self)(len(names), names, self.separator)
 
     def has_rows(self, y: Tensor) -> bool:
         return y.ndim == 2
@@ -164,7 +148,7 @@ class Labels(Categories):
         return (2 * scale * (weight - other)).where(has_both, 0), bias
 
     def for_regression_scores(self) -> Self:
-        return replace(self, slopes=_FOR_REGRESSION[:1], offsets=_FOR_REGRESSION[1:])
+        return replace(self, slopes=[_RIDGE_SLOPE], offsets=[_RIDGE_OFFSET], thresholds=[0.5])
 
     def calibrated(self, scores: Tensor, y: Tensor) -> Self:
         """Platt's scaling for all labels together, and then for each, with that as its prior."""
@@ -247,6 +231,13 @@ class Labels(Categories):
         return logits, aims.to(logits)
 
 
+def are_flags(y: object, ways: int | None) -> bool:
+    """Whether ``y`` is boolean with a column for each label, of one task or of a batch of them."""
+    if not (isinstance(y, Tensor) and y.dtype == torch.bool):
+        return False
+    return y.ndim == 2 if ways is None else y.ndim in (2, 3) and y.shape[-1] == ways
+
+
 def read_labels(y: Given, separator: str | None) -> Sequence[Label]:
     """Each example's class, or a tuple of its labels if there are lists or a separator."""
     y = y if isinstance(y, Collection) else list(y)
@@ -262,15 +253,15 @@ def label_sets(y: Given, separator: str | None) -> list[tuple[str, ...]]:
     """Each example's labels, sorted, from lists, from joined texts, or from rows of 0 and 1."""
     cells = y.tolist() if isinstance(y, Tensor) else list(y)
     rows = [_labels_in(cell, separator) for cell in cells]
-    are_flags = all(map(_is_list, cells)) and len(set(map(len, rows))) == 1
-    are_flags = are_flags and set(chain(*rows)) <= {"0", "1"}
-    if (is_matrix := _is_matrix(y)) and not (are_flags and len(rows[0]) > 1):
+    are_bits = all(map(_is_list, cells)) and len(set(map(len, rows))) == 1
+    are_bits = are_bits and set(chain(*rows)) <= {"0", "1"}
+    if (is_matrix := _is_matrix(y)) and not (are_bits and len(rows[0]) > 1):
         raise InputError(
             "A label must be one whole number or name. For several labels, give a list for each "
             "example, or a matrix of 0 and 1 with a column for each label."
         )
     # Lists may also name the labels 0 and 1, but then without repeats, and in one order.
-    if is_matrix or (are_flags and _repeat_or_swap(rows)):
+    if is_matrix or (are_bits and _repeat_or_swap(rows)):
         rows = [[str(at) for at, flag in enumerate(row) if flag == "1"] for row in rows]
     return [tuple(sorted(set(row))) for row in rows]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from metalearn.core.errors import InputError
-from metalearn.core.targets.base import Answers, Convert, Given, Stored, Support, Target
+from metalearn.core.targets.base import Answers, Convert, Given, Support, Target
 
 
 class Values(Target):
@@ -19,10 +19,6 @@ class Values(Target):
     is_continuous = True
     comparison_metric, penalties = "squared_error", (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
     linear_baselines: ClassVar = {"inputs": "ridge", "order": "straight_line"}
-
-    @staticmethod
-    def accepts(y: object, ways: int | None) -> bool:
-        return True
 
     def count_outputs(self, y: Tensor) -> int:
         return math.prod(y.shape[1:])
@@ -36,13 +32,6 @@ class Values(Target):
 
     def residuals(self, outputs: Tensor, y: Tensor) -> Tensor:
         return y.reshape(outputs.shape).to(outputs) - outputs
-
-    def describe(self) -> dict[str, object]:
-        return {"has_classes": False}
-
-    @classmethod
-    def from_stored(cls, entries: Stored) -> Self:
-        return cls()
 
     def read_support(self, y: Given, known: Sequence[str], encode: Convert) -> Support:
         return self, encode(torch.as_tensor(y, dtype=torch.float64))
