@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import invalid
 from metalearn.core.scope import Setting
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
@@ -89,7 +89,7 @@ def approximate(function: Function) -> Function:
         function: The subclass. Use ``approximate`` as its decorator.
     """
     if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
-        raise InputError(f"approximate marks a subclass of autograd.Function, not {function!r}.")
+        raise invalid("What approximate marks", function, "a subclass of autograd.Function")
     apply = function.apply
 
     @functools.wraps(apply)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -78,18 +78,14 @@ def free_bytes(device: torch.device) -> int | None:
 @contextmanager
 def deterministic_kernels(*, full_precision: bool = False) -> Iterator[None]:
     """Ask for kernels that give the same result each time, and on request for no TF32."""
-    was_set = _CUBLAS_SETTING in os.environ
-    os.environ.setdefault(_CUBLAS_SETTING, ":4096:8")
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     precise = (cudnn.conv, cudnn.rnn, matmul) if full_precision else ()  # type: ignore[attr-defined]
-    mode = torch.get_deterministic_debug_mode()
-    with attributes_set(
-        (cudnn, "benchmark", False), *((p, "fp32_precision", "ieee") for p in precise)
-    ):
-        try:
-            torch.set_deterministic_debug_mode(max(mode, 1))  # 1 warns if there is no such kernel
-            yield
-        finally:
-            torch.set_deterministic_debug_mode(mode)
-            if not was_set:
-                del os.environ[_CUBLAS_SETTING]
+    settings = (cudnn, "benchmark", False), *((each, "fp32_precision", "ieee") for each in precise)
+    with attributes_set(*settings), ExitStack() as restore:
+        if _CUBLAS_SETTING not in os.environ:
+            os.environ[_CUBLAS_SETTING] = ":4096:8"
+            restore.callback(os.environ.pop, _CUBLAS_SETTING)
+        mode = torch.get_deterministic_debug_mode()
+        restore.callback(torch.set_deterministic_debug_mode, mode)
+        torch.set_deterministic_debug_mode(max(mode, 1))  # 1 warns if there is no such kernel
+        yield

@@ -1,6 +1,6 @@
 """``Driver``: how inner steps are taken. It never changes what they compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -13,11 +13,16 @@ from metalearn.core.trees import Weights
 
 
 class Carried(NamedTuple):
-    """The part of an inner loop's state that a step changes."""
+    """The part of an inner loop's state that a step changes.
+
+    Attributes:
+        buffers: In ``influence``, the value that each of the models' buffers has reached.
+    """
 
     weights: Weights
     memory: Any
     key: Key | None
+    buffers: Mapping[Tensor, Tensor] = {}
 
 
 #: ``take_step(state, step, with_graph)`` returns the next state and the loss.

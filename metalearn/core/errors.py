@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 _LONGEST_QUOTE, _LONGEST_LINE = 100, 400
 
@@ -19,13 +19,13 @@ class InputError(MetalearnError, ValueError):
 
     Args:
         message: The cause and the fix.
-        argument: The name of the argument at fault, if the message starts with it. A command then
-            shows the full configuration key in its place.
+        argument: The name of the argument at fault, with which the message starts. By default it
+            is the first word. A command then shows the full configuration key in its place.
     """
 
     def __init__(self, message: str, *, argument: str | None = None) -> None:
         super().__init__(message)
-        self.argument = argument
+        self.argument = argument or str(message).partition(" ")[0]
 
 
 class NewerFormat(InputError):
@@ -34,6 +34,22 @@ class NewerFormat(InputError):
 
 class DamagedFile(InputError):
     """A stored file cannot be parsed, or does not match its checksum."""
+
+
+class MissingKey(InputError, KeyError):
+    """An ``Explained`` dict lacks a key."""
+
+    __str__ = BaseException.__str__  # KeyError's own would put the message in quotes
+
+
+class Explained(dict[str, Any]):
+    """A dict whose error for a missing key is ``message``, with the key in its braces."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise MissingKey(self._message.format(key))
 
 
 class GradientError(MetalearnError, RuntimeError):
@@ -92,37 +108,40 @@ def suggestion(wrong: object, valid: Collection[str]) -> str:
 
 def require_choice(name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
-        raise InputError(
-            f"{name} cannot be {quoted(value)}. {suggestion(value, valid)}", argument=name
-        )
+        raise InputError(f"{name} cannot be {quoted(value)}. {suggestion(value, valid)}")
 
 
-def _invalid(name: str, value: object, expected: str) -> InputError:
-    return InputError(f"{name} must be {expected}, not {quoted(value)}.", argument=name)
+def invalid(name: str, value: object, expected: str) -> InputError:
+    return InputError(f"{name} must be {expected}, not {quoted(value)}.")
+
+
+def require_type(name: str, value: object, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise invalid(name, value, expected)
 
 
 def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
-def require_count(name: str, value: object, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise _invalid(name, value, f"a whole number of {minimum} or more")
+def require_count(name: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    is_count = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+    if not (is_count or (optional and value is None)):
+        raise invalid(name, value, f"a whole number of {minimum} or more")
 
 
 def require_number(name: str, value: object, *, positive: bool = False) -> None:
     if not (_is_number(value) and 0 <= value < math.inf) or (positive and value == 0):
-        raise _invalid(name, value, f"a finite number {'above 0' if positive else 'of 0 or more'}")
+        raise invalid(name, value, f"a finite number {'above 0' if positive else 'of 0 or more'}")
 
 
 def require_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise _invalid(name, value, "true or false")
+    require_type(name, value, bool, "true or false")
 
 
 def require_share(name: str, value: object) -> None:
     if not (_is_number(value) and 0 <= value <= 1):
-        raise _invalid(name, value, "a number from 0 to 1")
+        raise invalid(name, value, "a number from 0 to 1")
 
 
 _KINDS: dict[str, Callable[[str, object], None]] = {

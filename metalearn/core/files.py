@@ -88,28 +88,16 @@ def write_cache(path: Path) -> Iterator[Path]:
     """``atomic_write``, which also stores the checksum for ``is_intact`` beside the file."""
     with atomic_write(path) as scratch:
         yield scratch
-        with atomic_write(_checksum_path(path)) as beside:
-            beside.write_bytes(_checksum_of_file(scratch))
+        with atomic_write(Path(f"{path}.crc32")) as beside:
+            beside.write_text(checksum(scratch.read_bytes()))
 
 
 def is_intact(path: Path) -> bool:
     """Whether the file exists, and is as ``write_cache`` wrote it."""
     try:
-        return _checksum_path(path).read_bytes() == _checksum_of_file(path)
+        return Path(f"{path}.crc32").read_bytes() == checksum(path.read_bytes()).encode()
     except OSError:
         return False
-
-
-def _checksum_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.crc32")
-
-
-def _checksum_of_file(path: Path) -> bytes:
-    running = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            running = zlib.crc32(block, running)
-    return b"%08x" % running
 
 
 @contextmanager

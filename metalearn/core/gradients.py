@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import GradientError, InputError, listing, require_choice
+from metalearn.core.errors import GradientError, InputError, listing, require_choice, require_type
 from metalearn.core.wording import setting
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
@@ -42,12 +42,6 @@ def grad(
     roots, seeds = _seeded(outputs, grad_outputs)
     labelled = _labelled("input", inputs)
     live = {label: tensor for label, tensor in labelled.items() if tensor.requires_grad}
-    if unused == "error" and len(live) < len(labelled):
-        detached = [label for label in labelled if label not in live]
-        raise GradientError(
-            f"Input {listing(detached)} is detached: it does not require grad. Call "
-            "requires_grad_() on it before the forward pass, or pass unused='zeros' or 'none'."
-        )
     found: dict[object, Tensor | None] = dict.fromkeys(labelled)
     if live:
         with explaining_autograd_errors():
@@ -58,8 +52,9 @@ def grad(
     unreached = [label for label, gradient in found.items() if gradient is None]
     if unreached and unused == "error":
         raise GradientError(
-            f"The outputs do not depend on input {listing(unreached)}. Pass the very tensor that "
-            "the forward pass used, not a later view or copy, or pass unused='zeros' or 'none'."
+            f"The outputs do not depend on input {listing(unreached)}, or it is detached. Pass the "
+            "very tensor that the forward pass used, not a later view or copy, and let it require "
+            "grad before that pass. Or pass unused='zeros' or 'none'."
         )
     if unused == "zeros":
         found.update({label: torch.zeros_like(labelled[label]) for label in unreached})
@@ -94,43 +89,39 @@ def _by_label(values: object) -> dict[object, Any]:
 def _labelled(role: str, values: Tensors) -> dict[object, Tensor]:
     labelled = _by_label(values)
     for label, value in labelled.items():
-        if not isinstance(value, Tensor):
-            raise InputError(f"The {role} {label!r} must be a tensor, not {type(value).__name__}.")
+        require_type(f"The {role} {label!r}", value, Tensor, "a tensor")
     return labelled
 
 
 def _seeded(outputs: Tensors, grad_outputs: Seeds) -> tuple[list[Tensor], list[Tensor]]:
     roots = _labelled("output", outputs)
-    if not roots:
-        raise InputError("There are no outputs to differentiate. Pass at least one tensor.")
-    given = dict.fromkeys(roots) if grad_outputs is None else _by_label(grad_outputs)
-    if given.keys() != roots.keys():
+    given: Any = dict.fromkeys(roots) if grad_outputs is None else _by_label(grad_outputs)
+    if not roots or given.keys() != roots.keys():
         raise InputError(
-            f"There are {len(roots)} outputs ({listing(roots)}) but {len(given)} starting "
-            f"gradients ({listing(given)}). Give one for each output; None means ones."
+            f"There are {len(roots)} outputs ({listing(roots)}) and {len(given)} starting "
+            f"gradients ({listing(given)}). Give one or more outputs, with a starting gradient or "
+            "None for each."
         )
-    first_label: dict[int, object] = {}
-    seeds = []
+    labels: dict[Tensor, object] = {}
     for label, root in roots.items():
-        if first_label.setdefault(id(root), label) != label:
+        if labels.setdefault(root, label) != label:
             raise InputError(
-                f"Outputs {first_label[id(root)]!r} and {label!r} are the same tensor, of shape "
-                f"{tuple(root.shape)}. Give it once, with the sum of its starting gradients."
+                f"Outputs {labels[root]!r} and {label!r} are the same tensor. Give it once, with "
+                "the sum of its starting gradients."
             )
         if not root.requires_grad:
             raise GradientError(
                 f"Output {label!r} has no graph: it was detached, was computed under no_grad, or "
                 "depends on nothing that requires grad."
             )
-        seed = torch.ones_like(root) if given[label] is None else given[label]
-        if not isinstance(seed, Tensor) or seed.shape != root.shape:
-            got = f"has shape {tuple(seed.shape)}" if isinstance(seed, Tensor) else "is no tensor"
+        seed = given[label] = torch.ones_like(root) if given[label] is None else given[label]
+        require_type(f"The starting gradient {label!r}", seed, Tensor, "a tensor or None")
+        if seed.shape != root.shape:
             raise InputError(
-                f"Output {label!r} has shape {tuple(root.shape)}, but its starting gradient {got}. "
-                "Give a tensor of the output's shape, or None for ones."
+                f"Output {label!r} has shape {tuple(root.shape)}, but its starting gradient has "
+                f"{tuple(seed.shape)}. Give a tensor of the output's shape, or None for ones."
             )
-        seeds.append(seed)
-    return list(roots.values()), seeds
+    return list(roots.values()), [given[label] for label in roots]
 
 
 class explaining_autograd_errors:

@@ -97,11 +97,8 @@ def checking_arguments(cls: type, unsupported: Mapping[str, str], init: Method) 
 
     def checked_init(self: object, /, *args: object, **kwargs: object) -> None:
         for name in sorted(unsupported.keys() & kwargs.keys()):
-            raise InputError(
-                f"{name} does not apply to {cls.__name__}, because {unsupported[name]}. Leave it "
-                "out.",
-                argument=name,
-            )
+            reason = f"does not apply to {cls.__name__}, because {unsupported[name]}"
+            raise InputError(f"{name} {reason}. Leave it out.")
         vars(self).setdefault("_construction", Construction(cls, args, kwargs))
         init(self, *args, **kwargs)
 

@@ -6,11 +6,12 @@ traced graphs, and take any number of keys.
 """
 
 import json
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+
+from metalearn.core.modes import TorchFunction
 
 #: A tensor where a graph is traced, since the key then differs from task to task.
 Key: TypeAlias = int | Tensor
@@ -46,26 +47,21 @@ def _first_folds(keys: Tensor, count: int) -> Tensor:
     return fold(keys.unsqueeze(-1), torch.arange(1, count + 1, device=keys.device))
 
 
-def _operator(
-    name: str,
-    function: Callable[..., Tensor],
-    arguments: str = "Tensor keys, int number",
-    fake: Callable[..., Tensor] | None = None,
-) -> Any:
+def _operator(name: str, arguments: str, run: TorchFunction, fake: Any = None) -> Any:
     """Register a function as one operator. Inlining a hash makes compiling very slow."""
     torch.library.define(f"metalearn::{name}", f"({arguments}) -> Tensor")
-    torch.library.impl(f"metalearn::{name}", "default", function)
-    torch.library.register_fake(f"metalearn::{name}", fake or function)
+    torch.library.impl(f"metalearn::{name}", "default", run)
+    torch.library.register_fake(f"metalearn::{name}", fake or run)
     return getattr(torch.ops.metalearn, name).default
 
 
-FOLD, FOLDS = _operator("fold", fold), _operator("folds", _first_folds)
-UNIFORM = _operator("uniform", _uniform_numbers)
+FOLD = _operator("fold", "Tensor keys, int number", fold)
+FOLDS = _operator("folds", "Tensor keys, int number", _first_folds)
+UNIFORM = _operator("uniform", "Tensor keys, int number", _uniform_numbers)
 
 
-def _blank(
-    keys: Tensor, parameters: list[Tensor], call: str, size: list[int], dtype: torch.dtype
-) -> Tensor:
+def _blank(keys: Tensor, *arguments: Any) -> Tensor:
+    *_, size, dtype = arguments
     return keys.new_empty((*keys.shape, *size), dtype=dtype)
 
 
@@ -97,5 +93,5 @@ def _draw_for_each_task(info: Any, axes: Any, keys: Tensor, parameters: Any, *re
 
 
 _DRAW_ARGUMENTS = "Tensor keys, Tensor[] parameters, str call, int[] size, ScalarType dtype"
-DRAW = _operator("draw", _draw, _DRAW_ARGUMENTS, _blank)
+DRAW = _operator("draw", _DRAW_ARGUMENTS, _draw, _blank)
 torch.library.register_vmap("metalearn::draw", _draw_for_each_task)

@@ -87,12 +87,9 @@ def numbered_labels(labels: list[str], known: Sequence[str]) -> tuple[list[str],
         log.warning("%s is a new class, beside the known %s.", listing(new), listing(known))
     if not known:
         warn_of_look_alikes(new, "classes")
-    if not labels:
-        raise InputError("The support set is empty. Give examples of two or more classes.")
-    if len(classes := [*known, *new]) < 2:
-        raise InputError(
-            f"The support set has only the class {listing(classes)}. Give two or more."
-        )
+    if len(classes := [*known, *new]) < 2 or not labels:
+        found = f"has only the class {listing(classes)}" if labels else "is empty"
+        raise InputError(f"The support set {found}. Give examples of two or more classes.")
     counts = Counter(labels)
     log.info("Support set: %s", listing(counts, 20, lambda name: f"{quoted(name)}: {counts[name]}"))
     numbers = {name: number for number, name in enumerate(classes)}

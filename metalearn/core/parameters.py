@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_choice, suggestion
+from metalearn.core.errors import InputError, require_choice, require_type, suggestion
 
 #: A module and all its parts, by path.
 Modules: TypeAlias = dict[str, torch.nn.Module]
@@ -71,19 +71,14 @@ def linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
 
 def matching(names: Collection[str], patterns: str | Iterable[str], argument: str) -> list[str]:
     """The names that match any pattern, in their own order. Each pattern must match one."""
-    if not isinstance(patterns, list | Iterable):
-        raise InputError(
-            f"{argument} must be a list of name patterns, not {patterns!r}.", argument=argument
-        )
+    require_type(argument, patterns, (list, Iterable), "a list of name patterns")
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
         matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
         if not matches:
             is_module = any(name.startswith(f"{pattern}.") for name in names)
             hint = f"Did you mean '{pattern}.*'?" if is_module else suggestion(pattern, names)
-            raise InputError(
-                f"{argument} has {pattern!r}, which matches no parameter. {hint}", argument=argument
-            )
+            raise InputError(f"{argument} has {pattern!r}, which matches no parameter. {hint}")
         found.update(matches)
     return [name for name in names if name in found]
 
@@ -113,12 +108,8 @@ def masked(tensors: dict[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str,
     """Set the pruned entries to zero. A head that was resized is new, so it has no mask."""
     if not masks:
         return tensors
-    return {
-        name: tensor.where(masks[name], 0)
-        if name in masks and masks[name].shape == tensor.shape
-        else tensor
-        for name, tensor in tensors.items()
-    }
+    pruned = [n for n in masks if n in tensors and masks[n].shape == tensors[n].shape]
+    return tensors | {name: tensors[name].where(masks[name], 0) for name in pruned}
 
 
 def mask_of(module: torch.nn.Module, name: str) -> Tensor:

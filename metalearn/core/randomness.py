@@ -20,25 +20,6 @@ from metalearn.core.keys import DRAW, FOLD, UNIFORM, Key, fold
 from metalearn.core.modes import Args, Kwargs, Operator
 from metalearn.core.scope import RandomStream, current_scope
 
-# fmt: off
-_DRAWING_NAMES = (
-    "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout",
-    "alpha_dropout", "feature_alpha_dropout", "multi_head_attention_forward",
-    "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
-    "bernoulli", "bernoulli_", "rand", "rand_like", "uniform_", "randn", "randn_like", "normal_",
-    "normal", "randint", "randint_like", "random_", "randperm", "multinomial", "gumbel_softmax",
-    "exponential_", "cauchy_", "geometric_", "log_normal_", "poisson", "binomial",
-    "_standard_gamma", "_sample_dirichlet",
-)
-# fmt: on
-#: Torch's functions that may draw random numbers.
-MAY_DRAW = frozenset(
-    getattr(owner, name)
-    for name in _DRAWING_NAMES
-    for owner in (torch, F, Tensor)
-    if hasattr(owner, name)
-)
-
 
 def subkey(key: Key, number: int) -> Key:
     return fold(key, number) if isinstance(key, int) else FOLD(key, number)
@@ -137,13 +118,8 @@ def _elementwise(name: str, *parameters: Tensor) -> Tensor:
     return _sampled(name, parameters[0], list(parameters))
 
 
-def _whole_numbers(size: int | list[int], options: Kwargs) -> Tensor:
-    options["dtype"] = options.get("dtype") or torch.long
-    return torch.empty(size, **options)
-
-
-def _randint(*args: Any, **options: Any) -> Tensor:
-    like = _whole_numbers(args[-1], options)
+def _randint(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    like = torch.empty(args[-1], dtype=dtype or torch.long, **options)
     return _sampled("random_", like, [], *args[:-1])
 
 
@@ -151,9 +127,8 @@ def _randint_like(x: Tensor, *bounds: float, **options: Any) -> Tensor:
     return _sampled("random_", torch.empty_like(x, **options), [], *map(int, bounds))
 
 
-def _randperm(count: int, **options: Any) -> Tensor:
-    like = _whole_numbers(count, options)
-    return _sampled("randperm", like, [], count)
+def _randperm(count: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    return _sampled("randperm", torch.empty(count, dtype=dtype or torch.long, **options), [], count)
 
 
 def _multinomial(shares: Tensor, count: int, replacement: bool = False) -> Tensor:
@@ -181,3 +156,12 @@ _DRAWS: dict[str, Callable[..., Any]] = {
     "randn_like": lambda *args, **options: _normal_like(torch.empty_like(*args, **options)),
     "normal_": lambda x, mean=0, std=1: x.copy_(mean + std * _normal_like(x)),
 }
+#: Torch's functions that draw by one of those operators, but have another name.
+_LAYERS = (
+    *("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"),
+    *("alpha_dropout", "feature_alpha_dropout", "gumbel_softmax", "lstm", "gru", "rnn_tanh"),
+    *("rnn_relu", "multi_head_attention_forward", "scaled_dot_product_attention"),
+)
+_FOUND = (getattr(home, name, None) for name in (*_DRAWS, *_LAYERS) for home in (torch, F, Tensor))
+#: Torch's functions that may draw random numbers.
+MAY_DRAW = frozenset(filter(None, _FOUND))

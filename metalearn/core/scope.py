@@ -27,14 +27,6 @@ class RandomStream:
     calls: int = 0
 
 
-class Adapting(NamedTuple):
-    """An algorithm whose ``adapt`` is running. An ``unroll`` inside it uses its pruning masks."""
-
-    algorithm: torch.nn.Module
-    masks: Mapping[str, Tensor]
-    is_audited: bool
-
-
 class Scope(NamedTuple):
     """``Algorithm`` sets it as it enters a task, and an execution sets its driver.
 
@@ -42,6 +34,8 @@ class Scope(NamedTuple):
         task: The running task, which has the extras and the target.
         stream: Where random numbers come from. Without one, torch's generator is used.
         running: The algorithms whose ``adapt`` is running, outermost first.
+        masks: The pruning masks of the innermost of those, which an inner loop uses by default.
+        is_audited: False while that algorithm is in a call that the audit leaves out.
         keep_graph: False if nobody will differentiate the adapted weights.
         driver: How inner steps are taken.
         writes: Inside an ``objective``, the first new value of each buffer that a layer wrote to.
@@ -50,7 +44,9 @@ class Scope(NamedTuple):
 
     task: Task | None = None
     stream: RandomStream | None = None
-    running: tuple[Adapting, ...] = ()
+    running: tuple[torch.nn.Module, ...] = ()
+    masks: Mapping[str, Tensor] = {}
+    is_audited: bool = True
     keep_graph: bool = True
     driver: Driver = Driver()
     writes: dict[Tensor, Tensor] | None = None
@@ -82,3 +78,8 @@ def driven_by(driver: Driver) -> Setting[Scope]:
 def wants_graph() -> bool:
     """Whether the caller may differentiate what is computed now."""
     return torch.is_grad_enabled() and current_scope().keep_graph
+
+
+def carried_buffers() -> dict[Tensor, Tensor]:
+    """The scope's ``carried``. Outside ``influence`` it is a new dict, which nobody else reads."""
+    return {} if (values := current_scope().carried) is None else values

@@ -16,6 +16,8 @@ from metalearn.core.scope import current_scope
 from metalearn.core.wording import setting
 
 StandIns: TypeAlias = dict[TorchFunction, TorchFunction]
+#: A weight, a bias or a statistic, which a layer may lack.
+Part: TypeAlias = Tensor | None
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -28,33 +30,26 @@ def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     return centred * torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
 
 
-def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Part, bias: Part) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
 
-def _by_channel(values: Tensor | None, x: Tensor) -> Any:
+def _by_channel(values: Part, x: Tensor) -> Any:
     return values if values is None or x.ndim == 2 else values.view(-1, *[1] * (x.ndim - 2))
 
 
 def _layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    x: Tensor, shape: Sequence[int], weight: Part = None, bias: Part = None, eps: float = 1e-5
 ) -> Tensor:
-    dims = list(range(-len(normalized_shape), 0))
-    if input.shape[dims[0] :] != tuple(normalized_shape):
-        return F.layer_norm(input, normalized_shape, weight, bias, eps)  # for torch's own error
-    return affine(_standardized(input, dims, eps), weight, bias).to(input.dtype)
+    dims = list(range(-len(shape), 0))
+    if x.shape[dims[0] :] != tuple(shape):
+        return F.layer_norm(x, shape, weight, bias, eps)  # for torch's own error
+    return affine(_standardized(x, dims, eps), weight, bias).to(x.dtype)
 
 
 def _rms_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
+    input: Tensor, normalized_shape: Sequence[int], weight: Part = None, eps: float | None = None
 ) -> Tensor:
     x = at_least_float32(input)
     power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
@@ -63,11 +58,7 @@ def _rms_norm(
 
 
 def _group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    input: Tensor, num_groups: int, weight: Part = None, bias: Part = None, eps: float = 1e-5
 ) -> Tensor:
     groups = input.unflatten(1, (num_groups, -1))
     x = _standardized(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
@@ -76,10 +67,10 @@ def _group_norm(
 
 def _instance_norm(
     input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    running_mean: Part = None,
+    running_var: Part = None,
+    weight: Part = None,
+    bias: Part = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -95,10 +86,10 @@ def _instance_norm(
 
 def batch_norm(
     input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    running_mean: Part,
+    running_var: Part,
+    weight: Part = None,
+    bias: Part = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -122,10 +113,8 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-def _normalize(
-    input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
-) -> Tensor:
-    result = F.normalize(input, p, dim, eps)
+def _normalize(input: Tensor, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    result = F.normalize(input, *args, **kwargs)
     # Only spectral norm's power iteration passes out, and its vectors count as constants.
     return result if out is None else out.copy_(held_constant("spectral norm's vectors", result))
 
@@ -143,27 +132,22 @@ def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return rows + (input == padding % len(weight)).unsqueeze(-1) * shift
 
 
-def _embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    offsets: Tensor | None = None,
-    mode: str = "mean",
-    per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    **options: Any,
-) -> Tensor:
+def _embedding_bag(input: Tensor, weight: Tensor, offsets: Part = None, **options: Any) -> Tensor:
+    """Torch passes every option by name. Those that are not removed here are an embedding's too."""
+    mode, shares = options.pop("mode"), options.pop("per_sample_weights")
+    has_end = options.pop("include_last_offset")
     ids = input.flatten()
     places = torch.arange(len(ids), device=ids.device)
     if input.ndim == 2 or offsets is None:
         count, bags = len(input), places // input.shape[1]
     else:
-        count = len(offsets) - include_last_offset
+        count = len(offsets) - has_end
         bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
     if (padding := options.get("padding_idx")) is not None:
         bags = bags.masked_fill(ids == padding % len(weight), count)  # a spare bag, dropped below
     rows = _embedding(ids, weight, **options)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights.reshape(-1, 1)
+    if shares is not None:
+        rows = rows * shares.reshape(-1, 1)
     empty = rows.new_zeros(count + 1, rows.shape[1])
     if mode == "max":
         index = bags.unsqueeze(1).expand_as(rows)

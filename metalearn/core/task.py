@@ -51,8 +51,7 @@ class Task:
     extras: Any = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.ways is not None:
-            require_count("ways", self.ways)
+        require_count("ways", self.ways, optional=True)
         for name in _DATA_FIELDS:
             value = getattr(self, name)
             if not isinstance(value, Tensor | None) and next(tensors_in(value), None) is None:
@@ -127,9 +126,6 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([t if t.layout == torch.strided else t.to_sparse_coo() for t in tensors])
 
 
-_PLAIN_FIELDS = {Tensor, int, type(None)}
-
-
 def _contents(task: Task) -> tuple[Any, ...]:
     return task.support_x, task.support_y, task.query_x, task.query_y, task.key, task.extras
 
@@ -147,8 +143,6 @@ def map_task(function: Callable[[Tensor], Tensor], task: Task) -> Task:
 
 def task_tensors(tasks: Tasks) -> list[Tensor]:
     contents = _contents(tasks) if isinstance(tasks, Task) else [*map(_contents, tasks)]
-    if set(map(type, contents)) <= _PLAIN_FIELDS:  # the usual case, which every call meets often
-        return [field for field in contents if type(field) is Tensor]
     return list(tensors_in(contents))
 
 

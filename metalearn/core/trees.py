@@ -90,7 +90,7 @@ def count_of(batch: object) -> int:
     return len(next(tensors_in(batch)))
 
 
-def rows_of(batch: Tree, rows: Tensor | slice | list[int]) -> Tree:
+def rows_of(batch: Tree, rows: Tensor | slice | list[int] | int) -> Tree:
     return map_tensors(lambda tensor: tensor[rows], batch)
 
 
@@ -101,12 +101,8 @@ def concatenated(batches: Sequence[Tree]) -> Tree:
 
 def outline(tree: Tree) -> Tree:
     """For a ``repr``: the tree with each tensor shown as its type and shape."""
-    return map_tensors(_Outline, tree)
+    return map_tensors(lambda t: _Unquoted(f"{t.dtype}{[*t.shape]}".removeprefix("torch.")), tree)
 
 
-class _Outline:
-    def __init__(self, tensor: Tensor) -> None:
-        self._text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-    def __repr__(self) -> str:
-        return self._text
+class _Unquoted(str):
+    __repr__ = str.__str__

@@ -15,10 +15,9 @@ from metalearn.deploy.adapted import Adapted, Group
 from metalearn.deploy.ridge_head import RidgeHead
 from metalearn.deploy.support import INPUTS_AT_A_TIME
 from metalearn.learner.losses import scores_in
-from metalearn.learner.normalization import apply_norm
+from metalearn.learner.normalization import bind_with_norm
 from metalearn.learner.placement import real_parameter, set_precision
 from metalearn.nn import materialize
-from metalearn.nn.binding import bind
 from metalearn.nn.module import call_model
 from metalearn.tasks.input_format import in_batches
 from metalearn.tasks.tables.format import TableFormat
@@ -86,7 +85,7 @@ class Network(Module):
         weights = {name: w.to(device) for name, w in (self._weights | group.weights).items()}
         raw = map_tensors(Tensor.cpu, raw)
         for rows, x in in_batches(self.adapted.inputs, raw, INPUTS_AT_A_TIME):
-            apply_norm(binding := bind(self.model, weights), "frozen", weights)
+            binding = bind_with_norm(self.model, weights, "frozen")
             with binding as model:
                 parts.append(binding.result(function(model, x)))
             places.append(rows)

@@ -28,7 +28,7 @@ from metalearn.learner.gradient_based import GradientBased
 from metalearn.learner.normalization import BY_STORED_STATISTICS
 from metalearn.learner.placement import evaluating, placed_task, real_parameter
 from metalearn.nn.batch_norm import batch_norms
-from metalearn.nn.trunk import Embedded, Trunk, examples_to_find_features, find_trunk
+from metalearn.nn.trunk import Embedded, Trunk, find_trunk
 from metalearn.tasks import InputFormat
 from metalearn.tasks.input_format import SequenceFormat, in_batches
 
@@ -145,10 +145,9 @@ def _found(algorithm: Algorithm, task: Task, inputs: InputFormat) -> Embedder | 
     fixed_statistics = ("frozen",) if is_training else BY_STORED_STATISTICS
     if algorithm.norm not in fixed_statistics or not (is_training or adapted.keys() == own.keys()):
         layers += batch_norms(model).values()
-    examples = examples_to_find_features(task.support_x)
     run = partial(algorithm.predict, weights=own)
     with in_task(task):
-        trunk = find_trunk(model, examples, run, changing, layers)
+        trunk = find_trunk(model, task.support_x, run, changing, layers)
     if trunk is None or not trunk.needed:
         return None
     flops = []

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -17,15 +16,17 @@ from metalearn.core.errors import (
     GradientError,
     InputError,
     NotFiniteError,
+    invalid,
     require_count,
     require_flag,
     require_number,
+    require_type,
 )
 from metalearn.core.gradients import explaining_autograd_errors
 from metalearn.core.modes import autograd_enabled
 from metalearn.core.reach import Reach
-from metalearn.core.trees import Tree, Weights, map_tensors, outline, refilled, tensors_in
-from metalearn.inner.buffers import CarriedBuffers
+from metalearn.core.trees import Weights, outline, refilled, rows_of, tensors_in
+from metalearn.inner.buffers import buffers_of, carrying_buffers
 from metalearn.inner.loop import InnerLoop, LossAt, require_unchanged, start
 from metalearn.inner.replay import (
     NOT_REPEATABLE,
@@ -35,6 +36,7 @@ from metalearn.inner.replay import (
     Segment,
     as_leaves,
     measure_step,
+    pull_back,
 )
 from metalearn.inner.rules import UpdateRule
 
@@ -99,24 +101,21 @@ def influence(
     require_flag("progress", progress)
     if memory is not None:
         require_number("memory", memory)
-    if not callable(of):
-        raise InputError(f"of must be a function of the final weights, not {of!r:.60}.")
+    require_type("of", of, Callable, "a function of the final weights")
     if not isinstance(by, Tensor) or not by.requires_grad:
         raise InputError(
             "by must be one tensor that requires grad, such as torch.ones(examples, "
             "requires_grad=True), and loss_at must use that very tensor."
         )
     state, rule_settings = start(weights, rule, adapt=adapt), Reach(others=[rule])
-    buffers = CarriedBuffers()
 
     def measure(end: Carried) -> Tensor:
-        with buffers.of(end):
+        with buffers_of(end):
             return _checked(of(state.weights | end.weights))
 
     bar = tqdm(desc="influence", leave=False, mininterval=1, bar_format=_BAR, disable=not progress)
-    with bar, autograd_enabled(), explaining_autograd_errors(), buffers.tracking():
-        loop = buffers.added_to(InnerLoop(loss_at, state, rule, steps).long_loop(range(steps)))
-        run = _Run(loop, measure, memory, bar)
+    with bar, autograd_enabled(), explaining_autograd_errors(), carrying_buffers():
+        run = _Run(InnerLoop(loss_at, state, rule, steps).long_loop(steps), measure, memory, bar)
         require_unchanged(rule_settings)
         return _joined(run.slopes(by)).reshape(run.shape + by.shape)
 
@@ -164,33 +163,33 @@ class _Run:
         slopes: Gradients = []
         with random_state_kept():
             for group in values.split(self._in_a_replay):
-                found = []
-                for batch in group.split(self._in_a_batch):
-                    seeds = [torch.eye(len(batch)).to(batch), None]
-                    found.append(_pulled(Segment(range(0), end, batch), seeds, by))
+                batches = group.split(self._in_a_batch)
+                found = [_pulled(Segment(end, b), [torch.eye(len(b)).to(b)], by) for b in batches]
                 if ready:
                     self._pull_back(ready.pop(), found, by)
                 for steps, checkpoint in segments:
                     self._pull_back(self._replay.with_graph(steps, checkpoint), found, by)
-                self._pull_back(Segment(range(0), (), self._loop.start), found, by)
+                self._pull_back(Segment((), self._loop.start), found, by)
                 slopes += [slope for (slope,) in found]
                 segments = self._replay.last_to_first(self._schedule)
         return slopes
 
-    def _pull_back(self, segment: Segment[Tree], found: list[Gradients], by: Tensor) -> None:
+    def _pull_back(self, segment: Segment, found: list[Gradients], by: Tensor) -> None:
         for place in range(len(found)):  # in place, so that each old derivative is freed at once
             found[place] = _pulled(segment, found[place], by)
-            self._bar.update(_COST_BACK * len(segment.steps) * _rows_in(found[place]))
+            self._bar.update(_COST_BACK * segment.steps * _rows_in(found[place]))
 
     def _take_step(self, state: Carried, step: int, with_graph: bool) -> tuple[Carried, Tensor]:
         if step == self._bar.n:  # only in the training itself
             self._bar.update()
-        return self._loop.take_step(state, step, with_graph)
+        with buffers_of(state) as buffers:
+            state, loss = self._loop.take_step(state, step, with_graph)
+            return state._replace(buffers=dict(buffers)), loss
 
 
 def _require_same_start(first: Checkpoint, again: Checkpoint) -> None:
     """Compare two runs of the first step. Behind a head of zeros, its loss alone tells little."""
-    (_, buffers), (_, others) = first.state.memory, again.state.memory
+    buffers, others = first.state.buffers, again.state.buffers
     if not (
         all(map(torch.equal, first.generators, again.generators))
         and buffers.keys() == others.keys()
@@ -203,23 +202,18 @@ def _rows_in(gradients: Gradients) -> int:
     return max(map(len, tensors_in(gradients)), default=1)
 
 
-def _pulled(segment: Segment[Tree], gradients: Gradients, by: Tensor) -> Gradients:
+def _pulled(segment: Segment, gradients: Gradients, by: Tensor) -> Gradients:
     """Lead a batch of derivatives back through a segment."""
     if (count := _rows_in(gradients)) > 1:
         with suppress(RuntimeError):  # not every backward function can take a batch
-            return segment.pull_back(gradients, [by], is_batched=True)
-    rows = [
-        segment.pull_back(map_tensors(itemgetter(row), gradients), [by]) for row in range(count)
-    ]
+            return pull_back(segment, gradients, [by], is_batched=True)
+    rows = [pull_back(segment, rows_of(gradients, row), [by]) for row in range(count)]
     return refilled(rows[0], map(torch.stack, zip(*map(tensors_in, rows), strict=True)))
 
 
 def _checked(values: object) -> Tensor:
     if not isinstance(values, Tensor) or not values.is_floating_point() or not values.numel():
-        raise InputError(
-            f"of must return one tensor of real values, such as a loss for each test example, not "
-            f"{outline(values)!r:.60}."
-        )
+        raise invalid("The result of `of`", outline(values), "one tensor of real values")
     if not values.requires_grad:
         raise GradientError(
             "The result of `of` does not depend on the weights that it is given. Run the model "

@@ -11,7 +11,7 @@ from torch import Tensor
 from metalearn.core.driver import Driver
 from metalearn.core.errors import (
     GradientError,
-    InputError,
+    invalid,
     require_choice,
     require_count,
     require_number,
@@ -100,7 +100,7 @@ def implicit(
         solve = partial(implicit, solver=solver, steps=steps, damping=damping, tolerance=tolerance)
         return solve(lambda weights: loss_at(weights["w"]), {"w": solution})["w"]
     if not isinstance(solution, Mapping) or not all(map(torch.is_tensor, solution.values())):
-        raise InputError(f"solution must be a tensor or a dict of tensors, not {solution!r:.60}.")
+        raise invalid("solution", solution, "a tensor or a dict of tensors")
     if not wants_graph():
         return dict(solution)
     if torch._C._are_functorch_transforms_active():

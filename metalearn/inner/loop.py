@@ -2,9 +2,9 @@
 
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
@@ -34,6 +34,7 @@ from metalearn.core.reach import Reach
 from metalearn.core.scope import RandomStream, current_scope, wants_graph
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.inner.recompute import FEWEST_STEPS, Recomputed, with_checkpoints
+from metalearn.inner.replay import is_continuous
 from metalearn.inner.rules import UpdateRule, kind_of
 from metalearn.inner.second_order import anchored, require_second_derivative
 
@@ -74,7 +75,11 @@ class State:
     def detach(self) -> Self:
         """The same state without its graph. Its weights can still adapt."""
         weights, memory = map_tensors(Tensor.detach, (self.weights, self.memory))
-        return replace(self, weights=weights, memory=memory, _anchors=())
+        return self._with(weights=weights, memory=memory, _anchors=())
+
+    def _with(self, **changes: Any) -> Self:
+        """Every step needs it, and ``dataclasses.replace`` is several times slower."""
+        return type(self)(**vars(self) | changes)
 
     def save(self, path: str | Path) -> None:
         """Write the state, without its graph, to a file that ``State.load`` opens.
@@ -255,16 +260,15 @@ def trajectory(
 
 
 def inner_gradients(
-    loss: Tensor, weights: Weights, *, second_order: bool, is_audited: bool = True
+    loss: Tensor, weights: Weights, *, second_order: bool, may_audit: bool = True
 ) -> Weights:
     """The gradient by each of the weights that the loss depends on."""
     found: Iterable[Tensor | None] = ()
     with kernels_suspended(), explaining_autograd_errors():
         if loss.numel() != 1:
-            shape = tuple(loss.shape)
-            raise GradientError(f"The inner loss has shape {shape}. Reduce it to a scalar.")
+            raise GradientError(f"The inner loss has shape {tuple(loss.shape)}. Make it a scalar.")
         if loss.requires_grad:
-            if second_order and is_audited:
+            if second_order and may_audit and current_scope().is_audited:
                 require_second_derivative(loss, weights.values())
             # Even at first order, the loss may share a graph with the weights it starts from.
             inputs = list(weights.values())
@@ -300,7 +304,7 @@ def _adapting_names(weights: Mapping[str, Tensor], adapt: Iterable[str] | None) 
         weight = weights[name]
         if weight.requires_grad:
             adapting.append(name)
-        elif not isinstance(weight, torch.nn.Parameter) and _is_continuous(weight):
+        elif not isinstance(weight, torch.nn.Parameter) and is_continuous(weight):
             is_meant = len(chosen) == 1 or name in (patterns or ())
             (adapting if is_meant else unclear).append(name)
     if unclear and not torch.is_grad_enabled():
@@ -309,11 +313,7 @@ def _adapting_names(weights: Mapping[str, Tensor], adapt: Iterable[str] | None) 
             "stay constant. List the full names of the weights that adapt in adapt=[...]."
         )
     # If nothing requires grad, the start is frozen, and the steps are still meant to move it.
-    return tuple(adapting or (name for name in chosen if _is_continuous(weights[name])))
-
-
-def _is_continuous(weight: Tensor) -> bool:
-    return weight.is_floating_point() or weight.is_complex()
+    return tuple(adapting or (name for name in chosen if is_continuous(weights[name])))
 
 
 class InnerLoop:
@@ -334,8 +334,7 @@ class InnerLoop:
         require_state(state, kind_of(rule))
         require_count("steps", steps, minimum=0)
         require_flag("recompute", recompute)
-        if truncate is not None:
-            require_count("truncate", truncate, minimum=0)
+        require_count("truncate", truncate, minimum=0, optional=True)
         self._moving = state.adapting if adapt is None else matching(state.adapting, adapt, "adapt")
         if steps and not self._moving:
             raise GradientError(
@@ -344,105 +343,72 @@ class InnerLoop:
             )
         scope, self._keep_graph = current_scope(), wants_graph()
         self._loss_at, self._rule, self._driver = loss_at, rule, scope.driver
-        # A step differentiates its loss, so a loop inside that loss must keep its graph.
-        self._scope = scope._replace(keep_graph=True, driver=scope.driver.nested)
-        self._first, self._end = state, state.step + steps
+        # A loop inside a step's loss must keep its graph, and has other weights than these masks'.
+        self._scope = scope._replace(keep_graph=True, driver=scope.driver.nested, masks={})
+        self._masks = scope.masks if masks is None else masks
         if scope.driver.first_order is not None:
             first_order = scope.driver.first_order
         exact_steps = 0 if first_order else steps if truncate is None else min(truncate, steps)
-        self._first_exact = self._end - exact_steps
+        self._first_exact, self._end = state.step + steps - exact_steps, state.step + steps
         self._approximation = "first order" if first_order else "truncation"
-        # A loop that is nested in a step has other weights than the algorithm's.
-        owner = scope.running[-1] if scope.running and not scope.driver.is_nested else None
-        self._masks = masks if masks is not None else owner.masks if owner else {}
-        self._is_audited = owner is None or owner.is_audited
         self._replaced: list[str] = []  # a rule may also return weights that do not adapt
         self._recompute = self._keep_graph and (recompute or scope.driver.recompute)
         if self._recompute:
             self._kept_losses: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
             self._rule_settings = Reach(others=[rule])
+        self._first = state
+        if steps:
+            with autograd_enabled(), without_function_modes():
+                cut = [name for name in self._moving if not state.weights[name].requires_grad]
+                leaves = {name: state.weights[name].clone().requires_grad_() for name in cut}
+                self._first = state._with(weights=self._marked(state.weights | leaves))
 
     def last_state(self) -> State:
         """Take all the steps."""
-        with autograd_enabled():
-            state = self._first_state()
-            while state.step < self._end:
-                if many := self._steps_to_take_at_once(state):
-                    moved = (self._driver.repeat or with_checkpoints)(self.long_loop(many, state))
-                    state = self._next_state(state, moved, len(many))
-                else:
-                    state = self._after_one_step(state)
+        state = self._first
+        while state.step < self._end:
+            state = self._after(state, self._steps_to_take_at_once(state))
         return state if torch.is_grad_enabled() else state.detach()
 
     def path(self) -> Iterator[Weights]:
         """The weights before the first step, and then after each one."""
         # The steps are lazy, so each one re-enters the context that is active now.
-        context = contextvars.copy_context()
-
-        def after(state: State, step: int) -> State:
-            with autograd_enabled():
-                return context.run(self._after_one_step, state)
-
-        with autograd_enabled():
-            first = self._first_state()
-        states = accumulate(range(first.step, self._end), after, initial=first)
+        context, ones = contextvars.copy_context(), repeat(1, self._end - self._first.step)
+        states = accumulate(ones, lambda *at: context.run(self._after, *at), initial=self._first)
         return (state.weights for state in states)
 
-    def long_loop(self, steps: range, state: State | None = None) -> LongLoop:
-        """Some of the steps, for another part of the package to take. ``state`` precedes them."""
-        state = state or self._first_state()
+    def long_loop(self, steps: int, state: State | None = None) -> LongLoop:
+        """So many steps from ``state``, for another part of the package to take."""
+        state = state or self._first
         moving = {name: state.weights[name] for name in (*self._moving, *self._replaced)}
         carried, step = Carried(moving, state.memory, state.key), partial(self._step, state.weights)
-        return LongLoop(step, carried, steps, self._keep_graph, self._recompute)
+        numbers = range(state.step, state.step + steps)
+        return LongLoop(step, carried, numbers, self._keep_graph, self._recompute)
 
-    def _first_state(self) -> State:
-        if (state := self._first).step == self._end:
-            return state
-        with without_function_modes():
-            cut = [name for name in self._moving if not state.weights[name].requires_grad]
-            leaves = {name: state.weights[name].clone().requires_grad_() for name in cut}
-        return replace(state, weights=self._marked(state.weights | leaves))
-
-    def _after_one_step(self, state: State) -> State:
-        carried = Carried({}, state.memory, state.key)
-        step = partial(self._step, state.weights, carried, state.step, self._keep_graph)
-        is_recomputed = self._recompute and state.step >= self._first_exact
-        moved, loss = Recomputed(step).first_run() if is_recomputed else step()
-        if self._recompute:
-            self._kept_losses[state.step] = loss
-        return self._next_state(state, moved, 1)
-
-    def _steps_to_take_at_once(self, state: State) -> range | None:
+    def _steps_to_take_at_once(self, state: State) -> int:
         """The rest of a long run of steps of one order, if there is a way to take it as one."""
         ends = self._first.step, self._first_exact, self._end
         first, end = ends[1:] if state.step >= self._first_exact else ends[:2]
-        if end - first < FEWEST_STEPS or state.step != first + _FIRST_STEPS:
-            return None
+        is_long = end - first >= FEWEST_STEPS and state.step == first + _FIRST_STEPS
+        if not is_long or self._driver.is_nested:
+            return 1
         # If the caller kept a step's loss, it may call backward on it later, so that step's graph
         # must stay.
-        keeps_losses = self._recompute and bool(self._kept_losses)
-        is_possible = (self._driver.repeat or self._recompute) and not self._driver.is_nested
-        return range(state.step, end) if is_possible and not keeps_losses else None
+        is_possible = not self._kept_losses if self._recompute else self._driver.repeat
+        return end - state.step if is_possible else 1
 
-    def _step(
-        self, weights: Weights, carried: Carried, step: int, with_graph: bool
-    ) -> tuple[Carried, Tensor]:
-        weights, is_exact = weights | carried.weights, step >= self._first_exact
-        current = {name: weights[name] for name in self._moving}
-        key = None if carried.key is None else subkey(carried.key, 0)
-        scope = self._scope if key is None else self._scope._replace(stream=RandomStream(key))
-        with exact_kernels(scope=scope):
-            loss = self._loss_at(weights, step)
-            gradients = inner_gradients(
-                loss, current, second_order=with_graph and is_exact, is_audited=self._is_audited
-            )
-            gradients = masked(gradients, self._masks)
-            if not is_exact:
-                gradients = {n: held_constant(self._approximation, g) for n, g in gradients.items()}
-            moved = self._rule.update(current, gradients, carried.memory, step)
-        self._replaced = list(moved["weights"])
-        weights = carried.weights | masked(moved["weights"], self._masks)
-        return Carried(weights, moved["state"], key), loss
+    def _after(self, state: State, steps: int) -> State:
+        with autograd_enabled():
+            if steps > 1:
+                moved = (self._driver.repeat or with_checkpoints)(self.long_loop(steps, state))
+                return self._next_state(state, moved, steps)
+            carried = Carried({}, state.memory, state.key)
+            step = partial(self._step, state.weights, carried, state.step, self._keep_graph)
+            is_recomputed = self._recompute and state.step >= self._first_exact
+            moved, loss = Recomputed(step).first_run() if is_recomputed else step()
+            if self._recompute:
+                self._kept_losses[state.step] = loss
+            return self._next_state(state, moved, 1)
 
     def _next_state(self, state: State, moved: Carried, steps: int) -> State:
         if self._recompute:
@@ -453,10 +419,26 @@ class InnerLoop:
             memory = map_tensors(Tensor.detach, memory)
         if step < self._end or type(self._driver) is not Driver:  # others count or record steps
             weights = self._marked(weights)
-        anchors = anchored(state._anchors, (weights, memory)) if step % 100 == 0 else state._anchors
-        return replace(
-            state, weights=weights, memory=memory, step=step, key=moved.key, _anchors=anchors
-        )
+        nodes = anchored(state._anchors, (weights, memory)) if step % 100 == 0 else state._anchors
+        return state._with(weights=weights, memory=memory, step=step, key=moved.key, _anchors=nodes)
+
+    def _step(
+        self, weights: Weights, carried: Carried, step: int, with_graph: bool
+    ) -> tuple[Carried, Tensor]:
+        weights, is_exact = weights | carried.weights, step >= self._first_exact
+        current = {name: weights[name] for name in self._moving}
+        key = None if carried.key is None else subkey(carried.key, 0)
+        scope = self._scope if key is None else self._scope._replace(stream=RandomStream(key))
+        with exact_kernels(scope=scope):
+            loss = self._loss_at(weights, step)
+            gradients = inner_gradients(loss, current, second_order=with_graph and is_exact)
+            gradients = masked(gradients, self._masks)
+            if not is_exact:
+                gradients = {n: held_constant(self._approximation, g) for n, g in gradients.items()}
+            moved = self._rule.update(current, gradients, carried.memory, step)
+        self._replaced = list(moved["weights"])
+        weights = carried.weights | masked(moved["weights"], self._masks)
+        return Carried(weights, moved["state"], key), loss
 
     def _marked(self, weights: Weights) -> Weights:
         with without_function_modes():

@@ -8,7 +8,7 @@ import contextvars
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from metalearn.core.errors import GradientError
 from metalearn.core.modes import Args, InterceptOperators, Kwargs, Operator, attributes_set
 from metalearn.core.scope import current_scope
 from metalearn.core.trees import Tree, refilled, tensors_in
-from metalearn.inner.replay import NOT_REPEATABLE, Gradients, Replay
+from metalearn.inner.replay import NOT_REPEATABLE, Gradients, Replay, pull_back
 
 #: Takes one inner step, and returns the next state and the loss.
 Step = Callable[[], tuple[Carried, Tensor]]
@@ -123,14 +123,13 @@ def with_checkpoints(loop: LongLoop) -> Carried:
     # The checkpoints on the way to the end serve the first backward pass.
     ready, outside = [chain([last], segments)], first_pass.finish()
 
-    def pull_back(of_end: Sequence[Tensor | None]) -> Gradients:
-        found = [*of_end, *[None] * len(outside)]
+    def backward(gradients: Gradients) -> Gradients:
         for segment in ready.pop() if ready else replay.last_to_first(schedule):
-            found = replay.with_graph(*segment).pull_back(found, outside)
-        return found
+            gradients = pull_back(replay.with_graph(*segment), gradients, outside)
+        return gradients
 
     inputs = *tensors_in(loop.start), *outside
-    return refilled(end, _Checkpointed.apply(partial(surroundings.run, pull_back), end, *inputs))
+    return refilled(end, _Checkpointed.apply(partial(surroundings.run, backward), end, *inputs))
 
 
 def _refuse_kept_graph(gradient: Tensor | None = None) -> NoReturn:
@@ -190,4 +189,4 @@ class _Checkpointed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_derivative()
         count = len(ctx.saved_tensors)
-        return None, None, *ctx.pull_back(gradients)[:count]
+        return None, None, *ctx.pull_back(list(gradients))[:count]

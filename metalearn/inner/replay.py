@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, chain
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -93,23 +93,12 @@ class Checkpoint(NamedTuple):
     generators: list[Tensor]
 
 
-class Segment(NamedTuple, Generic[Tree]):
+class Segment(NamedTuple):
     """Some steps with their graph, which leads from the leaves ``before`` to ``after``."""
 
-    steps: range
     before: object
-    after: Tree
-
-    def pull_back(
-        self, gradients: Gradients, outside: Sequence[Tensor], *, is_batched: bool = False
-    ) -> Gradients:
-        """``gradients`` has those of the later state, and then the sums so far for ``outside``."""
-        count = len(gradients) - len(outside)
-        found = pull_back(self.before, self.after, gradients[:count], outside, is_batched)
-        for place, total in enumerate(gradients[count:], len(found) - len(outside)):
-            if total is not None:
-                found[place] = total if (part := found[place]) is None else total + part
-        return found
+    after: Any
+    steps: int = 0
 
 
 class Replay:
@@ -151,7 +140,7 @@ class Replay:
         self._require_same(steps)
         return Checkpoint(map_tensors(Tensor.detach, state), random_state())
 
-    def with_graph(self, steps: range, start: Checkpoint) -> Segment[Carried]:
+    def with_graph(self, steps: range, start: Checkpoint) -> Segment:
         set_random_state(start.generators)
         state = before = as_leaves(start.state)
         anchors: tuple[object, ...] = ()
@@ -160,7 +149,7 @@ class Replay:
             state, _ = self._step(state, step, True)
             anchors = anchored(anchors, state) if count % 100 == 99 else anchors
         self._require_same(steps)
-        return Segment(steps, before, state)
+        return Segment(before, state, len(steps))
 
     def _step(self, state: Carried, step: int, with_graph: bool) -> tuple[Carried, Tensor]:
         state, loss = self._loop.take_step(state, step, with_graph)
@@ -205,25 +194,24 @@ def measure_step(take_step: TakeStep, state: Carried, step: int) -> tuple[Carrie
 
 def as_leaves(state: Tree) -> Tree:
     """The same values, cut from their graph and ready to start another."""
-    return map_tensors(
-        lambda t: t.detach().requires_grad_(t.is_floating_point() or t.is_complex()), state
-    )
+    return map_tensors(lambda tensor: tensor.detach().requires_grad_(is_continuous(tensor)), state)
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def pull_back(
-    before: object,
-    after: object,
-    gradients: Sequence[Tensor | None],
-    outside: Sequence[Tensor],
-    is_batched: bool = False,
+    segment: Segment, gradients: Gradients, outside: Sequence[Tensor], *, is_batched: bool = False
 ) -> Gradients:
     """From the gradients of ``after`` to those of ``before``, and then of ``outside``.
 
-    With ``is_batched``, each gradient has a first axis, for several derivatives at once.
+    ``gradients`` may go on with sums so far for ``outside``, which are added. With ``is_batched``,
+    each gradient has a first axis, for several derivatives at once.
     """
-    pairs = zip(tensors_in(after), gradients, strict=True)
+    pairs = zip(tensors_in((segment.after, outside)), gradients, strict=False)
     seeded = [(result, seed) for result, seed in pairs if seed is not None and result.requires_grad]
-    inputs = [*tensors_in(before), *outside]
+    inputs = list(tensors_in((segment.before, outside)))
     if not seeded:
         return [None] * len(inputs)
     with ExitStack() as hooks:

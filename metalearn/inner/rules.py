@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_flag, require_number
+from metalearn.core.errors import InputError, invalid, require_flag, require_number
 from metalearn.core.kernels import kernels_suspended
 from metalearn.core.trees import Weights
 from metalearn.inner.solvers import dot
@@ -56,11 +56,18 @@ class UpdateRule(Protocol):
         """
 
 
+def is_rule(value: object) -> TypeGuard[UpdateRule]:
+    """Whether it is an ``UpdateRule`` already, and not a name or a class that makes one."""
+    return isinstance(value, UpdateRule) and not isinstance(value, type)
+
+
 def kind_of(rule: object) -> str:
     """A name that is equal for rules which can continue from each other's memory."""
     if isinstance(rule, Clipped):  # it has no memory of its own
         return kind_of(rule.rule)
-    parts = () if isinstance(rule, TensorByTensor) else getattr(rule, "__dict__", {}).values()
+    if isinstance(rule, TensorByTensor):
+        return type(rule).__name__
+    parts = getattr(rule, "__dict__", {}).values()
     held = [each for part in parts for each in (part if isinstance(part, list | tuple) else [part])]
     wrapped = {kind_of(each) for each in held if isinstance(each, TensorByTensor | Clipped)}
     return " around ".join([type(rule).__name__, *sorted(wrapped)])
@@ -129,14 +136,14 @@ class TensorByTensor:
 
     def _direction(self, memory: Weights, weight: Tensor, gradient: Tensor) -> Tensor:
         """What the rate multiplies. It updates ``memory``, which is this step's own copy."""
-        return self._scaled(self._decayed(gradient, weight), memory)
+        if not _is_on(decay := self.weight_decay):
+            return self._scaled(gradient, memory)
+        if isinstance(self, AdamW):  # its decay is decoupled
+            return _plus(self._scaled(gradient, memory), decay, weight)
+        return self._scaled(_plus(gradient, decay, weight), memory)
 
     def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         raise NotImplementedError
-
-    def _decayed(self, direction: Tensor, weight: Tensor) -> Tensor:
-        decay = self.weight_decay
-        return _plus(direction, decay, weight) if _is_on(decay) else direction
 
 
 def _is_list(rates: object) -> bool:
@@ -158,9 +165,7 @@ def require_betas(betas: Any) -> None:
 
     shape = betas.shape if isinstance(betas, Tensor) else _is_list(betas) and (len(betas),)
     if shape != (2,) or not all(map(is_share, betas)):
-        raise InputError(
-            f"betas must be two numbers from 0 to below 1, not {betas!r}.", argument="betas"
-        )
+        raise invalid("betas", betas, "two numbers from 0 to below 1")
 
 
 def _plus(base: Tensor, share: Rate, value: Tensor) -> Tensor:
@@ -206,9 +211,7 @@ class SGD(TensorByTensor):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.nesterov and (not _is_on(self.momentum) or _is_on(self.dampening)):
-            raise InputError(
-                "nesterov needs a momentum above 0, and no dampening.", argument="nesterov"
-            )
+            raise InputError("nesterov needs a momentum above 0, and no dampening.")
 
     def _scaled(self, gradient: Tensor, memory: Weights) -> Tensor:
         if not _is_on(self.momentum):
@@ -267,9 +270,6 @@ class AdamW(Adam):
     """
 
     weight_decay: Rate = 0.01
-
-    def _direction(self, memory: Weights, weight: Tensor, gradient: Tensor) -> Tensor:
-        return self._decayed(self._scaled(gradient, memory), weight)
 
 
 @dataclass(frozen=True, kw_only=True)

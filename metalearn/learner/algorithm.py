@@ -1,6 +1,6 @@
 """``Algorithm``: the base of every method."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from metalearn.core.approximations import is_declared_constant
-from metalearn.core.errors import GradientError, InputError, listing, require_each
+from metalearn.core.errors import GradientError, InputError, listing, require_each, require_type
 from metalearn.core.introspection import (
     Method,
     checking_arguments,
@@ -35,12 +35,13 @@ from metalearn.core.parameters import (
 )
 from metalearn.core.randomness import rewinding
 from metalearn.core.reach import Settings
-from metalearn.core.scope import Adapting, current_scope, wants_graph
+from metalearn.core.scope import current_scope, wants_graph
 from metalearn.core.task import Task, Tasks
 from metalearn.core.trees import Batch, Weights, map_tensors
 from metalearn.core.wording import worded
 from metalearn.learner import normalization
 from metalearn.learner.losses import Loss, Objective, Outcome, total
+from metalearn.learner.normalization import tracking
 from metalearn.learner.problem import Problem
 from metalearn.learner.rule_settings import WeightTable
 from metalearn.nn.audit import Audit, audit_of, exclusively, forget_audits, origin_of
@@ -99,6 +100,8 @@ class Algorithm(torch.nn.Module):
     steps: int | None = None
     eval_steps: int | None = None
     _is_evaluated = False
+    #: The names of the model's parameters that ``freeze_parameters`` has frozen.
+    _frozen: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -109,8 +112,7 @@ class Algorithm(torch.nn.Module):
         norm: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, torch.nn.Module):
-            raise InputError(f"model must be an instance of torch.nn.Module, not {model!r}.")
+        require_type("model", model, torch.nn.Module, "an instance of torch.nn.Module")
         if lazy := [name for name, p in model.named_parameters() if is_lazy(p)]:
             raise InputError(
                 f"{listing(lazy)} have no shape yet, as their layers are lazy. Call the model once "
@@ -304,7 +306,7 @@ class Algorithm(torch.nn.Module):
             y: Its labels or target values.
             extras: For an ``objective``. By default, the ``extras`` of the running task.
         """
-        with _given(extras, None):
+        with given(extras):
             if overrides(self, Algorithm, "score"):
                 return total(self.score(weights, x, y).losses)
             return total(problem_of(self).score(weights, x, y, with_metrics=False).losses)
@@ -328,7 +330,7 @@ class Algorithm(torch.nn.Module):
             ways: The number of classes, if it is not the task's. A cross-entropy leaves out any
                 further outputs.
         """
-        with _given(extras, ways):
+        with given(extras, ways):
             return problem_of(self).score(weights, x, y)
 
     def score_queries(self, weights: Weights, task: Task, *, update: bool = True) -> Outcome:
@@ -342,11 +344,9 @@ class Algorithm(torch.nn.Module):
         with in_task(task):
             weights = with_statistics(self, weights, task.support_x, task.support_y)
             score = partial(self.score, weights, task.query_x, task.query_y)
-            if not update:
-                return score()
-            if self.norm == "tracked":
-                return self._with_new_statistics(score, weights)
-            outcome, buffers = score(), self.updated_statistics(weights, task)
+            if update and self.norm == "tracked":
+                return tracking(self.model, weights, score)
+            outcome, buffers = score(), update and self.updated_statistics(weights, task)
             return replace(outcome, buffers=buffers) if buffers else outcome
 
     def default_steps(self) -> int:
@@ -378,9 +378,9 @@ class Algorithm(torch.nn.Module):
         Args:
             patterns: One or more shell patterns, such as ``"body.0.*"``.
         """
-        parameters = parameters_in(unwrapped(self.model))
-        for name in matching(parameters, patterns, "freeze"):
-            parameters[name].requires_grad_(False)
+        own = parameters_in(unwrapped(self.model))
+        frozen = {own[name].requires_grad_(False) for name in matching(own, patterns, "freeze")}
+        self._frozen |= {name for name, p in self.model.named_parameters() if p in frozen}
 
     def apply_masks(self, tensors: Weights) -> Weights:
         """Return the tensors with their pruned entries set to zero.
@@ -409,7 +409,7 @@ class Algorithm(torch.nn.Module):
             return {}
         on_queries = self.norm == "tracked"
         examples = (task.query_x, task.query_y) if on_queries else (task.support_x, task.support_y)
-        return self._with_new_statistics(partial(self.score, weights, *examples), weights).buffers
+        return tracking(self.model, weights, partial(self.score, weights, *examples)).buffers
 
     def score_as_one_batch(self, weights: Weights, x: Tensor, y: Batch) -> Outcome | None:
         """Score as ordinary training does: normalise by this batch, and update the statistics.
@@ -424,7 +424,7 @@ class Algorithm(torch.nn.Module):
         if self._loss is None:
             return None
         problem = problem_of(self)._replace(norm="transductive")
-        return self._with_new_statistics(partial(problem.score, weights, x, y), weights)
+        return tracking(self.model, weights, partial(problem.score, weights, x, y))
 
     @staticmethod
     def make_weight_table(tensors: Mapping[str, Tensor], *, learnt: bool = True) -> WeightTable:
@@ -447,21 +447,10 @@ class Algorithm(torch.nn.Module):
         """
         require_each(kind, **arguments)
 
-    def _with_new_statistics(self, score: Callable[[], Outcome], weights: Weights) -> Outcome:
-        with normalization.recording_inputs(self.model) as inputs:
-            outcome = score()
-        return replace(outcome, buffers=normalization.updated_buffers(self.model, inputs, weights))
-
     def _require_connected(self, weights: Weights) -> None:
-        cut = [
-            name
-            for name, own in self.model.named_parameters()
-            if own.requires_grad
-            and (weight := weights.get(name, own)) is not own
-            and weight.is_leaf
-            and not is_declared_constant(weight)
-            and weight.any()
-        ]
+        trained = {name: own for name, own in self.model.named_parameters() if own.requires_grad}
+        new = {n: w for n, w in weights.items() if n in trained and w is not trained[n]}
+        cut = [n for n, w in new.items() if w.is_leaf and not is_declared_constant(w) and w.any()]
         if cut and not self._is_evaluated:
             raise GradientError(
                 f"{type(self).__name__}.adapt returned {listing(cut)} without a graph, so no "
@@ -472,10 +461,8 @@ class Algorithm(torch.nn.Module):
 
 def problem_of(algorithm: Algorithm) -> Problem:
     """It is not cached, since a user may assign to the algorithm's ``model`` or ``norm``."""
-    functions = algorithm._loss, algorithm._objective
-    return Problem(
-        algorithm.model, algorithm.norm, *functions, algorithm._head, origin_of(algorithm)
-    )
+    functions, identity = (algorithm._loss, algorithm._objective), origin_of(algorithm)
+    return Problem(algorithm.model, algorithm.norm, *functions, algorithm._head, identity)
 
 
 def with_statistics(algorithm: Algorithm, weights: Weights, x: Batch, y: Batch) -> Weights:
@@ -511,11 +498,11 @@ def step_counts(algorithm: Algorithm, steps: int | None) -> list[int | None]:
     return list(range(1 + (algorithm.default_steps() if steps is None else steps)))
 
 
-def _given(extras: object, ways: int | None) -> AbstractContextManager[None]:
+def given(extras: object, ways: int | None = None) -> AbstractContextManager[None]:
     """Let the running task have these extras and ways, where they are not ``None``."""
-    if extras is None and ways is None:
-        return NOTHING
     scope = current_scope()
+    if extras is None and ways in (None, scope.task and scope.task.ways):
+        return NOTHING
     task = scope.task or Task(None, None, None, None)
     with torch.inference_mode(False):
         extras = task.extras if extras is None else map_tensors(usable_by_autograd, extras)
@@ -536,39 +523,27 @@ def _current_audit(algorithm: Algorithm, modules: Modules) -> Audit:
 
 
 def adapted_weights(
-    algorithm: Algorithm,
-    adapt: Callable[[Batch, Batch], Mapping[str, Tensor]],
-    examples: tuple[Batch, Batch],
-    extras: object,
-    ways: int | None,
-    *,
-    may_be_cut: bool = False,
+    algorithm: Algorithm, adapt: Method, x: Batch, y: Batch, *, must_connect: bool = False
 ) -> Weights:
     """Run ``adapt(x, y)`` with autograd on, and complete the weights that it returns.
 
-    They get the model's other parameters, its masks and the support statistics. Unless
-    ``may_be_cut``, an audited call in a task refuses weights that no meta-gradient can pass.
+    They get the model's other parameters, its masks and the support statistics. With
+    ``must_connect``, an audited call refuses weights that no meta-gradient can pass.
     """
     outer, keep_graph = current_scope(), wants_graph()
     audit = _current_audit(algorithm, modules := modules_in(algorithm.model))
-    calls = audit.calls(origin_of(algorithm), keep_graph, outer.task is None)
-    running = Adapting(algorithm, masks_of(modules), calls.is_due())
-    with (
-        exclusively(not audit.is_copyable),
-        autograd_enabled(),
-        exact_kernels(
-            scope=outer._replace(running=(*outer.running, running), keep_graph=keep_graph)
-        ),
-        _given(extras, None if outer.task and outer.task.ways == ways else ways),
-    ):
+    calls, masks = audit.calls(origin_of(algorithm), keep_graph, must_connect), masks_of(modules)
+    running, is_due = (*outer.running, algorithm), calls.is_due()
+    scope = outer._replace(running=running, masks=masks, is_audited=is_due, keep_graph=keep_graph)
+    with exclusively(not audit.is_copyable), autograd_enabled(), exact_kernels(scope=scope):
         with without_function_modes():
-            x, y = map_tensors(usable_by_autograd, examples)
-        weights = masked({**parameters_in(modules), **adapt(x, y)}, running.masks)
+            x, y = map_tensors(usable_by_autograd, (x, y))
+        weights = masked({**parameters_in(modules), **adapt(x, y)}, masks)
         weights = with_statistics(algorithm, weights, x, y)
-    if running.is_audited and not outer.driver.is_traced:
-        if keep_graph and outer.task is not None and not may_be_cut:
+    if not outer.driver.is_traced:
+        if is_due and keep_graph and must_connect:
             algorithm._require_connected(weights)
-        calls.passed()
+        calls.count += 1
     # Another algorithm's adapt may start from the result, and reads requires_grad to do so.
     if keep_graph or (outer.running and torch.is_grad_enabled()):
         return weights
@@ -581,24 +556,21 @@ def adapted_weights(
     }
 
 
-def is_adapting(algorithm: Algorithm) -> bool:
-    """Whether its ``adapt`` or ``advance`` is running."""
-    return algorithm in [each.algorithm for each in current_scope().running]
-
-
 def _complete_adapt(adapt: Method) -> Method:
     """Wrap a subclass's ``adapt``, so that it needs to contain only the method itself."""
 
     def wrapped_adapt(
         self: Algorithm, x: Batch, y: Batch, *, extras: object = None, **options: Any
     ) -> Weights:
-        if is_adapting(self):  # it was called through super().adapt
-            with _given(extras, None):
+        scope = current_scope()
+        if self in scope.running:  # it was called through super().adapt
+            with given(extras):
                 return adapt(self, x, y, **options)
         if options.get("steps") is None and self.default_steps() == 0:
             options["steps"] = 0
         run = partial(adapt, self, **options)
-        return adapted_weights(self, run, (x, y), extras, options.get("ways"))
+        with given(extras, options.get("ways")):
+            return adapted_weights(self, run, x, y, must_connect=scope.task is not None)
 
     return wrapped_adapt
 

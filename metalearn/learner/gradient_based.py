@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_count
+from metalearn.core.errors import InputError, listing, require_count, require_flag, require_number
 from metalearn.core.kernels import entered, exact_kernels
 from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
 from metalearn.core.parameters import masks_of, matching, parameters_in
@@ -19,11 +19,11 @@ from metalearn.core.task import Task
 from metalearn.core.trees import Batch, Weights, map_tensors
 from metalearn.inner import Clipped, State, UpdateRule, start
 from metalearn.inner.loop import InnerLoop, require_state
-from metalearn.inner.rules import Rate
+from metalearn.inner.rules import Rate, is_rule
 from metalearn.learner.algorithm import (
     Algorithm,
     adapted_weights,
-    is_adapting,
+    given,
     overrides,
     passes_input_unchanged,
     problem_of,
@@ -35,13 +35,11 @@ from metalearn.learner.rule_settings import (
     LearntOptions,
     RateGroups,
     default_options,
-    is_finished_rule,
     parameters_among,
     rule_maker,
 )
 from metalearn.learner.support_set import SupportSet
 from metalearn.nn.trunk import Reuse
-from metalearn.nn.wrappers import unwrapped
 
 
 class GradientBased(Algorithm):
@@ -113,11 +111,12 @@ class GradientBased(Algorithm):
         learn_options: Sequence[str] = (),
     ) -> None:
         super().__init__(model, loss=loss, objective=objective, norm=norm)
-        self.require_arguments("number", lr=0 if isinstance(lr, Tensor) else lr)
-        optional = _given(eval_steps=eval_steps, truncate=truncate)
-        self.require_arguments("count", steps=steps, **optional)
-        self.require_arguments("positive count", **_given(batch_size=batch_size))
-        self.require_arguments("flag", first_order=first_order)
+        require_number("lr", 0 if isinstance(lr, Tensor) else lr)
+        require_count("steps", steps, minimum=0)
+        require_count("eval_steps", eval_steps, minimum=0, optional=True)
+        require_count("truncate", truncate, minimum=0, optional=True)
+        require_count("batch_size", batch_size, optional=True)
+        require_flag("first_order", first_order)
         self.lr, self.steps, self.eval_steps = lr, steps, eval_steps
         self.first_order, self.truncate = first_order, truncate
         # Private, since a subclass may already keep a batch_size of its own.
@@ -125,14 +124,13 @@ class GradientBased(Algorithm):
         self.support_loss, self.support_objective = support_loss, support_objective
         _check_support_loss(support_loss, support_objective, is_cut=first_order or truncate == 0)
         self._rule_options, self._bounds = dict(rule_options or {}), (clip_norm, clip_value)
-        self.finished_rule = rule if is_finished_rule(rule) else None
+        self.finished_rule = rule if is_rule(rule) else None
         if self.finished_rule is None:
             self._make_rule = rule_maker(rule, self._rule_options)
         elif rule_options or rates or learn_rates or overrides(self, GradientBased, "rates"):
             raise InputError(
                 "rule is a finished UpdateRule, so the algorithm's rates and rule_options cannot "
-                "reach it. Pass a function from the rates to the rule.",
-                argument="rule",
+                "reach it. Pass a function from the rates to the rule."
             )
         parameters = dict(model.named_parameters())
         if not parameters:
@@ -149,9 +147,6 @@ class GradientBased(Algorithm):
             self.rule_parameters = torch.nn.ParameterList(held)
         self.rate_groups = RateGroups(self._chosen, rates or {}, learn_rates, like)
         self.freeze_parameters(freeze)
-        named = dict(unwrapped(model).named_parameters())
-        frozen = {named[name] for name in matching(named, freeze, "freeze")}
-        self._frozen = {name for name, parameter in parameters.items() if parameter in frozen}
 
     # The hooks.
 
@@ -236,13 +231,10 @@ class GradientBased(Algorithm):
         is_reusable = self.support_objective is None and passes_input_unchanged(self)
         steps = self.default_steps() if steps is None else steps
         require_count("steps", steps, minimum=0)
-        return SupportSet(
-            *(x, y, ways, steps),
-            loss=self._own_support_loss if has_own_loss else self.loss,
-            batch_size=self._batch_size,
-            trunk=Reuse(self.model, self._chosen) if is_reusable else None,
-            state=state,
-        )
+        loss = self._own_support_loss if has_own_loss else self.loss
+        trunk = Reuse(self.model, self._chosen) if is_reusable else None
+        first, key = (0, None) if state is None else (state.step, state.batch_key)
+        return SupportSet(x, y, ways, steps, loss, trunk, first, self._batch_size, key)
 
     # The inner loop.
 
@@ -297,38 +289,34 @@ class GradientBased(Algorithm):
             with rewinding():  # so that later dropout does not depend on the number of calls
                 return with_statistics(self, self.apply_masks(state.weights), x, y)
 
-        weights = adapted_weights(self, take_steps, (x, y), extras, ways, may_be_cut=True)
+        with given(extras, ways):
+            weights = adapted_weights(self, take_steps, x, y)
         assert state is not None
         return replace(state, weights=weights)
 
     def weights_by_step(self, task: Task, *, steps: int | None = None) -> Iterator[Weights]:
         if overrides(self, GradientBased, "adapt"):  # which may do more than take the steps
             return super().weights_by_step(task, steps=steps)
-        scope = entered(task, current_scope())._replace(keep_graph=wants_graph())
-        with autograd_enabled(), exact_kernels(scope=scope):
+        scope = entered(task, current_scope())._replace(masks=masks_of(self.model))
+        with exact_kernels(scope=scope._replace(keep_graph=wants_graph())), autograd_enabled():
             x, y = task.support_x, task.support_y
-            support = self.make_support_set(x, y, steps=steps, ways=task.ways)
-            return self._inner_loop(support, masks=masks_of(self.model)).path()
+            return self._inner_loop(self.make_support_set(x, y, steps=steps, ways=task.ways)).path()
 
-    def _inner_loop(
-        self, support: SupportSet, state: State | None = None, masks: Weights | None = None
-    ) -> InnerLoop:
+    def _inner_loop(self, support: SupportSet, state: State | None = None) -> InnerLoop:
         """The support set's steps, from the state or else from the starting weights."""
         weights = self.starting_weights(support) if state is None else state.weights
         rule, loss_at = self._clipped(self.make_update_rule()), partial(self.loss_at_step, support)
         with without_function_modes():
             adapting = [name for name in self._chosen if weights[name].requires_grad]
         state = state or start(weights, rule, adapt=adapting or list(self.adapting_parameters()))
-        return InnerLoop(
-            loss_at, state, rule, support.steps, self.first_order, self.truncate, masks
-        )
+        return InnerLoop(loss_at, state, rule, support.steps, self.first_order, self.truncate)
 
     def _require_continuable(self) -> None:
         """``advance`` would silently leave out whatever an overriding ``adapt`` adds."""
         if (
             overrides(self, GradientBased, "adapt")
             and not overrides(self, GradientBased, "advance")
-            and not is_adapting(self)
+            and self not in current_scope().running
             and "advance" not in inspect.unwrap(type(self).adapt).__code__.co_names
         ):
             raise InputError(
@@ -361,18 +349,14 @@ class GradientBased(Algorithm):
         return total(own.score(weights, x, y, with_metrics=False).losses)
 
 
-def _given(**arguments: object) -> dict[str, object]:
-    return {name: value for name, value in arguments.items() if value is not None}
-
-
 def _check_support_loss(loss: object, objective: object, *, is_cut: bool) -> None:
-    given = [function for function in (loss, objective) if function is not None]
-    if len(given) > 1 or not all(map(callable, given)):
+    function = objective if loss is None else loss
+    if function is not None and (None not in (loss, objective) or not callable(function)):
         raise InputError(
             "Give at most one function: support_loss=fn(prediction, y) or "
             "support_objective=fn(model, x, y, extras)."
         )
-    modules = [function for function in given if isinstance(function, torch.nn.Module)]
+    modules = [each for each in (loss, objective) if isinstance(each, torch.nn.Module)]
     if is_cut and any(p.requires_grad for module in modules for p in module.parameters()):
         raise InputError(
             "A support loss is learnt through the second-order term, which this method leaves "

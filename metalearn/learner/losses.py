@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from metalearn.core.errors import InputError
+from metalearn.core.errors import invalid
 from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.modes import TorchFunction
 from metalearn.core.stand_ins import StandIns, at_least_float32
 from metalearn.core.targets import LossCall
+from metalearn.core.trees import outline
 
 # Torch hands these to a mode with two positional arguments, and the rest by name.
 _CLASSIFICATION: tuple[TorchFunction, ...] = (F.cross_entropy, F.nll_loss)
@@ -33,16 +34,10 @@ Objective: TypeAlias = Callable[[Any, Any, Any, Any], Losses]
 
 
 def named_losses(result: Losses) -> dict[str, Tensor]:
-    losses = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if not losses:
-        raise InputError("The objective returned no losses. Return a tensor or a dict of them.")
+    losses: Any = result if isinstance(result, Mapping) and result else {"loss": result}
     for name, loss in losses.items():
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            shape = isinstance(loss, Tensor) and tuple(loss.shape)
-            got = f"has shape {shape}" if shape else f"is {loss!r:.60}"
-            raise InputError(
-                f"The loss {name!r} {got}, but must be a scalar tensor. Reduce it with .mean()."
-            )
+            raise invalid(f"The loss {name!r}", outline(loss), "a scalar tensor, such as a mean")
     return {name: loss.reshape(()) if loss.ndim else loss for name, loss in losses.items()}
 
 
@@ -87,20 +82,12 @@ class LossCalls:
 
     Attributes:
         seen: Their arguments, which tell the accuracy which labels count.
+        columns: For scores and labels of these shapes, only so many first columns count.
     """
 
     def __init__(self) -> None:
         self.seen: list[LossCall] = []
-        self._shapes: tuple[torch.Size, torch.Size] | None = None
-        self._columns: int | None = None
-
-    def cut(self, scores: Tensor, y: object, columns: int | None) -> None:
-        """Let only the first ``columns`` of these scores count, if that is a number."""
-        if columns is not None and isinstance(y, Tensor):
-            self._shapes, self._columns = (scores.shape, y.shape), columns
-
-    def scored_part(self, scores: Any) -> object:
-        return scores[:, : self._columns] if self._columns else scores
+        self.columns: dict[tuple[torch.Size, torch.Size], int] = {}
 
     def stand_ins(self) -> StandIns:
         return {loss: partial(self._call, loss) for loss in _CLASSIFICATION}
@@ -109,27 +96,26 @@ class LossCalls:
         """The context to call a loss in. ``is_real`` flags the rows that are not padding."""
         if is_real is None and (loss in _ELEMENTWISE or type(loss) in _ELEMENTWISE_MODULES):
             return kernels_suspended()  # it calls nothing that has a stand-in
-        return exact_kernels(_without_padding(is_real, self.stand_ins()))
+        own = self.stand_ins()
+        return exact_kernels(own if is_real is None else _without_padding(is_real, own))
 
     def _call(self, loss: TorchFunction, scores: Tensor, labels: Tensor, **options: Any) -> Tensor:
         if not labels.is_floating_point():
-            if (scores.shape, labels.shape) == self._shapes:
-                scores = scores[:, : self._columns]
+            if columns := self.columns.get((scores.shape, labels.shape)):
+                scores = scores[:, :columns]
                 scores = scores.log_softmax(1) if loss is F.nll_loss else scores
                 if options["weight"] is not None:
-                    options["weight"] = options["weight"][: self._columns]
+                    options["weight"] = options["weight"][:columns]
             is_reduced = options["reduction"] != "none"
             self.seen.append(LossCall(scores, labels, options["ignore_index"], is_reduced))
         return loss(scores, labels, **options)
 
 
-def _without_padding(is_real: Tensor | None, stand_ins: StandIns) -> StandIns:
+def _without_padding(is_real: Tensor, stand_ins: StandIns) -> StandIns:
     """Leave the rows where ``is_real`` is false out of torch's losses and of whole means and sums.
 
     The caller must check that a loss does nothing else with its rows.
     """
-    if is_real is None:
-        return stand_ins
 
     def by_row(like: Tensor) -> Tensor:
         return is_real.reshape(-1, *[1] * (like.ndim - 1))

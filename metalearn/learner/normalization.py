@@ -1,8 +1,7 @@
 """What each value of ``norm`` means for a model's batch-norm layers, and updating their buffers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,9 +12,11 @@ from metalearn.core.modes import without_function_modes
 from metalearn.core.stand_ins import at_least_float32
 from metalearn.core.trees import Weights
 from metalearn.core.wording import setting
+from metalearn.learner.losses import Outcome
 from metalearn.nn.audit import origin_of
 from metalearn.nn.batch_norm import StatisticsByCall, batch_norms, moments
-from metalearn.nn.binding import Call, bind, intercepting
+from metalearn.nn.binding import bind, recording_inputs
+from metalearn.nn.weights import AnyModule
 
 #: The values that update running statistics, and all those that read them.
 UPDATING = ("running", "tracked")
@@ -58,34 +59,23 @@ def uses_batch_statistics(
     return bool(layers) and (norm == "transductive" or (norm == "tracked" and is_training))
 
 
-def apply_norm(binding: bind[torch.nn.Module], norm: str, weights: Mapping[str, Tensor]) -> None:
+def bind_with_norm(model: AnyModule, weights: Mapping[str, Tensor], norm: str) -> bind[AnyModule]:
     """Normalise by the batch in hand or by stored statistics in any mode, and update nothing."""
+    binding = bind(model, weights)
     layers = batch_norms(binding.modules)
-    by_batch = uses_batch_statistics(layers, norm, weights, binding.module.training)
+    by_batch = uses_batch_statistics(layers, norm, weights, model.training)
     for prefix, layer in layers.items():
         binding.changes[prefix[:-1]] = {"training": by_batch, "track_running_stats": not by_batch}
         with without_function_modes():
             if (means := weights.get(f"{prefix}running_mean")) is not None and means.ndim == 2:
                 binding.handlers[origin_of(layer)] = StatisticsByCall().handle
-
-
-@contextmanager
-def recording_inputs(model: torch.nn.Module) -> Iterator[dict[str, list[Tensor]]]:
-    """Collect what each batch-norm layer is given in a pass, call by call."""
-    inputs: dict[str, list[Tensor]] = {}
-
-    def record(prefix: str, layer: torch.nn.Module, call: Call) -> object:
-        inputs.setdefault(prefix, []).append(call.args[0])
-        return call()
-
-    with intercepting({layer: partial(record, p) for p, layer in batch_norms(model).items()}):
-        yield inputs
+    return binding
 
 
 def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object]) -> Weights:
     """The mean and the biased variance that each layer meets, in rows if it runs more than once."""
     statistics: Weights = {}
-    with recording_inputs(model) as inputs:
+    with recording_inputs(batch_norms(model)) as inputs:
         support_pass()
     with kernels_suspended():
         for prefix, calls in inputs.items():
@@ -94,24 +84,22 @@ def support_statistics(model: torch.nn.Module, support_pass: Callable[[], object
     return statistics
 
 
-def without_support_statistics(
-    model: torch.nn.Module, norm: str, weights: Mapping[str, Tensor]
-) -> Weights:
+def without_support_statistics(model: torch.nn.Module, norm: str, weights: Weights) -> Weights:
     """Further inner steps normalise by their own batch, as the earlier ones did."""
     prefixes = batch_norms(model) if norm == "support" else ()
     added = {f"{prefix}running_{moment}" for prefix in prefixes for moment in ("mean", "var")}
     return {name: weight for name, weight in weights.items() if name not in added}
 
 
-def updated_buffers(
-    model: torch.nn.Module, inputs: Mapping[str, list[Tensor]], weights: Mapping[str, Tensor]
-) -> Weights:
-    """The running statistics in ``weights``, else the model's, after the layers met ``inputs``.
+def tracking(model: torch.nn.Module, weights: Weights, score: Callable[[], Outcome]) -> Outcome:
+    """``score()``, with the running statistics after that pass as its buffers.
 
-    The rule is that of torch's layer, and the names are the algorithm's.
+    They start from those in ``weights``, else the model's. The rule is that of torch's layer, and
+    the names are the algorithm's.
     """
-    layers = batch_norms(model)
-    updated: Weights = {}
+    layers, updated = batch_norms(model), Weights()
+    with recording_inputs(layers) as inputs:
+        outcome = score()
     for prefix, calls in inputs.items():
         count, momentum = model.get_buffer(f"{prefix}num_batches_tracked"), layers[prefix].momentum
         for seen in calls:
@@ -121,7 +109,7 @@ def updated_buffers(
                 before = updated.get(name, weights.get(name, model.get_buffer(name)))
                 updated[name] = (1 - share) * before + share * value
         updated[f"{prefix}num_batches_tracked"] = count
-    return {f"model.{name}": new for name, new in updated.items()}
+    return replace(outcome, buffers={f"model.{name}": new for name, new in updated.items()})
 
 
 class PendingBuffers:

@@ -51,14 +51,12 @@ def placed_tasks(algorithm: torch.nn.Module, tasks: Tasks) -> Tasks:
     if isinstance(tasks, Task):
         return placed_task(algorithm, tasks)
     like = real_parameter(algorithm)
-    if like.is_cpu or not all(
-        t.is_cpu and _is_plain(t) for task in tasks for t in task_tensors(task)
-    ):
+    if like.is_cpu or not all(map(_is_plain, task_tensors(tasks))):
         return [placed_task(algorithm, task) for task in tasks]
     # Each upload has a fixed cost, so all the tensors of one type travel together.
     tasks = [with_tensor_key(task.to(dtype=like.dtype)) for task in tasks]
     by_type = defaultdict(list)
-    for tensor in (tensor for task in tasks for tensor in task_tensors(task)):
+    for tensor in task_tensors(tasks):
         by_type[tensor.dtype].append(tensor.reshape(-1))
     parts = {
         dtype: iter(torch.cat(flat).to(like.device, non_blocking=True).split(list(map(len, flat))))
@@ -68,12 +66,11 @@ def placed_tasks(algorithm: torch.nn.Module, tasks: Tasks) -> Tasks:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.requires_grad and not tensor.is_inference()
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided
+    return is_dense and not tensor.requires_grad and not tensor.is_inference()
 
 
-def autocasting(
-    module: torch.nn.Module, dtype: torch.dtype | None
-) -> AbstractContextManager[object]:
+def autocasting(module: torch.nn.Module, dtype: torch.dtype | None) -> AbstractContextManager:
     device = next(module.parameters()).device
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 

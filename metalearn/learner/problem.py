@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from metalearn.core.modes import NOTHING, without_function_modes
+from metalearn.core.errors import Explained
+from metalearn.core.modes import NOTHING, Args, without_function_modes
 from metalearn.core.reach import Reach
 from metalearn.core.scope import current_scope
 from metalearn.core.targets import Classes, Target, target_of
-from metalearn.core.task import PaddedTask
-from metalearn.core.trees import Batch, layout_of
-from metalearn.learner.bound_model import BoundModel, extras_of
+from metalearn.core.task import PaddedTask, Task
+from metalearn.core.trees import Batch, Weights, layout_of
+from metalearn.learner.bound_model import BoundModel
 from metalearn.learner.losses import (
     Loss,
     LossCalls,
@@ -23,7 +24,7 @@ from metalearn.learner.losses import (
     scores_in,
     total,
 )
-from metalearn.learner.normalization import apply_norm
+from metalearn.learner.normalization import bind_with_norm
 from metalearn.nn.audit import Calls, Watcher, ambiguous_weights, refers_to_model
 from metalearn.nn.binding import FORWARD_HOOKS, bind
 from metalearn.nn.head import Head
@@ -48,85 +49,77 @@ class Problem(NamedTuple):
     head: Head | None
     identity: Hashable
 
-    def binding(self, weights: Mapping[str, Tensor]) -> Binding:
-        """The model with these weights, and with its batch norm as ``norm`` says."""
-        binding = bind(self.model, weights)
-        apply_norm(binding, self.norm, binding.weights)
-        return binding
-
     def predict(self, weights: Mapping[str, Tensor], x: Batch) -> object:
         if isinstance(x, Embedded):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.predict(weights, placeholder)
-        output = (binding := self.binding(weights)).call(lambda model: call_model(model, x))
+        binding = bind_with_norm(self.model, weights, self.norm)
+        output = binding.call(lambda model: call_model(model, x))
         _note_writes(binding)
         return output
 
     def score(
-        self, weights: Mapping[str, Tensor], x: Batch, y: Batch, *, with_metrics: bool = True
+        self, weights: Mapping[str, Tensor], x: Batch, y: Any, *, with_metrics: bool = True
     ) -> Outcome:
         """Call the loss or the objective, and report the target's metrics."""
         if isinstance(x, Embedded):
             with x.trunk.skipped(self.model, x.features) as placeholder:
                 return self.score(weights, placeholder, y, with_metrics=with_metrics)
-        task, binding, calls = current_scope().task, self.binding(weights), LossCalls()
+        binding, calls = bind_with_norm(self.model, weights, self.norm), LossCalls()
+        function: Any = self.objective if self.loss is None else self.loss
+        task, scores = current_scope().task, None
         is_real = task.real_rows_of(y) if isinstance(task, PaddedTask) else None
         with without_function_modes():
             target = target_of(y, None if task is None else task.ways)
-            audited = self._audited_calls(binding, y)
+            audited = self._audited_calls(binding, function, y)
         if is_audited := audited.is_due():
-            audited.finding = refers_to_model(Reach(others=[self.function]), binding.modules)
+            audited.finding = refers_to_model(Reach(others=[function]), binding.modules)
         reads_model = audited.finding  # the loss refers to the original, as through a closure
 
-        def after_call(output: object, is_prediction: bool) -> None:
+        def after_call(args: Args, output: object) -> None:
+            nonlocal scores
             if reads_model:  # forward may have left a penalty in an attribute, for the loss
                 binding.copy_back(bound)
-            if is_prediction and isinstance(scores := scores_in(output), Tensor):
+            if args and args[0] is x:
+                scores = scores_in(output)
                 with without_function_modes():
-                    calls.cut(scores, y, self._scored_outputs(target, scores, y, binding.weights))
+                    if count := self._scored_outputs(target, scores, y, binding.weights):
+                        calls.columns[scores.shape, y.shape] = count
+                        scores = scores[:, :count]
 
         with self._watcher(binding, y) if is_audited else NOTHING as watcher:
             if self.loss is not None:
                 with binding as bound:
                     output = binding.result(call_model(bound, x))
-                if isinstance(scores := scores_in(output), Tensor):
+                after_call((x,), output)
+                if isinstance(scores, Tensor):
                     target.check_outputs(scores)
-                after_call(output, True)
                 if watcher:
                     watcher.targets = y
-                with calls.around(self.loss, is_real):
-                    result = self.loss(output, y)
+                with calls.around(function, is_real):
+                    result = function(output, y)
             else:
                 if reads_model:
                     _share_hooks(binding)
                 binding.stand_ins = calls.stand_ins()
-                with (
-                    binding as bound,
-                    BoundModel(binding, bound, self.norm, x, after_call) as model,
-                ):
-                    result = binding.result(self.function(model, x, y, extras_of(task)))
-                output = model.prediction
-        if is_audited:
-            audited.passed()
+                with binding as bound:
+                    model = BoundModel(binding, bound, self.norm, after_call)
+                    result = binding.result(function(model, x, y, _extras_of(task)))
+        audited.count += 1
         _note_writes(binding)
         with without_function_modes():
             losses = named_losses(result)
             if not with_metrics:
                 return Outcome(losses=losses, metrics={})
             metrics = {f"loss/{name}": value for name, value in losses.items() if len(losses) > 1}
-            metrics["loss"] = total(losses)
-            metrics |= target.metrics(calls.scored_part(scores_in(output)), y, calls.seen, is_real)
+            metrics |= {"loss": total(losses), **target.metrics(scores, y, calls.seen, is_real)}
             return Outcome(losses=losses, metrics={n: m.detach() for n, m in metrics.items()})
 
-    @property
-    def function(self) -> Any:
-        return self.objective if self.loss is None else self.loss
-
-    def _audited_calls(self, binding: Binding, y: Batch) -> Calls:
+    def _audited_calls(self, binding: Binding, function: object, y: Batch) -> Calls:
         """The count of the calls that are like this one in all that the audit looks at."""
         form = (y.shape[1:], y.numel() > 1) if isinstance(y, Tensor) else layout_of(y, skip=1)
         fast = sum([w.requires_grad and type(w) is Tensor for w in binding.weights.values()])
-        kind = id(self.function), self.model.training, fast, self.head is None, form
+        kind = id(function), self.model.training, fast, self.head is None, form
         return binding.audit.calls(self.identity, *kind)
 
     @contextmanager
@@ -137,20 +130,27 @@ class Problem(NamedTuple):
         with NOTHING if self.head is None else self.head.confirming(self.model), watcher:
             yield watcher
 
-    def _scored_outputs(
-        self, target: Target, scores: Tensor, y: Batch, weights: Mapping[str, Tensor]
-    ) -> int | None:
-        """The number of outputs that count, if the model's own head has more than the task."""
-        if (count := target.count_scored_outputs(scores, y)) is None:
-            return None
+    def _scored_outputs(self, target: Target, scores: Any, y: Batch, weights: Weights) -> int:
+        """The number of outputs that count, if the model's own head has more, or else 0."""
+        if not (isinstance(scores, Tensor) and (count := target.count_scored_outputs(scores, y))):
+            return 0
         if any(weights[name].shape != own.shape for name, own in self.model.named_parameters()):
-            return None  # the algorithm has made a head for a purpose of its own
+            return 0  # the algorithm has made a head for a purpose of its own
         scope = current_scope()
         known = (y, *(() if scope.task is None else (scope.task.support_y, scope.task.query_y)))
         labels = torch.cat([each for each in known if Classes.has_one_label_each(each)])
         # Labels of ``ways`` or more are the ids of a whole data set, so every output counts.
         # A trace cannot read the labels. With such ids its loss fails, and the loop takes over.
-        return count if scope.driver.is_traced or labels.max() < count else None
+        return count if scope.driver.is_traced or labels.max() < count else 0
+
+
+def _extras_of(task: Task | None) -> object:
+    if task is not None and (not isinstance(task.extras, dict) or task.extras):
+        return task.extras
+    return Explained(
+        "The objective reads extras[{!r}], but no extras were given. Put them in the Task, or pass "
+        "extras= to adapt, loss, score or Predictor.from_run."
+    )
 
 
 def _share_hooks(binding: Binding) -> None:

@@ -5,12 +5,12 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, require_choice, require_number
+from metalearn.core.errors import InputError, listing, require_choice, require_number, require_type
 from metalearn.core.parameters import matching
 from metalearn.core.trees import tensors_in
 from metalearn.inner import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Muon, RMSprop, UpdateRule
@@ -22,11 +22,6 @@ _RULES: dict[str, type[TensorByTensor]] = {
 }
 
 
-def is_finished_rule(rule: object) -> TypeGuard[UpdateRule]:
-    """Whether it is an ``UpdateRule`` already, and not a name or a function that makes one."""
-    return not inspect.isclass(rule) and isinstance(rule, UpdateRule)
-
-
 def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]:
     """The function from the rates and the options to an ``UpdateRule``."""
     made = rule.func if isinstance(rule, partial) else rule
@@ -34,8 +29,7 @@ def rule_maker(rule: Any, options: Collection[str]) -> Callable[..., UpdateRule]
         raise InputError(
             "rule cannot be an optimizer from torch.optim, which changes weights in place and so "
             f"has no meta-gradient. Use one of {listing(_RULES)}, with its settings in "
-            "rule_options, or write an ml.inner.UpdateRule.",
-            argument="rule",
+            "rule_options, or write an ml.inner.UpdateRule."
         )
     if callable(rule):
         return rule
@@ -60,36 +54,23 @@ class RateGroups(torch.nn.Module):
     A learnt rate is its setting plus an offset, so a new setting always takes effect.
     """
 
-    def __init__(
-        self,
-        names: Collection[str],
-        rates: Mapping[str, float],
-        learn: bool | Sequence[str],
-        like: Tensor,
-    ) -> None:
+    def __init__(self, names: list[str], rates: Mapping[str, float], learn: Any, like: Tensor):
         super().__init__()
-        if not isinstance(rates, Mapping):
-            raise InputError(
-                f"rates must map name patterns to numbers, not be {rates!r}.", argument="rates"
-            )
-        self._settings = dict(rates)
-        self._groups: dict[str, str] = {}
-        for pattern, rate in rates.items():
+        require_type("rates", rates, Mapping, "a dict from name patterns to numbers")
+        self._settings, self._groups = dict(rates), dict.fromkeys(names, _THE_REST)
+        for pattern, rate in reversed(self._settings.items()):  # so that the first one counts
             require_number(f"The rate of {pattern!r}", rate)
-            members = [n for n in matching(names, [pattern], "rates") if n not in self._groups]
-            if not members:
-                raise InputError(
-                    f"rates has {pattern!r}, but earlier patterns take all that it matches. Put it "
-                    "first.",
-                    argument="rates",
-                )
-            self._groups |= dict.fromkeys(members, pattern)
-        self._groups = {name: self._groups.get(name, _THE_REST) for name in names}
+            self._groups |= dict.fromkeys(matching(names, [pattern], "rates"), pattern)
         groups = list(dict.fromkeys(self._groups.values()))
+        if empty := [pattern for pattern in rates if pattern not in groups]:
+            raise InputError(
+                f"rates has {empty[0]!r}, but earlier patterns take all that it matches. Put it "
+                "first."
+            )
         if isinstance(learn, bool):
             learn = groups if learn else []
         is_list = isinstance(learn, Sequence) and not isinstance(learn, str)
-        self._learnt: list[Any] = list(learn) if is_list else [learn]
+        self._learnt = list(learn) if is_list else [learn]
         for group in self._learnt:
             require_choice("learn_rates", group, groups)
         self.offsets = torch.nn.Parameter(like.new_zeros(len(self._learnt))) if learn else None
@@ -118,10 +99,8 @@ class LearntOptions(torch.nn.Module):
             limit = 1 if name in _SHARES else math.inf
             if not all(isinstance(value, int | float) and 0 < value < limit for value in values):
                 raise InputError(
-                    f"learn_options needs {name} to start at a number above 0"
-                    f"{' and below 1' * (limit == 1)}, not {settings[name]!r}. Set it in "
-                    "rule_options.",
-                    argument="learn_options",
+                    f"learn_options needs {name} to start above 0{' and below 1' * (limit == 1)}, "
+                    f"not at {settings[name]!r}. Set it in rule_options."
                 )
             self._starts[name] = [math.log(v / (1 - v) if limit == 1 else v) for v in values]
             self.register_parameter(name, torch.nn.Parameter(like.new_zeros(len(values))))
@@ -151,11 +130,9 @@ class WeightTable(torch.nn.Module):
 
     def __init__(self, tensors: Mapping[str, Tensor], *, learnt: bool = True) -> None:
         super().__init__()
+        kind = torch.nn.Parameter if learnt else torch.nn.Buffer
         for name, tensor in tensors.items():
-            if learnt:
-                self.register_parameter(name.replace(".", "/"), torch.nn.Parameter(tensor))
-            else:
-                self.register_buffer(name.replace(".", "/"), tensor)
+            setattr(self, name.replace(".", "/"), kind(tensor))
 
     def tensors(self) -> dict[str, Tensor]:
         held = *self.named_parameters(), *self.named_buffers()

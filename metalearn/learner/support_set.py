@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,12 +14,16 @@ from metalearn.core.errors import InputError
 from metalearn.core.introspection import repr_of
 from metalearn.core.keys import FOLDS, UNIFORM, Key
 from metalearn.core.randomness import next_key
-from metalearn.core.trees import Batch, Weights, count_of, map_tensors, outline, tensors_in
-from metalearn.inner.loop import State, inner_gradients
+from metalearn.core.trees import Batch, Weights, count_of, outline, rows_of, tensors_in
+from metalearn.inner.loop import inner_gradients
 from metalearn.inner.recompute import FEWEST_STEPS
 from metalearn.nn.trunk import Reuse
 
+#: The numbers of each step's examples.
+Batches: TypeAlias = Tensor | list[Tensor]
 
+
+@dataclass(eq=False)
 class SupportSet:
     """The examples that one adaptation fits. ``GradientBased`` makes it and hands it to its hooks.
 
@@ -28,39 +34,27 @@ class SupportSet:
         y: Its labels or target values.
         ways: The number of classes, or ``None`` in regression.
         steps: The number of inner steps.
-        loss: ``loss(weights, x, y)``, which returns a scalar.
-        batch_size: The examples in each step, or ``None`` for all.
-        trunk: The layers that do not adapt, if their outputs can be reused.
-        state: The state that the steps continue from, if they do.
-
-    Attributes:
-        x: The inputs.
-        y: The labels or target values.
-        ways: The number of classes, or ``None`` in regression.
-        steps: The number of inner steps.
-        batch_key: The key that the order of the examples was drawn from, if any.
+        batch_key: The key that the order of the examples is drawn from, if any.
     """
 
-    def __init__(
-        self,
-        x: Any,
-        y: Any,
-        ways: int | None,
-        steps: int,
-        *,
-        loss: Callable[[Weights, Batch, Batch], Tensor],
-        batch_size: int | None,
-        trunk: Reuse | None,
-        state: State | None = None,
-    ) -> None:
-        self.x, self.y, self.ways, self.steps = x, y, ways, steps
-        self._loss, self._has_run = loss, False
-        self._first, self.batch_key = (0, None) if state is None else (state.step, state.batch_key)
-        self._batches = None
-        if batch_size is not None and batch_size < count_of((x, y)):
+    x: Any
+    y: Any
+    ways: int | None
+    steps: int
+    _loss: Callable[[Weights, Batch, Batch], Tensor]
+    #: The layers that do not adapt, if their outputs can be reused.
+    _trunk: Reuse | None
+    #: The number of the first step. It is not 0 if a state is continued.
+    _first: int
+    _batch_size: int | None
+    batch_key: Key | None
+
+    def __post_init__(self) -> None:
+        self._has_run, self._batches, examples = False, None, (self.x, self.y)
+        if (size := self._batch_size) is not None and size < count_of(examples):
             self.batch_key = next_key() if self.batch_key is None else self.batch_key
-            self._batches = _batches((x, y), batch_size, self._first, steps, self.batch_key)
-        self._trunk = trunk if self._batches is None else None
+            self._batches = _batches(examples, size, self._first, self.steps, self.batch_key)
+            self._trunk = None
 
     def __repr__(self) -> str:
         return repr_of(self, x=outline(self.x), y=outline(self.y), ways=self.ways, steps=self.steps)
@@ -72,16 +66,14 @@ class SupportSet:
             weights: All the model's weights, by name.
             step: Take the examples of this inner step. ``None`` takes all of them.
         """
-        if step is None:
+        if step is not None and self._batches is not None:
+            rows = self._batches[step - self._first]
+            return self._loss(weights, *rows_of((self.x, self.y), rows))
+        if step is None or self._trunk is None or (self.steps < 2 and not self._has_run):
             return self._loss(weights, self.x, self.y)
-        if (batches := self._batches) is not None:
-            rows = batches[step - self._first]
-            return self._loss(weights, *map_tensors(lambda t: t[rows], (self.x, self.y)))
-        if self._trunk is None or (self.steps < 2 and not self._has_run):
-            return self._loss(weights, self.x, self.y)
-        is_first = step == self._first and not self._has_run
-        with self._first_pass(weights) if is_first else self._trunk.later_pass(weights):
-            return self._loss(weights, self.x, self.y)
+        run, is_first = partial(self.loss, weights), step == self._first and not self._has_run
+        with self._trunk.first_pass(weights, run) if is_first else self._trunk.later_pass(weights):
+            return run()
 
     def gradient(self, weights: Weights, by: Weights) -> Weights:
         """Return the differentiable gradient of the loss on the whole support set.
@@ -98,28 +90,19 @@ class SupportSet:
         Args:
             weights: The weights that the pass uses.
         """
-        if self._trunk is None or self._has_run:
-            return nullcontext()
-        self._has_run = True
-        return self._first_pass(weights)
-
-    def _first_pass(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[object]:
-        assert self._trunk is not None
-        return self._trunk.first_pass(weights, lambda: self._loss(dict(weights), self.x, self.y))
+        self._has_run, run = True, partial(self.loss, dict(weights))
+        return nullcontext() if self._trunk is None else self._trunk.first_pass(weights, run)
 
 
-def _batches(
-    examples: Batch, size: int, taken: int, steps: int, key: Key | None
-) -> Tensor | list[Tensor]:
-    """Indices for the steps that follow the first ``taken``, drawn without replacement."""
+def _batches(examples: Batch, size: int, taken: int, steps: int, key: Key | None) -> Batches:
+    """The batches of the steps that follow the first ``taken``, drawn without replacement."""
     first, *rest = tensors_in(examples)
     count = len(first)
     if any(tensor.shape[:1] != (count,) for tensor in rest):
         raise InputError(
             "batch_size needs one row for each example in every tensor of the support set, but "
             f"their shapes are {[tuple(tensor.shape) for tensor in (first, *rest)]}. Move what the "
-            "examples share into the task's extras.",
-            argument="batch_size",
+            "examples share into the task's extras."
         )
     in_a_pass = count // size
     finished, place = divmod(taken, in_a_pass)

@@ -31,8 +31,8 @@ _IN_PLACE = threading.RLock()
 _INNER_LOOPS = frozenset({"unroll", "trajectory", "advance", "adapt", "adapt_to"})
 #: These read only the shape, the type or the device of their second argument.
 _CONVERSIONS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
-_ELEMENTWISE_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
-_ARITHMETIC = frozenset({"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"})
+_LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
+_MAY_BROADCAST = _LOSSES | {"sub", "subtract", "__sub__", "__rsub__", "add", "mul", "div"}
 
 
 def is_due(call: int) -> bool:
@@ -64,9 +64,11 @@ def origin_of(module: torch.nn.Module) -> "weakref.ref[torch.nn.Module]":
 
 
 class Calls:
-    """Counts the calls of one kind. An audited one counts only once it has ``passed``.
+    """The calls of one kind.
 
     Attributes:
+        count: How many have ended without an error. A call that fails its audit does not count, so
+            the next one is audited too.
         finding: What the latest audited call found out, for the calls after it.
     """
 
@@ -74,12 +76,7 @@ class Calls:
     finding: Any = None
 
     def is_due(self) -> bool:
-        if not (is_audited := is_due(self.count + 1)):
-            self.count += 1
-        return is_audited
-
-    def passed(self) -> None:
-        self.count += 1
+        return is_due(self.count + 1)
 
 
 class Audit:
@@ -126,21 +123,20 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        name = name_of(func)
-        if self.targets is not None and (name in _ELEMENTWISE_LOSSES or name in _ARITHMETIC):
+        if self.targets is not None and (name := name_of(func)) in _MAY_BROADCAST:
             _refuse_broadcast(name, args[:2], {each.shape for each in tensors_in(self.targets)})
         result = func(*args, **(kwargs or {}))
         # torch.compile cannot trace what follows, and would confuse one function with another.
         if self._displaced and not torch.compiler.is_dynamo_compiling():
-            used = (*args, kwargs)
-            for each in tensors_in(used[:1] if name in _CONVERSIONS else used):
-                if id(each) in self._displaced:
-                    self._refuse_use(each, name, result)
+            for each in tensors_in((args, kwargs)):
+                if id(each) in self._displaced and [*tensors_in(result)]:
+                    self._refuse_use(each, name_of(func), args)
         return result
 
-    def _refuse_use(self, parameter: Tensor, function: str, result: object) -> None:
+    def _refuse_use(self, parameter: Tensor, function: str, args: Args) -> None:
         # Reading a parameter's shape, type or device is harmless.
-        if function.endswith("_like") or function.startswith("new_") or not [*tensors_in(result)]:
+        is_conversion = function in _CONVERSIONS and parameter is not args[0]
+        if is_conversion or function.endswith("_like") or function.startswith("new_"):
             return
         name = self._displaced[id(parameter)]
         if id(parameter) in self._held:
@@ -186,8 +182,7 @@ def forget_audits(*models: torch.nn.Module) -> None:
         _audits.pop(origin_of(model)() or model, None)
 
 
-_audits: "weakref.WeakKeyDictionary[torch.nn.Module, list[tuple[list[object], Audit]]]"
-_audits = weakref.WeakKeyDictionary()
+_audits = weakref.WeakKeyDictionary[torch.nn.Module, list[tuple[list[object], Audit]]]()
 
 
 def audit_of(modules: Mapping[str, torch.nn.Module]) -> Audit:
@@ -221,7 +216,7 @@ def _refuse_broadcast(name: str, operands: Args, target_shapes: set[torch.Size])
         and target.numel() > 1
         and ((*prediction.shape, 1) == target.shape or prediction.shape == (*target.shape, 1))
     )
-    if is_outer_product or name in _ELEMENTWISE_LOSSES:
+    if is_outer_product or name in _LOSSES:
         raise InputError(
             f"Predictions of shape {tuple(prediction.shape)} meet targets of shape "
             f"{tuple(target.shape)} in the loss, and would be broadcast. Give both the same "

@@ -27,7 +27,7 @@ from metalearn.core.kernels import exact_kernels, kernels_suspended
 from metalearn.core.modes import NOTHING, Args, Kwargs, autograd_enabled, without_function_modes
 from metalearn.core.parameters import Modules, modules_in, parameters_in
 from metalearn.core.reach import HOOKS, TABLES
-from metalearn.core.scope import Setting, current_scope
+from metalearn.core.scope import Setting, carried_buffers
 from metalearn.core.stand_ins import StandIns
 from metalearn.core.trees import Tree, map_tensors
 from metalearn.nn.audit import Watcher, audit_of, exclusively, origin_of
@@ -68,6 +68,26 @@ def intercepting(handlers: Mapping[torch.nn.Module, Handler]) -> AbstractContext
     return Setting(_handlers, (by_origin, *_handlers.get()))
 
 
+def watching(
+    layers: Mapping[str, torch.nn.Module], watch: Callable[[str, Args], object]
+) -> AbstractContextManager[object]:
+    """As ``intercepting``, to call ``watch(name, args)`` just before each of these layers runs."""
+
+    def run(name: str, layer: torch.nn.Module, call: Call) -> object:
+        watch(name, call.args)
+        return call()
+
+    return intercepting({layer: partial(run, name) for name, layer in layers.items()})
+
+
+@contextmanager
+def recording_inputs(layers: Mapping[str, torch.nn.Module]) -> Iterator[dict[str, list[Tensor]]]:
+    """Collect the first argument of each of these layers, call by call."""
+    inputs = defaultdict[str, list[Tensor]](list)
+    with watching(layers, lambda name, args: inputs[name].append(args[0])):
+        yield inputs
+
+
 class _Handled:
     """Takes the place of a layer's ``forward``. The last of its handlers is the outermost."""
 
@@ -89,7 +109,7 @@ class _Handled:
         return call()
 
 
-class bind(Generic[AnyModule]):
+class bind(ExitStack, Generic[AnyModule]):
     """``with bind(module, weights) as bound`` gives a module that computes with ``weights``.
 
     Nothing in the block writes to the module's buffers or to ``weights``. The attributes may be
@@ -108,6 +128,7 @@ class bind(Generic[AnyModule]):
     """
 
     def __init__(self, module: AnyModule, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
         self.module, self.modules = module, modules_in(module)
         self.audit = audit_of(self.modules)
         self.in_place = not self.audit.is_copyable
@@ -119,34 +140,24 @@ class bind(Generic[AnyModule]):
         self.stand_ins: StandIns | None = None
         self.is_opaque = self._hides_graph = False
 
-    def __enter__(self) -> AnyModule:
+    def __enter__(self) -> AnyModule:  # type: ignore[override]
         extend_checkpointing()
-        self._contexts: list[AbstractContextManager[object]] = []
         try:
             if self.in_place:
-                self._enter(exclusively(True))
+                self.enter_context(exclusively(True))
             if self.audit.has_inner_loop:
                 self._hides_graph = not torch.is_grad_enabled()
-                self._enter(autograd_enabled())
+                self.enter_context(autograd_enabled())
             self._add_weights()
             parts = self.modules if self.in_place else shallow_copy(self.modules, self.changes)
             self._add_handlers(parts)
             if self.in_place:
-                self._enter(replayable(partial(changed_in_place, parts, self.changes)))
-            self._enter(exact_kernels(self.stand_ins))
+                self.enter_context(replayable(partial(changed_in_place, parts, self.changes)))
+            self.enter_context(exact_kernels(self.stand_ins))
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         return parts[""]  # type: ignore[return-value]
-
-    def __exit__(self, *error: object) -> None:
-        # Not an ExitStack, which is slow beside a small model's pass.
-        while self._contexts:
-            self._contexts.pop().__exit__(None, None, None)
-
-    def _enter(self, context: AbstractContextManager[object]) -> None:
-        context.__enter__()
-        self._contexts.append(context)
 
     def call(self, run: Callable[[AnyModule], Tree]) -> Tree:
         """Return ``run(bound)``, and audit it if that is due."""
@@ -154,8 +165,7 @@ class bind(Generic[AnyModule]):
         is_audited = (calls := self.audit.calls(self.module.training, len(displaced))).is_due()
         with self as bound, Watcher(displaced, self.audit.held_tensors) if is_audited else NOTHING:
             output = run(bound)
-        if is_audited:
-            calls.passed()
+        calls.count += 1
         return self.result(output)
 
     def result(self, output: Tree) -> Tree:
@@ -192,14 +202,13 @@ class bind(Generic[AnyModule]):
                 self.changes[path]["_buffers"] = table = dict(owner._buffers)
                 for key, buffer in owner._buffers.items():
                     name = f"{path}.{key}" if path else key
-                    value: Any = weights.get(name, new.get(id(buffer), buffer))
-                    table[key] = value
+                    table[key] = weights.get(name, new.get(id(buffer), buffer))
                     if buffer is not None:
-                        new[id(buffer)] = value
-                    if value is not None:
-                        writable.append((owner, table, key, value))
+                        new[id(buffer)] = table[key]
+                    if table[key] is not None:
+                        writable.append((owner, table, key, table[key]))
         if writable:
-            self._enter(_on_copies(writable, self.written))
+            self.enter_context(_on_copies(writable, self.written))
 
     def _add_handlers(self, parts: Modules) -> None:
         tables = [] if self.is_opaque else list(filter(None, (self.handlers, *_handlers.get())))
@@ -215,7 +224,7 @@ class bind(Generic[AnyModule]):
 @contextmanager
 def _on_copies(buffers: list[_Buffer], written: dict[Tensor, Tensor]) -> Iterator[None]:
     """Put copies into the tables, and afterwards note in ``written`` those that have changed."""
-    carried = {} if (own := current_scope().carried) is None else own
+    carried = carried_buffers()
     starts = [carried.get(value, value) for *_, value in buffers]
 
     def make_copies() -> AbstractContextManager[None]:

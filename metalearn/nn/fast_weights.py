@@ -1,6 +1,7 @@
 """``FastWeights``: a layer that trains a small module on each sequence as it reads it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -9,13 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metalearn.core.errors import InputError, listing, quoted, require_count
-from metalearn.core.modes import autograd_enabled, usable_by_autograd, without_function_modes
+from metalearn.core.errors import InputError, invalid, listing, require_count, require_type
+from metalearn.core.modes import (
+    TorchFunction,
+    autograd_enabled,
+    usable_by_autograd,
+    without_function_modes,
+)
 from metalearn.core.parameters import matching
 from metalearn.core.trees import Batch, Weights, map_tensors, refilled, tensors_in
 from metalearn.inner import SGD, State, UpdateRule
 from metalearn.inner.loop import inner_gradients, require_state
-from metalearn.inner.rules import kind_of
+from metalearn.inner.rules import is_rule, kind_of
 from metalearn.nn.audit import Watcher
 from metalearn.nn.batch_norm import batch_norms
 from metalearn.nn.binding import bind
@@ -64,12 +70,10 @@ class FastWeights(Module):
     ) -> None:
         super().__init__()
         require_count("chunk", chunk)
-        if not isinstance(module, torch.nn.Module):
-            raise InputError(f"module must be a torch.nn.Module, not {quoted(module)}.")
-        if not isinstance(rule, UpdateRule) or isinstance(rule, type):
-            raise InputError(f"rule must be a rule such as ml.inner.SGD(0.1), not {quoted(rule)}.")
-        if not callable(loss):
-            raise InputError(f"loss must be a function loss(outputs, values), not {quoted(loss)}.")
+        require_type("module", module, torch.nn.Module, "a torch.nn.Module")
+        require_type("loss", loss, Callable, "a function loss(outputs, values)")
+        if not is_rule(rule):
+            raise invalid("rule", rule, "a rule such as ml.inner.SGD(0.1)")
         if batch_norms(module):
             raise InputError("Batch norm would let a token see later ones. Use a layer norm.")
         parameters = dict(module.named_parameters())
@@ -139,9 +143,8 @@ class FastWeights(Module):
         def loss(weights: Weights, keys: Tensor, values: Batch) -> Tensor:
             outputs = self._call(weights, lambda module: module(keys))
             may_broadcast = isinstance(values, Tensor) and values.shape != outputs.shape
-            if not may_broadcast or torch.compiler.is_dynamo_compiling():
-                return self.loss(outputs, values)
-            with Watcher({}, targets=values):
+            is_watched = may_broadcast and not torch.compiler.is_dynamo_compiling()
+            with Watcher({}, targets=values) if is_watched else nullcontext():
                 return self.loss(outputs, values)
 
         return _vmap(loss)(weights, keys, values).sum()
@@ -173,9 +176,7 @@ class FastWeights(Module):
         return f"chunk={self.chunk}"
 
 
-def _gradients(
-    loss_at: Callable[..., Tensor], weights: Weights, tokens: Sequence[Batch]
-) -> Weights:
+def _gradients(loss_at: TorchFunction, weights: Weights, tokens: Sequence[Batch]) -> Weights:
     """Only ``torch.func`` can be compiled or transformed, but it refuses to be recomputed."""
     if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return torch.func.grad(loss_at)(weights, *tokens)
@@ -189,7 +190,7 @@ def _gradients(
         with without_function_modes():
             tokens = map_tensors(usable_by_autograd, tokens)
         loss = loss_at(aliases, *tokens)
-        return inner_gradients(loss, aliases, second_order=keep_graph, is_audited=False)
+        return inner_gradients(loss, aliases, second_order=keep_graph, may_audit=False)
 
 
 class _Settings(torch.nn.Module):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,30 +15,16 @@ from metalearn.core.stand_ins import at_least_float32
 from metalearn.core.targets import Categories, Target, target_of
 from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
-from metalearn.nn.binding import Call, bind, intercepting
+from metalearn.nn.binding import bind, intercepting, recording_inputs, watching
 from metalearn.nn.module import call_model
 
 
 def misjudged_head(model: torch.nn.Module, x: object) -> str | None:
     """The ``Linear`` that runs last on ``x``, if another would be taken for the head."""
-    called: list[str] = []
-    with _watching_linear_layers(model, called.append), bind(model, {}) as bound:
+    called = [""]
+    with watching(linear_layers(model), lambda n, _: called.append(n)), bind(model, {}) as bound:
         call_model(bound, x)
-    last = called[-1] if called else ""
-    return last if last and last != head_candidates(model)[0] else None
-
-
-def _watching_linear_layers(
-    model: torch.nn.Module, watch: Callable[[str], None]
-) -> AbstractContextManager[object]:
-    """Call ``watch`` with the name of each ``Linear`` just before it runs, and "" for the model."""
-
-    def run(path: str, layer: torch.nn.Module, call: Callable[[], object]) -> object:
-        watch(path)
-        return call()
-
-    layers = {"": model, **linear_layers(model)}
-    return intercepting({layer: partial(run, path) for path, layer in layers.items()})
+    return called[-1] if called[-1] and called[-1] != head_candidates(model)[0] else None
 
 
 class Head:
@@ -65,9 +50,7 @@ class Head:
         self.layer: Any = model.get_submodule(self.path)
         self._is_declared = getattr(model, "head_name", None) is not None
         if not set(self.names()) <= dict(model.named_parameters()).keys():
-            raise InputError(
-                f"{method} needs a head of its own, but {self.path!r} is tied. Untie it."
-            )
+            raise InputError(f"{method} needs a head of its own. Untie {self.path!r}.")
 
     def require_linear(self, *, with_bias: bool) -> None:
         """Refuse a head whose weights this class cannot make."""
@@ -82,7 +65,7 @@ class Head:
         """For the audit: refuse a guessed head if another ``Linear`` runs after it."""
         called, during = list[str](), backward_pass_number()
 
-        def watch(path: str) -> None:
+        def watch(path: str, args: object) -> None:
             # A checkpointed segment runs again in the backward pass, after the head.
             if not path or self._is_declared or backward_pass_number() != during:
                 called.clear()
@@ -93,7 +76,7 @@ class Head:
                 )
             called.append(path)
 
-        return _watching_linear_layers(model, watch)
+        return watching({"": model, **linear_layers(model)}, watch)
 
     def target(self, y: Tensor, ways: int | None = None) -> Target:
         """What to fit the head to. Soft labels are fitted as values, even if there are ``ways``."""
@@ -147,15 +130,9 @@ class Head:
 
     def features(self, model_pass: Callable[[], object]) -> Tensor:
         """The head's input during a pass by the algorithm, in float32 or better."""
-        seen: list[Tensor] = []
-
-        def keep(layer: torch.nn.Module, call: Call) -> object:
-            seen.append(call.args[0])
-            return call()
-
-        with intercepting({self.layer: keep}):
+        with recording_inputs({self.path: self.layer}) as inputs:
             model_pass()
-        if len(seen) != 1 or seen[0].ndim != 2:
+        if len(seen := inputs[self.path]) != 1 or seen[0].ndim != 2:
             raise InputError(
                 f"The head {self.path!r} must be called once, on features of shape (examples, "
                 f"width), but got {[tuple(features.shape) for features in seen]}. Pool before it."

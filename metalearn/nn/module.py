@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.checkpointing import extend_checkpointing
-from metalearn.core.errors import InputError
+from metalearn.core.errors import invalid
 from metalearn.core.kernels import active_kernels, exact_kernels
 from metalearn.core.modes import Args, Kwargs
 from metalearn.nn.binding import bind
@@ -41,15 +41,12 @@ class Module(torch.nn.Module):
     def __call__(
         self, *args: object, weights: Mapping[str, Tensor] | None = None, **kwargs: object
     ) -> Any:
-        if weights is not None and torch.compiler.is_dynamo_compiling():
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if weights is not None and is_compiling:
             return compilable_call(self, weights, args, kwargs)
         if weights is not None:
             return bind(self, weights).call(lambda bound: super().__call__(*args, **kwargs))
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or active_kernels()
-            or torch.compiler.is_exporting()
-        ):
+        if is_compiling or active_kernels() or torch.compiler.is_exporting():
             return super().__call__(*args, **kwargs)
         extend_checkpointing()
         with exact_kernels():
@@ -88,9 +85,7 @@ def functional(module: torch.nn.Module) -> Module:
     if isinstance(module, Module):
         return module
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise InputError(
-            f"functional needs an instance of an unscripted torch.nn.Module, not {module!r}."
-        )
+        raise invalid("module", module, "an instance of an unscripted torch.nn.Module")
     view = _blank_view(type(module))
     view.__dict__ = module.__dict__
     return view

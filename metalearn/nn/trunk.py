@@ -6,7 +6,7 @@ package ``embedding`` keeps its features for each example.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import NamedTuple, Self
@@ -26,12 +26,12 @@ from metalearn.core.modes import (
     Operator,
     without_dispatch_modes,
 )
-from metalearn.core.parameters import modules_in, parameters_in
+from metalearn.core.parameters import Modules, modules_in, parameters_in
 from metalearn.core.randomness import draws_random_numbers, rewinding
 from metalearn.core.scope import SCOPE, Setting, current_scope
-from metalearn.core.trees import Batch, Tree, map_tensors, tensors_in
+from metalearn.core.trees import Batch, Tree, Weights, map_tensors, tensors_in
 from metalearn.nn.audit import audit_of
-from metalearn.nn.binding import Call, intercepting
+from metalearn.nn.binding import intercepting, watching
 
 #: An unusual batch size, by which the tensors that have a row for each example are known.
 _EXAMPLES = 5
@@ -154,10 +154,11 @@ def find_trunk(
 ) -> Trunk | None:
     """Follow the data through ``run(x)``, which binds and calls the model.
 
-    The result is ``None`` if no layer can be skipped.
+    It runs on a few examples of ``x``. Without an ``x``, the trunk has no features, and keeps no
+    values. The result is ``None`` if no layer can be skipped.
     """
     flow = _DataFlow(changing_weights, has_input=x is not None)
-    recorded, x = flow.record(x)
+    recorded, x = flow.record(map_tensors(lambda t: t[torch.arange(_EXAMPLES) % len(t)], x))
     layers = {layer: path for path, layer in modules_in(model).items() if path}
     handlers = {m: partial(flow.call, path, m in changing_layers) for m, path in layers.items()}
     with intercepting(handlers), InterceptOperators(flow.run):
@@ -167,11 +168,6 @@ def find_trunk(
         return None
     calls = {path: [call.output for call in flow.calls if call.path == path] for path in skipped}
     return Trunk(recorded, calls, tuple(sorted(flow.sources_of(output) & flow.per_example)))
-
-
-def examples_to_find_features(x: Tree) -> Tree:
-    """The input for ``find_trunk`` if the trunk's features are wanted, example by example."""
-    return map_tensors(lambda tensor: tensor[torch.arange(_EXAMPLES) % len(tensor)], x)
 
 
 @dataclass
@@ -196,7 +192,7 @@ class _DataFlow:
     """
 
     def __init__(self, changing: Iterable[Tensor], *, has_input: bool) -> None:
-        self.has_input = has_input
+        self._rows = (_EXAMPLES,) if has_input else None
         self.calls: list[_Call] = []
         self.per_example: set[int] = set()
         self._sources, self._made_at = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
@@ -239,11 +235,13 @@ class _DataFlow:
         output = call()
         if is_changing:
             self._mark(output, self.sources_of(output) | {_CHANGING})
-        self._changes += _CHANGING in self.sources_of(output)
+        self._changes += _CHANGING in (sources := self.sources_of(output))
         # A checkpointed segment must run again in the backward pass just as it first did.
         if self._changes > changes or innermost_checkpoint() != self._checkpoint:
             return output
-        if not _is_only_tensors(output) or self._hides_examples(output):
+        # An output that depends on the examples needs a row for each, which windows do not have.
+        has_rows = any(tensor.shape[:1] == self._rows for tensor in tensors_in(output))
+        if not _is_only_tensors(output) or (sources & self.per_example and not has_rows):
             return output
         operators = range(first, self._operators)
         recorded, output = self.record(output)
@@ -255,19 +253,14 @@ class _DataFlow:
         first, value = self._recorded, map_tensors(Tensor.clone, value)
         for tensor in tensors_in(value):
             self._mark(tensor, {self._recorded})
-            if tensor.shape[:1] == (_EXAMPLES,):
+            if tensor.shape[:1] == self._rows:
                 self.per_example.add(self._recorded)
             self._recorded += 1
 
         def kept(tensor: Tensor) -> Tensor:
-            return (tensor[:0] if tensor.shape[:1] == (_EXAMPLES,) else tensor).detach().clone()
+            return (tensor[:0] if tensor.shape[:1] == self._rows else tensor).detach().clone()
 
-        return Recorded(map_tensors(kept, value), first), value
-
-    def _hides_examples(self, output: object) -> bool:
-        """Whether it depends on the input's examples but has no row for each, as with windows."""
-        has_rows = any(tensor.shape[:1] == (_EXAMPLES,) for tensor in tensors_in(output))
-        return self.has_input and not has_rows and bool(self.sources_of(output) & self.per_example)
+        return Recorded(self._rows and map_tensors(kept, value), first), value
 
     def _mark(self, value: object, sources: set[int]) -> None:
         for tensor in tensors_in(value):
@@ -290,7 +283,7 @@ class Reuse:
 
     def __init__(self, model: torch.nn.Module, adapting: Collection[str] = ()) -> None:
         self._model, self._adapting = model, adapting
-        self._fixed, self._changing_layers = dict[str, Tensor](), list[torch.nn.Module]()
+        self._fixed, self._changing_layers = Weights(), Modules()
         self._trunk: Trunk | None = None
         self._outputs: dict[int, object] = {}
         self._has_run = False
@@ -309,12 +302,12 @@ class Reuse:
         if not self._fixed:
             return NOTHING
         changing = {name: w for name, w in weights.items() if name not in self._fixed}
-        owners = (modules[name.rpartition(".")[0]] for name in changing)
-        self._changing_layers = [layer for layer in owners if not layer._modules]
+        owners = (name.rpartition(".")[0] for name in changing)
+        self._changing_layers = {n: modules[n] for n in owners if not modules[n]._modules}
         calls = audit_of(modules).calls(tuple(changing), *(m.training for m in modules.values()))
         if calls.is_due():
             calls.finding = self._costly_trunk(run, changing.values())
-            calls.passed()
+        calls.count += 1
         self._trunk = calls.finding
         return NOTHING if self._trunk is None else self._reusing(self._trunk, is_first=True)
 
@@ -324,7 +317,7 @@ class Reuse:
         return self._reusing(self._trunk, is_first=False)
 
     def _costly_trunk(self, run: Callable[[], object], changing: Iterable[Tensor]) -> Trunk | None:
-        """The calls of layers with parameters that can be skipped. It keeps none of the values."""
+        """The calls of layers with parameters that can be skipped."""
         # The extra pass must not show in a trace, a recomputed step, a gradient check or a buffer.
         with (
             without_dispatch_modes(),
@@ -335,32 +328,24 @@ class Reuse:
             rewinding(),
         ):
             trunk = find_trunk(self._model, None, lambda _: run(), changing)
-        costly = {
-            path: [each and Recorded(None, each.first) for each in calls]
-            for path, calls in (trunk.calls.items() if trunk else ())
-            if parameters_in(self._model.get_submodule(path))
-        }
-        return Trunk(Recorded(None, 0), costly, ()) if costly else None
+        calls = {} if trunk is None else trunk.calls
+        costly = {n: calls[n] for n in calls if parameters_in(self._model.get_submodule(n))}
+        return replace(trunk, calls=costly) if trunk and costly else None
 
     @contextmanager
     def _reusing(self, trunk: Trunk, *, is_first: bool) -> Iterator[None]:
         """Stop at the first changing layer, since this task may branch unlike the audited one."""
-        is_early = True
-
-        def end(layer: torch.nn.Module, call: Call) -> object:
-            nonlocal is_early
-            is_early = False
-            return call()
+        changed: list[str] = []
 
         def reuse(recorded: Recorded, call: Callable[[], object]) -> object:
             # It hands out and keeps copies, since the next layer may work in place.
-            if is_early and recorded.first in self._outputs:
+            if not changed and recorded.first in self._outputs:
                 return map_tensors(Tensor.clone, self._outputs[recorded.first])
             output = call()
-            if is_early and is_first:
+            if not changed and is_first:
                 self._outputs[recorded.first] = map_tensors(Tensor.clone, output)
             return output
 
-        ends = dict.fromkeys(self._changing_layers, end)
-        with intercepting(ends), trunk.intercepted(self._model, reuse):
+        ends = watching(self._changing_layers, lambda path, _: changed.append(path))
+        with ends, trunk.intercepted(self._model, reuse):
             yield

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, suggestion
+from metalearn.core.errors import InputError, invalid, listing, require_type, suggestion
 from metalearn.core.parameters import head_candidates, modules_in
 from metalearn.nn.batch_norm import BatchNorm, keep_statistics_by_call
 
@@ -44,29 +44,20 @@ def materialize(module: AnyModule, weights: Mapping[str, Tensor]) -> AnyModule:
 
 def completed(
     module: torch.nn.Module, parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]
-) -> Mapping[str, Tensor]:
+) -> dict[str, Tensor]:
     """Fill in the module's own ``parameters``. Refuse an unknown name and a wrong shape."""
-    if isinstance(weights, dict) and weights.keys() == parameters.keys():  # the quick, usual case
-        for name, weight in weights.items():
-            if not isinstance(weight, Tensor) or weight.shape != parameters[name].shape:
-                break
-        else:
-            return weights
-    if not isinstance(weights, Mapping):
-        raise InputError(
-            f"weights must be a dict of tensors by name, not {type(weights).__name__}. "
-            "Start from dict(model.named_parameters())."
-        )
+    require_type("weights", weights, (dict, Mapping), "a dict of tensors by parameter name")
     own: dict[str, Tensor | None] = dict(parameters)
-    for path, owner in modules_in(module).items():
+    if not weights.keys() <= own.keys():
         # With the unset buffers, since a batch norm that tracks no statistics may be given some.
-        own |= {f"{path}.{name}".lstrip("."): buffer for name, buffer in owner._buffers.items()}
+        for path, owner in modules_in(module).items():
+            own |= {f"{path}.{key}".lstrip("."): buffer for key, buffer in owner._buffers.items()}
     whole = {**parameters, **weights}
     for name, value in weights.items():
         if name not in own:
             raise InputError(_unknown(module, name, [n for n in own if n not in weights] or [*own]))
         if not isinstance(value, Tensor):
-            raise InputError(f"weights[{name!r}] must be a tensor, not {type(value).__name__}.")
+            raise invalid(f"weights[{name!r}]", value, "a tensor")
         if (expected := own[name]) is not None and value.shape != expected.shape:
             _require_resized_head(module, whole, name, expected)
     return whole
@@ -87,15 +78,12 @@ def _require_resized_head(
     layer = module.get_submodule(path)
     if isinstance(layer, BatchNorm) and "running_" in leaf and shape[1:] == expected.shape:
         return  # statistics with a row for each call of the layer
-    is_head = path in head_candidates(module)
-    if not is_head or len(shape) != expected.ndim or shape[1:] != expected.shape[1:]:
+    siblings = [each for each, _ in layer.named_parameters(prefix=path) if each in weights]
+    has_same_rows = all(weights[each].shape[:1] == shape[:1] for each in siblings)
+    is_resized = has_same_rows and len(shape) == expected.ndim and shape[1:] == expected.shape[1:]
+    if not (is_resized and path in head_candidates(module)):
         raise InputError(
             f"weights[{name!r}] has shape {tuple(shape)}, but the model's has "
-            f"{tuple(expected.shape)}. Only the last linear layer may get another number of rows."
+            f"{tuple(expected.shape)}. Only the last linear layer may get another number of rows, "
+            f"and {listing(siblings)} would then need the same rows."
         )
-    for sibling, _ in layer.named_parameters(prefix=path):
-        if sibling in weights and weights[sibling].shape[:1] != shape[:1]:
-            raise InputError(
-                f"weights[{name!r}] has shape {tuple(shape)}, but weights[{sibling!r}] has "
-                f"{tuple(weights[sibling].shape)}. Give a head's weight and bias the same rows."
-            )

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Conv1d, Conv2d, Conv3d, GroupNorm, LayerNorm, Linear
 
 from metalearn.core.checkpointing import replayable
-from metalearn.core.errors import InputError, require_choice, require_count
+from metalearn.core.errors import Explained, InputError, require_choice, require_count, require_type
 from metalearn.core.trees import map_tensors
 from metalearn.nn.batch_norm import BatchNorm
 from metalearn.nn.module import Module, call_with
@@ -37,8 +37,7 @@ class WithContext(Module):
     def __init__(self, network: torch.nn.Module, *, size: int, layer: str | None = None) -> None:
         super().__init__()
         require_count("context_size", size)
-        if not isinstance(network, torch.nn.Module):
-            raise InputError(f"model must be an instance of torch.nn.Module, not {network!r}.")
+        require_type("model", network, torch.nn.Module, "an instance of torch.nn.Module")
         layers = {n: m for n, m in network.named_modules() if list(m.parameters(recurse=False))}
         convolutions = [n for n, m in layers.items() if isinstance(m, Conv1d | Conv2d | Conv3d)]
         linear = [name for name, module in layers.items() if isinstance(module, Linear)]
@@ -55,11 +54,8 @@ class WithContext(Module):
         self.context = torch.nn.Parameter(chosen.weight.new_zeros(size), requires_grad=False)
         self.modulation = Linear(size, width, bias=False).to(chosen.weight)
         # What a predictor builds it again from, around the network.
-        self.description = {
-            "_target_": "metalearn.nn.WithContext",
-            "size": size,
-            "layer": self.layer,
-        }
+        arguments = {"size": size, "layer": self.layer}
+        self.description = {"_target_": "metalearn.nn.WithContext", **arguments}
 
     def forward(self, *args: object, **kwargs: object) -> object:
         with self.applied():
@@ -76,13 +72,6 @@ class WithContext(Module):
             return output + change
         scale, shift = change.reshape(2, -1, *[1] * (output.ndim - 2))
         return output * (1 + scale) + shift
-
-
-class _Activations(dict[str, object]):
-    def __missing__(self, name: str) -> NoReturn:
-        raise InputError(
-            f"{name!r} was not captured. Name it in capture, and run the model inside."
-        )
 
 
 @contextmanager
@@ -105,7 +94,7 @@ def capture(module: torch.nn.Module, *names: str) -> Iterator[dict[str, Any]]:
     if not names:
         raise InputError("capture needs the name of a submodule, as in capture(model, 'body.0').")
     submodules = dict(module.named_modules(remove_duplicate=False))
-    activations = _Activations()
+    activations = Explained("{!r} was not captured. Name it in capture, and run the model inside.")
 
     def keep(name: str, submodule: torch.nn.Module, args: object, output: object) -> object:
         activations[name] = map_tensors(_differentiable_copy, output)

@@ -299,6 +299,13 @@ def test_a_tuple_is_spread_over_the_arguments_of_forward():
     assert_same(maml.predict(x, dict(maml.model.named_parameters())), maml.model(*x))
 
 
+@pytest.mark.parametrize("result", [{}, 0.5, torch.ones(4)])
+def test_a_loss_that_is_no_scalar_tensor_is_named(result):
+    maml = ml.MAML(tanh_network(), loss=lambda prediction, y: result)
+    with pytest.raises(ml.InputError, match="The loss 'loss' must be a scalar tensor"):
+        maml(regression_tasks().unbind()[0])
+
+
 def test_extras_are_taken_or_asked_for():
     maml = ml.MAML(tanh_network(), objective=lambda m, x, y, e: e["scale"] * F.mse_loss(m(x), y))
     task, weights = regression_tasks().unbind()[0], dict(maml.model.named_parameters())

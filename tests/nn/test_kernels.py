@@ -63,6 +63,15 @@ def test_second_derivatives(make):
     assert_matches_loop(maml, tasks)
 
 
+@pytest.mark.parametrize("has_end", [False, True])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_by_offsets_equal_torchs(mode, has_end):
+    bag = nn.EmbeddingBag(5, 2, mode=mode, include_last_offset=has_end, padding_idx=1).double()
+    ids, offsets = torch.tensor([0, 1, 4, 2, 2, 3]), torch.tensor([0, 3, 3, 6][: 3 + has_end])
+    shares = torch.rand(6, dtype=torch.float64) if mode == "sum" else None
+    assert_same(ml.nn.functional(bag)(ids, offsets, shares), bag(ids, offsets, shares))
+
+
 def slope_objective(model, x, y, extras):
     x = x.detach().requires_grad_()
     slope = ml.grad(model(x), x, create_graph=True)

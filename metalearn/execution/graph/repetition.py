@@ -20,7 +20,7 @@ from metalearn.execution.graph.editing import first_input, interpret
 from metalearn.execution.graph.recording import purified, record, require_static
 from metalearn.execution.torch_internals import Program
 from metalearn.inner.recompute import require_first_derivative
-from metalearn.inner.replay import Schedule, as_leaves, default_checkpoints, pull_back
+from metalearn.inner.replay import Schedule, Segment, as_leaves, default_checkpoints, pull_back
 
 #: ``evaluate(graph, places, tensors)`` runs a graph on the inputs at those places, then on tensors.
 Evaluate: TypeAlias = Callable[[Graph, range, Sequence[Tensor]], Sequence[Tensor]]
@@ -189,7 +189,7 @@ def _adjoint(
     """The second graph of a ``_Repetition``. ``places`` are the state's differentiable entries."""
     seeds, sums = dict(zip(places, tensors[size:], strict=False)), tensors[size + len(places) :]
     before, after = step(*tensors[:size])
-    found = pull_back(before, after, [seeds.get(at) for at in range(size)], outside)
+    found = pull_back(Segment(before, after), [seeds.get(at) for at in range(size)], outside)
     of_state = [torch.zeros_like(seeds[at]) if (g := found[at]) is None else g for at in places]
     parts = zip(sums, found[size:], strict=True)
     return of_state + [total if part is None else total + part for total, part in parts]
