@@ -97,3 +97,23 @@ def test_a_runs_comparison_has_intervals_over_its_held_out_classes(execution, tm
     found = json.loads((tmp_path / "results.json").read_text())["comparison"]
     expected = {"mean": shares.mean().item(), "ci95": 2.7764 * shares.std().item() / 5**0.5}
     assert found["classes"] == 5 and found["meta_learned"] == pytest.approx(expected, 1e-3)
+
+
+def test_tasks_with_different_numbers_of_classes_are_compared(tmp_path):
+    y = torch.arange(400) % 40
+    tasks = ml.tasks.Labelled(torch.randn(400, 4) + torch.randn(40, 4)[y], y, variable=True)
+    protonet = ml.ProtoNet(ml.models.MLP(4, 5), loss=F.cross_entropy)
+    options = {"steps": 1, "meta_batch": 2, "val_tasks": 2, "test_tasks": 8, "compare": True}
+    optimizer = torch.optim.SGD(protonet.parameters(), 0.01)
+    test = ml.Trainer(protonet, tasks, optimizer, run_dir=tmp_path, **options).fit().accuracy
+    found = json.loads((tmp_path / "results.json").read_text())["comparison"]
+    assert found["classes"] == 8 and found["meta_learned"]["mean"] == pytest.approx(test.mean)
+    assert found["meta_learned"]["ci95"] > test.ci95 - 1e-6
+
+
+def test_a_model_that_gives_losses_only_in_training_mode_is_told_what_to_change():
+    def objective(model, x, y, extras):
+        return {True: F.mse_loss(model(x), y)}[model.training]
+
+    with pytest.raises(ml.InputError, match=r"call model\.train\(\)"):
+        ml.evaluate(ml.MAML(tanh_network(), objective=objective), regression_tasks())
