@@ -42,9 +42,9 @@ class AdaptedModel:
         form, errors = self.inputs, self.adapted.errors
         if level is not None and not errors:
             raise InputError(
-                "This predictor has no held-out errors to make intervals from. A run keeps them "
-                f"when it finishes, if it predicts no classes but up to {MOST_TARGETS:,} values. "
-                f"Resume an older run with {setting('resume', True)}, and adapt again."
+                "This predictor has no held-out errors to make intervals from. A regression run "
+                f"keeps them when it finishes, for up to {MOST_TARGETS:,} targets. Resume an older "
+                f"run with {setting('resume', True)}, and adapt again."
             )
         if not isinstance(form, TableFormat) or form.as_tensor(inputs) is not None:
             return self._answers(form.read_batches(inputs, **options), level, threshold)

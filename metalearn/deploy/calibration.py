@@ -186,7 +186,7 @@ def _report_held_out(target: Categories, scores: Tensor, y: Tensor) -> None:
     if len(y):
         log.info(
             "Held out in turn, %d support examples get %s %.2f. Inputs from another place or day "
-            "may score far lower, so score the predictor on some.",
+            "may score far lower, so measure the predictor on such inputs.",
             *(len(y), target.comparison_metric, target.comparison_score(scores, y)),
         )
     else:

@@ -79,8 +79,8 @@ def export_network(network: Module, inputs: InputFormat, metadata: Stored, path:
             onnx = torch.onnx.export(program, **options) if ending == ".onnx" else None
         except Exception as error:  # the exporters raise every kind
             raise InputError(
-                f"torch cannot export this model as {ending} ({first_line(error)[:160]}). Make its "
-                "forward free of branches on values and on the batch's size, or try the other kind."
+                f"torch cannot export this model as {ending} ({first_line(error)[:160]}). Try the "
+                "other format, or make forward free of branches on values and on the batch's size."
             ) from error
         write = partial(_write_onnx, onnx) if onnx else partial(_write_pt2, program)
         run = write(metadata, scratch)
