@@ -1,9 +1,7 @@
 """A table with lags: continuing each series from its support rows."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -59,23 +57,28 @@ def continued(
     form, errors = network.adapted.inputs, network.adapted.errors
     assert isinstance(form, TableFormat)
     series, asked = _on_grid(form, rows, members, _history(group))
-    if np.isnan(series[: asked[0] + 1]).all():
-        fault = f"Line {rows.lines[members[0]]} has no earlier target to start from"
-        if not form.legacy:
-            raise InputError(f"{fault}. Add earlier rows of its group, with their targets.")
-        log.warning("Warning: %s.", fault)
     if group.scale is None and form.unit is not None:  # a series that was not adapted to
-        known = series[: asked[0] + max(form.lags)]
-        group = replace(group, scale=form.scale_of(torch.from_numpy(known)[None]))
-    places = asked
+        first_values = torch.from_numpy(series[: asked[0] + max(form.lags)])
+        group = replace(group, scale=form.scale_of(first_values[None]))
+    known, places = np.flatnonzero(~np.isnan(series)), asked
     if form.frequency:  # the steps that lead up to a row are predicted too, with its features
-        every, known = np.arange(asked[-1] + 1), np.flatnonzero(~np.isnan(series))
+        every = np.arange(known[0] + 1, asked[-1])
         next_known = np.r_[known, np.inf][known.searchsorted(every)]
-        is_needed = (every > known[0]) & (next_known >= asked[asked.searchsorted(every)])
-        places = np.union1d(asked, every[is_needed])
-    raw = rows.raw[members[asked.searchsorted(places)]]
-    answer = partial(network.answer, group=group, level=level)
-    found, ahead = _fed_back(answer, form, raw, series, places)
+        places = np.union1d(asked, every[next_known >= asked[asked.searchsorted(every)]])
+    raw, usable = rows.raw[members[asked.searchsorted(places)]], np.union1d(known, places)
+    # A missing lag takes the last value before it, or before the series' start its first value.
+    sources = usable[(usable.searchsorted(places[:, None] - form.lags, "right") - 1).clip(0)]
+    parts, ahead = [], torch.zeros(len(places), dtype=torch.long)
+    # A part ends at a row whose target is unknown, since later rows need its prediction.
+    for part in np.split(np.arange(len(places)), np.flatnonzero(np.isnan(series[places[:-1]])) + 1):
+        lags = series[sources[part]]
+        if form.legacy:
+            lags[places[part] == usable[0]] = np.nan
+        parts.append(network.answer(form.with_lags(raw[part], lags), group, level=level))
+        if np.isnan(series[places[last := part[-1]]]):
+            series[places[last]] = parts[-1].outputs[-1, 0].item()
+        ahead[last + 1 : last + 2] = ahead[last] + 1
+    found = concatenated(parts)
     if errors and level is not None and found.upper is not None:
         first = torch.arange(len(ahead)) - (0 if form.legacy else ahead)  # of each row's forecast
         growth = errors.growth(level, group.is_adapted, ahead)
@@ -103,28 +106,9 @@ def _on_grid(
     series, asked = np.full(steps[-1] + 1, np.nan), steps[times.searchsorted(rows.times[members])]
     series[steps[times.searchsorted(history[:, 0])]] = history[:, 1]
     series[asked] = np.where(np.isnan(rows.y[members, 0]), series[asked], rows.y[members, 0])
+    if np.isnan(series[: asked[0] + 1]).all():
+        fault = f"Line {line} has no earlier target to start from"
+        if not form.legacy:
+            raise InputError(f"{fault}. Add earlier rows of its group, with their targets.")
+        log.warning("Warning: %s.", fault)
     return series, asked
-
-
-def _fed_back(
-    answer: Callable[..., Answers],
-    form: TableFormat,
-    raw: Tensor,
-    series: np.ndarray,
-    places: np.ndarray,
-) -> tuple[Answers, Tensor]:
-    """Answer at these places of the series, and fill its unknown values in with the answers."""
-    usable = np.union1d(np.flatnonzero(~np.isnan(series)), places)
-    # A missing lag takes the last value before it, or before the series' start its first value.
-    sources = usable[(usable.searchsorted(places[:, None] - form.lags, "right") - 1).clip(0)]
-    parts, start, ahead = [], 0, torch.zeros(len(places), dtype=torch.long)
-    # A part ends at a row whose target is unknown, since later rows need its prediction.
-    for end in sorted({*(np.flatnonzero(np.isnan(series[places])) + 1), len(places)}):
-        lags = series[sources[start:end]]
-        if form.legacy:
-            lags[places[start:end] == usable[0]] = np.nan
-        parts.append(found := answer(form.with_lags(raw[start:end], lags)))
-        if np.isnan(series[last := places[end - 1]]):
-            series[last] = found.outputs[-1, 0].item()
-        ahead[end : end + 1], start = ahead[end - 1] + 1, end
-    return concatenated(parts), ahead

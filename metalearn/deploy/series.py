@@ -70,14 +70,9 @@ class AdaptedSeries:
 
     @classmethod
     def of(
-        cls,
-        form: SeriesFormat,
-        algorithm: Algorithm,
-        measured: Stored | None,
-        table: object,
-        options: Options,
+        cls, form: SeriesFormat, algorithm: Algorithm, kept: Stored, table: object, options: Options
     ) -> Self:
-        """``measured`` is the run's ``intervals.json``."""
+        """``kept`` is the run's ``intervals.json``, if it has one."""
         history, found = form.read_series(form.open_table(table, **options), form.columns)
         spelling = form.spelling_of(table, found)
         gaps = np.diff(history.steps)[np.diff(history.series) == 0]
@@ -87,9 +82,7 @@ class AdaptedSeries:
                 "such steps apart. Train on series of their own frequency."
             )
         forecasting = Forecasting(copy.deepcopy(algorithm), form, len(history.names))
-        calibration = Calibration()
-        if measured:
-            calibration = Calibration(measured["weight"], measured["errors"])
+        calibration = Calibration(kept["weight"], kept["errors"]) if kept else Calibration()
         made = cls(form, forecasting, calibration, history, history.ends(form.horizon), spelling)
         return made._observed()._traced()
 

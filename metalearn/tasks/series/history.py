@@ -41,11 +41,9 @@ class History:
     @cached_property
     def latest_values(self) -> np.ndarray:
         """For each series, the last value that it has in each column."""
-        found = np.full((len(self.names), self.values.shape[1]), np.nan)
-        for column, values in enumerate(self.values.T):
-            rows = self.last_rows(~np.isnan(values))
-            found[rows >= 0, column] = values[rows[rows >= 0]]
-        return found
+        import pandas as pd  # slow to import
+
+        return pd.DataFrame(self.values).groupby(self.series).last().to_numpy()
 
     def last_rows(self, is_chosen: np.ndarray) -> np.ndarray:
         """The last chosen row of each series, or -1."""

@@ -27,7 +27,7 @@ from metalearn.tasks.tables.coding import Column
 from metalearn.tasks.tables.columns import fitted_features, kind_of
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.tables.roles import Roles
-from metalearn.tasks.tables.settings import Reading, offering_leniency
+from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.times import SortedRows, order_in
 from metalearn.tasks.timeline import Frequency, smallest_unit, zero_filled
 
@@ -56,7 +56,6 @@ class Series(DataSource):
             ahead.
         categorical: Features whose numbers are names.
         shots: The earlier forecasts in a support set. By default 8 to 24, by the horizon.
-        train_shots: The shots of a training task, if they differ from the test's.
         held_out: The share of the series that are tested but not trained on.
         split_seed: Chooses those series.
         decimal: The decimal mark, ``"."`` or ``","``, if the file leaves it unclear.
@@ -73,7 +72,6 @@ class Series(DataSource):
         torch.Size([1, 6])
     """
 
-    @offering_leniency()
     def __init__(
         self,
         root: object,
@@ -86,7 +84,6 @@ class Series(DataSource):
         features: Sequence[str] | None = None,
         categorical: Sequence[str] = (),
         shots: int | None = None,
-        train_shots: int | None = None,
         held_out: float = 0.2,
         split_seed: int = 0,
         decimal: str | None = None,
@@ -94,8 +91,7 @@ class Series(DataSource):
         sheet: str | None = None,
         strict: bool = True,
     ) -> None:
-        counts = {"horizon": horizon, "season": season, "shots": shots, "train_shots": train_shots}
-        for name, count in counts.items():
+        for name, count in {"horizon": horizon, "season": season, "shots": shots}.items():
             require_count(name, 1 if count is None and name != "horizon" else count)
             if (count or 0) > _MOST_STEPS:
                 raise InputError(f"{name} may be at most {_MOST_STEPS:,}.", argument=name)
@@ -135,7 +131,6 @@ class Series(DataSource):
             ),
         )
         self.spelling = self.form.spelling_of(root, found)
-        self._training_form = replace(self.form, shots=train_shots or self.form.shots)
         self._facts = DataFacts(is_forecast=True, findings=cells.findings)
         self._report(cells.findings)
 
@@ -180,7 +175,7 @@ class Series(DataSource):
         before = self.history.steps[self._rows[self._rows.searchsorted(rows) - 1]]
         first = np.where(is_short < _SHORTENED, np.minimum(first, before), -np.inf)
         seen = first, np.full(len(keys), self._end)
-        return self._training_form.tasks(self.history, origins, seen)[0]
+        return self.form.tasks(self.history, origins, seen)[0]
 
     def sample(self, split: str, numbers: Sequence[int], *, seed: int = 0) -> Task:
         keys = keys_of(split, numbers, seed)

@@ -176,11 +176,11 @@ class EncodedRows:
         self.width = self._plain_width + sum(column.width for column, _ in self._arrays)
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        taken = [(c, torch.from_numpy(array[rows])) for c, array in self._arrays]
+        parts = [encode_columns([c], torch.from_numpy(a[rows])).float() for c, a in self._arrays]
         if self._is_lone:
-            return encode_columns([taken[0][0]], taken[0][1]).float()
-        parts = [self._plain(rows), *(_coded(c, x.flatten(1)).float() for c, x in taken)]
-        return torch.cat(parts, 1) if taken else parts[0]
+            return parts[0]
+        plain = self._plain(rows)
+        return torch.cat([plain, *(part.flatten(1) for part in parts)], 1) if parts else plain
 
     def digest(self, rows: np.ndarray, y: Tensor) -> str:
         """Identifies these rows and targets in a stored run, so its value must never change."""

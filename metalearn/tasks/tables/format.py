@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from metalearn.core.errors import InputError, listing
+from metalearn.core.names import listed_names
 from metalearn.core.targets import Classes, Target, Values
 from metalearn.tasks.input_format import as_batch, random_batch, stored_as
 from metalearn.tasks.tables.arrays import for_torch, read_array
@@ -25,7 +26,7 @@ from metalearn.tasks.tables.coding import (
 )
 from metalearn.tasks.tables.columns import labels_in, names_in
 from metalearn.tasks.tables.grouping import rows_by_name
-from metalearn.tasks.tables.lags import LATEST_ROWS
+from metalearn.tasks.tables.lags import Lags
 from metalearn.tasks.tables.reading import (
     TableReader,
     one_file,
@@ -35,7 +36,7 @@ from metalearn.tasks.tables.reading import (
 )
 from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.tables.times import SortedRows, order_in
-from metalearn.tasks.timeline import Frequency, mean_of, scale_of, zero_filled
+from metalearn.tasks.timeline import Frequency
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Rows:
 
 @stored_as("table")
 @dataclass(frozen=True, kw_only=True)
-class TableFormat(TableReader):
+class TableFormat(TableReader, Lags):
     """A table's file or a DataFrame. A raw input has the numbers of each feature in turn.
 
     Args:
@@ -73,25 +74,12 @@ class TableFormat(TableReader):
             has its own.
         task_column: The column that grouped the training rows into tasks.
         decimal: The decimal mark of the training file, if it showed one.
-        order_column, lags: Of a forecast, whose features include earlier targets.
-        order_form: The form of that column's local dates in training.
-        frequency: With it a lag counts time, and without it rows.
-        unit: If each series has a scale of its own, that of a series of zeros.
-        persistence: With ``unit``, the latest lag's weight in a row's ``baselines``.
-        legacy: Read files as before format 3, when it was trained.
     """
 
     features: list[Column] = field(default_factory=list)
     targets: list[Column] = field(default_factory=list)
     task_column: str | None = None
     decimal: str | None = None
-    order_column: str | None = None
-    lags: list[int] = field(default_factory=list)
-    order_form: str | None = None
-    frequency: Frequency | None = None
-    unit: float | None = None
-    persistence: float = 0.0
-    legacy: bool = False
 
     @classmethod
     def of_plain_numbers(cls, features: int, targets: int | None) -> Self:
@@ -172,8 +160,7 @@ class TableFormat(TableReader):
         if "" in groups and len(groups) > 1:
             is_usable[groups[""]] = False
         raw, times = self._raw(cells), np.arange(count)
-        if self.order_column is not None:
-            order = self.order_column
+        if order := self.order_column:
             form = next((column.spelling for column in self.features if column.name == order), None)
             times = order_in(cells, order, form or self.order_form)
             found = SortedRows(cells, order, groups, times)
@@ -182,28 +169,6 @@ class TableFormat(TableReader):
             groups, (earlier, has_lags) = found.groups, self.lagged(found, times, y[:, 0])
             raw, is_usable = self.with_lags(raw, earlier), is_usable & has_lags
         return Rows(raw, groups, y, times, is_usable, cells.lines)
-
-    def steps_of(self, times: np.ndarray) -> np.ndarray:
-        """The places of one series' sorted rows, which a lag counts back from."""
-        return self.frequency.steps(times, 0 * times) if self.frequency else np.arange(len(times))
-
-    def lagged(
-        self, series: SortedRows, times: np.ndarray, y: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the earlier values of ``y``, and whether it can be trained on.
-
-        A missing value takes the last one before it. A row cannot be trained on if a lag lies
-        before the first value, or if all its lags are missing.
-        """
-        earlier, is_usable = np.full((len(y), len(self.lags)), np.nan), np.zeros(len(y), bool)
-        for rows in series.groups.values():
-            steps, is_known = self.steps_of(times[rows]), ~np.isnan(y[rows])
-            wanted = steps[:, None] - self.lags
-            places = steps[is_known].searchsorted(wanted, "right") - 1
-            earlier[rows] = np.r_[y[rows][is_known], np.nan][places]
-            is_exact = np.r_[steps[is_known], np.nan][places] == wanted
-            is_usable[rows] = (places >= 0).all(1) & (self.legacy | is_exact.any(1))
-        return earlier, is_usable
 
     @property
     def lag_places(self) -> slice:
@@ -215,26 +180,6 @@ class TableFormat(TableReader):
         places, lags = self.lag_places, torch.as_tensor(earlier).to(raw)
         return torch.cat([raw[:, : places.start], lags, raw[:, places.stop :]], 1)
 
-    def scale_of(self, values: Tensor) -> Tensor:
-        """For each row of values, their mean, and their mean distance from it."""
-        centre = mean_of(values)
-        return torch.cat([centre, scale_of(values, values - centre, self.unit or 1)], 1)
-
-    def series_scale(self, y: Tensor, earlier: Tensor) -> Tensor:
-        """Of shape (1, 2): the mean of a series' last rows, and their distance from baselines."""
-        latest = torch.cat([y.reshape(len(y), -1), earlier], 1)[-LATEST_ROWS:].double()
-        centre = mean_of(values := latest.reshape(1, -1))
-        deviations = (latest - self.baselines(latest[:, 1:], centre)).reshape(1, -1)
-        return torch.cat([centre, scale_of(values, deviations, self.unit or 1)], 1)
-
-    def baselines(self, earlier: Tensor, centre: Tensor) -> Tensor:
-        """What an output of 0 predicts for each row. Its lags and its target count from there.
-
-        Weight decay and adaptation shrink towards it, so for series that wander it must be the
-        latest value, and for noisy ones their mean.
-        """
-        return centre + self.persistence * zero_filled(earlier[:, :1] - centre)
-
     def in_scale(self, raw: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs with lags as ``encode`` needs them, and each row's baseline."""
         start = self.baselines(earlier := raw[:, self.lag_places], scale[:, :1])
@@ -243,9 +188,7 @@ class TableFormat(TableReader):
     def open_table(self, source: object, **options: str | None) -> Cells:
         cells, columns = read_table(source, self._reading(options)), self.features + self.targets
         numeric = [c.name for c in columns if c.kind == "number" and c.name in cells]
-        if self.order_column is not None:
-            numeric.append(self.order_column)
-        cells.settle_mark(numeric, self.decimal)
+        cells.settle_mark(numeric + listed_names(self.order_column), self.decimal)
         return cells
 
     def open_parts(self, source: Path, **options: str | None) -> Iterator[object]:
@@ -258,7 +201,7 @@ class TableFormat(TableReader):
 
     def _reading(self, options: Mapping[str, str | None]) -> Reading:
         names = [column.name for column in self.features + self.targets]
-        return Reading(names, options, strict=not self.legacy, legacy=self.legacy)
+        return Reading(names, options, legacy=self.legacy)
 
     def encode(self, raw: Tensor) -> Tensor:
         return encode_columns(self.features, raw)

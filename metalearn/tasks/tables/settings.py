@@ -2,8 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -19,10 +18,6 @@ MOST_CELLS = 500_000_000
 _ROWS_IN_A_PART, _CELLS_IN_A_PART = 16_001, 500_000
 
 
-class _Doubtful(InputError):
-    """What ``strict=False`` accepts."""
-
-
 @dataclass(frozen=True)
 class Reading:
     """The settings with which a table is read.
@@ -31,7 +26,8 @@ class Reading:
         expected: The header is the row with the most of these names.
         options: Of these, ``decimal``, ``encoding``, ``sheet`` and ``label_separator`` are read.
         of_texts: Every line of a single column is one text, even an empty one.
-        strict: Refuse what may be misread, instead of warning of it.
+        strict: Refuse what may be misread, instead of warning of it. Only training has that
+            setting. Without it, only ``legacy`` reading is lenient.
         legacy: Read as before format 3, for what was trained then: merged ranges, escapes, binary
             strings, lists, durations, amounts and local dates are not interpreted.
         in_parts: Read some rows at a time. A workbook, an array or a DataFrame still comes whole.
@@ -41,7 +37,7 @@ class Reading:
     expected: Collection[str]
     options: Mapping[str, str | None] = field(default_factory=dict)
     of_texts: bool = False
-    strict: bool = True
+    strict: bool | None = None
     legacy: bool = False
     in_parts: bool = False
     delimiter: str = ""
@@ -49,7 +45,10 @@ class Reading:
     def doubt(self, message: str) -> None:
         """Refuse input that may be misread, unless the user has chosen to accept it."""
         if self.strict:
-            raise _Doubtful(message)
+            way_out = f"To train on it as it is, or to resume, set {setting('data.strict', False)}."
+            raise InputError(f"{message} {way_out}")
+        if self.strict is None and not self.legacy:
+            raise InputError(message)
         log.warning("%s", message)
 
     def rows_in_a_part(self, width: int) -> int:
@@ -67,16 +66,6 @@ class Reading:
             for place, row in enumerate(words)
         )
         return max(ranks, default=(0, 0, 0))
-
-
-@contextmanager
-def offering_leniency() -> Iterator[None]:
-    """Name ``strict`` in the errors that it turns off. Only training has that setting."""
-    try:
-        yield
-    except _Doubtful as error:
-        way_out = f"To train on it as it is, or to resume, set {setting('data.strict', False)}."
-        raise InputError(f"{error} {way_out}") from None
 
 
 def require_few_cells(path: Path, count: int) -> None:

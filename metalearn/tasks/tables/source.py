@@ -31,7 +31,7 @@ from metalearn.tasks.tables.lags import LATEST_ROWS
 from metalearn.tasks.tables.preparing import PreparedTable
 from metalearn.tasks.tables.reading import read_table
 from metalearn.tasks.tables.roles import Roles
-from metalearn.tasks.tables.settings import Reading, offering_leniency
+from metalearn.tasks.tables.settings import Reading
 
 _SAMPLINGS = ("balanced", "random", "stratified", "fully_balanced")
 _MOST_POOLED_ROWS, _MOST_POOLED_CELLS = 50_000, 5_000_000
@@ -109,7 +109,6 @@ class Table(DataSource):
         torch.Size([5, 1])
     """
 
-    @offering_leniency()
     def __init__(
         self,
         root: object,
@@ -282,25 +281,17 @@ class Table(DataSource):
 
     def _report(self) -> None:
         data, used = self._data, ", ".join(str(len(each)) for each in self._samplers.values())
-        sizes, aim = list(map(len, data.rows.values())), data.form.targets[0].name
-        aim = f"Classification of {aim}" if data.has_classes else f"Regression of {aim}"
-        aim += f" ({listing(data.form.classes)})" if self._classes else ""
-        features = [str(column) for column in data.form.features]
-        features[30:] = [f"{len(features) - 30} more"] if len(features) > 30 else []
-        self._findings.lines += [
-            f"Found {sum(sizes)} rows of {len(sizes)} groups, with {spread(sizes)} each.",
-            f"{aim} from {', '.join(features)}.",
-            f"Groups to train, validate and test on: {used}. {self._describe_protocol()}",
-        ]
+        form, sizes, lines = data.form, list(map(len, data.rows.values())), self._findings.lines
+        aim = f"{'Classification' if data.has_classes else 'Regression'} of {form.targets[0].name}"
+        aim += f" ({listing(form.classes)})" if self._classes else ""
+        lines.append(f"Found {sum(sizes)} rows of {len(sizes)} groups, with {spread(sizes)} each.")
+        lines.append(f"{aim} from {listing(form.features, 30, str)}.")
+        lines.append(f"Groups to train, validate and test on: {used}. {self._describe_protocol()}")
         if data.periods:
-            step = data.form.frequency
-            counted = f"steps of {step}" if step else "rows, as the times are irregular"
-            self._findings.lines.append(
-                f"Lags count {counted}. Validation and the test lie later in time than training, "
-                "and adapt to all earlier rows."
-            )
+            unit = f"steps of {form.frequency}" if form.frequency else "rows, at irregular times"
+            lines.append(f"Lags count {unit}. Validation and the test lie later than training.")
         if data.gaps:
-            self._findings.lines.append(
+            lines.append(
                 f"{data.gaps} feature values are missing or of a category that is new in held-out "
                 "groups. They count as the training mean, or as no category."
             )

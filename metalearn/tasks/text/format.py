@@ -135,7 +135,7 @@ class TextFormat(ItemFormat, SequenceFormat, TableReader):
             raise InputError(f"This model takes texts, but {source} is not a table of them.")
         own, legacy = self.with_columns(**options), self.legacy
         names = own.text_column, own.label_column
-        return Reading(names, options, of_texts=True, strict=not legacy, legacy=legacy)
+        return Reading(names, options, of_texts=True, legacy=legacy)
 
     def _titles(self, cells: Cells, options: Mapping[str, str | None], *roles: str) -> list[str]:
         """A table that lacks the training data's column may have one with the usual name."""

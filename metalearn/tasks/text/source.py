@@ -20,7 +20,7 @@ from metalearn.tasks.classes import ClassTasks
 from metalearn.tasks.source import PreprocessingSource, remembering_arguments
 from metalearn.tasks.splits import Findings, held_out_splits, one_for_each
 from metalearn.tasks.tables.reading import read_table
-from metalearn.tasks.tables.settings import Reading, offering_leniency
+from metalearn.tasks.tables.settings import Reading
 from metalearn.tasks.text.format import TextFormat, titles_in
 
 
@@ -45,7 +45,6 @@ class Texts(ClassTasks, PreprocessingSource):
         legacy: Read the file as runs before format 3 did. Resuming such a run sets it.
     """
 
-    @offering_leniency()
     def __init__(
         self,
         root: object,
