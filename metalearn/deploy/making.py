@@ -98,7 +98,7 @@ def _adapted(algorithm: Algorithm, facts: Stored, inputs: InputFormat, how: Requ
         if any(each is not None for each in (how.steps, how.extras, how.calibrate)):
             raise InputError("A forecast takes no steps, extras or calibrate. Leave them out.")
         options = checked_options(inputs, how.options)
-        return AdaptedSeries.of(inputs, algorithm, facts.get("intervals"), how.support, options)
+        return AdaptedSeries.of(inputs, algorithm, facts.get("intervals", {}), how.support, options)
     if algorithm.transductive:
         log.warning(
             "Warning: this run is transductive: its test normalised each task's queries together. "
