@@ -197,7 +197,7 @@ def test_a_stored_split_guards_later_evaluations(command, tmp_path, small_omnigl
         "val/episode" in EventAccumulator(str(tmp_path / "a/tensorboard")).Reload().Tags()["images"]
     )
     assert "may have been trained on" in command("evaluate a data.split_seed=1", 1).err
-    assert "6 ways, but the model gives 5" in command("evaluate a data.ways=6", 1).err
+    assert "for 5 classes, but there are 6" in command("evaluate a data.ways=6", 1).err
 
 
 @pytest.mark.parametrize(
