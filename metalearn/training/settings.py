@@ -15,12 +15,14 @@ from metalearn.control.gradnorm import GradNorm
 from metalearn.control.pruning import Pruner
 from metalearn.core.errors import (
     InputError,
+    invalid,
     quoted,
     require_choice,
     require_count,
     require_flag,
     require_number,
     require_share,
+    require_type,
 )
 from metalearn.core.wording import setting
 from metalearn.evaluation.estimates import Evaluation
@@ -79,15 +81,13 @@ class TrainerSettings:
 
     def __post_init__(self) -> None:
         self.tasks = as_source(self.tasks)
-        if not isinstance(self.test_on, Mapping):
-            raise InputError("test_on must map names to sources of tasks.", argument="test_on")
+        require_type("test_on", self.test_on, Mapping, "a dict from names to sources of tasks")
         self.test_on = {name: as_source(tasks, "test") for name, tasks in self.test_on.items()}
         for name, tasks in self.test_on.items():
             require_same_encoding(self.tasks.make_input_format(), tasks.make_input_format(), name)
         given = self.callbacks
         if not (isinstance(given, Sequence) and all(isinstance(c, Callback) for c in given)):
-            problem = f"callbacks must be a list of instances of ml.Callback, not {given!r}."
-            raise InputError(problem, argument="callbacks")
+            raise invalid("callbacks", given, "a list of instances of ml.Callback")
         if isinstance(self.scheduler, ReduceLROnPlateau) and self.scheduler.mode != "min":
             raise InputError("ReduceLROnPlateau follows the validation loss. Give it mode='min'.")
         check_settings(vars(self))
@@ -124,7 +124,7 @@ def check_settings(settings: Mapping[str, object]) -> None:
         elif name in _CHOICES:
             require_choice(name, value, _CHOICES[name])
         elif name == "autocast" and value != torch.bfloat16:
-            raise InputError(f"autocast must be torch.bfloat16 or None, not {value!r}.")
+            raise invalid(name, value, "torch.bfloat16 or None")
 
 
 _WORDS = {

@@ -186,6 +186,9 @@ def test_settings_that_would_silently_not_work_are_refused(tmp_path):
     of_model = torch.optim.Adam(meta_sgd.model.parameters())
     with pytest.raises(ml.InputError, match="would not be learnt"):
         ml.Trainer(meta_sgd, ml.tasks.Sinusoids(), of_model, run_dir=tmp_path, steps=1)
+    for wrong in ({"callbacks": [ml.Callback]}, {"test_on": [[]]}, {"autocast": torch.float16}):
+        with pytest.raises(ml.InputError, match=f"{min(wrong)} must be"):
+            trainer(tmp_path, **wrong)
     with pytest.raises(ml.InputError, match="follows the validation loss"):
         trainer(tmp_path, schedule=lambda outer: lr_scheduler.ReduceLROnPlateau(outer, "max"))
 
