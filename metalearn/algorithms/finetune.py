@@ -37,7 +37,7 @@ class FineTune(GradientBased):
         if classes is not None:
             self.require_arguments("count", classes=classes)
             if classes < 2:
-                raise InputError(f"classes must be 2 or more, not {classes}.", argument="classes")
+                raise InputError(f"classes must be 2 or more, not {classes}.")
             head = self.find_head()
             head.require_linear(with_bias=False)
             self.classifier = torch.nn.Linear(head.layer.in_features, classes).to(head.layer.weight)

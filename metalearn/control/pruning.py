@@ -60,8 +60,7 @@ class Pruner:
         matrices = [name for name, parameter in self._known.items() if parameter.ndim >= 2]
         names = matrices if include is None else matching(self._known, include, "include")
         if not names:
-            problem = f"include selects nothing. Give patterns over {listing(self._known)}."
-            raise InputError(problem, argument="include")
+            raise InputError(f"include selects nothing. Give patterns over {listing(self._known)}.")
         self._included = {name: self._known[name] for name in names}
         self._initial = {n: p.detach().clone() for n, p in self._included.items() if rewind}
         held = {id(p) for group in optimizer.param_groups for p in group["params"]}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, require_count
+from metalearn.core.errors import invalid, require_count
 from metalearn.core.introspection import repr_of
 from metalearn.core.task import Task
 from metalearn.core.trees import map_tensors
@@ -100,7 +100,7 @@ class Navigation(Environments):
         self.horizon = horizon
         self._goal = None if goal is None else torch.tensor(goal, dtype=torch.float32)
         if self._goal is not None and (self._goal.shape != (2,) or not self._goal.isfinite().all()):
-            raise InputError(f"goal must be two finite numbers, not {goal!r}.", argument="goal")
+            raise invalid("goal", goal, "two finite numbers")
 
     def build(self, split: str, keys: Tensor) -> Task:
         goals = torch.from_numpy(uniform(keys, 0, 2) - 0.5).float()

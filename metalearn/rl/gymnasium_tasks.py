@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, quoted, require_count
+from metalearn.core.errors import InputError, invalid, require_count
 from metalearn.core.hubs import optional_library
 from metalearn.core.randomness import seeded_by
 from metalearn.core.task import Task
@@ -59,15 +59,11 @@ class GymnasiumTasks(Environments):
     ) -> None:
         optional_library("gymnasium", "gymnasium")
         require_count("max_envs", max_envs)
-        if horizon is not None:
-            require_count("horizon", horizon)
+        require_count("horizon", horizon, optional=True)
         self._make_env = locate("make_env", make_env) if isinstance(make_env, str) else make_env
         if not callable(self._make_env):
-            raise InputError(
-                "make_env must be a function from a numpy.random.Generator to a gymnasium.Env, or "
-                f"its import path such as my_module.make_env, not {quoted(make_env)}.",
-                argument="make_env",
-            )
+            function = "a function from a numpy.random.Generator to a gymnasium.Env"
+            raise invalid("make_env", make_env, f"{function}, or its path, as my_module.make_env")
         self.given_horizon, self.max_envs = horizon or 0, max_envs
         with self._made(int(keys_of("train", [0], 0))) as env:
             self.spaces, self.horizon = _spaces_of(env), self._time_limit(env)

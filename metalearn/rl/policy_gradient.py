@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from metalearn.core.errors import InputError, NotFiniteError, require_choice
+from metalearn.core.errors import InputError, NotFiniteError, require_choice, require_count
 from metalearn.core.task import Task
 from metalearn.core.trees import Weights, map_tensors
 from metalearn.core.wording import setting
@@ -103,7 +103,7 @@ class PolicyGradient(GradientBased, RolloutLearner):
         require = self.require_arguments
         e_maml = float(e_maml) if isinstance(e_maml, bool) else e_maml  # true reads as 1
         require("positive count", rollouts=rollouts)
-        require("positive count", eval_rollouts=1 if eval_rollouts is None else eval_rollouts)
+        require_count("eval_rollouts", eval_rollouts, optional=True)
         require("number", extra_step_scale=extra_step_scale, entropy_penalty=entropy_penalty)
         require("number", e_maml=e_maml, start_weight=start_weight, entropy_bonus=entropy_bonus)
         require("share", discount=discount, gae_lambda=gae_lambda)
@@ -114,9 +114,7 @@ class PolicyGradient(GradientBased, RolloutLearner):
         if e_maml and estimator != "score":
             raise InputError(
                 f"e_maml needs {setting('algorithm.estimator', 'score')}. The estimator "
-                f"{estimator!r} already credits the actions before adaptation, so they would "
-                "count twice.",
-                argument="e_maml",
+                f"{estimator!r} already credits the actions before adaptation."
             )
         require_deterministic(model)
         self.rollouts, self.eval_rollouts = rollouts, eval_rollouts
@@ -204,8 +202,7 @@ class PolicyGradient(GradientBased, RolloutLearner):
             >>> len(policy.returns), policy.act([0.0, 0.0]).shape
             (3, (2,))
         """
-        if rollouts is not None:
-            self.require_arguments("positive count", rollouts=rollouts)
+        require_count("rollouts", rollouts, optional=True)
         with altered(self, eval_rollouts=rollouts or self.eval_rollouts) as view:
             tasks = view.bind_tasks(source_for(env, horizon, self.horizon), steps=steps)
             task = tasks.task("test", 0, seed=seed)

@@ -87,7 +87,7 @@ class RL2(RolloutLearner):
         require = self.require_arguments
         require("positive count", episodes=episodes, epochs=epochs)
         require_count("rollouts", rollouts, minimum=2)
-        require("positive count", eval_rollouts=1 if eval_rollouts is None else eval_rollouts)
+        require_count("eval_rollouts", eval_rollouts, optional=True)
         require("share", discount=discount, gae_lambda=gae_lambda)
         require("number", entropy_bonus=entropy_bonus, clip_ratio=clip_ratio)
         require_deterministic(model)
