@@ -12,6 +12,7 @@ import torch
 import metalearn as ml
 from metalearn.cli import main
 from metalearn.core.trees import tensors_in
+from metalearn.evaluation.lag_errors import _errors
 from tests.support import assert_same
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"
@@ -170,6 +171,21 @@ def test_with_lags_each_series_has_its_own_scale_and_each_step_its_own_interval(
     exported = torch.export.load("several.pt2").module()
     first = exported(torch.tensor([[past.amount.iloc[-1]]]).float(), torch.tensor([1]))
     assert first.item() == pytest.approx(found.values[0].item(), rel=1e-4)
+
+
+def test_the_errors_behind_intervals_are_those_of_a_predictors_own_forecast():
+    rows = shops(list("abcdefghij"), rows=40)
+    rows["amount"] = rows.groupby("shop").amount.transform(lambda own: own.ewm(alpha=0.4).mean())
+    columns = {"task_column": "shop", "target_column": "amount", "order_column": "week"}
+    table = ml.tasks.Table(rows, **columns, lags=[1, 3])
+    form, task = table.make_input_format(), next(table.held_out_runs())
+    assert 0.3 < form.persistence < 0.9
+    maml = ml.MAML(ml.models.MLP(3, 1), loss=torch.nn.functional.mse_loss, lr=0.01)
+    measured = _errors(maml, task, maml.adapt_to(task), None, form)[0] * task.extras["scale"]
+    own, count = rows[rows.shop == "abcdefghij"[task.extras["group"]]], len(task.query_y)
+    predictor = ml.Predictor.from_algorithm(maml, table, own[:-count])
+    found = predictor.predict(own[-count:].drop(columns="amount")).values[:, 0].numpy()
+    assert measured[:count].tolist() == pytest.approx(list(abs(found - own.amount[-count:])), 1e-3)
 
 
 def test_a_series_is_continued_from_its_support_rows(command):

@@ -54,8 +54,7 @@ def hold_out(history: History, horizon: int, share: float, seed: int) -> HeldOut
         raise InputError(
             f"horizon is {horizon}, but the longest series has {max(spans.max(), 0)} steps. The "
             f"test takes a horizon of them, and training needs {_FEWEST_TRAINING_STEPS} more. "
-            "Lower the horizon.",
-            argument="horizon",
+            "Lower the horizon."
         )
     spare = (int(np.median(spans[is_long])) - 3 * horizon) // 6
     more = int(np.clip(spare, 0, (_FEWEST_FORECASTS - 1) // is_long.sum()))

@@ -92,9 +92,9 @@ class Series(DataSource):
         strict: bool = True,
     ) -> None:
         for name, count in {"horizon": horizon, "season": season, "shots": shots}.items():
-            require_count(name, 1 if count is None and name != "horizon" else count)
+            require_count(name, count, optional=name != "horizon")
             if (count or 0) > _MOST_STEPS:
-                raise InputError(f"{name} may be at most {_MOST_STEPS:,}.", argument=name)
+                raise InputError(f"{name} may be at most {_MOST_STEPS:,}.")
         names = task_column, target_column, order_column, None
         how = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
         expected = listed_names(names) + listed_names(features)

@@ -78,7 +78,7 @@ def has_classes(cells: Cells, target: str, kind: str | None) -> bool:
     if kind is not None:
         require_choice("kind", kind, ("regression", "classification"))
         if kind == "regression" and cells.label_separator is not None:
-            raise InputError("label_separator is for classes. Leave it out.", argument="kind")
+            raise InputError("label_separator is for classes. Leave it out.")
         return kind == "classification"
     if cells.label_lists(target):
         return True

@@ -87,10 +87,10 @@ def listed_lags(lags: int | Sequence[int], series: SortedRows) -> list[int]:
         require_count("lags", lag)
     if (back := max(listed)) + 2 > (longest := max(map(len, series.groups.values()))):
         fault = f"go {back} rows back, but the longest group has {longest}. Use shorter lags"
-        raise InputError(f"lags {fault}.", argument="lags")
+        raise InputError(f"lags {fault}.")
     listed = list(range(1, lags + 1)) if isinstance(lags, int) else sorted(set(listed))
     if len(series.rows) * len(listed) > _MOST_LAGGED_CELLS:
-        raise InputError(f"lags times rows is above {_MOST_LAGGED_CELLS:,}.", argument="lags")
+        raise InputError(f"lags times rows is above {_MOST_LAGGED_CELLS:,}.")
     return listed
 
 

@@ -72,7 +72,7 @@ class PreparedTable:
     def _add_lags(self, roles: Roles, lags: int | Sequence[int]) -> None:
         cells, order, times = roles.cells, roles.order, self.times
         if not order or self.has_classes:
-            raise InputError("lags needs an order_column and numeric targets.", argument="lags")
+            raise InputError("lags needs an order_column and numeric targets.")
         named = rows_by_name(cells.texts(roles.task), name_key).items()  # also without a target
         series = SortedRows(cells, order, {n: r[~np.isnan(times[r])] for n, r in named if n}, times)
         form = replace(self.form, order_column=order, lags=listed_lags(lags, series))

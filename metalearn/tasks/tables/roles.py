@@ -32,7 +32,7 @@ class Roles:
         self.categorical = set(map(cells.title, listed_names(codes)))
         if order and order in (task, target):
             fault = f"is also the {'group' if order == task else 'target'}"
-            raise InputError(f"order_column {fault}. Name one of times.", argument="order_column")
+            raise InputError(f"order_column {fault}. Name one of times.")
         if features is None:
             unnamed = (f"column {number}" for number in cells.unnamed)
             cells.findings.leave_out("columns without a name", *unnamed)

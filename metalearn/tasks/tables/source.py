@@ -144,7 +144,7 @@ class Table(DataSource):
         cannot_draw = kind == "regression" or order_column is not None or sampling == "stratified"
         if cannot_draw if ways else train_ways:
             fault = "needs classes, no order_column, and a sampling other than 'stratified'"
-            raise InputError(f"ways {fault}. Leave ways and train_ways out.", argument="ways")
+            raise InputError(f"ways {fault}. Leave ways and train_ways out.")
         columns = task_column, target_column, order_column, split_column
         expected = listed_names(columns[:3]) + listed_names(features)
         how = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
