@@ -73,6 +73,7 @@ def _draw(
     ``call`` is the sampler's name, a space, and a JSON list of its arguments after ``parameters``.
     A name that ends in an underscore is that of a method which fills a tensor.
     """
+    parameters, size = parameters or [], size or []  # compiled code passes an empty list as None
     name, _, arguments = call.partition(" ")
     numbers, generator, rows = json.loads(arguments), torch.Generator(), []
     tables = [each.cpu().reshape(keys.numel(), *each.shape[keys.ndim :]) for each in parameters]

@@ -10,6 +10,7 @@ from tests.support import assert_same, meta_gradient, regression_tasks, tanh_net
 #: Each takes positive numbers, and returns as many draws. Beside it is their mean for 0.5.
 SAMPLERS = {
     "randint": (lambda p: torch.randint(2, 5, p.shape), 3),
+    "one number": (lambda p: torch.randint(2, ()) / 100 + torch.randint(2, 5, p.shape), 3),
     "randint_like": (lambda p: torch.randint_like(p, 4), 1.5),
     "randperm": (lambda p: torch.randperm(len(p)) / len(p), 0.5),
     "normal": (lambda p: torch.normal(p, 2 * p) + torch.normal(1.0, 0.1, p.shape), 1.5),
@@ -53,7 +54,7 @@ def noisy_maml(names):
     ("execution", "names"),
     [
         ("batched", SAMPLERS),
-        pytest.param("compiled", ["randint", "Categorical"], marks=pytest.mark.slow),
+        pytest.param("compiled", ["one number", "Categorical"], marks=pytest.mark.slow),
     ],
 )
 def test_samplers_batch_and_recompute_exactly(execution, names):
