@@ -127,14 +127,14 @@ class Adapted:
             others = [name for name in named if label_key(name) != label_key(own or named[0])]
             if others and own is not None:
                 raise InputError(
-                    f"This predictor was adapted to one task{f', {own!r}' * bool(own)}, but there "
+                    f"This predictor was adapted to one group{f', {own!r}' * bool(own)}, but there "
                     f"are rows of {listing(others if own else named)}. Adapt to a table with rows "
-                    "of each task, or remove the task column to answer all rows as that one task."
+                    "of each group, or remove the task column to answer all rows as that one."
                 )
             return [self.groups[0]] * len(names)
         if not named:
             raise InputError(
-                f"This predictor serves {len(self.groups)} tasks, so it needs a table with the "
+                f"This predictor serves {len(self.groups)} groups, so it needs a table with the "
                 f"task column. Or choose one with {worded(python='for_task', command='--task')}."
             )
         if new := [name for name in names if self.group_named(name) is None]:

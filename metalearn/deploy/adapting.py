@@ -43,7 +43,7 @@ class Adaptation:
         self._algorithm, self._start, self._how = algorithm, examples.start, how
         self._rows, self._is_one = examples.rows, len(examples.rows) == 1
         if how.extras and not self._is_one:
-            raise InputError("extras are for a support set of one task.")
+            raise InputError("extras are for a support set of one group.")
         self._whole = as_task(algorithm, examples, how.extras)
 
     def by_ridge_head(self) -> Adapted:
@@ -93,8 +93,8 @@ class Adaptation:
         has_prior = start.target.is_continuous or bool(start.inputs.classes)
         if not (self._is_one or has_prior):
             raise InputError(
-                f"The support set has {len(start.groups)} tasks, but in this run each task has its "
-                "own classes, so a predictor serves one. Keep one task's rows."
+                f"The support set has {len(start.groups)} groups, but in this run each group has "
+                "its own classes, so a predictor serves one. Keep one group's rows."
             )
         if empty := listing(group.name for group in start.groups if group not in tasks):
             log.warning("Warning: %s have no row to adapt to, so they get the prior.", empty)
@@ -107,7 +107,7 @@ class Adaptation:
             with in_task(pooled := part_of(self._whole, rows)):
                 prior = prior_weights(algorithm, pooled)
                 shared = with_statistics(algorithm, prior, pooled.support_x, pooled.support_y)
-            log.info("Adapted to %d tasks, from %d rows.", len(fits), count)
+            log.info("Adapted to %d groups, from %d rows.", len(fits), count)
         differing = [n for n, w in shared.items() if any(not w.equal(own[n]) for own in fitted)]
         takes_all_steps = steps is None or steps >= algorithm.default_steps()
 

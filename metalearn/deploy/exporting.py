@@ -146,8 +146,8 @@ class ByTask(Module):
 
 def cannot_share(difference: str) -> InputError:
     return InputError(
-        f"Its tasks differ in {difference}, so they cannot share an export. Export one at a time, "
-        f"with {worded(python='for_task(name)', command='--task NAME')}."
+        f"Its groups differ in {difference}, so they cannot share an export. Export one at a "
+        f"time, with {worded(python='for_task(name)', command='--task NAME')}."
     )
 
 

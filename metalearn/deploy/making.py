@@ -119,7 +119,7 @@ def _adapted(algorithm: Algorithm, facts: Stored, inputs: InputFormat, how: Requ
     elif needs_statistics or how.steps or how.calibrate is False or len(examples.rows) > 1:
         raise InputError(
             "This run was trained with one class for each example. For several labels it can "
-            "only lend its features to a ridge head, which needs frozen batch norm, one task, "
+            "only lend its features to a ridge head, which needs frozen batch norm, one group, "
             "calibration and no inner steps. Train it on examples with several labels."
         )
     else:

@@ -287,7 +287,7 @@ class Predictor:
         """
         if not self.tasks or (part := self._content.only(str(name))) is None:
             raise InputError(
-                f"{name!r} is none of the predictor's tasks: {listing(self.tasks or ())}."
+                f"{name!r} is none of the predictor's groups: {listing(self.tasks or ())}."
             )
         return type(self)(part).to(real_parameter(self._content.model).device)
 
@@ -371,7 +371,7 @@ class Predictor:
     def _threshold(self, false_alarm_rate: float) -> float:
         content = self._content
         if isinstance(content, AdaptedSeries) or not self.target.has_probabilities or self.tasks:
-            raise InputError("Novelty is for classes, and for a predictor that serves one task.")
+            raise InputError("Novelty is for classes, and for a predictor that serves one group.")
         if not (ridge := content.adapted.ridge):
             raise InputError(
                 "This predictor has nothing to measure novelty with. Make it again with "

@@ -150,8 +150,8 @@ def _head(algorithm: Algorithm) -> Head:
 def _groups_of(rows: Rows, lags: Sequence[int]) -> dict[Group, Tensor]:
     if not rows.is_usable.any():
         raise InputError(
-            f"The first {max(lags, default=0)} rows of a task only supply lagged values, so no row "
-            "is left to adapt to. Give more rows."
+            f"The first {max(lags, default=0)} rows of a group only supply lagged values, so no "
+            "row is left to adapt to. Give more rows."
         )
     groups, numbers = {}, rows.is_usable.cumsum() - 1
     for name, own in rows.groups.items():

@@ -36,7 +36,7 @@ class Evaluation:
 
     Attributes:
         tasks: How many tasks were scored.
-        groups: For a table, how many of its held-out tasks these were drawn from. Means and
+        groups: For a table, how many of its held-out groups these were drawn from. Means and
             intervals are then over those.
         transductive: Whether a task's queries were normalised together.
         loss: The same as ``metrics["loss"]``.
@@ -75,8 +75,7 @@ class Evaluation:
         if "return" not in self.metrics:  # the loss is then minus the return
             parts.append(phrase("loss", self.loss, ".3f"))
         parts += [phrase(name, found, ".4g") for name, found in self._other_metrics().items()]
-        drawn_from = "" if self.groups is None else f"draws from {self.groups} "
-        parts.append(f"{self.tasks} {drawn_from}tasks")
+        parts.append(f"{self.tasks} tasks" + f" from {self.groups} groups" * bool(self.groups))
         return ", ".join([*parts, "transductive"] if self.transductive else parts)
 
 

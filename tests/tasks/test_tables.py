@@ -539,7 +539,7 @@ def test_the_interval_is_over_the_held_out_tasks():
     losses = torch.tensor(list(each.values()))
     assert (found.groups, found.loss.mean) == (3, pytest.approx(losses.mean().item(), 1e-4))
     assert found.loss.ci95 == pytest.approx(4.3027 * losses.std().item() / 3**0.5, 1e-3)
-    assert str(found).endswith("60 draws from 3 tasks")
+    assert str(found).endswith("60 tasks from 3 groups")
 
 
 def test_a_column_of_lists_may_go_unused(tmp_path):
