@@ -192,6 +192,11 @@ def test_a_typed_cell_keeps_its_meaning_or_is_refused_when_used(cell, text, tmp_
             assert cells.texts("a") == [text]
 
 
+def test_lists_of_texts_in_parquet_stay_the_categories_of_an_older_run(tmp_path):
+    parquet.write_table(pa.table({"a": [["p", "q"], ["r"]]}), path := tmp_path / "t.parquet")
+    assert read_table(path, Reading("a", legacy=True)).labels("a") == ["['p' 'q']", "['r']"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", ["é", "ÀÉÎ°µ£½", "€ñß", "encoding=latin1 ü"])
 def test_short_texts_survive_each_encoding(text, encoding, tmp_path):

@@ -323,7 +323,9 @@ def _tidied_cell(cell: object, legacy: bool) -> object:
     if isinstance(cell, timedelta):
         return cell / timedelta(days=1)
     if isinstance(cell, list | tuple | set | frozenset | np.ndarray):
-        listed = Unusable("[...]" if isinstance(cell, np.ndarray) else cell)  # those print slowly
+        # Numbers print slowly. An array of texts keeps its text, which may name a legacy class.
+        has_numbers = isinstance(cell, np.ndarray) and cell.dtype != object
+        listed = Unusable("[...]" if has_numbers else cell)
         listed.items = cell
         return listed
     if isinstance(cell, Iterable | complex):
