@@ -233,7 +233,7 @@ class ClassTasks(EpisodeSource):
         reduced._index = replace(self._index, numbers=reduced._contents)
         for name, left in reduced._index.members.items():
             if lost := len(self._index.members[name]) - len(left):
-                findings.leave_out(_copies("of a training example"), f"{lost} of {name}")
+                findings.leave_out(_copies("of a training example"), (name, lost))
         usable = {s: reduced._large_enough(s, p, findings) for s, p in self._protocols.items()}
         try:
             reduced._samplers = {s: reduced._sampler_of(usable[s], s) for s in SPLITS}
@@ -248,7 +248,7 @@ class ClassTasks(EpisodeSource):
 
     def _large_enough(self, split: str, protocol: Protocol, findings: Findings) -> list[str]:
         sizes, needed = sizes_of(self._index.members), protocol.shots + protocol.queries
-        small = [f"{name}: {sizes[name]}" for name in self._splits[split] if sizes[name] < needed]
+        small = [(name, sizes[name]) for name in self._splits[split] if sizes[name] < needed]
         why = f"classes with fewer than the {needed} examples that shots and queries need"
         findings.leave_out(why, *small)
         return [name for name in self._splits[split] if sizes[name] >= needed]

@@ -16,7 +16,7 @@ from metalearn.core.task import Task
 from metalearn.core.trees import rows_of
 from metalearn.core.wording import worded
 from metalearn.tasks.source import uniform
-from metalearn.tasks.splits import SPLITS
+from metalearn.tasks.splits import SPLITS, with_count
 
 #: The most classes in one of Meta-Dataset's episodes.
 MOST_WAYS = 50
@@ -118,11 +118,11 @@ class EpisodeSampler:
                 f"{self.ways} ways. {'Lower the ways, or add classes.' if self.ways > 2 else fix}"
             )
         needed, sizes = self.shots + self.queries, {n: len(index.members[n]) for n in names}
-        if small := [f"{name}: {size}" for name, size in sizes.items() if size < needed]:
+        if small := [(name, size) for name, size in sizes.items() if size < needed]:
             raise InputError(
                 f"{self.shots} shots and {self.queries} queries need {needed} examples of each "
-                f"class, but the {split} split has {listing(small, limit=3)}. Lower the shots or "
-                "the queries."
+                f"class, but the {split} split has {listing(small, 3, with_count)}. Lower the "
+                "shots or the queries."
             )
         numbers = {name: number for number, name in enumerate(index.names)}
         self.classes = np.array([numbers[name] for name in names])

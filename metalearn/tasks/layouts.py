@@ -102,9 +102,9 @@ class Layout:
         """One input or several as a list, with each folder replaced by its files."""
         sources = list[object]()
         for each in self._form.each_of(inputs):
-            # Path.is_dir would raise an error for a name that is too long.
-            is_folder = isinstance(path := as_path(each), Path) and os.path.isdir(path)  # noqa: PTH112
-            sources += self._files(path, Path()) if is_folder else [each]
+            # Path.is_dir raises an error for a long name, and takes "" for the current folder.
+            is_folder = isinstance(each, str | Path) and each and os.path.isdir(as_path(each))  # noqa: PTH112
+            sources += self._files(as_path(each), Path()) if is_folder else [each]
         return sources
 
     def support_set(self, support: object) -> Examples:
@@ -163,7 +163,8 @@ class Layout:
         splits = {f: SPLIT_WORDS[f.name.lower()] for f in folders if f.name.lower() in SPLIT_WORDS}
         lists = [file for file in files if is_table(file) and file.stem.lower() in SPLIT_WORDS]
         pickles = [f for f in files if f.suffix.lower() in (".pkl", ".pickle") and _split_of(f)]
-        filled = [folder for folder in folders if any(map(kind.matches, files_in(folder)))]
+        # Lazy, since a folder beside the splits or the lists may be huge, or closed to the user.
+        filled = (folder for folder in folders if any(map(kind.matches, files_in(folder))))
         # A folder "train" that holds only files is a class.
         if any(split == "train" and _folders_in(folder) for folder, split in splits.items()):
             others = (folder.name for folder in folders if folder not in splits)
@@ -179,7 +180,7 @@ class Layout:
                     self.findings.leave_out("further images of the training classes", file.name)
                 else:
                     yield from kind.unpickle(file, _split_of(file))
-        elif len(inner := filled or folders) == 1 and any(
+        elif len(inner := list(filled) or folders) == 1 and any(
             entry.is_dir() or not kind.matches(entry) for entry in entries_of(inner[0])
         ):
             yield from self._in_folder(inner[0])  # archives often add one folder

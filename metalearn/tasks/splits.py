@@ -2,19 +2,22 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import chain
 from statistics import median_low
+from typing import TypeAlias
 
-from metalearn.core.errors import InputError, listing, require_count, require_share
+from metalearn.core.errors import InputError, listing, quoted, require_count, require_share
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+#: A name, or a name and its number of examples or rows.
+_Entry: TypeAlias = str | tuple[str, int]
 
 
 def held_out_splits(
@@ -65,27 +68,33 @@ class Findings:
     """What a source found in its data, and what it left out, by reason."""
 
     lines: list[str] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=dict)
+    left_out: dict[str, list[_Entry]] = field(default_factory=dict)
 
-    def leave_out(self, why: str, *what: str) -> None:
+    def leave_out(self, why: str, *what: _Entry) -> None:
         if what:
             self.left_out.setdefault(why, []).extend(what)
 
     def omissions(self) -> list[str]:
-        return [f"Left out, {why}: {listing(what)}." for why, what in self.left_out.items()]
+        reasons = self.left_out.items()
+        return [f"Left out, {why}: {listing(what, show=with_count)}." for why, what in reasons]
 
     def and_omissions(self) -> str:
         """The last omissions, to append to an error that they may have caused."""
         return "".join(f"\n{line}" for line in self.omissions()[-3:])
 
     def as_dict(self) -> dict[str, object]:
-        return {"found": self.lines, "left_out": self.left_out}
+        plain = {why: [with_count(e, str) for e in what] for why, what in self.left_out.items()}
+        return {"found": self.lines, "left_out": plain}
 
     def report(self) -> None:
         for line in self.lines:
             log.info("%s", line)
         for line in self.omissions():
             log.warning("%s", line)
+
+
+def with_count(entry: _Entry, show: Callable[[str], str] = quoted) -> str:
+    return show(entry) if isinstance(entry, str) else f"{show(entry[0])}: {entry[1]}"
 
 
 def spread(sizes: Collection[int]) -> str:

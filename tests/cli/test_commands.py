@@ -241,7 +241,7 @@ def test_a_run_is_not_tested_on_its_own_training_classes_as_other_data(command, 
     trained = read(tmp_path / "a/split.json")["classes"]["train"]
     assert json.loads(found.out)["class_names_seen_in_training"] == sorted(trained)
     assert "copies of a training example" in found.err
-    assert all(f"'4 of {name}'" in found.err for name in trained)
+    assert all(f"'{name}': 4" in found.err for name in trained)
 
 
 def test_check_exits_with_0_or_1(command, tmp_path):

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,6 +160,28 @@ def test_one_image_or_folder_is_like_a_list_of_one(tmp_path):
     assert next(form.find_inputs(["./a/0.png"]))[1] == {"path": ["./a/0.png"]}
 
 
+def test_an_empty_name_does_not_stand_for_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_images(tmp_path, ["a"]))
+    with pytest.raises(ml.InputError, match="is not a readable image"):
+        ImageFormat(size=(4, 4)).read(["a/0.png", ""])
+
+
+def test_a_folder_beside_the_splits_is_not_opened(tmp_path, monkeypatch):
+    write_images(tmp_path / "train", NAMES)
+    (tmp_path / "lost+found").mkdir()
+    opened, real = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: opened.append(folder.name) or real(folder))
+    assert ml.tasks.Images(tmp_path).class_names == NAMES
+    assert "lost+found" not in opened
+
+
+def test_a_small_class_is_quoted_apart_from_its_count(tmp_path, caplog):
+    write_images(write_images(tmp_path, NAMES), ["two"], count=2)
+    findings = ml.tasks.Images(tmp_path).facts().findings
+    assert "that shots and queries need: 'two': 2." in caplog.text
+    assert list(findings.as_dict()["left_out"].values()) == [["two: 2"]]
+
+
 def test_a_list_takes_an_encoding_and_names_labels_that_may_be_one(tmp_path, caplog):
     write_images(tmp_path, NAMES)
     rows = [f"{name}/{n}.png,{'Кк'[n % 2]}ит {name}" for name in NAMES for n in range(4)]
@@ -237,7 +260,7 @@ def test_a_messy_folder_is_reported(tmp_path, caplog):
     (root / "c03/loop").symlink_to(root)
     tasks = ml.tasks.Images(tmp_path / "zip", ways=2)
     assert tasks.class_names == ["birds/pé trel", *NAMES, "small"]
-    assert all(word in caplog.text for word in ("c01/broken.jpg", "c02/notes.txt", "small: 2"))
+    assert all(word in caplog.text for word in ("c01/broken.jpg", "c02/notes.txt", "'small': 2"))
     assert "DS_Store" not in caplog.text
     splits = tasks.describe()["classes"]
     assert sorted(name for names in splits.values() for name in names) == tasks.class_names

@@ -90,7 +90,7 @@ def test_jitter_shifts_by_the_stated_amount():
 
 
 def test_too_little_data_is_known_before_training(small_omniglot):
-    with pytest.raises(ml.MetalearnError, match=r"need 5 examples.*character01: 4"):
+    with pytest.raises(ml.MetalearnError, match=r"need 5 examples.*character01': 4"):
         Omniglot(small_omniglot, split="lake", shots=4)
     with pytest.raises(ml.MetalearnError, match=r"val split has 6 classes.*Alphabet_.*7 ways"):
         Omniglot(small_omniglot, split="lake", ways=7)

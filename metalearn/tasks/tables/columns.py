@@ -106,7 +106,7 @@ def coded_classes(
             f"If these are amounts, set {setting('data.kind', 'regression')}."
         )
     why = "rows of a class that no training group has"
-    roles.cells.findings.leave_out(why, *(f"{label}: {count}" for label, count in unseen.items()))
+    roles.cells.findings.leave_out(why, *unseen.items())
     return list(numbers), codes
 
 
@@ -117,7 +117,7 @@ def coded_labels(roles: Roles, y: np.ndarray, training: np.ndarray) -> tuple[lis
     if len(numbers) * len(y) > _MOST_LABEL_CELLS:
         fault = f"has {len(numbers):,} labels in {len(y):,} rows, which is too many"
         raise InputError(f"{roles.target!r} {fault}. Check that they are not ids, or use a part.")
-    unseen = (f"{label}: {count}" for label, count in counts.items() if label not in numbers)
+    unseen = ((label, count) for label, count in counts.items() if label not in numbers)
     roles.cells.findings.leave_out("labels that no training group has", *unseen)
     members = np.zeros((len(y), len(numbers)), bool)
     for row, own in zip(members, y, strict=True):

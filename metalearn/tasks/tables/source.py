@@ -271,7 +271,7 @@ class Table(DataSource):
         if periods and not any(sampler.is_usable for sampler in samplers):
             # None of its own groups has rows in its period, which is held out in all of them.
             samplers = [self._sampler(name, split) for name in self._numbers]
-        short = [f"{each.name}: {len(each.rows)}" for each in samplers if not each.is_usable]
+        short = [(each.name, len(each.rows)) for each in samplers if not each.is_usable]
         shots, when = self._protocols[split].shots, f" in the {split} period" if periods else ""
         findings.leave_out(f"groups with too few rows for {shots} shots{when}", *short)
         if len(short) == len(samplers):
