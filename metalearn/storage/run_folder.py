@@ -69,8 +69,10 @@ class RunFolder:
         ours = [name for name in used if name in _OWN_FILES and _is_readable(self.path / name)]
         if self.can_resume() and (ours or used == ["checkpoints"]):
             ours = used  # checkpoints are checked when they are read
-        else:  # a run writes split.json first
-            ours = [*ours, *_OWN_FOLDERS] if "split.json" in ours else []
+        elif "split.json" in ours:  # a run writes it before it makes its folders
+            ours += _OWN_FOLDERS
+        elif ours != ["config.yaml"] or not is_command_config(_read(self.config)):
+            ours = []  # only the train command writes another file before split.json
         if foreign := listing(name for name in used if name not in ours):
             return f"holds {foreign}, which metalearn did not write or are damaged. Move them"
         if used and not resume:

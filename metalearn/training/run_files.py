@@ -75,8 +75,11 @@ class RunFiles:
 
     def write_start(self) -> None:
         own, folder = self._settings, self.folder
-        folder.write_json("split.json", own.tasks.describe())  # first: it marks a run's folder
-        if own.config:
+        is_command = self._model is None
+        if is_command:  # first, so that a command that is killed now resumes with its settings
+            folder.write_config(own.config)
+        folder.write_json("split.json", own.tasks.describe())
+        if own.config and not is_command:  # alone, these notes would not mark a run's folder
             folder.write_config(own.config)
         folder.write_json("inputs.json", inputs_of(own.algorithm, own.tasks) | self._kept)
         self._write_description()

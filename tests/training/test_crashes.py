@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import metalearn as ml
 from benchmarks.stress import outcome, survive_kills
+from metalearn.storage import run_folder
 from metalearn.storage.run_folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -23,6 +24,25 @@ RUN = """train trainer.steps=6 trainer.meta_batch=2 trainer.val_tasks=2 trainer.
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
     assert survive_kills(tmp_path, kills=4, steps=60, seed=0)["kills"] == 4
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_a_command_that_ends_between_its_first_files_resumes_with_its_settings(files, command):
+    written, atomic_write = [], run_folder.atomic_write
+
+    def write_or_end(path):
+        if len(written) == files:
+            raise KeyboardInterrupt
+        written.append(path)
+        return atomic_write(path)
+
+    quick = "trainer.steps=1 trainer.val_tasks=2 trainer.test_tasks=2 run_dir=a"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run_folder, "atomic_write", write_or_end)
+        command(f"train {quick} algorithm=anil", 130)
+    assert "already holds a run" in command(f"train {quick}", 1).err
+    command(f"train {quick} resume=true")
+    assert RunFolder("a").read_config()["algorithm"]["_target_"].endswith("ANIL")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
