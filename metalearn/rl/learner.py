@@ -14,7 +14,6 @@ from metalearn.rl.advantages import AdvantageSettings
 from metalearn.rl.collecting import rollouts_of
 from metalearn.rl.distributions import Distribution
 from metalearn.rl.rollouts import Rollouts
-from metalearn.rl.trust_region import TrustRegion
 
 #: A policy network with its weights.
 Network: TypeAlias = Callable[[Tensor], Any]
@@ -35,8 +34,6 @@ class RolloutLearner(Algorithm, AdvantageSettings):
     ) -> dict[str, Tensor]:
         for _ in range(self.epochs):
             metrics = super().take_outer_step(tasks, meta_gradient, optimizer, **options)
-        if isinstance(optimizer, TrustRegion):
-            return metrics | {"kl": optimizer.latest_kl}
         return metrics | meta_gradient.mean_over_tasks(self._kl_before_adaptation, tasks)
 
     def _kl_before_adaptation(self, task: Task) -> dict[str, Tensor]:

@@ -21,11 +21,12 @@ from metalearn.core.trees import Weights
 from metalearn.core.wording import worded
 from metalearn.execution.meta_gradient import MetaGradient
 from metalearn.inner.solvers import dot
+from metalearn.rl.learner import RolloutLearner
 from metalearn.rl.policy_gradient import PolicyGradient
 from metalearn.rl.trust_region import TrustRegion
 
 
-class MAMLVPG(PolicyGradient):
+class MAMLVPG(PolicyGradient, RolloutLearner):
     """Takes one step of an ordinary optimizer along the gradient of the return after adaptation.
 
     The metric ``"kl"`` is how far that step moved the policy before adaptation.
@@ -62,9 +63,10 @@ class MAMLTRPO(PolicyGradient):
             return {parameter: product[names[parameter]] for parameter in vector}
 
         loss_and_kl = partial(meta_gradient.mean_over_tasks, self._loss_and_kl, tasks)
-        return super().take_outer_step(
+        metrics = super().take_outer_step(
             tasks, meta_gradient, optimizer, fisher_product=fisher_product, loss_and_kl=loss_and_kl
         )
+        return metrics | {"kl": optimizer.latest_kl}
 
     def _fisher_product(self, task: Task, vector: Weights) -> Weights:
         """The Hessian of the adapted policy's KL divergence, times a vector.

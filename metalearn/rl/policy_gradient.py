@@ -20,12 +20,12 @@ from metalearn.nn import materialize
 from metalearn.nn.binding import altered
 from metalearn.rl.acting import require_deterministic, require_independent_rows, task_policies
 from metalearn.rl.adapted_policy import AdaptedPolicy
-from metalearn.rl.advantages import with_advantages
+from metalearn.rl.advantages import AdvantageSettings, with_advantages
 from metalearn.rl.collecting import CollectedTasks, rollouts_of, up_to
 from metalearn.rl.distributions import Distribution, distribution_from
 from metalearn.rl.environments import Environments
 from metalearn.rl.gymnasium_tasks import GymnasiumTasks, source_for
-from metalearn.rl.learner import UNSUPPORTED, Network, RolloutLearner
+from metalearn.rl.learner import UNSUPPORTED, Network
 from metalearn.rl.playing import OpenEnvironments
 from metalearn.rl.rollouts import Rollouts
 from metalearn.tasks import TaskSource
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gymnasium import Env
 
 
-class PolicyGradient(GradientBased, RolloutLearner):
+class PolicyGradient(GradientBased, AdvantageSettings):
     """Adapts a policy by policy-gradient steps, each on fresh rollouts of the policy so far.
 
     A method overrides ``outer_loss`` and ``take_outer_step``. In the tasks of ``bind_tasks``,

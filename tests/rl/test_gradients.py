@@ -103,6 +103,22 @@ def test_a_trpo_step_lowers_the_loss_within_its_bound(stride):
     assert after["loss"] < before["loss"] and 0.002 < after["kl"] == metrics["kl"] <= 0.02
 
 
+def test_the_base_class_takes_one_step_whatever_a_subclass_calls_its_epochs():
+    class Repeating(ml.rl.PolicyGradient):
+        epochs = 3
+
+        def take_outer_step(self, *arguments):
+            for _ in range(self.epochs):
+                metrics = super().take_outer_step(*arguments)
+            return metrics
+
+    method = Repeating(ml.models.Policy(1, 5, discrete=True), rollouts=3)
+    tasks = method.bind_tasks(ml.rl.Bandit()).sample("train", range(2))
+    optimizer = torch.optim.Adam(method.parameters())
+    method.take_outer_step(tasks, ml.MetaGradient(method, execution="loop"), optimizer)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+
+
 def test_a_line_search_that_fails_leaves_the_weights_as_they_were():
     weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
     weight.grad, optimizer = torch.ones(2), ml.rl.TrustRegion([weight])
