@@ -183,10 +183,8 @@ class Comparison:
         if self._is_played or not isinstance(y, Tensor):
             return None
         if self._metric != "loss":
-            return (
-                task.target,
-                self._by_class if self._is_by_class else task.target.comparison_score,
-            )
+            score = self._by_class if self._is_by_class else task.target.comparison_score
+            return task.target, score
         loss, like = problem_of(self.algorithm).loss, real_parameter(self.algorithm)
 
         def measure(loss: Loss, outputs: Tensor, y: Tensor) -> Tensor:

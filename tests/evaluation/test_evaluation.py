@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import metalearn as ml
+from metalearn.core.targets import Classes
 from metalearn.evaluation.verdicts import as_text, paired_differences
 from tests.support import class_tasks, regression_tasks, small_convnet, tanh_network
 
@@ -88,15 +89,41 @@ def test_a_runs_comparison_has_intervals_over_its_held_out_classes(execution, tm
     options = {"steps": 1, "val_tasks": 2, "test_tasks": 30, "execution": execution}
     optimizer = torch.optim.SGD(protonet.parameters(), 0.01)
     ml.Trainer(protonet, tasks, optimizer, run_dir=tmp_path, compare=True, **options).fit()
-    right = defaultdict(list)
+    right, drawn = defaultdict(list), defaultdict(int)
     for task in tasks.sample("test", range(30)):
         answers = protonet.predict(task.query_x, protonet.adapt_to(task)).argmax(1)
         for label, name in enumerate(task.extras["classes"].tolist()):
             right[name] += (answers == label)[task.query_y == label].tolist()
+            drawn[name] += int((answers == label)[task.query_y != label].sum())
     shares = torch.tensor(list(right.values())).double().mean(1)
+    parts = shares - torch.tensor([drawn[name] / len(right[name]) for name in right])
     found = json.loads((tmp_path / "results.json").read_text())["comparison"]
-    expected = {"mean": shares.mean().item(), "ci95": 2.7764 * shares.std().item() / 5**0.5}
+    expected = {"mean": shares.mean().item(), "ci95": 2.7764 * parts.std().item() / 5**0.5}
     assert found["classes"] == 5 and found["meta_learned"] == pytest.approx(expected, 1e-3)
+
+
+def test_the_interval_of_a_difference_covers_the_difference_on_new_classes():
+    y, target = torch.arange(50) % 5, Classes()
+
+    def scores(means, classes):
+        """Two learners take the nearest prototype, each by some of the features."""
+        queries = means[classes[:, y]] + 0.6 * torch.randn(len(classes), len(y), 8)
+        prototypes = means[classes] + 0.3 * torch.randn(*classes.shape, 8)
+        for part in (slice(6), slice(4, 8)):
+            outputs = -torch.cdist(queries[..., part], prototypes[..., part])
+            whole = torch.vmap(target.comparison_score, (0, None))(outputs, y)
+            by_class = torch.vmap(target.scores_by_class, (0, None))(outputs, y)
+            yield torch.column_stack([whole, by_class])
+
+    own, other = scores(torch.randn(20_000, 8), torch.arange(20_000).view(-1, 5))
+    truth, covered = (own - other)[:, 0].mean(), 0
+    for _ in range(150):
+        classes = torch.rand(100, 10).argsort()[:, :5]
+        own, other = scores(torch.randn(10, 8), classes)
+        found = paired_differences(own, {"other": other}, None, "accuracy", classes)
+        difference = found["against"]["other"]["difference"]
+        covered += abs(difference["mean"] - truth) <= difference["ci95"]
+    assert covered >= 0.93 * 150
 
 
 def test_tasks_with_different_numbers_of_classes_are_compared(tmp_path):

@@ -68,7 +68,7 @@ class Categories(Target):
 
     @abstractmethod
     def scores_by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The ``comparison_metric`` of each category."""
+        """Each category's part in the ``comparison_metric``. Their spread gives its interval."""
 
     @abstractmethod
     def chosen_labels(self, probabilities: Tensor) -> list[str] | list[list[str]]:

@@ -140,8 +140,14 @@ class Classes(Categories):
         return fit_temperature(candidates, y, self.temperature)[1]
 
     def scores_by_class(self, outputs: Tensor, y: Tensor) -> Tensor:
-        members = Classes(outputs.shape[1]).members(y)
-        return (members & (outputs.argmax(1) == y)[:, None]).sum(0) / members.sum(0).clamp(min=1)
+        """Each class's accuracy, less the errors that it draws from the other classes.
+
+        Two similar classes harm each other, so accuracies alone would give too narrow an interval.
+        """
+        every = Classes(ways := outputs.shape[1])
+        members, chosen = every.members(y), every.members(outputs.argmax(1))
+        accuracy = (members & chosen).sum(0) / members.sum(0).clamp(min=1)
+        return accuracy - (chosen & ~members).sum(0) * ways / len(y)
 
     def decode(self, outputs: Tensor, to_units: Convert) -> Tensor:
         return (outputs / self.temperature).softmax(1)
