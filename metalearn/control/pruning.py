@@ -152,12 +152,13 @@ class Pruner:
 
     def _rewind(self) -> None:
         """The optimizer starts afresh too, its bias correction included."""
-        optimizer, fresh = self._optimizer, self._included.values()
+        optimizer = self._optimizer
         for name, parameter in self._included.items():
             parameter.copy_(self._initial[name])
-            optimizer.state.pop(parameter, None)
-        if isinstance(optimizer, torch.optim.Adagrad):  # older ones make state only when built
-            optimizer.state.update(torch.optim.Adagrad(fresh, **optimizer.defaults).state)
+            had_state = optimizer.state.pop(parameter, None)
+            # An older Adagrad makes its state only when it is built.
+            if had_state and isinstance(optimizer, torch.optim.Adagrad):
+                optimizer.state.update(torch.optim.Adagrad([parameter], **optimizer.defaults).state)
 
     @torch.no_grad()
     def _apply(self, masks: Mapping[str, Tensor]) -> None:

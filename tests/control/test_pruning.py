@@ -153,3 +153,10 @@ def test_the_graph_example_prunes_misleading_edges_first():
     is_misleading = model.sources % 2 != model.targets % 2
     assert is_kept.float().mean().item() == pytest.approx(0.8**4, abs=0.001)
     assert is_misleading[is_kept].float().mean() < 0.2
+
+
+def test_a_rewind_gives_adagrad_no_state_for_a_weight_that_it_does_not_hold():
+    frozen, trained = torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 2)
+    optimizer = optim.Adagrad(trained.parameters())
+    ml.Pruner(torch.nn.Sequential(frozen, trained), optimizer, rewind=True).prune(0.5)
+    assert optimizer.state_dict()["state"].keys() == {0, 1}
