@@ -49,10 +49,8 @@ def costs_of(execution: str, device: torch.device) -> Costs:
 def estimate_seconds(execution: str, plan: Plan, tasks: int, calls: int) -> float:
     """The time to set up, and then to run ``calls`` batches of ``tasks`` tasks."""
     early = min(calls_while_compiling(plan, tasks), calls) if execution == COMPILED else 0
-    later = _setup_seconds(execution, plan) + (calls - early) * _call_seconds(
-        execution, plan, tasks
-    )
-    return early * _call_seconds(BATCHED, plan, tasks) + later
+    later = (calls - early) * _call_seconds(execution, plan, tasks)
+    return _setup_seconds(execution, plan) + later + early * _call_seconds(BATCHED, plan, tasks)
 
 
 def calls_while_compiling(plan: Plan, tasks: int) -> int:

@@ -131,9 +131,10 @@ class Runner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._calls = state["calls"]
-        if self._asked == "auto" and state["history"]:
+        if self._asked == "auto":
             self._history = {name: _Choice(*choice) for name, choice in state["history"].items()}
             self._refusals = dict(state["refusals"])
+        if self._asked == "auto" and self._history:
             self._announce(*state["latest"])
 
     def _state_to_trace(self) -> ModuleState | None:
@@ -182,10 +183,8 @@ class Runner:
         layouts = {name.partition(":")[0] for name in self._history}
         is_steady = len(layouts) == 1 and len(self._history) <= _MOST_PHASES and not is_ragged
         calls = choice.calls + max(self._expected_calls - self._calls, 0) * is_steady
-        names = [
-            choice.execution,
-            *(n for n in _above(choice.execution) if n not in self._refusals),
-        ]
+        higher = [name for name in _above(choice.execution) if name not in self._refusals]
+        names = [choice.execution, *higher]
         seconds = {name: costs.estimate_seconds(name, plan, tasks, calls) for name in names}
         pick = min(seconds, key=seconds.__getitem__)
         if pick == choice.execution and self.execution != "auto":

@@ -227,6 +227,14 @@ def test_auto_uses_the_loop_while_a_value_changes_at_every_call(caplog):
     assert_same(found, meta_gradient(maml, tasks))
 
 
+def test_a_state_from_before_the_first_call_undoes_that_call():
+    step = ml.MetaGradient(regressor())
+    before = step.state_dict()
+    step(regression_tasks())
+    step.load_state_dict(before)
+    assert step.state_dict()["history"] == {}
+
+
 def test_the_oldest_graphs_make_room_for_new_ones(monkeypatch):
     monkeypatch.setattr(runner, "_MOST_PLANS", 2)
     maml = regressor()
