@@ -105,12 +105,15 @@ def forecast_command(options: Namespace) -> None:
 
 def score_command(options: Namespace) -> None:
     require_writable("--picture", options.picture, PICTURE, options.start, options.labelled)
-    scores = _loaded(options).score(options.labelled, **_questions(options))
+    predictor = _loaded(options)
+    if options.picture is not None and not predictor.target.has_probabilities:
+        raise InputError("--picture is for classes, but this predictor gives values. Leave it out.")
+    scores = predictor.score(options.labelled, **_questions(options))
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if options.picture is not None:
         if scores.get("confusion") is None:
-            fault = "Values, several labels and very many classes have no confusion matrix"
+            fault = "Several labels and very many classes have no confusion matrix"
             raise InputError(f"{fault}. Leave --picture out.")
         write_picture(options.picture, _confusion_picture(scores))
         log.info("Wrote %s", options.picture)

@@ -40,6 +40,8 @@ class AdaptedModel:
         self, inputs: object, options: Options, level: float | None, threshold: float | None
     ) -> Answers:
         form, errors = self.inputs, self.adapted.errors
+        if level is not None and not self.target.is_continuous:
+            raise InputError("Intervals are for values, but this predictor gives classes.")
         if level is not None and not errors:
             raise InputError(
                 "This predictor has no held-out errors to make intervals from. A regression run "

@@ -154,6 +154,7 @@ class Monitor(NamedTuple):
 
     def score(self, evaluation: Evaluation) -> float:
         """The metric, with its sign turned so that higher is better."""
+        require_choice("monitor", self.name, evaluation.metrics)  # some tasks may lack it
         return self.signed(evaluation.metrics[self.name].mean)
 
     def signed(self, value: float) -> float:

@@ -42,6 +42,7 @@ def test_a_backbone_and_a_folder_give_a_predictor_that_is_scored(command, photos
     assert torch.tensor(unknown).shape == (4, 3)
     Image.new("L", (9, 9)).save("mine.png")
     assert "left alone" in command("score p.pt support --picture mine.png", 1).err
+    assert "gives classes" in command("predict p.pt support --interval 0.9", 1).err
     assert "novelty" not in table(command("predict p.pt all"))
     for _ in range(2):
         command("predict p.pt all --novelty --out a.csv")
@@ -161,6 +162,8 @@ def test_values_are_scored_in_their_own_units(command):
     command("adapt run own.csv --out p.pt")
     errors = table(command("predict p.pt own.csv")).prediction - own[target].to_numpy()
     expected = {"count": len(own), "mse": (errors**2).mean(), "mae": errors.abs().mean()}
+    refused = command("score p.pt own.csv --picture c.png", 1)
+    assert "--picture is for classes" in refused.err and not refused.out
     bounds = table(command("predict p.pt own.csv --interval 0.9"))
     expected["coverage"] = (errors.abs() <= (bounds.upper - bounds.lower) / 2).mean()
     assert json.loads(command("score p.pt own.csv").out) == pytest.approx(expected, rel=1e-4)

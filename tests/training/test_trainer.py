@@ -82,6 +82,19 @@ def test_the_same_trainer_resumes_with_its_schedule_where_the_checkpoint_had_it(
     assert_same(*(checkpoint(tmp_path / name)["weights"] for name in ("a", "whole")), tolerance=0)
 
 
+def test_a_monitored_metric_that_only_some_tasks_report_is_named(tmp_path):
+    def objective(model, x, y, extras):
+        error = F.mse_loss(model(x), y)
+        return {"error": error} | ({"rare": 0 * error} if y.equal(first.query_y) else {})
+
+    tasks, maml = ml.tasks.Sinusoids(), ml.MAML(ml.models.MLP(1, 1), objective=objective)
+    first, optimizer = tasks.task("val", 0), torch.optim.Adam(maml.parameters())
+    options = {"steps": 1, "val_tasks": 2, "execution": "loop", "monitor": "loss/rare"}
+    with pytest.raises(ml.InputError, match="monitor cannot be 'loss/rare'"):
+        ml.Trainer(maml, tasks, optimizer, run_dir=tmp_path, **options).fit()
+    assert (tmp_path / "split.json").exists()
+
+
 def test_a_new_outer_rate_takes_effect_on_resume(tmp_path):
     trainer(tmp_path, steps=2).fit()
     before = checkpoint(tmp_path)
