@@ -143,7 +143,6 @@ class DataFacts:
     Attributes:
         has_variable_ways: Whether the number of classes changes from task to task.
         most_ways: The most classes in a task, where one task does not show that.
-        is_forecast: Whether held-out tasks continue series, so that a run backtests and draws them.
         target: What the tasks predict, with what a predictor needs and one task does not show.
         chosen_settings: The constructor's arguments that were left open, with their values.
         findings: What was found in the data, and what was left out.
@@ -151,7 +150,6 @@ class DataFacts:
 
     has_variable_ways: bool = False
     most_ways: int = 0
-    is_forecast: bool = False
     target: Target | None = None
     chosen_settings: dict[str, object] = field(default_factory=dict)
     findings: Findings | None = None

@@ -1,7 +1,6 @@
 """A run's pictures. Import this on use, since matplotlib is slow to import."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from metalearn.learner.algorithm import Algorithm
 from metalearn.learner.losses import scores_in
 from metalearn.learner.placement import evaluating, placed_task
 from metalearn.tasks import InputFormat, Series
-from metalearn.tasks.source import InteractiveSource, facts_of
+from metalearn.tasks.source import InteractiveSource
 from metalearn.tasks.timeline import dates_of
 
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _MOST_SERIES = 10, 3, 300, 6
@@ -35,8 +34,8 @@ def validation_pictures(trainer: "ml.Trainer", scores: Evaluation) -> Iterator[t
     task = placed_task(algorithm, source.task("val", 0, seed=trainer.eval_seed))
     if isinstance(source, InteractiveSource):
         yield from source.pictures_of(task).items()
-    elif facts_of(trainer.tasks).is_forecast:
-        yield "forecasts", _validation_forecasts(algorithm, cast(Series, trainer.tasks))
+    elif isinstance(trainer.tasks, Series):
+        yield "forecasts", _validation_forecasts(algorithm, trainer.tasks)
     else:  # the run's own source may give cached features in place of the inputs
         raw = placed_task(algorithm, trainer.tasks.task("val", 0, seed=trainer.eval_seed))
         yield from _task_pictures(algorithm, raw, task).items()

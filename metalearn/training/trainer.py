@@ -15,7 +15,7 @@ from metalearn.embedding.source import compute_ahead
 from metalearn.evaluation.estimates import Evaluation
 from metalearn.execution import ranks
 from metalearn.storage.checkpoints import read_last
-from metalearn.tasks.source import facts_of
+from metalearn.tasks import Series
 from metalearn.training.callbacks.controls import Controls, EarlyStopping
 from metalearn.training.callbacks.progress import Progress
 from metalearn.training.callbacks.tensorboard import TensorBoard
@@ -128,7 +128,7 @@ class Trainer(TrainerSettings):
             state.monitor = Monitor.choose(self.monitor, self.monitor_mode, trial.evaluation)
             with files.claimed(), self._running(files):
                 self._train()
-                kind = ForecastTest if facts_of(self.tasks).is_forecast else FinalTest
+                kind = ForecastTest if isinstance(self.tasks, Series) else FinalTest
                 evaluation = (test := kind(state, files.write_results)).run()
                 if self.final_fit:
                     fit_on_all_data(state, test.best)

@@ -131,7 +131,7 @@ class Series(DataSource):
             ),
         )
         self.spelling = self.form.spelling_of(root, found)
-        self._facts = DataFacts(is_forecast=True, findings=cells.findings)
+        self._facts = DataFacts(findings=cells.findings)
         self._report(cells.findings)
 
     @staticmethod
