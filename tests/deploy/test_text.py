@@ -55,6 +55,14 @@ def test_an_answer_does_not_depend_on_the_other_texts(predictor):
     assert (together.labels[1], together.labels[-1]) == ("w1", "w2")
 
 
+@pytest.mark.parametrize(
+    ("start", "names"), [("body;intent", "'body', 'intent'"), ("\nbody", "'body'")]
+)
+def test_a_text_with_commas_is_not_listed_as_the_columns(start, names, backbone, command, tmp_path):
+    (tmp_path / "s.csv").write_text(f"{start}\nwell, yes, please;a\n")
+    assert f"It has {names}. Name" in command(f"adapt {backbone} s.csv --out p.pt", 1).err
+
+
 def test_other_columns_are_named_once(backbone, command):
     messages(range(3)).set_axis(["body", "intent"], axis=1).to_csv("s.csv", index=False)
     assert "--text-column" in command(f"adapt {backbone} s.csv --out p.pt", 1).err
