@@ -34,7 +34,8 @@ def required(name: object, noun: str) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
-        raise InputError(f"{name} is not a readable {noun} ({error}). Replace it.") from error
+        fix = "Check the path" if isinstance(error.__cause__, FileNotFoundError) else "Replace it"
+        raise InputError(f"{name} is not a readable {noun} ({error}). {fix}.") from error
 
 
 def entries_of(folder: Path) -> list[Path]:

@@ -105,7 +105,7 @@ def test_paths_bytes_streams_and_waveforms_are_read_alike(tmp_path):
         (np.stack([clip, clip], 1), "their mean"),
         ((clip * 32767).astype("i2"), "Sound 1 is neither"),
         ([clip, clip * np.nan], "Sound 2 is neither"),
-        (tmp_path / "gone.wav", "gone.wav .*No such file"),
+        (tmp_path / "gone.wav", "gone.wav .*No such file.*Check the path"),
         ([], "no sounds"),
     ]:
         with pytest.raises(InputError, match=message):
