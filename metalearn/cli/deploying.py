@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
@@ -109,7 +110,8 @@ def score_command(options: Namespace) -> None:
     if options.picture is not None and not predictor.target.has_probabilities:
         raise InputError("--picture is for classes, but this predictor gives values. Leave it out.")
     scores = predictor.score(options.labelled, **_questions(options))
-    entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
+    escapes = getattr(sys.stdout, "encoding", "") not in ("utf-8", "UTF-8")
+    entries = (f'  "{key}": {json.dumps(v, ensure_ascii=escapes)}' for key, v in scores.items())
     print("{", ",\n".join(entries), "}", sep="\n")
     if options.picture is not None:
         if scores.get("confusion") is None:

@@ -57,7 +57,7 @@ def fitted_to(given: Examples, adapted: Adapted, layer: str) -> Adapted:
     # While an example is held out, its near-copy would stay in and make every figure too good.
     near = originals(examples.features, examples.y, nearness=_NEAR)
     if copies := len(y) - len(near.unique()):
-        log.info("%d examples repeat others, exactly or nearly.", copies)
+        log.info("Examples that repeat others, exactly or nearly: %d.", copies)
     fit = fit_ridge_head(examples, target, near)
     if given.names is not None:
         log.info("The classes' names %s.", "are used too" if fit.uses_names else "do not help")

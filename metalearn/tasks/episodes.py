@@ -113,8 +113,9 @@ class EpisodeSampler:
         if len(names) < self.ways:
             command = worded(python="Predictor.from_backbone", command="'metalearn adapt'")
             fix = f"Add classes. With a pretrained model, {command} needs no training run."
+            found = f"{len(names)} class{'es' * (len(names) > 1)} ({listing(names)})"
             raise InputError(
-                f"The {split} split has {len(names)} classes ({listing(names)}), too few for "
+                f"The {split} split has {found if names else 'no classes'}, too few for "
                 f"{self.ways} ways. {'Lower the ways, or add classes.' if self.ways > 2 else fix}"
             )
         needed, sizes = self.shots + self.queries, {n: len(index.members[n]) for n in names}

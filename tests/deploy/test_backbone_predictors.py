@@ -52,6 +52,12 @@ def test_a_backbone_and_a_folder_give_a_predictor_that_is_scored(command, photos
     assert json.loads(command("score p.pt all --novelty").out)["novelty_auroc"] == 1
 
 
+def test_a_score_shows_class_names_in_their_own_letters(command, photos):
+    Path("support/a").rename("support/Äpple")
+    command("adapt own support --out p.pt")
+    assert '"Äpple": {"count": 8' in command("score p.pt support").out
+
+
 @pytest.mark.parametrize("start", ["own", "run"])
 def test_adding_a_class_equals_adapting_to_all_of_them(start, command, photos, tmp_path):
     if start == "run":
@@ -64,7 +70,7 @@ def test_adding_a_class_equals_adapting_to_all_of_them(start, command, photos, t
     command("adapt p.pt more --out p.pt")
     added, whole = (table(command(f"predict {p} all --novelty")) for p in ("p.pt", "whole.pt"))
     pd.testing.assert_frame_equal(added, whole, atol=1e-4)
-    assert "examples repeat others" in command("adapt p.pt all --out p.pt").err
+    assert "Examples that repeat others" in command("adapt p.pt all --out p.pt").err
     pd.testing.assert_frame_equal(table(command("predict p.pt all --novelty")), added)
 
 
@@ -188,3 +194,10 @@ def test_a_mistake_is_named(line, message, command, photos):
 
 def test_the_version_is_printed(command):
     assert command("--version").out.split()[0] == "metalearn"
+
+
+def test_a_run_on_too_few_classes_points_to_adapt(command, tmp_path):
+    for name, count in zip("abcd", range(1, 5), strict=True):
+        write_images(tmp_path / "few", name, count=count)
+    said = command("train experiment=images data.root=few run_dir=run", 1).err
+    assert "split has 1 class ('c'), too few" in said and "'metalearn adapt'" in said
