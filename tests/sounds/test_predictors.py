@@ -107,7 +107,7 @@ def test_a_model_that_does_not_mask_padding_answers_alike_in_any_batch(tmp_path,
 
 def test_a_model_for_other_inputs_is_refused(whisper, command):
     error = command(f"train experiment=photos data.root=. model.name={whisper}", 1).err
-    assert "takes sounds, but the data is images" in error
+    assert "takes sounds. Choose a model.name for images" in error
 
 
 @pytest.mark.slow
