@@ -9,6 +9,7 @@ from torch import Tensor
 from metalearn.core.driver import Diagnostic
 from metalearn.core.randomness import seed_for_task
 from metalearn.core.task import Task, Tasks, listed, task_tensors
+from metalearn.execution.costs import BATCHED, COMPILED
 from metalearn.execution.graph.program import Finish, uncompiled
 from metalearn.execution.graph.tracing import without_autocast
 from metalearn.execution.lanes import in_lanes, lanes_and_sizes
@@ -40,7 +41,8 @@ def run_batched(
     graph, total = plan.reviewed_graph(state, batch), ResultSum()
     shared = graph.shared_inputs(state)
     tensors = [t.detach() if t.requires_grad else t for t in task_tensors(batch)]
-    lanes, sizes = lanes_and_sizes(plan, len(tensors[0]), plan.most_tasks(graph))
+    execution = BATCHED if finish is uncompiled else COMPILED
+    lanes, sizes = lanes_and_sizes(execution, plan, len(tensors[0]), plan.most_tasks(graph))
     chunks = zip(*(t.split(sizes) for t in tensors), strict=True) if sizes[1:] else [tensors]
 
     def run(chunk: Sequence[Tensor], size: int) -> Sequence[Tensor]:

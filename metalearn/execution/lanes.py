@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from metalearn.execution.costs import BATCHED, costs_of
+from metalearn.execution.costs import costs_of
 from metalearn.execution.plan import Plan
 
 #: In place of a number of lanes: chunks run in turn, and torch's threads share each operator.
@@ -29,7 +29,7 @@ _MOST_IDLING = 1.25
 _BYTES_FOR_ONE_THREAD = 2**15
 
 
-def lanes_and_sizes(plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
+def lanes_and_sizes(execution: str, plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
     """The number of lanes and the chunks' sizes, for ``count`` tasks and ``most`` at once.
 
     Each thread gets a lane if the tasks share out evenly and Python would keep up. Otherwise a
@@ -38,7 +38,7 @@ def lanes_and_sizes(plan: Plan, count: int, most: int) -> tuple[int, list[int]]:
     lanes, work, sizes = torch.get_num_threads(), plan.work, _chunk_sizes(count, most)
     if lanes == 1 or plan.device.type != "cpu":
         return _NO_LANES, sizes
-    size, costs = min(most // lanes, math.ceil(count / lanes)), costs_of(BATCHED, plan.device)
+    size, costs = min(most // lanes, math.ceil(count / lanes)), costs_of(execution, plan.device)
     dispatch = lanes * (_HAND_OVER_SECONDS + work.operators * costs.per_operator)
     if size * costs.arithmetic_seconds(work) > _MARGIN * dispatch:
         shares = _chunk_sizes(count, size)

@@ -93,6 +93,19 @@ def test_lanes_keep_the_answer_the_limit_and_torchs_threads(chunk_size, in_lanes
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
 
 
+@pytest.mark.parametrize("execution", ["batched", "compiled"])
+@pytest.mark.parametrize("slow_to_dispatch", ["batched", "compiled"])
+def test_each_execution_gets_lanes_by_its_own_costs(
+    execution, slow_to_dispatch, compiled_graphs, lanes_always, monkeypatch
+):
+    slow = costs._ON_CPU[slow_to_dispatch]._replace(per_operator=1.0)
+    monkeypatch.setitem(costs._ON_CPU, slow_to_dispatch, slow)
+    maml = ml.MAML(tanh_network(), loss=F.mse_loss)
+    assert_matches_loop(maml, regression_tasks(8), execution)
+    in_lanes = {name.startswith("metalearn") for name, _ in lanes_always}
+    assert in_lanes == {execution != slow_to_dispatch}
+
+
 def test_auto_switches_at_one_call_whether_cached_or_resumed(compiled_graphs, monkeypatch):
     monkeypatch.setattr(costs, "calls_while_compiling", lambda *_: 4)
     maml, tasks = ml.MAML(tanh_network(), loss=F.mse_loss), regression_tasks(16)
