@@ -85,6 +85,7 @@ RETURNS = {
     },
     "bandit": Entry("experiment=bandit"),
     "cheetah_direction": Entry("experiment=cheetah_direction"),
+    "cheetah_direction_seed1": Entry(f"experiment=cheetah_direction seed=1 {_ALONE}"),
 }
 _SHORT_FC = "experiment=omniglot_fc execution=batched trainer.steps=2000 trainer.test_tasks=2000"
 PRUNING = {

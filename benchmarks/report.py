@@ -27,11 +27,15 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _ratios(rows: dict[str, Any], who: str, base: str) -> list[float]:
+    return [b / a for a, b in zip(rows[who]["turns"], rows[base]["turns"], strict=True)]
+
+
 def _speed_up(rows: dict[str, Any], who: str, base: str) -> str:
     """The median and the range of the ratios in each round."""
     if who not in rows or base not in rows:
         return ""
-    ratios = [b / a for a, b in zip(rows[who]["turns"], rows[base]["turns"], strict=True)]
+    ratios = _ratios(rows, who, base)
     middle, low, high = (
         f"{f(ratios):.{2 if median(ratios) < 2 else 1}f}" for f in (median, min, max)
     )
@@ -134,9 +138,9 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(2.2 * len(results) + 1, 2.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (name, rows) in zip(panels, results.items(), strict=True):
-        times = {who: median(rows[who]["turns"]) for who in _COLOURS if who in rows}
-        speeds = [times["plain loop"] / time for time in times.values()]
-        bars = axes.barh(list(times), speeds, color=[_COLOURS[who] for who in times])
+        shown = [who for who in _COLOURS if who in rows]
+        speeds = [median(_ratios(rows, who, "plain loop")) for who in shown]
+        bars = axes.barh(shown, speeds, color=[_COLOURS[who] for who in shown])
         axes.bar_label(bars, fmt="%.1f", padding=2)
         axes.set(title=name, xticks=[], xlim=(0, 1.3 * max(speeds)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
