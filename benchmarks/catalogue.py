@@ -57,8 +57,8 @@ ALGORITHMS = {
     },
     **{name: _five_minutes(name, 150) for name in ("anil", "protonet", "r2d2", "finetune")},
     "imaml": _five_minutes("imaml", 15),
-    "reptile": _five_minutes("reptile", 150, steps=1200),
-    "mamlpp": _five_minutes("mamlpp", 30, steps=150),
+    "reptile": _five_minutes("reptile", 150, steps=2250),
+    "mamlpp": _five_minutes("mamlpp", 30, steps=450),
 }
 #: ``python -m benchmarks.write_tables`` writes these files.
 _TABLES = {
