@@ -85,8 +85,7 @@ class Runner:
     ) -> None:
         require_choice("execution", execution, ("auto", *EXECUTIONS))
         for name, count in (("chunk_size", chunk_size), ("expected_calls", expected_calls)):
-            if count is not None:
-                require_count(name, count)
+            require_count(name, count, optional=True)
         self.execution, self.reason = execution, "asked for by name"
         self._function, self.module, self._asked = function, module, execution
         self._chunk_size, self._expected_calls = chunk_size, expected_calls or 1
@@ -134,8 +133,8 @@ class Runner:
         if self._asked == "auto":
             self._history = {name: _Choice(*choice) for name, choice in state["history"].items()}
             self._refusals = dict(state["refusals"])
-        if self._asked == "auto" and self._history:
-            self._announce(*state["latest"])
+            if self._history:
+                self._announce(*state["latest"])
 
     def _state_to_trace(self) -> ModuleState | None:
         """``None`` if these tasks run in the loop whatever their shape."""

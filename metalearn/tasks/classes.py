@@ -273,7 +273,6 @@ def fitted_counts(
 ) -> dict[str, int | None]:
     """Shots and queries. One that is not given is chosen to fit ``typical`` examples."""
     for name, count in (("shots", shots), ("queries", queries)):
-        if count is not None:
-            require_count(name, count)
+        require_count(name, count, optional=True)
     shots = shots or max(min(usual, typical - queries if queries else typical // 2), 1)
     return {"shots": shots, "queries": queries or max(min(usual, typical - shots), 1)}

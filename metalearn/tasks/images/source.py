@@ -78,7 +78,7 @@ class Images(FileTasks, PrefetchingSource, PreprocessingSource):
         **options: Any,
     ) -> None:
         require_number("memory", memory)
-        require_count("views", 1 if views is None else views)
+        require_count("views", views, optional=True)
         if views and views > _MOST_VIEWS:
             raise InputError(f"views is above the limit of {_MOST_VIEWS}.", argument="views")
         framing = {"size": size, "crop": crop, "stretch": stretch, "interpolation": interpolation}

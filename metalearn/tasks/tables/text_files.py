@@ -94,14 +94,14 @@ def _records(path: Path, how: Reading, mark: str) -> Iterator[tuple[int, list[st
 def read_delimited(path: Path, how: Reading) -> Iterator[Cells]:
     marks = "\x1f;\t,|" if how.of_texts else ";\t,|"  # the first is for a single column
 
-    def ranks_of(count: int | None) -> dict[str, tuple[int, int, int]]:
-        rows = {mark: islice(_rows(_lines(path, how), delimiter=mark), count) for mark in marks}
-        return {mark: how.rank_header(rows[mark]) for mark in marks}
+    def rank(mark: str, count: int | None = None) -> tuple[int, int, int]:
+        return how.rank_header(islice(_rows(_lines(path, how), delimiter=mark), count))
 
+    ranks = {mark: rank(mark) for mark in marks}
     # Without an expected name, a text with commas would look more like a header than the real one.
-    if not max((ranks := ranks_of(None)).values())[0] and how.of_texts:
+    if how.of_texts and not max(ranks.values())[0]:
         first = next((n for n, line in enumerate(_lines(path, how), 1) if line.strip()), 0)
-        ranks = ranks_of(first)
+        ranks = {mark: rank(mark, first) for mark in marks}
     delimiter = max(ranks, key=ranks.__getitem__)
     records = islice(_records(path, how, delimiter), -ranks[delimiter][2], None)
     _, header, _ = next(records, (0, [], []))
